@@ -1,0 +1,17 @@
+// Command vivarium-guest is the supervisor that runs inside a sandbox. vivarium
+// finds it beside its own binary, and puts it into each guest that it boots.
+package main
+
+import (
+	"log"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guest"
+)
+
+func main() {
+	log.SetFlags(0)
+	log.SetPrefix("vivarium-guest: ")
+	if err := guest.Run(); err != nil {
+		log.Fatal(err)
+	}
+}

@@ -1,0 +1,103 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/pflag"
+	"golang.org/x/sys/unix"
+	"golang.org/x/term"
+
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/runner"
+)
+
+// This file makes a command in a guest behave like a local process, for exec,
+// shell and run.
+
+type guestOptions struct {
+	root, noTerminal bool
+	env              []string
+}
+
+func guestFlags(flags *pflag.FlagSet) *guestOptions {
+	how := &guestOptions{}
+	flags.BoolVar(&how.root, "root", false, "run as the guest's root")
+	flags.StringArrayVarP(&how.env, "env", "e", nil, "set `NAME=VALUE` in the environment; NAME alone passes on its value here")
+	flags.BoolVarP(&how.noTerminal, "no-tty", "T", false, "use pipes even on a terminal")
+	return how
+}
+
+func errNoCommand(verb string) error {
+	return text.Hint(fmt.Errorf("%s needs a command to run", verb), fmt.Sprintf("for example, `vivarium %s -- make test`; or use `vivarium shell`", verb))
+}
+
+func (how *guestOptions) command(args []string) (runner.Command, error) {
+	cmd := runner.Command{Args: args, Root: how.root}
+	cmd.HostDir, _ = os.Getwd() // without it, the command runs in the workspace
+	if !how.noTerminal && isTerminal(os.Stdin) && isTerminal(os.Stdout) && !inBackground() {
+		cmd.Terminal = &runner.Terminal{Stderr: isTerminal(os.Stderr)}
+		cmd.Env = []string{"TERM=" + cmp.Or(os.Getenv("TERM"), "xterm-256color"), "COLORTERM=" + os.Getenv("COLORTERM")}
+	}
+	for _, entry := range how.env {
+		name, _, hasValue := strings.Cut(entry, "=")
+		value, set := os.LookupEnv(name)
+		switch {
+		case name == "" || !hasValue && !set:
+			return cmd, text.Hint(fmt.Errorf("-e %q has no value, and is not set here", entry), "write -e NAME=VALUE")
+		case !hasValue:
+			entry += "=" + value
+		}
+		cmd.Env = append(cmd.Env, entry)
+	}
+	return cmd, nil
+}
+
+// inBackground reports whether touching the terminal would stop this process.
+func inBackground() bool {
+	foreground, err := unix.IoctlGetInt(unix.Stdin, unix.TIOCGPGRP)
+	return err == nil && foreground != unix.Getpgrp()
+}
+
+func windowSize() runner.WindowSize {
+	columns, rows, _ := term.GetSize(unix.Stdout) // zero means unknown in the guest too
+	return runner.WindowSize{Rows: uint16(rows), Columns: uint16(columns)}
+}
+
+// attach gives this process's streams, signals and terminal to a command for as
+// long as run runs it, and returns its status as an [exitStatus].
+func (c *cli) attach(cmd runner.Command, run func(runner.Stdio) (int, error)) error {
+	signals, resizes := make(chan syscall.Signal), make(chan runner.WindowSize)
+	stdio := runner.Stdio{Stdout: os.Stdout, Stderr: os.Stderr, Signals: signals, Resizes: resizes}
+	if !inBackground() {
+		stdio.Stdin = os.Stdin
+	}
+	const pending = 16
+	caught := make(chan os.Signal, pending)
+	catch(caught, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGWINCH)
+	signal.Stop(c.interrupts)
+	defer signal.Stop(caught)
+	go func() {
+		for sig := range caught {
+			if sig == syscall.SIGWINCH {
+				resizes <- windowSize()
+			} else {
+				signals <- sig.(syscall.Signal)
+			}
+		}
+	}()
+	if cmd.Terminal != nil {
+		cmd.Terminal.Size = windowSize()
+		cooked, err := term.MakeRaw(unix.Stdin)
+		if err != nil {
+			return fmt.Errorf("taking over the terminal: %w", err)
+		}
+		defer func() { _ = term.Restore(unix.Stdin, cooked) }()
+	}
+	status, err := run(stdio)
+	return cmp.Or[error](err, exitStatus(status))
+}

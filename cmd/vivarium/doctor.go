@@ -1,0 +1,63 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"slices"
+
+	"github.com/spf13/pflag"
+
+	"github.com/vivarium-sandbox/vivarium/internal/doctor"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+var doctorCommand = command{
+	name: "doctor", summary: "Check this host, and say how to mend what is wrong",
+	details:  "In a project it also checks the file's folders, tools and ports. It exits with 1 if a sandbox could not boot.",
+	examples: []string{"vivarium doctor"},
+	define: func(c *cli, flags *pflag.FlagSet) action {
+		c.configFlags(flags)
+		c.jsonFlag(flags)
+		return func(ctx context.Context, _ []string) (err error) {
+			findings := doctor.CheckHost(ctx, progress)
+			if _, absent := c.configPath(); absent == nil {
+				findings = append(findings, c.checkProject(ctx)...)
+			}
+			if c.json {
+				err = printJSON(doctorResult{findings})
+			} else {
+				printFindings(findings)
+			}
+			if err == nil && slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Level == doctor.Failure }) {
+				return exitError
+			}
+			return err
+		}
+	},
+}
+
+type doctorResult struct {
+	Findings []doctor.Finding `json:"findings"`
+}
+
+func (doctorResult) result() {}
+
+func (c *cli) checkProject(ctx context.Context) (findings []doctor.Finding) {
+	p, sandboxes, err := c.sandboxes(ctx)
+	if err != nil {
+		return []doctor.Finding{doctor.Judge("file", doctor.Failure, "", err)}
+	}
+	for _, sandbox := range sandboxes {
+		findings = append(findings, doctor.Judge("sandbox "+sandbox.Name, doctor.Failure, "its folders, tools and ports are there", p.Check(ctx, sandbox)))
+	}
+	return findings
+}
+
+func printFindings(findings []doctor.Finding) {
+	for _, f := range findings {
+		fmt.Printf("%-8s %-13s %s\n", f.Level, f.Check, indent(text.Block(f.Detail)))
+		if f.Hint != "" {
+			fmt.Printf("%22s hint: %s\n", "", text.Line(f.Hint))
+		}
+	}
+}

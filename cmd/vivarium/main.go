@@ -1,0 +1,157 @@
+// Command vivarium runs coding agents and other untrusted programs in microVMs
+// that a checked-in vivarium.hcl declares. This package holds flags, output and
+// exit codes, with one file for each command.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/pflag"
+
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A command is one of vivarium's verbs.
+type command struct {
+	name, args string
+	// summary is a line for the list of commands. details follow it in the command's help.
+	summary, details string
+	examples         []string
+	// runsInGuest marks the commands whose exit status is that of a guest's command.
+	runsInGuest bool
+	// define declares the flags, and returns what to do once they are parsed.
+	define func(c *cli, flags *pflag.FlagSet) action
+}
+
+type action func(ctx context.Context, args []string) error
+
+func commands() []command {
+	return []command{
+		initCommand, fmtCommand, validateCommand, planCommand, genCommand, trustCommand, applyCommand,
+		execCommand, shellCommand, runCommand, statusCommand, logsCommand, consoleCommand,
+		stopCommand, destroyCommand, gcCommand, doctorCommand, completionCommand(), versionCommand,
+	}
+}
+
+// An exitStatus ends a command that has said all it has to say.
+type exitStatus int
+
+func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)) }
+
+const (
+	exitError       exitStatus = 1
+	exitDifferences exitStatus = 2
+	exitTimeout     exitStatus = 124
+	exitOwnFailure  exitStatus = 125 // tells vivarium's failure from a guest command's
+)
+
+var errInterrupted = errors.New("interrupted")
+
+func main() { os.Exit(int(run(os.Args[1:]))) }
+
+func run(args []string) exitStatus {
+	ctx, cancel := context.WithCancelCause(context.Background())
+	defer cancel(nil)
+	c := &cli{interrupts: make(chan os.Signal, 1)}
+	catch(c.interrupts, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP)
+	go func() {
+		<-c.interrupts
+		signal.Stop(c.interrupts) // a second one ends the process
+		cancel(errInterrupted)
+	}()
+	_ = host.CloseInheritedOnExec() // without /proc, nothing that starts a child works anyway
+
+	failure := exitError
+	cmd, args, err := findCommand(args)
+	if err == nil {
+		if cmd.runsInGuest {
+			failure = exitOwnFailure
+		}
+		err = c.invoke(ctx, cmd, args)
+	}
+	if status, ok := errors.AsType[exitStatus](err); ok || err == nil {
+		return status
+	}
+	printError(err)
+	return failure
+}
+
+// catch leaves alone the signals that were ignored at start, as under nohup.
+func catch(to chan<- os.Signal, signals ...os.Signal) {
+	for _, sig := range signals {
+		if !signal.Ignored(sig) {
+			signal.Notify(to, sig)
+		}
+	}
+}
+
+// findCommand takes the command's name out of the arguments. The flags that pick a
+// file or a sandbox may come before it.
+func findCommand(args []string) (command, []string, error) {
+	at := 0
+	for at < len(args) && strings.HasPrefix(args[at], "-") {
+		switch args[at] {
+		case "--version":
+			return versionCommand, nil, nil
+		case "-f", "--file", "-s", "--sandbox":
+			at++
+		}
+		at++
+	}
+	if at >= len(args) {
+		return helpCommand(), nil, nil
+	}
+	all := append(commands(), helpCommand(), completeCommand())
+	if i := slices.IndexFunc(all, func(cmd command) bool { return cmd.name == args[at] }); i >= 0 {
+		return all[i], slices.Concat(args[:at], args[at+1:]), nil
+	}
+	hint := "`vivarium help` lists them"
+	if meant := text.Closest(args[at], commandNames()); meant != "" {
+		hint = fmt.Sprintf("did you mean %q?", meant)
+	}
+	return command{}, nil, text.Hint(fmt.Errorf("unknown command %q", args[at]), hint)
+}
+
+func commandNames() (names []string) {
+	for _, cmd := range commands() {
+		names = append(names, cmd.name)
+	}
+	return names
+}
+
+func (c *cli) flagsOf(cmd command) (*pflag.FlagSet, action) {
+	flags := pflag.NewFlagSet(cmd.name, pflag.ContinueOnError)
+	flags.SortFlags, flags.Usage = false, func() {}
+	flags.SetOutput(io.Discard)
+	// What follows a guest's command is that command's.
+	flags.SetInterspersed(!cmd.runsInGuest)
+	return flags, cmd.define(c, flags)
+}
+
+func (c *cli) invoke(ctx context.Context, cmd command, args []string) error {
+	flags, act := c.flagsOf(cmd)
+	err := flags.Parse(joinInputs(args))
+	switch {
+	case errors.Is(err, pflag.ErrHelp):
+		printHelp(cmd)
+		return nil
+	case err == nil && cmd.args == "" && flags.NArg() > 0:
+		err = fmt.Errorf("%s takes no arguments, and got %q", cmd.name, flags.Arg(0))
+		if flags.Lookup("sandbox") != nil {
+			return text.Hint(err, "to pick a sandbox, write -s "+flags.Arg(0))
+		}
+	}
+	if err != nil {
+		return text.Hint(err, fmt.Sprintf("see `vivarium help %s`", cmd.name))
+	}
+	return act(ctx, flags.Args())
+}

@@ -1,0 +1,134 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/spf13/pflag"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/plan"
+	"github.com/vivarium-sandbox/vivarium/internal/project"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/trust"
+)
+
+var planCommand = command{
+	name: "plan", summary: "Show what apply would do",
+	details:  "It prints a diff of the generated files against the last apply. It needs no Nix, and changes nothing.",
+	examples: []string{"vivarium plan", "vivarium plan --var memory=8GiB", "vivarium plan --detailed-exitcode >/dev/null"},
+	define: func(c *cli, flags *pflag.FlagSet) action {
+		c.configFlags(flags)
+		c.inputFlag(flags)
+		detailed := flags.Bool("detailed-exitcode", false, "exit with 2 if apply would do something")
+		c.jsonFlag(flags)
+		return func(ctx context.Context, _ []string) error {
+			planned, err := c.plan(ctx)
+			if err == nil && c.json {
+				err = printJSON(planned)
+			} else if err == nil {
+				planned.print()
+			}
+			if err == nil && *detailed && slices.ContainsFunc(planned.Sandboxes, func(s plannedSandbox) bool { return s.Action != plan.None }) {
+				return exitDifferences
+			}
+			return err
+		}
+	},
+}
+
+type planResult struct {
+	Sandboxes []plannedSandbox `json:"sandboxes"`
+	// Undeclared are sandboxes that were applied and are no longer in the file.
+	Undeclared []string `json:"undeclared"`
+}
+
+func (planResult) result() {}
+
+type plannedSandbox struct {
+	Name      string              `json:"name"`
+	Action    plan.Action         `json:"action"`
+	Image     config.Image        `json:"image"`
+	FlakeHash string              `json:"flake_hash"`
+	Diff      string              `json:"diff"`
+	Grants    []plannedGrant      `json:"grants"`
+	Obstacles []config.Diagnostic `json:"obstacles"`
+}
+
+type plannedGrant struct {
+	trust.Grant
+	Approved bool `json:"approved"`
+}
+
+func (c *cli) plan(ctx context.Context) (planResult, error) {
+	planned := planResult{Undeclared: []string{}}
+	p, sandboxes, err := c.sandboxes(ctx)
+	if err != nil {
+		return planned, err
+	}
+	for _, sandbox := range sandboxes {
+		change, err := p.Plan(ctx, sandbox)
+		if err != nil {
+			return planned, err
+		}
+		one := plannedSandbox{Name: sandbox.Name, Action: change.Action, Image: change.Next.Image, Diff: change.Diff(), Grants: grantsOf(change), Obstacles: []config.Diagnostic{}}
+		if one.FlakeHash, err = change.Next.Files.Flake().Hash(); err != nil {
+			return planned, err
+		}
+		if change.Obstacle != nil {
+			one.Obstacles = change.Obstacle.Diagnostics
+		}
+		planned.Sandboxes = append(planned.Sandboxes, one)
+	}
+	slots, err := store.All()
+	for _, slot := range slots {
+		if c.sandbox == "" && slot.Config == p.Path && !slices.ContainsFunc(sandboxes, func(s *config.Sandbox) bool { return s.Name == slot.Name }) {
+			planned.Undeclared = append(planned.Undeclared, slot.Name)
+		}
+	}
+	return planned, err
+}
+
+func grantsOf(change *project.Change) []plannedGrant {
+	grants := []plannedGrant{}
+	for _, grant := range change.Blueprint.Grants() {
+		grants = append(grants, plannedGrant{grant, !slices.Contains(change.Pending, grant)})
+	}
+	return grants
+}
+
+var actionWords = map[plan.Action]string{
+	plan.None:    "no changes",
+	plan.Create:  "create",
+	plan.Start:   "start",
+	plan.Live:    "live change, with no restart",
+	plan.Restart: "restart, keeping its disk",
+	plan.Rebuild: "rebuild and restart, keeping its disk",
+}
+
+// print puts the verdicts last, where a long diff does not scroll them away.
+func (r planResult) print() {
+	for _, s := range r.Sandboxes {
+		if s.Diff != "" {
+			printDiff(s.Diff + "\n")
+		}
+	}
+	for _, s := range r.Sandboxes {
+		fmt.Printf("%s: %s (%s image)\n", s.Name, actionWords[s.Action], s.Image)
+		for _, grant := range s.Grants {
+			state := "needs approval"
+			if grant.Approved {
+				state = "approved"
+			}
+			fmt.Printf("  %s: %s\n", state, grant.Grant)
+		}
+		if len(s.Obstacles) > 0 {
+			fmt.Fprintf(os.Stderr, "warning: on this host, apply would stop here:\n\n  %s\n\n", indent((&config.Error{Diagnostics: s.Obstacles}).Error()))
+		}
+	}
+	for _, name := range r.Undeclared {
+		fmt.Printf("%s: no longer declared; remove it with `vivarium destroy -s %[1]s`\n", name)
+	}
+}

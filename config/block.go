@@ -1,0 +1,156 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"regexp"
+	"slices"
+
+	"github.com/hashicorp/hcl/v2"
+	"github.com/hashicorp/hcl/v2/hclsyntax"
+
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A block is one block of the configuration while it is being decoded. The
+// decoder's questions are its schema: finish refuses whatever was not asked for,
+// so no setting can be accepted and then ignored.
+type block struct {
+	*evaluator
+	name string
+	at   hcl.Range
+	// layers are the bodies that make up the block: the main file's, then the
+	// local file's. A block that is left out has none.
+	layers []*hclsyntax.Body
+	// path is the block's dotted name within its sandbox, with a final dot.
+	path    string
+	origins origins
+
+	attrNames, blockNames []string
+}
+
+const maxNameLength = 100
+
+var namePattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_-]*$`)
+
+func (e *evaluator) root(layers ...*hclsyntax.Body) *block {
+	return &block{evaluator: e, layers: layers, origins: origins{}}
+}
+
+// attribute returns the last word on a setting, or nil.
+func (b *block) attribute(name string) *hclsyntax.Attribute {
+	b.attrNames = append(b.attrNames, name)
+	for _, layer := range slices.Backward(b.layers) {
+		if attr := layer.Attributes[name]; attr != nil {
+			b.origins[b.path+name] = b.place(attr.Expr.Range())
+			return attr
+		}
+	}
+	return nil
+}
+
+// require reports a setting that must be given and is not.
+func (b *block) require(name, example string) {
+	if attr := b.attribute(name); attr == nil {
+		b.add(b.at, fmt.Sprintf("Missing %q", name), fmt.Sprintf("This block needs a line such as: %s = %s", name, example))
+	} else if b.evaluate(attr.Expr).IsNull() {
+		b.add(attr.Expr.Range(), fmt.Sprintf("Missing %q", name), fmt.Sprintf("It cannot be null. Write, for example: %s = %s", name, example))
+	}
+}
+
+// repeated returns the nested blocks of one type that take no name, unmerged.
+func (b *block) repeated(kind string) []*hclsyntax.Block {
+	return b.nested(kind, 0, fmt.Sprintf("It takes no name: %s { ... }", kind))
+}
+
+// single returns the nested block of one type. If there is none it has no layers.
+func (b *block) single(kind string) *block {
+	if merged := b.merge(kind, b.repeated(kind)); len(merged) > 0 {
+		return merged[0]
+	}
+	return &block{evaluator: b.evaluator, at: b.at, path: b.path + kind + ".", origins: b.origins}
+}
+
+// labelled returns the nested blocks of one type that take a name, sorted.
+func (b *block) labelled(kind string) []*block {
+	found := b.nested(kind, 1, fmt.Sprintf(`It takes one name: %s "NAME" { ... }`, kind))
+	for _, nested := range found {
+		if name := nested.Labels[0]; len(name) > maxNameLength || !namePattern.MatchString(name) {
+			b.add(nested.LabelRanges[0], "Invalid name",
+				fmt.Sprintf(`Use at most %d of A-Z, a-z, 0-9, "-" and "_", and start with a letter or digit.`, maxNameLength))
+		}
+	}
+	return b.merge(kind, found)
+}
+
+func (b *block) nested(kind string, labels int, usage string) []*hclsyntax.Block {
+	b.blockNames = append(b.blockNames, kind)
+	var found []*hclsyntax.Block
+	for _, layer := range b.layers {
+		for _, nested := range layer.Blocks {
+			switch {
+			case nested.Type != kind:
+			case len(nested.Labels) != labels:
+				b.add(nested.DefRange(), fmt.Sprintf("Malformed %s block", kind), usage)
+			default:
+				found = append(found, nested)
+			}
+		}
+	}
+	return found
+}
+
+// merge lays each block of the local file over its namesake in the main file.
+func (b *block) merge(kind string, found []*hclsyntax.Block) []*block {
+	byName := map[string]*block{}
+	for _, nested := range found {
+		name, setting := "", b.path+kind
+		if len(nested.Labels) > 0 {
+			name = nested.Labels[0]
+			setting += "." + name
+		}
+		at := nested.DefRange()
+		merged := byName[name]
+		switch {
+		case merged == nil:
+			merged = &block{evaluator: b.evaluator, name: name, path: setting + ".", origins: b.origins}
+			byName[name] = merged
+			b.origins[setting] = b.place(at)
+		case merged.at.Filename == at.Filename:
+			b.add(at, "Duplicate "+header(nested), fmt.Sprintf("There is one on line %d already. Merge the two, or rename one.", merged.at.Start.Line))
+			continue
+		}
+		merged.at = at
+		merged.layers = append(merged.layers, nested.Body)
+	}
+	sorted := make([]*block, 0, len(byName))
+	for _, name := range slices.Sorted(maps.Keys(byName)) {
+		sorted = append(sorted, byName[name])
+	}
+	return sorted
+}
+
+// finish reports what the block holds that the decoder did not ask for.
+func (b *block) finish() {
+	known := slices.Compact(slices.Sorted(slices.Values(slices.Concat(b.attrNames, b.blockNames))))
+	for _, layer := range b.layers {
+		for name, attr := range layer.Attributes {
+			switch {
+			case slices.Contains(b.attrNames, name):
+			case slices.Contains(b.blockNames, name):
+				b.add(attr.NameRange, fmt.Sprintf("%q is a block", name), fmt.Sprintf(`Write it without "=": %s { ... }`, name))
+			default:
+				b.add(attr.NameRange, fmt.Sprintf("Unknown setting %q", name), text.Suggest(name, known))
+			}
+		}
+		for _, nested := range layer.Blocks {
+			switch name := nested.Type; {
+			case slices.Contains(b.blockNames, name):
+			case slices.Contains(b.attrNames, name):
+				b.add(nested.TypeRange, fmt.Sprintf("%q is not a block", name), fmt.Sprintf(`Write it with "=": %s = ...`, name))
+			default:
+				b.add(nested.TypeRange, fmt.Sprintf("Unknown block %q", name), text.Suggest(name, known))
+			}
+		}
+	}
+}

@@ -1,0 +1,200 @@
+// Package config reads vivarium.hcl into validated values. It reports every
+// mistake at once, each at the line that made it.
+//
+// Loading reads the file and its local override, and nothing else: no
+// expression can see the host.
+package config
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+)
+
+// The names of a project's files.
+const (
+	FileName      = "vivarium.hcl"
+	LocalFileName = "vivarium.local.hcl"
+)
+
+// A File is a loaded configuration.
+type File struct {
+	// Path is absolute, with the symbolic links of its folder resolved.
+	Path string
+	// Sandboxes are sorted by name.
+	Sandboxes []*Sandbox
+}
+
+// A Sandbox is one virtual machine, with every default filled in and every
+// list sorted. Get one from [Load] or [Parse].
+type Sandbox struct {
+	Name string `json:"name"`
+	// Dir is the folder of the file that declares the sandbox.
+	Dir        string     `json:"dir"`
+	Hypervisor Hypervisor `json:"hypervisor"`
+	Image      Image      `json:"image"`
+	Channel    Channel    `json:"channel"`
+	CPUs       int        `json:"cpus"`
+	Memory     Size       `json:"memory"`
+	Disk       Size       `json:"disk"`
+	// Tools are nixpkgs attribute names.
+	Tools []string          `json:"tools,omitempty"`
+	Env   map[string]string `json:"env,omitempty"`
+	// Workspace has the mode [NoShare] if the guest gets none.
+	Workspace Share   `json:"workspace"`
+	Shares    []Share `json:"shares,omitempty"`
+	Network   Network `json:"network"`
+	// Docker is nil unless Docker is on.
+	Docker *Docker `json:"docker,omitempty"`
+	Git    Git     `json:"git"`
+	Agents []Agent `json:"agents,omitempty"`
+
+	origins origins
+}
+
+// An Image is the kind of system that a guest boots.
+type Image string
+
+// The images.
+const (
+	AutoImage  Image = "auto"
+	NixOSImage Image = "nixos"
+	HostImage  Image = "host"
+)
+
+// A Channel is the device that carries the host's orders to the guest.
+type Channel string
+
+// The channels.
+const (
+	Serial Channel = "serial"
+	Vsock  Channel = "vsock"
+)
+
+// A ShareMode says what the guest may do with a folder.
+type ShareMode string
+
+// The share modes.
+const (
+	ReadWrite ShareMode = "read-write"
+	ReadOnly  ShareMode = "read-only"
+	NoShare   ShareMode = "none"
+)
+
+// SameTarget, as a share's target, stands for its path on the host.
+const SameTarget = "same"
+
+// A Share is a folder of the host that the guest sees.
+type Share struct {
+	// Name is empty for the workspace.
+	Name string `json:"name,omitempty"`
+	// Source is cleaned but not resolved; see [Sandbox.HostPath].
+	Source string    `json:"source"`
+	Target string    `json:"target"`
+	Mode   ShareMode `json:"mode"`
+}
+
+// Setting names the share's block, for [Problem].
+func (s Share) Setting() string {
+	if s.Name == "" {
+		return "workspace"
+	}
+	return "share." + s.Name
+}
+
+// A NetworkMode says what the guest may reach.
+type NetworkMode string
+
+// The network modes.
+const (
+	Internet  NetworkMode = "internet"
+	NoNetwork NetworkMode = "none"
+)
+
+// Network holds a sandbox's ways in and out.
+type Network struct {
+	Mode     NetworkMode `json:"mode"`
+	Forwards []Forward   `json:"forwards,omitempty"`
+}
+
+// A Forward makes a TCP port of the guest reachable on the host.
+type Forward struct {
+	Name string `json:"name"`
+	// Address is the zero value for the host's loopback, in both families.
+	Address netip.Addr `json:"address,omitzero"`
+	// Host is zero for any free port.
+	Host  uint16 `json:"host,omitempty"`
+	Guest uint16 `json:"guest"`
+}
+
+// Docker holds the settings of the guest's Docker daemon.
+type Docker struct {
+	Subnet netip.Prefix `json:"subnet"`
+}
+
+// Git is the identity of commits made in the guest. An empty field stands for
+// the host's.
+type Git struct {
+	Name  string `json:"name,omitempty"`
+	Email string `json:"email,omitempty"`
+}
+
+// An Agent is a coding agent installed in the guest.
+type Agent struct {
+	Name string `json:"name"`
+	// Kind is also the agent's attribute name in nixpkgs.
+	Kind  string   `json:"kind"`
+	Tools []string `json:"tools,omitempty"`
+}
+
+// Mounts returns the workspace, if there is one, and then the shares.
+func (s *Sandbox) Mounts() []Share {
+	if s.Workspace.Mode == NoShare {
+		return slices.Clone(s.Shares)
+	}
+	return append([]Share{s.Workspace}, s.Shares...)
+}
+
+// Packages returns, sorted, the nixpkgs names of everything that the sandbox
+// and its agents ask for.
+func (s *Sandbox) Packages() []string {
+	names := slices.Clone(s.Tools)
+	for _, agent := range s.Agents {
+		names = append(append(names, agent.Kind), agent.Tools...)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}
+
+// Hostname returns the guest's host name: the sandbox's name where that is a
+// valid one, and else a shortened form that stays distinct.
+func (s *Sandbox) Hostname() string {
+	const longest = 63
+	name := strings.Trim(strings.ReplaceAll(strings.ToLower(s.Name), "_", "-"), "-")
+	if name == s.Name && len(name) <= longest {
+		return name
+	}
+	sum := sha256.Sum256([]byte(s.Name))
+	suffix := "-" + hex.EncodeToString(sum[:3])
+	return name[:min(len(name), longest-len(suffix))] + suffix
+}
+
+// HostPath makes a path from the file absolute. It follows no symbolic links.
+func (s *Sandbox) HostPath(source string) (string, error) {
+	switch {
+	case source == "~" || strings.HasPrefix(source, "~/"):
+		home, err := os.UserHomeDir()
+		if err != nil {
+			return "", fmt.Errorf("expanding %q: %w", source, err)
+		}
+		return filepath.Join(home, source[1:]), nil
+	case filepath.IsAbs(source):
+		return source, nil
+	}
+	return filepath.Join(s.Dir, source), nil
+}

@@ -1,0 +1,178 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/zclconf/go-cty/cty"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy"
+)
+
+func decodeSandbox(b *block, dir string, override Override) *Sandbox {
+	b.origins = origins{"": b.origins["sandbox."+b.name]}
+	b.path = ""
+	s := &Sandbox{Name: b.name, Dir: dir, origins: b.origins}
+
+	s.Hypervisor = keyword(b, "hypervisor", override.Hypervisor, QEMU, slices.Sorted(maps.Keys(hypervisors))...)
+	s.Image = keyword(b, "image", override.Image, AutoImage, AutoImage, NixOSImage, HostImage)
+	channel := Vsock
+	if s.Hypervisor == QEMU {
+		channel = Serial
+	}
+	s.Channel = keyword(b, "channel", "", channel, Serial, Vsock)
+	s.CPUs = b.integer("cpus", 2, 1, mostCPUs)
+	s.Memory = b.size("memory", 4*GiB, 256*MiB, 4*tib)
+	s.Disk = b.size("disk", 20*GiB, 64*MiB, 15*tib)
+	s.Tools = decodeTools(b)
+	s.Env = decodeEnv(b)
+	s.Workspace = decodeWorkspace(b.single("workspace"))
+	for _, share := range b.labelled("share") {
+		s.Shares = append(s.Shares, decodeShare(share))
+	}
+	s.Network = decodeNetwork(b.single("network"))
+	s.Docker = decodeDocker(b.single("docker"))
+	s.Git = decodeGit(b.single("git"))
+	for _, agent := range b.labelled("agent") {
+		s.Agents = append(s.Agents, decodeAgent(agent))
+	}
+	b.finish()
+
+	b.found = append(b.found, s.locate(slices.Concat(s.hypervisorProblems(), s.targetProblems(), s.forwardProblems()))...)
+	return s
+}
+
+var toolPattern = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_+'-]*(\.[A-Za-z0-9_][A-Za-z0-9_+'-]*)*$`)
+
+func decodeTools(b *block) []string {
+	var tools []string
+	for _, tool := range b.items("tools", cty.List(cty.String), `["git", "ripgrep"]`) {
+		name := strings.TrimPrefix(strings.TrimPrefix(strings.TrimSpace(tool.value), "nixpkgs#"), "pkgs.")
+		if !toolPattern.MatchString(name) {
+			b.add(tool.at, "Invalid tool", fmt.Sprintf(`%q is not a nixpkgs attribute name. Give one per string, such as "ripgrep" or "python3Packages.pytest".`, name))
+			continue
+		}
+		b.origins["tools."+name] = b.place(tool.at)
+		tools = append(tools, name)
+	}
+	slices.Sort(tools)
+	return slices.Compact(tools)
+}
+
+var envPattern = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
+
+func decodeEnv(b *block) map[string]string {
+	const longestEntry = 128<<10 - 2 // the kernel's limit for one string of a new process
+	env := map[string]string{}
+	for _, entry := range b.items("env", cty.Map(cty.String), `{ CI = "1" }`) {
+		switch {
+		case !envPattern.MatchString(entry.key):
+			b.add(entry.at, "Invalid variable name", fmt.Sprintf(`Name %q with letters, digits and "_", and do not start with a digit.`, entry.key))
+		case strings.ContainsRune(entry.value, 0) || len(entry.key)+len(entry.value) > longestEntry:
+			b.add(entry.at, "Invalid variable value", "An environment holds no NUL characters, and no value over 128 KiB. Put this one in a file.")
+		default:
+			env[entry.key] = entry.value
+		}
+	}
+	return env
+}
+
+func decodeNetwork(b *block) Network {
+	defer b.finish()
+	network := Network{Mode: keyword(b, "mode", "", Internet, Internet, NoNetwork)}
+	for _, forward := range b.labelled("forward") {
+		network.Forwards = append(network.Forwards, decodeForward(forward))
+	}
+	return network
+}
+
+func decodeForward(b *block) Forward {
+	defer b.finish()
+	const lastPort = 65535
+	b.require("guest", "3000")
+	return Forward{
+		Name:  b.name,
+		Host:  uint16(b.integer("host", 0, 1, lastPort)),
+		Guest: uint16(b.integer("guest", 0, 1, lastPort)),
+		Address: parsed(b, "address", netip.Addr{}, `"0.0.0.0"`, func(written string) (netip.Addr, string) {
+			written = strings.Trim(written, " []")
+			if strings.EqualFold(written, "localhost") {
+				return netip.Addr{}, ""
+			}
+			addr, err := netip.ParseAddr(written)
+			if err != nil || addr.Zone() != "" || addr.IsMulticast() {
+				return addr, `Give an IP address of the host, without a port, or "0.0.0.0" for all of them.`
+			}
+			return addr.Unmap(), ""
+		}),
+	}
+}
+
+func (s *Sandbox) forwardProblems() []Problem {
+	var problems []Problem
+	byPort := map[uint16][]Forward{}
+	for _, f := range s.Network.Forwards {
+		if f.Host == 0 {
+			continue
+		}
+		if i := slices.IndexFunc(byPort[f.Host], f.overlaps); i >= 0 {
+			problems = append(problems, Problem{"network.forward." + f.Name + ".host", "Port forwarded twice",
+				fmt.Sprintf("Forward %q has port %d already. Choose another, or leave out \"host\" to get a free one.", byPort[f.Host][i].Name, f.Host)})
+			continue
+		}
+		byPort[f.Host] = append(byPort[f.Host], f)
+	}
+	return problems
+}
+
+// overlaps reports whether two forwards listen on a common address.
+func (f Forward) overlaps(other Forward) bool {
+	covers := func(a, b netip.Addr) bool { return a == b || a.IsUnspecified() || !a.IsValid() && b.IsLoopback() }
+	return covers(f.Address, other.Address) || covers(other.Address, f.Address)
+}
+
+func decodeDocker(b *block) *Docker {
+	defer b.finish()
+	if len(b.layers) == 0 {
+		return nil
+	}
+	return &Docker{Subnet: parsed(b, "subnet", netip.MustParsePrefix("172.20.0.0/14"), `"172.20.0.0/14"`, parseDockerSubnet)}
+}
+
+func parseDockerSubnet(written string) (netip.Prefix, string) {
+	const smallest = 24 // still has room for the default bridge and a few networks
+	subnet, err := netip.ParsePrefix(strings.TrimSpace(written))
+	switch {
+	case err != nil || !subnet.Addr().Is4():
+		return subnet, `Give an IPv4 range, such as "172.20.0.0/14".`
+	case subnet != subnet.Masked():
+		return subnet, fmt.Sprintf("Its address is not the first of its range. Did you mean %q?", subnet.Masked())
+	case subnet.Bits() > smallest:
+		return subnet, fmt.Sprintf("Docker needs room for several networks. Use a /%d or larger.", smallest)
+	case subnet.Overlaps(policy.Guest4):
+		return subnet, fmt.Sprintf(`%s overlaps the guest's own link, %s. Use another range, such as "172.20.0.0/14".`, subnet, policy.Guest4.Masked())
+	}
+	for _, r := range policy.Private() {
+		if r.Prefix.Addr().IsPrivate() && r.Prefix.Contains(subnet.Addr()) && r.Prefix.Bits() <= subnet.Bits() {
+			return subnet, ""
+		}
+	}
+	return subnet, "Use a range inside 10.0.0.0/8, 172.16.0.0/12 or 192.168.0.0/16."
+}
+
+func decodeGit(b *block) Git {
+	defer b.finish()
+	return Git{Name: b.line("name", `"Agent"`), Email: b.line("email", `"agent@example.com"`)}
+}
+
+func decodeAgent(b *block) Agent {
+	defer b.finish()
+	b.require("kind", `"claude-code"`)
+	agent := Agent{Name: b.name, Kind: keyword(b, "kind", "", "", "claude-code", "codex", "gemini-cli"), Tools: decodeTools(b)}
+	b.origins["tools."+agent.Kind] = b.origins[b.path+"kind"]
+	return agent
+}

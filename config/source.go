@@ -1,0 +1,186 @@
+package config
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"sort"
+	"strconv"
+
+	"github.com/hashicorp/hcl/v2"
+	"github.com/hashicorp/hcl/v2/hclsyntax"
+	"github.com/hashicorp/hcl/v2/hclwrite"
+	"golang.org/x/text/encoding/unicode"
+)
+
+const (
+	maxFileSize = 1 << 20
+	maxDepth    = 64
+	maxChain    = 1000 // operators in a row, each of which deepens the syntax tree
+)
+
+// A source is one file, as clean UTF-8.
+type source struct {
+	name string
+	text []byte
+	body *hclsyntax.Body
+}
+
+// readFile reads enough of a file to tell whether it is too large.
+func readFile(path string) ([]byte, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s is not a regular file", path)
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return io.ReadAll(io.LimitReader(f, maxFileSize+1))
+}
+
+// parse returns nil if the file has mistakes of syntax, which it reports.
+func (r *report) parse(name string, raw []byte) *source {
+	if len(raw) > maxFileSize {
+		r.add(hcl.Range{}, "File too large", name+" is over 1 MiB. Check that it is the right file, and keep data out of it.")
+		return nil
+	}
+	src := &source{name: name, text: cleanText(raw)}
+	r.sources[name] = src
+	tokens, _ := hclsyntax.LexConfig(src.text, name, hcl.InitialPos) // the parser reports its mistakes again
+	if !r.checkNesting(tokens) {
+		return nil
+	}
+	src.text = plainSpaces(src.text, tokens)
+	file, diags := hclsyntax.ParseConfig(src.text, name, hcl.InitialPos)
+	src.body, _ = file.Body.(*hclsyntax.Body)
+	if !r.addAll(diags) {
+		return nil
+	}
+	return src
+}
+
+// cleanText undoes what editors do to a file: UTF-16, byte order marks, foreign
+// line ends and a missing last one.
+func cleanText(raw []byte) []byte {
+	little := bytes.HasPrefix(raw, []byte{0xff, 0xfe}) || len(raw) > 1 && raw[0] != 0 && raw[1] == 0
+	big := bytes.HasPrefix(raw, []byte{0xfe, 0xff}) || len(raw) > 1 && raw[0] == 0 && raw[1] != 0
+	if little || big {
+		// The decoder replaces what it cannot read, and so does not fail.
+		raw, _ = unicode.UTF16(unicode.Endianness(little), unicode.UseBOM).NewDecoder().Bytes(raw)
+	}
+	raw = bytes.TrimLeft(raw, "\ufeff")
+	raw = bytes.ReplaceAll(raw, []byte("\r\n"), []byte("\n"))
+	raw = bytes.ReplaceAll(raw, []byte("\r"), []byte("\n"))
+	if !bytes.HasSuffix(raw, []byte("\n")) {
+		raw = append(raw, '\n')
+	}
+	return raw
+}
+
+// plainSpaces replaces the no-break spaces that come with text copied from a
+// web page. Those inside strings stay.
+func plainSpaces(text []byte, tokens hclsyntax.Tokens) []byte {
+	var clean []byte
+	done := 0
+	for _, token := range tokens {
+		if token.Type == hclsyntax.TokenInvalid && string(token.Bytes) == "\u00a0" {
+			clean = append(append(clean, text[done:token.Range.Start.Byte]...), ' ')
+			done = token.Range.End.Byte
+		}
+	}
+	return append(clean, text[done:]...)
+}
+
+// checkNesting refuses what would take the recursive parser too deep.
+func (r *report) checkNesting(tokens hclsyntax.Tokens) bool {
+	chains := []int{0} // the operators seen so far, at each open level
+	push := func() { chains = append(chains, 0) }
+	pop := func() { chains = chains[:max(1, len(chains)-1)] }
+	for i, token := range tokens {
+		top := len(chains) - 1
+		switch token.Type {
+		case hclsyntax.TokenOBrack:
+			chains[top]++
+			push()
+		case hclsyntax.TokenOBrace, hclsyntax.TokenOParen, hclsyntax.TokenTemplateInterp:
+			push()
+		case hclsyntax.TokenTemplateControl:
+			push()
+			switch string(tokens[i+1].Bytes) { // the last token is always the end of the file
+			case "if", "for":
+				push()
+			case "endif", "endfor":
+				pop()
+			}
+		case hclsyntax.TokenCBrace, hclsyntax.TokenCBrack, hclsyntax.TokenCParen, hclsyntax.TokenTemplateSeqEnd:
+			pop()
+		case hclsyntax.TokenComma, hclsyntax.TokenEqual:
+			chains[top] = 0
+		case hclsyntax.TokenBang, hclsyntax.TokenMinus, hclsyntax.TokenPlus, hclsyntax.TokenStar, hclsyntax.TokenSlash,
+			hclsyntax.TokenPercent, hclsyntax.TokenAnd, hclsyntax.TokenOr, hclsyntax.TokenQuestion, hclsyntax.TokenDot,
+			hclsyntax.TokenEqualOp, hclsyntax.TokenNotEqual, hclsyntax.TokenLessThan, hclsyntax.TokenLessThanEq,
+			hclsyntax.TokenGreaterThan, hclsyntax.TokenGreaterThanEq:
+			chains[top]++
+		default:
+		}
+		if len(chains)-1 > maxDepth {
+			r.add(token.Range, "Nested too deeply", fmt.Sprintf("Blocks and brackets nest at most %d deep. Name the inner parts in a locals block.", maxDepth))
+			return false
+		}
+		if chains[len(chains)-1] > maxChain {
+			r.add(token.Range, "Expression too long", fmt.Sprintf("An expression has at most %d operators in a row. Name its parts in a locals block.", maxChain))
+			return false
+		}
+	}
+	return true
+}
+
+func (s *source) lineAt(pos hcl.Pos) string {
+	const longestSnippet = 240
+	at := min(pos.Byte, len(s.text)-1)
+	start := bytes.LastIndexByte(s.text[:at], '\n') + 1
+	line, _, _ := bytes.Cut(s.text[start:min(len(s.text), start+longestSnippet+1)], []byte("\n"))
+	return shorten(string(line), longestSnippet)
+}
+
+func (s *source) blockAt(pos hcl.Pos) string {
+	if s.body == nil {
+		return ""
+	}
+	blocks := s.body.Blocks
+	i := sort.Search(len(blocks), func(i int) bool { return blocks[i].Range().End.Byte > pos.Byte })
+	if i == len(blocks) || blocks[i].Range().Start.Byte > pos.Byte {
+		return ""
+	}
+	return shorten(header(blocks[i]), 2*maxNameLength)
+}
+
+// header returns the words that open a block, such as `sandbox "dev"`.
+func header(b *hclsyntax.Block) string {
+	words := b.Type
+	for _, label := range b.Labels {
+		words += " " + strconv.Quote(label)
+	}
+	return words
+}
+
+// Format returns a file as it is, and in its canonical form: UTF-8, with line
+// feeds, and aligned. It fails with an [*Error] if the syntax is wrong.
+func Format(path string) (current, canonical []byte, err error) {
+	if current, err = readFile(path); err != nil {
+		return nil, nil, err
+	}
+	r := report{sources: map[string]*source{}}
+	parsed := r.parse(filepath.Base(path), current)
+	if parsed == nil {
+		return nil, nil, newError(r.found)
+	}
+	return current, hclwrite.Format(parsed.text), nil
+}

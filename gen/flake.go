@@ -1,0 +1,145 @@
+package gen
+
+import (
+	"crypto/sha256"
+	"errors"
+	"io"
+	"io/fs"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/nix-community/go-nix/pkg/nar"
+	"github.com/nix-community/go-nix/pkg/nixhash"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/nixlib"
+)
+
+// A pin is one revision of a flake on GitHub.
+type pin struct {
+	Owner, Repo, Rev, NarHash string
+	LastModified              int64
+}
+
+func (p pin) URL() string { return "github:" + p.Owner + "/" + p.Repo + "/" + p.Rev }
+
+// The nixpkgs revision is the one that this microvm.nix locks, and so was tested with.
+var (
+	microvmPin = pin{"microvm-nix", "microvm.nix", "71beea0076cd46dafcee97a5a2e7d00cbba5bd2f", "sha256-4UFJOVGpaYtHW5yasSv80MaJxTBYdk2zyf3jhKtt0wA=", 1786300091}
+	nixpkgsPin = pin{"NixOS", "nixpkgs", "643809054d65fdd466a63e3155b8c498cb483c04", "sha256-vUfIeBEfpbAfZ5zjgIkYk7eHBeVfCYVjLbWnMkseYnk=", 1785692966}
+)
+
+const (
+	flakeFile = "flake.nix"
+	libDir    = "nixlib"
+)
+
+type flakeView struct {
+	Name, Hostname, Hypervisor, HostOS string
+	Nixpkgs, Microvm                   pin
+	Modules, Packages                  []string
+	CPUs                               int
+	MemoryMiB                          int64
+	Vsock                              bool
+}
+
+func addFlake(files Files, s *config.Sandbox) error {
+	view := flakeView{
+		Name: s.Name, Hostname: s.Hostname(), Hypervisor: string(s.Hypervisor), HostOS: "linux",
+		Nixpkgs: nixpkgsPin, Microvm: microvmPin,
+		Modules: []string{"guest.nix"}, Packages: s.Packages(),
+		CPUs: s.CPUs, MemoryMiB: int64(s.Memory / config.MiB),
+	}
+	if s.Hypervisor == config.Vfkit {
+		view.HostOS = "darwin"
+	}
+	if s.Docker != nil {
+		view.Modules = append(view.Modules, "docker.nix")
+	}
+	// vivarium gives QEMU its devices at launch. The others have them declared.
+	if s.Hypervisor != config.QEMU {
+		view.Vsock = s.Hypervisor.HasVsock()
+		if len(s.Mounts()) > 0 {
+			view.Modules = append(view.Modules, "files.nix")
+		}
+	}
+	modules, err := fs.Glob(nixlib.Files, "*.nix")
+	if err != nil {
+		return err
+	}
+	for _, name := range modules {
+		text, err := nixlib.Files.ReadFile(name)
+		if err != nil {
+			return err
+		}
+		files[path.Join(libDir, name)] = string(text)
+	}
+	return errors.Join(render(files, flakeFile, flakeFile, view), render(files, "flake.lock", "flake.lock", view))
+}
+
+// Flake returns just the files that Nix builds from.
+func (f Files) Flake() Files {
+	flake := Files{}
+	for name, text := range f {
+		if strings.HasPrefix(name, "flake.") || path.Dir(name) == libDir {
+			flake[name] = text
+		}
+	}
+	return flake
+}
+
+// Hash returns the hash that Nix gives a folder of these files, in SRI form.
+func (f Files) Hash() (string, error) {
+	digest := sha256.New()
+	archive, err := nar.NewWriter(digest)
+	if err != nil {
+		return "", err
+	}
+	entries := map[string]nar.NodeType{"/": nar.TypeDirectory}
+	order := []string{"/"}
+	for name := range f {
+		for at, kind := "/"+name, nar.TypeRegular; entries[at] == ""; at, kind = path.Dir(at), nar.TypeDirectory {
+			entries[at] = kind
+			order = append(order, at)
+		}
+	}
+	slices.SortFunc(order, func(a, b string) int { return slices.Compare(strings.Split(a, "/"), strings.Split(b, "/")) })
+	for _, at := range order {
+		text := f[at[1:]]
+		if err := archive.WriteHeader(&nar.Header{Path: at, Type: entries[at], Size: int64(len(text))}); err != nil {
+			return "", err
+		}
+		if entries[at] == nar.TypeRegular {
+			if _, err := io.WriteString(archive, text); err != nil {
+				return "", err
+			}
+		}
+	}
+	if err := archive.Close(); err != nil {
+		return "", err
+	}
+	return nixhash.MustNewHash(nixhash.SHA256, digest.Sum(nil)).Format(nixhash.SRI, true), nil
+}
+
+var nixEscaper = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "$", `\$`, "\n", `\n`, "\r", `\r`, "\t", `\t`)
+
+// nixString returns the Nix literal for s.
+func nixString(s string) string { return `"` + nixEscaper.Replace(s) + `"` }
+
+var (
+	nixIdentifier = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_'-]*$`)
+	nixKeywords   = []string{"assert", "else", "if", "in", "inherit", "let", "or", "rec", "then", "with"}
+)
+
+// nixAttrPath writes a dotted name as Nix, quoting only the parts that need it.
+func nixAttrPath(name string) string {
+	parts := strings.Split(name, ".")
+	for i, part := range parts {
+		if !nixIdentifier.MatchString(part) || slices.Contains(nixKeywords, part) {
+			parts[i] = nixString(part)
+		}
+	}
+	return strings.Join(parts, ".")
+}

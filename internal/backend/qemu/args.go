@@ -1,0 +1,117 @@
+package qemu
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// A commandLine is QEMU's arguments and the files that they refer to. Every file
+// and socket is passed as a descriptor, so no path and no text of the user's is
+// ever parsed by QEMU, and there is no socket in the file system to leave behind.
+type commandLine struct {
+	args  []string
+	files []*os.File
+}
+
+func (c *commandLine) add(args ...string) { c.args = append(c.args, args...) }
+
+// fd returns the number that a file will have in QEMU.
+func (c *commandLine) fd(file *os.File) string {
+	const first = 3
+	c.files = append(c.files, file)
+	return strconv.Itoa(first + len(c.files) - 1)
+}
+
+func (c *commandLine) path(file *os.File) string { return "/proc/self/fd/" + c.fd(file) }
+
+func (c *commandLine) chardev(id string, socket *os.File) {
+	c.add("-chardev", "socket,id="+id+",fd="+c.fd(socket))
+}
+
+// device adds a virtio device with no legacy interface and no boot ROM.
+func (c *commandLine) device(description string) {
+	c.add("-device", description+",disable-legacy=on,romfile=")
+}
+
+// MachineArgs returns the arguments for a bare machine with its console on the
+// first serial port, and the kernel parameters that go with them.
+func MachineArgs(accel Accel, cpus int, memoryMiB int64) (args []string, cmdline string) {
+	machine, cpu, accelerator := "q35,sata=off,smbus=off,smm=off,vmport=off,i8042=off", "host", string(accel)
+	cmdline = "console=ttyS0 8250.nr_uarts=1 no_timer_check"
+	if accel == TCG {
+		// x86-64-v2, which Claude Code needs. More features emulate more slowly.
+		cpu = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+smep,+smap,+rdrand,+x2apic"
+		accelerator += ",tb-size=256"
+		// An emulated CPU is too uneven for the kernel to time its own clock.
+		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable", counterKHz())
+	}
+	if runtime.GOARCH == "arm64" {
+		machine, cpu, cmdline = "virt,gic-version=max", "max", "console=ttyAMA0"
+	}
+	return []string{
+		"-nodefaults", "-no-user-config", "-display", "none", "-no-reboot",
+		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny",
+		"-machine", machine + ",memory-backend=ram", "-accel", accelerator, "-cpu", cpu,
+		"-smp", strconv.Itoa(cpus), "-m", fmt.Sprintf("%dM", memoryMiB),
+		// The file server maps this memory too.
+		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,size=%dM,share=on", memoryMiB),
+	}, cmdline + " quiet panic=-1 cryptomgr.notests"
+}
+
+// ends are QEMU's ends of what connects it to this process.
+type ends struct {
+	kernel, console, monitor, serial, vsock *os.File
+	contextID                               uint32
+}
+
+func newCommandLine(spec Spec, e ends) *commandLine {
+	c := &commandLine{}
+	var cmdline string
+	c.args, cmdline = MachineArgs(spec.Accel, spec.CPUs, spec.MemoryMiB)
+	if e.vsock != nil {
+		cmdline += " " + wire.VsockFlag
+	}
+	c.add("-kernel", c.path(e.kernel), "-append", strings.TrimSpace(cmdline+" "+spec.Cmdline))
+	if spec.Initrd != nil {
+		c.add("-initrd", c.path(spec.Initrd))
+	}
+	c.chardev("console", e.console)
+	c.chardev("monitor", e.monitor)
+	c.add("-serial", "chardev:console", "-mon", "chardev=monitor,mode=control")
+
+	if e.vsock != nil {
+		c.device(fmt.Sprintf("vhost-vsock-pci,guest-cid=%d,vhostfd=%s", e.contextID, c.fd(e.vsock)))
+	} else {
+		c.chardev("control", e.serial)
+		c.device("virtio-serial-pci,max_ports=2")
+		c.add("-device", "virtserialport,chardev=control,name="+wire.PortName)
+	}
+	for i, disk := range spec.Disks {
+		drive := fmt.Sprintf("if=none,id=disk%d,format=raw,file=%s", i, c.path(disk.File))
+		switch {
+		case disk.ReadOnly:
+			drive += ",readonly=on,file.locking=off"
+		case disk.Scratch:
+			drive += ",discard=unmap,werror=report,cache=unsafe"
+		default: // by default, QEMU would silently pause the guest when the host's disk fills
+			drive += ",discard=unmap,werror=report"
+		}
+		c.add("-drive", drive)
+		c.device(fmt.Sprintf("virtio-blk-pci,drive=disk%d,num-queues=1,serial=%s", i, disk.Serial))
+	}
+	if spec.Files != nil {
+		c.chardev("files", spec.Files)
+		c.add("-device", "vhost-user-fs-pci,chardev=files,queue-size=1024,tag="+wire.FilesTag)
+	}
+	if spec.Network != nil {
+		c.add("-netdev", "socket,id=net,fd="+c.fd(spec.Network))
+		c.device(fmt.Sprintf("virtio-net-pci,netdev=net,host_mtu=%d", policy.MTU))
+	}
+	return c
+}

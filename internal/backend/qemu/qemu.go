@@ -1,0 +1,170 @@
+// Package qemu starts a guest on QEMU, confined, and connects to its supervisor.
+// It boots both images.
+package qemu
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// Find returns the QEMU that VIVARIUM_QEMU names, or else the host's.
+func Find() (string, error) {
+	named := os.Getenv("VIVARIUM_QEMU")
+	if named == "" {
+		return host.Find("qemu-system-" + host.Arch())
+	}
+	if !host.IsExecutable(named) {
+		return "", text.Hint(fmt.Errorf("VIVARIUM_QEMU: %s is not a program", named), "unset it, or name qemu-system-"+host.Arch())
+	}
+	return filepath.Abs(named)
+}
+
+// A Spec describes a machine. Its files stay the caller's to close.
+type Spec struct {
+	Program   string
+	Accel     Accel
+	CPUs      int
+	MemoryMiB int64
+	Kernel    string
+	Initrd    *os.File
+	Cmdline   string
+	Disks     []Disk
+	// Files is a vhost-user socket and Network a stream of frames. Either may be nil.
+	Files, Network *os.File
+	// Vsock selects vsock as the control channel, in place of a serial port.
+	Vsock bool
+	// Console gets the guest's console, and Log what QEMU itself prints.
+	Console, Log io.Writer
+}
+
+// A Disk is a raw image.
+type Disk struct {
+	File     *os.File
+	Serial   string
+	ReadOnly bool
+	// Scratch is for a disk that will not outlive the guest, and needs no syncing.
+	Scratch bool
+}
+
+// A VM is a running QEMU. Its group ends it.
+type VM struct {
+	*group.Member
+	serial    *os.File
+	contextID uint32
+	consoled  chan struct{}
+
+	monitoring sync.Mutex
+	monitor    *os.File
+	replies    *json.Decoder
+}
+
+// Start runs QEMU in a group.
+func Start(g *group.Group, spec Spec) (_ *VM, err error) {
+	vm := &VM{consoled: make(chan struct{})}
+	var e ends
+	var console *os.File
+	defer func() {
+		closeFiles(e.kernel, e.console, e.monitor, e.serial, e.vsock)
+		if err != nil {
+			closeFiles(console, vm.monitor, vm.serial)
+		}
+	}()
+	var failures [4]error
+	e.kernel, failures[0] = os.Open(spec.Kernel)
+	console, e.console, failures[1] = host.SocketPair()
+	vm.monitor, e.monitor, failures[2] = host.SocketPair()
+	if spec.Vsock {
+		e.vsock, e.contextID, failures[3] = claimContextID()
+		vm.contextID = e.contextID
+	} else {
+		vm.serial, e.serial, failures[3] = host.SocketPair()
+	}
+	if err := errors.Join(failures[:]...); err != nil {
+		return nil, err
+	}
+
+	line := newCommandLine(spec, e)
+	cmd := confinedHelper.Command(append([]string{spec.Program}, line.args...)...)
+	cmd.ExtraFiles = line.files
+	if vm.Member, err = g.Start("QEMU", cmd, spec.Log); err != nil {
+		return nil, err
+	}
+	go func() {
+		defer close(vm.consoled)
+		defer console.Close()
+		_, _ = io.Copy(spec.Console, console)
+	}()
+	return vm, nil
+}
+
+func closeFiles(files ...*os.File) {
+	for _, file := range files {
+		_ = file.Close() // a nil file is harmless
+	}
+}
+
+// Control returns the channel to the supervisor, which may not be listening yet.
+func (vm *VM) Control(ctx context.Context) (io.ReadWriteCloser, error) {
+	if vm.serial != nil {
+		return vm.serial, nil
+	}
+	return DialVsock(ctx, vm.contextID)
+}
+
+// Close releases what is left once QEMU has ended. The console is complete then.
+func (vm *VM) Close() {
+	closeFiles(vm.monitor, vm.serial)
+	select {
+	case <-vm.consoled:
+	case <-time.After(time.Second): // QEMU could not be ended
+	}
+}
+
+// Pause stops the guest's CPUs and devices.
+func (vm *VM) Pause() error { return vm.execute("stop") }
+
+// Resume undoes [VM.Pause].
+func (vm *VM) Resume() error { return vm.execute("cont") }
+
+// execute runs a command of QEMU's machine protocol.
+func (vm *VM) execute(command string) error {
+	const patience = 30 * time.Second
+	vm.monitoring.Lock()
+	defer vm.monitoring.Unlock()
+	commands := []string{command}
+	if vm.replies == nil {
+		vm.replies = json.NewDecoder(vm.monitor)
+		commands = []string{"qmp_capabilities", command}
+	}
+	err := vm.monitor.SetDeadline(time.Now().Add(patience))
+	for _, command := range commands {
+		if err == nil {
+			_, err = fmt.Fprintf(vm.monitor, "{\"execute\":%q}\n", command)
+		}
+		// The greeting and events are neither a result nor an error.
+		var reply struct {
+			Return json.RawMessage
+			Error  *struct{ Desc string }
+		}
+		for err == nil && reply.Return == nil {
+			if err = vm.replies.Decode(&reply); reply.Error != nil {
+				err = errors.New(reply.Error.Desc)
+			}
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("asking QEMU to %s: %w", command, err)
+	}
+	return nil
+}

@@ -1,0 +1,121 @@
+// Package doctor checks that the host can run sandboxes, and says how to mend it.
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/bundle"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/kernel"
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
+	"github.com/vivarium-sandbox/vivarium/internal/share"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A Level says how much a finding matters. The values appear in --json.
+type Level string
+
+// The levels.
+const (
+	OK      Level = "ok"
+	Warning Level = "warning"
+	Failure Level = "error"
+)
+
+// A Finding is the result of one check.
+type Finding struct {
+	Check  string `json:"check"`
+	Level  Level  `json:"level"`
+	Detail string `json:"detail"`
+	Hint   string `json:"hint,omitempty"`
+}
+
+// Judge makes a finding of a check's result.
+func Judge(check string, ifFailed Level, detail string, err error) Finding {
+	if err != nil {
+		return Finding{check, ifFailed, err.Error(), text.HintOf(err)}
+	}
+	return Finding{Check: check, Level: OK, Detail: detail}
+}
+
+// CheckHost runs the checks that need no project.
+func CheckHost(ctx context.Context, progress func(string)) []Finding {
+	// The nixos image brings its own programs, so with Nix none of them is a must.
+	nixErr, needed := nix.Check(ctx), Warning
+	nixFinding := Judge("nix", OK, `image "auto" is nixos`, nixErr)
+	if nixErr != nil {
+		needed, nixFinding = Failure, Finding{Check: "nix", Level: OK, Detail: fmt.Sprintf(`image "auto" is host: %v`, nixErr)}
+	}
+	supervisor, err := bundle.FindSupervisor()
+	findings := []Finding{Judge("supervisor", Failure, supervisor, err), nixFinding}
+
+	program, version, qemuErr := findQEMU(ctx)
+	findings = append(findings, Judge("qemu", needed, version, qemuErr))
+	for _, name := range []string{"mkfs.ext4", "nft", "depmod"} {
+		path, err := host.Find(name)
+		findings = append(findings, Judge(name, needed, path, err))
+	}
+	k, err := kernel.Find()
+	if errors.Is(err, kernel.ErrNone) {
+		findings = append(findings, Finding{Check: "kernel", Level: OK, Detail: "will be downloaded at the first boot of the host image"})
+	} else {
+		findings = append(findings, Judge("kernel", needed, k.Release, err))
+	}
+	prober := qemu.Prober{Program: program, Kernel: k.Image, Again: true, Progress: progress}
+	return append(findings, checkAccel(ctx, prober), checkLandlock(), checkSpace())
+}
+
+func findQEMU(ctx context.Context) (program, version string, err error) {
+	if program, err = qemu.Find(); err != nil {
+		return "", "", err
+	}
+	out, err := host.Run(ctx, "/", program, "--version")
+	version, _, _ = strings.Cut(out, "\n")
+	return program, version, err
+}
+
+func checkAccel(ctx context.Context, prober qemu.Prober) Finding {
+	const check = "acceleration"
+	choice, err := prober.Choose(ctx)
+	switch {
+	case errors.Is(err, qemu.ErrNothingToTry):
+		return Finding{Check: check, Level: OK, Detail: "/dev/kvm opens; the first boot will try it"}
+	case choice.Why != "":
+		return Finding{check, Warning, "software emulation, as " + choice.Why, choice.Hint}
+	}
+	return Judge(check, Failure, string(choice.Accel), err)
+}
+
+func checkLandlock() Finding {
+	if share.HasLandlock() {
+		return Finding{Check: "landlock", Level: OK, Detail: "confines the file server and QEMU"}
+	}
+	return Finding{"landlock", Warning, "not available, so the file server needs user namespaces and QEMU has only seccomp", share.LandlockHint}
+}
+
+func checkSpace() Finding {
+	const check = "disk space"
+	dir, err := host.StateDir()
+	if err != nil {
+		return Judge(check, Failure, "", err)
+	}
+	var stat unix.Statfs_t
+	for err = unix.Statfs(dir, &stat); errors.Is(err, os.ErrNotExist); err = unix.Statfs(dir, &stat) {
+		dir = filepath.Dir(dir)
+	}
+	free := config.Size(stat.Bavail) * config.Size(stat.Bsize)
+	detail := fmt.Sprintf("%.1f GiB free in %s", float64(free)/float64(config.GiB), dir)
+	if err == nil && free < 2*config.GiB {
+		return Finding{check, Warning, detail, "free some, for example with `vivarium gc`, or point XDG_STATE_HOME at a larger disk"}
+	}
+	return Judge(check, Failure, detail, err)
+}

@@ -1,0 +1,134 @@
+package guest
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/mdlayher/vsock"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// This file holds what happens before the host is heard from.
+
+func mountKernelFileSystems() error {
+	const plain = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
+	for _, m := range []struct {
+		kind, target, options string
+		flags                 uintptr
+	}{
+		{"proc", "/proc", "", plain},
+		{"sysfs", "/sys", "", plain},
+		{"cgroup2", "/sys/fs/cgroup", "", plain},
+		{"devtmpfs", "/dev", "", unix.MS_NOSUID},
+		{"devpts", "/dev/pts", "gid=5,mode=620,ptmxmode=666", unix.MS_NOSUID | unix.MS_NOEXEC},
+		{"tmpfs", "/dev/shm", "", unix.MS_NOSUID | unix.MS_NODEV},
+		{"tmpfs", "/run", "mode=755", unix.MS_NOSUID | unix.MS_NODEV},
+	} {
+		if err := mountAt(m.kind, m.target, m.kind, m.flags, m.options); err != nil {
+			return err
+		}
+	}
+	return errors.Join(
+		os.Symlink("/proc/self/fd", "/dev/fd"),
+		os.Symlink("fd/0", "/dev/stdin"),
+		os.Symlink("fd/1", "/dev/stdout"),
+		os.Symlink("fd/2", "/dev/stderr"),
+	)
+}
+
+func loadModules() error {
+	lanes, _ := filepath.Glob(wire.BootModulesDir + "/*") // fails only for a bad pattern
+	var loading errgroup.Group
+	for _, lane := range lanes {
+		loading.Go(func() error {
+			modules, _ := filepath.Glob(lane + "/*")
+			for _, path := range modules {
+				image, err := os.ReadFile(path)
+				if err == nil {
+					err = unix.InitModule(image, "")
+				}
+				// ENODEV: it drives a CPU feature that this guest lacks.
+				if err != nil && err != unix.EEXIST && err != unix.ENODEV {
+					return fmt.Errorf("loading kernel module %s: %w", filepath.Base(path), err)
+				}
+			}
+			return nil
+		})
+	}
+	return errors.Join(loading.Wait(), os.RemoveAll(wire.BootModulesDir))
+}
+
+// await tries until a device that the host has attached shows up.
+func await(what string, try func() error) error {
+	const patience = 30 * time.Second
+	deadline := time.Now().Add(patience)
+	for {
+		err := try()
+		if err == nil {
+			return nil
+		} else if time.Now().After(deadline) {
+			return fmt.Errorf("waiting for %s: %w", what, err)
+		}
+		time.Sleep(5 * time.Millisecond)
+	}
+}
+
+// openDevice opens the device whose attribute, matched by a pattern of sysfs,
+// has a value. That needs no udev.
+func openDevice(pattern, value string) (device *os.File, err error) {
+	err = await(value, func() (err error) {
+		attributes, _ := filepath.Glob(pattern)
+		for _, attribute := range attributes {
+			if content, _ := os.ReadFile(attribute); strings.TrimSpace(string(content)) == value {
+				device, err = os.OpenFile("/dev/"+filepath.Base(filepath.Dir(attribute)), os.O_RDWR, 0)
+				return err
+			}
+		}
+		return os.ErrNotExist
+	})
+	return device, err
+}
+
+func openChannel() (io.ReadWriteCloser, error) {
+	cmdline, err := os.ReadFile("/proc/cmdline")
+	if err != nil {
+		return nil, err
+	}
+	if slices.Contains(strings.Fields(string(cmdline)), wire.VsockFlag) {
+		return AcceptVsock(vsock.Host)
+	}
+	return openDevice("/sys/class/virtio-ports/*/name", wire.PortName)
+}
+
+// AcceptVsock waits for the one connection from a context. Others are turned
+// away: a program in the guest could dial this port too, and be obeyed as root.
+func AcceptVsock(from uint32) (io.ReadWriteCloser, error) {
+	var listener *vsock.Listener
+	err := await("vsock", func() (err error) {
+		listener, err = vsock.ListenContextID(unix.VMADDR_CID_ANY, wire.VsockPort, nil)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	defer listener.Close()
+	for {
+		conn, err := listener.Accept()
+		if err != nil {
+			return nil, err
+		}
+		if peer, ok := conn.RemoteAddr().(*vsock.Addr); ok && peer.ContextID == from {
+			return conn, nil
+		}
+		_ = conn.Close()
+	}
+}

@@ -1,0 +1,123 @@
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// A shell's statuses for a command that never started.
+const (
+	statusCannotRun = 126
+	statusNotFound  = 127
+)
+
+// exec runs a command in a session of its own, and returns its exit status.
+func (s *supervisor) exec(ctx context.Context, request *wire.Exec, stdio wire.Stdio) (int, error) {
+	attr := procAttr(request)
+	args := []string(request.Args)
+	if len(args) == 0 {
+		args = []string{getenv(attr.Env, "SHELL"), "-l"}
+	}
+	streams, err := openStreams(request.Terminal, int(attr.Sys.Credential.Uid))
+	if err != nil {
+		return 0, err
+	}
+	attr.Files, attr.Sys.Setctty = streams.childFDs(), request.Terminal != nil
+	running, err := s.children.start(args, attr)
+	streams.connect(stdio)
+	defer streams.finish()
+	if errors.Is(err, fs.ErrNotExist) {
+		_, _ = fmt.Fprintf(stdio.Stderr, "vivarium: %s: command not found in the guest%s", text.Line(args[0]), streams.newline())
+		return statusNotFound, nil
+	} else if err != nil {
+		_, _ = fmt.Fprintf(stdio.Stderr, "vivarium: %s: %v%s", text.Line(args[0]), err, streams.newline())
+		return statusCannotRun, nil
+	}
+
+	abandoned := ctx.Done()
+	var lastChance <-chan time.Time
+	for {
+		select {
+		case status := <-running.status:
+			if ctx.Err() != nil {
+				_ = unix.Kill(-running.pid, unix.SIGKILL)
+			}
+			return status, nil
+		case sig := <-stdio.Signals:
+			_ = unix.Kill(-running.pid, sig)
+		case size := <-stdio.Resizes:
+			streams.resize(size)
+		case <-abandoned: // as when a terminal is closed
+			const grace = 2 * time.Second
+			_ = unix.Kill(-running.pid, unix.SIGHUP)
+			abandoned, lastChance = nil, time.After(grace)
+		case <-lastChance:
+			_ = unix.Kill(-running.pid, unix.SIGKILL)
+		}
+	}
+}
+
+func procAttr(request *wire.Exec) *syscall.ProcAttr {
+	user, home := wire.User, wire.HomeDir
+	credential := &syscall.Credential{Uid: wire.UserID, Gid: wire.UserID, Groups: groupsOf(wire.User)}
+	if request.Root {
+		user, home, credential = "root", "/root", &syscall.Credential{}
+	}
+	attr := &syscall.ProcAttr{Dir: home, Env: request.Env, Sys: &syscall.SysProcAttr{Setsid: true, Credential: credential}}
+	for _, dir := range request.Dirs {
+		if info, err := os.Stat(dir); err == nil && info.IsDir() {
+			attr.Dir = dir
+			break
+		}
+	}
+	shell, err := lookPath("bash", attr)
+	if err != nil {
+		shell = "/bin/sh"
+	}
+	defaults := []string{"HOME=" + home, "USER=" + user, "LOGNAME=" + user, "SHELL=" + shell, "PWD=" + filepath.Clean(attr.Dir)}
+	attr.Env = lastWins(append(defaults, request.Env...))
+	return attr
+}
+
+// lastWins drops each variable that is set again later. Programs differ on
+// which of two they would read.
+func lastWins(env []string) []string {
+	seen := map[string]bool{}
+	var kept []string
+	for _, entry := range slices.Backward(env) {
+		if name, _, _ := strings.Cut(entry, "="); !seen[name] {
+			seen[name] = true
+			kept = append(kept, entry)
+		}
+	}
+	slices.Reverse(kept)
+	return kept
+}
+
+func groupsOf(user string) []uint32 {
+	table, _ := os.ReadFile("/etc/group")
+	var groups []uint32
+	for line := range strings.Lines(string(table)) {
+		// name:password:id:members
+		if fields := strings.Split(strings.TrimSpace(line), ":"); len(fields) == 4 && slices.Contains(strings.Split(fields[3], ","), user) {
+			if id, err := strconv.ParseUint(fields[2], 10, 32); err == nil {
+				groups = append(groups, uint32(id))
+			}
+		}
+	}
+	return groups
+}

@@ -1,0 +1,163 @@
+// Package guest is the supervisor: PID 1 of the host image, and a service of the
+// NixOS one. It boots knowing nothing, and does what the host then tells it.
+//
+// Nothing here protects the host. Root in the guest can replace all of it.
+package guest
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"os"
+	"strconv"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+type supervisor struct {
+	isInit   bool
+	children *reaper
+	// modules waits until the initramfs's kernel modules are loaded.
+	modules func() error
+	// env is the environment of helpers, and is set once, by setup.
+	env      []string
+	stopping context.Context
+	stop     context.CancelFunc
+}
+
+// Run serves the host until the guest powers off.
+func Run() error {
+	s := &supervisor{isInit: os.Getpid() == 1, modules: func() error { return nil }}
+	// Run by mistake on a host, this would mount over its folders and power it off.
+	if _, err := os.Stat(wire.BinDir + "/start"); err != nil {
+		return errors.New("this program runs inside a sandbox; the command to use is `vivarium`")
+	}
+	s.children = newReaper()
+	s.stopping, s.stop = context.WithCancel(context.Background())
+	if s.isInit {
+		if err := mountKernelFileSystems(); err != nil {
+			return err
+		}
+		s.modules = sync.OnceValue(loadModules)
+		go func() {
+			if err := s.modules(); err != nil {
+				log.Print(err) // setup reports it too, if there is a channel to do so
+			}
+		}()
+	}
+	channel, err := openChannel()
+	if err != nil {
+		return err
+	}
+	return s.serve(channel)
+}
+
+func (s *supervisor) serve(channel io.ReadWriteCloser) error {
+	if _, err := io.WriteString(channel, wire.Greeting); err != nil {
+		return err
+	}
+	session, err := wire.GuestSession(channel)
+	if err != nil {
+		return err
+	}
+	for {
+		conn, err := session.Accept()
+		if err != nil {
+			return fmt.Errorf("the host is gone: %w", err)
+		}
+		go func() {
+			defer conn.Close()
+			_ = s.handle(conn) // it fails when the host has given up on the request
+		}()
+	}
+}
+
+func (s *supervisor) handle(conn *wire.Conn) error {
+	for {
+		var request wire.Request
+		if err := conn.ReceiveMessage(&request); err != nil {
+			return err
+		}
+		switch {
+		case request.Setup != nil:
+			return conn.SendMessage(wire.ReplyTo(s.setUp(request.Setup)))
+		case request.Exec != nil:
+			return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) {
+				return s.exec(ctx, request.Exec, stdio)
+			})
+		case request.Dial != 0:
+			return dial(conn, request.Dial)
+		case request.Shutdown:
+			return s.shutDown(conn)
+		case request.Heartbeat.IsZero():
+			return conn.SendMessage(wire.Reply{Error: "unknown request"})
+		}
+		setClock(request.Heartbeat)
+		if err := conn.SendMessage(wire.Reply{Usage: usage()}); err != nil {
+			return err
+		}
+	}
+}
+
+// dial tries each loopback address, since a server told "localhost" binds either.
+func dial(conn *wire.Conn, port uint16) error {
+	var socket net.Conn
+	var err error
+	for _, host := range []string{"::1", "127.0.0.1"} {
+		if socket, err = net.Dial("tcp", net.JoinHostPort(host, strconv.Itoa(int(port)))); err == nil {
+			break
+		}
+	}
+	if sent := conn.SendMessage(wire.ReplyTo(err)); err != nil {
+		return sent
+	}
+	conn.Splice(socket.(*net.TCPConn))
+	return nil
+}
+
+// setClock steps the clock if it is off, as it is after the host has slept.
+func setClock(host time.Time) {
+	const tolerance = 500 * time.Millisecond // more than a message takes to arrive
+	if time.Since(host).Abs() > tolerance {
+		now := unix.NsecToTimespec(host.UnixNano())
+		if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
+			log.Printf("setting the clock: %v", err)
+		}
+	}
+}
+
+func usage() (used wire.Usage) {
+	var memory unix.Sysinfo_t
+	if unix.Sysinfo(&memory) == nil {
+		used.Memory = (memory.Totalram - memory.Freeram) * uint64(memory.Unit)
+	}
+	var disk unix.Statfs_t
+	if unix.Statfs(diskDir, &disk) == nil {
+		used.Disk = (disk.Blocks - disk.Bfree) * uint64(disk.Bsize)
+	}
+	return used
+}
+
+// shutDown gives programs a moment to save their work, and gets it to the host.
+func (s *supervisor) shutDown(conn *wire.Conn) error {
+	const grace = 5 * time.Second
+	s.stop()
+	signalPrograms(unix.SIGTERM)
+	signalPrograms(unix.SIGHUP) // an interactive shell ignores the other
+	for deadline := time.Now().Add(grace); signalPrograms(0) && time.Now().Before(deadline); {
+		time.Sleep(10 * time.Millisecond)
+	}
+	signalPrograms(unix.SIGKILL)
+	unix.Sync()
+	if conn.SendMessage(wire.Reply{}) == nil {
+		_, _, _ = conn.Receive() // the host closes the stream once it has the reply
+	}
+	return unix.Reboot(unix.LINUX_REBOOT_CMD_POWER_OFF)
+}

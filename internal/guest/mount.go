@@ -1,0 +1,177 @@
+package guest
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// diskDir is where the guest's disk is mounted. What it holds is a stored format:
+//
+//	root/             the host image's root
+//	folders/TARGET/   the content of a mount of kind "disk"
+//	overlays/TARGET/  the upper and work folders of an overlay
+const diskDir = "/run/vivarium/disk"
+
+func mountAt(source, target, kind string, flags uintptr, options string) error {
+	if err := os.MkdirAll(target, 0o755); err != nil {
+		return err
+	}
+	if err := unix.Mount(source, target, kind, flags, options); err != nil {
+		return fmt.Errorf("mounting %s: %w", target, err)
+	}
+	return nil
+}
+
+func mountDisk() error {
+	device, err := openDevice("/sys/block/*/serial", wire.DiskSerial)
+	if err != nil {
+		return err
+	}
+	size, err := device.Seek(0, io.SeekEnd)
+	if err = errors.Join(err, device.Close()); err != nil {
+		return err
+	}
+	// The disk is a sparse file, and so is zero already where inodes will go.
+	if err := mountAt(device.Name(), diskDir, "ext4", unix.MS_NOATIME, "noinit_itable,discard"); err != nil {
+		return err
+	}
+	return growDisk(size)
+}
+
+// growDisk makes the file system fill a disk that has grown since the last boot.
+func growDisk(size int64) error {
+	const (
+		resizeFS  = 0x40086610 // EXT4_IOC_RESIZE_FS
+		blockSize = 4096
+	)
+	root, err := os.Open(diskDir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	blocks := uint64(size / blockSize)
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, root.Fd(), resizeFS, uintptr(unsafe.Pointer(&blocks))); errno != 0 {
+		return fmt.Errorf("growing the disk: %w", errno)
+	}
+	return nil
+}
+
+// switchRoot moves PID 1 from the initramfs to the disk. The root must be a real
+// mount for containers and bubblewrap to pivot away from it.
+func (s *supervisor) switchRoot() error {
+	if !s.isInit {
+		return nil
+	}
+	const next = "/next"
+	if err := os.MkdirAll(diskDir+"/root", 0o755); err != nil {
+		return err
+	}
+	if err := mountAt(diskDir+"/root", next, "", unix.MS_BIND, ""); err != nil {
+		return err
+	}
+	for _, dir := range []string{"/dev", "/proc", "/sys", "/run"} {
+		if err := mountAt(dir, next+dir, "", unix.MS_MOVE, ""); err != nil {
+			return err
+		}
+	}
+	return errors.Join(unix.Chdir(next), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), unix.Chdir("/"))
+}
+
+func mountAll(mounts []wire.Mount) error {
+	for _, m := range mounts {
+		if err := mount(m); err != nil {
+			return fmt.Errorf("mounting %s: %w", m.Target, err)
+		}
+	}
+	return nil
+}
+
+func mount(m wire.Mount) error {
+	source := m.Target
+	if m.Export != "" {
+		if err := mountFiles(); err != nil {
+			return err
+		}
+		source = filepath.Join(wire.FilesDir, m.Export)
+	}
+	// Escaped, a target has no slash, and no comma or colon to upset mount options.
+	key := url.QueryEscape(m.Target)
+	switch m.Kind {
+	case wire.OnDisk:
+		source = filepath.Join(diskDir, "folders", key)
+		if err := makeFolderLike(source, m.Target); err != nil {
+			return err
+		}
+	case wire.Overlay:
+		layers := filepath.Join(diskDir, "overlays", key)
+		if err := errors.Join(os.MkdirAll(layers+"/upper", 0o755), os.MkdirAll(layers+"/work", 0o755), os.MkdirAll(m.Target, 0o755)); err != nil {
+			return err
+		}
+		// These features tie the upper layer to inodes of the lower, which the host changes.
+		return unix.Mount("overlay", m.Target, "overlay", 0,
+			fmt.Sprintf("lowerdir=%s,upperdir=%s/upper,workdir=%[2]s/work,index=off,metacopy=off,xino=off", source, layers))
+	case wire.FromHost:
+	}
+	return bind(source, m.Target, m.ReadOnly)
+}
+
+// mountFiles mounts the virtiofs device on first use. A guest may have none.
+func mountFiles() error {
+	if _, err := os.Stat(wire.FilesDir); err == nil {
+		return nil
+	}
+	return await("the shares", func() error { return mountAt(wire.FilesTag, wire.FilesDir, "virtiofs", 0, "") })
+}
+
+// makeFolderLike makes a folder with the mode of the one that it will cover.
+func makeFolderLike(path, covered string) error {
+	if err := os.MkdirAll(path, 0o755); err != nil {
+		return err
+	}
+	if info, err := os.Stat(covered); err == nil {
+		return os.Chmod(path, info.Mode())
+	}
+	return nil
+}
+
+func bind(source, target string, readOnly bool) error {
+	info, err := os.Stat(source)
+	if err != nil {
+		return err
+	}
+	if err := makeMountPoint(target, info.IsDir()); err != nil {
+		return err
+	}
+	if err := unix.Mount(source, target, "", unix.MS_BIND, ""); err != nil || !readOnly {
+		return err
+	}
+	// The host refuses writes in any case. This lets programs see that beforehand.
+	return unix.Mount("", target, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")
+}
+
+// makeMountPoint gives the user what it makes in the user's home.
+func makeMountPoint(path string, isDir bool) error {
+	if _, err := os.Stat(path); err == nil {
+		return nil
+	}
+	err := makeMountPoint(filepath.Dir(path), true)
+	if err == nil && isDir {
+		err = os.Mkdir(path, 0o755)
+	} else if err == nil {
+		err = os.WriteFile(path, nil, 0o644)
+	}
+	if err == nil && strings.HasPrefix(path, wire.HomeDir+"/") {
+		err = os.Chown(path, wire.UserID, wire.UserID)
+	}
+	return err
+}

@@ -1,0 +1,148 @@
+package guest
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"path/filepath"
+	"syscall"
+	"unsafe"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// setUp makes the guest into one sandbox. Any failure fails the whole, and the
+// host then runs no command.
+func (s *supervisor) setUp(setup *wire.Setup) error {
+	if setup.Version != wire.Version {
+		return errors.New("vivarium and vivarium-guest are of different versions: install both again")
+	}
+	s.env = setup.Env
+	setClock(setup.Time)
+	unix.Umask(0o022)
+	for _, step := range []func() error{
+		func() error { return reseed(setup.Seed) },
+		func() error { return unix.Sethostname([]byte(setup.Hostname)) },
+		raiseFileLimit,
+		s.modules,
+		mountDisk,
+		s.switchRoot,
+		func() error { return mountAll(setup.System) },
+		func() error { return writeFiles(setup.Files) },
+		makeHome,
+		func() error { return s.loadFirewall(setup.Firewall) },
+		func() error { return mountAll(setup.Shares) },
+		func() error { return configureNetwork(setup.Link) },
+		func() error { return s.startDaemons(setup.Daemons) },
+	} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// reseed makes the kernel's random numbers depend on the host's.
+func reseed(seed []byte) error {
+	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
+	if err != nil {
+		return err
+	}
+	defer random.Close()
+	// struct rand_pool_info: bits of entropy, size, bytes
+	pool := binary.NativeEndian.AppendUint32(binary.NativeEndian.AppendUint32(nil, uint32(8*len(seed))), uint32(len(seed)))
+	pool = append(pool, seed...)
+	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, random.Fd(), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&pool[0]))); errno != 0 {
+		return fmt.Errorf("seeding random numbers: %w", errno)
+	}
+	return unix.IoctlSetInt(int(random.Fd()), unix.RNDRESEEDCRNG, 0)
+}
+
+// raiseFileLimit uses package syscall, which then lets children inherit the limit.
+func raiseFileLimit() error {
+	return syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1 << 16, Max: 1 << 19})
+}
+
+func writeFiles(files []wire.File) error {
+	for _, file := range files {
+		if err := writeFile(file); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func writeFile(file wire.File) error {
+	if info, err := os.Lstat(file.Path); err == nil {
+		if file.Keep {
+			return nil
+		} else if info.IsDir() && file.Mode.IsDir() {
+			return os.Chmod(file.Path, file.Mode)
+		}
+		// On NixOS it may be a link into the read-only store.
+		if err := os.Remove(file.Path); err != nil {
+			return err
+		}
+	} else if err := os.MkdirAll(filepath.Dir(file.Path), 0o755); err != nil {
+		return err
+	}
+	switch {
+	case file.Link != "":
+		return os.Symlink(file.Link, file.Path)
+	case file.Mode.IsDir():
+		return errors.Join(os.Mkdir(file.Path, 0o700), os.Chmod(file.Path, file.Mode))
+	}
+	return os.WriteFile(file.Path, file.Content, 0o644)
+}
+
+func makeHome() error {
+	if err := os.MkdirAll(wire.HomeDir, 0o755); err != nil {
+		return err
+	}
+	return os.Chown(wire.HomeDir, wire.UserID, wire.UserID)
+}
+
+func (s *supervisor) loadFirewall(steps []wire.Step) error {
+	for _, step := range steps {
+		if err := s.runStep(step); err != nil {
+			return fmt.Errorf("loading the firewall rules: %w", err)
+		}
+	}
+	return nil
+}
+
+func configureNetwork(link *wire.Link) error {
+	const loopbackIndex = 1
+	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loopbackIndex}}); err != nil || link == nil {
+		return err
+	}
+	var card netlink.Link
+	err := await("the network card", func() (err error) {
+		names, _ := filepath.Glob("/sys/bus/virtio/devices/*/net/*")
+		if len(names) == 0 {
+			return os.ErrNotExist
+		}
+		card, err = netlink.LinkByName(filepath.Base(names[0]))
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	err = errors.Join(netlink.LinkSetMTU(card, link.MTU), netlink.LinkSetUp(card))
+	for _, prefix := range link.Addresses {
+		network := &net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
+		err = errors.Join(err, netlink.AddrAdd(card, &netlink.Addr{IPNet: network, Flags: unix.IFA_F_NODAD}))
+	}
+	for _, gateway := range link.Gateways {
+		err = errors.Join(err, netlink.RouteAdd(&netlink.Route{LinkIndex: card.Attrs().Index, Gw: gateway.AsSlice()}))
+	}
+	if err != nil {
+		return fmt.Errorf("configuring the network card: %w", err)
+	}
+	return nil
+}

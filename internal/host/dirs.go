@@ -1,0 +1,64 @@
+// Package host knows the machine that vivarium runs on: where its own files go,
+// how to write and lock them, and how to find or install the programs it needs.
+package host
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// StateDir returns a path below the folder of what must not be lost.
+func StateDir(below ...string) (string, error) {
+	return xdgDir("XDG_STATE_HOME", ".local/state", below)
+}
+
+// CacheDir returns a path below the folder of what can be made again.
+func CacheDir(below ...string) (string, error) { return xdgDir("XDG_CACHE_HOME", ".cache", below) }
+
+func xdgDir(variable, fallback string, below []string) (string, error) {
+	base := os.Getenv(variable)
+	if !filepath.IsAbs(base) { // the specification says to ignore a relative one
+		home, err := os.UserHomeDir()
+		if err != nil || !filepath.IsAbs(home) {
+			return "", text.Hint(fmt.Errorf("no folder for vivarium's files: neither HOME nor %s is an absolute path", variable), "set HOME")
+		}
+		base = filepath.Join(home, fallback)
+	}
+	return filepath.Join(append([]string{Resolve(filepath.Join(base, "vivarium"))}, below...)...), nil
+}
+
+// Resolve follows the symbolic links in as much of an absolute path as exists.
+func Resolve(path string) string {
+	if real, err := filepath.EvalSymlinks(path); err == nil {
+		return real
+	} else if parent := filepath.Dir(path); parent != path {
+		return filepath.Join(Resolve(parent), filepath.Base(path))
+	}
+	return path
+}
+
+// Within reports whether a clean path is dir or lies below it.
+func Within(path, dir string) bool {
+	return path == dir || strings.HasPrefix(path, strings.TrimSuffix(dir, "/")+"/")
+}
+
+// Key returns a short name that stands for a list of strings.
+func Key(parts ...string) string {
+	sum := sha256.Sum256([]byte(strings.Join(parts, "\x00")))
+	return hex.EncodeToString(sum[:8])
+}
+
+// FileKey returns a key that changes when a file is replaced or edited.
+func FileKey(path string) (string, error) {
+	info, err := os.Stat(path)
+	if err != nil {
+		return "", err
+	}
+	return Key(Resolve(path), fmt.Sprint(info.Size(), info.ModTime().UnixNano())), nil
+}

@@ -1,0 +1,135 @@
+// Package hostimage lays out the guest that needs no Nix: the host's own /usr
+// under a private overlay, a fresh /etc, and the declared tools from wherever on
+// the host they are installed.
+package hostimage
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/kernel"
+	"github.com/vivarium-sandbox/vivarium/internal/share"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// A Layout is the part of a guest's file system that is not the user's shares.
+type Layout struct {
+	Exports []share.Export `json:"exports"`
+	Mounts  []wire.Mount   `json:"mounts"`
+	Files   []wire.File    `json:"files"`
+}
+
+const toolsDir = "/run/vivarium/tools"
+
+// Path is the guest's PATH.
+const Path = toolsDir + ":/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+// systemDirs hold the distribution. Most are links into /usr nowadays.
+var systemDirs = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"}
+
+// publicEtc is all that a guest gets from the host's /etc, as patterns.
+var publicEtc = []string{
+	"alternatives", "ld.so.cache", "localtime", "os-release", "protocols", "services", "java-*",
+	"ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates/extracted",
+	"pki/ca-trust/extracted", "pki/tls/certs", "pki/tls/cert.pem", "pki/tls/openssl.cnf", "crypto-policies/back-ends",
+}
+
+// System returns the layout of a guest with no tools added.
+func System() (*Layout, error) {
+	if !inSystem(host.Resolve("/bin/sh")) {
+		return nil, text.Hint(errors.New("the host image is made from /usr, and this host keeps its programs elsewhere"), `use image = "nixos"`)
+	}
+	l := &Layout{Files: baseFiles()}
+	for _, dir := range systemDirs {
+		if err := l.mirror(dir); err != nil {
+			return nil, err
+		}
+	}
+	for _, pattern := range publicEtc {
+		paths, _ := filepath.Glob("/etc/" + pattern) // fails only for a bad pattern
+		for _, path := range paths {
+			if err := l.mirror(path); err != nil {
+				return nil, err
+			}
+		}
+	}
+	return l, nil
+}
+
+// mirror gives the guest its own changeable version of a public path.
+func (l *Layout) mirror(path string) error {
+	info, err := os.Lstat(path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
+		return err
+	case info.Mode()&fs.ModeSymlink != 0:
+		target, err := os.Readlink(path)
+		l.Files = append(l.Files, wire.File{Path: path, Link: target, Keep: true})
+		return err
+	case info.Mode()&0o004 == 0:
+		return nil
+	case info.IsDir():
+		l.mount(wire.Overlay, share.Export{Path: host.Resolve(path), Public: true}, path)
+		return nil
+	}
+	content, err := os.ReadFile(path)
+	l.Files = append(l.Files, wire.File{Path: path, Content: content})
+	return err
+}
+
+func (l *Layout) mount(kind wire.MountKind, export share.Export, target string) {
+	export.Name = fmt.Sprintf("system-%d", len(l.Exports))
+	l.Exports = append(l.Exports, export)
+	l.Mounts = append(l.Mounts, wire.Mount{Kind: kind, Export: export.Name, Target: target, ReadOnly: kind == wire.FromHost})
+}
+
+// AddModules lets the guest load the rest of its kernel's modules on demand.
+func (l *Layout) AddModules(k kernel.Kernel) {
+	l.mount(wire.FromHost, share.Export{Path: k.Modules}, filepath.Join(host.Resolve("/lib"), "modules", k.Release))
+}
+
+// Has reports whether every guest of this image has a command.
+func Has(command string) bool {
+	return slices.ContainsFunc(filepath.SplitList(Path), func(dir string) bool { return host.IsExecutable(filepath.Join(dir, command)) })
+}
+
+func inSystem(path string) bool {
+	for _, dir := range systemDirs {
+		if host.Within(path, dir) {
+			return true
+		}
+	}
+	return false
+}
+
+// baseFiles are kept once written, since packages installed in the guest add to them.
+func baseFiles() []wire.File {
+	shell := "/bin/sh"
+	if host.IsExecutable("/bin/bash") {
+		shell = "/bin/bash"
+	}
+	file := func(path, content string) wire.File {
+		return wire.File{Path: path, Content: []byte(content), Keep: true}
+	}
+	return []wire.File{
+		{Path: "/tmp", Mode: fs.ModeDir | fs.ModeSticky | 0o777},
+		{Path: "/var/tmp", Mode: fs.ModeDir | fs.ModeSticky | 0o777},
+		{Path: "/var/log", Mode: fs.ModeDir | 0o755},
+		{Path: "/root", Mode: fs.ModeDir | 0o755},
+		{Path: "/var/run", Link: "../run", Keep: true},
+		{Path: "/etc/mtab", Link: "../proc/self/mounts", Keep: true},
+		file("/etc/passwd", fmt.Sprintf("root:x:0:0:root:/root:%s\n%s:x:%d:%[3]d::%s:%[1]s\nnobody:x:65534:65534::/nonexistent:/bin/false\n",
+			shell, wire.User, wire.UserID, wire.HomeDir)),
+		file("/etc/group", fmt.Sprintf("root:x:0:\ntty:x:5:\ndocker:x:999:%s\n%[1]s:x:%d:\nnogroup:x:65534:\n", wire.User, wire.UserID)),
+		file("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n"),
+		file("/etc/profile", `[ -z "$BASH" ] || PS1='\u@\h:\w\$ '`+"\n"),
+	}
+}

@@ -1,0 +1,167 @@
+package hostimage
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/share"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// A MissingError says which command of a package the host lacks.
+type MissingError struct{ Command string }
+
+func (e MissingError) Error() string { return fmt.Sprintf("no %q on PATH", e.Command) }
+
+// AddTool puts a package's commands on the guest's PATH. It returns the files
+// and folders outside the system's own that the guest then sees.
+func (l *Layout) AddTool(ctx context.Context, attribute string) (brought []string, err error) {
+	for i, names := range commandsOf(attribute) {
+		paths, err := l.addCommand(ctx, names)
+		if _, missing := err.(MissingError); err != nil && (i == 0 || !missing) {
+			return nil, err
+		}
+		brought = append(brought, paths...)
+	}
+	slices.Sort(brought)
+	return slices.Compact(brought), nil
+}
+
+func (l *Layout) addCommand(ctx context.Context, names []string) ([]string, error) {
+	var found string
+	for _, name := range names {
+		if found == "" {
+			found, _ = host.Find(name)
+		}
+	}
+	if found == "" {
+		return nil, MissingError{names[0]}
+	}
+	found = behindShim(ctx, found)
+	program := host.Resolve(found)
+	link := wire.File{Path: toolsDir + "/" + names[0], Link: program}
+	if slices.ContainsFunc(l.Files, func(f wire.File) bool { return f.Path == link.Path }) {
+		return installation(ctx, program)
+	}
+	// Programs such as git and gcc find their own parts from the name they were run by.
+	if found != filepath.Join("/usr/bin", names[0]) || !inSystem(program) {
+		l.Files = append(l.Files, link)
+	}
+	paths, err := installation(ctx, program)
+	for _, path := range paths {
+		if !slices.ContainsFunc(l.Exports, func(e share.Export) bool { return host.Within(path, e.Path) }) {
+			l.mount(wire.FromHost, share.Export{Path: path, Owner: wire.UserID}, path)
+		}
+	}
+	if interpreter := interpreterOf(program); err == nil && interpreter != "" && interpreter != names[0] {
+		more, _ := l.addCommand(ctx, []string{interpreter}) // without it, the script fails as on the host
+		paths = append(paths, more...)
+	}
+	return paths, err
+}
+
+// behindShim returns the program that a version manager's stand-in would run.
+// The manager is asked from the root folder, where no project can configure it.
+func behindShim(ctx context.Context, path string) string {
+	dir, name := filepath.Dir(path), filepath.Base(path)
+	manager := filepath.Join(dir, "rustup")
+	if filepath.Base(dir) == "shims" { // pyenv, rbenv, asdf, mise and their kin
+		manager = strings.TrimPrefix(filepath.Base(filepath.Dir(dir)), ".")
+		if own := filepath.Join(dir, "../bin", manager); host.IsExecutable(own) {
+			manager = own
+		}
+	} else if !sameFile(path, manager) {
+		return path
+	}
+	out, err := host.Run(ctx, "/", manager, "which", name)
+	if real := strings.TrimSpace(out); err == nil && filepath.IsAbs(real) && host.IsExecutable(real) {
+		return real
+	}
+	return path
+}
+
+func sameFile(a, b string) bool {
+	infoA, errA := os.Stat(a)
+	infoB, errB := os.Stat(b)
+	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
+}
+
+// interpreterOf returns the command that a script has env look up, or "".
+func interpreterOf(program string) string {
+	file, err := os.Open(program)
+	if err != nil {
+		return ""
+	}
+	defer file.Close()
+	line, _ := bufio.NewReader(file).ReadSlice('\n')
+	rest, isScript := strings.CutPrefix(string(line), "#!")
+	words := strings.Fields(rest)
+	if isScript && len(words) > 1 && filepath.Base(words[0]) == "env" {
+		for _, word := range words[1:] {
+			if !strings.HasPrefix(word, "-") && !strings.ContainsAny(word, "=/") {
+				return word
+			}
+		}
+	}
+	return ""
+}
+
+// installedParts are what is taken from a folder that has a bin of its own. Its
+// other entries, such as etc, may hold settings and logins.
+var installedParts = []string{"bin", "sbin", "lib", "lib64", "libexec", "include", "share", "conf", "jmods", "pyvenv.cfg"}
+
+// goParts are the rest of a Go installation.
+var goParts = []string{"pkg", "src", "api", "go.env", "VERSION"}
+
+// installation returns what a program needs that is not in the system's folders.
+func installation(ctx context.Context, program string) ([]string, error) {
+	const modules = "/node_modules/"
+	dir := filepath.Dir(program)
+	switch {
+	case inSystem(program):
+		return nil, nil
+	case host.Within(program, "/nix/store"):
+		out, err := host.Run(ctx, "/", "nix-store", "--query", "--requisites", program)
+		return strings.Fields(out), err
+	case strings.Contains(program, modules):
+		prefix, rest, _ := strings.Cut(program, modules)
+		parts := strings.Split(rest, "/")
+		depth := 1
+		if strings.HasPrefix(rest, "@") && len(parts) > 1 { // a scoped package
+			depth = 2
+		}
+		return []string{prefix + modules + strings.Join(parts[:depth], "/")}, nil
+	case filepath.Base(dir) != "bin" && filepath.Base(dir) != "sbin" || !isOwnFolder(filepath.Dir(dir)):
+		return []string{program}, nil
+	}
+	prefix, parts := filepath.Dir(dir), installedParts
+	if _, err := os.Stat(prefix + "/pkg/tool"); err == nil {
+		parts = slices.Concat(parts, goParts)
+	}
+	var paths []string
+	for _, part := range parts {
+		// A link could lead anywhere.
+		if info, err := os.Lstat(filepath.Join(prefix, part)); err == nil && info.Mode()&os.ModeSymlink == 0 {
+			paths = append(paths, filepath.Join(prefix, part))
+		}
+	}
+	return paths, nil
+}
+
+// isOwnFolder reports whether a folder belongs to one program. The home folder
+// and those directly in it, such as .local, .cargo and go, serve many, and mix
+// programs with data.
+func isOwnFolder(dir string) bool {
+	home, err := os.UserHomeDir()
+	if err != nil {
+		return false
+	}
+	home = host.Resolve(home)
+	return !host.Within(home, dir) && filepath.Dir(dir) != home && filepath.Dir(dir) != "/"
+}

@@ -1,0 +1,204 @@
+package keeper
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"syscall"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+	"github.com/vivarium-sandbox/vivarium/runner"
+)
+
+// A State is where a sandbox is in its life. The values appear in --json.
+type State string
+
+// The states.
+const (
+	Absent       State = "absent" // never applied, or destroyed
+	Starting     State = "starting"
+	Running      State = "running"
+	Stopping     State = "stopping"
+	Stopped      State = "stopped"
+	Failed       State = "failed"       // it ended without being told to
+	Unresponsive State = "unresponsive" // it has a keeper, which does not answer
+)
+
+// A Status describes a sandbox at one moment.
+type Status struct {
+	State State `json:"state"`
+	// Reason says why it failed, or is unresponsive.
+	Reason string    `json:"reason,omitempty"`
+	Keeper int       `json:"keeper,omitempty"`
+	Since  time.Time `json:"since,omitzero"`
+	// The machine's own status is there while it runs.
+	*runner.Status
+}
+
+// Running reports whether commands can be run.
+func (s Status) Running() bool { return s.State == Running }
+
+// ErrNotRunning is the error of a request to a sandbox that is not running.
+var ErrNotRunning = errors.New("the sandbox is not running")
+
+const (
+	answerTimeout = 10 * time.Second
+	// stopTimeout is longer than the steps of a teardown together.
+	stopTimeout = 30 * time.Second
+)
+
+// Query returns a sandbox's status. It changes nothing.
+func Query(slot store.Slot) Status {
+	// A keeper is without its socket only for the first and last moments of its life.
+	for deadline := time.Now().Add(answerTimeout); slot.Alive(); time.Sleep(10 * time.Millisecond) {
+		conn, status, err := ask(slot, request{})
+		if err == nil {
+			_ = conn.Close()
+			return status
+		} else if !errors.Is(err, ErrNotRunning) || time.Now().After(deadline) {
+			return Status{State: Unresponsive, Reason: err.Error()}
+		}
+	}
+	if reason, err := os.ReadFile(slot.Path(store.EndingFile)); err == nil {
+		return Status{State: Failed, Reason: string(reason)}
+	} else if applied, _ := slot.Applied(); applied == nil {
+		return Status{State: Absent}
+	}
+	return Status{State: Stopped}
+}
+
+func ask(slot store.Slot, r request) (*wire.Conn, Status, error) {
+	socket, err := dial(slot)
+	if err != nil {
+		return nil, Status{}, ErrNotRunning
+	}
+	conn := wire.NewTrustedConn(socket)
+	r.Version = wire.Version
+	var answer response
+	_ = socket.SetDeadline(time.Now().Add(answerTimeout))
+	if err = conn.SendMessage(r); err == nil {
+		err = conn.ReceiveMessage(&answer)
+	}
+	switch {
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		err = text.Hint(errors.New("the sandbox's keeper does not answer"), "`vivarium apply` restarts it")
+	case err != nil:
+		err = ErrNotRunning
+	default:
+		err = errors.Join(answer.err(), socket.SetDeadline(time.Time{}))
+	}
+	if err == nil && (r.Exec != nil || r.Update != nil) && !answer.Status.Running() {
+		err = ErrNotRunning
+	}
+	if err != nil {
+		_ = conn.Close()
+	}
+	return conn, answer.Status, err
+}
+
+// Exec is [runner.Machine.Exec] on a kept sandbox. It touches stdio only once it
+// is sure not to fail with [ErrNotRunning].
+func Exec(ctx context.Context, slot store.Slot, cmd runner.Command, stdio runner.Stdio) (int, error) {
+	conn, _, err := ask(slot, request{Exec: &wire.Exec{Args: cmd.Args, Env: cmd.Env, Dirs: []string{cmd.HostDir}, Root: cmd.Root, Terminal: cmd.Terminal}})
+	if err != nil {
+		return 0, err
+	}
+	return conn.Attach(ctx, stdio)
+}
+
+// Update makes a live change, and records it.
+func Update(slot store.Slot, applied *store.Applied) (Status, error) {
+	conn, status, err := ask(slot, request{Update: applied})
+	if err != nil {
+		return status, err
+	}
+	return status, conn.Close()
+}
+
+// Start boots a blueprint under a new keeper, which records applied once the guest
+// is ready. If it fails or ctx ends, it returns when nothing is left running.
+func Start(ctx context.Context, slot store.Slot, blueprint *runner.Blueprint, applied *store.Applied) (Status, error) {
+	cmd := keeperHelper.Command(slot.Dir)
+	cmd.Env = os.Environ()
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	input, err := cmd.StdinPipe()
+	if err != nil {
+		return Status{}, err
+	}
+	defer input.Close()
+	output, err := cmd.StdoutPipe()
+	if err != nil {
+		return Status{}, err
+	}
+	if err := cmd.Start(); err != nil {
+		return Status{}, fmt.Errorf("starting the keeper: %w", err)
+	}
+	defer context.AfterFunc(ctx, func() { _ = input.Close() })()
+	var answer response
+	if err = json.NewEncoder(input).Encode(orders{blueprint, applied}); err == nil {
+		err = json.NewDecoder(output).Decode(&answer)
+	}
+	if err == nil && answer.Error == "" {
+		go func() { _ = cmd.Wait() }()
+		return answer.Status, nil
+	}
+	if ended := cmd.Wait(); err != nil {
+		err = errors.Join(fmt.Errorf("the keeper died as the sandbox started (%w)", cmp.Or(ended, err)), recoverSlot(slot))
+	}
+	return Status{}, cmp.Or(context.Cause(ctx), err, answer.err())
+}
+
+// Stop ends a sandbox if it runs, and clears up after it if it died. The disk
+// stays. The caller holds the slot's lock.
+func Stop(ctx context.Context, slot store.Slot) error {
+	wasAlive, killed := slot.Alive(), false
+	var keeper *os.Process
+	for start := time.Now(); slot.Alive(); time.Sleep(2 * time.Millisecond) {
+		var err error
+		if keeper == nil {
+			if keeper, err = process(slot); err == nil {
+				_ = keeper.Signal(syscall.SIGTERM)
+				_ = keeper.Signal(syscall.SIGCONT) // in case someone froze it
+			}
+		}
+		switch waited := time.Since(start); {
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case waited > stopTimeout && keeper == nil:
+			return text.Hint(fmt.Errorf("cannot find the sandbox's keeper: %w", err), "end the vivarium-keeper process whose argument is "+slot.Dir)
+		case waited > 2*stopTimeout:
+			return fmt.Errorf("the keeper (pid %d) survives SIGKILL", keeper.Pid)
+		case waited > stopTimeout:
+			killed = true
+			_ = keeper.Kill()
+		}
+	}
+	ending, _ := os.ReadFile(slot.Path(store.EndingFile))
+	if err := errors.Join(recoverSlot(slot), os.RemoveAll(slot.Path(store.EndingFile))); err != nil {
+		return err
+	}
+	if wasAlive && !killed && len(ending) > 0 {
+		return UncleanError(ending)
+	}
+	return nil
+}
+
+// An UncleanError is from a sandbox that is gone, but did not end as it was told.
+type UncleanError string
+
+func (e UncleanError) Error() string { return string(e) }
+
+// recoverSlot removes what a keeper that died may have left.
+func recoverSlot(slot store.Slot) error {
+	if !slot.Has(store.EndingFile) {
+		return nil
+	}
+	return errors.Join(group.Sweep(slot.Dir), os.RemoveAll(slot.Path(store.Socket)))
+}

@@ -1,0 +1,214 @@
+// Package keeper is the detached process that holds one applied sandbox, and the
+// client by which commands reach it. There is no daemon over the keepers.
+package keeper
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"os/signal"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/helper"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+	"github.com/vivarium-sandbox/vivarium/runner"
+)
+
+var keeperHelper = helper.Register("vivarium-keeper", keep)
+
+// orders are what a new keeper reads on its standard input. If that ends before
+// the guest is ready, the command that gave them is gone, and the keeper gives up.
+type orders struct {
+	Blueprint *runner.Blueprint
+	Applied   *store.Applied
+}
+
+// A request opens a connection to a keeper. With no field set it asks for the status.
+type request struct {
+	Version int `json:"version"`
+	// Exec has a folder of the host as its only entry in Dirs.
+	Exec   *wire.Exec     `json:"exec,omitempty"`
+	Update *store.Applied `json:"update,omitempty"`
+}
+
+type response struct {
+	Error  string `json:"error,omitempty"`
+	Hint   string `json:"hint,omitempty"`
+	Status Status `json:"status"`
+}
+
+func (request) Message()  {}
+func (response) Message() {}
+
+func (r response) err() error {
+	if r.Error == "" {
+		return nil
+	}
+	return text.Hint(errors.New(r.Error), r.Hint)
+}
+
+func respond(status Status, err error) response {
+	if err != nil {
+		return response{err.Error(), text.HintOf(err), status}
+	}
+	return response{Status: status}
+}
+
+type keeper struct {
+	slot    store.Slot
+	log     *slog.Logger
+	since   time.Time
+	machine atomic.Pointer[runner.Machine]
+	ending  atomic.Bool
+	clients sync.WaitGroup
+}
+
+// keep is a keeper's main. Its argument is the slot's folder, which also tells
+// keepers apart in a list of processes.
+func keep(args []string) error {
+	ctx, cancel := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT, syscall.SIGHUP)
+	defer cancel()
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // the command may not be there to hear the result
+	k := &keeper{slot: store.Slot{Dir: args[0]}, since: time.Now()}
+	k.log = slog.New(slog.NewTextHandler(k.slot.Log(store.KeeperLog), nil))
+	var given orders
+	if err := json.NewDecoder(os.Stdin).Decode(&given); err != nil {
+		return err
+	}
+	booting, abandon := context.WithCancelCause(ctx)
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin)
+		abandon(errors.New("its start was interrupted"))
+	}()
+	if err := k.run(ctx, booting, given); err != nil {
+		_ = json.NewEncoder(os.Stdout).Encode(respond(Status{}, err))
+	}
+	return nil
+}
+
+// run holds the keeper's lock from before anything is made until all is gone.
+func (k *keeper) run(ctx, booting context.Context, given orders) error {
+	lock, err := host.Lock(booting, k.slot.Path(store.KeeperLock), nil)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	if err := errors.Join(group.AdoptOrphans(), recoverSlot(k.slot)); err != nil {
+		return err
+	}
+	ending := k.slot.Path(store.EndingFile)
+	if err := host.WriteFile(ending, []byte("its keeper was killed, or the host restarted")); err != nil {
+		return err
+	}
+	if err = k.serve(ctx, booting, given); err != nil {
+		k.log.Error("ended", "error", err)
+		_ = host.WriteFile(ending, []byte(err.Error())) // on a full disk, the first text stands
+		return err
+	}
+	k.log.Info("stopped")
+	return os.Remove(ending)
+}
+
+func (k *keeper) serve(ctx, booting context.Context, given orders) error {
+	listener, err := listen(k.slot)
+	if err != nil {
+		return err
+	}
+	defer k.dismissClients(listener)
+	k.clients.Go(func() { k.accept(listener) })
+
+	k.log.Info("starting", "image", given.Applied.Image)
+	machine, err := given.Blueprint.Launch(booting, runner.Options{Dir: k.slot.Dir, Console: k.slot.Log(store.ConsoleLog), Log: k.log})
+	if err != nil {
+		return err
+	}
+	if err := k.slot.Save(given.Applied); err != nil {
+		return errors.Join(err, machine.Stop())
+	}
+	k.machine.Store(machine)
+	k.log.Info("ready", "after", time.Since(k.since).Round(time.Millisecond), "accel", machine.Status().Accel)
+	_ = json.NewEncoder(os.Stdout).Encode(respond(k.status(), nil))
+	defer context.AfterFunc(ctx, func() {
+		k.ending.Store(true)
+		_ = machine.Stop() // Wait returns the same
+	})()
+	return machine.Wait()
+}
+
+// dismissClients leaves them a moment to hear why their commands ended.
+func (k *keeper) dismissClients(listener net.Listener) {
+	k.ending.Store(true)
+	_ = listener.Close()
+	_ = os.Remove(k.slot.Path(store.Socket))
+	told := make(chan struct{})
+	go func() {
+		k.clients.Wait()
+		close(told)
+	}()
+	select {
+	case <-told:
+	case <-time.After(time.Second):
+	}
+}
+
+func (k *keeper) accept(listener net.Listener) {
+	for {
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil { // out of descriptors, for now
+			time.Sleep(100 * time.Millisecond)
+			continue
+		}
+		k.clients.Go(func() {
+			defer conn.Close()
+			_ = k.handle(wire.NewTrustedConn(conn)) // it fails when the client has left
+		})
+	}
+}
+
+func (k *keeper) handle(conn *wire.Conn) error {
+	var r request
+	if err := conn.ReceiveMessage(&r); err != nil {
+		return err
+	}
+	status, machine := k.status(), k.machine.Load()
+	var err error
+	if r.Version != wire.Version {
+		err = text.Hint(errors.New("the sandbox was started by another version of vivarium"), "run `vivarium stop`, and start it again")
+	} else if r.Update != nil && status.Running() {
+		if err = machine.Update(r.Update.Sandbox); err == nil {
+			k.log.Info("updated")
+			err = k.slot.Save(r.Update)
+		}
+		status = k.status()
+	}
+	if sent := conn.SendMessage(respond(status, err)); sent != nil || err != nil || r.Exec == nil || !status.Running() {
+		return sent
+	}
+	cmd := runner.Command{Args: r.Exec.Args, Env: r.Exec.Env, HostDir: strings.Join(r.Exec.Dirs, ""), Root: r.Exec.Root, Terminal: r.Exec.Terminal}
+	return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) { return machine.Exec(ctx, cmd, stdio) })
+}
+
+func (k *keeper) status() Status {
+	status := Status{State: Starting, Keeper: os.Getpid(), Since: k.since}
+	if machine := k.machine.Load(); k.ending.Load() {
+		status.State = Stopping
+	} else if machine != nil {
+		current := machine.Status()
+		status.State, status.Status = Running, &current
+	}
+	return status
+}

@@ -1,0 +1,164 @@
+// Package kernel finds or gets a distribution's Linux kernel for the host image,
+// and prepares it for a fast boot. None of it needs root.
+package kernel
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A Kernel is an image and the modules built with it.
+type Kernel struct {
+	Image   string `json:"image"`
+	Release string `json:"release"`
+	// Modules is the folder that holds modules.dep.
+	Modules string `json:"modules"`
+}
+
+// ErrNone is the error of [Find] when a kernel would have to be downloaded.
+var ErrNone = errors.New("no kernel that a guest can use is installed or cached")
+
+// Find returns the kernel that VIVARIUM_KERNEL names, or else one that was
+// downloaded before, or else the newest installed one that will do.
+func Find() (Kernel, error) {
+	if image := os.Getenv("VIVARIUM_KERNEL"); image != "" {
+		k, err := open(image)
+		if err != nil {
+			return k, text.Hint(fmt.Errorf("VIVARIUM_KERNEL: %w", err),
+				"name a vmlinuz whose modules, indexed by depmod, are in ../lib/modules/RELEASE beside its folder or in /lib/modules/RELEASE")
+		}
+		return k, nil
+	}
+	downloaded, err := downloadDir()
+	if err != nil {
+		return Kernel{}, err
+	}
+	for _, root := range []string{downloaded, "/"} {
+		for _, image := range imagesIn(root) {
+			if k, err := open(image); err == nil {
+				return k, nil
+			}
+		}
+	}
+	return Kernel{}, ErrNone
+}
+
+// Get is like [Find], but downloads a kernel if it must.
+func Get(ctx context.Context, progress func(string)) (Kernel, error) {
+	if k, err := Find(); !errors.Is(err, ErrNone) {
+		return k, err
+	}
+	dir, err := downloadDir()
+	if err != nil {
+		return Kernel{}, err
+	}
+	if err := host.MakeOnce(ctx, dir, func(scratch string) error { return download(ctx, scratch, progress) }); err != nil {
+		return Kernel{}, text.Hint(fmt.Errorf("getting a kernel for the guest: %w", err),
+			"check the network, install your distribution's kernel package, or point VIVARIUM_KERNEL at a vmlinuz")
+	}
+	k, err := Find()
+	return k, text.Hint(err, "the download is damaged: delete "+dir)
+}
+
+func downloadDir() (string, error) { return host.CacheDir("kernel") }
+
+// imagesIn lists the kernel images below a root, newest first.
+func imagesIn(root string) []string {
+	var images []string
+	for _, pattern := range []string{"boot/vmlinuz-*", "usr/lib/modules/*/vmlinuz", "lib/modules/*/vmlinuz"} {
+		found, _ := fs.Glob(os.DirFS(root), pattern)
+		for _, name := range found {
+			images = append(images, filepath.Join(root, name))
+		}
+	}
+	modified := func(path string) time.Time {
+		if info, err := os.Stat(path); err == nil {
+			return info.ModTime()
+		}
+		return time.Time{}
+	}
+	slices.SortStableFunc(images, func(a, b string) int { return modified(b).Compare(modified(a)) })
+	return images
+}
+
+// locate finds the release and the modules of an image.
+func locate(image string) (Kernel, error) {
+	image, err := filepath.Abs(image)
+	if err != nil {
+		return Kernel{}, err
+	}
+	k := Kernel{Image: host.Resolve(image)}
+	if k.Release, err = release(k.Image); err != nil {
+		return k, err
+	}
+	dir := filepath.Dir(k.Image)
+	for _, modules := range []string{dir, dir + "/../lib/modules/" + k.Release, dir + "/../usr/lib/modules/" + k.Release, "/lib/modules/" + k.Release} {
+		if _, err := os.Stat(modules + "/modules.builtin"); err == nil {
+			k.Modules = host.Resolve(modules)
+			return k, nil
+		}
+	}
+	return k, fmt.Errorf("found no modules for kernel %s", k.Release)
+}
+
+// open is locate for a kernel that must be able to run a guest.
+func open(image string) (Kernel, error) {
+	k, err := locate(image)
+	if err != nil {
+		return k, err
+	}
+	index, err := k.index()
+	if err != nil {
+		return k, err
+	}
+	for _, name := range Essential {
+		if _, ok := index[name]; !ok {
+			return k, fmt.Errorf("kernel %s has no %s", k.Release, name)
+		}
+	}
+	return k, nil
+}
+
+// release reads the version out of an x86 image's header. For others it goes by
+// the name of the file, or of its folder.
+func release(image string) (string, error) {
+	file, err := os.Open(image)
+	if err != nil {
+		return "", err
+	}
+	defer file.Close()
+	head, err := io.ReadAll(io.LimitReader(file, 1<<17))
+	if err != nil {
+		return "", err
+	}
+	if isBzImage(head) {
+		const versionField, base = 0x20e, 0x200
+		version := head[min(len(head), base+int(binary.LittleEndian.Uint16(head[versionField:]))):]
+		if end := bytes.IndexAny(version, " \x00"); end > 0 {
+			return string(version[:end]), nil
+		}
+	}
+	if _, version, ok := strings.Cut(filepath.Base(image), "-"); ok {
+		return version, nil
+	}
+	return filepath.Base(filepath.Dir(image)), nil
+}
+
+// isBzImage checks for the header of the kernel's Documentation/arch/x86/boot.rst.
+func isBzImage(image []byte) bool {
+	const magic, headerEnd = 0x202, 0x250
+	return len(image) >= headerEnd && string(image[magic:magic+4]) == "HdrS"
+}

@@ -1,0 +1,57 @@
+package nix
+
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"regexp"
+
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A logReader turns Nix's internal-json log into a line for each thing built or
+// fetched, and keeps the errors.
+type logReader struct {
+	progress func(string)
+	errors   text.Ring
+	partial  []byte
+	steps    int
+}
+
+// The activities worth a line, from Nix's logging.hh.
+var verbs = map[int]string{105: "building", 108: "fetching"}
+
+var storeName = regexp.MustCompile(`/[a-z0-9]{32}-([^/]*?)(\.drv)?$`)
+
+func (r *logReader) Write(p []byte) (int, error) {
+	r.partial = append(r.partial, p...)
+	for {
+		line, rest, whole := bytes.Cut(r.partial, []byte("\n"))
+		if !whole {
+			return len(p), nil
+		}
+		r.readLine(line)
+		r.partial = rest
+	}
+}
+
+func (r *logReader) readLine(line []byte) {
+	var event struct {
+		Action, Msg string
+		Level, Type int
+		Fields      []json.RawMessage
+	}
+	if body, tagged := bytes.CutPrefix(line, []byte("@nix ")); !tagged || json.Unmarshal(body, &event) != nil {
+		event.Action, event.Msg = "msg", string(line)
+	}
+	var path string
+	switch {
+	case event.Action == "msg" && event.Level == 0:
+		_, _ = fmt.Fprintln(&r.errors, event.Msg)
+	case event.Action == "start" && verbs[event.Type] != "" && len(event.Fields) > 0 && json.Unmarshal(event.Fields[0], &path) == nil:
+		if match := storeName.FindStringSubmatch(path); match != nil {
+			r.steps++
+			r.progress(fmt.Sprintf("  [%d] %s %s", r.steps, verbs[event.Type], match[1]))
+		}
+	}
+}

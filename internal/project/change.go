@@ -1,0 +1,261 @@
+package project
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/forward"
+	"github.com/vivarium-sandbox/vivarium/internal/keeper"
+	"github.com/vivarium-sandbox/vivarium/internal/plan"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/trust"
+	"github.com/vivarium-sandbox/vivarium/runner"
+)
+
+// A Change is what apply would do to one sandbox.
+type Change struct {
+	Slot       store.Slot
+	Action     plan.Action
+	Last, Next *store.Applied
+	Blueprint  *runner.Blueprint
+	// Pending are the grants that are not approved yet.
+	Pending []trust.Grant
+	// Obstacle is why apply would fail on this host.
+	Obstacle *config.Error
+	Status   keeper.Status
+}
+
+// Plan works out a change, and changes nothing.
+func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox) (*Change, error) {
+	slot, err := store.For(p.Path, sandbox.Name)
+	if err != nil {
+		return nil, err
+	}
+	c := &Change{Slot: slot, Status: keeper.Query(slot)}
+	if c.Last, err = slot.Applied(); err != nil {
+		return nil, err
+	}
+	files, err := gen.Generate(sandbox)
+	if err != nil {
+		return nil, err
+	}
+	chosen := *sandbox
+	if chosen.Image == config.AutoImage && c.Last != nil {
+		chosen.Image = c.Last.Image // the choice stands until destroy
+	}
+	if c.Blueprint, err = runner.Prepare(ctx, &chosen); err != nil && !errors.As(err, &c.Obstacle) {
+		return nil, err
+	}
+	c.Next = &store.Applied{
+		Sandbox: sandbox, Files: files, Image: c.Blueprint.Image(), Shares: c.Blueprint.Shares(),
+		Override: p.standingOverride(sandbox.Name), Vars: p.Vars, Environ: p.Environ, Inputs: p.Inputs,
+	}
+	if c.Pending, err = trust.Pending(p.Path, c.Blueprint.Grants()); err != nil {
+		return nil, err
+	}
+	c.Action, err = plan.Decide(c.Last, c.Next, c.Status.Running())
+	return c, err
+}
+
+// Diff returns the unified diff of the generated files since the last apply.
+func (c *Change) Diff() string {
+	var last gen.Files
+	if c.Last != nil {
+		last = c.Last.Files
+	}
+	return gen.Diff(c.Slot.Name, last, c.Next.Files)
+}
+
+// Check returns what would keep a sandbox from booting on this host.
+func (p *Project) Check(ctx context.Context, sandbox *config.Sandbox) error {
+	c, err := p.Plan(ctx, sandbox)
+	if err != nil {
+		return err
+	} else if c.Obstacle != nil {
+		return c.Obstacle
+	}
+	return checkPorts(c)
+}
+
+// admit plans a change that is to be made. Nothing of a sandbox is built or run
+// unless it has come through here.
+func (p *Project) admit(ctx context.Context, sandbox *config.Sandbox) (*Change, error) {
+	c, err := p.Plan(ctx, sandbox)
+	switch {
+	case err != nil:
+		return nil, err
+	case c.Obstacle != nil:
+		return nil, c.Obstacle
+	}
+	return c, p.Consent(c)
+}
+
+// Consent asks for approval of a change's pending grants, and keeps it.
+func (p *Project) Consent(c *Change) error {
+	if len(c.Pending) == 0 {
+		return nil
+	}
+	if err := p.Approve(c.Slot.Name, c.Pending); err != nil {
+		return err
+	}
+	return trust.Approve(p.Path, c.Pending)
+}
+
+func lockSlot(ctx context.Context, slot store.Slot, progress func(string)) (*os.File, error) {
+	return slot.Lock(ctx, func() { progress(fmt.Sprintf("Waiting for another command on sandbox %q", slot.Name)) })
+}
+
+// Apply makes a sandbox run as declared, and returns what that took. With fresh it
+// restarts it on an empty disk.
+func (p *Project) Apply(ctx context.Context, sandbox *config.Sandbox, fresh bool) (*Change, error) {
+	slot, err := store.For(p.Path, sandbox.Name)
+	if err != nil {
+		return nil, err
+	}
+	lock, err := lockSlot(ctx, slot, p.Progress)
+	if err != nil {
+		return nil, err
+	}
+	defer lock.Close()
+	return p.apply(ctx, sandbox, fresh)
+}
+
+func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, fresh bool) (*Change, error) {
+	c, err := p.admit(ctx, sandbox)
+	if err != nil {
+		return nil, err
+	}
+	stays := func() bool { return !fresh && (c.Action == plan.None || c.Action == plan.Live) }
+	// All that can fail is tried while the old machine still runs. What replaces a
+	// flake's input may have changed, and only Nix can tell.
+	if !stays() || len(p.Inputs) > 0 {
+		if c.Last == nil && sandbox.Image == config.AutoImage {
+			p.Progress(fmt.Sprintf("Using the %s image for sandbox %q", c.Next.Image, sandbox.Name))
+		}
+		if err := c.Blueprint.Realize(ctx, runner.Options{Inputs: p.Inputs, Progress: p.Progress}); err != nil {
+			return nil, err
+		}
+		c.Next.Built = c.Blueprint.Built()
+		if c.Action, err = plan.Decide(c.Last, c.Next, c.Status.Running()); err != nil {
+			return nil, err
+		}
+	}
+	if stays() {
+		// Even with no action, flags that will stand until destroy may be new.
+		c.Next.Built = c.Last.Built
+		if c.Action == plan.Live || given(c.Last) != given(c.Next) {
+			c.Status, err = keeper.Update(c.Slot, c.Next)
+		}
+		return c, err
+	}
+	if c.Action == plan.None || c.Action == plan.Live {
+		c.Action = plan.Restart
+	}
+	return c, p.reboot(ctx, c, fresh)
+}
+
+// given returns what came beside the file.
+func given(a *store.Applied) string { return fmt.Sprint(a.Override, a.Vars, a.Environ) }
+
+func (p *Project) reboot(ctx context.Context, c *Change, fresh bool) (err error) {
+	if !fresh {
+		if err := runner.CheckDisk(c.Slot.Dir, c.Next.Sandbox); err != nil {
+			return err
+		}
+	}
+	if err := checkPorts(c); err != nil {
+		return err
+	}
+	if err := stop(ctx, c.Slot, fresh, p.Progress); err != nil {
+		return err
+	}
+	p.Progress(fmt.Sprintf("Booting sandbox %q", c.Slot.Name))
+	c.Status, err = keeper.Start(ctx, c.Slot, c.Blueprint, c.Next)
+	return err
+}
+
+// checkPorts checks the ports that the old machine will not free.
+func checkPorts(c *Change) error {
+	for _, f := range c.Next.Sandbox.Network.Forwards {
+		err := forward.CheckFree(f)
+		if taken, ok := errors.AsType[forward.TakenError](err); err != nil && (!ok || !c.Slot.Alive() || taken.Holder != "vivarium-keeper") {
+			return err
+		}
+	}
+	return nil
+}
+
+// Wake boots a sandbox that is not running: as it was last applied, unless it
+// never was or the flags say otherwise.
+func (p *Project) Wake(ctx context.Context, slot store.Slot) error {
+	lock, err := lockSlot(ctx, slot, p.Progress)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	last, err := slot.Applied()
+	if err != nil || keeper.Query(slot).Running() {
+		return err
+	}
+	same := p.as(slot, last)
+	var sandbox *config.Sandbox
+	if last != nil && len(p.Vars)+len(p.Inputs) == 0 && p.Override == (config.Override{}) {
+		sandbox = last.Sandbox
+	} else if sandbox, err = same.Sandbox(); err != nil {
+		return err
+	}
+	_, err = same.apply(ctx, sandbox, false)
+	return err
+}
+
+// as returns the project for one slot, with the inputs of its last apply filling
+// in for those not given now.
+func (p *Project) as(slot store.Slot, last *store.Applied) *Project {
+	same := *p
+	same.Selected = slot.Name
+	if last == nil {
+		return &same
+	}
+	same.Vars = map[string]string{}
+	maps.Copy(same.Vars, last.Vars)
+	maps.Copy(same.Vars, p.Vars)
+	if len(p.Environ) == 0 {
+		same.Environ = last.Environ
+	}
+	if len(p.Inputs) == 0 {
+		same.Inputs = last.Inputs
+	}
+	return &same
+}
+
+// Outdated reports whether the file now says other than what was last applied.
+func (p *Project) Outdated(slot store.Slot) bool {
+	last, _ := slot.Applied()
+	if last == nil {
+		return false
+	}
+	sandbox, err := p.as(slot, last).Sandbox()
+	if err != nil {
+		return true
+	}
+	files, _ := gen.Generate(sandbox)
+	return !maps.Equal(files, last.Files)
+}
+
+// Throwaway boots a fresh machine in this process, beside any applied one.
+func (p *Project) Throwaway(ctx context.Context, sandbox *config.Sandbox) (*runner.Machine, error) {
+	c, err := p.admit(ctx, sandbox)
+	if err != nil {
+		return nil, err
+	}
+	opts := runner.Options{Inputs: p.as(c.Slot, c.Last).Inputs, Progress: p.Progress}
+	if err := c.Blueprint.Realize(ctx, opts); err != nil {
+		return nil, err
+	}
+	return c.Blueprint.Launch(ctx, opts)
+}

@@ -1,0 +1,140 @@
+package project
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/keeper"
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/trust"
+	"github.com/vivarium-sandbox/vivarium/runner"
+)
+
+// Stop tears a sandbox down, and discards its disk. With destroy it also forgets
+// that the sandbox was ever applied.
+func Stop(ctx context.Context, slot store.Slot, destroy bool, progress func(string)) error {
+	if !slot.Has("") {
+		return nil
+	}
+	lock, err := lockSlot(ctx, slot, progress)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	if err := stop(ctx, slot, true, progress); err != nil || !destroy {
+		return err
+	}
+	return slot.Remove()
+}
+
+func stop(ctx context.Context, slot store.Slot, discardDisk bool, progress func(string)) error {
+	err := keeper.Stop(ctx, slot)
+	if unclean, ok := errors.AsType[keeper.UncleanError](err); ok {
+		progress(fmt.Sprintf("warning: sandbox %q did not end cleanly: %v", slot.Name, unclean))
+	} else if err != nil {
+		return err
+	}
+	if !discardDisk {
+		return nil
+	}
+	return os.RemoveAll(slot.Path(runner.DiskFile))
+}
+
+// Garbage is something that no project uses.
+type Garbage struct {
+	What string `json:"what"`
+	// Precious says that it may hold work: a disk, or a machine that runs.
+	Precious bool `json:"precious"`
+	// Remove deletes it.
+	Remove func(context.Context) error `json:"-"`
+}
+
+// FindGarbage lists what deleted projects left, and what is cached for no sandbox.
+func FindGarbage(progress func(string)) ([]Garbage, error) {
+	slots, err := store.All()
+	if err != nil {
+		return nil, err
+	}
+	var found []Garbage
+	var roots []string
+	for _, slot := range slots {
+		last, unreadable := slot.Applied()
+		if why := abandoned(slot, last); why != "" && unreadable == nil {
+			found = append(found, Garbage{
+				What:     fmt.Sprintf("sandbox %q of %s (%s)", slot.Name, slot.Config, why),
+				Precious: slot.Alive() || slot.Has(runner.DiskFile),
+				Remove:   func(ctx context.Context) error { return Stop(ctx, slot, true, progress) },
+			})
+		} else if last != nil && last.Image == config.NixOSImage {
+			root, err := nix.Root(last.Files.Flake(), last.Inputs)
+			if err != nil {
+				return nil, err
+			}
+			roots = append(roots, root)
+		}
+	}
+	approved, err := trust.Files()
+	if err != nil {
+		return nil, err
+	}
+	for _, path := range approved {
+		if isGone(path) {
+			found = append(found, Garbage{What: "approvals for " + path, Remove: func(context.Context) error { return trust.Revoke(path) }})
+		}
+	}
+	cached, err := unusedCache(roots)
+	return append(found, cached...), err
+}
+
+func isGone(path string) bool {
+	_, err := os.Lstat(path)
+	return errors.Is(err, fs.ErrNotExist)
+}
+
+// abandoned says why no project uses a slot, or returns "".
+func abandoned(slot store.Slot, last *store.Applied) string {
+	if slot.Config == "" {
+		if slot.Has(runner.DiskFile) || last != nil {
+			return "" // a later vivarium's, most likely
+		}
+		return "never made"
+	} else if isGone(slot.Config) {
+		return "the file is gone"
+	}
+	everything := (&Project{Path: slot.Config}).as(slot, last)
+	everything.Selected = ""
+	declared, err := everything.Sandboxes()
+	if err == nil && !slices.ContainsFunc(declared, func(s *config.Sandbox) bool { return s.Name == slot.Name }) {
+		return "no longer declared"
+	}
+	return ""
+}
+
+// unusedCache lists Nix's GC roots but for those to keep, and what is quick to make
+// again once it is a day old. Anything newer may belong to a boot under way.
+func unusedCache(keep []string) (found []Garbage, err error) {
+	for _, kind := range []string{"nix", "flakes", "unpacked"} {
+		dir, err := host.CacheDir(kind)
+		if err != nil {
+			return nil, err
+		}
+		entries, _ := os.ReadDir(dir) // it may not exist
+		for _, entry := range entries {
+			path := filepath.Join(dir, entry.Name())
+			info, err := entry.Info()
+			if err == nil && !slices.Contains(keep, path) && (kind == "nix" || time.Since(info.ModTime()) > 24*time.Hour) {
+				found = append(found, Garbage{What: "cached " + path, Remove: func(context.Context) error { return os.RemoveAll(path) }})
+			}
+		}
+	}
+	return found, nil
+}

@@ -1,0 +1,149 @@
+// Package store owns each sandbox's folder in the user's state: what was last
+// applied, the disk, the logs and the locks.
+package store
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+)
+
+const formatVersion = 1
+
+// The files in a sandbox's folder, besides the runner's disk.
+const (
+	ownerFile   = "owner.json"
+	appliedFile = "applied.json"
+	// commandLock is held by a command that changes the sandbox.
+	commandLock = "command.lock"
+	// KeeperLock is held by the keeper for as long as anything of the sandbox runs.
+	KeeperLock = "keeper.lock"
+	// EndingFile says why the sandbox is not running, unless it was stopped. The
+	// keeper writes it before it starts anything.
+	EndingFile = "ending"
+	Socket     = "keeper.sock"
+	KeeperLog  = "keeper.log"
+	ConsoleLog = "console.log"
+)
+
+// A Slot is the place of one sandbox of one checkout. Its folder may not exist.
+type Slot struct {
+	// Config is the path of the file that declares the sandbox.
+	Config string `json:"config"`
+	Name   string `json:"name"`
+	Dir    string `json:"-"`
+}
+
+// Stored implements [host.Stored].
+func (Slot) Stored() {}
+
+// Applied is what a sandbox was last made from.
+type Applied struct {
+	Sandbox *config.Sandbox `json:"sandbox"`
+	Files   gen.Files       `json:"files"`
+	// Image is never "auto".
+	Image config.Image `json:"image"`
+	// Shares have their paths resolved.
+	Shares []config.Share `json:"shares,omitempty"`
+	// Built is the store path of what Nix built.
+	Built string `json:"built,omitempty"`
+
+	// The rest is what was given beside the file.
+	Override config.Override   `json:"override,omitzero"`
+	Vars     map[string]string `json:"vars,omitempty"`
+	Environ  []string          `json:"environ,omitempty"`
+	Inputs   map[string]string `json:"inputs,omitempty"`
+}
+
+// Stored implements [host.Stored].
+func (Applied) Stored() {}
+
+// For returns the slot of a sandbox.
+func For(configPath, name string) (Slot, error) {
+	const shown = 32 // of the name, for people who look at the folder
+	dir, err := host.StateDir("sandboxes", name[:min(len(name), shown)]+"-"+host.Key(configPath, name))
+	return Slot{configPath, name, dir}, err
+}
+
+// All returns the slots that exist, of every project. A folder that does not say
+// whose it is has only its Dir set.
+func All() ([]Slot, error) {
+	dir, err := host.StateDir("sandboxes")
+	if err != nil {
+		return nil, err
+	}
+	entries, err := os.ReadDir(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	}
+	var slots []Slot
+	for _, entry := range entries {
+		slot, _ := host.Load[Slot](filepath.Join(dir, entry.Name(), ownerFile), formatVersion)
+		slot.Dir = filepath.Join(dir, entry.Name())
+		slots = append(slots, slot)
+	}
+	return slots, err
+}
+
+// Path returns the path of one of the slot's files.
+func (s Slot) Path(name string) string { return filepath.Join(s.Dir, name) }
+
+// Has reports whether one of the slot's files exists, or with "" its folder.
+func (s Slot) Has(name string) bool {
+	_, err := os.Lstat(s.Path(name))
+	return err == nil
+}
+
+// Lock makes the slot if need be, and waits until no other command is changing
+// it. Closing the file lets the next one in.
+func (s Slot) Lock(ctx context.Context, waiting func()) (*os.File, error) {
+	lock, err := host.Lock(ctx, s.Path(commandLock), waiting)
+	if err != nil || s.Has(ownerFile) {
+		return lock, err
+	}
+	if err := host.Save(s.Path(ownerFile), formatVersion, s); err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return lock, nil
+}
+
+// Alive reports whether the sandbox has a keeper.
+func (s Slot) Alive() bool { return host.IsLocked(s.Path(KeeperLock)) }
+
+// Applied returns nil if the sandbox has never been applied.
+func (s Slot) Applied() (*Applied, error) {
+	applied, err := host.Load[Applied](s.Path(appliedFile), formatVersion)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	return &applied, nil
+}
+
+// Save records what the sandbox now runs.
+func (s Slot) Save(applied *Applied) error {
+	return host.Save(s.Path(appliedFile), formatVersion, applied)
+}
+
+// Remove deletes the slot. The caller holds its lock, and it has no keeper.
+func (s Slot) Remove() error {
+	entries, err := os.ReadDir(s.Dir)
+	// If this is cut short, what is left still says whose it is.
+	for _, entry := range entries {
+		if name := entry.Name(); err == nil && name != ownerFile && name != commandLock {
+			err = os.RemoveAll(s.Path(name))
+		}
+	}
+	if err == nil {
+		err = errors.Join(os.RemoveAll(s.Path(ownerFile)), os.RemoveAll(s.Path(commandLock)))
+	}
+	_ = os.Remove(s.Dir) // a waiting command may have moved in already
+	return err
+}

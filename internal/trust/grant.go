@@ -1,0 +1,104 @@
+// Package trust says what a sandbox wants from outside its project, and keeps the
+// user's approvals where no sandbox can reach them.
+package trust
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A Kind is a sort of grant. The values are stored.
+type Kind string
+
+// The kinds of grant.
+const (
+	Read   Kind = "read"   // the subject is a resolved path
+	Write  Kind = "write"  // the same, and it includes reading
+	Listen Kind = "listen" // the subject is an address and port, 0 for any free one
+	Vsock  Kind = "vsock"
+)
+
+// A Grant is one thing that a sandbox wants from outside its project.
+type Grant struct {
+	Kind    Kind   `json:"kind"`
+	Subject string `json:"subject,omitempty"`
+	// For names the setting that wants it. It plays no part in approval.
+	For string `json:"for,omitempty"`
+}
+
+// String completes "the sandbox wants to", and is safe to print.
+func (g Grant) String() string {
+	var what string
+	switch g.Kind {
+	case Read:
+		what = "read " + g.Subject
+	case Write:
+		what = "read, change and delete " + g.Subject
+	case Listen:
+		what = "take connections from other machines on " + g.Subject
+	case Vsock:
+		what = "reach any service of the host that listens on vsock"
+	default:
+		what = fmt.Sprintf("%s %s", g.Kind, g.Subject)
+	}
+	return text.Line(what + " (" + g.For + ")")
+}
+
+// covers reports whether approving g approves other.
+func (g Grant) covers(other Grant) bool {
+	if g.Kind == Read && other.Kind == Read || g.Kind == Write && (other.Kind == Read || other.Kind == Write) {
+		return host.Within(other.Subject, g.Subject)
+	}
+	return g.Kind == other.Kind && g.Subject == other.Subject
+}
+
+// Of returns the grants that a sandbox's settings ask for, given its shares with
+// their sources resolved. Those for tools come with finding the tools.
+func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
+	for _, share := range shares {
+		if host.Within(share.Source, sandbox.Dir) {
+			continue
+		}
+		grant := Grant{Read, share.Source, "workspace"}
+		if share.Mode == config.ReadWrite {
+			grant.Kind = Write
+		}
+		if share.Name != "" {
+			grant.For = "share " + share.Name
+		}
+		grants = append(grants, grant)
+	}
+	for _, f := range sandbox.Network.Forwards {
+		if f.Address.IsValid() && !f.Address.IsLoopback() {
+			grants = append(grants, Grant{Listen, netip.AddrPortFrom(f.Address, f.Host).String(), "forward " + f.Name})
+		}
+	}
+	// The other hypervisors that boot keep vsock in a private socket.
+	if sandbox.Channel == config.Vsock && sandbox.Hypervisor == config.QEMU {
+		grants = append(grants, Grant{Kind: Vsock, For: "channel"})
+	}
+	return grants
+}
+
+// Sort returns the grants in order, without those that another covers.
+func Sort(grants []Grant) []Grant {
+	// Writes come first, and a folder before what is in it.
+	slices.SortStableFunc(grants, func(a, b Grant) int { return cmp.Or(cmp.Compare(b.Kind, a.Kind), cmp.Compare(a.Subject, b.Subject)) })
+	var kept []Grant
+	for _, grant := range grants {
+		if !covered(kept, grant) {
+			kept = append(kept, grant)
+		}
+	}
+	return kept
+}
+
+func covered(by []Grant, grant Grant) bool {
+	return slices.ContainsFunc(by, func(g Grant) bool { return g.covers(grant) })
+}

@@ -1,0 +1,186 @@
+package wire
+
+import (
+	"errors"
+	"io/fs"
+	"net/netip"
+	"time"
+)
+
+// The names by which a guest finds its devices.
+const (
+	PortName         = "vivarium.control" // the virtio-serial port
+	FilesTag         = "vivarium"         // the virtiofs device
+	DiskSerial       = "vivarium-disk"
+	SupervisorSerial = "vivarium-guest" // the disk that a NixOS guest starts the supervisor from
+	VsockPort        = 1024
+	// VsockFlag on the kernel's command line selects vsock as the channel.
+	VsockFlag = "vivarium.channel=vsock"
+)
+
+// Places in a guest.
+const (
+	BinDir = "/run/vivarium/bin"
+	// FilesDir is where the virtiofs device is mounted.
+	FilesDir = "/run/vivarium/files"
+	// BootModulesDir, in an initramfs, holds kernel modules in subfolders. The
+	// subfolders load side by side, and the modules of each in order of name.
+	BootModulesDir = "/modules"
+)
+
+// The user that commands run as.
+const (
+	User    = "agent"
+	UserID  = 1000
+	HomeDir = "/home/agent"
+)
+
+// A Request opens a stream. One of its fields is set.
+type Request struct {
+	Setup *Setup `json:"setup,omitempty"`
+	Exec  *Exec  `json:"exec,omitempty"`
+	// Dial is a TCP port of the guest. After the reply the stream is spliced to it.
+	Dial uint16 `json:"dial,omitempty"`
+	// Heartbeat is the host's time. It may be repeated on the same stream.
+	Heartbeat time.Time `json:"heartbeat,omitzero"`
+	// Shutdown is answered once all is on disk. The guest then powers off.
+	Shutdown bool `json:"shutdown,omitempty"`
+}
+
+// A Reply answers a request.
+type Reply struct {
+	Error string `json:"error,omitempty"`
+	// Status is a command's exit status, 128+N if signal N ended it.
+	Status int   `json:"status,omitempty"`
+	Usage  Usage `json:"usage,omitzero"`
+}
+
+// Message implements [Message].
+func (Request) Message() {}
+
+// Message implements [Message].
+func (Reply) Message() {}
+
+// ReplyTo returns the reply that reports err, which may be nil.
+func ReplyTo(err error) Reply {
+	if err != nil {
+		return Reply{Error: err.Error()}
+	}
+	return Reply{}
+}
+
+// A RemoteError is the peer's own word on why it failed.
+type RemoteError string
+
+func (e RemoteError) Error() string { return string(e) }
+
+func (r Reply) err() error {
+	if r.Error != "" {
+		return RemoteError(r.Error)
+	}
+	return nil
+}
+
+// Usage is what a guest says it uses, in bytes.
+type Usage struct {
+	Memory uint64 `json:"memory"`
+	Disk   uint64 `json:"disk"`
+}
+
+// Setup is everything that makes a freshly booted guest into one sandbox.
+type Setup struct {
+	Version  int       `json:"version"`
+	Time     time.Time `json:"time"`
+	Seed     []byte    `json:"seed"`
+	Hostname string    `json:"hostname"`
+	// Env is the environment of the supervisor's own helpers.
+	Env []string `json:"env"`
+	// System is mounted first, then Files are written, then Shares are mounted.
+	// So no file of ours can land in a share.
+	System []Mount `json:"system"`
+	Files  []File  `json:"files"`
+	Shares []Mount `json:"shares"`
+	// Firewall loads the rules. If a step fails, so does the setup.
+	Firewall []Step `json:"firewall"`
+	// Link is nil for a guest with no network.
+	Link *Link `json:"link,omitempty"`
+	// Daemons are started last, and again whenever they end.
+	Daemons []Daemon `json:"daemons,omitempty"`
+}
+
+// A MountKind says what backs a mount.
+type MountKind string
+
+// The kinds of mount.
+const (
+	// FromHost shows an export of the file server.
+	FromHost MountKind = "host"
+	// OnDisk shows a folder of the guest's disk.
+	OnDisk MountKind = "disk"
+	// Overlay shows an export, or without one what is at the target already, and
+	// keeps changes on the guest's disk.
+	Overlay MountKind = "overlay"
+)
+
+// A Mount puts a file or folder at a path of the guest.
+type Mount struct {
+	Kind     MountKind `json:"kind"`
+	Export   string    `json:"export,omitempty"`
+	Target   string    `json:"target"`
+	ReadOnly bool      `json:"read_only,omitempty"`
+}
+
+// A File is written in the guest, in place of whatever is at its path.
+type File struct {
+	Path    string `json:"path"`
+	Content []byte `json:"content,omitempty"`
+	// Link, if set, makes it a symbolic link.
+	Link string      `json:"link,omitempty"`
+	Mode fs.FileMode `json:"mode,omitempty"`
+	// Keep leaves a file that is there already.
+	Keep bool `json:"keep,omitempty"`
+}
+
+// A Step is a command that runs as root to its end.
+type Step struct {
+	Args  []string `json:"args"`
+	Stdin string   `json:"stdin,omitempty"`
+}
+
+// A Daemon is a command that runs as root for the life of the guest.
+type Daemon struct {
+	Args []string `json:"args"`
+	// Ready is a command that succeeds once the daemon serves.
+	Ready []string `json:"ready"`
+}
+
+// A Link is the configuration of the guest's network card.
+type Link struct {
+	MTU       int            `json:"mtu"`
+	Addresses []netip.Prefix `json:"addresses"`
+	Gateways  []netip.Addr   `json:"gateways"`
+}
+
+// Exec asks for a command to be run.
+type Exec struct {
+	// Args is empty for a login shell.
+	Args Strings `json:"args"`
+	Env  Strings `json:"env"`
+	// Dirs are tried in order, and the first that exists is the working folder.
+	Dirs     Strings   `json:"dirs"`
+	Root     bool      `json:"root,omitempty"`
+	Terminal *Terminal `json:"terminal,omitempty"`
+}
+
+// A Terminal asks for a pseudo-terminal as standard input and output.
+type Terminal struct {
+	Size WindowSize `json:"size"`
+	// Stderr puts standard error on it too.
+	Stderr bool `json:"stderr"`
+}
+
+// WindowSize is the size of a terminal in characters.
+type WindowSize struct{ Rows, Columns uint16 }
+
+// ErrLost is the error of a command whose stream ended before it did.
+var ErrLost = errors.New("the connection to the guest ended while the command ran")

@@ -1,0 +1,42 @@
+# The part of a guest that is the same in every sandbox. Mounts, addresses,
+# firewall rules and identity are not here: the supervisor gets them at run time.
+{ pkgs, ... }:
+
+{
+  imports = [
+    ./boot.nix
+    ./supervisor.nix
+  ];
+
+  system.stateVersion = "26.05";
+
+  # Listing a package in vivarium.hcl is the consent that this asks for.
+  nixpkgs.config.allowUnfree = true;
+
+  # microvm.nix would derive one from the host name, the same for every clone.
+  microvm.machineId = null;
+
+  networking = {
+    useDHCP = false;
+    useNetworkd = false;
+    resolvconf.enable = false;
+    firewall.enable = false;
+  };
+  # The host sets the clock.
+  services.timesyncd.enable = false;
+
+  users.groups.agent.gid = 1000;
+  users.users.agent = {
+    isNormalUser = true;
+    uid = 1000;
+    group = "agent";
+  };
+  # For `nix run`, which has a console and no supervisor.
+  services.getty.autologinUser = "agent";
+
+  # Agents download programs built for other distributions.
+  programs.nix-ld.enable = true;
+
+  # The supervisor loads the generated rules with nft.
+  environment.systemPackages = [ pkgs.nftables ];
+}

@@ -1,0 +1,39 @@
+# Starts vivarium-guest. It is not in the store but on a read-only disk, as a tar
+# archive, so that a new vivarium rebuilds no guest.
+{ pkgs, ... }:
+
+{
+  boot.kernelModules = [
+    "ext4"
+    "overlay"
+    "virtio_console"
+    "virtio_net"
+  ];
+
+  systemd.services.vivarium-guest = {
+    description = "vivarium supervisor";
+    wantedBy = [ "multi-user.target" ];
+    after = [ "systemd-modules-load.service" ];
+    path = [
+      pkgs.coreutils
+      pkgs.gnutar
+    ];
+    environment.LD_LIBRARY_PATH = "/run/vivarium/bin";
+    script = ''
+      for disk in /sys/block/vd*; do
+        if [ "$(cat "$disk/serial")" = vivarium-guest ]; then
+          tar -xf "/dev/''${disk##*/}" -C /
+          exec /run/vivarium/bin/start
+        fi
+      done
+      echo "no supervisor disk: this guest was not started by vivarium"
+    '';
+    serviceConfig = {
+      StandardOutput = "journal+console";
+      # Commands run inside this unit. One that runs out of memory must not take
+      # the others with it, and none is held to a service's limits.
+      OOMPolicy = "continue";
+      TasksMax = "infinity";
+    };
+  };
+}

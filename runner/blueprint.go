@@ -1,0 +1,180 @@
+package runner
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/hostimage"
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/trust"
+)
+
+// A Blueprint is a sandbox fitted to this host. Its JSON form carries it to
+// another process of the same program, and is not for storing.
+type Blueprint struct{ spec spec }
+
+type spec struct {
+	Sandbox *config.Sandbox
+	Files   gen.Files
+	Image   config.Image
+	// Shares have their sources and targets resolved.
+	Shares []config.Share
+	Layout *hostimage.Layout
+	Grants []Grant
+	// Boot is nil until the blueprint is realized.
+	Boot *boot
+}
+
+// A Grant is something that a sandbox wants from outside its project.
+type Grant = trust.Grant
+
+// Prepare checks a sandbox against the host, and changes nothing. If the host
+// lacks what a setting asks for, the error is a [*config.Error], and the
+// blueprint still describes the rest.
+func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
+	files, err := gen.Generate(sandbox)
+	if err != nil {
+		return nil, err
+	}
+	s := spec{Sandbox: sandbox, Files: files, Image: sandbox.Image}
+	if s.Image == config.AutoImage {
+		s.Image = config.HostImage
+		if nix.Check(ctx) == nil {
+			s.Image = config.NixOSImage
+		}
+	}
+	own, err := ownDirs()
+	if err != nil {
+		return nil, err
+	}
+	problems := s.resolveShares(own)
+	if sandbox.Hypervisor != config.QEMU {
+		problems = append(problems, config.Problem{Setting: "hypervisor", Summary: fmt.Sprintf("Cannot boot on %s", sandbox.Hypervisor),
+			Detail: "vivarium boots QEMU. Pass --hypervisor qemu, or write the flake for this one with `vivarium gen`."})
+	} else if s.Image == config.HostImage {
+		problems = append(problems, s.layOutHostImage(ctx, own)...)
+	}
+	s.Grants = trust.Sort(append(s.Grants, trust.Of(sandbox, s.Shares)...))
+	return &Blueprint{s}, sandbox.Report(problems...)
+}
+
+// Image returns the image that the sandbox boots, which is never "auto".
+func (b *Blueprint) Image() config.Image { return b.spec.Image }
+
+// Shares returns the sandbox's mounts with their paths resolved.
+func (b *Blueprint) Shares() []config.Share { return slices.Clone(b.spec.Shares) }
+
+// Grants returns what needs the user's approval before the sandbox is realized.
+func (b *Blueprint) Grants() []Grant { return slices.Clone(b.spec.Grants) }
+
+// MarshalJSON implements [json.Marshaler].
+func (b *Blueprint) MarshalJSON() ([]byte, error) { return json.Marshal(b.spec) }
+
+// UnmarshalJSON implements [json.Unmarshaler].
+func (b *Blueprint) UnmarshalJSON(data []byte) error { return json.Unmarshal(data, &b.spec) }
+
+// ownDirs returns the folders that no guest may see: with them it could approve
+// its own grants, or choose what the next sandbox boots.
+func ownDirs() ([]string, error) {
+	state, err := host.StateDir()
+	if err != nil {
+		return nil, err
+	}
+	cache, err := host.CacheDir()
+	return []string{state, cache}, err
+}
+
+func overlapping(path string, dirs []string) string {
+	for _, dir := range dirs {
+		if host.Within(dir, path) || host.Within(path, dir) {
+			return dir
+		}
+	}
+	return ""
+}
+
+func (s *spec) resolveShares(own []string) (problems []config.Problem) {
+	for _, share := range s.Sandbox.Mounts() {
+		refuse := func(summary, detail string) {
+			problems = append(problems, config.Problem{Setting: share.Setting() + ".source", Summary: summary, Detail: detail})
+		}
+		path, err := s.Sandbox.HostPath(share.Source)
+		if err != nil {
+			refuse("No home folder", err.Error()+". Set HOME, or write the full path.")
+			continue
+		}
+		if share.Target == config.SameTarget {
+			share.Target = path
+		}
+		share.Source = host.Resolve(path)
+		shown := text.Line(share.Source)
+		switch info, err := os.Stat(share.Source); {
+		case errors.Is(err, fs.ErrNotExist):
+			refuse("No such folder", shown+" does not exist. Make it, or correct the path.")
+		case err != nil:
+			refuse("Cannot share this", text.Line(err.Error())+". Check its permissions.")
+		case !info.IsDir() && (share.Name == "" || !info.Mode().IsRegular()):
+			refuse("Not a folder", shown+" cannot be shared. Name the folder that you mean.")
+		case !utf8.ValidString(share.Source):
+			refuse("Cannot share this", shown+" has a name that is not UTF-8. Rename it.")
+		case overlapping(share.Source, own) != "":
+			refuse("Share holds vivarium's own files", fmt.Sprintf("%s overlaps %s, where approvals and guest images are kept. Share a narrower folder.",
+				shown, text.Line(overlapping(share.Source, own))))
+		default:
+			s.Shares = append(s.Shares, share)
+		}
+	}
+	// A folder is mounted before any that lies inside it.
+	slices.SortStableFunc(s.Shares, func(a, b config.Share) int { return strings.Compare(a.Target, b.Target) })
+	return append(problems, config.CheckTargets(s.Shares)...)
+}
+
+func (s *spec) layOutHostImage(ctx context.Context, own []string) (problems []config.Problem) {
+	var err error
+	if s.Layout, err = hostimage.System(); err != nil {
+		return []config.Problem{{Setting: "image", Summary: "Cannot make the host image", Detail: fmt.Sprintf("Here %s: %s.", err, text.HintOf(err))}}
+	}
+	home, _ := os.UserHomeDir() // without one, nothing is in it
+	add := func(setting, name string, required bool) {
+		paths, err := s.Layout.AddTool(ctx, name)
+		if _, missing := errors.AsType[hostimage.MissingError](err); err != nil && (required || !missing) {
+			detail := fmt.Sprintf(`The host image uses the host's own programs, and there is %s. Install it, or use image = "nixos".`, err)
+			if meant := hostimage.PackageFor(name); meant != "" && setting != "docker" {
+				detail += fmt.Sprintf(" Or did you mean %q?", meant)
+			}
+			problems = append(problems, config.Problem{Setting: setting, Summary: "The host lacks " + name, Detail: detail})
+		}
+		for _, path := range paths {
+			if dir := overlapping(path, own); dir != "" {
+				problems = append(problems, config.Problem{Setting: setting, Summary: "Tool overlaps vivarium's own files",
+					Detail: fmt.Sprintf("%s needs %s, which overlaps %s. Install it elsewhere.", name, text.Line(path), text.Line(dir))})
+			} else if home != "" && host.Within(path, host.Resolve(home)) && !host.Within(path, s.Sandbox.Dir) {
+				s.Grants = append(s.Grants, Grant{Kind: trust.Read, Subject: path, For: "tool " + name})
+			}
+		}
+	}
+	// An agent that the host lacks matters only once it is started.
+	required := slices.Clone(s.Sandbox.Tools)
+	for _, agent := range s.Sandbox.Agents {
+		required = append(required, agent.Tools...)
+	}
+	for _, name := range s.Sandbox.Packages() {
+		add("tools."+name, name, slices.Contains(required, name))
+	}
+	if s.Sandbox.Docker != nil {
+		add("docker", "docker", true)
+		add("docker", "iptables", true)
+	}
+	return problems
+}

@@ -1,0 +1,231 @@
+package runner
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"os"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/bundle"
+	"github.com/vivarium-sandbox/vivarium/internal/egress"
+	"github.com/vivarium-sandbox/vivarium/internal/forward"
+	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/share"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// Launch boots a realized blueprint, and returns when the guest says that it is
+// ready. If it fails, nothing is left running.
+func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) {
+	if b.spec.Boot == nil {
+		return nil, errors.New("the blueprint is not realized")
+	}
+	patience, err := guestTimeout()
+	if err != nil {
+		return nil, err
+	}
+	m := &Machine{spec: b.spec, opts: opts.withDefaults(), patience: patience, ready: make(chan struct{}), done: make(chan struct{})}
+	m.env.Store(&b.spec.Sandbox.Env)
+	m.life, m.end = context.WithCancelCause(context.Background())
+	m.forwards = forward.NewSet(m.connect)
+	if m.group, err = group.New(cmp.Or(opts.Dir, rand.Text())); err != nil {
+		return nil, err
+	}
+
+	// From here on, whatever goes wrong ends the machine's life with that cause,
+	// and there is one way down.
+	abandon := context.AfterFunc(ctx, func() { m.end(context.Cause(ctx)) })
+	timeout := time.AfterFunc(patience, func() {
+		m.end(guestFault{text.Hint(fmt.Errorf("the guest was not ready after %s", patience),
+			"try again, or on a slow host allow more with VIVARIUM_GUEST_TIMEOUT=10m")})
+	})
+	go m.watchGroup()
+	for _, step := range m.steps() {
+		if m.life.Err() != nil {
+			break
+		} else if err := step(); err != nil {
+			m.end(err)
+		}
+	}
+	abandon()
+	timeout.Stop()
+	m.handedOver.close()
+	if m.life.Err() != nil {
+		m.tearDown()
+		return nil, m.err
+	}
+	close(m.ready)
+	go m.heartbeat()
+	context.AfterFunc(m.life, m.tearDown)
+	return m, nil
+}
+
+// guestTimeout is how long a guest may take to boot, or stay silent.
+func guestTimeout() (time.Duration, error) {
+	written := cmp.Or(os.Getenv("VIVARIUM_GUEST_TIMEOUT"), "3m")
+	timeout, err := time.ParseDuration(written)
+	if err != nil || timeout <= 0 {
+		return 0, text.Hint(fmt.Errorf("VIVARIUM_GUEST_TIMEOUT is %q", written), `give a time such as "90s" or "10m"`)
+	}
+	return timeout, nil
+}
+
+// openFiles are files that the runner needs only until its children have them.
+type openFiles []*os.File
+
+func (o *openFiles) keep(file *os.File, err error) (*os.File, error) {
+	if err == nil {
+		*o = append(*o, file)
+	}
+	return file, err
+}
+
+func (o *openFiles) close() {
+	for _, file := range *o {
+		_ = file.Close()
+	}
+	*o = nil
+}
+
+// steps are those of a launch, in order.
+func (m *Machine) steps() []func() error {
+	s := &m.spec
+	vm := &qemu.Spec{
+		Program: s.Boot.QEMU, Accel: s.Boot.Accel, CPUs: s.Sandbox.CPUs, MemoryMiB: int64(s.Sandbox.Memory / config.MiB),
+		Kernel: s.Boot.Kernel, Cmdline: s.Boot.Cmdline, Vsock: s.Sandbox.Channel == config.Vsock,
+		Console: io.MultiWriter(&m.console, m.opts.Console), Log: logWriter{m.opts.Log},
+	}
+	return []func() error{
+		m.openForwards,
+		func() error { return m.startFileServer(vm) },
+		func() error { return m.attachSystem(vm) },
+		func() error { return m.attachDisk(vm) },
+		func() error { return m.startNetwork(vm) },
+		func() (err error) {
+			defer m.handedOver.close()
+			m.vm, err = qemu.Start(m.group, *vm)
+			return err
+		},
+		m.greet,
+		m.setUpGuest,
+	}
+}
+
+func (m *Machine) openForwards() error {
+	wanted := slices.Clone(m.spec.Sandbox.Network.Forwards)
+	for {
+		// A throwaway machine runs beside the sandbox proper, and beside its own kind.
+		err := m.forwards.Update(wanted)
+		taken, ok := errors.AsType[forward.TakenError](err)
+		if !ok || m.opts.Dir != "" || !strings.HasPrefix(taken.Holder, "vivarium") {
+			return err
+		}
+		m.opts.Progress(fmt.Sprintf("warning: %v, so this VM goes without it", taken))
+		wanted = slices.DeleteFunc(wanted, func(f config.Forward) bool { return f.Name == taken.Forward.Name })
+	}
+}
+
+// startFileServer runs even with nothing to serve: it is the member that founds
+// the group, since it ends by itself if the runner dies at that moment.
+func (m *Machine) startFileServer(vm *qemu.Spec) error {
+	serverEnd, vmEnd, err := host.SocketPair()
+	if err != nil {
+		return err
+	}
+	m.handedOver = append(m.handedOver, serverEnd, vmEnd)
+	vm.Files = vmEnd
+	walls, err := share.Start(m.group, serverEnd, m.spec.exports(), vm.Log)
+	if err == nil {
+		m.opts.Log.Info("file server started", "walls", strings.Join(walls, ", "))
+	}
+	return err
+}
+
+func (m *Machine) attachSystem(vm *qemu.Spec) (err error) {
+	b := m.spec.Boot
+	if b.Initrd == "" {
+		vm.Initrd, err = m.handedOver.keep(bundle.Initramfs(b.Supervisor, b.Modules))
+		return err
+	}
+	var failures [3]error
+	var store, supervisor *os.File
+	vm.Initrd, failures[0] = m.handedOver.keep(os.Open(b.Initrd))
+	store, failures[1] = m.handedOver.keep(os.Open(b.StoreDisk))
+	supervisor, failures[2] = m.handedOver.keep(bundle.Disk(b.Supervisor))
+	vm.Disks = []qemu.Disk{{File: store, Serial: "nix-store", ReadOnly: true}, {File: supervisor, Serial: wire.SupervisorSerial, ReadOnly: true}}
+	return errors.Join(failures[:]...)
+}
+
+func (m *Machine) attachDisk(vm *qemu.Spec) error {
+	disk, err := m.handedOver.keep(m.spec.openDisk(m.life, m.opts.Dir))
+	vm.Disks = append(vm.Disks, qemu.Disk{File: disk, Serial: wire.DiskSerial, Scratch: m.opts.Dir == ""})
+	return err
+}
+
+func (m *Machine) startNetwork(vm *qemu.Spec) error {
+	if m.spec.Sandbox.Network.Mode == config.NoNetwork {
+		return nil
+	}
+	stackEnd, vmEnd, err := host.SocketPair()
+	if err != nil {
+		return err
+	}
+	m.handedOver = append(m.handedOver, stackEnd, vmEnd)
+	vm.Network = vmEnd
+	link, err := net.FileConn(stackEnd)
+	if err != nil {
+		return err
+	}
+	// The stack outlives m.life, for the guest to shut down with, and ends with QEMU.
+	m.network.Go(func() {
+		m.lost(fmt.Errorf("the network stack ended: %w", egress.Serve(context.Background(), link, m.opts.Log)))
+	})
+	return nil
+}
+
+// greet waits for the supervisor's first word.
+func (m *Machine) greet() error {
+	channel, err := m.vm.Control(m.life)
+	if err != nil {
+		return err
+	}
+	defer context.AfterFunc(m.life, func() { _ = channel.Close() })()
+	greeting := make([]byte, len(wire.Greeting))
+	if _, err := io.ReadFull(channel, greeting); err != nil {
+		return m.lost(fmt.Errorf("waiting for the guest: %w", err))
+	} else if string(greeting) != wire.Greeting {
+		return guestFault{fmt.Errorf("the guest's first word was %q", greeting)}
+	}
+	m.session, err = wire.HostSession(channel)
+	return err
+}
+
+func (m *Machine) setUpGuest() error {
+	err := m.call(m.life, wire.Request{Setup: m.spec.setup()})
+	if _, refused := errors.AsType[wire.RemoteError](err); refused {
+		return fmt.Errorf("setting up the guest: %w", err)
+	} else if err != nil {
+		return m.lost(fmt.Errorf("setting up the guest: %w", err))
+	}
+	return nil
+}
+
+// A logWriter makes an event of whatever a helper prints.
+type logWriter struct{ log *slog.Logger }
+
+func (w logWriter) Write(p []byte) (int, error) {
+	w.log.Warn(strings.TrimSpace(string(p)))
+	return len(p), nil
+}

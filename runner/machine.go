@@ -1,0 +1,204 @@
+package runner
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"net"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/forward"
+	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// A Machine is a running sandbox. Its methods are safe for concurrent use.
+type Machine struct {
+	spec     spec
+	opts     Options
+	patience time.Duration
+
+	// life ends, with its cause, when the machine is to be torn down.
+	life        context.Context
+	end         context.CancelCauseFunc
+	ready, done chan struct{}
+	err         error
+
+	group      *group.Group
+	forwards   *forward.Set
+	handedOver openFiles
+	network    sync.WaitGroup
+	vm         *qemu.VM
+	session    *wire.Session
+	console    text.Ring
+
+	env         atomic.Pointer[map[string]string]
+	usage       atomic.Pointer[wire.Usage]
+	missedBeats atomic.Int64
+	paused      atomic.Bool
+}
+
+// A Command is a program to run in the guest.
+type Command struct {
+	// Args is empty for a login shell.
+	Args []string
+	// Env holds NAME=VALUE entries, which are added to the sandbox's.
+	Env []string
+	// HostDir is a folder of the host. If the guest sees it, the command runs
+	// there, and else in the workspace.
+	HostDir string
+	// Root runs it as root and not as the user "agent".
+	Root bool
+	// Terminal, if not nil, gives it a pseudo-terminal.
+	Terminal *Terminal
+}
+
+type (
+	// Stdio connects a command to its caller, by the fields Stdin, Stdout, Stderr,
+	// Signals and Resizes. Any may be nil.
+	Stdio = wire.Stdio
+	// A Terminal has a Size, and takes standard error too if Stderr is set.
+	Terminal = wire.Terminal
+	// A WindowSize has Rows and Columns.
+	WindowSize = wire.WindowSize
+)
+
+// Exec runs a command, and returns its exit status: 128+N if signal N ended it,
+// and 127 if it was not found. If ctx ends, so does the command.
+func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, error) {
+	request := wire.Exec{
+		Args: cmd.Args, Dirs: m.spec.guestDirs(cmd.HostDir), Root: cmd.Root, Terminal: cmd.Terminal,
+		Env: slices.Concat(environ(m.spec.Boot.Env), []string{"LANG=C.UTF-8", "VIVARIUM_SANDBOX=" + m.spec.Sandbox.Name}, environ(*m.env.Load()), cmd.Env),
+	}
+	var status int
+	conn, err := m.session.Open()
+	if err == nil {
+		err = conn.SendMessage(wire.Request{Exec: &request})
+	}
+	if err != nil {
+		err = wire.ErrLost
+	} else {
+		status, err = conn.Attach(ctx, stdio)
+	}
+	if errors.Is(err, wire.ErrLost) {
+		select {
+		case <-m.life.Done():
+			return 0, cmp.Or(m.Wait(), errStopped)
+		case <-time.After(signalGrace):
+		}
+	}
+	return status, err
+}
+
+// guestDirs returns the folders in which a command may start, best first.
+func (s *spec) guestDirs(hostDir string) (dirs []string) {
+	hostDir = host.Resolve(hostDir)
+	// The workspace comes first, since another share may lie inside it.
+	shares := slices.SortedFunc(slices.Values(s.Shares), func(a, b config.Share) int { return strings.Compare(a.Name, b.Name) })
+	for _, share := range shares {
+		if host.Within(hostDir, share.Source) {
+			dirs = append(dirs, filepath.Join(share.Target, strings.TrimPrefix(hostDir, share.Source)))
+		}
+	}
+	if len(shares) > 0 && shares[0].Name == "" {
+		dirs = append(dirs, shares[0].Target)
+	}
+	return dirs
+}
+
+// Update applies those settings of a sandbox that change without a restart: its
+// forwards, and the environment of later commands.
+func (m *Machine) Update(sandbox *config.Sandbox) error {
+	if err := m.forwards.Update(sandbox.Network.Forwards); err != nil {
+		return err
+	}
+	m.env.Store(&sandbox.Env)
+	return nil
+}
+
+// Pause freezes the guest, which then uses no CPU.
+func (m *Machine) Pause() error {
+	m.paused.Store(true)
+	return m.vm.Pause()
+}
+
+// Resume undoes [Machine.Pause].
+func (m *Machine) Resume() error {
+	defer m.paused.Store(false)
+	return m.vm.Resume()
+}
+
+// A Status describes a machine at one moment.
+type Status struct {
+	// Accel is "kvm" or "tcg".
+	Accel string `json:"accel"`
+	// Group is the id of the machine's process group.
+	Group int `json:"group"`
+	// Responding is false if the guest has been silent for some seconds.
+	Responding bool `json:"responding"`
+	// Ports are the forwards, each with the port that it got.
+	Ports []config.Forward `json:"ports"`
+	// MemoryUsed and DiskUsed are in bytes, and are the guest's own word.
+	MemoryUsed uint64 `json:"memory_used"`
+	DiskUsed   uint64 `json:"disk_used"`
+}
+
+// Status returns the machine's status.
+func (m *Machine) Status() Status {
+	const tolerated = 5
+	usage := cmp.Or(m.usage.Load(), &wire.Usage{})
+	return Status{
+		string(m.spec.Boot.Accel), m.group.ID(), m.missedBeats.Load() <= tolerated,
+		append([]config.Forward{}, m.forwards.Ports()...), usage.Memory, usage.Disk,
+	}
+}
+
+// call makes one request of the supervisor. Even opening a stream waits on a hung
+// guest, so it is left to a goroutine, which ends with the session.
+func (m *Machine) call(ctx context.Context, request wire.Request) error {
+	result := make(chan error, 1)
+	go func() {
+		conn, err := m.session.Open()
+		if err == nil {
+			defer conn.Close()
+			_, err = conn.Call(request)
+		}
+		result <- err
+	}()
+	select {
+	case err := <-result:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// connect carries a connection to a forwarded port into the guest.
+func (m *Machine) connect(client *net.TCPConn, guestPort uint16) {
+	defer client.Close()
+	select {
+	case <-m.ready:
+	case <-m.life.Done():
+		return
+	}
+	conn, err := m.session.Open()
+	if err != nil {
+		return
+	}
+	defer conn.Close()
+	if _, err := conn.Call(wire.Request{Dial: guestPort}); err != nil {
+		m.opts.Log.Info("nothing answers a forward in the guest", "port", guestPort)
+		_ = client.SetLinger(0) // a reset, as from a closed port
+		return
+	}
+	conn.Splice(client)
+}

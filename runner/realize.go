@@ -1,0 +1,128 @@
+package runner
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/bundle"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/hostimage"
+	"github.com/vivarium-sandbox/vivarium/internal/kernel"
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A boot is what realizing found and built. Both images fill in the same record.
+type boot struct {
+	nix.Boot
+	Supervisor string
+	// Modules go into the initramfs that is made when the image has none.
+	Modules [][]string
+	Accel   qemu.Accel
+	Git     config.Git
+}
+
+// Realize builds or fetches all that the guest boots from. What was made before
+// is used again.
+func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
+	opts = opts.withDefaults()
+	s, made := &b.spec, &boot{}
+	var err error
+	if made.Supervisor, err = bundle.FindSupervisor(); err != nil {
+		return err
+	}
+	if s.Image == config.NixOSImage {
+		err = s.realizeNixOS(ctx, made, opts)
+	} else {
+		err = s.realizeHost(ctx, made, opts)
+	}
+	if err != nil {
+		return err
+	}
+	if made.Kernel, err = kernel.Fast(ctx, made.Kernel); err != nil {
+		return err
+	}
+	choice, err := qemu.Prober{Program: made.QEMU, Kernel: made.Kernel, Progress: opts.Progress}.Choose(ctx)
+	if err != nil {
+		return err
+	}
+	if made.Accel = choice.Accel; choice.Why != "" {
+		opts.Progress(fmt.Sprintf("warning: using slow software emulation, as %s\nhint: %s; VIVARIUM_ACCEL=tcg silences this", choice.Why, choice.Hint))
+	}
+	made.Git = gitIdentity(ctx, s.Sandbox)
+	s.Boot = made
+	return nil
+}
+
+// Built returns the store path of what Nix built, or "" for the host image.
+func (b *Blueprint) Built() string {
+	if b.spec.Boot == nil {
+		return ""
+	}
+	return b.spec.Boot.Path
+}
+
+func (s *spec) realizeNixOS(ctx context.Context, made *boot, opts Options) (err error) {
+	flake := s.Files.Flake()
+	if made.Boot, err = nix.Build(ctx, flake, opts.Inputs, opts.Progress); err != nil {
+		return nix.Blame(ctx, err, s.Sandbox, flake, opts.Inputs)
+	}
+	if os.Getenv("VIVARIUM_QEMU") != "" {
+		made.QEMU, err = qemu.Find()
+	}
+	return err
+}
+
+// firewallModules are loaded from the initramfs. The guest could load them on
+// demand, but each would cost it a run of modprobe.
+var firewallModules = []string{"crc32c_generic", "nf_tables", "nft_ct", "nft_reject_inet"}
+
+func (s *spec) realizeHost(ctx context.Context, made *boot, opts Options) (err error) {
+	if made.QEMU, err = qemu.Find(); err != nil {
+		return err
+	}
+	if made.Mkfs, err = host.Find("mkfs.ext4"); err != nil {
+		return err
+	}
+	if !hostimage.Has("nft") {
+		return text.Hint(errors.New("the guest needs the host's nft to load its firewall rules"), host.InstallHint("nft"))
+	}
+	k, err := kernel.Get(ctx, opts.Progress)
+	if err != nil {
+		return err
+	}
+	drivers := []string{"virtio_pci", "virtio_console", "virtio_blk", "crc32c_generic", "ext4", "virtiofs", "overlay"}
+	if s.Sandbox.Channel == config.Vsock {
+		drivers = append(drivers, "vmw_vsock_virtio_transport")
+	}
+	if s.Sandbox.Network.Mode != config.NoNetwork {
+		drivers = append(drivers, "virtio_net")
+	}
+	if made.Modules, err = k.Unpacked(ctx, drivers, firewallModules); err != nil {
+		return err
+	}
+	s.Layout.AddModules(k)
+	made.Kernel, made.Cmdline, made.Env = k.Image, bundle.Cmdline, map[string]string{"PATH": hostimage.Path}
+	return nil
+}
+
+// gitIdentity fills in what the sandbox leaves out from what git would use in
+// the project. Without git, or without an identity, that is nothing.
+func gitIdentity(ctx context.Context, sandbox *config.Sandbox) config.Git {
+	out, _ := host.Run(ctx, sandbox.Dir, "git", "config", "--null", "--get-regexp", `^user\.(name|email)$`)
+	hosts := map[string]string{}
+	for entry := range strings.SplitSeq(out, "\x00") {
+		key, value, _ := strings.Cut(entry, "\n")
+		hosts[key] = value
+	}
+	return config.Git{
+		Name:  cmp.Or(sandbox.Git.Name, os.Getenv("GIT_AUTHOR_NAME"), hosts["user.name"]),
+		Email: cmp.Or(sandbox.Git.Email, os.Getenv("GIT_AUTHOR_EMAIL"), hosts["user.email"]),
+	}
+}

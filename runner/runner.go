@@ -1,0 +1,72 @@
+// Package runner boots a sandbox, runs commands in it and tears it down, all in
+// the caller's process. If that process dies, so does the sandbox.
+//
+// [Start] does it all. Its three steps are there for callers that take them at
+// different times or in different processes: [Prepare] reads the host,
+// [Blueprint.Realize] builds, and [Blueprint.Launch] boots.
+//
+// The runner starts its helpers by running the calling program again, which
+// importing this package arranges. It finds vivarium-guest beside that program,
+// on PATH, or by VIVARIUM_GUEST.
+package runner
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+)
+
+// Options say how to run a sandbox. The zero value gives a silent, throwaway one.
+type Options struct {
+	// Dir is a private folder in which the guest's disk is kept from one launch to
+	// the next. Without it the disk has no name, and goes with the machine.
+	Dir string
+	// Inputs replace inputs of the flake, as Nix's --override-input does.
+	Inputs map[string]string
+	// Approve is asked by [Start] about what the sandbox wants from outside its
+	// project. Without it, a sandbox that wants anything is refused.
+	Approve func([]Grant) error
+	// Progress is told of each slow step, and of warnings.
+	Progress func(string)
+	// Console gets the guest's console. The guest chooses every byte of it.
+	Console io.Writer
+	// Log gets events, such as refused connections.
+	Log *slog.Logger
+}
+
+func (o Options) withDefaults() Options {
+	if o.Progress == nil {
+		o.Progress = func(string) {}
+	}
+	if o.Console == nil {
+		o.Console = io.Discard
+	}
+	if o.Log == nil {
+		o.Log = slog.New(slog.DiscardHandler)
+	}
+	return o
+}
+
+// Start boots a sandbox, and returns when its guest is ready. ctx bounds only the
+// start: the machine runs until [Machine.Stop].
+func Start(ctx context.Context, sandbox *config.Sandbox, opts Options) (*Machine, error) {
+	b, err := Prepare(ctx, sandbox)
+	if err != nil {
+		return nil, err
+	}
+	if grants := b.Grants(); len(grants) > 0 {
+		if opts.Approve == nil {
+			return nil, errors.New("the sandbox wants to " + grants[0].String() + ", and nothing approves that")
+		}
+		if err := opts.Approve(grants); err != nil {
+			return nil, err
+		}
+	}
+	if err := b.Realize(ctx, opts); err != nil {
+		return nil, err
+	}
+	return b.Launch(ctx, opts)
+}

@@ -1,0 +1,171 @@
+package runner
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// The causes for which a machine's life ends, besides plain errors.
+var (
+	errStopped      = errors.New("the sandbox was stopped")
+	errMemberExited = errors.New("a process of the sandbox ended")
+)
+
+// A guestFault is an error on which the guest's console may shed light.
+type guestFault struct{ error }
+
+func (f guestFault) Unwrap() error { return f.error }
+
+const (
+	shutdownGrace = 20 * time.Second
+	signalGrace   = 2 * time.Second
+)
+
+// Stop shuts the guest down and ends every process of the machine. It returns nil
+// if the machine was running, and nothing of it is left.
+func (m *Machine) Stop() error {
+	m.end(errStopped)
+	return m.Wait()
+}
+
+// Wait returns when the machine is gone: nil after [Machine.Stop], and else why it
+// ended. A machine that fails tears itself down.
+func (m *Machine) Wait() error {
+	<-m.done
+	return m.err
+}
+
+func (m *Machine) watchGroup() {
+	select {
+	case <-m.group.Exited():
+		m.end(errMemberExited)
+	case <-m.life.Done():
+	}
+}
+
+// lost ends the machine for a broken connection. That is most often the first
+// sign of a process's death, which says more, so it is given a moment to show.
+func (m *Machine) lost(err error) error {
+	select {
+	case <-m.life.Done():
+	case <-time.After(time.Second):
+		m.end(guestFault{err})
+	}
+	return err
+}
+
+// heartbeat keeps the guest's clock right, and notices when it hangs. It counts
+// ticks and not time, so that a host that slept does not blame its guest.
+func (m *Machine) heartbeat() {
+	const interval = time.Second
+	due := make(chan struct{}, 1)
+	go func() { _ = m.lost(fmt.Errorf("the guest broke off its control channel: %w", m.beat(due))) }()
+	ticker := time.NewTicker(interval)
+	defer ticker.Stop()
+	for {
+		select {
+		case due <- struct{}{}:
+		default:
+		}
+		select {
+		case <-m.life.Done():
+			return
+		case <-ticker.C:
+		}
+		if !m.paused.Load() && time.Duration(m.missedBeats.Add(1))*interval > m.patience {
+			m.end(guestFault{fmt.Errorf("the guest hung: it has not answered for %s", m.patience)})
+		}
+	}
+}
+
+func (m *Machine) beat(due <-chan struct{}) error {
+	conn, err := m.session.Open()
+	for err == nil {
+		select {
+		case <-due:
+		case <-m.session.Done():
+			return errors.New("it is closed")
+		}
+		var reply wire.Reply
+		if reply, err = conn.Call(wire.Request{Heartbeat: time.Now()}); err == nil {
+			m.usage.Store(&reply.Usage)
+			m.missedBeats.Store(0)
+		}
+	}
+	return err
+}
+
+// tearDown runs once, when the machine's life has ended for whatever cause.
+func (m *Machine) tearDown() {
+	defer close(m.done)
+	cause := context.Cause(m.life)
+	var ended []*group.Member
+	grace := signalGrace
+	switch {
+	case cause == errMemberExited:
+		// QEMU ignores SIGTERM once its file server is gone.
+		ended, grace = m.group.Ended(), 0
+	case cause == errStopped && m.shutDownGuest(), m.opts.Dir == "":
+		grace = 0
+	}
+	leftovers := errors.Join(m.group.Kill(grace), m.forwards.Close())
+	if m.session != nil {
+		_ = m.session.Close()
+	}
+	if m.vm != nil {
+		m.vm.Close()
+	}
+	m.network.Wait()
+
+	if cause == errMemberExited {
+		cause = guestFault{errors.New("the guest powered off or crashed")}
+		for _, member := range slices.Backward(ended) {
+			cause = cmp.Or(member.Err(), cause)
+		}
+	}
+	if _, ok := errors.AsType[guestFault](cause); ok {
+		const lines = 15
+		if tail := m.console.Tail(lines); tail != "" {
+			cause = fmt.Errorf("%w\nthe end of its console:\n%s", cause, tail)
+		}
+	}
+	if cause == errStopped {
+		cause = nil
+	}
+	m.err = errors.Join(cause, leftovers)
+}
+
+// shutDownGuest reports whether the guest got all that it wrote to the host.
+func (m *Machine) shutDownGuest() bool {
+	ctx, cancel := context.WithTimeout(context.Background(), shutdownGrace)
+	defer cancel()
+	go func() {
+		select {
+		case <-m.group.Exited():
+			cancel()
+		case <-ctx.Done():
+		}
+	}()
+	if m.paused.Load() {
+		_ = m.vm.Resume() // if it fails, so does the request
+	}
+	if err := m.call(ctx, wire.Request{Shutdown: true}); err != nil {
+		m.opts.Log.Warn("the guest did not shut down", "error", err)
+		return false
+	}
+	if m.opts.Dir != "" {
+		select {
+		case <-m.vm.Done():
+		case <-time.After(signalGrace):
+			m.opts.Log.Warn("the guest did not power off")
+		}
+	}
+	return true
+}

@@ -1,6 +1,6 @@
 module github.com/vivarium-sandbox/vivarium
 
-go 1.26.8
+go 1.26.3
 
 require (
 	github.com/agext/levenshtein v1.2.3
@@ -33,10 +33,12 @@ require (
 	github.com/google/go-cmp v0.7.0 // indirect
 	github.com/mdlayher/socket v0.8.0 // indirect
 	github.com/mitchellh/go-wordwrap v1.0.1 // indirect
+	github.com/rogpeppe/go-internal v1.16.0 // indirect
 	github.com/vishvananda/netns v0.0.5 // indirect
 	golang.org/x/exp v0.0.0-20250711185948-6ae5c78190dc // indirect
 	golang.org/x/mod v0.43.0 // indirect
 	golang.org/x/net v0.63.0 // indirect
 	golang.org/x/time v0.15.0 // indirect
 	golang.org/x/tools v0.53.0 // indirect
+	pgregory.net/rapid v1.3.0 // indirect
 )

@@ -23,23 +23,26 @@ type evaluator struct {
 	budget    budget
 	functions map[string]function.Function
 	vars      map[string]cty.Value
-	locals    map[string]*local
+	locals    map[string]*hclsyntax.Attribute
 	resolving []string // the locals being evaluated, outermost first
-}
-
-type local struct {
-	attr  *hclsyntax.Attribute
-	value cty.Value
-	done  bool
+	// evaluated keeps each expression to one evaluation, which rewrites it.
+	evaluated map[hclsyntax.Expression]cty.Value
 }
 
 func newEvaluator(r *report) *evaluator {
-	e := &evaluator{report: r, budget: budget{left: fullBudget}, vars: map[string]cty.Value{}, locals: map[string]*local{}}
+	e := &evaluator{report: r, budget: budget{left: fullBudget}, vars: map[string]cty.Value{}, locals: map[string]*hclsyntax.Attribute{}, evaluated: map[hclsyntax.Expression]cty.Value{}}
 	e.functions = functions(&e.budget)
 	return e
 }
 
 func (e *evaluator) evaluate(expr hclsyntax.Expression) cty.Value {
+	if _, done := e.evaluated[expr]; !done {
+		e.evaluated[expr] = e.compute(expr)
+	}
+	return e.evaluated[expr]
+}
+
+func (e *evaluator) compute(expr hclsyntax.Expression) cty.Value {
 	// Each expression gets a scope of just the names it uses, which is also
 	// what evaluates locals in the order of their dependencies.
 	scope := map[string]map[string]cty.Value{"var": {}, "local": {}}
@@ -103,22 +106,18 @@ func suggestName(name string, declared []string, kind string) string {
 }
 
 func (e *evaluator) local(name string) cty.Value {
-	l := e.locals[name]
-	if !l.done {
-		e.resolving = append(e.resolving, name)
-		l.value, l.done = e.evaluate(l.attr.Expr), true
-		e.resolving = e.resolving[:len(e.resolving)-1]
-	}
-	return l.value
+	e.resolving = append(e.resolving, name)
+	defer func() { e.resolving = e.resolving[:len(e.resolving)-1] }()
+	return e.evaluate(e.locals[name].Expr)
 }
 
 func (e *evaluator) declareLocals(blocks []*hclsyntax.Block) {
 	for _, b := range blocks {
 		for name, attr := range b.Body.Attributes {
-			if first := e.locals[name]; first != nil && first.attr.NameRange.Filename == attr.NameRange.Filename {
-				e.add(attr.NameRange, fmt.Sprintf("Duplicate local %q", name), fmt.Sprintf("There is one on line %d already. Rename one.", first.attr.NameRange.Start.Line))
+			if first := e.locals[name]; first != nil && first.NameRange.Filename == attr.NameRange.Filename {
+				e.add(attr.NameRange, fmt.Sprintf("Duplicate local %q", name), fmt.Sprintf("There is one on line %d already. Rename one.", first.NameRange.Start.Line))
 			}
-			e.locals[name] = &local{attr: attr}
+			e.locals[name] = attr
 		}
 		for _, nested := range b.Body.Blocks {
 			e.add(nested.TypeRange, "Block among locals", fmt.Sprintf(`Write it with "=": %s = { ... }`, nested.Type))
@@ -201,7 +200,7 @@ func (b *block) givenValue(written string, shape cty.Type) cty.Value {
 	if shape.IsPrimitiveType() || shape == cty.DynamicPseudoType {
 		return cty.StringVal(written)
 	}
-	src := b.parse(fmt.Sprintf("the value of var.%s,", b.name), []byte("value = "+written))
+	src := b.parse(fmt.Sprintf("<value of var.%s>", b.name), []byte("value = "+written))
 	if src == nil {
 		return cty.DynamicVal
 	}

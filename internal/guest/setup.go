@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"log"
 	"net"
 	"os"
 	"path/filepath"
@@ -44,6 +45,7 @@ func (s *supervisor) setUp(setup *wire.Setup) error {
 			return err
 		}
 	}
+	log.Printf("%s is ready", setup.Hostname)
 	return nil
 }
 

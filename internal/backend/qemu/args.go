@@ -46,7 +46,7 @@ func MachineArgs(accel Accel, cpus int, memoryMiB int64) (args []string, cmdline
 	cmdline = "console=ttyS0 8250.nr_uarts=1 no_timer_check"
 	if accel == TCG {
 		// x86-64-v2, which Claude Code needs. More features emulate more slowly.
-		cpu = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+smep,+smap,+rdrand,+x2apic"
+		cpu = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+smep,+smap,+rdrand"
 		accelerator += ",tb-size=256"
 		// An emulated CPU is too uneven for the kernel to time its own clock.
 		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable", counterKHz())

@@ -1,0 +1,49 @@
+PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
+export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
+
+.PHONY: build run install test test-quick golden lint bench soak fuzz vendor-hash clean
+
+build: ## Build both programs into bin/
+	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w' -o bin/ ./cmd/...
+
+run: ## Install what is missing, boot the example, and run a command in it
+	scripts/setup run
+	$(MAKE) --no-print-directory build
+	bin/vivarium run -f vivarium.hcl.example -- sh -c 'echo "Hello from $$(id -un) on Linux $$(uname -r), in $$PWD:" && ls'
+
+install: build ## Install into PREFIX/bin
+	install -D -t "$(DESTDIR)$(PREFIX)/bin" bin/vivarium bin/vivarium-guest
+
+test: ## Install what is missing, and run every test
+	scripts/setup test
+	go test -tags vm -p 1 -count 1 -timeout 30m $(TESTFLAGS) ./...
+
+test-quick: ## Run the tests that boot no VM
+	go test ./...
+
+golden: ## Rewrite the expected output in testdata/scripts
+	go test ./e2e -run TestScripts -update
+
+lint: ## Run the linters, on tests too
+	scripts/setup lint
+	go vet -tags vm ./...
+	GOARCH=arm64 go vet ./...
+	golangci-lint run
+	shellcheck .ci/run scripts/* testdata/standin/*.sh
+
+bench: ## Measure what docs/performance.md reports
+	scripts/setup test
+	go test -tags vm -run '^$$' -bench . -benchtime 1x -timeout 30m ./e2e
+
+soak: ## Apply and kill at random, 200 times
+	scripts/setup test
+	go test -tags vm -v -run TestSoak -timeout 2h ./e2e -cycles 200
+
+fuzz: ## Fuzz each parser for FUZZTIME
+	scripts/fuzz $(or $(FUZZTIME),30s)
+
+vendor-hash: ## Update nix/package.nix after a change of dependencies
+	go test -tags vm ./e2e -run TestVendorHash -update
+
+clean:
+	rm -rf bin .cache

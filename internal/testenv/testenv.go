@@ -1,0 +1,115 @@
+// Package testenv gives tests a network with no way out, servers that play the
+// internet and the LAN, and seeded property tests.
+package testenv
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+	"pgregory.net/rapid"
+)
+
+const sealedVariable = "VIVARIUM_TEST_SEALED"
+
+// Sealed reports whether this process runs in the tests' own namespaces.
+func Sealed() bool { return os.Getenv(sealedVariable) != "" }
+
+// Seal runs this test binary again in new network and mount namespaces, and exits
+// with its status. In that process it brings up loopback, and returns.
+func Seal() {
+	if Sealed() {
+		if out, err := exec.Command(Program("ip"), "link", "set", "lo", "up").CombinedOutput(); err != nil {
+			Fatal(fmt.Errorf("%w: %s", err, out))
+		}
+		Fatal(unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
+		return
+	}
+	self, err := os.Executable()
+	Fatal(err)
+	cmd := exec.Command(self, os.Args[1:]...)
+	cmd.Env, cmd.Stdout, cmd.Stderr = append(os.Environ(), sealedVariable+"=1"), os.Stdout, os.Stderr
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS, Pdeathsig: unix.SIGKILL}
+	if uid, gid := os.Getuid(), os.Getgid(); uid != 0 {
+		cmd.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER
+		cmd.SysProcAttr.UidMappings = []syscall.SysProcIDMap{{ContainerID: uid, HostID: uid, Size: 1}}
+		cmd.SysProcAttr.GidMappings = []syscall.SysProcIDMap{{ContainerID: gid, HostID: gid, Size: 1}}
+		cmd.SysProcAttr.AmbientCaps = []uintptr{unix.CAP_NET_ADMIN, unix.CAP_NET_RAW, unix.CAP_NET_BIND_SERVICE, unix.CAP_SYS_ADMIN}
+	}
+	runtime.LockOSThread() // Pdeathsig follows the thread
+	if err = cmd.Run(); cmd.ProcessState == nil {
+		Fatal(errors.Join(err, errors.New("the tests need root or user namespaces, though vivarium does not: see docs/development.md")))
+	}
+	os.Exit(cmd.ProcessState.ExitCode())
+}
+
+// Fatal ends a test binary whose environment cannot be set up.
+func Fatal(err error) {
+	if err != nil {
+		fmt.Fprintln(os.Stderr, "setting up the tests:", err)
+		os.Exit(1)
+	}
+}
+
+// Program returns the path of a program that the tests cannot do without.
+func Program(name string) string {
+	for _, candidate := range []string{name, filepath.Join("/usr/sbin", name), filepath.Join("/sbin", name)} {
+		if path, err := exec.LookPath(candidate); err == nil {
+			return path
+		}
+	}
+	Fatal(fmt.Errorf("%s is missing: `scripts/setup test` installs it", name))
+	return ""
+}
+
+// Check runs a property test with a fixed seed, unless -rapid.seed gives another.
+func Check(t *testing.T, property func(*rapid.T)) {
+	t.Helper()
+	if seed := flag.Lookup("rapid.seed"); seed.Value.String() == "0" {
+		Must(t, errors.Join(seed.Value.Set("1"), flag.Set("rapid.nofailfile", "true")))
+	}
+	rapid.Check(t, property)
+}
+
+// Failer is what [Must] needs of a test.
+type Failer interface {
+	Helper()
+	Fatal(args ...any)
+}
+
+// Must fails the test on an error.
+func Must(t Failer, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// WriteFiles makes executable files below dir, with the folders that they need.
+func WriteFiles(t Failer, dir string, files map[string]string) {
+	t.Helper()
+	for name, content := range files {
+		path := filepath.Join(dir, name)
+		Must(t, os.MkdirAll(filepath.Dir(path), 0o755))
+		Must(t, os.WriteFile(path, []byte(content), 0o755))
+	}
+}
+
+// Eventually waits until a condition holds. Its limit only ends a test that has
+// failed, and is no measure of speed.
+func Eventually(t testing.TB, what string, holds func() bool) {
+	t.Helper()
+	for deadline := time.Now().Add(2 * time.Minute); !holds(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("still waiting until " + what)
+		}
+	}
+}

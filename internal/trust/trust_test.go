@@ -1,0 +1,101 @@
+package trust
+
+import (
+	"fmt"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+)
+
+// Every setting is in one of these tables, with why it is harmless or with a value
+// that must ask for approval.
+var (
+	harmless = map[string]string{
+		"Name": "a label", "Dir": "not a setting", "Image": "both are confined alike",
+		"Hypervisor": "only QEMU boots", "CPUs": "bounded", "Memory": "bounded", "Disk": "bounded",
+		"Env": "text for the guest", "Git.Name": "text for the guest", "Git.Email": "text for the guest",
+		"Workspace.Name": "a label", "Workspace.Target": "a path of the guest", "Shares.Name": "a label", "Shares.Target": "a path of the guest",
+		"Network.Mode": "neither reaches the LAN", "Network.Forwards.Name": "a label", "Network.Forwards.Guest": "a port of the guest",
+		"Network.Forwards.Host": "on loopback unless Address says otherwise", "Docker.Subnet": "the host refuses it all the same", "Agents.Name": "a label",
+	}
+	grants = map[string][2]string{
+		"Workspace.Source":         {`workspace { source = "/other" }`, "read, change and delete /other (workspace)"},
+		"Workspace.Mode":           {"workspace {\nsource = \"/other\"\nmode = \"read-only\"\n}", "read /other (workspace)"},
+		"Shares.Source":            {`share "s" { source = "/project-2" }`, "read /project-2 (share s)"},
+		"Shares.Mode":              {"share \"s\" {\nsource = \"/a\\u001b[2J\"\nmode = \"read-write\"\n}", `read, change and delete /a\x1b[2J (share s)`},
+		"Network.Forwards.Address": {"network {\nforward \"w\" {\nguest = 1\nhost = 80\naddress = \"0.0.0.0\"\n}\n}", "take connections from other machines on 0.0.0.0:80 (forward w)"},
+		"Channel":                  {`channel = "vsock"`, "reach any service of the host that listens on vsock (channel)"},
+	}
+	// These are grants when the tool is in the home folder, as testdata/scripts/trust.txtar shows.
+	toolGrants = []string{"Tools", "Agents.Kind", "Agents.Tools"}
+)
+
+func settings(kind reflect.Type, path string) (found []string) {
+	for kind.Kind() == reflect.Slice || kind.Kind() == reflect.Pointer {
+		kind = kind.Elem()
+	}
+	if kind.Kind() != reflect.Struct || !strings.HasSuffix(kind.PkgPath(), "/config") {
+		return []string{path[1:]}
+	}
+	for field := range kind.Fields() {
+		if field.IsExported() {
+			found = append(found, settings(field.Type, path+"."+field.Name)...)
+		}
+	}
+	return found
+}
+
+func grantsOf(t *testing.T, body string) string {
+	file, err := config.Parse("/project/vivarium.hcl", []byte("sandbox \"dev\" {\n"+body+"\n}"), config.Options{})
+	testenv.Must(t, err)
+	sandbox := file.Sandboxes[0]
+	shares := sandbox.Mounts()
+	for i := range shares {
+		shares[i].Source, _ = sandbox.HostPath(shares[i].Source)
+	}
+	return strings.Trim(fmt.Sprint(Of(sandbox, shares)), "[]")
+}
+
+func TestEverySettingIsClassed(t *testing.T) {
+	for _, setting := range settings(reflect.TypeFor[config.Sandbox](), "") {
+		example, isGrant := grants[setting]
+		if isGrant {
+			if got := grantsOf(t, example[0]); got != example[1] {
+				t.Errorf("%s: got %q, want %q", setting, got, example[1])
+			}
+		} else if harmless[setting] == "" && !slices.Contains(toolGrants, setting) {
+			t.Errorf("%s is classed neither as harmless nor as a grant", setting)
+		}
+	}
+	if got := grantsOf(t, "docker {}\nshare \"in\" { source = \"a/../b\" }\nnetwork {\nforward \"w\" {\nguest = 1\naddress = \"::1\"\n}\n}"); got != "" {
+		t.Errorf("a harmless file wants: %s", got)
+	}
+}
+
+func TestOnlyAWiderGrantAsksAgain(t *testing.T) {
+	t.Setenv("XDG_STATE_HOME", t.TempDir())
+	const file = "/project/vivarium.hcl"
+	testenv.Must(t, Approve(file, []Grant{{Kind: Read, Subject: "/r"}, {Kind: Write, Subject: "/w"}, {Kind: Listen, Subject: "0.0.0.0:80"}}))
+	asks := func(file string, grant Grant) bool {
+		pending, err := Pending(file, []Grant{grant})
+		testenv.Must(t, err)
+		return len(pending) > 0
+	}
+	for grant, want := range map[Grant]bool{
+		{Read, "/r", "renamed"}: false, {Read, "/r/below", ""}: false, {Read, "/w", ""}: false, {Write, "/w/below", ""}: false, {Listen, "0.0.0.0:80", ""}: false,
+		{Write, "/r", ""}: true, {Read, "/", ""}: true, {Read, "/rr", ""}: true, {Listen, "0.0.0.0:81", ""}: true, {Vsock, "", ""}: true,
+	} {
+		if got := asks(file, grant); got != want {
+			t.Errorf("%v asks: %v", grant, got)
+		}
+	}
+	elsewhere := asks("/clone/vivarium.hcl", Grant{Kind: Read, Subject: "/r"})
+	testenv.Must(t, Revoke(file))
+	if !elsewhere || !asks(file, Grant{Kind: Read, Subject: "/r"}) {
+		t.Error("an approval outlives its path, or its revocation")
+	}
+}

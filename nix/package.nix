@@ -1,0 +1,43 @@
+{
+  lib,
+  buildGoModule,
+  installShellFiles,
+  version,
+}:
+
+buildGoModule {
+  pname = "vivarium";
+  inherit version;
+
+  src = lib.cleanSource ../.;
+  # `make vendor-hash` updates this after a change of dependencies.
+  vendorHash = "sha256-AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
+
+  subPackages = [
+    "cmd/vivarium"
+    "cmd/vivarium-guest"
+  ];
+  env.CGO_ENABLED = 0;
+  ldflags = [
+    "-s"
+    "-w"
+    "-X main.version=${version}"
+  ];
+  # The tests need namespaces and a distribution's kernel. The flake's checks boot a guest.
+  doCheck = false;
+
+  nativeBuildInputs = [ installShellFiles ];
+  postInstall = ''
+    installShellCompletion --cmd vivarium \
+      --bash <($out/bin/vivarium completion bash) \
+      --fish <($out/bin/vivarium completion fish) \
+      --zsh <($out/bin/vivarium completion zsh)
+  '';
+
+  meta = {
+    description = "Run coding agents in microVMs that a checked-in file declares";
+    license = lib.licenses.mit;
+    mainProgram = "vivarium";
+    platforms = lib.platforms.linux;
+  };
+}

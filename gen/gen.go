@@ -29,7 +29,7 @@ const (
 // Generate returns the files of a sandbox.
 func Generate(s *config.Sandbox) (Files, error) {
 	files := Files{}
-	for _, add := range []func(Files, *config.Sandbox) error{addFlake, addFirewall, addDocker, addManifest} {
+	for _, add := range []func(Files, *config.Sandbox) error{addFlake, addFirewall, addDocker, addAppArmor, addManifest} {
 		if err := add(files, s); err != nil {
 			return nil, fmt.Errorf("generating sandbox %q: %w", s.Name, err)
 		}
@@ -48,7 +48,7 @@ var parsedTemplates = sync.OnceValues(func() (*template.Template, error) {
 	}).ParseFS(templates.Files, "*.tmpl")
 })
 
-func render[View flakeView | firewallView](files Files, path, templateName string, view View) error {
+func render[View flakeView | firewallView | *config.Sandbox](files Files, path, templateName string, view View) error {
 	all, err := parsedTemplates()
 	if err != nil {
 		return err
@@ -67,6 +67,10 @@ func renderJSON[View daemonConfig | manifest](files Files, path string, view Vie
 	err := encoder.Encode(view)
 	files[path] = out.String()
 	return err
+}
+
+func addAppArmor(files Files, s *config.Sandbox) error {
+	return render(files, "apparmor.profile", "apparmor.profile", s)
 }
 
 // A manifest holds the settings that reach a guest at run time and so are not in

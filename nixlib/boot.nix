@@ -20,6 +20,7 @@ in
       # What a login shell would set, for commands that start without one.
       env = {
         PATH = "/run/wrappers/bin:${system}/bin";
+        EDITOR = "nano";
         LOCALE_ARCHIVE = "${system}/lib/locale/locale-archive";
         NIX_LD = "${system}/share/nix-ld/lib/ld.so";
         NIX_LD_LIBRARY_PATH = "${system}/share/nix-ld/lib";

@@ -36,6 +36,11 @@
 
   # Agents download programs built for other distributions.
   programs.nix-ld.enable = true;
+  systemd.tmpfiles.rules = [ "L+ /bin/bash - - - - /run/current-system/sw/bin/bash" ];
+
+  # The store is read-only, so Nix would be dead weight.
+  nix.enable = false;
+  system.disableInstallerTools = true;
 
   # The supervisor loads the generated rules with nft.
   environment.systemPackages = [ pkgs.nftables ];

@@ -13,7 +13,13 @@
   systemd.services.vivarium-guest = {
     description = "vivarium supervisor";
     wantedBy = [ "multi-user.target" ];
-    after = [ "systemd-modules-load.service" ];
+    # The first two set up private views of /tmp, which the supervisor mounts over.
+    after = [
+      "nscd.service"
+      "systemd-logind.service"
+      "systemd-modules-load.service"
+    ];
+    unitConfig.FailureAction = "poweroff-force";
     path = [
       pkgs.coreutils
       pkgs.gnutar

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
@@ -31,7 +32,7 @@ func (s *spec) openDisk(ctx context.Context, dir string) (*os.File, error) {
 		if err != nil {
 			return err
 		}
-		return errors.Join(s.format(ctx, disk), disk.Close())
+		return errors.Join(s.format(ctx, disk), disk.Close(), fault.Step())
 	})
 	if err == nil {
 		err = CheckDisk(dir, s.Sandbox)

@@ -18,6 +18,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
 	"github.com/vivarium-sandbox/vivarium/internal/bundle"
 	"github.com/vivarium-sandbox/vivarium/internal/egress"
+	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
@@ -55,7 +56,7 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 	for _, step := range m.steps() {
 		if m.life.Err() != nil {
 			break
-		} else if err := step(); err != nil {
+		} else if err := cmp.Or(step(), fault.Step()); err != nil {
 			m.end(err)
 		}
 	}
@@ -106,6 +107,10 @@ func (m *Machine) steps() []func() error {
 		Program: s.Boot.QEMU, Accel: s.Boot.Accel, CPUs: s.Sandbox.CPUs, MemoryMiB: int64(s.Sandbox.Memory / config.MiB),
 		Kernel: s.Boot.Kernel, Cmdline: s.Boot.Cmdline, Vsock: s.Sandbox.Channel == config.Vsock,
 		Console: io.MultiWriter(&m.console, m.opts.Console), Log: logWriter{m.opts.Log},
+		// The guest's file system cannot go on once a write is lost.
+		DiskFull: func() {
+			m.end(text.Hint(errors.New("the host's disk is full, so the guest's cannot grow"), "free some space, and start the sandbox again"))
+		},
 	}
 	return []func() error{
 		m.openForwards,

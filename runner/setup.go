@@ -52,7 +52,9 @@ func (s *spec) setup() *wire.Setup {
 	write("/etc/hostname", hostname+"\n")
 	write("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n127.0.1.1 "+hostname+"\n")
 	write("/etc/resolv.conf", "nameserver "+policy.Resolver.Addr().String()+"\n")
-	write("/etc/machine-id", hex.EncodeToString(randomBytes(16))+"\n")
+	if s.Layout != nil { // on NixOS, systemd makes one at each boot
+		write("/etc/machine-id", hex.EncodeToString(randomBytes(16))+"\n")
+	}
 	write("/etc/gitconfig", gitConfig(s.Boot.Git))
 
 	for i, m := range s.Shares {

@@ -3,6 +3,7 @@
 package keeper
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -17,6 +18,7 @@ import (
 	"syscall"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/helper"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
@@ -105,7 +107,7 @@ func (k *keeper) run(ctx, booting context.Context, given orders) error {
 		return err
 	}
 	defer lock.Close()
-	if err := errors.Join(group.AdoptOrphans(), recoverSlot(k.slot)); err != nil {
+	if err := errors.Join(group.AdoptOrphans(), recoverSlot(k.slot), fault.Step()); err != nil {
 		return err
 	}
 	ending := k.slot.Path(store.EndingFile)
@@ -114,7 +116,7 @@ func (k *keeper) run(ctx, booting context.Context, given orders) error {
 	}
 	if err = k.serve(ctx, booting, given); err != nil {
 		k.log.Error("ended", "error", err)
-		_ = host.WriteFile(ending, []byte(err.Error())) // on a full disk, the first text stands
+		_ = os.WriteFile(ending, []byte(err.Error()), 0o600) // in place, for the disk may be full
 		return err
 	}
 	k.log.Info("stopped")
@@ -129,12 +131,15 @@ func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 	defer k.dismissClients(listener)
 	k.clients.Go(func() { k.accept(listener) })
 
+	if err := fault.Step(); err != nil {
+		return err
+	}
 	k.log.Info("starting", "image", given.Applied.Image)
 	machine, err := given.Blueprint.Launch(booting, runner.Options{Dir: k.slot.Dir, Console: k.slot.Log(store.ConsoleLog), Log: k.log})
 	if err != nil {
 		return err
 	}
-	if err := k.slot.Save(given.Applied); err != nil {
+	if err := cmp.Or(k.slot.Save(given.Applied), fault.Step()); err != nil {
 		return errors.Join(err, machine.Stop())
 	}
 	k.machine.Store(machine)

@@ -126,7 +126,7 @@ func Evaluate(ctx context.Context, flake gen.Files, inputs Inputs) error {
 
 // forHost picks this architecture's entry of a set. vfkit's flakes have only macOS's.
 func forHost(set string) string {
-	return fmt.Sprintf("(%s.%s or %[1]s.%[3]s-darwin)", set, System(), host.Arch())
+	return fmt.Sprintf("(%s.%s or %[1]s.aarch64-darwin)", set, System())
 }
 
 // Blame turns the failure to build or evaluate a sandbox's flake into an error at

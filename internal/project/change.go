@@ -1,6 +1,7 @@
 package project
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/plan"
@@ -168,10 +170,10 @@ func (p *Project) reboot(ctx context.Context, c *Change, fresh bool) (err error)
 			return err
 		}
 	}
-	if err := checkPorts(c); err != nil {
+	if err := cmp.Or(checkPorts(c), fault.Step()); err != nil {
 		return err
 	}
-	if err := stop(ctx, c.Slot, fresh, p.Progress); err != nil {
+	if err := cmp.Or(stop(ctx, c.Slot, fresh, p.Progress), fault.Step()); err != nil {
 		return err
 	}
 	p.Progress(fmt.Sprintf("Booting sandbox %q", c.Slot.Name))

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"syscall"
 
@@ -48,6 +49,9 @@ func execConfined(args []string) error {
 			rules = append(rules, landlock.RWFiles(path))
 		}
 	}
+	// This is a setting of the thread. It fails unless the generated profile is loaded.
+	runtime.LockOSThread()
+	_ = os.WriteFile("/proc/thread-self/attr/apparmor/exec", []byte("exec vivarium-qemu"), 0)
 	if err := landlock.V11.BestEffort().Restrict(rules...); err != nil {
 		return fmt.Errorf("confining QEMU: %w", err)
 	}

@@ -4,13 +4,11 @@ package qemu
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
 	"path/filepath"
-	"sync"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/group"
@@ -46,6 +44,8 @@ type Spec struct {
 	Vsock bool
 	// Console gets the guest's console, and Log what QEMU itself prints.
 	Console, Log io.Writer
+	// DiskFull, if not nil, is called when the host has no room for a guest's write.
+	DiskFull func()
 }
 
 // A Disk is a raw image.
@@ -63,10 +63,7 @@ type VM struct {
 	serial    *os.File
 	contextID uint32
 	consoled  chan struct{}
-
-	monitoring sync.Mutex
-	monitor    *os.File
-	replies    *json.Decoder
+	monitor   monitor
 }
 
 // Start runs QEMU in a group.
@@ -77,13 +74,13 @@ func Start(g *group.Group, spec Spec) (_ *VM, err error) {
 	defer func() {
 		closeFiles(e.kernel, e.console, e.monitor, e.serial, e.vsock)
 		if err != nil {
-			closeFiles(console, vm.monitor, vm.serial)
+			closeFiles(console, vm.monitor.socket, vm.serial)
 		}
 	}()
 	var failures [4]error
 	e.kernel, failures[0] = os.Open(spec.Kernel)
 	console, e.console, failures[1] = host.SocketPair()
-	vm.monitor, e.monitor, failures[2] = host.SocketPair()
+	vm.monitor.socket, e.monitor, failures[2] = host.SocketPair()
 	if spec.Vsock {
 		e.vsock, e.contextID, failures[3] = claimContextID()
 		vm.contextID = e.contextID
@@ -100,6 +97,7 @@ func Start(g *group.Group, spec Spec) (_ *VM, err error) {
 	if vm.Member, err = g.Start("QEMU", cmd, spec.Log); err != nil {
 		return nil, err
 	}
+	vm.monitor.start(spec.DiskFull)
 	go func() {
 		defer close(vm.consoled)
 		defer console.Close()
@@ -124,47 +122,9 @@ func (vm *VM) Control(ctx context.Context) (io.ReadWriteCloser, error) {
 
 // Close releases what is left once QEMU has ended. The console is complete then.
 func (vm *VM) Close() {
-	closeFiles(vm.monitor, vm.serial)
+	closeFiles(vm.monitor.socket, vm.serial)
 	select {
 	case <-vm.consoled:
 	case <-time.After(time.Second): // QEMU could not be ended
 	}
-}
-
-// Pause stops the guest's CPUs and devices.
-func (vm *VM) Pause() error { return vm.execute("stop") }
-
-// Resume undoes [VM.Pause].
-func (vm *VM) Resume() error { return vm.execute("cont") }
-
-// execute runs a command of QEMU's machine protocol.
-func (vm *VM) execute(command string) error {
-	const patience = 30 * time.Second
-	vm.monitoring.Lock()
-	defer vm.monitoring.Unlock()
-	commands := []string{command}
-	if vm.replies == nil {
-		vm.replies = json.NewDecoder(vm.monitor)
-		commands = []string{"qmp_capabilities", command}
-	}
-	err := vm.monitor.SetDeadline(time.Now().Add(patience))
-	for _, command := range commands {
-		if err == nil {
-			_, err = fmt.Fprintf(vm.monitor, "{\"execute\":%q}\n", command)
-		}
-		// The greeting and events are neither a result nor an error.
-		var reply struct {
-			Return json.RawMessage
-			Error  *struct{ Desc string }
-		}
-		for err == nil && reply.Return == nil {
-			if err = vm.replies.Decode(&reply); reply.Error != nil {
-				err = errors.New(reply.Error.Desc)
-			}
-		}
-	}
-	if err != nil {
-		return fmt.Errorf("asking QEMU to %s: %w", command, err)
-	}
-	return nil
 }

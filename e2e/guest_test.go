@@ -1,0 +1,315 @@
+//go:build vm
+
+package e2e
+
+import (
+	"bufio"
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"os"
+	"os/exec"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/creack/pty"
+	"github.com/mdlayher/vsock"
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/guest"
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// TestInOneGuest holds the tests that can share a booted guest.
+func TestInOneGuest(t *testing.T) {
+	p := newProject(t, ordinary(), `
+  image = "host"
+  tools = ["hometool"]
+  env   = { ODD = "a \"b\" $(c) 'd'\ne" }
+  agent "absent" { kind = "gemini-cli" }
+  share "docs" {
+    source = "../my docs, 2026"
+    target = "/shared docs, too"
+  }
+  network {
+    forward "web" { guest = 3000 }
+  }`)
+	p.write(map[string]string{
+		"../my docs, 2026/readme": "docs", "sub/dir/file": "",
+		"../home/.local/bin/hometool": "#!/bin/sh\necho from home\n", "../home/.local/share/token": "secret",
+	})
+	// With few descriptors, to show that the file server needs no more.
+	p.succeed(p.program("sh", "-c", "ulimit -n 200; vivarium apply --trust"))
+	for name, test := range map[string]func(*project){
+		"streams": testStreams, "environment": testEnvironment, "signals": testSignals, "terminal": testTerminal,
+		"files": testFiles, "read-only": testReadOnly, "network": testNetwork, "forward": testForward,
+		"clock": testClock, "vsock": testVsock, "console": testConsole, "hypervisor": testHypervisorIsConfined,
+	} {
+		t.Run(name, func(t *testing.T) { test(p.in(t)) })
+	}
+}
+
+func randomBytes(size int) []byte {
+	data := make([]byte, size)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(data)
+	return data
+}
+
+func testStreams(p *project) {
+	input := randomBytes(8 << 20)
+	cmd := p.command("exec", "--", "sh", "-c", "cat; echo oops >/dev/stderr; exit 42")
+	cmd.Stdin = bytes.NewReader(input)
+	if r := capture(cmd); r.out != string(input) || r.err != "oops\n" || r.status != 42 {
+		p.Errorf("%d bytes, %q, status %d", len(r.out), r.err, r.status)
+	}
+	p.expect(p.ok("exec", "printf", "%s|", "", "a b", "\xff", "--root"), "|a b|\xff|--root|")
+	p.fails(137, "", "exec", "sh", "-c", "kill -9 $$")
+	p.fails(127, "gemini: command not found", "exec", "gemini")
+	p.fails(126, "permission denied", "exec", "/etc/passwd")
+	// What is left in the background neither holds exec up nor dies with it.
+	p.expect(p.sh("(sleep 0.5; echo late; touch /tmp/survived) & echo early"), "early")
+	p.sh("until [ -e /tmp/survived ]; do sleep 0.1; done")
+	// A reader that leaves ends the writer.
+	p.expect(p.succeed(p.program("sh", "-c", "vivarium exec yes | head -1")), "y")
+	p.sh("while grep -qsx yes /proc/[0-9]*/comm; do sleep 0.1; done")
+}
+
+func testEnvironment(p *project) {
+	p.expect(p.sh(`id -un; hostname; echo "$ODD"; hometool`), "agent\ndev\na \"b\" $(c) 'd'\ne\nfrom home")
+	p.expect(p.shAsRoot("id -un; ls -A "+strconv.Quote(p.home+"/.local")), "root\nbin")
+	p.expect(p.with("PASSED=yes", "UNASKED=no").ok("exec", "-e", "PASSED", "-e", "ODD=1", "sh", "-c", "echo $PASSED $ODD $UNASKED"), "yes 1")
+	below := p.command("exec", "pwd")
+	below.Dir += "/sub/dir"
+	p.expect(p.succeed(below), "/workspace/sub/dir")
+	shell := p.command("shell")
+	shell.Stdin = strings.NewReader("echo $((6*7))")
+	p.expect(p.succeed(shell), "42")
+	// The system is the guest's own to change.
+	p.shAsRoot("touch /usr/bin/vivarium-test-marker; test ! -e /etc/shadow")
+	if _, err := os.Stat("/usr/bin/vivarium-test-marker"); err == nil {
+		p.Error("the guest wrote to the host's /usr")
+	}
+}
+
+// start runs a command until it has printed its first line.
+func (p *project) start(args ...string) (*exec.Cmd, *bufio.Reader) {
+	cmd := p.command(args...)
+	cmd.Stderr = &text.Ring{}
+	pipe, err := cmd.StdoutPipe()
+	testenv.Must(p, err)
+	testenv.Must(p, cmd.Start())
+	out := bufio.NewReader(pipe)
+	if _, err = out.ReadString('\n'); err != nil {
+		p.Fatal(err, cmd.Wait(), lastWords(cmd))
+	}
+	return cmd, out
+}
+
+func lastWords(cmd *exec.Cmd) string { return cmd.Stderr.(*text.Ring).Tail(50) }
+
+func testSignals(p *project) {
+	bystander, _ := p.start("exec", "sh", "-c", "echo; exec sleep 600")
+	for sig, want := range map[syscall.Signal]int{syscall.SIGINT: 130, syscall.SIGTERM: 7} {
+		cmd, _ := p.start("exec", "sh", "-c", "trap 'exit 7' TERM; echo; sleep 500")
+		testenv.Must(p, cmd.Process.Signal(sig))
+		if _ = cmd.Wait(); cmd.ProcessState.ExitCode() != want {
+			p.Errorf("after %v: %v", sig, cmd.ProcessState)
+		}
+	}
+	const sleeping = "grep -qsaP '^sleep\\x00600' /proc/[0-9]*/cmdline"
+	p.sh(sleeping)
+	testenv.Must(p, bystander.Process.Kill())
+	_ = bystander.Wait()
+	p.sh("while " + sleeping + "; do sleep 0.1; done")
+}
+
+func testTerminal(p *project) {
+	cmd := p.with("TERM=xterm").command("shell")
+	terminal, err := pty.StartWithSize(cmd, &pty.Winsize{Rows: 30, Cols: 100})
+	testenv.Must(p, err)
+	defer terminal.Close()
+	var screen text.Ring
+	go func() { _, _ = io.Copy(&screen, terminal) }()
+	typeUntil := func(keys, shown string) {
+		_, err := terminal.WriteString(keys)
+		testenv.Must(p, err)
+		testenv.Eventually(p, "the terminal shows "+shown, func() bool { return strings.Contains(screen.Tail(100), shown) })
+	}
+	typeUntil("", "agent@dev:/workspace$")
+	typeUntil("echo $(stty size) $TERM $(tty | cut -c-8)\r", "30 100 xterm /dev/pts")
+	testenv.Must(p, pty.Setsize(terminal, &pty.Winsize{Rows: 41, Cols: 123}))
+	typeUntil("until stty size | grep 123; do sleep 0.1; done\r", "41 123")
+	typeUntil("sh -c 'echo started$((1+1)); exec sleep 500'\r", "started2")
+	typeUntil("\x03", "^C")
+	typeUntil("echo status $?; exit 3\r", "status 130")
+	_ = cmd.Wait()
+	mode, err := unix.IoctlGetTermios(int(terminal.Fd()), unix.TCGETS)
+	if err != nil || cmd.ProcessState.ExitCode() != 3 || mode.Lflag&unix.ECHO == 0 {
+		p.Errorf("%v, %v, and the terminal's flags are %#x", err, cmd.ProcessState, mode.Lflag)
+	}
+}
+
+func testFiles(p *project) {
+	p.expect(p.sh(`mkdir -p f/a; cd f; echo one > a/x; ln a/x hard; ln -s a/x soft; mv a b; chmod 4751 hard; touch -d @1234567890.5 hard
+		exec 3<b/x; echo two > next; mv next b/x; rm -f soft; cat - b/x hard <&3; truncate -s 5G sparse; echo é > 日本`), "one\ntwo\none")
+	p.expect(p.succeed(p.program("sh", "-c", "stat -c '%a %.1Y' f/hard; stat -c '%s %b' f/sparse; cat f/日本")), "751 1234567890.5\n5368709120 0\né")
+
+	// An edit on the host shows in the very next open.
+	for _, content := range []string{"first", "second, longer", "3"} {
+		p.write(map[string]string{"edited": content})
+		p.expect(p.ok("exec", "cat", "edited"), content)
+	}
+
+	many := map[string]string{"large": string(randomBytes(20 << 20))}
+	for i := range 1000 {
+		many[fmt.Sprintf("many/%d/%d", i%300, i)] = "x"
+	}
+	p.write(many)
+	p.expect(p.sh("find many -type f -exec cat {} + | wc -c; cp large copy; rm -r many"), "1000")
+	if p.read("copy") != many["large"] {
+		p.Error("a large file changed on its way")
+	}
+}
+
+// Root gets round the guest's own read-only mounts, and meets the host's refusal.
+func testReadOnly(p *project) {
+	p.expect(p.sh(`cat "/shared docs, too/readme"`), "docs")
+	p.expect(p.shAsRoot(`cd "/shared docs, too"; mount -o remount,bind,rw .
+		for try in 'touch new' 'rm readme' 'chmod 0 readme' 'mv readme x' 'touch /run/vivarium/files/system-0/x' 'truncate -s0 readme'; do
+			$try 2>&1 | grep -c 'Read-only file system'
+		done | xargs; mknod /workspace/null c 1 3 2>&1 | grep -o 'not permitted'`), "1 1 1 1 1 1\nnot permitted")
+	p.expect(p.read("../my docs, 2026/readme"), "docs")
+}
+
+func testNetwork(p *project) {
+	onHost, err := net.Listen("tcp", ":7")
+	testenv.Must(p, err)
+	defer onHost.Close()
+	const probe = `tcp() { (exec 3<>/dev/tcp/$1/7) 2>/dev/null; }
+		udp() { (exec 3<>/dev/udp/$1/7; echo x >&3; read -t 20 -N 1 <&3) 2>/dev/null; }
+		for to in %s; do ! tcp $to || echo tcp $to; ! udp $to || echo udp $to; done`
+	open := fmt.Sprintf("tcp %s\nudp %[1]s\ntcp %s\nudp %[2]s", testenv.Internet4, testenv.Internet6)
+	all := strings.Join([]string{
+		testenv.Internet4, testenv.Internet6, testenv.Private4, testenv.Private6, testenv.Router, "private.test",
+		testenv.Neighbour4, testenv.Neighbour6, "192.168.77.1", "203.0.113.1", "10.0.2.2", "10.0.2.3",
+	}, " ")
+	p.expect(p.sh(fmt.Sprintf(probe, all)), open)
+	p.shAsRoot("nft flush ruleset")
+	p.expect(p.shAsRoot(fmt.Sprintf(probe, all)), open)
+
+	p.expect(p.sh("dig +short internet.test; dig +short +tcp internet.test TXT; curl -sS six.test; getent hosts absent.test || echo none"),
+		fmt.Sprintf("%s\n\"hello\"\nhello from [%s]:80\nnone", testenv.Internet4, testenv.Internet6))
+	p.fails(7, "", "exec", "curl", "http://internet.test:81")
+	p.sh(`head -c 20M /dev/urandom > /tmp/sent; exec 3<>/dev/tcp/internet.test/7; cat /tmp/sent >&3 & head -c 20M <&3 | cmp - /tmp/sent`)
+}
+
+// The server listens on the guest's 127.0.0.1, and the client dials ::1.
+func testForward(p *project) {
+	address := fmt.Sprintf("[::1]:%d", p.status().Ports[0].Host)
+	exchange := func(sent []byte) []byte {
+		conn, err := net.Dial("tcp", address)
+		testenv.Must(p, err)
+		defer conn.Close()
+		go func() {
+			_, _ = conn.Write(sent)
+			_ = conn.(*net.TCPConn).CloseWrite()
+		}()
+		received, _ := io.ReadAll(conn)
+		return received
+	}
+	if got := exchange([]byte("anybody?")); len(got) > 0 {
+		p.Errorf("with no server, got %q", got)
+	}
+	server, _ := p.start(p.inside("echo")...)
+	if sent := randomBytes(4 << 20); !bytes.Equal(exchange(sent), sent) {
+		p.Error("the echo differs")
+	}
+	testenv.Must(p, server.Wait())
+}
+
+// inside returns the arguments that run one of insidePrograms in the guest.
+func (p *project) inside(test string) []string {
+	self, err := os.ReadFile("/proc/self/exe")
+	testenv.Must(p, err)
+	if p.read("e2e.test") == "" {
+		p.write(map[string]string{"e2e.test": string(self)})
+	}
+	return []string{"exec", "-e", insideVariable + "=" + test, "./e2e.test"}
+}
+
+func init() {
+	insidePrograms["echo"] = func() error {
+		listener, err := net.Listen("tcp", "127.0.0.1:3000")
+		if err != nil {
+			return err
+		}
+		fmt.Println("listening")
+		conn, err := listener.Accept()
+		if err == nil {
+			_, err = io.Copy(conn, conn)
+		}
+		return err
+	}
+	// Both ends of the vsock channel, over the guest's own loopback.
+	insidePrograms["vsock"] = func() error {
+		go func() {
+			channel, err := guest.AcceptVsock(vsock.Local)
+			testenv.Fatal(err)
+			session, err := wire.GuestSession(channel)
+			testenv.Fatal(err)
+			conn, err := session.Accept()
+			testenv.Fatal(err)
+			testenv.Fatal(conn.Serve(context.Background(), func(_ context.Context, stdio wire.Stdio) (int, error) {
+				_, err := io.Copy(stdio.Stdout, stdio.Stdin)
+				return 0, err
+			}))
+		}()
+		channel, err := qemu.DialVsock(context.Background(), vsock.Local)
+		testenv.Fatal(err)
+		session, err := wire.HostSession(channel)
+		testenv.Fatal(err)
+		conn, err := session.Open()
+		testenv.Fatal(err)
+		_, err = conn.Attach(context.Background(), wire.Stdio{Stdin: strings.NewReader("over vsock"), Stdout: os.Stdout})
+		return err
+	}
+}
+
+func testVsock(p *project) {
+	p.shAsRoot("modprobe vsock_loopback")
+	p.expect(p.ok(p.inside("vsock")...), "over vsock")
+}
+
+// To the guest, a host that slept for two hours is a clock that is two hours behind.
+func testClock(p *project) {
+	seconds := p.shAsRoot(fmt.Sprintf(`date -s @%d >/dev/null; while [ $EPOCHSECONDS -lt %d ]; do sleep 0.1; done; echo $EPOCHSECONDS`,
+		time.Now().Add(-2*time.Hour).Unix(), time.Now().Add(-time.Hour).Unix()))
+	if guestTime, _ := strconv.ParseInt(seconds, 10, 64); time.Since(time.Unix(guestTime, 0)).Abs() > time.Minute {
+		p.Errorf("the guest's clock says %v", time.Unix(guestTime, 0))
+	}
+}
+
+func testConsole(p *project) {
+	p.shAsRoot(`printf 'title\033]0;owned\007\n' > /dev/console`)
+	testenv.Eventually(p, "the console shows it", func() bool { return strings.Contains(p.ok("console"), `title\x1b]0;owned\a`) })
+}
+
+func testHypervisorIsConfined(p *project) {
+	pid := processes()[qemuName][0]
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	environment, _ := os.ReadFile(fmt.Sprintf("/proc/%d/environ", pid))
+	arguments, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	p.contains(string(status), "Seccomp:\t2", "NoNewPrivs:\t1")
+	if bytes.Count(environment, []byte{0}) != 1 || bytes.Contains(arguments, []byte("docs")) || bytes.Contains(arguments, []byte(p.root)) {
+		p.Errorf("QEMU has the environment %q and the arguments %q", environment, arguments)
+	}
+}

@@ -1,0 +1,269 @@
+//go:build vm
+
+package e2e
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/keeper"
+	"github.com/vivarium-sandbox/vivarium/internal/kernel"
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+)
+
+func init() {
+	beforeSealing = func() {
+		// This is the download that a user's first boot makes.
+		testenv.Fatal(os.Setenv("XDG_CACHE_HOME", repository+"/.cache/xdg"))
+		defer os.Unsetenv("XDG_CACHE_HOME")
+		k, err := kernel.Get(context.Background(), func(line string) { fmt.Println(line) })
+		testenv.Fatal(err)
+		_, err = kernel.Fast(context.Background(), k.Image)
+		testenv.Fatal(err)
+		goCommand("build", "-tags", "faults", "-o", ".cache/faults/", "./cmd/...")
+		goCommand("test", "-c", "-o", ".cache/bin/policy.test", "./internal/policy")
+		goCommand("mod", "vendor", "-o", ".cache/vendored")
+		testenv.Fatal(exec.Command("make", "-C", repository, "install", "PREFIX="+repository+"/.cache/installed").Run())
+	}
+}
+
+// A user is a way to start a command.
+type user struct {
+	prefix []string
+	uid    int
+}
+
+// ordinary has no privilege: uid 1234 if root runs the tests, and else whoever does.
+func ordinary() user {
+	if os.Getuid() == 0 {
+		return user{[]string{"setpriv", "--reuid=1234", "--regid=1234", "--clear-groups"}, 1234}
+	}
+	return user{[]string{"setpriv", "--inh-caps=-all", "--ambient-caps=-all"}, os.Getuid()}
+}
+
+func superuser() user {
+	if os.Getuid() == 0 {
+		return user{[]string{"env"}, 0}
+	}
+	return user{[]string{"unshare", "--map-root-user"}, os.Getuid()}
+}
+
+// A project is a folder with a vivarium.hcl, and a home folder of its own.
+type project struct {
+	testing.TB
+	user            user
+	root, dir, home string
+	env             []string
+}
+
+// newProject also arranges the check that ends every test: after destroy, nothing is left.
+func newProject(t testing.TB, u user, body string) *project {
+	testenv.Must(t, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)) // so that nothing can hide from that check
+	root, err := os.MkdirTemp("", "vivarium-test")
+	testenv.Must(t, err)
+	// Paths as awkward as people's: long, and with a space and a comma.
+	long := root + "/a b,c" + strings.Repeat("/"+strings.Repeat("long", 12), 4)
+	p := &project{TB: t, user: u, root: root, dir: long + "/project", home: long + "/home"}
+	p.env = []string{"PATH=" + p.home + "/.local/bin:" + systemPath(), "HOME=" + p.home, "TMPDIR=" + long, "VIVARIUM_ACCEL=tcg", "XDG_CACHE_HOME=" + root + "/cache"}
+	testenv.Must(t, os.MkdirAll(p.home, 0o755))
+	if out, err := exec.Command("cp", "-a", assets+"/xdg", root+"/cache").CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, out)
+	}
+	p.configure(body)
+	t.Cleanup(func() {
+		if t.Failed() {
+			t.Log(p.try("logs").out, p.try("console").out)
+		}
+		p.ok("destroy", "--all")
+		p.checkNothingRuns()
+		if left, _ := filepath.Glob(p.home + "/.local/state/vivarium/sandboxes/*"); len(left) > 0 {
+			t.Errorf("destroy left %v", left)
+		}
+		_ = exec.Command("chmod", "-R", "u+w", root).Run() // Nix's store is read-only
+		testenv.Must(t, os.RemoveAll(root))
+	})
+	return p
+}
+
+// in returns the project for a subtest.
+func (p *project) in(t testing.TB) *project {
+	same := *p
+	same.TB = t
+	return &same
+}
+
+// with returns the project with more in its environment.
+func (p *project) with(env ...string) *project {
+	same := *p
+	same.env = slices.Concat(p.env, env)
+	return &same
+}
+
+func (p *project) configure(body string) {
+	p.write(map[string]string{"vivarium.hcl": "sandbox \"dev\" {\n  memory = \"1GiB\"\n" + body + "\n}\n"})
+}
+
+// write makes files by their paths from the project's folder, and gives the user all there is.
+func (p *project) write(files map[string]string) {
+	testenv.WriteFiles(p, p.dir, files)
+	testenv.Must(p, filepath.WalkDir(p.root, func(path string, _ fs.DirEntry, _ error) error {
+		_ = os.Lchown(path, p.user.uid, -1) // a running sandbox's files come and go
+		return nil
+	}))
+}
+
+func (p *project) read(name string) string {
+	content, _ := os.ReadFile(filepath.Join(p.dir, name))
+	return string(content)
+}
+
+func (p *project) program(name string, args ...string) *exec.Cmd {
+	cmd := exec.Command(p.user.prefix[0], slices.Concat(p.user.prefix[1:], []string{name}, args)...)
+	cmd.Dir, cmd.Env = p.dir, p.env
+	return cmd
+}
+
+func (p *project) command(args ...string) *exec.Cmd { return p.program("vivarium", args...) }
+
+type result struct {
+	out, err string
+	status   int
+}
+
+func capture(cmd *exec.Cmd) result {
+	var stdout, stderr bytes.Buffer
+	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	if err := cmd.Run(); cmd.ProcessState == nil {
+		stderr.WriteString(err.Error())
+	}
+	return result{stdout.String(), stderr.String(), cmd.ProcessState.ExitCode()}
+}
+
+func (p *project) try(args ...string) result { return capture(p.command(args...)) }
+
+func (p *project) succeed(cmd *exec.Cmd) string {
+	p.Helper()
+	r := capture(cmd)
+	if r.status != 0 {
+		p.Fatalf("%q: status %d\n%s%s", cmd.Args, r.status, r.out, r.err)
+	}
+	return strings.TrimSpace(r.out)
+}
+
+func (p *project) ok(args ...string) string {
+	p.Helper()
+	return p.succeed(p.command(args...))
+}
+
+// fails checks a command's status, and that its errors say something.
+func (p *project) fails(status int, saying string, args ...string) {
+	p.Helper()
+	if r := p.try(args...); r.status != status || !strings.Contains(r.err, saying) {
+		p.Errorf("%q: want status %d and %q, got %d:\n%s", args, status, saying, r.status, r.err)
+	}
+}
+
+func (p *project) sh(script string) string {
+	p.Helper()
+	return p.ok("exec", "--", "bash", "-ec", script)
+}
+
+func (p *project) shAsRoot(script string) string {
+	p.Helper()
+	return p.ok("exec", "--root", "--", "bash", "-ec", script)
+}
+
+func (p *project) expect(got, want string) {
+	p.Helper()
+	if got != want {
+		p.Errorf("got  %q\nwant %q", got, want)
+	}
+}
+
+func (p *project) contains(got string, wanted ...string) {
+	p.Helper()
+	for _, want := range wanted {
+		if !strings.Contains(got, want) {
+			p.Errorf("no %q in:\n%s", want, got)
+		}
+	}
+}
+
+func (p *project) status() keeper.Status {
+	p.Helper()
+	var all struct{ Sandboxes []keeper.Status }
+	testenv.Must(p, json.Unmarshal([]byte(p.ok("status", "--json")), &all))
+	return all.Sandboxes[0]
+}
+
+// processes returns the live descendants of the test, by name. It reaps those it adopted.
+func processes() map[string][]int {
+	found := map[string][]int{}
+	for _, pid := range group.PIDs() {
+		stat, ok := group.ReadStat(pid)
+		for at := stat; ok && at.Parent != 0; at, ok = group.ReadStat(at.Parent) {
+			if at.Parent == os.Getpid() && !stat.Zombie {
+				found[stat.Name] = append(found[stat.Name], pid)
+			}
+		}
+		if stat.Zombie && stat.Parent == os.Getpid() && stat.Group != unix.Getpgrp() {
+			_, _ = unix.Wait4(pid, nil, unix.WNOHANG, nil)
+		}
+	}
+	return found
+}
+
+// The kernel cuts a process's name to 15 bytes.
+var qemuName = ("qemu-system-" + host.Arch())[:15]
+
+const keeperName, filesName = "vivarium-keeper", "vivarium-files"
+
+func (p *project) signal(name string, sig unix.Signal) {
+	p.Helper()
+	pids := processes()[name]
+	if len(pids) != 1 {
+		p.Fatalf("want one %s, among %v", name, processes())
+	}
+	testenv.Must(p, unix.Kill(pids[0], sig))
+}
+
+// checkNothingRuns looks for processes, sockets, ports and mounts.
+func (p *project) checkNothingRuns() {
+	p.Helper()
+	// A keeper lets go of its lock a moment before it ends.
+	testenv.Eventually(p, "no process is left", func() bool { return len(processes()) == 0 })
+	_ = filepath.WalkDir(p.root, func(path string, entry fs.DirEntry, _ error) error {
+		if entry != nil && entry.Type() == fs.ModeSocket && !strings.HasPrefix(path, p.dir) {
+			p.Errorf("a socket is left: %s", path)
+		}
+		return nil
+	})
+	p.expect(listening(), "")
+	if mounts, _ := os.ReadFile("/proc/thread-self/mountinfo"); bytes.Contains(mounts, []byte(p.root)) {
+		p.Errorf("a mount is left:\n%s", mounts)
+	}
+}
+
+// listening lists what listens in the tests' namespace.
+func listening() string { return capture(exec.Command(testenv.Program("ss"), "-Hltu")).out }
+
+func freePort(t testing.TB) int {
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	testenv.Must(t, err)
+	defer listener.Close()
+	return listener.Addr().(*net.TCPAddr).Port
+}

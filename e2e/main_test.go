@@ -1,0 +1,64 @@
+// Package e2e tests the built programs as people use them. All of it runs in a
+// network namespace with no way out. The tests that boot guests need the tag vm.
+package e2e
+
+import (
+	"flag"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+)
+
+var update = flag.Bool("update", false, "rewrite the expected output")
+
+var (
+	repository string
+	// assets is the repository's .cache, at a path that any user can reach.
+	assets string
+	// beforeSealing fetches what needs the real network.
+	beforeSealing = func() {}
+)
+
+func TestMain(m *testing.M) {
+	var err error
+	repository, err = filepath.Abs("..")
+	testenv.Fatal(err)
+	if name := os.Getenv(insideVariable); name != "" {
+		testenv.Fatal(insidePrograms[name]())
+		return
+	}
+	cache := filepath.Join(repository, ".cache")
+	if !testenv.Sealed() {
+		// As `go install` builds them: with cgo where there is a compiler.
+		goCommand("build", "-o", cache+"/bin/", "./cmd/...")
+		beforeSealing()
+	}
+	testenv.Seal()
+	testenv.StartWorld()
+	assets, err = os.MkdirTemp("", "vivarium-assets")
+	testenv.Fatal(err)
+	testenv.Fatal(unix.Mount(cache, assets, "", unix.MS_BIND, ""))
+	status := m.Run()
+	testenv.Fatal(unix.Unmount(assets, unix.MNT_DETACH))
+	testenv.Fatal(os.Remove(assets))
+	os.Exit(status)
+}
+
+// Inside a guest, this binary is the one of insidePrograms that insideVariable names.
+const insideVariable = "VIVARIUM_TEST_INSIDE"
+
+var insidePrograms = map[string]func() error{}
+
+// systemPath has the programs under test, and no folder of whoever runs the tests.
+func systemPath() string { return assets + "/bin:/usr/bin:/bin:/usr/sbin:/sbin" }
+
+func goCommand(args ...string) {
+	cmd := exec.Command("go", args...)
+	cmd.Dir, cmd.Stderr = repository, os.Stderr
+	testenv.Fatal(cmd.Run())
+}

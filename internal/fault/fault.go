@@ -1,0 +1,8 @@
+//go:build !faults
+
+// Package fault marks the steps at which tests make a command fail or die. It does
+// nothing unless it is built with the tag faults.
+package fault
+
+// Step marks one step.
+func Step() error { return nil }

@@ -1,0 +1,109 @@
+# Stands in for nixpkgs: a module system just large enough for vivarium's modules,
+# and a few packages. host.json, which the test writes, says where the host has them.
+{
+  outputs =
+    { self }:
+    let
+      inherit (builtins)
+        attrValues
+        concatLists
+        concatStringsSep
+        head
+        isAttrs
+        isFunction
+        isList
+        mapAttrs
+        zipAttrsWith
+        ;
+      host = builtins.fromJSON (builtins.readFile ./host.json);
+
+      build =
+        name: attrs: script:
+        derivation (
+          {
+            inherit name;
+            inherit (host) system PATH;
+            builder = "/bin/sh";
+            args = [
+              "-ec"
+              script
+            ];
+          }
+          // attrs
+        );
+      program = name: path: build name { } "mkdir -p $out/bin; ln -s ${path} $out/bin";
+      writeText = name: text: build name { inherit text; } ''printf %s "$text" > $out'';
+
+      lines = set: concatStringsSep "\n" (attrValues (mapAttrs (k: v: "${k}=${toString v}") set));
+      unit =
+        service:
+        writeText "unit" ''
+          [Unit]
+          Description=${service.description}
+          After=${toString service.after}
+          ${lines service.unitConfig}
+          [Service]
+          ExecStart=/bin/bash -e /etc/vivarium-guest.sh
+          ${concatStringsSep "\n" (attrValues (mapAttrs (k: v: "Environment=${k}=${v}") service.environment))}
+          ${lines service.serviceConfig}
+        '';
+
+      pkgs = {
+        inherit writeText;
+        stdenv.hostPlatform.qemuArch = host.arch;
+        qemu_kvm = program "qemu" host.qemu;
+        e2fsprogs = program "e2fsprogs" host.mkfs;
+        nftables = program "nftables" host.nft;
+        hello = build "hello" { } ''
+          mkdir -p $out/bin
+          printf '#!/bin/sh\necho hello from Nix\n' > $out/bin/hello
+          chmod +x $out/bin/hello
+        '';
+        broken = build "broken" { } "echo this package does not build; exit 1";
+        buildGuest =
+          config:
+          let
+            service = config.systemd.services.vivarium-guest;
+          in
+          build "guest" {
+            inherit (host) kernel modules nft;
+            inherit (service) script wantedBy;
+            inherit (config.boot) kernelModules;
+            unit = unit service;
+            packages = config.environment.systemPackages;
+          } "bash ${./build-guest.sh}";
+      };
+
+      merge =
+        values:
+        let
+          first = head values;
+        in
+        if builtins.length values == 1 then
+          first
+        else if isList first then
+          concatLists values
+        else if isAttrs first then
+          zipAttrsWith (_: merge) values
+        else
+          throw "an option is defined twice";
+    in
+    {
+      lib.nixosSystem =
+        { modules }:
+        let
+          load =
+            module:
+            if isFunction module then
+              load (module { inherit config pkgs; })
+            else if isAttrs module then
+              [ (removeAttrs module [ "imports" ]) ] ++ concatLists (map load (module.imports or [ ]))
+            else
+              load (import module);
+          config = merge (concatLists (map load modules));
+        in
+        {
+          inherit config pkgs;
+        };
+    };
+}

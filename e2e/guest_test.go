@@ -119,7 +119,7 @@ func lastWords(cmd *exec.Cmd) string { return cmd.Stderr.(*text.Ring).Tail(50) }
 func testSignals(p *project) {
 	bystander, _ := p.start("exec", "sh", "-c", "echo; exec sleep 600")
 	for sig, want := range map[syscall.Signal]int{syscall.SIGINT: 130, syscall.SIGTERM: 7} {
-		cmd, _ := p.start("exec", "sh", "-c", "trap 'exit 7' TERM; echo; sleep 500")
+		cmd, _ := p.start("exec", "sh", "-c", "trap 'exit 7' TERM; sh -c 'echo; exec sleep 500'")
 		testenv.Must(p, cmd.Process.Signal(sig))
 		if _ = cmd.Wait(); cmd.ProcessState.ExitCode() != want {
 			p.Errorf("after %v: %v", sig, cmd.ProcessState)

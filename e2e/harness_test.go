@@ -78,7 +78,7 @@ func newProject(t testing.TB, u user, body string) *project {
 	// Paths as awkward as people's: long, and with a space and a comma.
 	long := root + "/a b,c" + strings.Repeat("/"+strings.Repeat("long", 12), 4)
 	p := &project{TB: t, user: u, root: root, dir: long + "/project", home: long + "/home"}
-	p.env = []string{"PATH=" + p.home + "/.local/bin:" + systemPath(), "HOME=" + p.home, "TMPDIR=" + long, "VIVARIUM_ACCEL=tcg", "XDG_CACHE_HOME=" + root + "/cache"}
+	p.env = []string{"PATH=" + p.home + "/.local/bin:" + systemPath(), "HOME=" + p.home, "USER=tester", "TMPDIR=" + long, "VIVARIUM_ACCEL=tcg", "XDG_CACHE_HOME=" + root + "/cache"}
 	testenv.Must(t, os.MkdirAll(p.home, 0o755))
 	if out, err := exec.Command("cp", "-a", assets+"/xdg", root+"/cache").CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, out)

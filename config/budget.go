@@ -133,7 +133,7 @@ func (b *budget) meter(expr hclsyntax.Expression) hclsyntax.Expression {
 			wrapAll(n.Args)
 		case *hclsyntax.ObjectConsExpr:
 			for i := range n.Items {
-				wrap(cty.NilType, &n.Items[i].ValueExpr)
+				wrap(cty.NilType, &n.Items[i].KeyExpr, &n.Items[i].ValueExpr)
 			}
 		case *hclsyntax.ForExpr:
 			wrap(cty.NilType, &n.CollExpr, &n.KeyExpr, &n.ValExpr, &n.CondExpr)

@@ -155,6 +155,8 @@ func TestRefusesWhatWouldBlowUp(t *testing.T) {
 		"loops":      {env(loops), costly},
 		"try":        {env("try(" + loops + `, "x")`), costly},
 		"format":     {env(`format("%9999999999d", 1)`), costly},
+		"null":       {env(`format("%999999999s%v", "x", null)`), costly},
+		"key":        {dev(`env = { (tonumber("1e99999999")) = 1 }`), costly},
 		"indent":     {env(`indent(9999999999, "a\nb")`), costly},
 		"product":    {env(`setproduct(range(1000), range(1000), range(1000))`), costly},
 		"number":     {env(`1e99999999`), costly},
@@ -228,6 +230,12 @@ func TestLocalFile(t *testing.T) {
 		if got := fmt.Sprint(s.CPUs, " ", s.Memory, " ", s.Tools, " ", s.Network.Mode, " ", len(s.Network.Forwards)); got != want {
 			t.Errorf("NoLocal %v: got %s, want %s", noLocal, got, want)
 		}
+	}
+	other := filepath.Join(t.TempDir(), FileName)
+	if err := os.Symlink(path, other); err != nil {
+		t.Fatal(err)
+	} else if _, err := Load(other, Options{}); err == nil || !strings.Contains(err.Error(), "leads out of its folder") {
+		t.Errorf("a link to another project: got %v", err)
 	}
 	write(LocalFileName, `sandbox "dve" {}`)
 	if _, err := Load(path, Options{}); err == nil || !strings.Contains(err.Error(), "on vivarium.local.hcl line 1") {

@@ -66,9 +66,7 @@ func prepaid(b *budget, name string, f function.Function) function.Function {
 		Impl: func(args []cty.Value, _ cty.Type) (cty.Value, error) {
 			before := b.left
 			for _, arg := range args {
-				if b.charge(arg, 0); arg.IsNull() || !arg.IsKnown() {
-					return f.Call(args) // an error, unknown, or from a function that cannot grow
-				}
+				b.charge(arg, 0)
 			}
 			b.spend(int(min(growth(name, args, float64(before-b.left)), fullBudget)))
 			return f.Call(args)
@@ -83,6 +81,7 @@ var widthPattern = regexp.MustCompile(`%[-+# 0]*(\d*)\.?(\d*)`)
 func growth(name string, args []cty.Value, size float64) float64 {
 	count := func(v cty.Value) float64 {
 		switch {
+		case v.IsNull() || !v.IsKnown():
 		case v.Type() == cty.String:
 			return float64(len(v.AsString()) + 1)
 		case v.CanIterateElements():

@@ -6,12 +6,15 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"regexp"
 	"sort"
 	"strconv"
+	"strings"
 
 	"github.com/hashicorp/hcl/v2"
 	"github.com/hashicorp/hcl/v2/hclsyntax"
 	"github.com/hashicorp/hcl/v2/hclwrite"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"golang.org/x/text/encoding/unicode"
 )
 
@@ -33,6 +36,11 @@ func readFile(path string) ([]byte, error) {
 	info, err := os.Stat(path)
 	if err != nil {
 		return nil, err
+	}
+	// A cloned link could pull in the secrets of another project, or have fmt rewrite a file.
+	dir, _ := filepath.EvalSymlinks(filepath.Dir(path))
+	if target, _ := filepath.EvalSymlinks(path); !strings.HasPrefix(target, strings.TrimSuffix(dir, "/")+"/") {
+		return nil, text.Hint(fmt.Errorf("%s is a link that leads out of its folder", path), "put the file itself there")
 	}
 	if !info.Mode().IsRegular() {
 		return nil, fmt.Errorf("%s is not a regular file", path)
@@ -86,19 +94,21 @@ func cleanText(raw []byte) []byte {
 
 // plainSpaces replaces the no-break spaces that come with text copied from a
 // web page. Those inside strings stay.
-func plainSpaces(text []byte, tokens hclsyntax.Tokens) []byte {
+func plainSpaces(src []byte, tokens hclsyntax.Tokens) []byte {
 	var clean []byte
 	done := 0
 	for _, token := range tokens {
 		if token.Type == hclsyntax.TokenInvalid && string(token.Bytes) == "\u00a0" {
-			clean = append(append(clean, text[done:token.Range.Start.Byte]...), ' ')
+			clean = append(append(clean, src[done:token.Range.Start.Byte]...), ' ')
 			done = token.Range.End.Byte
 		}
 	}
-	return append(clean, text[done:]...)
+	return append(clean, src[done:]...)
 }
 
-// checkNesting refuses what would take the recursive parser too deep.
+var hugeExponent = regexp.MustCompile(`[eE][-+]?\d{4}`)
+
+// checkNesting refuses what would take the recursive parser too deep, or too long.
 func (r *report) checkNesting(tokens hclsyntax.Tokens) bool {
 	chains := []int{0} // the operators seen so far, at each open level
 	push := func() { chains = append(chains, 0) }
@@ -121,6 +131,11 @@ func (r *report) checkNesting(tokens hclsyntax.Tokens) bool {
 			}
 		case hclsyntax.TokenCBrace, hclsyntax.TokenCBrack, hclsyntax.TokenCParen, hclsyntax.TokenTemplateSeqEnd:
 			pop()
+		case hclsyntax.TokenNumberLit:
+			if hugeExponent.Match(token.Bytes) {
+				r.add(token.Range, "Expression too costly", "Use a number with a smaller exponent.")
+				return false
+			}
 		case hclsyntax.TokenComma, hclsyntax.TokenEqual:
 			chains[top] = 0
 		case hclsyntax.TokenBang, hclsyntax.TokenMinus, hclsyntax.TokenPlus, hclsyntax.TokenStar, hclsyntax.TokenSlash,

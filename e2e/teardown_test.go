@@ -71,7 +71,7 @@ func TestDeaths(t *testing.T) {
 	}{
 		{func() { p.signal(filesName, unix.SIGKILL) }, []string{"the file server ended (signal: killed)"}},
 		{func() { p.signal(qemuName, unix.SIGKILL) }, []string{"QEMU ended (signal: killed)"}},
-		{func() { p.try("exec", "--root", "sh", "-c", "echo c > /proc/sysrq-trigger") }, []string{"crashed", "Kernel panic"}},
+		{func() { p.try("exec", "--root", "sh", "-c", "echo c > /proc/sysrq-trigger") }, []string{"kernel panicked: sysrq triggered crash"}},
 		{func() { p.signal(keeperName, unix.SIGKILL) }, []string{"keeper was killed"}},
 	} {
 		cmd, _ := p.start("exec", "sh", "-ec", "cat ~/note; exec sleep 600")
@@ -92,7 +92,12 @@ func TestDeaths(t *testing.T) {
 func TestHungGuest(t *testing.T) {
 	p := newProject(t, ordinary(), withPort(t))
 	p.with("VIVARIUM_GUEST_TIMEOUT=40s").ok("apply")
+	held, _ := p.start("exec", "sh", "-c", "echo; sleep 600")
 	p.signal(qemuName, unix.SIGSTOP)
+	testenv.Must(t, errors.Join(held.Process.Signal(unix.SIGHUP), held.Process.Signal(unix.SIGTERM)))
+	if _ = held.Wait(); held.ProcessState.ExitCode() <= 128 {
+		t.Errorf("a caller that insists got %v", held.ProcessState)
+	}
 	testenv.Eventually(t, "status says so", func() bool { return strings.Contains(p.ok("status"), "not answering") })
 	p.fails(125, "the guest hung", "exec", "true")
 	p.checkNothingRuns()
@@ -106,7 +111,7 @@ func TestFailsClosed(t *testing.T) {
 for arg; do [[ $arg =~ id=console,fd=([0-9]+) ]] && exec >&"${BASH_REMATCH[1]}" 2>&1; done
 cat "${0%/*}/../../home/secret"; (env -i setsid sleep 600 &); trap '' TERM; sleep 600`})
 	r := p.with("VIVARIUM_QEMU="+p.dir+"/../fake/bin/qemu", "VIVARIUM_GUEST_TIMEOUT=5s").try("apply")
-	p.contains(r.err, "not ready after 5s", "the end of its console", "secret: Permission denied")
+	p.contains(r.err, "not ready after 5s", "the end of its console", "secret': Permission denied")
 	p.checkNothingRuns()
 
 	// Rules that do not load: the tool takes the place of the guest's nft.

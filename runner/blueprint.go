@@ -145,7 +145,6 @@ func (s *spec) layOutHostImage(ctx context.Context, own []string) (problems []co
 	if s.Layout, err = hostimage.System(); err != nil {
 		return []config.Problem{{Setting: "image", Summary: "Cannot make the host image", Detail: fmt.Sprintf("Here %s: %s.", err, text.HintOf(err))}}
 	}
-	home, _ := os.UserHomeDir() // without one, nothing is in it
 	add := func(setting, name string, required bool) {
 		paths, err := s.Layout.AddTool(ctx, name)
 		if _, missing := errors.AsType[hostimage.MissingError](err); err != nil && (required || !missing) {
@@ -159,7 +158,7 @@ func (s *spec) layOutHostImage(ctx context.Context, own []string) (problems []co
 			if dir := overlapping(path, own); dir != "" {
 				problems = append(problems, config.Problem{Setting: setting, Summary: "Tool overlaps vivarium's own files",
 					Detail: fmt.Sprintf("%s needs %s, which overlaps %s. Install it elsewhere.", name, text.Line(path), text.Line(dir))})
-			} else if home != "" && host.Within(path, host.Resolve(home)) && !host.Within(path, s.Sandbox.Dir) {
+			} else if hostimage.InHome(path) && !host.Within(path, s.Sandbox.Dir) {
 				s.Grants = append(s.Grants, Grant{Kind: trust.Read, Subject: path, For: "tool " + name})
 			}
 		}

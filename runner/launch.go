@@ -107,7 +107,6 @@ func (m *Machine) steps() []func() error {
 		Program: s.Boot.QEMU, Accel: s.Boot.Accel, CPUs: s.Sandbox.CPUs, MemoryMiB: int64(s.Sandbox.Memory / config.MiB),
 		Kernel: s.Boot.Kernel, Cmdline: s.Boot.Cmdline, Vsock: s.Sandbox.Channel == config.Vsock,
 		Console: io.MultiWriter(&m.console, m.opts.Console), Log: logWriter{m.opts.Log},
-		// The guest's file system cannot go on once a write is lost.
 		DiskFull: func() {
 			m.end(text.Hint(errors.New("the host's disk is full, so the guest's cannot grow"), "free some space, and start the sandbox again"))
 		},

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -45,15 +46,18 @@ func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
 	if err != nil {
 		return err
 	}
-	if made.Kernel, err = kernel.Fast(ctx, made.Kernel); err != nil {
-		return err
-	}
 	choice, err := qemu.Prober{Program: made.QEMU, Kernel: made.Kernel, Progress: opts.Progress}.Choose(ctx)
 	if err != nil {
 		return err
 	}
 	if made.Accel = choice.Accel; choice.Why != "" {
 		opts.Progress(fmt.Sprintf("warning: using slow software emulation, as %s\nhint: %s; VIVARIUM_ACCEL=tcg silences this", choice.Why, choice.Hint))
+	}
+	// Unpacked, a kernel is not placed at random. That is worth it only in emulation.
+	if made.Accel == qemu.TCG {
+		if made.Kernel, err = kernel.Fast(ctx, made.Kernel); err != nil {
+			return err
+		}
 	}
 	made.Git = gitIdentity(ctx, s.Sandbox)
 	s.Boot = made
@@ -69,6 +73,15 @@ func (b *Blueprint) Built() string {
 }
 
 func (s *spec) realizeNixOS(ctx context.Context, made *boot, opts Options) (err error) {
+	// What Nix builds includes programs that run on the host.
+	for name, ref := range opts.Inputs {
+		path, _, _ := strings.Cut(ref[strings.IndexByte(ref, ':')+1:], "?")
+		for _, share := range s.Shares {
+			if share.Mode == config.ReadWrite && overlapping(host.Resolve(filepath.Clean(path)), []string{share.Source}) != "" {
+				return text.Hint(fmt.Errorf("input %s overlaps %s, which the guest can change", name, share.Source), "keep it outside every writable share")
+			}
+		}
+	}
 	flake := s.Files.Flake()
 	if made.Boot, err = nix.Build(ctx, flake, opts.Inputs, opts.Progress); err != nil {
 		return nix.Blame(ctx, err, s.Sandbox, flake, opts.Inputs)

@@ -7,7 +7,8 @@
 //
 // The runner starts its helpers by running the calling program again, which
 // importing this package arranges. It finds vivarium-guest beside that program,
-// on PATH, or by VIVARIUM_GUEST.
+// on PATH, or by VIVARIUM_GUEST. It runs other programs from PATH, so keep the
+// project's folders off that.
 package runner
 
 import (

@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
@@ -125,7 +127,7 @@ func (m *Machine) tearDown() {
 	m.network.Wait()
 
 	if cause == errMemberExited {
-		cause = guestFault{errors.New("the guest powered off or crashed")}
+		cause = m.lastWords()
 		for _, member := range slices.Backward(ended) {
 			cause = cmp.Or(member.Err(), cause)
 		}
@@ -168,4 +170,14 @@ func (m *Machine) shutDownGuest() bool {
 		}
 	}
 	return true
+}
+
+// lastWords explains a guest that went away while its hypervisor was well.
+func (m *Machine) lastWords() error {
+	const lines = 200 // a panic's own line comes before its long trace
+	if _, rest, panicked := strings.Cut(m.console.Tail(lines), "Kernel panic - not syncing: "); panicked {
+		why, _, _ := strings.Cut(rest, "\n")
+		return text.Hint(errors.New("the guest's kernel panicked: "+why), "`vivarium console` shows more")
+	}
+	return guestFault{errors.New("the guest powered off or crashed")}
 }

@@ -2,11 +2,13 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"os"
 	"os/signal"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/spf13/pflag"
 	"golang.org/x/sys/unix"
@@ -70,26 +72,20 @@ func windowSize() runner.WindowSize {
 
 // attach gives this process's streams, signals and terminal to a command for as
 // long as run runs it, and returns its status as an [exitStatus].
-func (c *cli) attach(cmd runner.Command, run func(runner.Stdio) (int, error)) error {
-	signals, resizes := make(chan syscall.Signal), make(chan runner.WindowSize)
+func (c *cli) attach(ctx context.Context, cmd runner.Command, run func(context.Context, runner.Stdio) (int, error)) error {
+	ctx, giveUp := context.WithCancelCause(ctx)
+	defer giveUp(nil)
+	const pending = 16
+	signals, resizes := make(chan syscall.Signal, pending), make(chan runner.WindowSize, pending)
 	stdio := runner.Stdio{Stdout: os.Stdout, Stderr: os.Stderr, Signals: signals, Resizes: resizes}
 	if !inBackground() {
 		stdio.Stdin = os.Stdin
 	}
-	const pending = 16
 	caught := make(chan os.Signal, pending)
 	catch(caught, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT, syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGWINCH)
 	signal.Stop(c.interrupts)
 	defer signal.Stop(caught)
-	go func() {
-		for sig := range caught {
-			if sig == syscall.SIGWINCH {
-				resizes <- windowSize()
-			} else {
-				signals <- sig.(syscall.Signal)
-			}
-		}
-	}()
+	go relaySignals(caught, signals, resizes, giveUp)
 	if cmd.Terminal != nil {
 		cmd.Terminal.Size = windowSize()
 		cooked, err := term.MakeRaw(unix.Stdin)
@@ -98,6 +94,33 @@ func (c *cli) attach(cmd runner.Command, run func(runner.Stdio) (int, error)) er
 		}
 		defer func() { _ = term.Restore(unix.Stdin, cooked) }()
 	}
-	status, err := run(stdio)
+	status, err := run(ctx, stdio)
 	return cmp.Or[error](err, exitStatus(status))
+}
+
+// relaySignals passes signals on, and gives up on a command whose caller insists: a
+// guest that hangs or lies must not be able to hold this process.
+func relaySignals(caught <-chan os.Signal, signals chan<- syscall.Signal, resizes chan<- runner.WindowSize, giveUp func(error)) {
+	const quick = 2 * time.Second
+	var interrupts []time.Time
+	ending := false
+	for received := range caught {
+		sig, insists := received.(syscall.Signal), false
+		switch sig {
+		case syscall.SIGINT:
+			interrupts = append(interrupts[max(0, len(interrupts)-2):], time.Now())
+			insists = len(interrupts) == 3 && time.Since(interrupts[0]) < quick
+		case syscall.SIGTERM, syscall.SIGHUP:
+			insists, ending = ending, true
+		}
+		// A full queue means that the guest is taking none.
+		switch {
+		case insists:
+			giveUp(128 + exitStatus(sig))
+		case sig == syscall.SIGWINCH && len(resizes) < cap(resizes):
+			resizes <- windowSize()
+		case sig != syscall.SIGWINCH && len(signals) < cap(signals):
+			signals <- sig
+		}
+	}
 }

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/project"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/trust"
@@ -94,6 +95,9 @@ func (c *cli) project(ctx context.Context) (*project.Project, error) {
 	}
 	var failures [3]error
 	p.Path, failures[0] = c.configPath()
+	if failures[0] == nil {
+		failures[0] = host.DropFromPath(filepath.Dir(p.Path))
+	}
 	p.Vars, failures[1] = assignments(c.vars, "--var", "NAME=VALUE")
 	p.Inputs, failures[2] = assignments(c.inputs, "--"+inputFlagName, "NAME REF")
 	for name, ref := range p.Inputs {

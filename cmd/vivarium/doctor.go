@@ -19,10 +19,11 @@ var doctorCommand = command{
 		c.configFlags(flags)
 		c.jsonFlag(flags)
 		return func(ctx context.Context, _ []string) (err error) {
-			findings := doctor.CheckHost(ctx, progress)
+			var findings []doctor.Finding
 			if _, absent := c.configPath(); absent == nil {
-				findings = append(findings, c.checkProject(ctx)...)
+				findings = c.checkProject(ctx) // first, as it takes the project off PATH
 			}
+			findings = append(doctor.CheckHost(ctx, progress), findings...)
 			if c.json {
 				err = printJSON(doctorResult{findings})
 			} else {

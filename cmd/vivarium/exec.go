@@ -50,7 +50,7 @@ func (c *cli) exec(ctx context.Context, how *guestOptions, args []string) error 
 	if p.Outdated(slot) {
 		progress(fmt.Sprintf("warning: sandbox %q runs as it was last applied, and its file has changed since; see `vivarium plan`", slot.Name))
 	}
-	err = c.attach(cmd, func(stdio runner.Stdio) (int, error) { return keeper.Exec(ctx, slot, cmd, stdio) })
+	err = c.attach(ctx, cmd, func(ctx context.Context, stdio runner.Stdio) (int, error) { return keeper.Exec(ctx, slot, cmd, stdio) })
 	if errors.Is(err, wire.ErrLost) {
 		if status := keeper.Query(slot); status.Reason != "" {
 			return fmt.Errorf("the sandbox ended: %s", status.Reason)

@@ -55,7 +55,7 @@ func (c *cli) runOnce(ctx context.Context, how *guestOptions, args []string, tim
 		ctx, cancel = context.WithTimeoutCause(ctx, timeout, exitTimeout)
 		defer cancel()
 	}
-	err = c.attach(cmd, func(stdio runner.Stdio) (int, error) { return machine.Exec(ctx, cmd, stdio) })
+	err = c.attach(ctx, cmd, func(ctx context.Context, stdio runner.Stdio) (int, error) { return machine.Exec(ctx, cmd, stdio) })
 	if errors.Is(context.Cause(ctx), exitTimeout) && errors.Is(err, exitTimeout) {
 		progress(fmt.Sprintf("vivarium: timed out after %s", timeout))
 	}

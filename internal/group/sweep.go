@@ -30,10 +30,15 @@ var children struct {
 // AdoptOrphans makes this process a subreaper, so that a descendant cannot hide
 // from [Group.Kill] even by shedding its group, its parent and its environment.
 // It is for programs that start nothing else in a process group of its own:
-// any such child would be taken for a runaway.
+// any such child would be taken for a runaway. In a process that already has
+// children it does nothing.
 func AdoptOrphans() error {
 	children.Lock()
 	defer children.Unlock()
+	// After `server & exec vivarium run`, there are children that are not ours.
+	if unix.Waitid(unix.P_ALL, 0, &unix.Siginfo{}, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil) != unix.ECHILD {
+		return nil
+	}
 	children.adopting = true
 	return unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 }

@@ -99,6 +99,21 @@ func Find(program string) (string, error) {
 	return "", text.Hint(fmt.Errorf("%s is not installed", program), InstallHint(program))
 }
 
+// DropFromPath takes all that lies in a project off this process's PATH. A virtual
+// environment or node_modules/.bin there holds whatever a clone or a guest put in it.
+func DropFromPath(project string) error {
+	kept := slices.DeleteFunc(filepath.SplitList(os.Getenv("PATH")), func(dir string) bool {
+		for at := filepath.Clean(dir); filepath.IsAbs(at); at = filepath.Dir(at) {
+			// Each parent is asked, since a link in the project can lead out of it again.
+			if at == "/" || Within(Resolve(at), project) {
+				return at != "/"
+			}
+		}
+		return true
+	})
+	return os.Setenv("PATH", strings.Join(kept, string(filepath.ListSeparator)))
+}
+
 // IsExecutable reports whether path leads to a program.
 func IsExecutable(path string) bool {
 	info, err := os.Stat(path)

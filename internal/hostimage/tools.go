@@ -3,6 +3,7 @@ package hostimage
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -56,7 +57,7 @@ func (l *Layout) addCommand(ctx context.Context, names []string) ([]string, erro
 	paths, err := installation(ctx, program)
 	for _, path := range paths {
 		if !slices.ContainsFunc(l.Exports, func(e share.Export) bool { return host.Within(path, e.Path) }) {
-			l.mount(wire.FromHost, share.Export{Path: path, Owner: wire.UserID}, path)
+			l.mount(wire.FromHost, share.Export{Path: path, Owner: wire.UserID, Public: !InHome(path)}, path)
 		}
 	}
 	if interpreter := interpreterOf(program); err == nil && interpreter != "" && interpreter != names[0] {
@@ -124,6 +125,8 @@ func installation(ctx context.Context, program string) ([]string, error) {
 	const modules = "/node_modules/"
 	dir := filepath.Dir(program)
 	switch {
+	case program == "/usr/bin/snap":
+		return nil, errors.New("only a snap of it, which cannot run in a guest")
 	case inSystem(program):
 		return nil, nil
 	case host.Within(program, "/nix/store"):
@@ -154,14 +157,26 @@ func installation(ctx context.Context, program string) ([]string, error) {
 	return paths, nil
 }
 
-// isOwnFolder reports whether a folder belongs to one program. The home folder
-// and those directly in it, such as .local, .cargo and go, serve many, and mix
-// programs with data.
-func isOwnFolder(dir string) bool {
-	home, err := os.UserHomeDir()
+// InHome reports whether a path is in the user's home folder. A tool from there needs
+// approval. Of any other, the guest gets only what every user of the host can read.
+func InHome(path string) bool { return host.Within(path, home()) }
+
+func home() string {
+	dir, err := os.UserHomeDir()
 	if err != nil {
-		return false
+		return "/nonexistent"
 	}
-	home = host.Resolve(home)
-	return !host.Within(home, dir) && filepath.Dir(dir) != home && filepath.Dir(dir) != "/"
+	return host.Resolve(dir)
+}
+
+// isOwnFolder reports whether a folder belongs to one program. Those directly in the
+// home folder, such as .local, .cargo and go, serve many and mix programs with data,
+// unless they are plainly one installation.
+func isOwnFolder(dir string) bool {
+	has := func(name string) bool {
+		_, err := os.Stat(filepath.Join(dir, name))
+		return err == nil
+	}
+	return !host.Within(home(), dir) &&
+		(filepath.Dir(dir) != home() && filepath.Dir(dir) != "/" || slices.ContainsFunc([]string{"conda-meta", "pyvenv.cfg", "pkg/tool"}, has))
 }

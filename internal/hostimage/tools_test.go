@@ -18,6 +18,7 @@ func TestToolsComeWithoutTheSettingsBesideThem(t *testing.T) {
 		".npm-global/lib/node_modules/@openai/codex/bin/codex.js": "#!/usr/bin/env node\n", ".npm-global/etc/npmrc": "token",
 		".local/share/claude/versions/2.1": "", ".local/share/keyrings/login": "token", ".local/bin/single": "",
 		".cargo/bin/rg": "", ".cargo/credentials.toml": "token", "bin/fdfind": "",
+		"miniconda3/bin/mamba": "", "miniconda3/lib/x": "", "miniconda3/conda-meta/x": "",
 		".pyenv/shims/python3": "", ".pyenv/versions/3/bin/python3": "", ".pyenv/versions/3/lib/os.py": "",
 		".pyenv/bin/pyenv": "#!/bin/sh\necho $HOME/.pyenv/versions/3/bin/$2\n",
 	})
@@ -28,7 +29,7 @@ func TestToolsComeWithoutTheSettingsBesideThem(t *testing.T) {
 		testenv.Must(t, os.Symlink(target, home+"/"+link))
 	}
 	t.Setenv("HOME", home)
-	t.Setenv("PATH", strings.ReplaceAll("~/"+node+"/bin:~/.local/bin:~/.cargo/bin:~/bin:~/.pyenv/shims:/usr/bin", "~", home))
+	t.Setenv("PATH", strings.ReplaceAll("~/"+node+"/bin:~/.local/bin:~/.cargo/bin:~/bin:~/miniconda3/bin:~/.pyenv/shims:/usr/bin", "~", home))
 	for tool, want := range map[string]string{
 		"nodejs_22":   "[~/N/bin ~/N/lib ~/N/lib/node_modules/npm]",
 		"codex":       "[~/.npm-global/lib/node_modules/@openai/codex ~/N/bin ~/N/lib]",
@@ -37,6 +38,7 @@ func TestToolsComeWithoutTheSettingsBesideThem(t *testing.T) {
 		"ripgrep":     "[~/.cargo/bin/rg]",
 		"fd":          "[~/bin/fdfind]",
 		"python312":   "[~/.pyenv/versions/3/bin ~/.pyenv/versions/3/lib]",
+		"mamba":       "[~/miniconda3/bin ~/miniconda3/lib]",
 		"coreutils":   "[]",
 	} {
 		var l Layout

@@ -63,7 +63,8 @@ func Query(slot store.Slot) Status {
 			_ = conn.Close()
 			return status
 		} else if !errors.Is(err, ErrNotRunning) || time.Now().After(deadline) {
-			return Status{State: Unresponsive, Reason: err.Error()}
+			pid, _ := listenerPID(slot)
+			return Status{State: Unresponsive, Reason: err.Error(), Keeper: pid}
 		}
 	}
 	if reason, err := os.ReadFile(slot.Path(store.EndingFile)); err == nil {

@@ -188,8 +188,7 @@ func run(ctx context.Context, flake gen.Files, inputs Inputs, progress func(stri
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	} else if err != nil {
-		const lines = 30
-		return nil, text.Hint(fmt.Errorf("nix %s failed:\n%s", args[0], log.errors.Tail(lines)), text.HintOf(checkVersion(ctx)))
+		return nil, text.Hint(fmt.Errorf("nix %s failed:\n%s", args[0], log.failure()), text.HintOf(checkVersion(ctx)))
 	}
 	return out, nil
 }

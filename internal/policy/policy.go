@@ -33,6 +33,7 @@ var private = []Range{
 	{netip.MustParsePrefix("10.0.0.0/8"), "private network"},
 	{netip.MustParsePrefix("100.64.0.0/10"), "carrier-grade NAT and overlay VPNs"},
 	{netip.MustParsePrefix("127.0.0.0/8"), "loopback"},
+	{netip.MustParsePrefix("168.63.129.16/32"), "Azure's host services"},
 	{netip.MustParsePrefix("169.254.0.0/16"), "link-local and cloud metadata"},
 	{netip.MustParsePrefix("172.16.0.0/12"), "private network"},
 	{netip.MustParsePrefix("192.0.0.0/24"), "protocol assignments"},

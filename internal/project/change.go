@@ -15,6 +15,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/plan"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/trust"
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
@@ -185,7 +186,7 @@ func (p *Project) reboot(ctx context.Context, c *Change, fresh bool) (err error)
 func checkPorts(c *Change) error {
 	for _, f := range c.Next.Sandbox.Network.Forwards {
 		err := forward.CheckFree(f)
-		if taken, ok := errors.AsType[forward.TakenError](err); err != nil && (!ok || !c.Slot.Alive() || taken.Holder != "vivarium-keeper") {
+		if taken, ok := errors.AsType[forward.TakenError](err); err != nil && (!ok || taken.PID == 0 || taken.PID != c.Status.Keeper) {
 			return err
 		}
 	}
@@ -201,8 +202,10 @@ func (p *Project) Wake(ctx context.Context, slot store.Slot) error {
 	}
 	defer lock.Close()
 	last, err := slot.Applied()
-	if err != nil || keeper.Query(slot).Running() {
+	if status := keeper.Query(slot); err != nil || status.Running() {
 		return err
+	} else if status.State == keeper.Unresponsive { // its guest may well be at work
+		return text.Hint(errors.New(status.Reason), "`vivarium apply` restarts it")
 	}
 	same := p.as(slot, last)
 	var sandbox *config.Sandbox

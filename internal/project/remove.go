@@ -69,10 +69,10 @@ func FindGarbage(progress func(string)) ([]Garbage, error) {
 	for _, slot := range slots {
 		last, unreadable := slot.Applied()
 		if why := abandoned(slot, last); why != "" && unreadable == nil {
+			precious := holdsWork(slot)
 			found = append(found, Garbage{
-				What:     fmt.Sprintf("sandbox %q of %s (%s)", slot.Name, slot.Config, why),
-				Precious: slot.Alive() || slot.Has(runner.DiskFile),
-				Remove:   func(ctx context.Context) error { return Stop(ctx, slot, true, progress) },
+				What: fmt.Sprintf("sandbox %q of %s (%s)", slot.Name, slot.Config, why), Precious: precious,
+				Remove: func(ctx context.Context) error { return collect(ctx, slot, precious, progress) },
 			})
 		} else if last != nil && last.Image == config.NixOSImage {
 			root, err := nix.Root(last.Files.Flake(), last.Inputs)
@@ -93,6 +93,24 @@ func FindGarbage(progress func(string)) ([]Garbage, error) {
 	}
 	cached, err := unusedCache(roots)
 	return append(found, cached...), err
+}
+
+func holdsWork(slot store.Slot) bool { return slot.Alive() || slot.Has(runner.DiskFile) }
+
+// collect judges a slot again under its lock, since the user may have been slow to answer.
+func collect(ctx context.Context, slot store.Slot, precious bool, progress func(string)) error {
+	lock, err := lockSlot(ctx, slot, progress)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	if last, err := slot.Applied(); err != nil || abandoned(slot, last) == "" || holdsWork(slot) && !precious {
+		return errors.New("it is in use again")
+	}
+	if err := stop(ctx, slot, true, progress); err != nil {
+		return err
+	}
+	return slot.Remove()
 }
 
 func isGone(path string) bool {

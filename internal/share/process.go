@@ -8,6 +8,7 @@ import (
 	"log"
 	"net"
 	"os"
+	"os/signal"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -75,6 +76,8 @@ func Start(g *group.Group, socket *os.File, exports []Export, log io.Writer) (wa
 
 func serve([]string) error {
 	log.SetOutput(io.Discard) // go-fuse logs some of the guest's mistakes there
+	// It ends when the hypervisor hangs up, and a guest that is shutting down needs it till then.
+	signal.Ignore(syscall.SIGTERM)
 	const socketFD = 3
 	socket := os.NewFile(socketFD, "vhost-user")
 	conn, err := net.FileConn(socket)

@@ -156,3 +156,18 @@ func FuzzChain(f *testing.F) {
 		}
 	})
 }
+
+func FuzzMessage(f *testing.F) {
+	f.Add(uint8(setMemTable), words(9, 0, 1<<63, 0, 0))
+	f.Add(uint8(setVringNum), words(1<<32|200))
+	f.Add(uint8(setVringAddr), words(0, 1<<64-1, 2, 3))
+	f.Fuzz(func(t *testing.T, request uint8, payload []byte) {
+		s := &server{queues: make([]queue, 1)}
+		m := &message{request: uint32(request)}
+		copy(m.payload[:], payload)
+		_, _, _ = s.apply(m)
+		if s.queues[0].locate(s.memory) == nil {
+			t.Error("a queue was found in a guest that has no memory")
+		}
+	})
+}

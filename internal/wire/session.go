@@ -1,6 +1,8 @@
 package wire
 
 import (
+	"encoding/binary"
+	"errors"
 	"io"
 	"time"
 
@@ -16,7 +18,7 @@ const Greeting = "vivarium-guest\n"
 
 // HostSession starts the host's end, which opens streams and accepts none.
 func HostSession(channel io.ReadWriteCloser) (*Session, error) {
-	mux, err := yamux.Client(channel, muxConfig())
+	mux, err := yamux.Client(&noPings{ReadWriteCloser: channel}, muxConfig())
 	return &Session{mux}, err
 }
 
@@ -72,4 +74,35 @@ func (s stream) Close() error {
 	// Closing writes to the channel, which a hung guest does not read.
 	go s.Stream.Close()
 	return s.SetDeadline(time.Unix(1, 0))
+}
+
+// noPings is a channel that fails when the guest pings. yamux answers each ping in
+// a goroutine of its own, so a guest that sent them and read nothing could fill the
+// host's memory. Keep-alive is off, and no honest guest sends one.
+type noPings struct {
+	io.ReadWriteCloser
+	header []byte // as much of a frame's header as has come
+	body   uint32 // bytes of data still to come
+}
+
+func (c *noPings) Read(p []byte) (int, error) {
+	// From yamux's spec.md: version, type, flags, stream and length.
+	const headerSize, typeAt, lengthAt, typeData, typePing = 12, 1, 8, 0, 2
+	n, err := c.ReadWriteCloser.Read(p)
+	for rest := p[:n]; len(rest) > 0; {
+		skipped := min(c.body, uint32(len(rest)))
+		c.body, rest = c.body-skipped, rest[skipped:]
+		taken := min(headerSize-len(c.header), len(rest))
+		if c.header, rest = append(c.header, rest[:taken]...), rest[taken:]; len(c.header) < headerSize {
+			continue
+		}
+		switch c.header[typeAt] {
+		case typePing:
+			return 0, errors.New("the guest sent a ping")
+		case typeData:
+			c.body = binary.BigEndian.Uint32(c.header[lengthAt:])
+		}
+		c.header = c.header[:0]
+	}
+	return n, err
 }

@@ -86,7 +86,7 @@ func TestAbandonedCommandIsUnblocked(t *testing.T) {
 	}
 }
 
-func TestGuestCannotOpenStreamsWithoutBound(t *testing.T) {
+func TestGuestCannotFloodTheSession(t *testing.T) {
 	a, b := net.Pipe()
 	host, err := HostSession(a)
 	testenv.Must(t, err)
@@ -99,9 +99,12 @@ func TestGuestCannotOpenStreamsWithoutBound(t *testing.T) {
 		_, err := guest.OpenStream()
 		testenv.Must(t, err)
 	}
-	_, err = guest.Ping() // the host has read all before it
-	if held := host.mux.NumStreams(); err != nil || held > muxConfig().AcceptBacklog {
-		t.Errorf("the host holds %d streams; %v", held, err)
+	testenv.Eventually(t, "the host has reset the rest", func() bool { return guest.NumStreams() <= muxConfig().AcceptBacklog })
+	if held := host.mux.NumStreams(); held > muxConfig().AcceptBacklog {
+		t.Errorf("the host holds %d streams", held)
+	}
+	if _, err := guest.Ping(); err == nil {
+		t.Error("the host answers pings")
 	}
 }
 

@@ -42,8 +42,8 @@ func (c *commandLine) device(description string) {
 // MachineArgs returns the arguments for a bare machine with its console on the
 // first serial port, and the kernel parameters that go with them.
 func MachineArgs(accel Accel, cpus int, memoryMiB int64) (args []string, cmdline string) {
-	machine, cpu, accelerator := "q35,sata=off,smbus=off,smm=off,vmport=off,i8042=off", "host", string(accel)
-	cmdline = "console=ttyS0 8250.nr_uarts=1 no_timer_check"
+	machine, cpu, accelerator := "q35,sata=off,smbus=off,smm=off,vmport=off", "host", string(accel)
+	cmdline = "console=ttyS0 8250.nr_uarts=1 no_timer_check i8042.nokbd i8042.noaux"
 	if accel == TCG {
 		// x86-64-v2, which Claude Code needs. More features emulate more slowly.
 		cpu = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+smep,+smap,+rdrand"
@@ -98,9 +98,9 @@ func newCommandLine(spec Spec, e ends) *commandLine {
 		case disk.ReadOnly:
 			drive += ",readonly=on,file.locking=off"
 		case disk.Scratch:
-			drive += ",discard=unmap,werror=report,cache=unsafe"
-		default: // by default, QEMU would silently pause the guest when the host's disk fills
-			drive += ",discard=unmap,werror=report"
+			drive += ",discard=unmap,cache=unsafe"
+		default:
+			drive += ",discard=unmap"
 		}
 		c.add("-drive", drive)
 		c.device(fmt.Sprintf("virtio-blk-pci,drive=disk%d,num-queues=1,serial=%s", i, disk.Serial))

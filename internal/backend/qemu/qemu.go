@@ -45,6 +45,7 @@ type Spec struct {
 	// Console gets the guest's console, and Log what QEMU itself prints.
 	Console, Log io.Writer
 	// DiskFull, if not nil, is called when the host has no room for a guest's write.
+	// QEMU has paused the guest by then.
 	DiskFull func()
 }
 

@@ -247,7 +247,7 @@ func (p *project) checkNothingRuns() {
 	// A keeper lets go of its lock a moment before it ends.
 	testenv.Eventually(p, "no process is left", func() bool { return len(processes()) == 0 })
 	_ = filepath.WalkDir(p.root, func(path string, entry fs.DirEntry, _ error) error {
-		if entry != nil && entry.Type() == fs.ModeSocket && !strings.HasPrefix(path, p.dir) {
+		if entry != nil && entry.Type() == fs.ModeSocket && strings.Contains(path, "/vivarium/") {
 			p.Errorf("a socket is left: %s", path)
 		}
 		return nil

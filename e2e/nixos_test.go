@@ -38,7 +38,7 @@ func TestNixOSImage(t *testing.T) {
 	standin, store := p.root+"/standin", p.root+"/nix"
 	testenv.Must(t, os.CopyFS(standin, os.DirFS(repository+"/testdata/standin")))
 	testenv.WriteFiles(t, standin, map[string]string{"nixpkgs/host.json": string(facts)})
-	p = p.with("TMPDIR="+p.root, "NIX_CONFIG=sandbox = false\nsubstituters =\nflake-registry =\nbuild-users-group =\nstore = local?store=" + store + "/store&state=" + store + "/state&log=" + store + "/log")
+	p = p.with("TMPDIR="+p.root, "NIX_CONFIG=sandbox = false\nsubstituters =\nflake-registry =\nbuild-users-group =\nstore = local?store="+store+"/store&state="+store+"/state&log="+store+"/log")
 	with := func(args ...string) []string {
 		return append(args, "--override-input", "nixpkgs", "path:"+standin+"/nixpkgs", "--override-input", "microvm", "path:"+standin+"/microvm")
 	}

@@ -71,7 +71,7 @@ func TestDeaths(t *testing.T) {
 	}{
 		{func() { p.signal(filesName, unix.SIGKILL) }, []string{"the file server ended (signal: killed)"}},
 		{func() { p.signal(qemuName, unix.SIGKILL) }, []string{"QEMU ended (signal: killed)"}},
-		{func() { p.try("exec", "--root", "sh", "-c", "echo c > /proc/sysrq-trigger") }, []string{"kernel panicked: sysrq triggered crash"}},
+		{func() { p.try("exec", "--root", "sh", "-c", "echo c > /proc/sysrq-trigger") }, []string{"crashed", "Kernel panic"}},
 		{func() { p.signal(keeperName, unix.SIGKILL) }, []string{"keeper was killed"}},
 	} {
 		cmd, _ := p.start("exec", "sh", "-ec", "cat ~/note; exec sleep 600")

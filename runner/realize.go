@@ -114,10 +114,11 @@ func (s *spec) realizeHost(ctx context.Context, made *boot, opts Options) (err e
 	if s.Sandbox.Channel == config.Vsock {
 		drivers = append(drivers, "vmw_vsock_virtio_transport")
 	}
+	lanes := [][]string{drivers, firewallModules}
 	if s.Sandbox.Network.Mode != config.NoNetwork {
-		drivers = append(drivers, "virtio_net")
+		lanes = append(lanes, []string{"virtio_net"})
 	}
-	if made.Modules, err = k.Unpacked(ctx, drivers, firewallModules); err != nil {
+	if made.Modules, err = k.Unpacked(ctx, lanes...); err != nil {
 		return err
 	}
 	s.Layout.AddModules(k)

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/group"
-	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
@@ -127,14 +126,13 @@ func (m *Machine) tearDown() {
 	m.network.Wait()
 
 	if cause == errMemberExited {
-		cause = m.lastWords()
+		cause = guestFault{errors.New("the guest powered off or crashed")}
 		for _, member := range slices.Backward(ended) {
 			cause = cmp.Or(member.Err(), cause)
 		}
 	}
 	if _, ok := errors.AsType[guestFault](cause); ok {
-		const lines = 15
-		if tail := m.console.Tail(lines); tail != "" {
+		if tail := m.lastWords(); tail != "" {
 			cause = fmt.Errorf("%w\nthe end of its console:\n%s", cause, tail)
 		}
 	}
@@ -172,12 +170,13 @@ func (m *Machine) shutDownGuest() bool {
 	return true
 }
 
-// lastWords explains a guest that went away while its hypervisor was well.
-func (m *Machine) lastWords() error {
-	const lines = 200 // a panic's own line comes before its long trace
-	if _, rest, panicked := strings.Cut(m.console.Tail(lines), "Kernel panic - not syncing: "); panicked {
-		why, _, _ := strings.Cut(rest, "\n")
-		return text.Hint(errors.New("the guest's kernel panicked: "+why), "`vivarium console` shows more")
+// lastWords returns the end of the console. That of a panic is the line that names
+// it, and not the long trace that follows.
+func (m *Machine) lastWords() string {
+	const searched, shown = 200, 10
+	lines := strings.Split(m.console.Tail(searched), "\n")
+	if i := slices.IndexFunc(lines, func(line string) bool { return strings.Contains(line, "Kernel panic") }); i >= 0 {
+		lines = lines[:i+1]
 	}
-	return guestFault{errors.New("the guest powered off or crashed")}
+	return strings.Join(lines[max(0, len(lines)-shown):], "\n")
 }

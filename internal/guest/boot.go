@@ -1,9 +1,11 @@
 package guest
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
+	"log"
 	"os"
 	"path/filepath"
 	"slices"
@@ -45,26 +47,54 @@ func mountKernelFileSystems() error {
 	)
 }
 
-func loadModules() error {
+// loadModules starts loading the initramfs's kernel modules. Its results wait for the
+// first folder of them, which has the drivers for the root, and for the rest.
+func loadModules() (first, rest func() error) {
 	lanes, _ := filepath.Glob(wire.BootModulesDir + "/*") // fails only for a bad pattern
-	var loading errgroup.Group
-	for _, lane := range lanes {
-		loading.Go(func() error {
-			modules, _ := filepath.Glob(lane + "/*")
-			for _, path := range modules {
-				image, err := os.ReadFile(path)
-				if err == nil {
-					err = unix.InitModule(image, "")
-				}
-				// ENODEV: it drives a CPU feature that this guest lacks.
-				if err != nil && err != unix.EEXIST && err != unix.ENODEV {
-					return fmt.Errorf("loading kernel module %s: %w", filepath.Base(path), err)
+	var loading [2]errgroup.Group
+	for i, lane := range lanes {
+		// They are opened now: the root may have changed by the time their turn comes.
+		paths, _ := filepath.Glob(lane + "/*")
+		var modules []*os.File
+		for _, path := range paths {
+			module, _ := os.Open(path) // reading a nil file reports it
+			modules = append(modules, module)
+		}
+		loading[min(i, 1)].Go(func() error {
+			for i, module := range modules {
+				if err := loadModule(module); err != nil {
+					err = fmt.Errorf("loading kernel module %s: %w", filepath.Base(paths[i]), err)
+					log.Print(err) // setup reports it too, if there is a channel to do so
+					return err
 				}
 			}
 			return nil
 		})
 	}
-	return errors.Join(loading.Wait(), os.RemoveAll(wire.BootModulesDir))
+	_ = os.RemoveAll(wire.BootModulesDir) // this only frees memory
+	return loading[0].Wait, loading[1].Wait
+}
+
+func loadModule(file *os.File) error {
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return err
+	}
+	image, err := unix.Mmap(int(file.Fd()), 0, int(info.Size()), unix.PROT_READ, unix.MAP_PRIVATE|unix.MAP_POPULATE)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = unix.Munmap(image) }()
+	// Checking a signature is slow in emulation, and guards nothing in a kernel that
+	// would load the module without one.
+	if err = unix.InitModule(bytes.TrimSuffix(image, []byte("~Module signature appended~\n")), ""); err == unix.EKEYREJECTED || err == unix.EPERM {
+		err = unix.InitModule(image, "")
+	}
+	if err == unix.EEXIST || err == unix.ENODEV { // the second: it drives a CPU feature that this guest lacks
+		return nil
+	}
+	return err
 }
 
 // await tries until a device that the host has attached shows up.

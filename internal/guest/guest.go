@@ -13,7 +13,6 @@ import (
 	"net"
 	"os"
 	"strconv"
-	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -24,8 +23,8 @@ import (
 type supervisor struct {
 	isInit   bool
 	children *reaper
-	// modules waits until the initramfs's kernel modules are loaded.
-	modules func() error
+	// These wait until the initramfs's kernel modules are loaded, if there are any.
+	rootModules, networkModules func() error
 	// env is the environment of helpers, and is set once, by setup.
 	env      []string
 	stopping context.Context
@@ -34,7 +33,7 @@ type supervisor struct {
 
 // Run serves the host until the guest powers off.
 func Run() error {
-	s := &supervisor{isInit: os.Getpid() == 1, modules: func() error { return nil }}
+	s := &supervisor{isInit: os.Getpid() == 1}
 	// Run by mistake on a host, this would mount over its folders and power it off.
 	if _, err := os.Stat(wire.BinDir + "/start"); err != nil {
 		return errors.New("this program runs inside a sandbox; the command to use is `vivarium`")
@@ -45,13 +44,8 @@ func Run() error {
 		if err := mountKernelFileSystems(); err != nil {
 			return err
 		}
-		s.modules = sync.OnceValue(loadModules)
-		go func() {
-			if err := s.modules(); err != nil {
-				log.Print(err) // setup reports it too, if there is a channel to do so
-			}
-		}()
 	}
+	s.rootModules, s.networkModules = loadModules()
 	channel, err := openChannel()
 	if err != nil {
 		return err

@@ -114,21 +114,14 @@ func getenv(env []string, name string) (value string) {
 // signalPrograms signals every process that is not part of the system, and
 // reports whether there was one. Under systemd, those are the ones in this unit.
 func signalPrograms(sig syscall.Signal) (found bool) {
-	var pids []string
 	if os.Getpid() == 1 {
-		entries, _ := filepath.Glob("/proc/[0-9]*/exe")
-		for _, entry := range entries {
-			if _, err := os.Readlink(entry); err == nil { // kernel threads have none
-				pids = append(pids, filepath.Base(filepath.Dir(entry)))
-			}
-		}
-	} else {
-		cgroup, _ := os.ReadFile("/proc/self/cgroup")
-		_, path, _ := strings.Cut(strings.TrimSpace(string(cgroup)), "0::")
-		members, _ := os.ReadFile(filepath.Join("/sys/fs/cgroup", path, "cgroup.procs"))
-		pids = strings.Fields(string(members))
+		_ = unix.Kill(-1, sig)
+		return unix.Waitid(unix.P_ALL, 0, &unix.Siginfo{}, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil) != unix.ECHILD
 	}
-	for _, word := range pids {
+	cgroup, _ := os.ReadFile("/proc/self/cgroup")
+	_, path, _ := strings.Cut(strings.TrimSpace(string(cgroup)), "0::")
+	members, _ := os.ReadFile(filepath.Join("/sys/fs/cgroup", path, "cgroup.procs"))
+	for word := range strings.FieldsSeq(string(members)) {
 		if pid, _ := strconv.Atoi(word); pid > 1 && pid != os.Getpid() && unix.Kill(pid, sig) == nil {
 			found = true
 		}

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
+	"golang.org/x/sync/errgroup"
 )
 
 // setUp makes the guest into one sandbox. Any failure fails the whole, and the
@@ -30,15 +31,20 @@ func (s *supervisor) setUp(setup *wire.Setup) error {
 		func() error { return reseed(setup.Seed) },
 		func() error { return unix.Sethostname([]byte(setup.Hostname)) },
 		raiseFileLimit,
-		s.modules,
+		s.rootModules,
 		mountDisk,
 		s.switchRoot,
 		func() error { return mountAll(setup.System) },
 		func() error { return writeFiles(setup.Files) },
 		makeHome,
-		func() error { return s.loadFirewall(setup.Firewall) },
+		s.networkModules,
+		func() error {
+			var both errgroup.Group
+			both.Go(func() error { return s.loadFirewall(setup.Firewall) })
+			both.Go(func() error { return configureNetwork(setup.Link) })
+			return both.Wait()
+		},
 		func() error { return mountAll(setup.Shares) },
-		func() error { return configureNetwork(setup.Link) },
 		func() error { return s.startDaemons(setup.Daemons) },
 	} {
 		if err := step(); err != nil {

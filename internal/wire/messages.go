@@ -24,7 +24,8 @@ const (
 	// FilesDir is where the virtiofs device is mounted.
 	FilesDir = "/run/vivarium/files"
 	// BootModulesDir, in an initramfs, holds kernel modules in subfolders. The
-	// subfolders load side by side, and the modules of each in order of name.
+	// subfolders load side by side, and the modules of each in order of name. The
+	// first has what the root needs.
 	BootModulesDir = "/modules"
 )
 

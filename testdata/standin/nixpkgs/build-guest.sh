@@ -71,7 +71,7 @@ cat >initrd/init <<EOF
 set -e
 busybox mount -t devtmpfs dev /dev
 for module in /modules/*; do busybox insmod \$module; done
-busybox mkdir /store /root
+busybox mkdir -p /store /root
 busybox mount -t erofs -o ro /dev/vda /store
 busybox mount -t tmpfs -o mode=755 root /root
 cd /root

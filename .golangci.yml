@@ -17,6 +17,8 @@ linters:
     - usestdlibvars
     - wastedassign
   settings:
+    misspell:
+      ignore-rules: [substituters]
     errcheck:
       # A deferred Close is of something read from, or of a socket. Files that are
       # written are closed in line, and their errors checked.

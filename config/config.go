@@ -86,7 +86,7 @@ const (
 	NoShare   ShareMode = "none"
 )
 
-// SameTarget, as a share's target, stands for its path on the host.
+// SameTarget is the target that stands for a share's own path on the host.
 const SameTarget = "same"
 
 // A Share is a folder of the host that the guest sees.

@@ -16,7 +16,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
 
-// VarPrefix, and then its name, is the environment variable that sets a variable.
+// VarPrefix goes before a variable's name to set it from the environment.
 const VarPrefix = "VIVARIUM_VAR_"
 
 // Options are the inputs of a configuration that are not in its file.

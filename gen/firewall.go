@@ -31,8 +31,8 @@ func addFirewall(files Files, s *config.Sandbox) error {
 	}
 	return errors.Join(
 		render(files, NftablesFile, NftablesFile, view),
-		render(files, IptablesFile, IptablesFile, view.family(false)),
-		render(files, Ip6tablesFile, IptablesFile, view.family(true)),
+		render(files, iptablesFile, iptablesFile, view.family(false)),
+		render(files, ip6tablesFile, iptablesFile, view.family(true)),
 	)
 }
 

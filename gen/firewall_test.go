@@ -41,8 +41,8 @@ func withRules(t *testing.T, files Files, test func(*testing.T)) {
 		const empty = "*filter\nCOMMIT\n"
 		defer load(t, empty, "iptables-restore")
 		defer load(t, empty, "ip6tables-restore")
-		load(t, files[IptablesFile], "iptables-restore")
-		load(t, files[Ip6tablesFile], "ip6tables-restore")
+		load(t, files[iptablesFile], "iptables-restore")
+		load(t, files[ip6tablesFile], "ip6tables-restore")
 		test(t)
 	})
 }

@@ -21,8 +21,8 @@ type Files map[string]string
 // The generated files that are used at run time.
 const (
 	NftablesFile  = "nftables.nft"
-	IptablesFile  = "iptables.rules"
-	Ip6tablesFile = "ip6tables.rules"
+	iptablesFile  = "iptables.rules"
+	ip6tablesFile = "ip6tables.rules"
 	DockerFile    = "daemon.json"
 )
 

@@ -194,7 +194,7 @@ func (m *Machine) startNetwork(vm *qemu.Spec) error {
 	}
 	// The stack outlives m.life, for the guest to shut down with, and ends with QEMU.
 	m.network.Go(func() {
-		m.lost(fmt.Errorf("the network stack ended: %w", egress.Serve(context.Background(), link, m.opts.Log)))
+		_ = m.lost(fmt.Errorf("the network stack ended: %w", egress.Serve(context.Background(), link, m.opts.Log)))
 	})
 	return nil
 }

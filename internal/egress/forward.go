@@ -18,6 +18,7 @@ import (
 	"gvisor.dev/gvisor/pkg/waiter"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy"
+	"gvisor.dev/gvisor/pkg/tcpip"
 )
 
 const (
@@ -77,6 +78,7 @@ func (g *gateway) forwardTCP(ctx context.Context, r *tcp.ForwarderRequest) {
 		return
 	}
 	near := gonet.NewTCPConn(&events, endpoint)
+	defer drain(ctx, endpoint)
 	defer near.Close()
 	if far == nil {
 		serveDNS(ctx, near, true)
@@ -99,6 +101,21 @@ func (g *gateway) forwardTCP(ctx context.Context, r *tcp.ForwarderRequest) {
 	upload.Go(func() { pipe(far, near) })
 	pipe(near, far)
 	upload.Wait()
+}
+
+// drain waits until the guest has taken what a closed connection still holds. A guest
+// that read nothing could otherwise pile up buffers that count against no limit.
+func drain(ctx context.Context, endpoint tcpip.Endpoint) {
+	const longestPause = 30 * time.Second // the pauses add up to about a minute
+	for pause := time.Millisecond; pause < 2*longestPause && ctx.Err() == nil; pause *= 2 {
+		switch tcp.EndpointState(endpoint.State()) {
+		case tcp.StateClose, tcp.StateError, tcp.StateTimeWait, tcp.StateFinWait2:
+			return
+		default:
+			time.Sleep(pause)
+		}
+	}
+	endpoint.Abort()
 }
 
 type halfCloser interface {

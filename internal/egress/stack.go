@@ -149,7 +149,7 @@ func wanted(frame []byte) bool {
 			(ip.TransportProtocol() != header.ICMPv4ProtocolNumber || toAddr(ip.DestinationAddress()) == policy.Gateway4)
 	case header.IPv6ProtocolNumber:
 		ip := header.IPv6(packet)
-		return len(ip) > header.IPv6MinimumSize && (ip.TransportProtocol() != header.ICMPv6ProtocolNumber ||
+		return len(ip) > header.IPv6MinimumSize && (ip.NextHeader() != uint8(header.ICMPv6ProtocolNumber) ||
 			header.ICMPv6Type(ip[header.IPv6MinimumSize]) != header.ICMPv6EchoRequest || toAddr(ip.DestinationAddress()) == policy.Gateway6)
 	}
 	return false

@@ -35,8 +35,8 @@ func xdgDir(variable, fallback string, below []string) (string, error) {
 
 // Resolve follows the symbolic links in as much of an absolute path as exists.
 func Resolve(path string) string {
-	if real, err := filepath.EvalSymlinks(path); err == nil {
-		return real
+	if resolved, err := filepath.EvalSymlinks(path); err == nil {
+		return resolved
 	} else if parent := filepath.Dir(path); parent != path {
 		return filepath.Join(Resolve(parent), filepath.Base(path))
 	}

@@ -81,8 +81,8 @@ func behindShim(ctx context.Context, path string) string {
 		return path
 	}
 	out, err := host.Run(ctx, "/", manager, "which", name)
-	if real := strings.TrimSpace(out); err == nil && filepath.IsAbs(real) && host.IsExecutable(real) {
-		return real
+	if resolved := strings.TrimSpace(out); err == nil && filepath.IsAbs(resolved) && host.IsExecutable(resolved) {
+		return resolved
 	}
 	return path
 }

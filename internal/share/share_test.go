@@ -80,7 +80,7 @@ func (f fixture) chmod(node uint64, mode uint32) fuse.Status {
 // snapshot describes all that must not change.
 func (f fixture) snapshot() map[string]string {
 	state := map[string]string{}
-	testenv.Must(f.t, filepath.WalkDir(f.dir, func(path string, entry fs.DirEntry, err error) error {
+	testenv.Must(f.t, filepath.WalkDir(f.dir, func(path string, _ fs.DirEntry, err error) error {
 		if path == f.dir+"/rw" {
 			return fs.SkipDir
 		}

@@ -120,6 +120,14 @@ func TestTwoLongNamesRunSideBySide(t *testing.T) {
 		t.Errorf("got %q and %q", a, b)
 	}
 	p.contains(p.ok("status", "--all"), long+"A", long+"B")
+
+	// A port that the other holds is refused before a restart could take this one down.
+	forward := fmt.Sprintf("network {\nforward \"web\" {\nhost = %d\nguest = 80\n}\n}\n", freePort(t))
+	p.write(map[string]string{"vivarium.local.hcl": fmt.Sprintf("sandbox \"%sA\" {\n%s}\nsandbox \"%[1]sB\" {\ncpus = 1\n%[2]s}\n", long, forward)})
+	p.fails(1, "is in use by vivarium-keeper", "apply")
+	if running := processes()[qemuName]; len(running) != 2 {
+		t.Errorf("%d machines run", len(running))
+	}
 }
 
 // Ubuntu 24.04 gives an ordinary user no namespaces.

@@ -16,7 +16,7 @@ import (
 
 var validateCommand = command{
 	name: "validate", summary: "Check the file, and report every mistake",
-	details:  "It asks nothing of this host, so it gives the same answer everywhere.",
+	details:  "Whether this host has the folders and tools that it names is for plan and doctor to say.",
 	examples: []string{"vivarium validate", "vivarium validate --eval"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.configFlags(flags)

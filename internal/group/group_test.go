@@ -17,8 +17,8 @@ import (
 // family is a member that ignores SIGTERM. It prints its id, and those of a child,
 // of one that left the group, and of one that also shed its parent and environment.
 const family = `trap '' TERM; echo $$; sleep 600 & echo $!
-setsid sh -c 'echo $$; exec sleep 600' | head -1 &
-sleep 0.1; (env -i setsid sh -c 'echo $$; exec sleep 600' &); wait`
+(setsid sh -c 'echo $$; exec sleep 600' &) | head -1
+(env -i setsid sh -c 'echo $$; exec sleep 600' &); wait`
 
 var owner = helper.Register("vivarium-owner", func(args []string) error {
 	g, err := New(args[0])
@@ -60,6 +60,9 @@ func stranger(t *testing.T) int {
 
 func TestGroupDiesWithItsOwner(t *testing.T) {
 	mark, bystander := t.TempDir(), stranger(t)
+	if err := AdoptOrphans(); err != nil || children.adopting {
+		t.Errorf("a process that has a child took on orphans: %v", err)
+	}
 	cmd := owner.Command(mark)
 	_, err := cmd.StdinPipe()
 	testenv.Must(t, err)
@@ -73,8 +76,8 @@ func TestGroupDiesWithItsOwner(t *testing.T) {
 
 	// What left the group is for the next command to find.
 	testenv.Must(t, Sweep(mark))
-	if alive(pids[2]) && alive(pids[3]) || !alive(bystander) {
-		t.Errorf("alive: runaways %v and %v, bystander %v", alive(pids[2]), alive(pids[3]), alive(bystander))
+	if alive(pids[2]) || !alive(bystander) {
+		t.Errorf("alive: the runaway %v, the bystander %v", alive(pids[2]), alive(bystander))
 	}
 }
 

@@ -77,7 +77,9 @@ func Load(path string, opts Options) (*File, error) {
 		return nil, err
 	}
 	main, err := readFile(path)
-	if err != nil {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, text.Hint(&fs.PathError{Op: "reading", Path: path, Err: fs.ErrNotExist}, "check the name, or write it with `vivarium init`")
+	} else if err != nil {
 		return nil, err
 	}
 	var local []byte

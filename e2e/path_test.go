@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -97,6 +98,10 @@ func TestChanges(t *testing.T) {
 	p.expect(p.sh("cat ~/note; nproc; df --output=size -BG ~ | tail -1 | tr -d ' '"), "kept\n1\n3G")
 	p.contains(p.ok("apply", "--fresh"), "dev: restarted")
 	p.expect(p.sh("ls ~; echo again > ~/note"), "")
+
+	// A folder that was replaced is no longer the one that the guest has.
+	testenv.Must(t, errors.Join(os.Rename(p.dir, p.dir+".old"), os.CopyFS(p.dir, os.DirFS(p.dir+".old"))))
+	p.contains(p.ok("plan"), "dev: restart")
 
 	// A sandbox can be stopped and used while its file is broken, and boots as it was applied.
 	p.configure("what is this")

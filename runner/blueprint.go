@@ -124,8 +124,8 @@ func (s *spec) resolveShares(own []string) (problems []config.Problem) {
 			refuse("No such folder", shown+" does not exist. Make it, or correct the path.")
 		case err != nil:
 			refuse("Cannot share this", text.Line(err.Error())+". Check its permissions.")
-		case !info.IsDir() && (share.Name == "" || !info.Mode().IsRegular()):
-			refuse("Not a folder", shown+" cannot be shared. Name the folder that you mean.")
+		case !info.IsDir(): // an editor would replace a file, and leave the guest with the old one
+			refuse("Not a folder", shown+" is not a folder. Put it in one of its own, and share that.")
 		case !utf8.ValidString(share.Source):
 			refuse("Cannot share this", shown+" has a name that is not UTF-8. Rename it.")
 		case overlapping(share.Source, own) != "":

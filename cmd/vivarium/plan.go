@@ -5,13 +5,13 @@ import (
 	"fmt"
 	"os"
 	"slices"
+	"strings"
 
 	"github.com/spf13/pflag"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/plan"
 	"github.com/vivarium-sandbox/vivarium/internal/project"
-	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/trust"
 )
 
@@ -82,9 +82,9 @@ func (c *cli) plan(ctx context.Context) (planResult, error) {
 		}
 		planned.Sandboxes = append(planned.Sandboxes, one)
 	}
-	slots, err := store.All()
+	slots, err := p.Undeclared()
 	for _, slot := range slots {
-		if c.sandbox == "" && slot.Config == p.Path && !slices.ContainsFunc(sandboxes, func(s *config.Sandbox) bool { return s.Name == slot.Name }) {
+		if c.sandbox == "" {
 			planned.Undeclared = append(planned.Undeclared, slot.Name)
 		}
 	}
@@ -124,8 +124,9 @@ func (r planResult) print() {
 			}
 			fmt.Printf("  %s: %s\n", state, grant.Grant)
 		}
-		if len(s.Obstacles) > 0 {
-			fmt.Fprintf(os.Stderr, "warning: on this host, apply would stop here:\n\n  %s\n\n", indent((&config.Error{Diagnostics: s.Obstacles}).Error()))
+		for _, obstacle := range s.Obstacles {
+			rendered := (&config.Error{Diagnostics: []config.Diagnostic{obstacle}}).Error()
+			fmt.Fprintf(os.Stderr, "\nWarning: on this host, apply would stop here: %s\n", strings.TrimPrefix(rendered, "Error: "))
 		}
 	}
 	for _, name := range r.Undeclared {

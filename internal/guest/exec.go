@@ -42,6 +42,9 @@ func (s *supervisor) exec(ctx context.Context, request *wire.Exec, stdio wire.St
 	defer streams.finish()
 	if errors.Is(err, fs.ErrNotExist) {
 		_, _ = fmt.Fprintf(stdio.Stderr, "vivarium: %s: command not found in the guest%s", text.Line(args[0]), streams.newline())
+		if strings.ContainsAny(args[0], " =") {
+			_, _ = fmt.Fprintf(stdio.Stderr, "hint: no shell reads this command; use sh -c for that, or -e NAME=VALUE%s", streams.newline())
+		}
 		return statusNotFound, nil
 	} else if err != nil {
 		_, _ = fmt.Fprintf(stdio.Stderr, "vivarium: %s: %v%s", text.Line(args[0]), err, streams.newline())

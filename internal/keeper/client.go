@@ -69,7 +69,7 @@ func Query(slot store.Slot) Status {
 	}
 	if reason, err := os.ReadFile(slot.Path(store.EndingFile)); err == nil {
 		return Status{State: Failed, Reason: string(reason)}
-	} else if applied, _ := slot.Applied(); applied == nil {
+	} else if !slot.WasApplied() {
 		return Status{State: Absent}
 	}
 	return Status{State: Stopped}

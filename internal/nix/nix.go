@@ -188,7 +188,11 @@ func run(ctx context.Context, flake gen.Files, inputs Inputs, progress func(stri
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	} else if err != nil {
-		return nil, text.Hint(fmt.Errorf("nix %s failed:\n%s", args[0], log.failure()), text.HintOf(checkVersion(ctx)))
+		err = fmt.Errorf("nix %s failed:\n%s", args[0], log.failure())
+		if unfit := Check(ctx); unfit != nil && log.steps == 0 {
+			err = text.Hint(err, fmt.Sprintf("%v; %s", unfit, text.HintOf(unfit)))
+		}
+		return nil, err
 	}
 	return out, nil
 }

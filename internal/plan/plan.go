@@ -5,6 +5,7 @@ package plan
 import (
 	"encoding/json"
 	"maps"
+	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
@@ -42,7 +43,7 @@ func Decide(last, next *store.Applied, running bool) (Action, error) {
 		return Rebuild, nil
 	case !running:
 		return Start, nil
-	case fixed(last) != fixed(next):
+	case fixed(last) != fixed(next) || !slices.Equal(last.Folders, next.Folders):
 		return Restart, nil
 	case !maps.Equal(last.Files, next.Files):
 		return Live, nil

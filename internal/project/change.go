@@ -8,6 +8,8 @@ import (
 	"maps"
 	"os"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
@@ -57,6 +59,11 @@ func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox) (*Change, e
 	c.Next = &store.Applied{
 		Sandbox: sandbox, Files: files, Image: c.Blueprint.Image(), Shares: c.Blueprint.Shares(),
 		Override: p.standingOverride(sandbox.Name), Vars: p.Vars, Environ: p.Environ, Inputs: p.Inputs,
+	}
+	for _, share := range c.Next.Shares {
+		var stat unix.Stat_t
+		_ = unix.Stat(share.Source, &stat) // Prepare has just found it
+		c.Next.Folders = append(c.Next.Folders, fmt.Sprint(stat.Dev, ":", stat.Ino))
 	}
 	if c.Pending, err = trust.Pending(p.Path, c.Blueprint.Grants()); err != nil {
 		return nil, err

@@ -5,7 +5,6 @@ package project
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 
@@ -96,35 +95,52 @@ func only[T *config.Sandbox | store.Slot](all []T, nameOf func(T) string) (one T
 // Slots returns the slots of the selected sandboxes, whether they are declared
 // now or were applied once. So a sandbox can be stopped while its file is broken.
 func (p *Project) Slots() ([]store.Slot, error) {
-	existing, err := store.All()
+	declared, others, err := p.slots()
 	if err != nil {
 		return nil, err
 	}
-	byName := map[string]store.Slot{}
-	for _, slot := range existing {
-		if slot.Config == p.Path {
-			byName[slot.Name] = slot
-		}
+	return selectFrom(append(declared, others...), p.Selected, slotName)
+}
+
+// Undeclared returns the slots of sandboxes that the file no longer has.
+func (p *Project) Undeclared() ([]store.Slot, error) {
+	_, others, err := p.slots()
+	return others, err
+}
+
+func (p *Project) slots() (declared, others []store.Slot, err error) {
+	if others, err = store.All(); err != nil {
+		return nil, nil, err
 	}
+	others = slices.DeleteFunc(others, func(slot store.Slot) bool { return slot.Config != p.Path })
 	file, err := config.Load(p.Path, config.Options{Vars: p.Vars, Environ: p.Environ, Override: p.standingOverride})
-	if err != nil && len(byName) == 0 {
-		return nil, err
-	} else if err == nil {
-		for _, sandbox := range file.Sandboxes {
-			if byName[sandbox.Name], err = store.For(p.Path, sandbox.Name); err != nil {
-				return nil, err
-			}
-		}
+	if err != nil && len(others) == 0 {
+		return nil, nil, err
+	} else if err != nil {
+		return nil, others, nil
 	}
-	slots := slices.SortedFunc(maps.Values(byName), func(a, b store.Slot) int { return strings.Compare(a.Name, b.Name) })
-	return selectFrom(slots, p.Selected, slotName)
+	for _, sandbox := range file.Sandboxes {
+		slot, err := store.For(p.Path, sandbox.Name)
+		if err != nil {
+			return nil, nil, err
+		}
+		declared = append(declared, slot)
+	}
+	// What a failed first apply left under a name that is gone is for gc.
+	return declared, slices.DeleteFunc(others, func(slot store.Slot) bool {
+		return slices.Contains(declared, slot) || !slot.WasApplied() && !slot.Alive()
+	}), nil
 }
 
 func slotName(s store.Slot) string { return s.Name }
 
-// Slot is [Project.Slots] for a command that acts on one.
+// Slot is [Project.Slots] for a command that acts on one. Unless one is named, those
+// that are declared come first.
 func (p *Project) Slot() (store.Slot, error) {
-	slots, err := p.Slots()
+	slots, others, err := p.slots()
+	if err == nil && (p.Selected != "" || len(slots) == 0) {
+		slots, err = selectFrom(append(slots, others...), p.Selected, slotName)
+	}
 	if err != nil {
 		return store.Slot{}, err
 	}

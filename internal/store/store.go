@@ -51,6 +51,8 @@ type Applied struct {
 	Image config.Image `json:"image"`
 	// Shares have their paths resolved.
 	Shares []config.Share `json:"shares,omitempty"`
+	// Folders identify the shares' sources, which may be replaced under the same path.
+	Folders []string `json:"folders,omitempty"`
 	// Built is the store path of what Nix built.
 	Built string `json:"built,omitempty"`
 
@@ -115,6 +117,9 @@ func (s Slot) Lock(ctx context.Context, waiting func()) (*os.File, error) {
 
 // Alive reports whether the sandbox has a keeper.
 func (s Slot) Alive() bool { return host.IsLocked(s.Path(KeeperLock)) }
+
+// WasApplied reports whether the sandbox has ever been ready.
+func (s Slot) WasApplied() bool { return s.Has(appliedFile) }
 
 // Applied returns nil if the sandbox has never been applied.
 func (s Slot) Applied() (*Applied, error) {

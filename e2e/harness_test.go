@@ -35,7 +35,7 @@ func init() {
 		_, err = kernel.Fast(context.Background(), k.Image)
 		testenv.Fatal(err)
 		goCommand("build", "-tags", "faults", "-o", ".cache/faults/", "./cmd/...")
-		goCommand("test", "-c", "-o", ".cache/bin/policy.test", "./internal/policy")
+		goCommand("test", "-c", "-o", ".cache/bin/share.test", "./internal/share")
 		goCommand("mod", "vendor", "-o", ".cache/vendored")
 		testenv.Fatal(exec.Command("make", "-C", repository, "install", "PREFIX="+repository+"/.cache/installed").Run())
 	}

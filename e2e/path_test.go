@@ -22,12 +22,12 @@ func TestMainPath(t *testing.T) {
 			p := newProject(t, u, "")
 			testenv.Must(t, os.RemoveAll(p.dir))
 			p.succeed(exec.Command("git", "-c", "safe.directory=*", "clone", "-q", "--no-hardlinks", repository, p.dir))
-			binary, err := os.ReadFile(assets + "/bin/policy.test")
+			binary, err := os.ReadFile(assets + "/bin/share.test")
 			testenv.Must(t, err)
 			p.write(map[string]string{
 				"vivarium.hcl":       p.read("vivarium.hcl.example"),
 				"vivarium.local.hcl": `sandbox "dev" { image = "host" }`,
-				"policy.test":        string(binary),
+				"share.test":         string(binary),
 				"hello.c":            "#include <stdio.h>\nint main(void) { puts(\"compiled\"); }\n",
 				"../home/.gitconfig": "[user]\nname = Zoë \\\"Z\\\" Host\nemail = zoe@example.com\n",
 			})
@@ -35,7 +35,8 @@ func TestMainPath(t *testing.T) {
 			p.contains(p.ok("plan"), "+++ b/dev/flake.nix", "+            pkgs.gcc", "dev: create")
 			p.contains(p.ok("apply"), "dev: created (host image)", "forward web localhost:")
 			p.expect(p.sh("git log -1 --format=%H"), p.succeed(p.program("git", "log", "-1", "--format=%H")))
-			p.expect(p.sh("./policy.test"), "PASS")
+			// This also tries the file server's walls on a kernel other than the host's.
+			p.expect(p.sh("./share.test -test.run 'Confines|Outlive'"), "PASS")
 			p.expect(p.sh("gcc -o hello hello.c && ./hello"), "compiled")
 			p.sh("git add hello.c && git commit -qm 'From the guest'")
 			p.expect(p.succeed(p.program("git", "log", "-1", "--format=%an <%ae> %s")), `Zoë "Z" Host <zoe@example.com> From the guest`)

@@ -6,6 +6,7 @@ import (
 	"flag"
 	"os"
 	"os/exec"
+	"os/signal"
 	"path/filepath"
 	"testing"
 
@@ -31,6 +32,14 @@ func TestMain(m *testing.M) {
 	if name := os.Getenv(insideVariable); name != "" {
 		testenv.Fatal(insidePrograms[name]())
 		return
+	}
+	// What the tests build is for another user too, and the signals that they send must
+	// not be ignored because the tests were started under nohup.
+	unix.Umask(0o022)
+	for _, sig := range []os.Signal{unix.SIGHUP, unix.SIGINT} {
+		if signal.Ignored(sig) {
+			signal.Notify(make(chan os.Signal, 1), sig)
+		}
 	}
 	cache := filepath.Join(repository, ".cache")
 	if !testenv.Sealed() {

@@ -67,6 +67,9 @@ func StartWorld() {
 	if !Sealed() {
 		Fatal(os.ErrPermission)
 	}
+	if _, err := net.InterfaceByName("uplink"); err == nil {
+		return // this is a fuzzer's worker, in the world of its parent
+	}
 	runtime.LockOSThread() // keeps InNamespace off this thread, which stands for the process
 	defer runtime.UnlockOSThread()
 	here := strconv.Itoa(unix.Gettid())

@@ -1,7 +1,6 @@
 package egress
 
 import (
-	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -65,13 +64,6 @@ func TestAnswers(t *testing.T) {
 	}
 }
 
-type recording struct {
-	io.Reader
-	io.Writer
-}
-
-func (recording) Close() error { return nil }
-
 func FuzzFrames(f *testing.F) {
 	const ethernet = "52550a000202525400123456"
 	for _, frame := range []string{
@@ -85,7 +77,7 @@ func FuzzFrames(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		stream := append(binary.BigEndian.AppendUint32(nil, uint32(len(frame))), frame...)
-		if err := Serve(t.Context(), recording{bytes.NewReader(stream), io.Discard}, slog.New(slog.DiscardHandler)); !errors.Is(err, io.EOF) {
+		if err := Serve(t.Context(), testenv.Replay(stream), slog.New(slog.DiscardHandler)); !errors.Is(err, io.EOF) {
 			t.Errorf("one frame ended the stack: %v", err)
 		}
 	})

@@ -75,14 +75,11 @@ func HasLandlock() bool {
 
 func landlockRule(root *os.File, writable bool) landlock.Rule {
 	path := fmt.Sprintf("%s/%d/fd/%d", threadsDir(), os.Getpid(), root.Fd())
-	if info, err := root.Stat(); err != nil || !info.IsDir() {
-		if writable {
-			return landlock.RWFiles(path)
-		}
-		return landlock.ROFiles(path)
-	}
 	if writable {
 		return landlock.RWDirs(path).WithRefer()
+	}
+	if info, err := root.Stat(); err != nil || !info.IsDir() {
+		return landlock.ROFiles(path)
 	}
 	return landlock.RODirs(path)
 }

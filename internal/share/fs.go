@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// An Export is a folder or a single file that the guest may see.
+// An Export is a folder, or a single read-only file, that the guest may see.
 type Export struct {
 	// Name is the export's name at the root of the device.
 	Name string `json:"name"`

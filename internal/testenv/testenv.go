@@ -3,9 +3,11 @@
 package testenv
 
 import (
+	"bytes"
 	"errors"
 	"flag"
 	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -112,4 +114,12 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 			t.Fatal("still waiting until " + what)
 		}
 	}
+}
+
+// Replay returns a connection whose peer says these bytes, and listens to nothing.
+func Replay(said []byte) io.ReadWriteCloser {
+	return struct {
+		io.ReadCloser
+		io.Writer
+	}{io.NopCloser(bytes.NewReader(said)), io.Discard}
 }

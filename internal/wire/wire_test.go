@@ -118,18 +118,11 @@ func TestArgumentsNeedNotBeUTF8(t *testing.T) {
 	}
 }
 
-type recording struct {
-	io.Reader
-	io.Writer
-}
-
-func (recording) Close() error { return nil }
-
 func FuzzGuestFrames(f *testing.F) {
 	f.Add([]byte("\x02\x00\x00\x00\x02hi\x01\x00\x00\x00\x0e{\"status\":999}"))
 	f.Add([]byte("\x02\xff\xff\xff\xff"))
 	f.Fuzz(func(t *testing.T, frames []byte) {
-		conn := NewConn(recording{bytes.NewReader(frames), io.Discard})
+		conn := NewConn(testenv.Replay(frames))
 		status, _ := conn.Attach(t.Context(), Stdio{})
 		if status < 0 || status > 255 || cap(conn.in) > maxData {
 			t.Errorf("status %d, with a buffer of %d", status, cap(conn.in))

@@ -47,7 +47,9 @@ func MachineArgs(accel Accel, cpus int, memoryMiB int64) (args []string, cmdline
 	if accel == TCG {
 		// x86-64-v2, which Claude Code needs. More features emulate more slowly.
 		cpu = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+aes,+pclmulqdq,+smep,+smap,+rdrand"
-		accelerator += ",tb-size=256"
+		// With a thread for each CPU, a guest on QEMU 7.2 can run a stale copy of code
+		// that its kernel has just patched, and panic.
+		accelerator += ",tb-size=256,thread=single"
 		// An emulated CPU is too uneven for the kernel to time its own clock.
 		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable", counterKHz())
 	}

@@ -6,6 +6,7 @@
 package config
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
@@ -31,11 +32,13 @@ type File struct {
 }
 
 // A Sandbox is one virtual machine, with every default filled in and every
-// list sorted. Get one from [Load] or [Parse].
+// list sorted but for patterns. Get one from [Load] or [Parse].
 type Sandbox struct {
 	Name string `json:"name"`
 	// Dir is the folder of the file that declares the sandbox.
-	Dir        string     `json:"dir"`
+	Dir string `json:"dir"`
+	// File is the name of that file.
+	File       string     `json:"file,omitempty"`
 	Hypervisor Hypervisor `json:"hypervisor"`
 	Image      Image      `json:"image"`
 	Channel    Channel    `json:"channel"`
@@ -83,7 +86,9 @@ type ShareMode string
 const (
 	ReadWrite ShareMode = "read-write"
 	ReadOnly  ShareMode = "read-only"
-	NoShare   ShareMode = "none"
+	// Clone gives the guest a copy on its own disk.
+	Clone   ShareMode = "clone"
+	NoShare ShareMode = "none"
 )
 
 // SameTarget is the target that stands for a share's own path on the host.
@@ -97,6 +102,9 @@ type Share struct {
 	Source string    `json:"source"`
 	Target string    `json:"target"`
 	Mode   ShareMode `json:"mode"`
+	// Hide and Protect are gitignore patterns, in the order in which they were written.
+	Hide    []string `json:"hide,omitempty"`
+	Protect []string `json:"protect,omitempty"`
 }
 
 // Setting names the share's block, for [Problem].
@@ -160,12 +168,20 @@ func (s *Sandbox) Mounts() []Share {
 	return append([]Share{s.Workspace}, s.Shares...)
 }
 
+// Files returns the paths of the host's files that define the sandbox.
+func (s *Sandbox) Files() []string {
+	return []string{filepath.Join(s.Dir, cmp.Or(s.File, FileName)), filepath.Join(s.Dir, LocalFileName)}
+}
+
 // Packages returns, sorted, the nixpkgs names of everything that the sandbox
 // and its agents ask for.
 func (s *Sandbox) Packages() []string {
 	names := slices.Clone(s.Tools)
 	for _, agent := range s.Agents {
 		names = append(append(names, agent.Kind), agent.Tools...)
+	}
+	if s.Workspace.Mode == Clone {
+		names = append(names, "git")
 	}
 	slices.Sort(names)
 	return slices.Compact(names)

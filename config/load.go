@@ -114,7 +114,7 @@ func load(path string, main, local []byte, opts Options) (*File, error) {
 			if opts.Override != nil && namePattern.MatchString(b.name) {
 				replaced = opts.Override(b.name)
 			}
-			file.Sandboxes = append(file.Sandboxes, decodeSandbox(b, filepath.Dir(path), replaced))
+			file.Sandboxes = append(file.Sandboxes, decodeSandbox(b, path, replaced))
 		}
 		top.finish()
 		r.checkOverrides(base.body, override.body)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strings"
@@ -13,10 +14,10 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy"
 )
 
-func decodeSandbox(b *block, dir string, override Override) *Sandbox {
+func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	b.origins = origins{"": b.origins["sandbox."+b.name]}
 	b.path = ""
-	s := &Sandbox{Name: b.name, Dir: dir, origins: b.origins}
+	s := &Sandbox{Name: b.name, Dir: filepath.Dir(path), File: filepath.Base(path), origins: b.origins}
 
 	s.Hypervisor = keyword(b, "hypervisor", override.Hypervisor, QEMU, slices.Sorted(maps.Keys(hypervisors))...)
 	s.Image = keyword(b, "image", override.Image, AutoImage, AutoImage, NixOSImage, HostImage)

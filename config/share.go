@@ -1,18 +1,26 @@
 package config
 
 import (
+	"errors"
 	"fmt"
 	"path"
 	"slices"
 	"strings"
+	"unicode"
+
+	"github.com/zclconf/go-cty/cty"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
 )
 
 func decodeWorkspace(b *block) Share {
 	defer b.finish()
 	return Share{
-		Source: parsed(b, "source", ".", `"."`, parseSource),
-		Target: parsed(b, "target", "/workspace", `"/workspace"`, parseTarget),
-		Mode:   keyword(b, "mode", "", ReadWrite, ReadWrite, ReadOnly, NoShare),
+		Source:  parsed(b, "source", ".", `"."`, parseSource),
+		Target:  parsed(b, "target", "/workspace", `"/workspace"`, parseTarget),
+		Mode:    keyword(b, "mode", "", ReadWrite, ReadWrite, ReadOnly, Clone, NoShare),
+		Hide:    decodePatterns(b, "hide", `[".env", "node_modules"]`),
+		Protect: decodePatterns(b, "protect", `["deploy/**"]`),
 	}
 }
 
@@ -20,11 +28,40 @@ func decodeShare(b *block) Share {
 	defer b.finish()
 	b.require("source", `"./docs"`)
 	return Share{
-		Name:   b.name,
-		Source: parsed(b, "source", "", `"./docs"`, parseSource),
-		Target: parsed(b, "target", "/mnt/"+b.name, `"/docs"`, parseTarget),
-		Mode:   keyword(b, "mode", "", ReadOnly, ReadOnly, ReadWrite),
+		Name:    b.name,
+		Source:  parsed(b, "source", "", `"./docs"`, parseSource),
+		Target:  parsed(b, "target", "/mnt/"+b.name, `"/docs"`, parseTarget),
+		Mode:    keyword(b, "mode", "", ReadOnly, ReadOnly, ReadWrite),
+		Hide:    decodePatterns(b, "hide", `[".env", "node_modules"]`),
+		Protect: decodePatterns(b, "protect", `["deploy/**"]`),
 	}
+}
+
+func decodePatterns(b *block, name, example string) (patterns []string) {
+	for _, item := range b.items(name, cty.List(cty.String), example) {
+		line := strings.TrimSpace(item.value)
+		pattern, negated := strings.CutPrefix(line, "!")
+		if below, ok := strings.CutPrefix(pattern, "./"); ok { // git would match nothing
+			pattern = "/" + below
+		}
+		err := guard.CheckPattern(pattern)
+		if strings.ContainsFunc(pattern, unicode.IsControl) {
+			err = errors.New("it has a line break or a control character in it")
+		} else if strings.HasPrefix(pattern, "~/") {
+			err = errors.New("a pattern starts at the share's folder")
+		}
+		if err != nil {
+			b.add(item.at, "Invalid pattern", fmt.Sprintf("Here %s. Write one line of a .gitignore for each, as in: %s = %s", err, name, example))
+			continue
+		}
+		if negated {
+			pattern = "!" + pattern
+		} else if strings.HasPrefix(pattern, "#") { // git would take it for a comment
+			pattern = `\` + pattern
+		}
+		patterns = append(patterns, pattern)
+	}
+	return patterns
 }
 
 func parseSource(written string) (source, complaint string) {

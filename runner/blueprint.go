@@ -18,6 +18,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/trust"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace"
 )
 
 // A Blueprint is a sandbox fitted to this host. Its JSON form carries it to
@@ -25,13 +26,12 @@ import (
 type Blueprint struct{ spec spec }
 
 type spec struct {
-	Sandbox *config.Sandbox
-	Files   gen.Files
-	Image   config.Image
-	// Shares have their sources and targets resolved.
-	Shares []config.Share
-	Layout *hostimage.Layout
-	Grants []Grant
+	Sandbox   *config.Sandbox
+	Files     gen.Files
+	Image     config.Image
+	Workspace workspace.Layout
+	Layout    *hostimage.Layout
+	Grants    []Grant
 	// Boot is nil until the blueprint is realized.
 	Boot *boot
 }
@@ -58,14 +58,22 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 	if err != nil {
 		return nil, err
 	}
-	problems := s.resolveShares(own)
+	shares, problems := s.resolveShares(own)
+	s.Workspace = workspace.Of(sandbox, shares)
+	problems = append(problems, s.Workspace.Problems(ctx)...)
+	for _, foreign := range s.Workspace.Foreign(ctx) {
+		if shares = append(shares, foreign); overlapping(foreign.Source, own) != "" {
+			problems = append(problems, config.Problem{Setting: "workspace.source", Summary: "Git folder holds vivarium's own files",
+				Detail: fmt.Sprintf("The workspace's .git leads to %s. Correct it.", text.Line(foreign.Source))})
+		}
+	}
 	if sandbox.Hypervisor != config.QEMU {
 		problems = append(problems, config.Problem{Setting: "hypervisor", Summary: fmt.Sprintf("Cannot boot on %s", sandbox.Hypervisor),
 			Detail: "vivarium boots QEMU. Pass --hypervisor qemu, or write the flake for this one with `vivarium gen`."})
 	} else if s.Image == config.HostImage {
 		problems = append(problems, s.layOutHostImage(ctx, own)...)
 	}
-	s.Grants = trust.Sort(append(s.Grants, trust.Of(sandbox, s.Shares)...))
+	s.Grants = trust.Sort(append(s.Grants, trust.Of(sandbox, shares)...))
 	return &Blueprint{s}, sandbox.Report(problems...)
 }
 
@@ -73,7 +81,7 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 func (b *Blueprint) Image() config.Image { return b.spec.Image }
 
 // Shares returns the sandbox's mounts with their paths resolved.
-func (b *Blueprint) Shares() []config.Share { return slices.Clone(b.spec.Shares) }
+func (b *Blueprint) Shares() []config.Share { return slices.Clone(b.spec.Workspace.Shares) }
 
 // Grants returns what needs the user's approval before the sandbox is realized.
 func (b *Blueprint) Grants() []Grant { return slices.Clone(b.spec.Grants) }
@@ -104,7 +112,7 @@ func overlapping(path string, dirs []string) string {
 	return ""
 }
 
-func (s *spec) resolveShares(own []string) (problems []config.Problem) {
+func (s *spec) resolveShares(own []string) (shares []config.Share, problems []config.Problem) {
 	for _, share := range s.Sandbox.Mounts() {
 		refuse := func(summary, detail string) {
 			problems = append(problems, config.Problem{Setting: share.Setting() + ".source", Summary: summary, Detail: detail})
@@ -132,12 +140,12 @@ func (s *spec) resolveShares(own []string) (problems []config.Problem) {
 			refuse("Share holds vivarium's own files", fmt.Sprintf("%s overlaps %s, where approvals and guest images are kept. Share a narrower folder.",
 				shown, text.Line(overlapping(share.Source, own))))
 		default:
-			s.Shares = append(s.Shares, share)
+			shares = append(shares, share)
 		}
 	}
 	// A folder is mounted before any that lies inside it.
-	slices.SortStableFunc(s.Shares, func(a, b config.Share) int { return strings.Compare(a.Target, b.Target) })
-	return append(problems, config.CheckTargets(s.Shares)...)
+	slices.SortStableFunc(shares, func(a, b config.Share) int { return strings.Compare(a.Target, b.Target) })
+	return shares, append(problems, config.CheckTargets(shares)...)
 }
 
 func (s *spec) layOutHostImage(ctx context.Context, own []string) (problems []config.Problem) {

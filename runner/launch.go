@@ -48,10 +48,6 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 	// From here on, whatever goes wrong ends the machine's life with that cause,
 	// and there is one way down.
 	abandon := context.AfterFunc(ctx, func() { m.end(context.Cause(ctx)) })
-	timeout := time.AfterFunc(patience, func() {
-		m.end(guestFault{text.Hint(fmt.Errorf("the guest was not ready after %s", patience),
-			"try again, or on a slow host allow more with VIVARIUM_GUEST_TIMEOUT=10m")})
-	})
 	go m.watchGroup()
 	for _, step := range m.steps() {
 		if m.life.Err() != nil {
@@ -61,16 +57,31 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 		}
 	}
 	abandon()
-	timeout.Stop()
 	m.handedOver.close()
 	if m.life.Err() != nil {
 		m.tearDown()
 		return nil, m.err
 	}
 	close(m.ready)
-	go m.heartbeat()
+	go m.wakeWatchers()
 	context.AfterFunc(m.life, m.tearDown)
 	return m, nil
+}
+
+// inTime bounds steps that wait for the guest. Copying a workspace is not among them,
+// since it may be of any size.
+func (m *Machine) inTime(steps ...func() error) error {
+	timeout := time.AfterFunc(m.patience, func() {
+		m.end(guestFault{text.Hint(fmt.Errorf("the guest was not ready after %s", m.patience),
+			"try again, or on a slow host allow more with VIVARIUM_GUEST_TIMEOUT=10m")})
+	})
+	defer timeout.Stop()
+	for _, step := range steps {
+		if err := cmp.Or(step(), fault.Step()); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // guestTimeout is how long a guest may take to boot, or stay silent.
@@ -113,6 +124,7 @@ func (m *Machine) steps() []func() error {
 	}
 	return []func() error{
 		m.openForwards,
+		m.prepareFiles,
 		func() error { return m.startFileServer(vm) },
 		func() error { return m.attachSystem(vm) },
 		func() error { return m.attachDisk(vm) },
@@ -122,8 +134,12 @@ func (m *Machine) steps() []func() error {
 			m.vm, err = qemu.Start(m.group, *vm)
 			return err
 		},
-		m.greet,
-		m.setUpGuest,
+		m.beginVisit,
+		func() error { return m.inTime(m.greet, m.setUpGuest) },
+		func() error {
+			go m.heartbeat()
+			return m.seedClone()
+		},
 	}
 }
 
@@ -150,7 +166,7 @@ func (m *Machine) startFileServer(vm *qemu.Spec) error {
 	}
 	m.handedOver = append(m.handedOver, serverEnd, vmEnd)
 	vm.Files = vmEnd
-	walls, err := share.Start(m.group, serverEnd, m.spec.exports(), vm.Log)
+	walls, err := share.Start(m.group, serverEnd, m.exports(), share.Runner{Survey: m.survey, Edited: m.edited, Log: vm.Log})
 	if err == nil {
 		m.opts.Log.Info("file server started", "walls", strings.Join(walls, ", "))
 	}
@@ -217,7 +233,7 @@ func (m *Machine) greet() error {
 }
 
 func (m *Machine) setUpGuest() error {
-	err := m.call(m.life, wire.Request{Setup: m.spec.setup()})
+	err := m.call(m.life, wire.Request{Setup: m.spec.setup(&m.files)})
 	if _, refused := errors.AsType[wire.RemoteError](err); refused {
 		return fmt.Errorf("setting up the guest: %w", err)
 	} else if err != nil {

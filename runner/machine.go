@@ -33,6 +33,8 @@ type Machine struct {
 	ready, done chan struct{}
 	err         error
 
+	scratch    *host.Scratch
+	files      files
 	group      *group.Group
 	forwards   *forward.Set
 	handedOver openFiles
@@ -92,7 +94,11 @@ func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, erro
 	if errors.Is(err, wire.ErrLost) {
 		select {
 		case <-m.life.Done():
-			return 0, cmp.Or(m.Wait(), errStopped)
+			select {
+			case <-m.ready:
+				return 0, cmp.Or(m.Wait(), errStopped)
+			default: // the launch itself ran this, and has yet to tear down
+			}
 		case <-time.After(signalGrace):
 		}
 	}
@@ -103,7 +109,7 @@ func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, erro
 func (s *spec) guestDirs(hostDir string) (dirs []string) {
 	hostDir = host.Resolve(hostDir)
 	// The workspace comes first, since another share may lie inside it.
-	shares := slices.SortedFunc(slices.Values(s.Shares), func(a, b config.Share) int { return strings.Compare(a.Name, b.Name) })
+	shares := slices.SortedFunc(slices.Values(s.Workspace.Shares), func(a, b config.Share) int { return strings.Compare(a.Name, b.Name) })
 	for _, share := range shares {
 		if host.Within(hostDir, share.Source) {
 			dirs = append(dirs, filepath.Join(share.Target, strings.TrimPrefix(hostDir, share.Source)))
@@ -123,6 +129,12 @@ func (m *Machine) Update(sandbox *config.Sandbox) error {
 	}
 	m.env.Store(&sandbox.Env)
 	return nil
+}
+
+// EndPrograms ends all that runs in the guest, as [Machine.Stop] would first, and leaves
+// the guest up. What its files hold after that is final.
+func (m *Machine) EndPrograms(ctx context.Context) error {
+	return m.call(ctx, wire.Request{EndPrograms: true})
 }
 
 // Pause freezes the guest, which then uses no CPU.

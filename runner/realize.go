@@ -76,7 +76,7 @@ func (s *spec) realizeNixOS(ctx context.Context, made *boot, opts Options) (err 
 	// What Nix builds includes programs that run on the host.
 	for name, ref := range opts.Inputs {
 		path, _, _ := strings.Cut(ref[strings.IndexByte(ref, ':')+1:], "?")
-		for _, share := range s.Shares {
+		for _, share := range s.Workspace.Shares {
 			if share.Mode == config.ReadWrite && overlapping(host.Resolve(filepath.Clean(path)), []string{share.Source}) != "" {
 				return text.Hint(fmt.Errorf("input %s overlaps %s, which the guest can change", name, share.Source), "keep it outside every writable share")
 			}

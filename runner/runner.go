@@ -25,6 +25,9 @@ type Options struct {
 	// Dir is a private folder in which the guest's disk is kept from one launch to
 	// the next. Without it the disk has no name, and goes with the machine.
 	Dir string
+	// Held is a private folder in which the guest's writes to protected paths wait for
+	// review. By default they are kept in Dir, and without that go with the machine.
+	Held string
 	// Inputs replace inputs of the flake, as Nix's --override-input does.
 	Inputs map[string]string
 	// Approve is asked by [Start] about what the sandbox wants from outside its

@@ -3,15 +3,14 @@ package runner
 import (
 	"crypto/rand"
 	"encoding/hex"
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/policy"
 	"github.com/vivarium-sandbox/vivarium/internal/share"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
@@ -20,20 +19,14 @@ import (
 // This file says what a booted guest is given, which is the same in both images
 // but for where its system comes from.
 
-func (s *spec) exports() []share.Export {
-	var exports []share.Export
-	if s.Layout != nil {
-		exports = slices.Clone(s.Layout.Exports)
+func (m *Machine) exports() []share.Export {
+	if m.spec.Layout == nil {
+		return m.files.exports
 	}
-	for i, m := range s.Shares {
-		exports = append(exports, share.Export{Name: exportName(i), Path: m.Source, Writable: m.Mode == config.ReadWrite, Owner: wire.UserID, Live: true})
-	}
-	return exports
+	return slices.Concat(m.spec.Layout.Exports, m.files.exports)
 }
 
-func exportName(share int) string { return fmt.Sprintf("share-%d", share) }
-
-func (s *spec) setup() *wire.Setup {
+func (s *spec) setup(f *files) *wire.Setup {
 	hostname := s.Sandbox.Hostname()
 	setup := &wire.Setup{
 		Version: wire.Version, Time: time.Now(), Seed: randomBytes(64), Hostname: hostname, Env: environ(s.Boot.Env),
@@ -57,9 +50,7 @@ func (s *spec) setup() *wire.Setup {
 	}
 	write("/etc/gitconfig", gitConfig(s.Boot.Git))
 
-	for i, m := range s.Shares {
-		setup.Shares = append(setup.Shares, wire.Mount{Kind: wire.FromHost, Export: exportName(i), Target: m.Target, ReadOnly: m.Mode != config.ReadWrite})
-	}
+	setup.Files, setup.Shares = append(setup.Files, f.links...), f.mounts
 	if s.Sandbox.Network.Mode != config.NoNetwork {
 		setup.Link = &wire.Link{
 			MTU:       policy.MTU,
@@ -89,16 +80,13 @@ func environ(variables map[string]string) (env []string) {
 	return env
 }
 
-var gitEscaper = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
-
-// gitConfig lets root use the user's repository too. And it keeps git from
-// taking every file for changed because its owner differs from the host's.
 func gitConfig(identity config.Git) string {
-	text := "[safe]\n\tdirectory = *\n[core]\n\tcheckStat = minimal\n[user]\n"
-	for _, entry := range [][2]string{{"name", identity.Name}, {"email", identity.Email}} {
-		if entry[1] != "" {
-			text += "\t" + entry[0] + ` = "` + gitEscaper.Replace(entry[1]) + "\"\n"
-		}
+	settings := []git.Setting{
+		{Key: "safe.directory", Value: "*"},             // root may use the user's repository too
+		{Key: "core.checkStat", Value: "minimal"},       // a file has not changed because its owner differs from the host's
+		{Key: "gc.worktreePruneExpire", Value: "never"}, // the user's other worktrees are not gone, only out of sight
+		{Key: "user.name", Value: identity.Name},
+		{Key: "user.email", Value: identity.Email},
 	}
-	return text
+	return git.FormatConfig(slices.DeleteFunc(settings, func(s git.Setting) bool { return s.Value == "" })...)
 }

@@ -124,6 +124,7 @@ func (m *Machine) tearDown() {
 		m.vm.Close()
 	}
 	m.network.Wait()
+	leftovers = errors.Join(leftovers, m.endVisit(), m.scratch.Close())
 
 	if cause == errMemberExited {
 		cause = guestFault{errors.New("the guest powered off or crashed")}

@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/vivarium-sandbox/vivarium/internal/plan"
+	"github.com/vivarium-sandbox/vivarium/internal/project"
 )
 
 var applyCommand = command{
@@ -15,10 +16,12 @@ var applyCommand = command{
 		"A restart keeps the disk. --image and --hypervisor stand until destroy.",
 	examples: []string{"vivarium apply", "vivarium apply -s dev --fresh", "vivarium apply --image nixos --override-input nixpkgs ../nixpkgs"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
-		fresh := flags.Bool("fresh", false, "restart on an empty disk")
+		var how project.Restart
+		flags.BoolVar(&how.Fresh, "fresh", false, "restart on an empty disk, and in clone mode with a new copy")
+		flags.BoolVar(&how.Force, "force", false, "go ahead even if a clone's unpulled work is lost")
 		c.bootFlags(flags)
 		c.jsonFlag(flags)
-		return func(ctx context.Context, _ []string) error { return c.apply(ctx, *fresh) }
+		return func(ctx context.Context, _ []string) error { return c.apply(ctx, how) }
 	},
 }
 
@@ -38,14 +41,14 @@ var doneWords = map[plan.Action]string{
 	plan.Live: "updated", plan.Restart: "restarted", plan.Rebuild: "rebuilt",
 }
 
-func (c *cli) apply(ctx context.Context, fresh bool) error {
+func (c *cli) apply(ctx context.Context, how project.Restart) error {
 	p, sandboxes, err := c.sandboxes(ctx)
 	if err != nil {
 		return err
 	}
 	var applied applyResult
 	for _, sandbox := range sandboxes {
-		change, err := p.Apply(ctx, sandbox, fresh)
+		change, err := p.Apply(ctx, sandbox, how)
 		if err != nil && len(sandboxes) > 1 {
 			return fmt.Errorf("sandbox %q: %w", sandbox.Name, err)
 		} else if err != nil {

@@ -16,6 +16,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/project"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/trust"
 )
@@ -126,6 +127,25 @@ func (c *cli) sandboxes(ctx context.Context) (*project.Project, []*config.Sandbo
 	}
 	sandboxes, err := p.Sandboxes()
 	return p, sandboxes, err
+}
+
+// slots and slot are for the commands that work even while the file is broken.
+func (c *cli) slots(ctx context.Context) (*project.Project, []store.Slot, error) {
+	p, err := c.project(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	slots, err := p.Slots()
+	return p, slots, err
+}
+
+func (c *cli) slot(ctx context.Context) (*project.Project, store.Slot, error) {
+	p, err := c.project(ctx)
+	if err != nil {
+		return nil, store.Slot{}, err
+	}
+	slot, err := p.Slot()
+	return p, slot, err
 }
 
 func assignments(list []string, flag, form string) (map[string]string, error) {

@@ -86,7 +86,7 @@ func (c *cli) candidates(ctx context.Context, before []string, current string) (
 	switch previous := strings.Join(before[max(0, len(before)-1):], ""); {
 	case previous == "-s" || previous == "--sandbox":
 		c.sandbox = ""
-		slots, _ := c.slots(ctx)
+		_, slots, _ := c.slots(ctx)
 		for _, slot := range slots {
 			found = append(found, slot.Name)
 		}

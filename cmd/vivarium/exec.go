@@ -34,11 +34,7 @@ func (c *cli) exec(ctx context.Context, how *guestOptions, args []string) error 
 	if err != nil {
 		return err
 	}
-	p, err := c.project(ctx)
-	if err != nil {
-		return err
-	}
-	slot, err := p.Slot()
+	p, slot, err := c.slot(ctx)
 	if err != nil {
 		return err
 	}

@@ -40,7 +40,7 @@ func (c *cli) collect(ctx context.Context, force, dryRun bool) error {
 	for _, garbage := range found {
 		what, remove := text.Line(garbage.What), !dryRun
 		if remove && garbage.Precious && !force {
-			remove, _ = confirm(ctx, "Drop "+what+", and its disk?")
+			remove, _ = confirm(ctx, "Drop "+what+", with its disk and held files?")
 		}
 		line := "would remove " + what
 		if remove {
@@ -50,7 +50,7 @@ func (c *cli) collect(ctx context.Context, force, dryRun bool) error {
 			}
 			line = "removed " + what
 		} else if !dryRun {
-			line = "kept " + what + ": it has a disk, which --force drops"
+			line = "kept " + what + ": it has a disk or held files, which --force drops"
 		}
 		if report.Found = append(report.Found, collected{garbage, remove}); !c.json {
 			fmt.Println(line)

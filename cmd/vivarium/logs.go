@@ -24,11 +24,7 @@ var logsCommand = command{
 }
 
 func (c *cli) printLog(ctx context.Context, name string, follow bool) error {
-	p, err := c.project(ctx)
-	if err != nil {
-		return err
-	}
-	slot, err := p.Slot()
+	_, slot, err := c.slot(ctx)
 	if err != nil {
 		return err
 	}

@@ -38,6 +38,7 @@ func commands() []command {
 	return []command{
 		initCommand, fmtCommand, validateCommand, planCommand, genCommand, trustCommand, applyCommand,
 		execCommand, shellCommand, runCommand, statusCommand, logsCommand, consoleCommand,
+		diffCommand, acceptCommand, rejectCommand, pullCommand, cpCommand,
 		stopCommand, destroyCommand, gcCommand, doctorCommand, completionCommand(), versionCommand,
 	}
 }

@@ -82,11 +82,12 @@ func (c *cli) plan(ctx context.Context) (planResult, error) {
 		}
 		planned.Sandboxes = append(planned.Sandboxes, one)
 	}
+	if c.sandbox != "" {
+		return planned, nil
+	}
 	slots, err := p.Undeclared()
 	for _, slot := range slots {
-		if c.sandbox == "" {
-			planned.Undeclared = append(planned.Undeclared, slot.Name)
-		}
+		planned.Undeclared = append(planned.Undeclared, slot.Name)
 	}
 	return planned, err
 }

@@ -25,7 +25,10 @@ var statusCommand = command{
 		c.selectFlags(flags)
 		c.jsonFlag(flags)
 		return func(ctx context.Context, _ []string) error {
-			list := func() ([]store.Slot, error) { return c.slots(ctx) }
+			list := func() ([]store.Slot, error) {
+				_, slots, err := c.slots(ctx)
+				return slots, err
+			}
 			if *all {
 				list = store.All
 			}
@@ -43,14 +46,6 @@ var statusCommand = command{
 			return status.print(*all)
 		}
 	},
-}
-
-func (c *cli) slots(ctx context.Context) ([]store.Slot, error) {
-	p, err := c.project(ctx)
-	if err != nil {
-		return nil, err
-	}
-	return p.Slots()
 }
 
 type statusResult struct {

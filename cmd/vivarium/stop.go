@@ -14,33 +14,31 @@ import (
 
 var stopCommand = command{
 	name: "stop", summary: "Shut sandboxes down",
-	details:  "What a guest wrote outside its shares goes with it. The logs stay, and exec boots it again as it was applied.",
+	details: "What a guest wrote outside its shares goes with it, unless its clone has work that is not pulled.\n" +
+		"The logs and held files stay, and exec boots it again as it was applied.",
 	examples: []string{"vivarium stop", "vivarium stop -s dev"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.selectFlags(flags)
 		return func(ctx context.Context, _ []string) error {
-			slots, err := c.slots(ctx)
-			return errors.Join(err, tearDown(ctx, slots, false))
+			p, slots, err := c.slots(ctx)
+			return errors.Join(err, tearDown(ctx, p, slots, func(slot store.Slot) (string, error) {
+				if slot.Alive() {
+					return string(keeper.Stopped), p.Stop(ctx, slot)
+				}
+				return "not running", p.Stop(ctx, slot)
+			}))
 		}
 	},
 }
 
 // tearDown goes on to the other sandboxes when one fails.
-func tearDown(ctx context.Context, slots []store.Slot, destroy bool) (failures error) {
+func tearDown(ctx context.Context, p *project.Project, slots []store.Slot, do func(store.Slot) (outcome string, err error)) (failures error) {
 	for _, slot := range slots {
-		outcome := "not running"
-		switch {
-		case destroy && slot.Has(""):
-			outcome = "destroyed"
-		case destroy:
-			outcome = "nothing to destroy"
-		case slot.Alive():
-			outcome = string(keeper.Stopped)
-		}
-		if err := project.Stop(ctx, slot, destroy, progress); err != nil {
+		if outcome, err := do(slot); err != nil {
 			failures = errors.Join(failures, fmt.Errorf("sandbox %q: %w", slot.Name, err))
 		} else {
 			fmt.Printf("%s: %s\n", slot.Name, outcome)
+			remind(ctx, p, slot)
 		}
 	}
 	return failures

@@ -88,6 +88,12 @@ func (s *supervisor) handle(conn *wire.Conn) error {
 			})
 		case request.Dial != 0:
 			return dial(conn, request.Dial)
+		case len(request.Wake) > 0:
+			wakeWatchers(request.Wake)
+			return conn.SendMessage(wire.Reply{})
+		case request.EndPrograms:
+			s.endPrograms()
+			return conn.SendMessage(wire.Reply{})
 		case request.Shutdown:
 			return s.shutDown(conn)
 		case request.Heartbeat.IsZero():
@@ -116,6 +122,20 @@ func dial(conn *wire.Conn, port uint16) error {
 	return nil
 }
 
+// wakeWatchers raises IN_MODIFY on files of the shares. A folder's listing and a file's
+// size are fetched anew by that, so whoever wakes sees the change.
+func wakeWatchers(paths []string) {
+	times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, unix.NsecToTimespec(wire.WakeTime.UnixNano())}
+	for _, path := range paths {
+		// A link on the way could lead off the share, to where the time would really be set.
+		file, err := unix.Openat2(unix.AT_FDCWD, wire.FilesDir+"/"+path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_NOFOLLOW | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+		if err == nil { // else it is gone again
+			_ = unix.UtimesNanoAt(file, "", times, unix.AT_EMPTY_PATH)
+			_ = unix.Close(file)
+		}
+	}
+}
+
 // setClock steps the clock if it is off, as it is after the host has slept.
 func setClock(host time.Time) {
 	const tolerance = 500 * time.Millisecond // more than a message takes to arrive
@@ -139,8 +159,8 @@ func usage() (used wire.Usage) {
 	return used
 }
 
-// shutDown gives programs a moment to save their work, and gets it to the host.
-func (s *supervisor) shutDown(conn *wire.Conn) error {
+// endPrograms gives them a moment to save their work.
+func (s *supervisor) endPrograms() {
 	const grace = 5 * time.Second
 	s.stop()
 	signalPrograms(unix.SIGTERM)
@@ -149,6 +169,10 @@ func (s *supervisor) shutDown(conn *wire.Conn) error {
 		time.Sleep(10 * time.Millisecond)
 	}
 	signalPrograms(unix.SIGKILL)
+}
+
+func (s *supervisor) shutDown(conn *wire.Conn) error {
+	s.endPrograms()
 	unix.Sync()
 	if conn.SendMessage(wire.Reply{}) == nil {
 		_, _, _ = conn.Receive() // the host closes the stream once it has the reply

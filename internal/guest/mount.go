@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
@@ -18,7 +19,7 @@ import (
 // diskDir is where the guest's disk is mounted. What it holds is a stored format:
 //
 //	root/             the host image's root
-//	folders/TARGET/   the content of a mount of kind "disk"
+//	folders/TARGET/   the content of a mount of kind "disk", unless it names its folder
 //	overlays/TARGET/  the upper and work folders of an overlay
 const diskDir = "/run/vivarium/disk"
 
@@ -108,8 +109,12 @@ func mount(m wire.Mount) error {
 	key := url.QueryEscape(m.Target)
 	switch m.Kind {
 	case wire.OnDisk:
-		source = filepath.Join(diskDir, "folders", key)
-		if err := makeFolderLike(source, m.Target); err != nil {
+		source = filepath.Join(diskDir, "folders", cmp.Or(m.Folder, key))
+		err := makeFolderLike(source, m.Target)
+		if err == nil && m.Folder != "" {
+			err = os.Chown(source, wire.UserID, wire.UserID)
+		}
+		if err != nil {
 			return err
 		}
 	case wire.Overlay:

@@ -12,10 +12,10 @@ import (
 	"unsafe"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
-	"golang.org/x/sync/errgroup"
 )
 
 // setUp makes the guest into one sandbox. Any failure fails the whole, and the

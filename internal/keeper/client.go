@@ -13,6 +13,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/transfer"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
@@ -95,7 +96,7 @@ func ask(slot store.Slot, r request) (*wire.Conn, Status, error) {
 	default:
 		err = errors.Join(answer.err(), socket.SetDeadline(time.Time{}))
 	}
-	if err == nil && (r.Exec != nil || r.Update != nil) && !answer.Status.Running() {
+	if err == nil && (r.Exec != nil || r.Update != nil || r.EndPrograms) && !answer.Status.Running() {
 		err = ErrNotRunning
 	}
 	if err != nil {
@@ -112,6 +113,25 @@ func Exec(ctx context.Context, slot store.Slot, cmd runner.Command, stdio runner
 		return 0, err
 	}
 	return conn.Attach(ctx, stdio)
+}
+
+// Guest returns a way to run commands in a kept sandbox.
+func Guest(slot store.Slot) transfer.Guest {
+	return func(ctx context.Context, args []string, stdio runner.Stdio) (int, error) {
+		return Exec(ctx, slot, runner.Command{Args: args}, stdio)
+	}
+}
+
+// EndPrograms is [runner.Machine.EndPrograms] on a kept sandbox.
+func EndPrograms(ctx context.Context, slot store.Slot) error {
+	conn, _, err := ask(slot, request{EndPrograms: true})
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	var answer response
+	return cmp.Or(conn.ReceiveMessage(&answer), answer.err())
 }
 
 // Update makes a live change, and records it.

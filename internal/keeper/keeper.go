@@ -43,6 +43,8 @@ type request struct {
 	// Exec has a folder of the host as its only entry in Dirs.
 	Exec   *wire.Exec     `json:"exec,omitempty"`
 	Update *store.Applied `json:"update,omitempty"`
+	// EndPrograms is answered at once, and again when it is done.
+	EndPrograms bool `json:"end_programs,omitempty"`
 }
 
 type response struct {
@@ -135,7 +137,7 @@ func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 		return err
 	}
 	k.log.Info("starting", "image", given.Applied.Image)
-	machine, err := given.Blueprint.Launch(booting, runner.Options{Dir: k.slot.Dir, Console: k.slot.Log(store.ConsoleLog), Log: k.log})
+	machine, err := given.Blueprint.Launch(booting, runner.Options{Dir: k.slot.Dir, Held: k.slot.Path(store.HeldDir), Console: k.slot.Log(store.ConsoleLog), Log: k.log})
 	if err != nil {
 		return err
 	}
@@ -200,8 +202,12 @@ func (k *keeper) handle(conn *wire.Conn) error {
 		}
 		status = k.status()
 	}
-	if sent := conn.SendMessage(respond(status, err)); sent != nil || err != nil || r.Exec == nil || !status.Running() {
+	if sent := conn.SendMessage(respond(status, err)); sent != nil || err != nil || !status.Running() {
 		return sent
+	} else if r.EndPrograms {
+		return conn.SendMessage(respond(status, machine.EndPrograms(context.Background())))
+	} else if r.Exec == nil {
+		return nil
 	}
 	cmd := runner.Command{Args: r.Exec.Args, Env: r.Exec.Env, HostDir: strings.Join(r.Exec.Dirs, ""), Root: r.Exec.Root, Terminal: r.Exec.Terminal}
 	return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) { return machine.Exec(ctx, cmd, stdio) })

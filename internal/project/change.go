@@ -12,6 +12,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
@@ -120,9 +121,16 @@ func lockSlot(ctx context.Context, slot store.Slot, progress func(string)) (*os.
 	return slot.Lock(ctx, func() { progress(fmt.Sprintf("Waiting for another command on sandbox %q", slot.Name)) })
 }
 
-// Apply makes a sandbox run as declared, and returns what that took. With fresh it
-// restarts it on an empty disk.
-func (p *Project) Apply(ctx context.Context, sandbox *config.Sandbox, fresh bool) (*Change, error) {
+// Restart says what an apply may discard.
+type Restart struct {
+	// Fresh restarts the sandbox on an empty disk.
+	Fresh bool
+	// Force lets a clone's unpulled work go.
+	Force bool
+}
+
+// Apply makes a sandbox run as declared, and returns what that took.
+func (p *Project) Apply(ctx context.Context, sandbox *config.Sandbox, how Restart) (*Change, error) {
 	slot, err := store.For(p.Path, sandbox.Name)
 	if err != nil {
 		return nil, err
@@ -132,15 +140,15 @@ func (p *Project) Apply(ctx context.Context, sandbox *config.Sandbox, fresh bool
 		return nil, err
 	}
 	defer lock.Close()
-	return p.apply(ctx, sandbox, fresh)
+	return p.apply(ctx, sandbox, how)
 }
 
-func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, fresh bool) (*Change, error) {
+func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, how Restart) (*Change, error) {
 	c, err := p.admit(ctx, sandbox)
 	if err != nil {
 		return nil, err
 	}
-	stays := func() bool { return !fresh && (c.Action == plan.None || c.Action == plan.Live) }
+	stays := func() bool { return !how.Fresh && (c.Action == plan.None || c.Action == plan.Live) }
 	// All that can fail is tried while the old machine still runs. What replaces a
 	// flake's input may have changed, and only Nix can tell.
 	if !stays() || len(p.Inputs) > 0 {
@@ -166,14 +174,14 @@ func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, fresh bool
 	if c.Action == plan.None || c.Action == plan.Live {
 		c.Action = plan.Restart
 	}
-	return c, p.reboot(ctx, c, fresh)
+	return c, p.reboot(ctx, c, how)
 }
 
 // given returns what came beside the file.
 func given(a *store.Applied) string { return fmt.Sprint(a.Override, a.Vars, a.Environ) }
 
-func (p *Project) reboot(ctx context.Context, c *Change, fresh bool) (err error) {
-	if !fresh {
+func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error) {
+	if !how.Fresh {
 		if err := runner.CheckDisk(c.Slot.Dir, c.Next.Sandbox); err != nil {
 			return err
 		}
@@ -181,8 +189,18 @@ func (p *Project) reboot(ctx context.Context, c *Change, fresh bool) (err error)
 	if err := cmp.Or(checkPorts(c), fault.Step()); err != nil {
 		return err
 	}
-	if err := cmp.Or(stop(ctx, c.Slot, fresh, p.Progress), fault.Step()); err != nil {
+	dropsClone := how.Fresh || c.leavesClone()
+	if dropsClone && !how.Force {
+		if err := refuseToLose(ctx, c.Slot); err != nil {
+			return err
+		}
+	}
+	if err := cmp.Or(stop(ctx, c.Slot, how.Fresh, p.Progress), fault.Step()); err != nil {
 		return err
+	} else if dropsClone {
+		if err := os.RemoveAll(c.Slot.Path(clone.DirName)); err != nil {
+			return err
+		}
 	}
 	p.Progress(fmt.Sprintf("Booting sandbox %q", c.Slot.Name))
 	c.Status, err = keeper.Start(ctx, c.Slot, c.Blueprint, c.Next)
@@ -221,7 +239,7 @@ func (p *Project) Wake(ctx context.Context, slot store.Slot) error {
 	} else if sandbox, err = same.Sandbox(); err != nil {
 		return err
 	}
-	_, err = same.apply(ctx, sandbox, false)
+	_, err = same.apply(ctx, sandbox, Restart{})
 	return err
 }
 
@@ -259,13 +277,17 @@ func (p *Project) Outdated(slot store.Slot) bool {
 	return !maps.Equal(files, last.Files)
 }
 
-// Throwaway boots a fresh machine in this process, beside any applied one.
+// Throwaway boots a fresh machine in this process, beside any applied one. What
+// it writes to protected paths is held with what that one writes.
 func (p *Project) Throwaway(ctx context.Context, sandbox *config.Sandbox) (*runner.Machine, error) {
 	c, err := p.admit(ctx, sandbox)
+	if err == nil {
+		err = c.Slot.Claim()
+	}
 	if err != nil {
 		return nil, err
 	}
-	opts := runner.Options{Inputs: p.as(c.Slot, c.Last).Inputs, Progress: p.Progress}
+	opts := runner.Options{Held: c.Slot.Path(store.HeldDir), Inputs: p.as(c.Slot, c.Last).Inputs, Progress: p.Progress}
 	if err := c.Blueprint.Realize(ctx, opts); err != nil {
 		return nil, err
 	}

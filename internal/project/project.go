@@ -128,7 +128,7 @@ func (p *Project) slots() (declared, others []store.Slot, err error) {
 	}
 	// What a failed first apply left under a name that is gone is for gc.
 	return declared, slices.DeleteFunc(others, func(slot store.Slot) bool {
-		return slices.Contains(declared, slot) || !slot.WasApplied() && !slot.Alive()
+		return slices.Contains(declared, slot) || !slot.WasApplied() && !slot.Alive() && !hasHeldFiles(slot)
 	}), nil
 }
 

@@ -19,21 +19,46 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// Stop tears a sandbox down, and discards its disk. With destroy it also forgets
-// that the sandbox was ever applied.
-func Stop(ctx context.Context, slot store.Slot, destroy bool, progress func(string)) error {
-	if !slot.Has("") {
+// Stop tears a sandbox down. It discards the disk, unless that has a clone with unpulled work.
+func (p *Project) Stop(ctx context.Context, slot store.Slot) error {
+	return p.locked(ctx, slot, func() error {
+		keep := unpulled(ctx, slot, true)
+		if err := stop(ctx, slot, keep == nil, p.Progress); err != nil || keep == nil {
+			return err
+		}
+		p.Progress(fmt.Sprintf("Sandbox %q keeps its disk, as its clone %v; see `vivarium pull`.", slot.Name, keep))
+		return nil
+	})
+}
+
+// Destroy tears a sandbox down, and forgets that it was ever applied. Unless forced, it
+// refuses to lose a clone's work, and keeps what waits for review.
+func (p *Project) Destroy(ctx context.Context, slot store.Slot, force bool) error {
+	return p.locked(ctx, slot, func() error {
+		if !force {
+			if err := refuseToLose(ctx, slot); err != nil {
+				return err
+			}
+		}
+		if err := stop(ctx, slot, true, p.Progress); err != nil {
+			return err
+		}
+		w, err := p.Waiting(ctx, slot)
+		return slot.Remove(w.store.InUse() || !force && (err != nil || len(w.Files)+len(w.Commits) > 0))
+	})
+}
+
+// locked does nothing to a slot that does not exist.
+func (p *Project) locked(ctx context.Context, slot store.Slot, change func() error) error {
+	if host.SweepScratch(); !slot.Has("") {
 		return nil
 	}
-	lock, err := lockSlot(ctx, slot, progress)
+	lock, err := lockSlot(ctx, slot, p.Progress)
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	if err := stop(ctx, slot, true, progress); err != nil || !destroy {
-		return err
-	}
-	return slot.Remove()
+	return change()
 }
 
 func stop(ctx context.Context, slot store.Slot, discardDisk bool, progress func(string)) error {
@@ -46,13 +71,13 @@ func stop(ctx context.Context, slot store.Slot, discardDisk bool, progress func(
 	if !discardDisk {
 		return nil
 	}
-	return os.RemoveAll(slot.Path(runner.DiskFile))
+	return runner.Discard(slot.Dir)
 }
 
 // Garbage is something that no project uses.
 type Garbage struct {
 	What string `json:"what"`
-	// Precious says that it may hold work: a disk, or a machine that runs.
+	// Precious says that it may hold work: a disk, held files, or a machine that runs.
 	Precious bool `json:"precious"`
 	// Remove deletes it.
 	Remove func(context.Context) error `json:"-"`
@@ -60,6 +85,7 @@ type Garbage struct {
 
 // FindGarbage lists what deleted projects left, and what is cached for no sandbox.
 func FindGarbage(progress func(string)) ([]Garbage, error) {
+	host.SweepScratch()
 	slots, err := store.All()
 	if err != nil {
 		return nil, err
@@ -95,7 +121,9 @@ func FindGarbage(progress func(string)) ([]Garbage, error) {
 	return append(found, cached...), err
 }
 
-func holdsWork(slot store.Slot) bool { return slot.Alive() || slot.Has(runner.DiskFile) }
+func holdsWork(slot store.Slot) bool {
+	return slot.Alive() || slot.Has(runner.DiskFile) || hasHeldFiles(slot)
+}
 
 // collect judges a slot again under its lock, since the user may have been slow to answer.
 func collect(ctx context.Context, slot store.Slot, precious bool, progress func(string)) error {
@@ -110,7 +138,7 @@ func collect(ctx context.Context, slot store.Slot, precious bool, progress func(
 	if err := stop(ctx, slot, true, progress); err != nil {
 		return err
 	}
-	return slot.Remove()
+	return slot.Remove(false)
 }
 
 func isGone(path string) bool {

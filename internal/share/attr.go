@@ -1,19 +1,21 @@
 package share
 
 import (
-	"strconv"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
 // describe fills in what the guest sees of a file.
-func (fs *fileSystem) describe(n *node, r *ref, out *fuse.Attr) {
+func (n *node) describe(r *ref, out *fuse.Attr) {
 	s := &r.stat
-	n.told = r.version()
+	n.told, n.linked = r.version(), s.Nlink > 1
 	*out = fuse.Attr{
-		Ino: fs.guestNumber(n.device, n.number), Size: s.Size, Blocks: s.Blocks, Blksize: s.Blksize,
+		Ino: n.number, Size: s.Size, Blocks: s.Blocks, Blksize: s.Blksize,
 		Mode: uint32(s.Mode), Nlink: s.Nlink,
 		Atime: uint64(s.Atime.Sec), Atimensec: s.Atime.Nsec,
 		Mtime: uint64(s.Mtime.Sec), Mtimensec: s.Mtime.Nsec,
@@ -33,15 +35,6 @@ func (fs *fileSystem) guestNumber(device, number uint64) uint64 {
 	return number ^ index<<48
 }
 
-// permissions returns the bits of a mode that may land on the host: no file
-// there runs as its owner or group on the guest's word.
-func permissions(kind uint16, mode uint32) uint32 {
-	if kind == unix.S_IFDIR {
-		return mode & (0o777 | unix.S_ISVTX | unix.S_ISGID)
-	}
-	return mode & 0o777
-}
-
 func (fs *fileSystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.AttrOut) fuse.Status {
 	if in.NodeId == fuse.FUSE_ROOT_ID {
 		out.Attr = fuse.Attr{Ino: fuse.FUSE_ROOT_ID, Mode: unix.S_IFDIR | 0o555, Nlink: 1}
@@ -52,15 +45,18 @@ func (fs *fileSystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.A
 }
 
 func (fs *fileSystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
+	if modified, _ := in.GetMTime(); in.Valid&^(fuse.FATTR_CTIME|fuse.FATTR_FH) == fuse.FATTR_MTIME && modified.Equal(wire.WakeTime) {
+		return fs.GetAttr(nil, &fuse.GetAttrIn{InHeader: in.InHeader}, out)
+	}
 	// A change of owner succeeds and does nothing: the owner is a fiction, and
 	// tar and cp fail without it.
 	return fs.withAttributes(&in.InHeader, toWrite, out, func(n *node, r *ref) error {
-		self := strconv.Itoa(r.fd)
+		fs.ownChange(n.name)
 		if mode, set := in.GetMode(); set {
-			if n.kind == unix.S_IFLNK {
+			if n.kind == guard.Link {
 				return unix.EOPNOTSUPP
 			}
-			if err := unix.Fchmodat(fd(fs.ownFDs), self, permissions(n.kind, mode), 0); err != nil {
+			if err := unix.Chmod(r.path(), permissions(r.layer, n.kind, mode)); err != nil {
 				return err
 			}
 		}
@@ -74,7 +70,7 @@ func (fs *fileSystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 				timeToSet(in.Valid, fuse.FATTR_ATIME, fuse.FATTR_ATIME_NOW, in.Atime, in.Atimensec),
 				timeToSet(in.Valid, fuse.FATTR_MTIME, fuse.FATTR_MTIME_NOW, in.Mtime, in.Mtimensec),
 			}
-			if err := unix.UtimesNanoAt(fd(fs.ownFDs), self, times, 0); err != nil {
+			if err := unix.UtimesNano(r.path(), times); err != nil {
 				return err
 			}
 		}
@@ -89,37 +85,29 @@ func (fs *fileSystem) withAttributes(header *fuse.InHeader, want intent, out *fu
 		if err != nil {
 			return err
 		}
-		r, err := fs.findFor(header.Pid, n)
-		if err != nil {
-			return err
+		r, err := fs.find(header.Pid, n, want)
+		if r != nil {
+			err = change(n, r)
+		} else if err == nil { // a held folder of the host's stays as it is, and that is no reason to fail
+			r, err = fs.find(header.Pid, n, toRead)
 		}
 		defer r.close()
-		if err := change(n, r); err != nil {
-			return err
+		if err == nil {
+			n.describe(r, &out.Attr)
+			out.SetTimeout(n.export.validity())
 		}
-		fs.describe(n, r, &out.Attr)
-		out.SetTimeout(n.export.validity())
-		return nil
+		return err
 	})
-}
-
-// findFor finds a node for a thread, which may be on its second try.
-func (fs *fileSystem) findFor(thread uint32, n *node) (*ref, error) {
-	r, err := n.find()
-	if retry := fs.retries.of(thread); err != nil && retry != nil && retry.found != nil && retry.found.inode(n.export) == n.inode {
-		return dupRef(retry.found.fd)
-	}
-	return r, err
 }
 
 func (fs *fileSystem) truncate(n *node, r *ref, in *fuse.SetAttrIn, size int64) error {
 	// An open file can be truncated whatever its mode is by now.
 	if id, set := in.GetFh(); set {
-		if h := fs.handles[id]; h != nil && h.node == n {
+		if h := fs.handles[id]; h != nil && h.node == n && h.access != unix.O_RDONLY {
 			return unix.Ftruncate(fd(h.file), size)
 		}
 	}
-	file, err := fs.reopen(n, r, unix.O_WRONLY)
+	file, err := n.open(r, unix.O_WRONLY)
 	if err != nil {
 		return err
 	}
@@ -139,9 +127,8 @@ func timeToSet(valid, given, now uint32, seconds uint64, nanoseconds uint32) uni
 
 func (fs *fileSystem) Readlink(_ <-chan struct{}, header *fuse.InHeader) (target []byte, status fuse.Status) {
 	status = fs.withAttributes(header, toRead, &fuse.AttrOut{}, func(_ *node, r *ref) error {
-		buffer := make([]byte, unix.PathMax)
-		size, err := unix.Readlinkat(r.fd, "", buffer)
-		target = buffer[:max(0, size)]
+		link, err := r.readLink()
+		target = []byte(link)
 		return err
 	})
 	return target, status

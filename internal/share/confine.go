@@ -32,19 +32,21 @@ func namespaces() *syscall.SysProcAttr {
 func confine(given orders) (*fileSystem, []string, error) {
 	// Ubuntu grants a user namespace and then denies every use of it.
 	isolated := given.Namespace && unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, "") == nil && canDetach()
-	ownFDs, err := openRoot(fmt.Sprintf("/proc/%d/fd", os.Getpid()), false, isolated)
+	descriptors, err := openRoot(fmt.Sprintf("/proc/%d/fd", os.Getpid()), false, isolated)
 	if err != nil {
 		return nil, nil, err
 	}
-	var exports []*export
+	fs, err := openExports(given.Exports, isolated)
+	if err != nil {
+		return nil, nil, err
+	}
 	var rules []landlock.Rule
-	for _, e := range given.Exports {
-		root, err := openRoot(e.Path, e.Writable, isolated)
-		if err != nil {
-			return nil, nil, err
+	for _, x := range fs.exports {
+		for _, root := range x.roots {
+			if root != nil {
+				rules = append(rules, landlockRule(root, x.Writable))
+			}
 		}
-		exports = append(exports, &export{e, root})
-		rules = append(rules, landlockRule(root, e.Writable))
 	}
 
 	var walls []string
@@ -54,7 +56,8 @@ func confine(given orders) (*fileSystem, []string, error) {
 		}
 		walls = append(walls, "mount namespace")
 	}
-	if err := dropCapabilities(); err != nil {
+	ownFDs = "./"
+	if err := errors.Join(unix.Fchdir(descriptors.fd), dropCapabilities()); err != nil {
 		return nil, nil, err
 	}
 	if HasLandlock() {
@@ -63,7 +66,28 @@ func confine(given orders) (*fileSystem, []string, error) {
 		}
 		walls = append(walls, "Landlock")
 	}
-	return newFileSystem(exports, ownFDs), walls, nil
+	return fs, walls, nil
+}
+
+func openExports(given []Export, detach bool) (*fileSystem, error) {
+	fs := newFileSystem()
+	for _, e := range given {
+		x := &export{Export: e}
+		for in, path := range [layers]string{e.Path, e.Held, e.Hidden} {
+			if path == "" {
+				continue
+			}
+			root, err := openRoot(path, e.Writable, detach)
+			if err != nil {
+				return nil, err
+			}
+			root.layer, x.roots[in] = layer(in), root
+		}
+		if fs.exports = append(fs.exports, x); e.Live && fs.watcher == nil {
+			fs.watcher = newWatcher()
+		}
+	}
+	return fs, nil
 }
 
 // HasLandlock reports whether the kernel has a Landlock that the server can use.
@@ -73,12 +97,12 @@ func HasLandlock() bool {
 	return err == nil && version >= 2
 }
 
-func landlockRule(root *os.File, writable bool) landlock.Rule {
-	path := fmt.Sprintf("%s/%d/fd/%d", threadsDir(), os.Getpid(), root.Fd())
+func landlockRule(root *ref, writable bool) landlock.Rule {
+	path := fmt.Sprintf("%s/%d/fd/%d", threadsDir(), os.Getpid(), root.fd)
 	if writable {
 		return landlock.RWDirs(path).WithRefer()
 	}
-	if info, err := root.Stat(); err != nil || !info.IsDir() {
+	if !root.isFolder() {
 		return landlock.ROFiles(path)
 	}
 	return landlock.RODirs(path)
@@ -107,13 +131,14 @@ func dropCapabilities() error {
 
 func canDetach() bool {
 	root, err := openRoot("/proc", false, true)
-	return err == nil && root.Close() == nil
+	root.close()
+	return err == nil
 }
 
 // openRoot opens the top of a tree. No link is followed, so what is opened is
 // what the path named when it was checked. With detach, the result is a mount of
 // its own: there is nothing above it, and the kernel keeps it read-only.
-func openRoot(path string, writable, detach bool) (*os.File, error) {
+func openRoot(path string, writable, detach bool) (*ref, error) {
 	root, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
 	if errors.Is(err, unix.ENOSYS) {
 		return nil, errors.New("this kernel has no openat2, which came with Linux 5.6")
@@ -121,22 +146,21 @@ func openRoot(path string, writable, detach bool) (*os.File, error) {
 		return nil, fmt.Errorf("opening %s: %w", text.Line(path), err)
 	}
 	if !detach {
-		return os.NewFile(uintptr(root), path), nil
+		return newRef(root, onHost)
 	}
 	defer unix.Close(root)
 	tree, err := unix.OpenTree(root, "", unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC|unix.AT_RECURSIVE|unix.AT_EMPTY_PATH)
 	if err != nil {
 		return nil, fmt.Errorf("mounting %s: %w", text.Line(path), err)
 	}
-	file := os.NewFile(uintptr(tree), path)
 	attr := unix.MountAttr{Attr_set: unix.MOUNT_ATTR_NODEV | unix.MOUNT_ATTR_NOSUID | unix.MOUNT_ATTR_NOEXEC}
 	if !writable {
 		attr.Attr_set |= unix.MOUNT_ATTR_RDONLY
 	}
 	if err := unix.MountSetattr(tree, "", unix.AT_EMPTY_PATH|unix.AT_RECURSIVE, &attr); err != nil {
-		return nil, errors.Join(fmt.Errorf("mounting %s: %w", text.Line(path), err), file.Close())
+		return nil, errors.Join(fmt.Errorf("mounting %s: %w", text.Line(path), err), unix.Close(tree))
 	}
-	return file, nil
+	return newRef(tree, onHost)
 }
 
 // emptyRoot leaves nothing in the namespace but the list of this process's own

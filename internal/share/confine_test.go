@@ -28,7 +28,7 @@ var probe = helper.Register("vivarium-probe", func(args []string) error {
 		_, err := unix.Openat(at, path, flags, 0o644)
 		return err == nil
 	}
-	rw, ro := fd(fs.exports[0].root), fd(fs.exports[1].root)
+	rw, ro := fs.exports[0].roots[onHost].fd, fs.exports[1].roots[onHost].fd
 	_, dialErr := net.Dial("tcp", args[2])
 	fmt.Printf("%s: write=%v read=%v read-only=%v absolute=%v up=%v dial=%v chmod=%v\n", strings.Join(walls, "+"),
 		opens(rw, "new", unix.O_CREAT|unix.O_WRONLY), opens(ro, "a", unix.O_RDONLY), opens(ro, "a", unix.O_WRONLY),

@@ -1,69 +1,98 @@
 package share
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"os"
 	"slices"
-	"strconv"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
 )
 
 // A handle is a file or folder that the guest has open. An [os.File] counts its
 // users, so a release that races a write cannot divert it to another file.
 type handle struct {
-	node *node
-	file *os.File
+	node    *node
+	file    *os.File
+	access  int
+	listing []fuse.DirEntry
 }
 
-// reopen opens for use a file that was found and checked. Only the access mode
-// is the guest's to choose, and pipes and devices are never opened.
-func (fs *fileSystem) reopen(n *node, r *ref, guestFlags uint32) (*os.File, error) {
+func accessOf(guestFlags uint32) (int, intent) {
 	access := int(guestFlags & unix.O_ACCMODE)
+	return access, access != unix.O_RDONLY
+}
+
+// open opens for use a file that was found and checked. Only the access mode
+// is the guest's to choose, and pipes and devices are never opened.
+func (n *node) open(r *ref, access int) (*os.File, error) {
 	switch {
-	case access != unix.O_RDONLY && !n.export.Writable:
-		return nil, unix.EROFS
-	case n.kind != unix.S_IFREG && n.kind != unix.S_IFDIR:
+	case n.kind != guard.File && n.kind != guard.Folder:
 		return nil, unix.EINVAL
 	case n.export.Public && r.stat.Mode&unix.S_IROTH == 0:
 		return nil, unix.EACCES
 	}
-	opened, err := unix.Openat(fd(fs.ownFDs), strconv.Itoa(r.fd), access|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return nil, err
-	}
-	return os.NewFile(uintptr(opened), ""), nil
+	return r.open(access)
 }
 
-func (fs *fileSystem) addHandle(n *node, file *os.File, out *fuse.OpenOut) {
-	h := &handle{n, file}
+func (n *node) hasWriter() bool {
+	return slices.ContainsFunc(n.handles, func(h *handle) bool { return h.access != unix.O_RDONLY })
+}
+
+// reopenHandles moves all the node's handles to another file, or none.
+func (n *node) reopenHandles(r *ref) (err error) {
+	files := make([]*os.File, len(n.handles))
+	for i, h := range n.handles {
+		if err == nil {
+			files[i], err = r.open(h.access)
+		}
+	}
+	for i, h := range n.handles {
+		if err == nil {
+			h.file, files[i] = files[i], h.file
+		}
+		_ = files[i].Close()
+	}
+	return err
+}
+
+func (fs *fileSystem) addHandle(n *node, file *os.File, access int, out *fuse.OpenOut) {
+	h := &handle{node: n, file: file, access: access}
 	n.handles = append(n.handles, h)
 	fs.lastID++
 	fs.handles[fs.lastID] = h
 	out.Fh = fs.lastID
-	if n.kind == unix.S_IFREG {
+	switch {
+	case n.replaced:
+		n.replaced = false
+	case n.kind == guard.File:
 		out.OpenFlags = fuse.FOPEN_KEEP_CACHE
-	} else if !n.export.Live {
+	case !n.export.Live:
 		out.OpenFlags = fuse.FOPEN_KEEP_CACHE | fuse.FOPEN_CACHE_DIR
 	}
 }
 
 func (fs *fileSystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	return fs.locked(&in.InHeader, func() error {
-		n, err := fs.node(in.NodeId, toRead)
+		access, want := accessOf(in.Flags)
+		n, err := fs.node(in.NodeId, want)
 		if err != nil {
 			return err
+		} else if want == toWrite && n.kind != guard.File {
+			return unix.EINVAL
 		}
-		r, err := fs.findToOpen(in.Pid, n)
+		r, err := fs.findToOpen(in.Pid, n, want)
 		if err != nil {
 			return err
 		}
 		defer r.close()
-		file, err := fs.reopen(n, r, in.Flags)
+		file, err := n.open(r, access)
 		if err == nil {
-			fs.addHandle(n, file, out)
+			fs.addHandle(n, file, access, out)
 		}
 		return err
 	})
@@ -72,16 +101,16 @@ func (fs *fileSystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 // findToOpen makes an open see the host's latest edit at once, where a cache
 // would take a second: if the file is not as the guest believes, the guest is
 // sent back to look it up again.
-func (fs *fileSystem) findToOpen(thread uint32, n *node) (*ref, error) {
+func (fs *fileSystem) findToOpen(thread uint32, n *node, want intent) (*ref, error) {
 	if retry := fs.retries.of(thread); retry != nil {
 		defer retry.end()
-		return fs.findFor(thread, n)
+		return fs.find(thread, n, want)
 	}
 	if n.pinned != nil || !n.export.Live {
-		return n.find()
+		return fs.find(thread, n, want)
 	}
-	r, err := n.byName()
-	if err == nil && n.kind == unix.S_IFREG && n.told != (version{}) && n.told != r.version() {
+	r, err := fs.byName(n, want)
+	if err == nil && n.kind == guard.File && n.told != (version{}) && n.told != r.version() {
 		r.close()
 		return nil, unix.ESTALE
 	}
@@ -89,21 +118,29 @@ func (fs *fileSystem) findToOpen(thread uint32, n *node) (*ref, error) {
 }
 
 func (fs *fileSystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, out *fuse.CreateOut) fuse.Status {
-	return fs.inFolder(&in.InHeader, name, toWrite, func(parent *node, dir *ref) error {
-		// O_EXCL follows no link, and opens nothing that was there before.
-		flags := int(in.Flags&unix.O_ACCMODE) | unix.O_CREAT | unix.O_EXCL | unix.O_CLOEXEC
-		r, err := newRef(unix.Openat(dir.fd, name, flags, permissions(unix.S_IFREG, in.Mode)))
+	return fs.atEntry(&in.InHeader, name, toWrite, func(parent *node, e *entry) error {
+		access, _ := accessOf(in.Flags)
+		var r *ref
+		err := e.create(guard.File, func(to layer, dirFD int) error {
+			// O_EXCL follows no link, and opens nothing that was there before.
+			made, err := unix.Openat(dirFD, name, access|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, permissions(to, guard.File, in.Mode))
+			if err == nil {
+				r, err = newRef(made, to)
+			}
+			return err
+		})
 		if err == unix.EEXIST && in.Flags&unix.O_EXCL == 0 {
 			return unix.ESTALE // the host made it just now: the guest's retry will open it
 		} else if err != nil {
 			return err
 		}
-		n, err := fs.remember(parent.export, parent, name, r, &out.EntryOut)
+		delete(fs.byPlace, place{parent, name})
+		n, err := fs.remember(parent.export, place{parent, name}, r, &out.EntryOut)
 		if err != nil {
 			r.close()
 			return err
 		}
-		fs.addHandle(n, os.NewFile(uintptr(r.fd), ""), &out.OpenOut)
+		fs.addHandle(n, os.NewFile(uintptr(r.fd), ""), access, &out.OpenOut)
 		return nil
 	})
 }
@@ -111,31 +148,46 @@ func (fs *fileSystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 func (fs *fileSystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
-	if h := fs.handles[in.Fh]; h != nil {
-		delete(fs.handles, in.Fh)
-		h.node.handles = slices.DeleteFunc(h.node.handles, func(other *handle) bool { return other == h })
-		_ = h.file.Close() // the guest's close has returned already
+	h := fs.handles[in.Fh]
+	if h == nil {
+		return
 	}
+	if fs.watcher != nil && h.access != unix.O_RDONLY {
+		fs.readEvents() // while its writes can still be told from the host's
+	}
+	delete(fs.handles, in.Fh)
+	fs.listed -= len(h.listing)
+	h.node.handles = slices.DeleteFunc(h.node.handles, func(other *handle) bool { return other == h })
+	_ = h.file.Close() // the guest's close has returned already
 }
 
 // withFile runs an operation on an open file, outside the lock.
 func (fs *fileSystem) withFile(id uint64, want intent, operation func(*os.File) error) fuse.Status {
+	n, file, err := fs.borrow(id, want)
+	if err != nil {
+		return toStatus(err)
+	}
+	defer n.busy.Done()
+	return toStatus(operation(file))
+}
+
+func (fs *fileSystem) borrow(id uint64, want intent) (*node, *os.File, error) {
 	fs.mu.Lock()
+	defer fs.mu.Unlock()
 	h := fs.handles[id]
-	if h != nil && want == toWrite {
-		h.node.told = version{}
+	if h == nil || want == toWrite && h.access == unix.O_RDONLY {
+		return nil, nil, unix.EBADF
 	}
-	fs.mu.Unlock()
-	if h == nil {
-		return fuse.EBADF
+	n := h.node
+	if want == toWrite {
+		// The host may have given the file a held name since it was opened.
+		if err := fs.keepRulesFresh(n.export, want); err != nil || fs.surveyed.Inodes[n.Inode] {
+			return nil, nil, cmp.Or[error](err, unix.EPERM)
+		}
+		n.told = version{}
 	}
-	err := operation(h.file)
-	if errno, ok := errors.AsType[unix.Errno](err); ok {
-		return fuse.Status(errno)
-	} else if err != nil {
-		return fuse.EINVAL
-	}
-	return fuse.OK
+	n.busy.Add(1)
+	return n, h.file, nil
 }
 
 func (fs *fileSystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {

@@ -5,17 +5,23 @@
 // to respect a mount option. Every access resolves from the root of its export
 // without following a link, and the server runs in a process that the host's
 // kernel shuts out of everything else.
+//
+// A live export has two private layers beside the host's folder, which take the
+// guest's writes to held and to hidden paths.
 package share
 
 import (
+	"errors"
 	"io"
 	"log"
-	"os"
 	"sync"
 	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/survey"
 )
 
 // An Export is a folder, or a single read-only file, that the guest may see.
@@ -27,15 +33,24 @@ type Export struct {
 	Writable bool   `json:"writable,omitempty"`
 	// Owner is the user and group that own every file, as the guest sees it.
 	Owner uint32 `json:"owner"`
-	// Live says that the host edits these files while the guest runs.
+	// Live says that these are the user's files: the host edits them while the guest
+	// runs, and each path is classed.
 	Live bool `json:"live,omitempty"`
+	// Objects says that it is a folder of git's objects, to which no rule of a share applies.
+	Objects bool `json:"objects,omitempty"`
+	// Held and Hidden are the folders of the private layers. A writable export has both.
+	Held   string `json:"held,omitempty"`
+	Hidden string `json:"hidden,omitempty"`
 	// Public serves only what any user of the host could read.
 	Public bool `json:"public,omitempty"`
 }
 
 type export struct {
 	Export
-	root *os.File // an O_PATH descriptor
+	roots [layers]*ref
+	state guard.State
+	// made counts the folders that were made to put something in.
+	made int
 }
 
 // validity is how long the guest may trust what it has learnt about a file.
@@ -57,27 +72,33 @@ const (
 type fileSystem struct {
 	fuse.RawFileSystem
 	exports []*export
-	// ownFDs is /proc/self/fd, by which a checked descriptor is opened for use.
-	ownFDs *os.File
+	// survey waits for the runner's look at the live exports.
+	survey func(atOnce bool) (survey.Result, error)
 
 	// mu guards all below, and keeps a rename from running between the building
 	// of a path and its use. Reads, writes and syncs run outside it.
 	mu      sync.Mutex
 	nodes   map[uint64]*node
 	byInode map[inode]*node
+	byPlace map[place]*node
 	handles map[uint64]*handle
+	listed  int // entries that the handles hold
 	lastID  uint64
 	devices map[uint64]uint64 // a small number for each device seen
 	retries retries
+	watcher *watcher // nil if there is none
+
+	surveyed                      survey.Result
+	rulesExpire                   time.Time
+	hasRules, hides, surveyAtOnce bool
 }
 
-func newFileSystem(exports []*export, ownFDs *os.File) *fileSystem {
+func newFileSystem() *fileSystem {
 	return &fileSystem{
 		RawFileSystem: fuse.NewDefaultRawFileSystem(),
-		exports:       exports,
-		ownFDs:        ownFDs,
 		nodes:         map[uint64]*node{},
 		byInode:       map[inode]*node{},
+		byPlace:       map[place]*node{},
 		handles:       map[uint64]*handle{},
 		devices:       map[uint64]uint64{},
 		lastID:        fuse.FUSE_ROOT_ID,
@@ -106,7 +127,8 @@ func (fs *fileSystem) handler() func(request, reply []byte) int {
 func (fs *fileSystem) locked(header *fuse.InHeader, operation func() error) fuse.Status {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
-	status := fuse.ToStatus(operation())
+	defer fs.endOwnChanges()
+	status := toStatus(operation())
 	if status == fuse.Status(unix.ESTALE) {
 		fs.retries.expect(header.Pid)
 	}
@@ -121,11 +143,18 @@ func (fs *fileSystem) StatFs(_ <-chan struct{}, header *fuse.InHeader, out *fuse
 			return nil
 		}
 		var stat unix.Statfs_t
-		err := unix.Fstatfs(fd(n.export.root), &stat)
+		err := unix.Fstatfs(n.export.roots[onHost].fd, &stat)
 		out.Blocks, out.Bfree, out.Bavail, out.Files, out.Ffree = stat.Blocks, stat.Bfree, stat.Bavail, stat.Files, stat.Ffree
 		out.Bsize, out.Frsize = uint32(stat.Bsize), uint32(stat.Frsize)
 		return err
 	})
 }
 
-func fd(file *os.File) int { return int(file.Fd()) }
+func toStatus(err error) fuse.Status {
+	if errno, ok := errors.AsType[unix.Errno](err); ok {
+		return fuse.Status(errno)
+	} else if err != nil {
+		return fuse.EINVAL
+	}
+	return fuse.OK
+}

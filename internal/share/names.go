@@ -1,23 +1,28 @@
 package share
 
 import (
-	"strconv"
-
+	"cmp"
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/held"
 )
 
 // This file holds the requests that find, make, move and remove names.
 
-// inFolder runs an operation on one entry of the request's folder.
-func (fs *fileSystem) inFolder(header *fuse.InHeader, name string, want intent, operation func(parent *node, dir *ref) error) fuse.Status {
+// atEntry runs an operation on one entry of the request's folder.
+func (fs *fileSystem) atEntry(header *fuse.InHeader, name string, want intent, operation func(parent *node, e *entry) error) fuse.Status {
 	return fs.locked(header, func() error {
-		parent, dir, err := fs.folder(header.NodeId, want, name)
+		parent, d, err := fs.folder(header.NodeId, want, name)
 		if err != nil {
 			return err
 		}
-		defer dir.close()
-		return operation(parent, dir)
+		defer d.close()
+		if want == toWrite {
+			fs.ownChange(name)
+		}
+		return d.with(name, func(e *entry) error { return operation(parent, e) })
 	})
 }
 
@@ -25,32 +30,34 @@ func (fs *fileSystem) Lookup(_ <-chan struct{}, header *fuse.InHeader, name stri
 	if header.NodeId == fuse.FUSE_ROOT_ID {
 		return fs.locked(header, func() error { return fs.lookupExport(name, out) })
 	}
-	return fs.inFolder(header, name, toRead, func(parent *node, dir *ref) error {
-		r, err := dir.beneath(name)
-		if err == unix.ENOENT && !parent.export.Live {
+	return fs.atEntry(header, name, toRead, func(parent *node, e *entry) error {
+		if e.shown == nil && parent.export.Live {
+			return unix.ENOENT
+		} else if e.shown == nil {
 			out.SetEntryTimeout(parent.export.validity()) // with no node, this lets the guest cache the absence
 			return nil
-		} else if err != nil {
-			return err
 		}
-		_, err = fs.remember(parent.export, parent, name, r, out)
 		if retry := fs.retries.of(header.Pid); retry != nil {
-			retry.found, r = r, retry.found
+			retry.found.close()
+			retry.found, _ = e.shown.dup()
 		}
-		r.close()
+		_, err := fs.remember(parent.export, place{parent, name}, e.shown, out)
 		return err
 	})
 }
 
 func (fs *fileSystem) lookupExport(name string, out *fuse.EntryOut) error {
-	for _, e := range fs.exports {
-		if e.Name == name {
-			r, err := dupRef(fd(e.root))
+	for _, x := range fs.exports {
+		if x.Name == name {
+			if err := fs.keepRulesFresh(x, toRead); err != nil {
+				return err
+			}
+			r, err := x.roots[onHost].dup()
 			if err != nil {
 				return err
 			}
 			defer r.close()
-			_, err = fs.remember(e, nil, "", r, out)
+			_, err = fs.remember(x, place{}, r, out)
 			return err
 		}
 	}
@@ -58,117 +65,130 @@ func (fs *fileSystem) lookupExport(name string, out *fuse.EntryOut) error {
 }
 
 // add makes an entry, and tells the guest of it.
-func (fs *fileSystem) add(header *fuse.InHeader, name string, out *fuse.EntryOut, create func(parent *node, dirFD int) error) fuse.Status {
-	return fs.inFolder(header, name, toWrite, func(parent *node, dir *ref) error {
-		if err := create(parent, dir.fd); err != nil {
+func (fs *fileSystem) add(header *fuse.InHeader, name string, out *fuse.EntryOut, create func(*entry) error) fuse.Status {
+	return fs.atEntry(header, name, toWrite, func(parent *node, e *entry) error {
+		if err := create(e); err != nil {
 			return err
 		}
-		return fs.lookup(parent, dir, name, out)
+		delete(fs.byPlace, place{parent, name})
+		return fs.lookup(parent, e.in, name, out)
 	})
 }
 
 func (fs *fileSystem) Mkdir(_ <-chan struct{}, in *fuse.MkdirIn, name string, out *fuse.EntryOut) fuse.Status {
-	return fs.add(&in.InHeader, name, out, func(_ *node, dirFD int) error {
-		return unix.Mkdirat(dirFD, name, permissions(unix.S_IFDIR, in.Mode))
-	})
+	return fs.add(&in.InHeader, name, out, func(e *entry) error { return e.mkdir(in.Mode) })
 }
 
 func (fs *fileSystem) Mknod(_ <-chan struct{}, in *fuse.MknodIn, name string, out *fuse.EntryOut) fuse.Status {
-	return fs.add(&in.InHeader, name, out, func(_ *node, dirFD int) error {
+	return fs.add(&in.InHeader, name, out, func(e *entry) error {
 		// The guest's pipes and sockets are only names here: their data stays in its kernel.
-		kind := in.Mode & unix.S_IFMT
-		if kind != unix.S_IFREG && kind != unix.S_IFIFO && kind != unix.S_IFSOCK {
+		format := in.Mode & unix.S_IFMT
+		if format != unix.S_IFREG && format != unix.S_IFIFO && format != unix.S_IFSOCK {
 			return unix.EPERM
 		}
-		return unix.Mknodat(dirFD, name, kind|permissions(uint16(kind), in.Mode), 0)
+		return e.create(kindOf(format), func(to layer, dirFD int) error {
+			return unix.Mknodat(dirFD, name, format|permissions(to, guard.File, in.Mode), 0)
+		})
 	})
 }
 
 func (fs *fileSystem) Symlink(_ <-chan struct{}, header *fuse.InHeader, target, name string, out *fuse.EntryOut) fuse.Status {
-	return fs.add(header, name, out, func(_ *node, dirFD int) error { return unix.Symlinkat(target, dirFD, name) })
+	return fs.add(header, name, out, func(e *entry) error {
+		if held.IsDeletion(target) {
+			return unix.EPERM
+		}
+		return e.create(guard.Link, func(_ layer, dirFD int) error { return unix.Symlinkat(target, dirFD, name) })
+	})
 }
 
+// Link joins two names only within one layer. Programs take EXDEV as a reason to copy.
 func (fs *fileSystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out *fuse.EntryOut) fuse.Status {
-	return fs.add(&in.InHeader, name, out, func(parent *node, dirFD int) error {
+	return fs.add(&in.InHeader, name, out, func(e *entry) error {
 		old, err := fs.node(in.Oldnodeid, toRead)
 		if err != nil {
 			return err
-		}
-		if old.export != parent.export {
+		} else if old.export != e.in.export {
 			return unix.EXDEV
 		}
-		r, err := old.byName()
-		if err != nil {
-			return err
-		}
-		defer r.close()
-		// What is followed is the descriptor's entry in /proc, not a link behind it.
-		return unix.Linkat(fd(fs.ownFDs), strconv.Itoa(r.fd), dirFD, name, unix.AT_SYMLINK_FOLLOW)
+		return fs.atName(old, func(source *entry) error {
+			if from, mayChange := source.ownLayer(); e.shown == nil && (!mayChange || from != e.layerFor(old.kind)) {
+				return unix.EXDEV
+			}
+			r, err := fs.byName(old, toWrite)
+			if r == nil {
+				return cmp.Or[error](err, unix.EPERM)
+			}
+			defer r.close()
+			fs.ownChange(old.name)
+			// What is followed is the descriptor's entry in /proc, not a link behind it.
+			return e.create(old.kind, func(_ layer, dirFD int) error {
+				return unix.Linkat(unix.AT_FDCWD, r.path(), dirFD, name, unix.AT_SYMLINK_FOLLOW)
+			})
+		})
 	})
 }
 
 func (fs *fileSystem) Unlink(_ <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
-	return fs.remove(header, name, 0)
+	return fs.removeEntry(header, name, false)
 }
 
 func (fs *fileSystem) Rmdir(_ <-chan struct{}, header *fuse.InHeader, name string) fuse.Status {
-	return fs.remove(header, name, unix.AT_REMOVEDIR)
+	return fs.removeEntry(header, name, true)
 }
 
-func (fs *fileSystem) remove(header *fuse.InHeader, name string, flags int) fuse.Status {
-	return fs.inFolder(header, name, toWrite, func(parent *node, dir *ref) error {
-		return fs.displacing(parent, dir, name, func() error { return unix.Unlinkat(dir.fd, name, flags) })
+func (fs *fileSystem) removeEntry(header *fuse.InHeader, name string, folder bool) fuse.Status {
+	return fs.atEntry(header, name, toWrite, func(_ *node, e *entry) error {
+		switch {
+		case e.shown == nil:
+			return unix.ENOENT
+		case folder && !e.shown.isFolder():
+			return unix.ENOTDIR
+		case !folder && e.shown.isFolder():
+			return unix.EISDIR
+		}
+		return fs.remove(e)
 	})
 }
 
-// displacing runs a change that may take a file's last name. The guest can have
-// found that file a moment ago and be about to open it, so the file is pinned.
-func (fs *fileSystem) displacing(parent *node, dir *ref, name string, change func() error) error {
-	victim, missing := dir.beneath(name)
-	err := change()
-	if missing != nil {
-		return err
-	}
-	if n := fs.byInode[victim.inode(parent.export)]; err == nil && n != nil && victim.refresh() == nil && victim.stat.Nlink == 0 {
-		n.pin(victim)
-	} else {
-		victim.close()
-	}
-	return err
-}
-
 func (fs *fileSystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newName string) fuse.Status {
-	return fs.inFolder(&in.InHeader, oldName, toWrite, func(oldParent *node, oldDir *ref) error {
-		if in.Flags&^(unix.RENAME_NOREPLACE|unix.RENAME_EXCHANGE) != 0 {
-			return unix.EINVAL // the remaining flag leaves a device file behind
+	return fs.atEntry(&in.InHeader, oldName, toWrite, func(oldParent *node, from *entry) error {
+		if newParent := fs.nodes[in.Newdir]; newParent != nil && newParent.export != oldParent.export {
+			return unix.EXDEV
 		}
-		newParent, newDir, err := fs.folder(in.Newdir, toWrite, newName)
+		newParent, d, err := fs.folder(in.Newdir, toWrite, newName)
 		if err != nil {
 			return err
 		}
-		defer newDir.close()
-		if newParent.export != oldParent.export {
-			return unix.EXDEV
-		}
-		err = fs.displacing(newParent, newDir, newName, func() error {
-			return unix.Renameat2(oldDir.fd, oldName, newDir.fd, newName, uint(in.Flags))
+		defer d.close()
+		fs.ownChange(newName)
+		err = d.with(newName, func(to *entry) error {
+			switch {
+			case in.Flags == unix.RENAME_EXCHANGE:
+				return exchange(from, to)
+			case in.Flags == unix.RENAME_NOREPLACE && to.shown != nil:
+				return unix.EEXIST
+			case in.Flags&^unix.RENAME_NOREPLACE != 0:
+				return unix.EINVAL // the remaining flag leaves a device file behind
+			}
+			return fs.move(from, to)
 		})
 		if err == nil {
-			fs.follow(oldParent, oldDir, oldName)
-			fs.follow(newParent, newDir, newName)
+			fs.follow(place{oldParent, oldName}, from.in)
+			fs.follow(place{newParent, newName}, d)
+			fs.noticeRepository(newName, d)
 		}
 		return err
 	})
 }
 
 // follow gives a name to the node of whatever is there now.
-func (fs *fileSystem) follow(parent *node, dir *ref, name string) {
-	r, err := dir.beneath(name)
-	if err != nil {
-		return
-	}
-	defer r.close()
-	if n := fs.byInode[r.inode(parent.export)]; n != nil && n.parent != nil {
-		n.parent, n.name = parent, name
-	}
+func (fs *fileSystem) follow(at place, d *folder) {
+	_ = d.with(at.name, func(e *entry) error {
+		if e.shown != nil {
+			if n := fs.byInode[e.shown.inode(d.export)]; n != nil {
+				fs.name(n, at)
+			}
+		}
+		return nil
+	})
 }

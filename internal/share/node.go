@@ -3,10 +3,13 @@ package share
 import (
 	"cmp"
 	"slices"
-	"strings"
+	"sync"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/survey"
 )
 
 // maxNodes bounds the memory that a guest can make the server use.
@@ -17,8 +20,9 @@ const maxNodes = 1 << 22
 type node struct {
 	id uint64
 	inode
-	parent  *node // nil at the root of an export
-	name    string
+	place // its parent is nil at the root of an export
+	// number is its inode number in the guest, which it keeps from layer to layer.
+	number  uint64
 	lookups uint64
 	// told is the content that the guest last heard of. It is zero after the
 	// guest's own writes.
@@ -26,15 +30,24 @@ type node struct {
 	// pinned keeps a file that the guest has deleted, until the guest forgets it.
 	pinned  *ref
 	handles []*handle
+	// busy counts the reads and writes that run outside the lock.
+	busy  sync.WaitGroup
+	watch int32
+	layer layer
+	// linked says that it has several names, and replaced that the guest's cache is of an earlier file.
+	linked, replaced bool
 }
 
-// An inode identifies a file. Birth time and type tell apart two files that had
-// the same number one after the other.
+type place struct {
+	parent *node
+	name   string
+}
+
+// An inode identifies a file in one export.
 type inode struct {
-	export         *export
-	device, number uint64
-	born           int64
-	kind           uint16
+	export *export
+	survey.Inode
+	kind guard.Kind
 }
 
 type version struct {
@@ -42,129 +55,103 @@ type version struct {
 	size     uint64
 }
 
-// A ref is an O_PATH descriptor, with what it led to when it was opened.
-type ref struct {
-	fd   int
-	stat unix.Statx_t
-}
-
-// newRef takes the result of a call that opens a descriptor.
-func newRef(fd int, err error) (*ref, error) {
-	if err != nil {
-		return nil, err
-	}
-	r := &ref{fd: fd}
-	if err := r.refresh(); err != nil {
-		r.close()
-		return nil, err
-	}
-	return r, nil
-}
-
-func dupRef(fd int) (*ref, error) { return newRef(unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0)) }
-
-func (r *ref) refresh() error {
-	return unix.Statx(r.fd, "", unix.AT_EMPTY_PATH|unix.AT_SYMLINK_NOFOLLOW, unix.STATX_BASIC_STATS|unix.STATX_BTIME, &r.stat)
-}
-
-func (r *ref) close() {
-	if r != nil {
-		_ = unix.Close(r.fd)
-	}
-}
-
-func (r *ref) inode(e *export) inode {
-	s := &r.stat
-	return inode{e, unix.Mkdev(s.Dev_major, s.Dev_minor), s.Ino, nanoseconds(s.Btime), s.Mode & unix.S_IFMT}
-}
-
-func (r *ref) version() version { return version{nanoseconds(r.stat.Mtime), r.stat.Size} }
-
-func nanoseconds(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }
-
-// beneath opens a path below r. It is the only way that a name becomes a
-// descriptor: it neither follows a link nor leaves r.
-func (r *ref) beneath(path string) (*ref, error) {
-	return newRef(unix.Openat2(r.fd, path, &unix.OpenHow{
-		Flags:   unix.O_PATH | unix.O_NOFOLLOW | unix.O_CLOEXEC,
-		Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS,
-	}))
-}
-
-// checkName refuses all but the name of one entry in a folder.
-func checkName(name string) error {
-	switch {
-	case name == "" || name == "." || name == ".." || strings.ContainsAny(name, "/\x00"):
-		return unix.EINVAL
-	case len(name) > unix.NAME_MAX:
-		return unix.ENAMETOOLONG
-	}
-	return nil
-}
-
-// segments returns the node's path within its export, in pieces that the kernel
-// takes in one call. The host's renames can leave parents in a circle.
-func (n *node) segments() ([]string, error) {
+// path returns the node's names from the root of its export. The host's renames can
+// leave parents in a circle.
+func (n *node) path() (names []string, err error) {
 	const deepest = 8192
-	var names []string
 	for at := n; at.parent != nil; at = at.parent {
 		if names = append(names, at.name); len(names) > deepest {
 			return nil, unix.ESTALE
 		}
 	}
 	slices.Reverse(names)
-	var segments []string
-	for chunk := range slices.Chunk(names, unix.PathMax/(unix.NAME_MAX+1)) {
-		segments = append(segments, strings.Join(chunk, "/"))
-	}
-	return segments, nil
+	return names, nil
 }
 
-// byName finds the node at its path. If the host has put something else there,
-// the error is ESTALE, on which the guest's kernel looks the path up afresh.
-func (n *node) byName() (*ref, error) {
-	segments, err := n.segments()
+// isAt reports whether r, found at the node's path, is the node. A folder still is
+// when it has come to the host or left it.
+func (fs *fileSystem) isAt(n *node, r *ref) bool {
+	if r != nil && r.isFolder() && n.kind == guard.Folder && r.layer != n.layer && n.pinned == nil && fs.byInode[r.inode(n.export)] == nil {
+		fs.rebind(n, r)
+	}
+	return r != nil && r.inode(n.export) == n.inode
+}
+
+// atName finds a node at its path. If the host has put something else there, the
+// error is ESTALE, on which the guest's kernel looks the path up afresh.
+func (fs *fileSystem) atName(n *node, use func(*entry) error) error {
+	names, err := n.path()
 	if err != nil {
+		return err
+	} else if len(names) == 0 {
+		return unix.EBUSY
+	}
+	d, err := n.export.folder(names[:len(names)-1])
+	if err != nil {
+		return err
+	}
+	defer d.close()
+	return d.with(n.name, func(e *entry) error {
+		if !fs.isAt(n, e.shown) {
+			return unix.ESTALE
+		}
+		return use(e)
+	})
+}
+
+// byName is atName for a request that needs only the file. To change a folder that is
+// held, there is none.
+func (fs *fileSystem) byName(n *node, want intent) (r *ref, err error) {
+	if n.parent == nil {
+		if want == toWrite && n.export.state.Class() != guard.Shared {
+			return nil, nil
+		}
+		return n.export.roots[onHost].dup()
+	}
+	err = fs.atName(n, func(e *entry) (err error) {
+		if want == toWrite {
+			r, err = fs.toChange(e)
+		} else {
+			r, err = e.shown.dup()
+		}
+		return err
+	})
+	return fs.permit(r, err, want)
+}
+
+// permit refuses a change to a held file of the host that was reached by another name.
+func (fs *fileSystem) permit(r *ref, err error, want intent) (*ref, error) {
+	if err == nil && r != nil && want == toWrite && r.layer == onHost && (r.redacted || fs.surveyed.Inodes[survey.InodeOf(&r.stat)]) {
+		r.close()
+		return nil, unix.EPERM
+	}
+	return r, err
+}
+
+// find is like byName, but also finds a file that has outlived its name, or that a
+// thread on its second try has just looked up.
+func (fs *fileSystem) find(thread uint32, n *node, want intent) (*ref, error) {
+	r, err := fs.byName(n, want)
+	if err != unix.ESTALE && err != unix.EACCES {
+		return r, err
+	}
+	var source *ref
+	switch retry := fs.retries.of(thread); {
+	case n.pinned != nil:
+		source = n.pinned
+	case len(n.handles) > 0:
+		source = &ref{fd: fd(n.handles[0].file), layer: n.layer}
+	case retry != nil && retry.found != nil && retry.found.inode(n.export) == n.inode:
+		source = retry.found
+	default:
 		return nil, err
 	}
-	root := &ref{fd: fd(n.export.root)}
-	if len(segments) == 0 {
-		return dupRef(root.fd)
-	}
-	at := root
-	for _, segment := range segments {
-		next, err := at.beneath(segment)
-		if at != root {
-			at.close()
-		}
-		switch err {
-		case nil:
-			at = next
-		case unix.ENOENT, unix.ENOTDIR, unix.ELOOP, unix.EXDEV:
-			return nil, unix.ESTALE
-		default:
-			return nil, err
-		}
-	}
-	if at.inode(n.export) != n.inode {
-		at.close()
+	// Under the name that it has now, a file of the host's may be guarded.
+	if r, err = source.dup(); err == nil && want == toWrite && r.layer == onHost && r.stat.Nlink > 0 && !n.hasWriter() {
+		r.close()
 		return nil, unix.ESTALE
 	}
-	return at, nil
-}
-
-// find is like byName, but also finds a file that has outlived its name.
-func (n *node) find() (*ref, error) {
-	r, err := n.byName()
-	switch {
-	case err == nil:
-		return r, nil
-	case n.pinned != nil:
-		return dupRef(n.pinned.fd)
-	case len(n.handles) > 0:
-		return dupRef(fd(n.handles[0].file))
-	}
-	return nil, err
+	return fs.permit(r, err, want)
 }
 
 func (n *node) pin(r *ref) {
@@ -190,65 +177,113 @@ func (fs *fileSystem) node(id uint64, want intent) (*node, error) {
 	case n == nil:
 		return nil, unix.EISDIR
 	}
-	return n, nil
+	return n, fs.keepRulesFresh(n.export, want)
 }
 
 // folder opens a folder in which a request names entries.
-func (fs *fileSystem) folder(id uint64, want intent, names ...string) (*node, *ref, error) {
+func (fs *fileSystem) folder(id uint64, want intent, names ...string) (*node, *folder, error) {
 	n, err := fs.node(id, want)
 	for _, name := range names {
 		err = cmp.Or(err, checkName(name))
 	}
 	if err != nil {
 		return nil, nil, err
+	} else if n.kind != guard.Folder {
+		return nil, nil, unix.ENOTDIR
 	}
-	dir, err := n.byName()
+	path, err := n.path()
 	if err != nil {
 		return nil, nil, err
 	}
-	if n.kind != unix.S_IFDIR {
-		err = unix.ENOTDIR
-	} else if n.export.Public && dir.stat.Mode&unix.S_IXOTH == 0 {
+	d, err := n.export.folder(path)
+	if err != nil {
+		return nil, nil, err
+	}
+	if !fs.isAt(n, d.shown()) {
+		err = unix.ESTALE
+	} else if n.export.Public && d.shown().stat.Mode&unix.S_IXOTH == 0 {
 		err = unix.EACCES
 	}
 	if err != nil {
-		dir.close()
+		d.close()
 		return nil, nil, err
 	}
-	return n, dir, nil
+	return n, d, nil
 }
 
 // remember tells the guest of a file, and counts that as one lookup.
-func (fs *fileSystem) remember(e *export, parent *node, name string, r *ref, out *fuse.EntryOut) (*node, error) {
-	n := fs.byInode[r.inode(e)]
+func (fs *fileSystem) remember(x *export, at place, r *ref, out *fuse.EntryOut) (*node, error) {
+	n := fs.byInode[r.inode(x)]
+	if before := fs.byPlace[at]; n == nil && before != nil && (fs.isAt(before, r) || fs.succeeds(before, r)) {
+		n = before
+	}
 	if n == nil {
 		if len(fs.nodes) >= maxNodes {
 			return nil, unix.ENOMEM
 		}
 		fs.lastID++
-		n = &node{id: fs.lastID, inode: r.inode(e), parent: parent}
+		n = &node{id: fs.lastID, inode: r.inode(x), place: at, layer: r.layer}
+		n.number = fs.guestNumber(n.Device, n.Number)
 		fs.nodes[n.id], fs.byInode[n.inode] = n, n
+		fs.watch(n, r)
 	}
-	if n.parent != nil { // a bind mount can show an export's root below itself
-		n.parent, n.name = parent, name
-	}
+	n.pin(nil)
+	fs.name(n, at)
 	n.lookups++
 	out.NodeId = n.id
-	out.SetEntryTimeout(e.validity())
-	out.SetAttrTimeout(e.validity())
-	fs.describe(n, r, &out.Attr)
+	out.SetEntryTimeout(x.validity())
+	out.SetAttrTimeout(x.validity())
+	n.describe(r, &out.Attr)
 	return n, nil
 }
 
-// lookup is remember for an entry of an open folder.
-func (fs *fileSystem) lookup(parent *node, dir *ref, name string, out *fuse.EntryOut) error {
-	r, err := dir.beneath(name)
-	if err != nil {
-		return err
+// succeeds lets a file that the host saved under a new inode take over the node of the
+// one it replaced, if nothing has that open. So a watch on it outlasts an editor's save.
+func (fs *fileSystem) succeeds(n *node, r *ref) bool {
+	if n.kind != guard.File || r.kind() != guard.File || n.linked || len(n.handles) > 0 {
+		return false
 	}
-	defer r.close()
-	_, err = fs.remember(parent.export, parent, name, r, out)
-	return err
+	fs.rebind(n, r)
+	n.number, n.replaced = fs.guestNumber(n.Device, n.Number), true
+	return true
+}
+
+// rebind makes a node stand for another file.
+func (fs *fileSystem) rebind(n *node, r *ref) {
+	if fs.byInode[n.inode] == n {
+		delete(fs.byInode, n.inode)
+	}
+	fs.unwatch(n)
+	n.inode, n.layer = r.inode(n.export), r.layer
+	fs.byInode[n.inode] = n
+	fs.watch(n, r)
+}
+
+func (fs *fileSystem) name(n *node, at place) {
+	if n.parent == nil { // a bind mount can show an export's root below itself
+		return
+	}
+	fs.unname(n)
+	if n.place = at; n.export.Live {
+		fs.byPlace[at] = n
+	}
+}
+
+func (fs *fileSystem) unname(n *node) {
+	if fs.byPlace[n.place] == n {
+		delete(fs.byPlace, n.place)
+	}
+}
+
+// lookup is remember for an entry of an open folder.
+func (fs *fileSystem) lookup(parent *node, d *folder, name string, out *fuse.EntryOut) error {
+	return d.with(name, func(e *entry) error {
+		if e.shown == nil {
+			return unix.ENOENT
+		}
+		_, err := fs.remember(parent.export, place{parent, name}, e.shown, out)
+		return err
+	})
 }
 
 func (fs *fileSystem) Forget(id, lookups uint64) {
@@ -260,44 +295,11 @@ func (fs *fileSystem) Forget(id, lookups uint64) {
 	}
 	if n.lookups -= min(lookups, n.lookups); n.lookups == 0 {
 		n.pin(nil)
+		fs.unname(n)
+		fs.unwatch(n)
 		delete(fs.nodes, id)
-		delete(fs.byInode, n.inode)
-	}
-}
-
-// retries are the guest's threads that were just told ESTALE. The guest's kernel
-// tries once more and no further, so that second try must not go stale, however
-// fast the host is replacing the file.
-type retries struct {
-	threads [16]retry
-	next    int
-}
-
-type retry struct {
-	active bool
-	thread uint32
-	// found is the file that the thread looked up last.
-	found *ref
-}
-
-func (rs *retries) of(thread uint32) *retry {
-	for i := range rs.threads {
-		if r := &rs.threads[i]; r.active && r.thread == thread {
-			return r
+		if fs.byInode[n.inode] == n {
+			delete(fs.byInode, n.inode)
 		}
 	}
-	return nil
-}
-
-func (rs *retries) expect(thread uint32) {
-	if rs.of(thread) == nil {
-		rs.next = (rs.next + 1) % len(rs.threads)
-		rs.threads[rs.next].found.close()
-		rs.threads[rs.next] = retry{active: true, thread: thread}
-	}
-}
-
-func (r *retry) end() {
-	r.found.close()
-	*r = retry{}
 }

@@ -1,7 +1,7 @@
 package share
 
 import (
-	"encoding/json"
+	"encoding/gob"
 	"errors"
 	"fmt"
 	"io"
@@ -15,6 +15,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/helper"
+	"github.com/vivarium-sandbox/vivarium/internal/survey"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/vhostuser"
 )
@@ -24,27 +25,45 @@ var serverHelper = helper.Register("vivarium-files", serve)
 // LandlockHint says how to get Landlock.
 const LandlockHint = "use Linux 5.19 or later, with `landlock` in the kernel's lsm= list"
 
-// orders are what a server is told on its standard input.
+// orders are what a server is told first on its standard input. Surveys follow.
 type orders struct {
-	Exports []Export `json:"exports"`
+	Exports []Export
 	// Namespace says that it has a mount namespace of its own.
-	Namespace bool `json:"namespace"`
+	Namespace bool
 }
 
-// A report is a server's one line of output: how it is confined, or why it is not.
+// A report is a server's output. The first says how it is confined, or why it is not.
+// Each later one tells of edits, or else asks for a survey. Paths need not be UTF-8, so
+// both directions are in gob.
 type report struct {
-	Walls []string `json:"walls"`
-	Error string   `json:"error"`
+	Walls  []string
+	Error  string
+	Edited []string
+	AtOnce bool
+}
+
+// A Runner does for a server what it cannot do from behind its walls.
+type Runner struct {
+	// Survey returns the rules for the live exports; with atOnce, those of this moment.
+	Survey func(atOnce bool) survey.Result
+	// Edited is told the paths that the host has changed, from the root of the device.
+	// It must not wait for the guest.
+	Edited func(paths []string)
+	Log    io.Writer
 }
 
 // Start runs a file server in a group, on one end of a vhost-user socket. It
 // returns once the server is confined, with the names of its walls.
-func Start(g *group.Group, socket *os.File, exports []Export, log io.Writer) (walls []string, err error) {
+func Start(g *group.Group, socket *os.File, exports []Export, runner Runner) (walls []string, err error) {
 	reports, reportEnd, err := os.Pipe()
 	if err != nil {
 		return nil, err
 	}
-	defer reports.Close()
+	defer func() {
+		if err != nil {
+			_ = reports.Close()
+		}
+	}()
 	// A host may forbid namespaces, and then the first start fails.
 	var input io.WriteCloser
 	var namespace bool
@@ -52,7 +71,7 @@ func Start(g *group.Group, socket *os.File, exports []Export, log io.Writer) (wa
 		cmd := serverHelper.Command()
 		cmd.Stdout, cmd.ExtraFiles, cmd.SysProcAttr = reportEnd, []*os.File{socket}, attr
 		if input, err = cmd.StdinPipe(); err == nil {
-			_, err = g.Start("the file server", cmd, log)
+			_, err = g.Start("the file server", cmd, runner.Log)
 		}
 		if namespace = attr != nil; err == nil {
 			break
@@ -62,7 +81,8 @@ func Start(g *group.Group, socket *os.File, exports []Export, log io.Writer) (wa
 		return nil, err
 	}
 	var r report
-	if err := errors.Join(json.NewEncoder(input).Encode(orders{exports, namespace}), json.NewDecoder(reports).Decode(&r)); err != nil {
+	to, from := gob.NewEncoder(input), gob.NewDecoder(reports)
+	if err := errors.Join(to.Encode(orders{exports, namespace}), from.Decode(&r)); err != nil {
 		return nil, fmt.Errorf("the file server ended as it started: %w", err)
 	}
 	switch {
@@ -71,7 +91,25 @@ func Start(g *group.Group, socket *os.File, exports []Export, log io.Writer) (wa
 	case len(r.Walls) == 0:
 		return nil, text.Hint(errors.New("the file server cannot be confined: this host has neither Landlock nor user namespaces"), LandlockHint)
 	}
+	go func() {
+		defer reports.Close()
+		runner.attend(to, from)
+	}()
 	return r.Walls, nil
+}
+
+// attend returns when the server has ended.
+func (runner Runner) attend(to *gob.Encoder, from *gob.Decoder) {
+	for {
+		var r report
+		if from.Decode(&r) != nil {
+			return
+		} else if len(r.Edited) > 0 {
+			runner.Edited(r.Edited)
+		} else if to.Encode(runner.Survey(r.AtOnce)) != nil {
+			return
+		}
+	}
 }
 
 func serve([]string) error {
@@ -85,7 +123,8 @@ func serve([]string) error {
 		return err
 	}
 	var given orders
-	if err := json.NewDecoder(os.Stdin).Decode(&given); err != nil {
+	from, to := gob.NewDecoder(os.Stdin), gob.NewEncoder(os.Stdout) // an encoder is safe for concurrent use
+	if err := from.Decode(&given); err != nil {
 		return err
 	}
 	unix.Umask(0) // the guest applies its own
@@ -94,8 +133,17 @@ func serve([]string) error {
 	if err != nil {
 		r.Error = err.Error()
 	}
-	if err = errors.Join(err, json.NewEncoder(os.Stdout).Encode(r)); err != nil || len(walls) == 0 {
+	if err = errors.Join(err, to.Encode(r)); err != nil || len(walls) == 0 {
 		return err
+	}
+	fs.survey = func(atOnce bool) (result survey.Result, err error) {
+		if err = to.Encode(report{AtOnce: atOnce}); err == nil {
+			err = from.Decode(&result)
+		}
+		return result, err
+	}
+	if fs.watcher != nil {
+		go fs.reportEdits(func(paths []string) error { return to.Encode(report{Edited: paths}) })
 	}
 	const queues = 2 // one for urgent requests and one for the rest
 	return vhostuser.Serve(conn.(*net.UnixConn), vhostuser.Device{Queues: queues, MaxMessage: maxMessage, Handle: fs.handler()})

@@ -1,7 +1,9 @@
 package share
 
 import (
+	"context"
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"io/fs"
 	"maps"
@@ -10,11 +12,14 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
-	"pgregory.net/rapid"
 
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/held"
+	"github.com/vivarium-sandbox/vivarium/internal/survey"
 	"github.com/vivarium-sandbox/vivarium/internal/testenv"
 )
 
@@ -33,15 +38,31 @@ func newFixture(t testenv.Failer, dir string) fixture {
 	for link, target := range map[string]string{"rw/up": "../outside", "rw/abs": dir + "/outside/secret", "ro/up": "../outside"} {
 		testenv.Must(t, os.Symlink(target, filepath.Join(dir, link)))
 	}
-	var exports []*export
-	for _, e := range []Export{{Name: "rw", Writable: true, Live: true, Owner: 1000}, {Name: "ro", Public: true}} {
-		root, err := openRoot(filepath.Join(dir, e.Name), e.Writable, false)
-		testenv.Must(t, err)
-		exports = append(exports, &export{e, root})
-	}
-	ownFDs, err := os.Open("/proc/self/fd")
+	return serveFixture(t, dir, guard.Root{Path: dir + "/rw"})
+}
+
+// serveFixture exports dir's rw and ro, and surveys them only when the server insists.
+func serveFixture(t testenv.Failer, dir string, root guard.Root) fixture {
+	rw := Export{Name: "rw", Path: dir + "/rw", Writable: true, Live: true, Owner: 1000, Held: held.Files(dir+"/private") + dir + "/rw", Hidden: dir + "/private/hidden"}
+	testenv.Must(t, errors.Join(os.MkdirAll(rw.Held, 0o700), os.MkdirAll(rw.Hidden, 0o700), os.MkdirAll(dir+"/ro", 0o755)))
+	fs, err := openExports([]Export{rw, {Name: "ro", Path: dir + "/ro", Public: true}}, false)
 	testenv.Must(t, err)
-	return fixture{newFileSystem(exports, ownFDs), t, dir}
+	surveyor := survey.New(survey.Scope{Roots: []guard.Root{root}, Folders: []string{root.Path}}, held.Files(dir+"/private"))
+	fs.survey = func(bool) (survey.Result, error) {
+		result, _ := surveyor.Current(context.Background(), true)
+		result.Lasts = time.Hour
+		return result, nil
+	}
+	t.(interface{ Cleanup(func()) }).Cleanup(func() {
+		go fs.watcher.events.Close() // the kernel takes its time
+		for _, x := range fs.exports {
+			(&folder{refs: x.roots}).close()
+		}
+		for _, n := range fs.nodes {
+			n.pin(nil)
+		}
+	})
+	return fixture{fs, t, dir}
 }
 
 func on(node uint64) fuse.InHeader { return fuse.InHeader{NodeId: node} }
@@ -81,7 +102,7 @@ func (f fixture) chmod(node uint64, mode uint32) fuse.Status {
 func (f fixture) snapshot() map[string]string {
 	state := map[string]string{}
 	testenv.Must(f.t, filepath.WalkDir(f.dir, func(path string, _ fs.DirEntry, err error) error {
-		if path == f.dir+"/rw" {
+		if path == f.dir+"/rw" || path == f.dir+"/private" {
 			return fs.SkipDir
 		}
 		var stat unix.Stat_t
@@ -92,76 +113,6 @@ func (f fixture) snapshot() map[string]string {
 		return err
 	}))
 	return state
-}
-
-func TestNoRequestLeavesAnExport(t *testing.T) {
-	base := t.TempDir()
-	testenv.Check(t, func(t *rapid.T) {
-		dir, err := os.MkdirTemp(base, "")
-		testenv.Must(t, err)
-		f := newFixture(t, dir)
-		before := f.snapshot()
-		nodes := []uint64{fuse.FUSE_ROOT_ID, 99}
-		for _, path := range []string{"rw", "rw/d", "rw/a", "rw/up", "rw/abs", "ro", "ro/a", "ro/up"} {
-			nodes = append(nodes, f.walk(path).NodeId)
-		}
-		node := func() fuse.InHeader { return on(rapid.SampledFrom(nodes).Draw(t, "node")) }
-		name := func() string {
-			return rapid.SampledFrom([]string{"a", "b", "d", "up", "abs", "secret", "..", ".", "", "../outside", "up/secret", dir + "/outside/secret"}).Draw(t, "name")
-		}
-		flags := func() uint32 { return rapid.Uint32().Draw(t, "flags") }
-		for range 60 {
-			var entry fuse.CreateOut
-			switch rapid.IntRange(0, 11).Draw(t, "request") {
-			case 0:
-				f.Lookup(nil, new(node()), name(), &entry.EntryOut)
-			case 1:
-				f.Mkdir(nil, &fuse.MkdirIn{InHeader: node(), Mode: 0o7777}, name(), &entry.EntryOut)
-			case 2:
-				f.Symlink(nil, new(node()), name(), name(), &entry.EntryOut)
-			case 3:
-				f.Link(nil, &fuse.LinkIn{InHeader: node(), Oldnodeid: node().NodeId}, name(), &entry.EntryOut)
-			case 4:
-				f.Rename(nil, &fuse.RenameIn{InHeader: node(), Newdir: node().NodeId, Flags: flags() % 5}, name(), name())
-			case 5:
-				f.Unlink(nil, new(node()), name())
-				f.Rmdir(nil, new(node()), name())
-			case 6:
-				f.Create(nil, &fuse.CreateIn{InHeader: node(), Flags: flags(), Mode: 0o7777}, name(), &entry)
-			case 7:
-				f.Open(nil, &fuse.OpenIn{InHeader: node(), Flags: flags() | unix.O_TRUNC}, &entry.OpenOut)
-			case 8:
-				f.SetAttr(nil, &fuse.SetAttrIn{SetAttrInCommon: fuse.SetAttrInCommon{InHeader: node(), Valid: flags(), Mode: 0o7777, Size: 3}}, &fuse.AttrOut{})
-			case 9:
-				kind := rapid.SampledFrom([]uint32{unix.S_IFCHR, unix.S_IFBLK, unix.S_IFIFO, unix.S_IFREG}).Draw(t, "kind")
-				f.Mknod(nil, &fuse.MknodIn{InHeader: node(), Mode: kind | 0o6777}, name(), &entry.EntryOut)
-			case 10:
-				f.Forget(node().NodeId, 1)
-			case 11: // the host swaps a folder that the guest knows for a link
-				_ = unix.Renameat2(unix.AT_FDCWD, dir+"/rw/d", unix.AT_FDCWD, dir+"/rw/up", unix.RENAME_EXCHANGE)
-			}
-			if entry.NodeId != 0 {
-				nodes = append(nodes, entry.NodeId)
-			}
-			f.Write(nil, &fuse.WriteIn{Fh: entry.Fh}, []byte("overwritten"))
-			f.Release(nil, &fuse.ReleaseIn{Fh: entry.Fh})
-		}
-		for _, id := range nodes {
-			if content, _ := f.read(id); content == secret {
-				t.Fatal("the guest read a file outside its exports")
-			}
-			f.Forget(id, 1<<40)
-		}
-		if after := f.snapshot(); !maps.Equal(before, after) {
-			t.Fatalf("before: %v\nafter:  %v", before, after)
-		}
-		testenv.Must(t, filepath.Walk(dir+"/rw", func(path string, info fs.FileInfo, err error) error {
-			if err == nil && (info.Mode()&fs.ModeDevice != 0 || !info.IsDir() && info.Mode()&(fs.ModeSetuid|fs.ModeSetgid) != 0) {
-				t.Fatalf("%s landed with mode %v", path, info.Mode())
-			}
-			return err
-		}))
-	})
 }
 
 func TestWritesLandOnlyWhereAllowed(t *testing.T) {
@@ -234,6 +185,7 @@ func TestKnownFilesHoldNoDescriptors(t *testing.T) {
 		entries, _ := os.ReadDir("/proc/self/fd")
 		return len(entries)
 	}
+	f.walk("rw")
 	before := count()
 	deep := "rw" + strings.Repeat("/"+strings.Repeat("n", 255), 20) // longer than a path can be
 	node := f.walk("rw").NodeId

@@ -30,6 +30,8 @@ const (
 	Socket     = "keeper.sock"
 	KeeperLog  = "keeper.log"
 	ConsoleLog = "console.log"
+	// HeldDir is shared by the sandbox and its throwaway machines, and can outlive destroy.
+	HeldDir = "held"
 )
 
 // A Slot is the place of one sandbox of one checkout. Its folder may not exist.
@@ -106,13 +108,21 @@ func (s Slot) Has(name string) bool {
 // it. Closing the file lets the next one in.
 func (s Slot) Lock(ctx context.Context, waiting func()) (*os.File, error) {
 	lock, err := host.Lock(ctx, s.Path(commandLock), waiting)
-	if err != nil || s.Has(ownerFile) {
-		return lock, err
+	if err != nil {
+		return nil, err
 	}
-	if err := host.Save(s.Path(ownerFile), formatVersion, s); err != nil {
+	if err := s.Claim(); err != nil {
 		return nil, errors.Join(err, lock.Close())
 	}
 	return lock, nil
+}
+
+// Claim makes the slot if need be.
+func (s Slot) Claim() error {
+	if s.Has(ownerFile) {
+		return nil
+	}
+	return host.Save(s.Path(ownerFile), formatVersion, s)
 }
 
 // Alive reports whether the sandbox has a keeper.
@@ -137,16 +147,17 @@ func (s Slot) Save(applied *Applied) error {
 	return host.Save(s.Path(appliedFile), formatVersion, applied)
 }
 
-// Remove deletes the slot. The caller holds its lock, and it has no keeper.
-func (s Slot) Remove() error {
+// Remove deletes the slot, or with keepHeld all but its held work. The caller holds
+// its lock, and it has no keeper.
+func (s Slot) Remove(keepHeld bool) error {
 	entries, err := os.ReadDir(s.Dir)
 	// If this is cut short, what is left still says whose it is.
 	for _, entry := range entries {
-		if name := entry.Name(); err == nil && name != ownerFile && name != commandLock {
+		if name := entry.Name(); err == nil && name != ownerFile && name != commandLock && (name != HeldDir || !keepHeld) {
 			err = os.RemoveAll(s.Path(name))
 		}
 	}
-	if err == nil {
+	if err == nil && !keepHeld {
 		err = errors.Join(os.RemoveAll(s.Path(ownerFile)), os.RemoveAll(s.Path(commandLock)))
 	}
 	_ = os.Remove(s.Dir) // a waiting command may have moved in already

@@ -81,6 +81,16 @@ func Check(t *testing.T, property func(*rapid.T)) {
 	rapid.Check(t, property)
 }
 
+// MemoryDir returns a folder for a test that makes a great many files, in memory if it can.
+func MemoryDir(t *testing.T) string {
+	dir, err := os.MkdirTemp("/dev/shm", "vivarium-test")
+	if err != nil {
+		return t.TempDir()
+	}
+	t.Cleanup(func() { Must(t, os.RemoveAll(dir)) })
+	return dir
+}
+
 // Failer is what [Must] needs of a test.
 type Failer interface {
 	Helper()

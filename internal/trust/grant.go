@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
@@ -22,6 +23,8 @@ const (
 	Write  Kind = "write"  // the same, and it includes reading
 	Listen Kind = "listen" // the subject is an address and port, 0 for any free one
 	Vsock  Kind = "vsock"
+	// Unprotect has as its subject a quoted pattern, " in " and the resolved path of its share.
+	Unprotect Kind = "unprotect"
 )
 
 // A Grant is one thing that a sandbox wants from outside its project.
@@ -42,6 +45,8 @@ func (g Grant) String() string {
 		what = "read, change and delete " + g.Subject
 	case Listen:
 		what = "take connections from other machines on " + g.Subject
+	case Unprotect:
+		what = "write, with no review, to files that the host may run: " + g.Subject
 	case Vsock:
 		what = "reach any service of the host that listens on vsock"
 	default:
@@ -62,9 +67,6 @@ func (g Grant) covers(other Grant) bool {
 // their sources resolved. Those for tools come with finding the tools.
 func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
 	for _, share := range shares {
-		if host.Within(share.Source, sandbox.Dir) {
-			continue
-		}
 		grant := Grant{Read, share.Source, "workspace"}
 		if share.Mode == config.ReadWrite {
 			grant.Kind = Write
@@ -72,7 +74,14 @@ func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
 		if share.Name != "" {
 			grant.For = "share " + share.Name
 		}
-		grants = append(grants, grant)
+		if !host.Within(share.Source, sandbox.Dir) {
+			grants = append(grants, grant)
+		}
+		for _, line := range share.Protect {
+			if pattern, lifts := strings.CutPrefix(line, "!"); lifts {
+				grants = append(grants, Grant{Unprotect, fmt.Sprintf("%q in %s", pattern, share.Source), grant.For})
+			}
+		}
 	}
 	for _, f := range sandbox.Network.Forwards {
 		if f.Address.IsValid() && !f.Address.IsLoopback() {

@@ -15,7 +15,7 @@ import (
 // that must ask for approval.
 var (
 	harmless = map[string]string{
-		"Name": "a label", "Dir": "not a setting", "Image": "both are confined alike",
+		"Name": "a label", "Dir": "not a setting", "File": "not a setting", "Workspace.Hide": "it only takes away", "Shares.Hide": "it only takes away", "Image": "both are confined alike",
 		"Hypervisor": "only QEMU boots", "CPUs": "bounded", "Memory": "bounded", "Disk": "bounded",
 		"Env": "text for the guest", "Git.Name": "text for the guest", "Git.Email": "text for the guest",
 		"Workspace.Name": "a label", "Workspace.Target": "a path of the guest", "Shares.Name": "a label", "Shares.Target": "a path of the guest",
@@ -28,6 +28,8 @@ var (
 		"Shares.Source":            {`share "s" { source = "/project-2" }`, "read /project-2 (share s)"},
 		"Shares.Mode":              {"share \"s\" {\nsource = \"/a\\u001b[2J\"\nmode = \"read-write\"\n}", `read, change and delete /a\x1b[2J (share s)`},
 		"Network.Forwards.Address": {"network {\nforward \"w\" {\nguest = 1\nhost = 80\naddress = \"0.0.0.0\"\n}\n}", "take connections from other machines on 0.0.0.0:80 (forward w)"},
+		"Workspace.Protect":        {`workspace { protect = ["a", "!.envrc"] }`, `write, with no review, to files that the host may run: ".envrc" in /project (workspace)`},
+		"Shares.Protect":           {"share \"s\" {\nsource = \"in\"\nprotect = [\"!*\"]\n}", `write, with no review, to files that the host may run: "*" in /project/in (share s)`},
 		"Channel":                  {`channel = "vsock"`, "reach any service of the host that listens on vsock (channel)"},
 	}
 	// These are grants when the tool is in the home folder, as testdata/scripts/trust.txtar shows.

@@ -36,14 +36,22 @@ const (
 	HomeDir = "/home/agent"
 )
 
+// WakeTime is the modification time that the file server only pretends to set. Setting
+// it makes the guest's kernel tell those who watch the file.
+var WakeTime = time.Unix(1, 987654321)
+
 // A Request opens a stream. One of its fields is set.
 type Request struct {
 	Setup *Setup `json:"setup,omitempty"`
 	Exec  *Exec  `json:"exec,omitempty"`
 	// Dial is a TCP port of the guest. After the reply the stream is spliced to it.
 	Dial uint16 `json:"dial,omitempty"`
+	// Wake lists paths below [FilesDir] that the host has changed.
+	Wake Strings `json:"wake,omitempty"`
 	// Heartbeat is the host's time. It may be repeated on the same stream.
 	Heartbeat time.Time `json:"heartbeat,omitzero"`
+	// EndPrograms is the first half of a shutdown, after which commands can still be run.
+	EndPrograms bool `json:"end_programs,omitempty"`
 	// Shutdown is answered once all is on disk. The guest then powers off.
 	Shutdown bool `json:"shutdown,omitempty"`
 }
@@ -129,6 +137,9 @@ type Mount struct {
 	Export   string    `json:"export,omitempty"`
 	Target   string    `json:"target"`
 	ReadOnly bool      `json:"read_only,omitempty"`
+	// Folder names the folder of the disk, which by default is named for the target.
+	// Such a folder is the user's.
+	Folder string `json:"folder,omitempty"`
 }
 
 // A File is written in the guest, in place of whatever is at its path.

@@ -1,0 +1,172 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/vivarium-sandbox/vivarium/internal/clone"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/held"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/project"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+var diffCommand = command{
+	name: "diff", summary: "Show the guest's work that waits for you",
+	details: "That is its writes to protected files, its commits that carry such files, and in clone mode all its changes.\n" +
+		"A clone's guest is booted for this if it is stopped.",
+	examples: []string{"vivarium diff", "vivarium diff --json | jq '.held[].path'"},
+	define: func(c *cli, flags *pflag.FlagSet) action {
+		c.bootFlags(flags)
+		c.jsonFlag(flags)
+		return func(ctx context.Context, _ []string) error { return c.diff(ctx) }
+	},
+}
+
+type diffResult struct {
+	project.Waiting
+	// Changes are those in the clone.
+	Changes []clone.Change `json:"changes"`
+	Diff    string         `json:"diff"`
+}
+
+func (diffResult) result() {}
+
+func (c *cli) diff(ctx context.Context) error {
+	p, slot, err := c.slot(ctx)
+	if err != nil {
+		return err
+	}
+	r := diffResult{Changes: []clone.Change{}}
+	if project.HasClone(slot) {
+		err = p.WithWork(ctx, slot, func(work *clone.Work) error {
+			changes, err := work.Changes(ctx, p.Rules(ctx, slot))
+			if r.Changes = append(r.Changes, changes...); err == nil {
+				r.Diff, err = work.Patch(ctx, false)
+			}
+			return err
+		})
+	}
+	if err == nil {
+		r.Waiting, err = p.Waiting(ctx, slot)
+	}
+	if err != nil {
+		return err
+	}
+	var patches strings.Builder
+	for _, change := range r.Files {
+		if !isBulk(change) {
+			patches.WriteString(change.Patch(shownPath(change.Path)))
+		}
+	}
+	if r.Diff += patches.String(); c.json {
+		err = printJSON(r)
+	} else {
+		r.print()
+	}
+	if err != nil {
+		return err
+	}
+	return r.Shown()
+}
+
+// isBulk picks out the history and the sample hooks of a new repository, which would
+// bury its settings.
+func isBulk(c held.Change) bool {
+	_, inside, inGit := strings.Cut(c.Path, ".git/")
+	top, rest, _ := strings.Cut(inside, "/")
+	return inGit && c.Group != "" && (top == "objects" && !strings.HasPrefix(rest, "info/") || top == "refs" || top == "logs" || inside == "index" ||
+		top == "hooks" && strings.HasSuffix(rest, ".sample"))
+}
+
+// shownPath gives a path of the host as the user would type it here.
+func shownPath(path string) string {
+	here, _ := os.Getwd()
+	if relative, err := filepath.Rel(host.Resolve(here), path); err == nil && len(relative) < len(path) {
+		path = relative
+	}
+	return text.Line(path)
+}
+
+var statusLetters = map[git.Status]string{git.Added: "A", git.Modified: "M", git.Deleted: "D"}
+
+// print puts the lists last, where a long diff does not scroll them away.
+func (r diffResult) print() {
+	if r.Diff != "" {
+		printDiff(r.Diff + "\n")
+	}
+	if len(r.Changes) > 0 {
+		fmt.Print("Changed in the clone, for `vivarium pull`:\n" + describeChanges(r.Changes))
+	}
+	fmt.Print(describeWaiting(r.Waiting))
+	if len(r.Changes)+len(r.Files)+len(r.Commits) == 0 {
+		progress("Nothing is waiting.")
+	}
+}
+
+func describeChanges(changes []clone.Change) string {
+	var out strings.Builder
+	for _, c := range changes {
+		out.WriteString("  " + statusLetters[c.Status] + " " + shownPath(c.Path))
+		if c.Branch != "" {
+			out.WriteString(" (on " + text.Line(c.Branch) + ")")
+		}
+		if c.Why != "" {
+			out.WriteString("  ! could run on the host: " + c.Why)
+		}
+		out.WriteString("\n")
+	}
+	return out.String()
+}
+
+func describeWaiting(w project.Waiting) string {
+	var out strings.Builder
+	if len(w.Files) > 0 {
+		out.WriteString("Held, for `vivarium accept` or `vivarium reject`:\n")
+	}
+	for rest := w.Files; len(rest) > 0; {
+		c := rest[0]
+		count := slices.IndexFunc(rest, func(other held.Change) bool { return c.Group == "" || other.Group != c.Group })
+		if count < 0 {
+			count = len(rest)
+		}
+		name := shownPath(c.Path)
+		if count > 1 {
+			name = fmt.Sprintf("%s/, %d files", shownPath(c.Group), count)
+		}
+		fmt.Fprintf(&out, "  %s %s  (%s)", statusLetters[c.Status], name, c.Why)
+		if c.Overtaken {
+			out.WriteString("  ! yours has changed since")
+		}
+		out.WriteString("\n")
+		rest = rest[max(count, 1):]
+	}
+	if len(w.Commits) > 0 {
+		out.WriteString("Commits that would bring held files to your next checkout:\n")
+	}
+	for _, c := range w.Commits {
+		const shortID = 12
+		fmt.Fprintf(&out, "  %s\n", text.Line(strings.TrimSpace(c.ID[:min(len(c.ID), shortID)]+" "+c.Subject)))
+		for _, path := range c.Paths {
+			fmt.Fprintf(&out, "    %s\n", shownPath(c.Repository+"/"+path))
+		}
+	}
+	return out.String()
+}
+
+// remind tells, at a teardown, of what is kept for review.
+func remind(ctx context.Context, p *project.Project, slot store.Slot) {
+	if w, err := p.Waiting(ctx, slot); err != nil {
+		progress(fmt.Sprintf("warning: cannot tell what waits for review in sandbox %q: %v", slot.Name, err))
+	} else if description := describeWaiting(w); description != "" {
+		progress(fmt.Sprintf("Sandbox %q has work waiting for review; see `vivarium diff`.\n%s", slot.Name, strings.TrimSuffix(description, "\n")))
+	}
+}

@@ -1,0 +1,86 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/vivarium-sandbox/vivarium/internal/clone"
+	"github.com/vivarium-sandbox/vivarium/internal/project"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+var pullCommand = command{
+	name: "pull", summary: "Fetch a clone's work as the branch vivarium/NAME",
+	details: "Uncommitted work comes as one more commit. Your index and working tree are not touched.\n" +
+		"The work in a folder that is no repository comes as a patch.",
+	examples: []string{"vivarium pull", "vivarium pull --branch fix-login", "vivarium pull --patch work.patch"},
+	define: func(c *cli, flags *pflag.FlagSet) action {
+		var how project.Pull
+		flags.StringVar(&how.Branch, "branch", "", "use the branch of this `NAME`")
+		flags.StringVarP(&how.Patch, "patch", "o", "", "write a patch to this new `FILE`, and make no branch")
+		c.bootFlags(flags)
+		c.jsonFlag(flags)
+		return func(ctx context.Context, _ []string) error { return c.pull(ctx, how) }
+	},
+}
+
+type pullResult struct{ project.Pulled }
+
+func (pullResult) result() {}
+
+const cloneHint = `that takes workspace { mode = "clone" }; on a live share, the guest's work is in your folder already`
+
+func (c *cli) pull(ctx context.Context, how project.Pull) error {
+	p, slot, err := c.slot(ctx)
+	if err != nil {
+		return err
+	} else if !project.HasClone(slot) {
+		return text.Hint(fmt.Errorf("sandbox %q has no clone to pull from", slot.Name), cloneHint)
+	} else if how.Branch != "" && how.Patch != "" {
+		return errors.New("pass --branch or --patch, and not both")
+	}
+	how.Branch = cmp.Or(how.Branch, project.BranchOf(slot))
+	return p.WithWork(ctx, slot, func(work *clone.Work) error {
+		pulled, err := how.Pull(ctx, work, p.Rules(ctx, slot))
+		if err != nil {
+			return err
+		} else if c.json {
+			return printJSON(pullResult{pulled})
+		}
+		return printPulled(os.Stdout, pulled)
+	})
+}
+
+func printPulled(to io.Writer, pulled project.Pulled) error {
+	var out string
+	for _, b := range pulled.Branches {
+		const shortID = 12
+		if out += text.Line(b.Name) + ": "; b.Moved {
+			out += "now at " + b.Commit[:shortID]
+		} else {
+			out += "up to date"
+		}
+		if where := shownPath(b.Repository); where != "." {
+			out += ", in " + where
+		}
+		out += "\n"
+	}
+	if pulled.Patch != "" {
+		out = text.Line(pulled.Patch) + "\n"
+		progress("The work is in this patch. In the workspace, `git apply` applies it.")
+	}
+	if out == "" {
+		progress("The guest has changed nothing.")
+	} else if len(pulled.Guarded) > 0 {
+		progress("warning: read these before you check the work out:\n" + strings.TrimSuffix(describeChanges(pulled.Guarded), "\n"))
+	}
+	_, err := io.WriteString(to, out)
+	return err
+}

@@ -1,0 +1,166 @@
+package clone
+
+import (
+	"bufio"
+	"context"
+	_ "embed" // for the script
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/transfer"
+)
+
+//go:embed collect.sh
+var collectScript string
+
+// A report is the guest's word on one repository.
+type report struct {
+	*repo
+	now state
+	// sides are the commits of its other branches and its stash, by name, that the host does not know.
+	sides map[string]string
+	// quarantine is the user's repository, with the guest's objects laid over it.
+	quarantine git.Repo
+}
+
+var reportLine = regexp.MustCompile(`^([0-9a-f]{40}|[0-9a-f]{64}) (tree|HEAD|refs/stash|refs/heads/.+)$`)
+
+// ask has the guest describe a repository. With readPack, it also sends the objects.
+func (r *repo) ask(ctx context.Context, guest transfer.Guest, readPack func(io.Reader) error) (*report, error) {
+	found, wanted := &report{repo: r, sides: map[string]string{}}, ""
+	if readPack != nil {
+		wanted = "pack"
+	}
+	err := guest.Receive(ctx, nil, func(stream io.Reader) error {
+		lines := bufio.NewReader(stream)
+		if err := found.parse(lines); err != nil || readPack == nil {
+			return err
+		} else if _, err := lines.Peek(1); err == io.EOF { // as from a repository that is gone
+			return nil
+		}
+		return readPack(lines)
+	}, collectScript, path.Join(GuestDir, r.Path), wanted, r.Base.Head)
+	if err != nil {
+		return nil, text.Hint(fmt.Errorf("reading the guest's work in %s: %w", path.Join("./", r.Path), err), "look with `vivarium shell`; `vivarium cp` copies files out")
+	}
+	return found, nil
+}
+
+func (r *report) parse(lines *bufio.Reader) error {
+	const mostLines = 10000
+	for range mostLines {
+		line, err := lines.ReadSlice('\n')
+		if err != nil {
+			return err
+		}
+		match := reportLine.FindStringSubmatch(strings.TrimSuffix(string(line), "\n"))
+		switch {
+		case string(line) == "gone\n" && r.Path != "": // the repository above shows that
+			r.now = r.Base
+		case string(line) == "gone\n":
+			return errors.New("its .git is gone")
+		case string(line) == "\n" && r.now.Tree != "":
+			return nil
+		case match == nil:
+			return fmt.Errorf("it said %q", line)
+		case match[2] == "tree":
+			r.now.Tree = match[1]
+		case match[2] == "HEAD":
+			r.now.Head = match[1]
+		case !slices.Contains(r.Tips, match[1]):
+			r.sides[strings.TrimPrefix(strings.TrimPrefix(match[2], "refs/"), "heads/")] = match[1]
+		}
+	}
+	return errors.New("it has too many branches")
+}
+
+func (r *repo) wasPulled(s state) bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(r.Pulled)), func(p pulled) bool { return p.state == s || s.Tree == "" && p.Commit == s.Head })
+}
+
+// Unpulled reports whether the guest has work that is nowhere on the host.
+func (c *Clone) Unpulled(ctx context.Context, guest transfer.Guest) (bool, error) {
+	for _, r := range c.Repos {
+		found, err := r.ask(ctx, guest, nil)
+		if err != nil || found.now != r.Base && !r.wasPulled(found.now) {
+			return true, err
+		}
+		for _, commit := range found.sides {
+			if !r.wasPulled(state{Head: commit}) {
+				return true, nil
+			}
+		}
+	}
+	return false, nil
+}
+
+// Work is what the guest had at one moment, with its objects checked and in quarantine.
+type Work struct {
+	clone   *Clone
+	reports []*report
+	scratch *host.Scratch
+}
+
+// Collect fetches the guest's work. It reads no more than limit bytes of each repository.
+func (c *Clone) Collect(ctx context.Context, guest transfer.Guest, limit int64) (w *Work, err error) {
+	w = &Work{clone: c}
+	if w.scratch, err = host.NewScratch(); err != nil {
+		return nil, err
+	}
+	for i, r := range c.Repos {
+		found, err := r.collect(ctx, guest, filepath.Join(w.scratch.Dir, fmt.Sprint(i)), c.objectsDir(i), limit)
+		if err != nil {
+			return nil, errors.Join(err, w.Close())
+		}
+		w.reports = append(w.reports, found)
+	}
+	return w, nil
+}
+
+// Close removes the quarantine.
+func (w *Work) Close() error { return w.scratch.Close() }
+
+func (r *repo) collect(ctx context.Context, guest transfer.Guest, dir, baseObjects string, limit int64) (*report, error) {
+	if _, err := os.Stat(r.Git.Dir); err != nil {
+		return nil, text.Hint(fmt.Errorf("the guest's copy borrows from a repository that is gone: %w", err), "put it back, or take the files with `vivarium cp`")
+	}
+	quarantine, err := withObjects(git.Repo{Dir: r.Git.Dir}, dir, baseObjects)
+	if err != nil {
+		return nil, err
+	}
+	found, err := r.ask(ctx, guest, func(pack io.Reader) error {
+		return quarantine.Stream(ctx, pack, io.Discard, "index-pack", "--stdin", "--strict", fmt.Sprint("--max-input-size=", limit))
+	})
+	if err != nil {
+		return nil, err
+	}
+	found.quarantine = quarantine
+	// Each name must be of its kind, and lead only to objects that are there.
+	names, kinds := []string{found.now.Tree}, []string{"tree"}
+	for _, commit := range append(slices.Collect(maps.Values(found.sides)), strings.Fields(found.now.Head)...) {
+		names, kinds = append(names, commit), append(kinds, "commit")
+	}
+	input := strings.Join(names, "\n") + "\n"
+	actual, err := quarantine.Feed(ctx, input, "cat-file", "--batch-check=%(objecttype)")
+	if err == nil && actual != strings.Join(kinds, "\n") {
+		err = errors.New("it names objects that it did not send")
+	}
+	if err == nil {
+		_, err = quarantine.Feed(ctx, input, "rev-list", "--objects", "--quiet", "--missing=allow-promisor", "--stdin", "--not", "--all")
+	}
+	if err != nil {
+		return nil, fmt.Errorf("checking the guest's work: %w", err)
+	}
+	return found, nil
+}

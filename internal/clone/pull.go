@@ -1,0 +1,193 @@
+package clone
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+)
+
+// A Branch is one that a pull has made, moved or found up to date.
+type Branch struct {
+	// Repository is the top of a working tree.
+	Repository string `json:"repository"`
+	Name       string `json:"name"`
+	Commit     string `json:"commit"`
+	// Moved is false if it was there already.
+	Moved bool `json:"moved"`
+
+	from *report
+	// holds is the guest's state that it stands for, and was its commit before.
+	holds state
+	was   string
+}
+
+// A TakenError says why a pull leaves a branch alone.
+type TakenError struct{ Branch, Why string }
+
+func (e TakenError) Error() string { return "branch " + e.Branch + " " + e.Why }
+
+// reflogMessage is how a later pull knows a branch for one of ours.
+const reflogMessage = "vivarium pull"
+
+// Pull puts the guest's work on a branch of each repository that has some, and the guest's
+// other branches beside it, as NAME.OTHER. If one of those is taken, it moves none.
+func (w *Work) Pull(ctx context.Context, name string) ([]Branch, error) {
+	if _, err := (git.Repo{}).Run(ctx, "check-ref-format", "refs/heads/"+name); err != nil || strings.HasPrefix(name, "-") {
+		return nil, fmt.Errorf("%q cannot be the name of a branch", name)
+	}
+	var branches []Branch
+	for _, r := range slices.Backward(w.reports) { // a submodule's commit goes into the tree above
+		for _, side := range slices.Sorted(maps.Keys(r.sides)) {
+			branches = append(branches, Branch{Name: name + "." + side, Commit: r.sides[side], from: r, holds: state{Head: r.sides[side]}})
+		}
+		tree, err := w.linkSubmodules(ctx, r, name, branches)
+		if err != nil {
+			return nil, err
+		} else if r.now == r.Base && tree == r.Base.Tree {
+			continue
+		}
+		commit, err := r.commit(ctx, name, tree)
+		if err != nil {
+			return nil, err
+		}
+		branches = append(branches, Branch{Name: name, Commit: commit, from: r, holds: r.now})
+	}
+	for i := range branches {
+		if err := branches[i].check(ctx); err != nil {
+			return nil, err
+		}
+	}
+	for _, b := range branches {
+		if err := errors.Join(b.land(ctx), w.clone.save()); err != nil {
+			return nil, err
+		}
+	}
+	slices.Reverse(branches)
+	return branches, nil
+}
+
+// linkSubmodules returns the repository's tree, with each submodule at the commit that holds its work.
+func (w *Work) linkSubmodules(ctx context.Context, r *report, name string, inner []Branch) (string, error) {
+	var entries strings.Builder
+	for _, b := range inner {
+		if b.Name != name || !b.from.Submodule || b.Commit == b.from.now.Head || w.above(b.from) != r {
+			continue
+		}
+		below, _ := filepath.Rel(cmp.Or(r.Path, "."), b.from.Path)
+		entries.WriteString(git.SubmoduleMode + " " + b.Commit + "\t" + below + "\x00")
+	}
+	if entries.Len() == 0 {
+		return r.now.Tree, nil
+	}
+	index := r.quarantine.With("GIT_INDEX_FILE=" + filepath.Join(w.scratch.Dir, "index"))
+	_, err := index.Run(ctx, "read-tree", r.now.Tree)
+	if err == nil {
+		_, err = index.Feed(ctx, entries.String(), "update-index", "-z", "--index-info")
+	}
+	if err != nil {
+		return "", err
+	}
+	return index.Run(ctx, "write-tree")
+}
+
+func (w *Work) above(inner *report) (outer *report) {
+	for _, r := range w.reports {
+		if r != inner && host.Within("/"+inner.Path, "/"+r.Path) {
+			outer = r
+		}
+	}
+	return outer
+}
+
+// commit returns the guest's HEAD, or one on top of it if the files differ from that.
+func (r *report) commit(ctx context.Context, branch, tree string) (string, error) {
+	candidates := []string{r.now.Head}
+	if last := r.Pulled[branch]; last.state == r.now {
+		candidates = append(candidates, last.Commit)
+	}
+	for _, commit := range slices.DeleteFunc(candidates, func(id string) bool { return id == "" }) {
+		if its, err := r.quarantine.Resolve(ctx, commit+"^{tree}"); err != nil || its == tree {
+			return commit, err
+		}
+	}
+	args := []string{"commit-tree", "--no-gpg-sign", "-m", "Uncommitted work from the sandbox", tree}
+	if r.now.Head != "" {
+		args = append(args, "-p", r.now.Head)
+	}
+	return r.quarantine.With(committer...).Run(ctx, args...)
+}
+
+// check lets a pull replace only its own last result, or an earlier sandbox's that is merged.
+func (b *Branch) check(ctx context.Context) (err error) {
+	user, ref := b.from.Git, "refs/heads/"+b.Name
+	b.Repository = user.WorkTree
+	if _, err := user.Run(ctx, "check-ref-format", ref); err != nil {
+		return fmt.Errorf("the guest has a branch that cannot be pulled as %q", b.Name)
+	}
+	if b.was, err = user.Resolve(ctx, ref); err != nil || b.was == b.Commit {
+		return err
+	}
+	b.Moved = true
+	trees, err := user.Run(ctx, "worktree", "list", "--porcelain")
+	switch {
+	case err != nil:
+		return err
+	case strings.Contains(trees+"\n", "\nbranch "+ref+"\n"):
+		return TakenError{b.Name, "is checked out"}
+	case b.was == "" || b.was == b.from.Pulled[b.Name].Commit:
+		return nil
+	}
+	if last, _ := user.Run(ctx, "log", "--walk-reflogs", "--no-show-signature", "--max-count=1", "--format=%H %gs", ref, "--"); last != b.was+" "+reflogMessage {
+		return TakenError{b.Name, "has commits that no pull put there"}
+	}
+	// Neither the new commit nor another branch may be lacking any of its commits.
+	lost, err := b.from.quarantine.Run(ctx, "rev-list", "--max-count=1", b.was, "--not", b.Commit, "--exclude="+b.Name, "--branches", "--tags", "--remotes")
+	if err == nil && lost != "" {
+		return TakenError{b.Name, "holds an earlier sandbox's work, which is not merged"}
+	}
+	return err
+}
+
+func (b Branch) land(ctx context.Context) error {
+	if r := b.from; b.Moved {
+		objects, err := r.quarantine.Run(ctx, "rev-list", "--objects", "--no-object-names", "--missing=allow-promisor", b.Commit, "--not", "--all")
+		if err == nil && objects != "" {
+			err = copyObjects(ctx, objects+"\n", r.quarantine, r.Git)
+		}
+		if err == nil {
+			_, err = r.Git.With(committer...).Run(ctx, "update-ref", "--no-deref", "--create-reflog", "-m", reflogMessage, "refs/heads/"+b.Name, b.Commit, b.was)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if b.from.Pulled == nil {
+		b.from.Pulled = map[string]pulled{}
+	}
+	b.from.Pulled[b.Name] = pulled{b.holds, b.Commit}
+	return nil
+}
+
+func copyObjects(ctx context.Context, objects string, from, to git.Repo) error {
+	reader, writer, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	packed := make(chan error, 1)
+	go func() {
+		defer writer.Close()
+		packed <- from.Stream(ctx, strings.NewReader(objects), writer, "pack-objects", "--quiet", "--stdout")
+	}()
+	err = to.Stream(ctx, reader, io.Discard, "index-pack", "--stdin", "--strict")
+	return errors.Join(err, reader.Close(), <-packed)
+}

@@ -1,0 +1,136 @@
+package clone
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/transfer"
+)
+
+// Seed gives the guest its copy, unless it has it. The git folders are written here
+// and sent with the files, so all that the guest does is unpack. What it writes to
+// paths that hide matches, its git ignores.
+func (c *Clone) Seed(ctx context.Context, guest transfer.Guest, hide []string) error {
+	if c.seeded {
+		return nil
+	}
+	source, err := os.OpenRoot(c.Source)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	err = guest.Send(ctx, func(a transfer.Archive) error {
+		for _, r := range c.Repos {
+			if err := r.sendGit(ctx, a, hide); err != nil {
+				return err
+			}
+			for _, name := range r.files {
+				// A tracked file may have been deleted, or its folder replaced.
+				name = path.Join(r.Path, name)
+				if err := a.File(name, source, name); err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
+					return err
+				}
+			}
+		}
+		return nil
+	}, `cd "$1"; tar -xpf -; sync -f .`, GuestDir)
+	if err != nil {
+		return fmt.Errorf("copying the workspace: %w", err)
+	}
+	c.seeded = true
+	return c.save()
+}
+
+// carriedKeys are the settings that say what the files and the remotes are.
+const carriedKeys = `^(core\.(autocrlf|eol|filemode|sparsecheckout|sparsecheckoutcone)|index\.sparse|extensions\.(objectformat|partialclone)|` +
+	`remote\..*\.(url|pushurl|fetch|promisor|partialclonefilter)|branch\..*\.(remote|merge)|submodule\..*\.(url|active))$`
+
+func (r *repo) sendGit(ctx context.Context, a transfer.Archive, hide []string) error {
+	carried, err := r.Git.Config(ctx, carriedKeys)
+	if err != nil {
+		return err
+	}
+	refs, err := r.Git.Run(ctx, "for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/remotes", "refs/tags")
+	if err != nil {
+		return err
+	}
+	var packed, alternates strings.Builder
+	for line := range strings.SplitSeq(refs, "\n") {
+		if id, name, ok := strings.Cut(line, " "); ok && !strings.HasSuffix(name, "/HEAD") {
+			r.Tips = append(r.Tips, id)
+			packed.WriteString(line + "\n")
+		}
+	}
+	slices.Sort(r.Tips)
+	r.Tips = slices.Compact(r.Tips)
+	for _, dir := range r.Borrowed {
+		alternates.WriteString(historyPath(dir) + "\n")
+	}
+	head := r.Base.Head
+	if branch, err := r.Git.Run(ctx, "symbolic-ref", "--quiet", "HEAD"); err == nil {
+		head = "ref: " + branch
+	}
+	// The index comes as it is. With ctime out of it, git need not read each file again.
+	own := []git.Setting{{Key: "core.repositoryformatversion", Value: "1"}, {Key: "core.trustctime", Value: "false"}}
+	dir := path.Join(r.Path, ".git")
+	err = errors.Join(
+		a.Folder(dir+"/refs/heads"), a.Folder(dir+"/hooks"),
+		a.Text(dir+"/HEAD", head+"\n"),
+		a.Text(dir+"/config", guard.Redact(git.FormatConfig(append(own, carried...)...))),
+		a.Text(dir+"/packed-refs", packed.String()),
+		a.Text(dir+"/objects/info/alternates", alternates.String()),
+		a.Text(dir+"/info/exclude", r.excludes(hide)),
+	)
+	return errors.Join(err, sendSome(a, dir, r.Git.Dir, "index", "sharedindex.*", "info/sparse-checkout"), sendSome(a, dir, r.Git.Common(), "shallow", "info/attributes"))
+}
+
+func sendSome(a transfer.Archive, to, from string, patterns ...string) error {
+	dir, err := os.OpenRoot(from)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	for _, pattern := range patterns {
+		names, _ := fs.Glob(dir.FS(), pattern) // it fails only for a bad pattern
+		for _, name := range names {
+			err = errors.Join(err, a.File(path.Join(to, name), dir, name))
+		}
+	}
+	return err
+}
+
+var patternEscaper = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`, " ", `\ `, "\n", "?")
+
+func (r *repo) excludes(hide []string) string {
+	lines := []string{git.Peek(r.Git.Common() + "/info/exclude")}
+	for _, line := range hide {
+		pattern, negated := strings.CutPrefix(line, "!")
+		below, inside := strings.CutPrefix(strings.TrimPrefix(pattern, "/"), r.Path+"/")
+		switch {
+		case r.Path == "", strings.HasPrefix(pattern, "**/"), !strings.Contains(strings.TrimSuffix(pattern, "/"), "/"):
+		case inside:
+			pattern = "/" + below
+		default:
+			continue
+		}
+		if negated {
+			pattern = "!" + pattern
+		}
+		lines = append(lines, pattern)
+	}
+	// These have branches of their own.
+	for _, folder := range r.nested {
+		lines = append(lines, "/"+patternEscaper.Replace(folder)+"/")
+	}
+	return strings.Join(lines, "\n") + "\n"
+}

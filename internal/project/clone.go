@@ -1,0 +1,197 @@
+package project
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/clone"
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/keeper"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/transfer"
+	"github.com/vivarium-sandbox/vivarium/runner"
+)
+
+// This file is about the work in a guest's clone.
+
+// HasClone reports whether a slot's disk holds a clone.
+func HasClone(slot store.Slot) bool {
+	return slot.Has(runner.DiskFile) && clone.Exists(slot.Path(clone.DirName))
+}
+
+// unpulled returns why dropping a slot's clone could lose work, or nil. With final it
+// ends the guest's programs first, so that the answer stays true.
+func unpulled(ctx context.Context, slot store.Slot, final bool) error {
+	if !HasClone(slot) {
+		return nil
+	} else if status := keeper.Query(slot); !status.Running() || !status.Responding {
+		return errors.New("may hold work that is not pulled")
+	}
+	const patience = 2 * time.Minute
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	c, err := clone.Load(slot.Path(clone.DirName))
+	if err == nil && final {
+		err = keeper.EndPrograms(ctx, slot)
+	}
+	found := false
+	if err == nil {
+		found, err = c.Unpulled(ctx, keeper.Guest(slot))
+	}
+	if err != nil {
+		return fmt.Errorf("may hold work that is not pulled (%w)", err)
+	} else if found {
+		return errors.New("holds work that is not pulled")
+	}
+	return nil
+}
+
+// refuseToLose fails if a slot's clone has unpulled work. The guest's programs are
+// ended only once it looks as if it has none.
+func refuseToLose(ctx context.Context, slot store.Slot) error {
+	for _, final := range []bool{false, true} {
+		if err := unpulled(ctx, slot, final); err != nil {
+			return text.Hint(fmt.Errorf("its clone %w", err), "keep it with `vivarium pull`, or drop it with --force")
+		}
+	}
+	return nil
+}
+
+// leavesClone reports whether a change would leave the guest's clone out of reach.
+func (c *Change) leavesClone() bool {
+	kept, _ := clone.Load(c.Slot.Path(clone.DirName))
+	return kept != nil && !slices.ContainsFunc(c.Next.Shares, func(s config.Share) bool { return s.Mode == config.Clone && s.Source == kept.Source })
+}
+
+// WithWork collects the work in a slot's clone, and boots the guest for that if need be.
+func (p *Project) WithWork(ctx context.Context, slot store.Slot, use func(*clone.Work) error) error {
+	if err := p.Wake(ctx, slot); err != nil {
+		return err
+	}
+	lock, err := lockSlot(ctx, slot, p.Progress)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	last, err := slot.Applied()
+	if err != nil || last == nil {
+		return cmp.Or(err, keeper.ErrNotRunning)
+	}
+	return withWork(ctx, slot.Dir, keeper.Guest(slot), last.Sandbox, use)
+}
+
+func withWork(ctx context.Context, dir string, guest transfer.Guest, sandbox *config.Sandbox, use func(*clone.Work) error) error {
+	c, err := clone.Load(filepath.Join(dir, clone.DirName))
+	if err != nil || c == nil {
+		return cmp.Or(err, errors.New("the sandbox has no clone"))
+	}
+	work, err := c.Collect(ctx, guest, int64(sandbox.Disk))
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(work), work.Close())
+}
+
+// A Pull says where the guest's work goes.
+type Pull struct {
+	// Branch is the branch's name. With Spare, a number is added to it if it is taken.
+	Branch string
+	Spare  bool
+	// Patch is the file for the work in a plain folder. By default it is one in the state folder.
+	Patch string
+}
+
+// Pulled is where it went.
+type Pulled struct {
+	Branches []clone.Branch `json:"branches"`
+	Patch    string         `json:"patch,omitempty"`
+	// Guarded are the changes that could run on the host.
+	Guarded []clone.Change `json:"guarded"`
+}
+
+// Pull brings collected work to the host.
+func (how Pull) Pull(ctx context.Context, work *clone.Work, rules *guard.Rules) (result Pulled, err error) {
+	changes, err := work.Changes(ctx, rules)
+	if err != nil {
+		return result, err
+	}
+	result = Pulled{Branches: []clone.Branch{}, Guarded: append([]clone.Change{}, slices.DeleteFunc(changes, func(c clone.Change) bool { return c.Why == "" })...)}
+	if work.Plain() || how.Patch != "" {
+		result.Patch, err = how.savePatch(ctx, work)
+		return result, err
+	}
+	for name, n := how.Branch, 2; ; name, n = fmt.Sprint(how.Branch, "-", n), n+1 {
+		branches, err := work.Pull(ctx, name)
+		if _, taken := errors.AsType[clone.TakenError](err); !taken {
+			result.Branches = append(result.Branches, branches...)
+			return result, err
+		} else if !how.Spare {
+			return result, text.Hint(err, "pull to another with --branch NAME, or rename that one")
+		}
+	}
+}
+
+func (how Pull) savePatch(ctx context.Context, work *clone.Work) (path string, err error) {
+	patch, err := work.Patch(ctx, true)
+	switch path = how.Patch; {
+	case err != nil:
+		return "", err
+	case patch == "":
+		path = ""
+	case path == "":
+		// It is not in the slot, which destroy removes.
+		if path, err = host.StateDir("pulled", filepath.Base(how.Branch)+"-"+host.Key(patch)+".patch"); err == nil {
+			err = host.WriteFile(path, []byte(patch))
+		}
+	default:
+		var file *os.File
+		if file, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666); err != nil {
+			return "", text.Hint(err, "name a file that does not exist yet")
+		}
+		_, err = file.WriteString(patch)
+		err = errors.Join(err, file.Close())
+	}
+	if err != nil || !work.Plain() {
+		return path, err
+	}
+	return path, work.Saved()
+}
+
+// PullThrowaway brings a throwaway machine's work to the host. There is no second
+// chance, so if git cannot carry it, the files are copied out.
+func (p *Project) PullThrowaway(ctx context.Context, machine *runner.Machine, slot store.Slot, sandbox *config.Sandbox) (result Pulled, err error) {
+	guest := func(ctx context.Context, args []string, stdio runner.Stdio) (int, error) {
+		return machine.Exec(ctx, runner.Command{Args: args}, stdio)
+	}
+	if err := machine.EndPrograms(ctx); err != nil {
+		return result, err
+	}
+	err = withWork(ctx, machine.Dir(), guest, sandbox, func(work *clone.Work) (err error) {
+		result, err = Pull{Branch: BranchOf(slot), Spare: true}.Pull(ctx, work, p.Rules(ctx, slot))
+		return err
+	})
+	if err == nil {
+		return result, nil
+	}
+	rescued, failure := host.StateDir("pulled", slot.Name+time.Now().Format("-20060102-150405"))
+	if failure == nil {
+		rules := guard.Compile([]guard.Root{{Path: rescued}}, guard.Findings{})
+		failure = transfer.Copy{Guest: guest, Rules: rules, Skipped: func(string, guard.State) {}}.Out(ctx, clone.GuestDir, rescued)
+	}
+	if failure != nil {
+		return result, errors.Join(err, failure)
+	}
+	return result, text.Hint(err, "its files, but for the protected ones, are in "+rescued)
+}
+
+// BranchOf returns the branch to which a sandbox's work is pulled.
+func BranchOf(slot store.Slot) string { return "vivarium/" + slot.Name }

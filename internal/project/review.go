@@ -1,0 +1,119 @@
+package project
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/held"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/survey"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace"
+)
+
+// This file is about what a guest wrote to live shares, and waits for review.
+
+// Rules returns what is guarded for a slot: as it was applied, or else as it is declared.
+// The built-in list holds in each of some more folders too.
+func (p *Project) Rules(ctx context.Context, slot store.Slot, more ...string) *guard.Rules {
+	layout := workspace.Of(&config.Sandbox{Dir: filepath.Dir(slot.Config)}, nil)
+	if last, _ := slot.Applied(); last != nil {
+		layout = workspace.Of(last.Sandbox, last.Shares)
+	} else if sandbox, err := p.as(slot, nil).Sandbox(); err == nil {
+		shares := sandbox.Mounts()
+		for i := range shares {
+			path, _ := sandbox.HostPath(shares[i].Source)
+			shares[i].Source = host.Resolve(cmp.Or(path, sandbox.Dir))
+		}
+		layout = workspace.Of(sandbox, shares)
+	}
+	for _, dir := range more {
+		layout.Scope.Roots = append(layout.Scope.Roots, guard.Root{Path: dir})
+	}
+	result, _ := survey.New(layout.Scope, held.Files(slot.Path(store.HeldDir))).Current(ctx, true) // it is good for all that can be read
+	return result.Rules()
+}
+
+// Waiting is what waits for the user's review.
+type Waiting struct {
+	Files   []held.Change `json:"held"`
+	Commits []held.Commit `json:"commits"`
+	store   held.Store
+}
+
+// Waiting lists it for a slot, whether or not a guest runs.
+func (p *Project) Waiting(ctx context.Context, slot store.Slot) (w Waiting, err error) {
+	if w.Files, w.Commits = []held.Change{}, []held.Commit{}; !slot.Has(store.HeldDir) {
+		return w, nil
+	}
+	w.store = held.Store{Dir: slot.Path(store.HeldDir), Rules: p.Rules(ctx, slot)}
+	files, err := w.store.Changes()
+	if err != nil {
+		return w, err
+	}
+	commits, err := w.store.Commits(ctx)
+	w.Files, w.Commits = append(w.Files, files...), append(w.Commits, commits...)
+	return w, err
+}
+
+// Shown records that the user has been shown the files.
+func (w Waiting) Shown() error { return w.store.Shown(w.Files) }
+
+// Select narrows it to what some arguments name: paths of the host, or commits.
+func (w Waiting) Select(args []string) (Waiting, error) {
+	selected := Waiting{store: w.store}
+	var paths []string
+	for _, arg := range args {
+		const shortestID = 4
+		path, err := filepath.Abs(arg)
+		if err != nil {
+			return selected, err
+		}
+		path = filepath.Join(host.Resolve(filepath.Dir(path)), filepath.Base(path))
+		i := slices.IndexFunc(w.Commits, func(c held.Commit) bool { return len(arg) >= shortestID && strings.HasPrefix(c.ID, arg) })
+		switch {
+		case len(held.Select(w.Files, []string{path})) > 0:
+			paths = append(paths, path)
+		case i >= 0:
+			selected.Commits = append(selected.Commits, w.Commits[i])
+		default:
+			return selected, text.Hint(fmt.Errorf("nothing is held at %s", arg), "`vivarium diff` lists what is")
+		}
+	}
+	selected.Files = held.Select(w.Files, paths)
+	return selected, nil
+}
+
+// Accept puts the files on the host, and stops flagging the commits.
+func (w Waiting) Accept(force bool) error {
+	err := w.store.Accept(w.Files, force)
+	for _, c := range w.Commits {
+		if err == nil && c.ID != "" {
+			err = w.store.Unflag(c.ID)
+		}
+	}
+	return err
+}
+
+// Reject drops the files.
+func (w Waiting) Reject() error {
+	if len(w.Commits) > 0 {
+		return text.Hint(errors.New("a commit is in your repository already"), "drop it with git reset or git rebase; it is flagged until no ref leads to it")
+	}
+	return w.store.Reject(w.Files)
+}
+
+// hasHeldFiles goes by the built-in list alone, and says yes when it cannot tell.
+func hasHeldFiles(slot store.Slot) bool {
+	files, err := held.Store{Dir: slot.Path(store.HeldDir), Rules: guard.Compile(nil, guard.Findings{})}.Changes()
+	return len(files) > 0 || err != nil && !errors.Is(err, os.ErrNotExist)
+}

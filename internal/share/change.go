@@ -1,0 +1,298 @@
+package share
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/held"
+	"github.com/vivarium-sandbox/vivarium/internal/survey"
+)
+
+// This file makes, copies and removes entries across the layers. After a change an
+// entry is out of date, and is only to be closed.
+
+// permissions returns the bits of a mode that may land in a layer. No file on the
+// host runs as its owner or group on the guest's word, and none that waits for
+// review is unreadable.
+func permissions(in layer, kind guard.Kind, mode uint32) uint32 {
+	switch {
+	case kind == guard.Folder && in == onHost:
+		return mode & (0o777 | unix.S_ISVTX | unix.S_ISGID)
+	case kind == guard.Folder:
+		return mode&0o777 | 0o700
+	case in == inHeld:
+		return mode&0o777 | 0o400
+	}
+	return mode & 0o777
+}
+
+// ensure returns the folder's descriptor in a layer, after making it there if need be.
+func (d *folder) ensure(in layer) (int, error) {
+	if d.refs[in] != nil {
+		return d.refs[in].fd, nil
+	}
+	at, err := d.export.roots[in].beneath()
+	for _, name := range d.names {
+		if err != nil {
+			break
+		}
+		parent := at
+		if err = unix.Mkdirat(parent.fd, name, 0o755); err == nil || err == unix.EEXIST {
+			at, err = parent.beneath(name)
+		}
+		parent.close()
+	}
+	if err != nil {
+		return -1, err
+	}
+	d.refs[in] = at
+	d.export.made++
+	return at.fd, nil
+}
+
+// clear removes what a private layer has at the name, with all that is below it.
+func (e *entry) clear(in layer) error {
+	if e.refs[in] == nil {
+		return nil
+	}
+	if e.shown == e.refs[in] {
+		e.shown = nil
+	}
+	e.refs[in].close()
+	e.refs[in] = nil
+	return os.RemoveAll(e.in.refs[in].path() + "/" + e.name)
+}
+
+// makeRoom readies a name for a file that goes to a layer, and returns its folder there.
+// In that layer, a file that the guest sees is left for the caller to replace.
+func (e *entry) makeRoom(in layer) (dirFD int, err error) {
+	for _, private := range []layer{inHeld, inHidden} {
+		if e.refs[private] != e.shown || private != in {
+			err = cmp.Or(err, e.clear(private))
+		}
+	}
+	if err == nil && in == inHidden && e.host() != nil {
+		err = e.removeFromHost()
+	}
+	if err != nil {
+		return -1, err
+	}
+	return e.in.ensure(in)
+}
+
+// create has build make a new entry in the layer where it belongs.
+func (e *entry) create(kind guard.Kind, build func(in layer, dirFD int) error) error {
+	if e.shown != nil {
+		return unix.EEXIST
+	}
+	in := e.layerFor(kind)
+	dirFD, err := e.makeRoom(in)
+	if err != nil {
+		return err
+	}
+	if err = build(in, dirFD); err != nil && e.deleted && in == inHeld {
+		_ = e.removeFromHost() // the deletion stands
+	}
+	return err
+}
+
+func (e *entry) mkdir(mode uint32) error {
+	err := e.create(guard.Folder, func(in layer, dirFD int) error {
+		return unix.Mkdirat(dirFD, e.name, permissions(in, guard.Folder, mode))
+	})
+	if err != nil || !e.host().isFolder() {
+		return err
+	}
+	// The host still has the folder that the guest removed, and it must look empty.
+	return e.eachChild(func(child *entry) error { return child.removeFromHost() })
+}
+
+// eachChild visits what the guest sees in the folder at this entry.
+func (e *entry) eachChild(visit func(*entry) error) error {
+	d, err := e.in.export.folder(e.path())
+	if err != nil {
+		return err
+	}
+	defer d.close()
+	entries, err := d.list()
+	for _, listed := range entries {
+		if err == nil && checkName(listed.Name) == nil {
+			err = d.with(listed.Name, visit)
+		}
+	}
+	return err
+}
+
+func (d *folder) with(name string, use func(*entry) error) error {
+	e, err := d.entry(name)
+	if err != nil {
+		return err
+	}
+	defer e.close()
+	return use(e)
+}
+
+// removeFromHost takes the host's file out of the guest's sight: for good if the guest
+// may do that, and else by holding its deletion.
+func (e *entry) removeFromHost() error {
+	host := e.host()
+	if host == nil {
+		return nil
+	}
+	if e.mayChangeHost() {
+		flags := 0
+		if host.isFolder() {
+			flags = unix.AT_REMOVEDIR
+		}
+		// What is left in a folder that looks empty is guarded.
+		if err := unix.Unlinkat(e.in.refs[onHost].fd, e.name, flags); err != unix.ENOTEMPTY && err != unix.EEXIST {
+			return err
+		}
+	}
+	dirFD, err := e.in.ensure(inHeld)
+	if err != nil {
+		return err
+	}
+	return unix.Symlinkat(held.Deletion(survey.Nanoseconds(host.stat.Ctime)), dirFD, e.name)
+}
+
+// remove takes away a file, or a folder that looks empty.
+func (fs *fileSystem) remove(e *entry) error {
+	if e.shown.isFolder() {
+		if err := e.eachChild(func(*entry) error { return unix.ENOTEMPTY }); err != nil && err != unix.EACCES {
+			return err
+		}
+	}
+	return fs.displacing(e, func() error {
+		if e.shown.layer == inHidden {
+			return e.clear(inHidden)
+		}
+		return cmp.Or(e.clear(inHeld), e.clear(inHidden), e.removeFromHost())
+	})
+}
+
+// displacing runs a change that may take a file's last name. The guest can have
+// found that file a moment ago and be about to open it, so the file is pinned.
+func (fs *fileSystem) displacing(e *entry, change func() error) error {
+	if e.shown == nil {
+		return change()
+	}
+	n, stays := fs.byInode[e.shown.inode(e.in.export)], e.shown.layer == onHost && !e.mayChangeHost()
+	victim, _ := e.shown.dup()
+	err := change()
+	if err == nil && n != nil {
+		fs.unname(n)
+		if victim != nil && victim.refresh() == nil && (victim.stat.Nlink == 0 || stays) {
+			n.pin(victim)
+			return nil
+		}
+	}
+	victim.close()
+	return err
+}
+
+// copyTo puts a copy of a file that is no folder at a name of a layer, in one step.
+// What the guest has open of the original becomes the copy.
+func (fs *fileSystem) copyTo(x *export, from *ref, in layer, dirFD int, name string) error {
+	n := fs.byInode[from.inode(x)]
+	if n != nil {
+		n.busy.Wait()
+	}
+	temporary := ".vivarium-" + rand.Text()
+	err := makeCopy(from, dirFD, temporary)
+	var copied *ref
+	if err == nil {
+		copied, err = (&ref{fd: dirFD, layer: in}).beneath(temporary)
+	}
+	defer copied.close()
+	if err == nil && n != nil {
+		err = n.reopenHandles(copied)
+	}
+	if err == nil {
+		err = copyAttributes(from, copied)
+	}
+	if err == nil {
+		err = unix.Renameat(dirFD, temporary, dirFD, name)
+	}
+	if err != nil {
+		_ = unix.Unlinkat(dirFD, temporary, 0)
+	} else if n != nil {
+		fs.rebind(n, copied)
+	}
+	return err
+}
+
+func makeCopy(from *ref, dirFD int, name string) error {
+	switch kind := uint32(from.stat.Mode) & unix.S_IFMT; kind {
+	case unix.S_IFLNK:
+		target, err := from.readLink()
+		if err != nil || held.IsDeletion(target) {
+			return cmp.Or[error](err, unix.EPERM)
+		}
+		return unix.Symlinkat(target, dirFD, name)
+	case unix.S_IFIFO, unix.S_IFSOCK:
+		return unix.Mknodat(dirFD, name, kind|0o600, 0)
+	case unix.S_IFREG:
+	default:
+		return unix.EPERM
+	}
+	source, err := from.open(unix.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+	made, err := unix.Openat(dirFD, name, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	if err != nil {
+		return err
+	}
+	target := os.NewFile(uintptr(made), "")
+	return cmp.Or(copySparse(target, source), target.Close())
+}
+
+func copySparse(target, source *os.File) error {
+	size, err := source.Seek(0, io.SeekEnd)
+	for start, end := int64(0), int64(0); err == nil; {
+		if start, err = source.Seek(end, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+			return target.Truncate(size)
+		} else if err == nil {
+			end, err = source.Seek(start, unix.SEEK_HOLE)
+		}
+		if err == nil {
+			_, err = io.Copy(io.NewOffsetWriter(target, start), io.NewSectionReader(source, start, end-start))
+		}
+	}
+	return err
+}
+
+func copyAttributes(from, to *ref) (err error) {
+	if to.kind() != guard.Link {
+		err = unix.Chmod(to.path(), permissions(to.layer, to.kind(), uint32(from.stat.Mode)))
+	}
+	s := &from.stat
+	return cmp.Or(err, unix.UtimesNano(to.path(), []unix.Timespec{{Sec: s.Atime.Sec, Nsec: int64(s.Atime.Nsec)}, {Sec: s.Mtime.Sec, Nsec: int64(s.Mtime.Nsec)}}))
+}
+
+// toChange returns the entry's file in a layer where the guest may change it, which
+// for a held file of the host's is a copy. For such a folder it returns nil.
+func (fs *fileSystem) toChange(e *entry) (*ref, error) {
+	switch {
+	case e.shown.layer != onHost || e.mayChangeHost():
+		return e.shown.dup()
+	case e.shown.isFolder():
+		return nil, nil
+	}
+	dirFD, err := e.makeRoom(inHeld)
+	if err == nil {
+		err = fs.copyTo(e.in.export, e.shown, inHeld, dirFD, e.name)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return e.in.refs[inHeld].beneath(e.name)
+}

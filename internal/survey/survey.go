@@ -1,0 +1,202 @@
+// Package survey looks through shared folders for what patterns cannot say: where
+// the git folders are, what their settings name, and where guarded links lead.
+package survey
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A Scope is what one sandbox guards.
+type Scope struct {
+	Roots []guard.Root
+	// Folders are those to look through.
+	Folders []string
+	// Files are the sandbox's own, which the host obeys whatever their names.
+	Files []string
+}
+
+// A Result is all that a file server needs to class paths.
+type Result struct {
+	Roots    []guard.Root
+	Findings guard.Findings
+	// Inodes are those of the held files, which a hard link or an open descriptor
+	// would reach by no guarded name.
+	Inodes map[Inode]bool
+	// Repos are the repositories that have a working tree.
+	Repos []git.Repo
+	// Lasts is how long it may be used before it is asked for again.
+	Lasts time.Duration
+}
+
+// Rules compiles the result.
+func (r Result) Rules() *guard.Rules { return guard.Compile(r.Roots, r.Findings) }
+
+// An Inode identifies a file. Birth time tells apart two that had one number in turn.
+type Inode struct {
+	Device, Number uint64
+	Born           int64
+}
+
+// InodeOf takes the result of statx with STATX_BTIME.
+func InodeOf(stat *unix.Statx_t) Inode {
+	return Inode{unix.Mkdev(stat.Dev_major, stat.Dev_minor), stat.Ino, Nanoseconds(stat.Btime)}
+}
+
+// Nanoseconds returns a time as one number.
+func Nanoseconds(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }
+
+// A Surveyor keeps its findings from one look to the next, so a guest gains nothing
+// by making a folder unreadable for a while.
+type Surveyor struct {
+	scope   Scope
+	heldDir string
+
+	mu      sync.Mutex
+	last    Result
+	expires time.Time
+	// known holds a key for each finding, and for each version of a git configuration that was read.
+	known  map[string]bool
+	grew   bool
+	unread error
+}
+
+// New returns a surveyor. heldDir, which may be empty, is where a guest's held writes are kept.
+func New(scope Scope, heldDir string) *Surveyor {
+	return &Surveyor{scope: scope, heldDir: heldDir, last: Result{Roots: scope.Roots}, known: map[string]bool{}}
+}
+
+// Current returns the last result, after a new look if that one is old or atOnce is set. The
+// error names a folder that could not be read; the result is good for all the rest.
+func (s *Surveyor) Current(ctx context.Context, atOnce bool) (Result, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if start := time.Now(); atOnce || start.After(s.expires) {
+		for s.look(ctx); s.grew && ctx.Err() == nil; {
+			start = time.Now()
+			s.look(ctx)
+		}
+		const share = 20 // of a writing guest's time, looking takes one part in this many
+		s.expires = time.Now().Add(max(time.Second, share*time.Since(start)))
+	}
+	s.last.Lasts = time.Until(s.expires)
+	return s.last, errors.Join(s.unread, context.Cause(ctx))
+}
+
+func (s *Surveyor) look(ctx context.Context) {
+	s.grew, s.unread, s.last.Inodes = false, nil, map[Inode]bool{}
+	for _, path := range s.scope.Files {
+		s.hold(path, guard.WhyConfig, false)
+	}
+	// Most of what there is to find is at the top, and finding it first saves a second walk.
+	for _, dir := range s.scope.Folders {
+		if repo, ok := git.Enclosing(dir); ok {
+			s.addRepo(ctx, repo)
+		}
+	}
+	s.grew = false
+	rules := s.last.Rules()
+	for _, dir := range s.scope.Folders {
+		if !slices.ContainsFunc(s.scope.Folders, func(other string) bool { return other != dir && host.Within(dir, other) }) {
+			s.walk(ctx, dir, rules.At(dir, guard.Folder))
+		}
+	}
+}
+
+// isNew records a finding's key, and reports whether it is the first of its kind.
+func (s *Surveyor) isNew(key ...string) bool {
+	joined := strings.Join(key, "\x00")
+	if s.known[joined] {
+		return false
+	}
+	s.known[joined], s.grew = true, true
+	return true
+}
+
+func (s *Surveyor) walk(ctx context.Context, dir string, state guard.State) {
+	entries, err := readDir(dir)
+	if errors.Is(err, fs.ErrPermission) {
+		// Another user's folder is shut to the guest too. One of ours, the guest may have shut.
+		if stat := (unix.Stat_t{}); unix.Lstat(dir, &stat) == nil && int(stat.Uid) == os.Geteuid() {
+			s.unread = text.Hint(fmt.Errorf("cannot look for files to protect in %s", dir), "make it readable with chmod u+rx, or hide it")
+		}
+	}
+	gitDir := slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !e.IsDir() && (e.Name() == "HEAD" || e.Name() == "config") }) &&
+		s.judgeGitDir(ctx, dir)
+	for _, entry := range entries {
+		name, kind := entry.Name(), guard.KindOf(entry.Type())
+		path, next := filepath.Join(dir, name), state.Step(name, kind)
+		if name == ".git" && next.Class() != guard.Hidden {
+			s.judgeWorkTree(ctx, dir)
+		} else if name == "refs" && s.heldDir != "" && !state.InGit() && git.HasHead(s.heldDir+dir) {
+			s.hold(dir, guard.WhyGit, false) // a bare repository of the guest's
+		}
+		switch class := next.Class(); {
+		case kind == guard.Link && class != guard.Shared:
+			if to := s.follow(path); s.isNew("link", path, to) {
+				s.last.Findings.Links = append(s.last.Findings.Links, guard.Alias{From: path, To: to})
+			}
+		case kind == guard.File && class == guard.Held:
+			var stat unix.Statx_t
+			if unix.Statx(unix.AT_FDCWD, path, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_INO|unix.STATX_BTIME, &stat) == nil {
+				s.last.Inodes[InodeOf(&stat)] = true
+			}
+		case kind == guard.Folder && class != guard.Hidden && (!gitDir || !guard.IsGitData(name)) && ctx.Err() == nil:
+			s.walk(ctx, path, next)
+		}
+	}
+}
+
+// readDir follows no link, though the guest may put one in a folder's place at any moment.
+func readDir(path string) ([]fs.DirEntry, error) {
+	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	if err != nil {
+		return nil, err
+	}
+	dir := os.NewFile(uintptr(fd), path)
+	defer dir.Close()
+	if err := unix.Faccessat(fd, ".", unix.X_OK, 0); err != nil {
+		return nil, err
+	}
+	return dir.ReadDir(-1)
+}
+
+// hold guards what a path leads to.
+func (s *Surveyor) hold(path, why string, gitConfig bool) {
+	if path = s.follow(path); s.isNew("held", path, fmt.Sprint(gitConfig)) {
+		s.last.Findings.Held = append(s.last.Findings.Held, guard.Finding{Path: path, Why: why, GitConfig: gitConfig})
+	}
+}
+
+// follow resolves a path as the kernel would if all of it existed. Each step of the way
+// is recorded, since a link put there would change where it ends.
+func (s *Surveyor) follow(path string) string {
+	const mostLinks = 40
+	at, rest := "/", strings.Split(path, "/")
+	for links := 0; len(rest) > 0 && links < mostLinks; {
+		at, rest = filepath.Join(at, rest[0]), rest[1:]
+		if s.isNew("way", at) {
+			s.last.Findings.Ways = append(s.last.Findings.Ways, at)
+		}
+		if target, err := os.Readlink(at); err == nil {
+			links++
+			at, rest = "/", append(strings.Split(git.Join(filepath.Dir(at), target), "/"), rest...)
+		}
+	}
+	return at
+}

@@ -1,0 +1,170 @@
+// Package workspace fits a sandbox's shares to the host: what else git needs beside
+// them, and what is guarded in them.
+package workspace
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/survey"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A Layout is a sandbox's shares on this host.
+type Layout struct {
+	// Shares have their paths resolved.
+	Shares []config.Share
+	// Git is set if the workspace's git folder lies outside it, as that of a linked
+	// worktree or a submodule does.
+	Git   *OutsideGit
+	Scope survey.Scope
+}
+
+// An OutsideGit is a git folder that the guest gets at the host's own path.
+type OutsideGit struct {
+	Share    config.Share
+	WorkTree string
+	// Relative says that the two name each other by relative paths.
+	Relative bool
+}
+
+// Of lays out shares whose paths are resolved.
+func Of(sandbox *config.Sandbox, shares []config.Share) Layout {
+	l := Layout{Shares: shares}
+	l.Scope.Roots = []guard.Root{{Path: sandbox.Dir, Fresh: true}}
+	l.Scope.Files = sandbox.Files()
+	for _, s := range shares {
+		if repo, ok := git.Open(s.Source); ok && s.Name == "" && s.Mode != config.Clone && !host.Within(repo.Common(), s.Source) {
+			l.Git = &OutsideGit{config.Share{Source: repo.Common(), Mode: s.Mode}, s.Source, !filepath.IsAbs(git.Pointer(s.Source + "/.git"))}
+			shares = append(slices.Clip(shares), l.Git.Share)
+		}
+	}
+	for _, s := range shares {
+		l.Scope.Roots = append(l.Scope.Roots, guard.Root{Path: s.Source, Hide: s.Hide, Protect: s.Protect})
+		if s.Mode == config.ReadOnly && len(s.Hide) == 0 {
+			continue
+		}
+		// What makes a file in a share run may lie elsewhere in the project.
+		if l.Scope.Folders = append(l.Scope.Folders, s.Source); host.Within(s.Source, sandbox.Dir) {
+			l.Scope.Folders = append(l.Scope.Folders, sandbox.Dir)
+		}
+	}
+	slices.Sort(l.Scope.Folders)
+	l.Scope.Folders = slices.Compact(l.Scope.Folders)
+	return l
+}
+
+// Link returns the workspace's target, and whether that is a link to its path on the
+// host. Only so do relative paths between it and its git folder hold in the guest.
+func (l Layout) Link() (target string, linked bool) {
+	for _, s := range l.Shares {
+		if s.Name == "" {
+			return s.Target, l.Git != nil && l.Git.Relative && s.Target != s.Source
+		}
+	}
+	return "", false
+}
+
+// Targets returns where a share is mounted. A git folder that cannot find its worktree prunes it.
+func (l Layout) Targets(s config.Share) []string {
+	switch _, linked := l.Link(); {
+	case s.Name != "" || l.Git == nil || s.Target == s.Source:
+		return []string{s.Target}
+	case linked:
+		return []string{s.Source}
+	}
+	return []string{s.Target, s.Source}
+}
+
+// HasWritable reports whether the guest can write to a folder of the host.
+func (l Layout) HasWritable() bool {
+	return slices.ContainsFunc(l.Shares, func(s config.Share) bool { return s.Mode == config.ReadWrite })
+}
+
+// Writable returns those of some repositories in which the guest can commit.
+func (l Layout) Writable(repos []git.Repo) []git.Repo {
+	return slices.DeleteFunc(slices.Clone(repos), func(r git.Repo) bool {
+		return !slices.ContainsFunc(l.Shares, func(s config.Share) bool {
+			return s.Mode == config.ReadWrite && (host.Within(r.WorkTree, s.Source) || host.Within(r.Dir, s.Source))
+		})
+	})
+}
+
+// Foreign returns the git folders that the guest would get only on the word of a file in
+// the workspace, which anyone may have written.
+func (l Layout) Foreign(ctx context.Context) (shares []config.Share) {
+	for _, s := range l.Shares {
+		repo, ok := git.Open(s.Source)
+		if !ok || s.Name != "" {
+			continue
+		}
+		// A git folder with the workspace in it holds other checkouts too.
+		outside := !host.Within(repo.Common(), s.Source)
+		own := outside && !host.Within(s.Source, repo.Common()) && repo.Acknowledged(ctx)
+		if outside && !own {
+			shares = append(shares, config.Share{Source: repo.Common(), Mode: s.Mode})
+		}
+		if s.Mode == config.Clone && !own {
+			for _, dir := range repo.ObjectDirs() {
+				shares = append(shares, config.Share{Source: dir, Mode: config.ReadOnly})
+			}
+		}
+	}
+	return shares
+}
+
+// Problems lists what keeps the shares from working as they are declared.
+func (l Layout) Problems(ctx context.Context) (problems []config.Problem) {
+	for _, s := range l.Shares {
+		if _, err := host.Find("git"); s.Mode == config.Clone && err != nil {
+			problems = append(problems, config.Problem{Setting: "workspace.mode", Summary: "The host lacks git", Detail: "Clone mode needs it: " + text.HintOf(err) + "."})
+		}
+	}
+	if !slices.ContainsFunc(l.Shares, func(s config.Share) bool { return len(s.Hide) > 0 }) {
+		return problems
+	}
+	result, _ := survey.New(l.Scope, "").Current(ctx, true)
+	rules := result.Rules()
+	for _, s := range l.Shares {
+		for _, repo := range result.Repos {
+			// Where the guest has no git folder, nothing can be read from history or committed.
+			if len(s.Hide) == 0 || !host.Within(repo.WorkTree, s.Source) || rules.At(repo.WorkTree+"/.git", guard.Folder).Class() == guard.Hidden && s.Mode != config.Clone {
+				continue
+			}
+			if hidden := trackedAndHidden(ctx, repo, rules); len(hidden) > 0 {
+				problems = append(problems, hiddenProblem(s, repo, hidden))
+			}
+		}
+	}
+	return problems
+}
+
+func trackedAndHidden(ctx context.Context, repo git.Repo, rules *guard.Rules) (hidden []string) {
+	top := rules.At(repo.WorkTree, guard.Folder)
+	listed, _ := repo.Run(ctx, "ls-files", "-z", "--stage")
+	for _, record := range git.Records(listed) {
+		mode, _, _ := strings.Cut(record, " ")
+		if _, name, _ := strings.Cut(record, "\t"); top.Walk(name, git.KindOf(mode)).Class() == guard.Hidden {
+			hidden = append(hidden, name)
+		}
+	}
+	return hidden
+}
+
+func hiddenProblem(s config.Share, repo git.Repo, hidden []string) config.Problem {
+	first, _ := filepath.Rel(s.Source, filepath.Join(repo.WorkTree, hidden[0]))
+	others := ""
+	if len(hidden) > 1 {
+		others = fmt.Sprintf(" (and %d more)", len(hidden)-1)
+	}
+	return config.Problem{Setting: s.Setting() + ".hide", Summary: "Cannot hide a tracked file", Detail: text.Line(fmt.Sprintf(
+		`Git tracks %s%s. The guest could read it from the history, and would commit its absence as a deletion. Untrack it with "git rm --cached", or add "!%[1]s" to the list.`,
+		first, others))}
+}

@@ -1,0 +1,197 @@
+package runner
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/clone"
+	"github.com/vivarium-sandbox/vivarium/internal/held"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/share"
+	"github.com/vivarium-sandbox/vivarium/internal/survey"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// This file gives a machine the user's files: live, or as a clone.
+
+// hiddenDir, beside the disk, takes the guest's writes to hidden paths.
+const hiddenDir = "hidden"
+
+// files is what a machine keeps of its shares.
+type files struct {
+	exports  []share.Export
+	mounts   []wire.Mount
+	links    []wire.File
+	surveyor *survey.Surveyor
+	visit    *held.Visit
+	clone    *clone.Clone
+	// edits holds batches of paths that the host has changed.
+	edits chan []string
+}
+
+// Discard deletes all that a guest wrote and that is kept in dir, but for held files.
+// No machine may be running there.
+func Discard(dir string) (err error) {
+	// A clone's record goes last: while it is there, the disk counts as holding work.
+	for _, name := range []string{DiskFile, hiddenDir, clone.DirName} {
+		if err == nil {
+			err = os.RemoveAll(filepath.Join(dir, name))
+		}
+	}
+	return err
+}
+
+// Dir returns the machine's private folder: [Options.Dir], or one that goes with the machine.
+func (m *Machine) Dir() string {
+	if m.scratch != nil {
+		return m.scratch.Dir
+	}
+	return m.opts.Dir
+}
+
+func (m *Machine) heldDir() string { return cmp.Or(m.opts.Held, filepath.Join(m.Dir(), "held")) }
+
+func (m *Machine) prepareFiles() (err error) {
+	if m.opts.Dir == "" {
+		if m.scratch, err = host.NewScratch(); err != nil {
+			return err
+		}
+	}
+	const pendingBatches = 64
+	f, layout := &m.files, m.spec.Workspace
+	f.surveyor, f.edits = survey.New(layout.Scope, held.Files(m.heldDir())), make(chan []string, pendingBatches)
+	for _, s := range layout.Shares {
+		if s.Mode == config.Clone {
+			err = m.addClone(s)
+		} else {
+			err = m.addLive(s, layout.Targets(s)...)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if layout.Git != nil {
+		if target, linked := layout.Link(); linked {
+			f.links = append(f.links, wire.File{Path: target, Link: layout.Git.WorkTree})
+		}
+		return m.addLive(layout.Git.Share, layout.Git.Share.Source)
+	}
+	return nil
+}
+
+func (f *files) add(export share.Export, targets ...string) {
+	export.Name, export.Owner = fmt.Sprint("share-", len(f.exports)), wire.UserID
+	f.exports = append(f.exports, export)
+	for _, target := range targets {
+		f.mounts = append(f.mounts, wire.Mount{Kind: wire.FromHost, Export: export.Name, Target: target, ReadOnly: !export.Writable})
+	}
+}
+
+func (m *Machine) addLive(s config.Share, targets ...string) (err error) {
+	export := share.Export{Path: s.Source, Writable: s.Mode == config.ReadWrite, Live: true}
+	if export.Writable {
+		export.Held, export.Hidden = held.Files(m.heldDir())+s.Source, filepath.Join(m.Dir(), hiddenDir, s.Source)
+		err = errors.Join(os.MkdirAll(export.Held, 0o700), os.MkdirAll(export.Hidden, 0o700))
+		export.Held, export.Hidden = host.Resolve(export.Held), host.Resolve(export.Hidden)
+	}
+	m.files.add(export, targets...)
+	return err
+}
+
+func (m *Machine) addClone(s config.Share) error {
+	f := &m.files
+	surveyed, err := f.surveyor.Current(m.life, false)
+	if err != nil {
+		return err
+	}
+	dir := filepath.Join(m.Dir(), clone.DirName)
+	if _, err := os.Stat(filepath.Join(m.Dir(), DiskFile)); err != nil {
+		_ = os.RemoveAll(dir) // a record without its disk; Prepare reports what cannot be removed
+	}
+	if f.clone, err = clone.Prepare(m.life, dir, s.Source, surveyed.Rules()); err != nil {
+		return err
+	}
+	for _, target := range []string{clone.GuestDir, s.Target} {
+		f.mounts = append(f.mounts, wire.Mount{Kind: wire.OnDisk, Folder: f.clone.ID, Target: target})
+	}
+	history := f.clone.History()
+	for _, target := range slices.Sorted(maps.Keys(history)) {
+		// If one is gone, the files on the disk can still be copied out.
+		if _, err := os.Stat(history[target]); err == nil {
+			f.add(share.Export{Path: host.Resolve(history[target]), Live: true, Objects: true}, target)
+		}
+	}
+	return nil
+}
+
+// beginVisit runs while the guest boots, and before it can write.
+func (m *Machine) beginVisit() error {
+	surveyed, err := m.files.surveyor.Current(m.life, false)
+	if writable := m.spec.Workspace.Writable(surveyed.Repos); err == nil && m.spec.Workspace.HasWritable() {
+		m.files.visit, err = held.Store{Dir: m.heldDir(), Rules: surveyed.Rules()}.Begin(m.life, writable)
+	}
+	return err
+}
+
+// endVisit runs once the guest is gone.
+func (m *Machine) endVisit() error {
+	if m.files.visit == nil {
+		return nil
+	}
+	const patience = 20 * time.Second // if that is too little, the next command does it
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	err := m.files.visit.End()
+	if err := (held.Store{Dir: m.heldDir(), Rules: m.survey(false).Rules()}).Close(ctx); err != nil {
+		m.opts.Log.Warn("the guest's commits are not checked yet", "error", err)
+	}
+	return err
+}
+
+// survey needs no error: what the guest makes unreadable was seen before it could.
+func (m *Machine) survey(atOnce bool) survey.Result {
+	result, _ := m.files.surveyor.Current(context.Background(), atOnce)
+	return result
+}
+
+func (m *Machine) seedClone() error {
+	if m.files.clone == nil {
+		return nil
+	}
+	return m.files.clone.Seed(m.life, func(ctx context.Context, args []string, stdio Stdio) (int, error) {
+		return m.Exec(ctx, Command{Args: args}, stdio)
+	}, m.spec.Sandbox.Workspace.Hide)
+}
+
+// edited drops a batch rather than hold the file server up.
+func (m *Machine) edited(paths []string) {
+	select {
+	case m.files.edits <- paths:
+	default:
+	}
+}
+
+func (m *Machine) wakeWatchers() {
+	for {
+		select {
+		case paths := <-m.files.edits:
+			for len(m.files.edits) > 0 {
+				paths = append(paths, <-m.files.edits...)
+			}
+			slices.Sort(paths)
+			for batch := range slices.Chunk(slices.Compact(paths), 1024) {
+				_ = m.call(m.life, wire.Request{Wake: batch}) // the heartbeat notices a guest that is gone
+			}
+		case <-m.life.Done():
+			return
+		}
+	}
+}

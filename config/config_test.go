@@ -37,7 +37,7 @@ func asJSON(s *Sandbox) string {
 }
 
 func TestDefaults(t *testing.T) {
-	want := `{"name":"dev","dir":"/project","hypervisor":"qemu","image":"auto","channel":"serial","cpus":2,"memory":4294967296,"disk":21474836480,` +
+	want := `{"name":"dev","dir":"/project","file":"vivarium.hcl","hypervisor":"qemu","image":"auto","channel":"serial","cpus":2,"memory":4294967296,"disk":21474836480,` +
 		`"workspace":{"source":".","target":"/workspace","mode":"read-write"},"network":{"mode":"internet"},"git":{}}`
 	if got := asJSON(mustParse(t, `sandbox "dev" {}`)); got != want {
 		t.Errorf("got  %s\nwant %s", got, want)

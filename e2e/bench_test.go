@@ -3,10 +3,13 @@
 package e2e
 
 import (
+	"bytes"
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -41,6 +44,71 @@ func compare(b *testing.B, p *project, rounds int, ours, theirs func() *exec.Cmd
 // benchProject uses what `make install` builds.
 func benchProject(b *testing.B, body string) *project {
 	return newProject(b, ordinary(), body).with("PATH=" + assets + "/installed/bin:" + systemPath())
+}
+
+// withDevice has the project's guest started with more arguments to QEMU, so that a
+// baseline runs in the very same guest.
+func (p *project) withDevice(args string) *project {
+	program, err := qemu.Find()
+	testenv.Must(p, err)
+	wrapper := p.root + "/qemu/bin/" + filepath.Base(program)
+	testenv.WriteFiles(p, "/", map[string]string{wrapper: fmt.Sprintf("#!/bin/sh\nexec %s \"$@\" %s\n", program, args)})
+	return p.with("VIVARIUM_QEMU=" + wrapper)
+}
+
+// tree makes a repository of files of 13 KB, in folders of 50.
+func (p *project) tree(dir string, files int) {
+	content, tree := string(randomBytes(13<<10)), map[string]string{"../home/.gitconfig": testenv.GitConfig}
+	for i := range files {
+		tree[fmt.Sprintf("%s/%d/%d/%d", dir, i/500, i/50, i)] = content
+	}
+	p.write(tree)
+	p.onHost("cd " + dir + "; sleep 1; git init -q; git add -A; git commit -qm tree")
+}
+
+// BenchmarkFiles has as its baseline QEMU's virtiofsd, which serves the same folder to the same
+// guest. Both cache names and attributes for a second. Each round starts with the guest's caches empty.
+func BenchmarkFiles(b *testing.B) {
+	p := newProject(b, superuser(), `image = "host"`).with("PATH=" + assets + "/installed/bin:" + systemPath())
+	p.tree(".", 5000)
+	socket := p.root + "/virtiofsd.sock"
+	server := p.program("/usr/lib/qemu/virtiofsd", "--socket-path="+socket, "-o", "source="+strings.ReplaceAll(p.dir, ",", `\,`), "-o", "cache=auto")
+	testenv.Must(b, server.Start())
+	b.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() })
+	testenv.Eventually(b, "virtiofsd listens", func() bool { _, err := os.Stat(socket); return err == nil })
+	p = p.withDevice("-chardev socket,id=peer,path=" + socket + " -device vhost-user-fs-pci,chardev=peer,queue-size=1024,tag=peer")
+	p.shAsRoot("mkdir /peer; mount -t virtiofs peer /peer")
+	for _, work := range [][2]string{
+		{"git status", "git --no-optional-locks status --short"},
+		{"full read", "tar -c --exclude .git . | cat >/dev/null"},
+		{"500 creates", "mkdir new; for i in {1..500}; do echo $i > new/$i; done; rm -r new"},
+	} {
+		in := func(dir string) func() *exec.Cmd {
+			return func() *exec.Cmd {
+				p.shAsRoot("echo 3 > /proc/sys/vm/drop_caches; git version; tar --version")
+				return p.command("exec", "--root", "--", "bash", "-ec", "cd "+dir+"; "+work[1])
+			}
+		}
+		b.Run(work[0], func(b *testing.B) { compare(b, p.in(b), 5, in("/workspace"), in("/peer")) })
+	}
+}
+
+// BenchmarkFileServerMemory compares a guest that knows 50,000 files with one that knows 5,000.
+func BenchmarkFileServerMemory(b *testing.B) {
+	p := benchProject(b, `image = "host"`)
+	p.onHost("for i in {1..1000}; do mkdir -p $((i<=100 ? 1 : 2))/$i; (cd $((i<=100 ? 1 : 2))/$i; touch {1..50}); done")
+	var sizes [2]float64
+	for i, dirs := range []string{"1", "1 2"} {
+		p.sh("du -s " + dirs)
+		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", processes()[filesName][0]))
+		testenv.Must(b, err)
+		_, err = fmt.Sscanf(string(status[bytes.Index(status, []byte("RssAnon:")):]), "RssAnon: %f", &sizes[i])
+		testenv.Must(b, err)
+	}
+	b.ReportMetric(sizes[0]/1024, "MiB-at-5k")
+	b.ReportMetric(sizes[1]/1024, "MiB-at-50k")
+	b.ReportMetric(sizes[1]/sizes[0], "ratio")
+	b.ReportMetric(0, "ns/op")
 }
 
 // BenchmarkPlan has `vivarium version`, which only starts and ends, as its baseline.

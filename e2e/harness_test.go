@@ -189,9 +189,7 @@ func (p *project) shAsRoot(script string) string {
 
 func (p *project) expect(got, want string) {
 	p.Helper()
-	if got != want {
-		p.Errorf("got  %q\nwant %q", got, want)
-	}
+	testenv.Equal(p, got, want)
 }
 
 func (p *project) contains(got string, wanted ...string) {

@@ -14,6 +14,7 @@ const (
 	outsideGit gitPlace = iota
 	gitHeld
 	gitTop
+	gitInfo
 	gitLogs
 	gitObjects
 	gitObjectsInfo
@@ -44,6 +45,10 @@ func (p gitPlace) step(name string, kind Kind) gitPlace {
 		return gitHeld
 	case p == gitTop && gitFolders[name] != outsideGit:
 		return gitFolders[name]
+	case p == gitTop && name == "info" && kind == Folder:
+		return gitInfo
+	case p == gitInfo: // git gc writes this list of refs
+		return dataIf(kind == File && strings.HasPrefix(name, "refs"))
 	case p == gitTop:
 		name = strings.TrimSuffix(name, ".lock")
 		return dataIf(kind == File && (slices.Contains(gitFiles, name) || strings.HasSuffix(name, "_head") ||

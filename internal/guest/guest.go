@@ -12,6 +12,7 @@ import (
 	"log"
 	"net"
 	"os"
+	"path/filepath"
 	"strconv"
 	"time"
 
@@ -128,10 +129,11 @@ func wakeWatchers(paths []string) {
 	times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, unix.NsecToTimespec(wire.WakeTime.UnixNano())}
 	for _, path := range paths {
 		// A link on the way could lead off the share, to where the time would really be set.
-		file, err := unix.Openat2(unix.AT_FDCWD, wire.FilesDir+"/"+path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_NOFOLLOW | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+		dir, err := unix.Openat2(unix.AT_FDCWD, filepath.Join(wire.FilesDir, filepath.Dir(path)), &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
 		if err == nil { // else it is gone again
-			_ = unix.UtimesNanoAt(file, "", times, unix.AT_EMPTY_PATH)
-			_ = unix.Close(file)
+			// By name, the kernel tries again when it finds that the file was replaced.
+			_ = unix.UtimesNanoAt(dir, filepath.Base(path), times, unix.AT_SYMLINK_NOFOLLOW)
+			_ = unix.Close(dir)
 		}
 	}
 }

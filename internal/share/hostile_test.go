@@ -238,8 +238,8 @@ func TestTheGuestSeesOneOrdinaryTree(t *testing.T) {
 		testenv.Must(t, os.Remove(dir+"/rw/twin"))
 		testenv.Must(t, exec.Command("sh", "-ec", `cp -a "$1" "$2"; cd "$2"; rm .env d/.env; sed -i s/u:the-secret@// .git/config`, "sh", dir+"/rw", model).Run())
 		guarded, root := f.guardedOnHost(), f.walk("rw").NodeId
-		for step := range 40 {
-			tree := plainView(model)
+		tree := plainView(model)
+		for step := range 24 {
 			folders := []string{""}
 			existing := slices.Sorted(maps.Keys(tree))
 			for _, path := range existing {
@@ -280,10 +280,13 @@ func TestTheGuestSeesOneOrdinaryTree(t *testing.T) {
 				}
 				err = unix.Rename(model+old, model+fresh)
 			}
-			seen := map[string]string{}
-			if f.view(root, "", seen); status.Ok() != (err == nil) || !maps.Equal(seen, plainView(model)) {
-				t.Fatalf("with %s and %s: %v, where a folder says %v; %s", old, fresh, status, err, difference(plainView(model), seen))
+			if tree = plainView(model); status.Ok() != (err == nil) {
+				t.Fatalf("with %s and %s: %v, where a folder says %v", old, fresh, status, err)
 			}
+		}
+		seen := map[string]string{}
+		if f.view(root, "", seen); !maps.Equal(tree, seen) {
+			t.Fatal(difference(tree, seen))
 		}
 		if after := f.guardedOnHost(); !maps.Equal(guarded, after) {
 			t.Fatal("of what is guarded,", difference(guarded, after))

@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -132,4 +133,37 @@ func Replay(said []byte) io.ReadWriteCloser {
 		io.ReadCloser
 		io.Writer
 	}{io.NopCloser(bytes.NewReader(said)), io.Discard}
+}
+
+// GitHome gives the test a home of its own, in which git has an identity.
+func GitHome(t *testing.T) {
+	home := t.TempDir()
+	WriteFiles(t, home, map[string]string{".gitconfig": GitConfig})
+	for name, value := range map[string]string{"HOME": home, "XDG_CONFIG_HOME": "", "XDG_CACHE_HOME": "", "GIT_CONFIG_NOSYSTEM": "1"} {
+		t.Setenv(name, value)
+	}
+}
+
+// GitConfig is a user's .gitconfig.
+const GitConfig = "[user]\nname = Host\nemail = host@example.com\n[init]\ndefaultBranch = main\n[protocol \"file\"]\nallow = always\n"
+
+// Shell runs a script in dir, and returns its output.
+func Shell(t Failer, dir, script string) string {
+	t.Helper()
+	var complaints strings.Builder
+	cmd := exec.Command("bash", "-ec", script)
+	cmd.Dir, cmd.Stderr = dir, &complaints
+	out, err := cmd.Output()
+	if err != nil {
+		t.Fatal(script, ": ", err, ": ", complaints.String())
+	}
+	return strings.TrimSpace(string(out))
+}
+
+// Equal fails the test unless two texts are the same.
+func Equal(t testing.TB, got, want string) {
+	t.Helper()
+	if got != want {
+		t.Errorf("got  %q\nwant %q", got, want)
+	}
 }

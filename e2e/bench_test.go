@@ -51,9 +51,9 @@ func benchProject(b *testing.B, body string) *project {
 func (p *project) withDevice(args string) *project {
 	program, err := qemu.Find()
 	testenv.Must(p, err)
-	wrapper := p.root + "/qemu/bin/" + filepath.Base(program)
+	wrapper := p.root + "/with-baseline/" + filepath.Base(program)
 	testenv.WriteFiles(p, "/", map[string]string{wrapper: fmt.Sprintf("#!/bin/sh\nexec %s \"$@\" %s\n", program, args)})
-	return p.with("VIVARIUM_QEMU=" + wrapper)
+	return p.with("VIVARIUM_QEMU="+wrapper, "PATH="+assets+"/faults:"+systemPath())
 }
 
 // tree makes a repository of files of 13 KB, in folders of 50.
@@ -69,7 +69,7 @@ func (p *project) tree(dir string, files int) {
 // BenchmarkFiles has as its baseline QEMU's virtiofsd, which serves the same folder to the same
 // guest. Both cache names and attributes for a second. Each round starts with the guest's caches empty.
 func BenchmarkFiles(b *testing.B) {
-	p := newProject(b, superuser(), `image = "host"`).with("PATH=" + assets + "/installed/bin:" + systemPath())
+	p := newProject(b, superuser(), `image = "host"`)
 	p.tree(".", 5000)
 	socket := p.root + "/virtiofsd.sock"
 	server := p.program("/usr/lib/qemu/virtiofsd", "--socket-path="+socket, "-o", "source="+strings.ReplaceAll(p.dir, ",", `\,`), "-o", "cache=auto")

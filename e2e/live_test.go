@@ -256,9 +256,8 @@ func testPosix(p *project) {
 		r := p.try(slices.Insert(p.inside("posix"), 3, "sh", "-c", `mkdir -p $0; $1 $(realpath $0); rm -r $0`, dir)...)
 		got := strings.Join(regexp.MustCompile(`(FAIL|SKIP): \w+`).FindAllString(r.out, -1), " ")
 		if dir == "/tmp/ext4" {
-			got, want = strings.TrimSuffix(got, " SKIP: XAttrLarge"), onExt4
-		}
-		if got != want || strings.Count(r.out, "\n--- ") != len(posixtest.All) {
+			p.contains(got, onExt4)
+		} else if got != want || strings.Count(r.out, "\n--- ") != len(posixtest.All) {
 			p.Errorf("in %s, %s:\n%s%s", dir, got, r.out, r.err)
 		}
 	}

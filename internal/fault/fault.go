@@ -6,3 +6,6 @@ package fault
 
 // Step marks one step.
 func Step() error { return nil }
+
+// Unconfined reports whether QEMU is to run without Landlock. It never is.
+func Unconfined() bool { return false }

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"syscall"
 )
 
@@ -30,3 +31,7 @@ func Step() error {
 	}
 	return nil
 }
+
+// Unconfined lets a benchmark give QEMU the devices that it compares ours with, through a
+// wrapper in a folder of this name.
+func Unconfined() bool { return filepath.Base(filepath.Dir(os.Args[1])) == "with-baseline" }

@@ -11,6 +11,7 @@ import (
 	"github.com/landlock-lsm/go-landlock/landlock"
 	"golang.org/x/sys/unix"
 
+	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/helper"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 )
@@ -52,8 +53,10 @@ func execConfined(args []string) error {
 	// This is a setting of the thread. It fails unless the generated profile is loaded.
 	runtime.LockOSThread()
 	_ = os.WriteFile("/proc/thread-self/attr/apparmor/exec", []byte("exec vivarium-qemu"), 0)
-	if err := landlock.V11.BestEffort().Restrict(rules...); err != nil {
-		return fmt.Errorf("confining QEMU: %w", err)
+	if !fault.Unconfined() {
+		if err := landlock.V11.BestEffort().Restrict(rules...); err != nil {
+			return fmt.Errorf("confining QEMU: %w", err)
+		}
 	}
 	return fmt.Errorf("running %s: %w", program, syscall.Exec(program, args, os.Environ()))
 }

@@ -49,6 +49,22 @@ func (b *block) attribute(name string) *hclsyntax.Attribute {
 	return nil
 }
 
+// isSet reports whether a setting is given, and not null.
+func (b *block) isSet(name string) bool {
+	attr := b.attribute(name)
+	return attr != nil && !b.evaluate(attr.Expr).IsNull()
+}
+
+// layerOf returns the index of the last layer that has a setting, or -1.
+func (b *block) layerOf(name string) int {
+	for i, layer := range slices.Backward(b.layers) {
+		if layer.Attributes[name] != nil {
+			return i
+		}
+	}
+	return -1
+}
+
 // require reports a setting that must be given and is not.
 func (b *block) require(name, example string) {
 	if attr := b.attribute(name); attr == nil {

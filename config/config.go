@@ -53,9 +53,10 @@ type Sandbox struct {
 	Shares    []Share `json:"shares,omitempty"`
 	Network   Network `json:"network"`
 	// Docker is nil unless Docker is on.
-	Docker *Docker `json:"docker,omitempty"`
-	Git    Git     `json:"git"`
-	Agents []Agent `json:"agents,omitempty"`
+	Docker  *Docker  `json:"docker,omitempty"`
+	Git     Git      `json:"git"`
+	Secrets []Secret `json:"secrets,omitempty"`
+	Agents  []Agent  `json:"agents,omitempty"`
 
 	origins origins
 }
@@ -121,14 +122,25 @@ type NetworkMode string
 // The network modes.
 const (
 	Internet  NetworkMode = "internet"
+	Allowlist NetworkMode = "allowlist"
 	NoNetwork NetworkMode = "none"
+	// Bridged puts the guest on a bridge of the host, with no policy.
+	Bridged NetworkMode = "bridge"
 )
 
 // Network holds a sandbox's ways in and out.
 type Network struct {
-	Mode     NetworkMode `json:"mode"`
-	Forwards []Forward   `json:"forwards,omitempty"`
+	Mode NetworkMode `json:"mode"`
+	// Allow and AllowPrivate hold destinations, each in its one spelling. Those that
+	// the mode has no use for are empty.
+	Allow        []string  `json:"allow,omitempty"`
+	AllowPrivate []string  `json:"allow_private,omitempty"`
+	Bridge       string    `json:"bridge,omitempty"`
+	Forwards     []Forward `json:"forwards,omitempty"`
 }
+
+// Filtered reports whether the guest's traffic passes through vivarium's network stack.
+func (n Network) Filtered() bool { return n.Mode == Internet || n.Mode == Allowlist }
 
 // A Forward makes a TCP port of the guest reachable on the host.
 type Forward struct {
@@ -150,6 +162,25 @@ type Docker struct {
 type Git struct {
 	Name  string `json:"name,omitempty"`
 	Email string `json:"email,omitempty"`
+}
+
+// A Secret says where the host finds a value, and what the guest gets of it. It never holds the value.
+type Secret struct {
+	// Name is that of its variable in the guest.
+	Name string `json:"name"`
+	Source
+	// Hosts get the value in place of the guest's placeholder. With Expose there are
+	// none, and the guest gets the value itself.
+	Hosts  []string `json:"hosts,omitempty"`
+	Expose bool     `json:"expose,omitempty"`
+}
+
+// A Source has one of its fields set.
+type Source struct {
+	Env string `json:"from_env,omitempty"`
+	// File is cleaned but not resolved; see [Sandbox.HostPath].
+	File    string   `json:"from_file,omitempty"`
+	Command []string `json:"from_command,omitempty"`
 }
 
 // An Agent is a coding agent installed in the guest.

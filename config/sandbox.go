@@ -38,12 +38,15 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	s.Network = decodeNetwork(b.single("network"))
 	s.Docker = decodeDocker(b.single("docker"))
 	s.Git = decodeGit(b.single("git"))
+	for _, secret := range b.labelled("secret") {
+		s.Secrets = append(s.Secrets, decodeSecret(secret))
+	}
 	for _, agent := range b.labelled("agent") {
 		s.Agents = append(s.Agents, decodeAgent(agent))
 	}
 	b.finish()
 
-	b.found = append(b.found, s.locate(slices.Concat(s.hypervisorProblems(), s.targetProblems(), s.forwardProblems()))...)
+	b.found = append(b.found, s.locate(slices.Concat(s.hypervisorProblems(), s.targetProblems(), s.forwardProblems(), s.networkProblems()))...)
 	return s
 }
 
@@ -80,60 +83,6 @@ func decodeEnv(b *block) map[string]string {
 		}
 	}
 	return env
-}
-
-func decodeNetwork(b *block) Network {
-	defer b.finish()
-	network := Network{Mode: keyword(b, "mode", "", Internet, Internet, NoNetwork)}
-	for _, forward := range b.labelled("forward") {
-		network.Forwards = append(network.Forwards, decodeForward(forward))
-	}
-	return network
-}
-
-func decodeForward(b *block) Forward {
-	defer b.finish()
-	const lastPort = 65535
-	b.require("guest", "3000")
-	return Forward{
-		Name:  b.name,
-		Host:  uint16(b.integer("host", 0, 1, lastPort)),
-		Guest: uint16(b.integer("guest", 0, 1, lastPort)),
-		Address: parsed(b, "address", netip.Addr{}, `"0.0.0.0"`, func(written string) (netip.Addr, string) {
-			written = strings.Trim(written, " []")
-			if strings.EqualFold(written, "localhost") {
-				return netip.Addr{}, ""
-			}
-			addr, err := netip.ParseAddr(written)
-			if err != nil || addr.Zone() != "" || addr.IsMulticast() {
-				return addr, `Give an IP address of the host, without a port, or "0.0.0.0" for all of them.`
-			}
-			return addr.Unmap(), ""
-		}),
-	}
-}
-
-func (s *Sandbox) forwardProblems() []Problem {
-	var problems []Problem
-	byPort := map[uint16][]Forward{}
-	for _, f := range s.Network.Forwards {
-		if f.Host == 0 {
-			continue
-		}
-		if i := slices.IndexFunc(byPort[f.Host], f.overlaps); i >= 0 {
-			problems = append(problems, Problem{"network.forward." + f.Name + ".host", "Port forwarded twice",
-				fmt.Sprintf("Forward %q has port %d already. Choose another, or leave out \"host\" to get a free one.", byPort[f.Host][i].Name, f.Host)})
-			continue
-		}
-		byPort[f.Host] = append(byPort[f.Host], f)
-	}
-	return problems
-}
-
-// overlaps reports whether two forwards listen on a common address.
-func (f Forward) overlaps(other Forward) bool {
-	covers := func(a, b netip.Addr) bool { return a == b || a.IsUnspecified() || !a.IsValid() && b.IsLoopback() }
-	return covers(f.Address, other.Address) || covers(other.Address, f.Address)
 }
 
 func decodeDocker(b *block) *Docker {

@@ -91,6 +91,35 @@ func (b *block) integer(name string, fallback, least, most int) int {
 	return int(n)
 }
 
+func (b *block) boolean(name string) bool {
+	v, _, ok := b.value(name, cty.Bool, "true")
+	return ok && v.True()
+}
+
+// command reads a line for the shell, or a list of arguments.
+func (b *block) command(name, example string) (args []string) {
+	attr := b.attribute(name)
+	if attr == nil {
+		return nil
+	}
+	if v := b.evaluate(attr.Expr); v.IsNull() || !v.IsWhollyKnown() {
+		return nil
+	} else if v.Type() == cty.String {
+		args = []string{"sh", "-c", v.AsString()}
+	} else if _, _, ok := b.value(name, cty.List(cty.String), example); !ok {
+		return nil
+	} else {
+		for _, item := range b.items(name, cty.List(cty.String), example) {
+			args = append(args, item.value)
+		}
+	}
+	if len(args) == 0 || args[0] == "" || slices.Equal(args, []string{"sh", "-c", ""}) || strings.ContainsRune(strings.Join(args, ""), 0) {
+		b.add(attr.Expr.Range(), "Invalid "+name, fmt.Sprintf("Give a line for the shell, or a list such as %s.", example))
+		return nil
+	}
+	return args
+}
+
 func (b *block) size(name string, fallback, least, most Size) Size {
 	return parsed(b, name, fallback, fmt.Sprintf("%q", fallback), func(written string) (Size, string) {
 		size, complaint := parseSize(written)

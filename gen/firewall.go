@@ -2,6 +2,7 @@ package gen
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -12,22 +13,81 @@ import (
 // A firewallView is the policy that every rule format spells out. It holds
 // addresses and fixed words, and no text of the user's.
 type firewallView struct {
-	Resolver        *netip.AddrPort
-	Exempt, Refused []policy.Range
-	Docker, IPv6    bool
+	// Of the lines, the first that matches decides. What none matches is let through.
+	Lines        []firewallLine
+	Docker, IPv6 bool
+}
+
+type firewallLine struct {
+	policy.Range
+	// With Ports, it matches only TCP and UDP.
+	Ports  *policy.Ports
+	Accept bool
+}
+
+// PortList writes the ports as a list, with a separator between the ends of a range.
+func (l firewallLine) PortList(separator string) string {
+	switch p := *l.Ports; {
+	case p == policy.Ports{}:
+		return "80,443"
+	case p.First == p.Last:
+		return fmt.Sprint(p.First)
+	default:
+		return fmt.Sprint(p.First, separator, p.Last)
+	}
+}
+
+func (v *firewallView) add(accept bool, ports *policy.Ports, ranges ...policy.Range) {
+	for _, r := range ranges {
+		v.Lines = append(v.Lines, firewallLine{r, ports, accept})
+	}
+}
+
+func single(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
+
+func everything(why string) []policy.Range {
+	return []policy.Range{{Prefix: netip.PrefixFrom(netip.IPv4Unspecified(), 0), Why: why}, {Prefix: netip.PrefixFrom(netip.IPv6Unspecified(), 0), Why: why}}
+}
+
+// addPolicy follows [policy.Policy.Decide], as far as addresses go. Only the host can judge a name.
+func (v *firewallView) addPolicy(p policy.Policy) {
+	const accept, refuse = true, false
+	v.add(accept, &policy.Ports{First: policy.Resolver.Port(), Last: policy.Resolver.Port()}, policy.Range{Prefix: single(policy.Resolver.Addr()), Why: "DNS"})
+	v.add(accept, nil, policy.Range{Prefix: policy.Aliases, Why: "stand-ins for names, which the host judges"})
+	var ranges []policy.Rule
+	for _, r := range p.Private {
+		if r.Name == policy.Host {
+			v.add(accept, &r.Ports, policy.Range{Prefix: single(policy.Gateway4), Why: "the host, granted"})
+		} else if r.Prefix.IsValid() {
+			ranges = append(ranges, r)
+		}
+	}
+	v.add(refuse, nil, slices.DeleteFunc(policy.Ungrantable(), func(never policy.Range) bool {
+		return !slices.ContainsFunc(ranges, func(r policy.Rule) bool { return r.Prefix.Overlaps(never.Prefix) })
+	})...)
+	for _, r := range ranges {
+		v.add(accept, &r.Ports, policy.Range{Prefix: r.Prefix, Why: "granted"})
+	}
+	v.add(refuse, nil, slices.DeleteFunc(policy.Private(), func(r policy.Range) bool { return r.Prefix == policy.Aliases })...)
+	for _, r := range p.Allow {
+		if r.Prefix.IsValid() {
+			v.add(accept, &r.Ports, policy.Range{Prefix: r.Prefix, Why: "allowed"})
+		}
+	}
+	if p.Allowlist {
+		v.add(refuse, nil, everything("not allowed")...)
+	}
 }
 
 func addFirewall(files Files, s *config.Sandbox) error {
-	view := firewallView{Resolver: &policy.Resolver, Refused: policy.Private()}
-	if s.Network.Mode == config.NoNetwork {
-		view = firewallView{Refused: []policy.Range{
-			{Prefix: netip.PrefixFrom(netip.IPv4Unspecified(), 0), Why: "no network"},
-			{Prefix: netip.PrefixFrom(netip.IPv6Unspecified(), 0), Why: "no network"},
-		}}
+	view := firewallView{Docker: s.Docker != nil}
+	if view.Docker {
+		view.add(true, nil, policy.Range{Prefix: s.Docker.Subnet, Why: "Docker"})
 	}
-	if s.Docker != nil {
-		view.Docker = true
-		view.Exempt = append(view.Exempt, policy.Range{Prefix: s.Docker.Subnet, Why: "Docker"})
+	if n := s.Network; n.Filtered() {
+		view.addPolicy(policy.New(n.Mode == config.Allowlist, n.Allow, n.AllowPrivate))
+	} else if n.Mode == config.NoNetwork {
+		view.add(false, nil, everything("no network")...)
 	}
 	return errors.Join(
 		render(files, NftablesFile, NftablesFile, view),
@@ -38,13 +98,8 @@ func addFirewall(files Files, s *config.Sandbox) error {
 
 // family returns the part of the policy that concerns one version of IP.
 func (v firewallView) family(ipv6 bool) firewallView {
-	foreign := func(r policy.Range) bool { return r.Prefix.Addr().Is6() != ipv6 }
 	v.IPv6 = ipv6
-	v.Exempt = slices.DeleteFunc(slices.Clone(v.Exempt), foreign)
-	v.Refused = slices.DeleteFunc(slices.Clone(v.Refused), foreign)
-	if ipv6 {
-		v.Resolver = nil
-	}
+	v.Lines = slices.DeleteFunc(slices.Clone(v.Lines), func(l firewallLine) bool { return l.Prefix.Addr().Is6() != ipv6 })
 	return v
 }
 

@@ -83,9 +83,10 @@ type manifest struct {
 	Network config.Network    `json:"network"`
 	Env     map[string]string `json:"env,omitempty"`
 	Git     config.Git        `json:"git,omitzero"`
+	Secrets []config.Secret   `json:"secrets,omitempty"`
 	Agents  []config.Agent    `json:"agents,omitempty"`
 }
 
 func addManifest(files Files, s *config.Sandbox) error {
-	return renderJSON(files, "sandbox.json", manifest{s.Image, s.Channel, s.Disk.String(), s.Mounts(), s.Network, s.Env, s.Git, s.Agents})
+	return renderJSON(files, "sandbox.json", manifest{s.Image, s.Channel, s.Disk.String(), s.Mounts(), s.Network, s.Env, s.Git, s.Secrets, s.Agents})
 }

@@ -22,7 +22,7 @@ import (
 )
 
 // A Blueprint is a sandbox fitted to this host. Its JSON form carries it to
-// another process of the same program, and is not for storing.
+// another process of the same program, and is not for storing: once realized, it holds secrets.
 type Blueprint struct{ spec spec }
 
 type spec struct {
@@ -60,7 +60,7 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 	}
 	shares, problems := s.resolveShares(own)
 	s.Workspace = workspace.Of(sandbox, shares)
-	problems = append(problems, s.Workspace.Problems(ctx)...)
+	problems = slices.Concat(problems, s.Workspace.Problems(ctx), networkProblems(sandbox.Network))
 	for _, foreign := range s.Workspace.Foreign(ctx) {
 		if shares = append(shares, foreign); overlapping(foreign.Source, own) != "" {
 			problems = append(problems, config.Problem{Setting: "workspace.source", Summary: "Git folder holds vivarium's own files",
@@ -140,6 +140,7 @@ func (s *spec) resolveShares(own []string) (shares []config.Share, problems []co
 			refuse("Share holds vivarium's own files", fmt.Sprintf("%s overlaps %s, where approvals and guest images are kept. Share a narrower folder.",
 				shown, text.Line(overlapping(share.Source, own))))
 		default:
+			share.Hide = slices.Concat(share.Hide, workspace.SecretPatterns(s.Sandbox, share.Source))
 			shares = append(shares, share)
 		}
 	}

@@ -8,16 +8,15 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"net"
 	"os"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
 	"github.com/vivarium-sandbox/vivarium/internal/bundle"
-	"github.com/vivarium-sandbox/vivarium/internal/egress"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
 	"github.com/vivarium-sandbox/vivarium/internal/group"
@@ -37,8 +36,8 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 	if err != nil {
 		return nil, err
 	}
-	m := &Machine{spec: b.spec, opts: opts.withDefaults(), patience: patience, ready: make(chan struct{}), done: make(chan struct{})}
-	m.env.Store(&b.spec.Sandbox.Env)
+	m := &Machine{spec: b.spec, opts: opts.withDefaults(), patience: patience, firewall: b.spec.Files[gen.NftablesFile], ready: make(chan struct{}), done: make(chan struct{})}
+	m.live.Store(&live{b.spec.Sandbox, b.spec.Boot.Secrets})
 	m.life, m.end = context.WithCancelCause(context.Background())
 	m.forwards = forward.NewSet(m.connect)
 	if m.group, err = group.New(cmp.Or(opts.Dir, rand.Text())); err != nil {
@@ -194,27 +193,6 @@ func (m *Machine) attachDisk(vm *qemu.Spec) error {
 	return err
 }
 
-func (m *Machine) startNetwork(vm *qemu.Spec) error {
-	if m.spec.Sandbox.Network.Mode == config.NoNetwork {
-		return nil
-	}
-	stackEnd, vmEnd, err := host.SocketPair()
-	if err != nil {
-		return err
-	}
-	m.handedOver = append(m.handedOver, stackEnd, vmEnd)
-	vm.Network = vmEnd
-	link, err := net.FileConn(stackEnd)
-	if err != nil {
-		return err
-	}
-	// The stack outlives m.life, for the guest to shut down with, and ends with QEMU.
-	m.network.Go(func() {
-		_ = m.lost(fmt.Errorf("the network stack ended: %w", egress.Serve(context.Background(), link, m.opts.Log)))
-	})
-	return nil
-}
-
 // greet waits for the supervisor's first word.
 func (m *Machine) greet() error {
 	channel, err := m.vm.Control(m.life)
@@ -233,7 +211,7 @@ func (m *Machine) greet() error {
 }
 
 func (m *Machine) setUpGuest() error {
-	err := m.call(m.life, wire.Request{Setup: m.spec.setup(&m.files)})
+	err := m.call(m.life, wire.Request{Setup: m.setup()})
 	if _, refused := errors.AsType[wire.RemoteError](err); refused {
 		return fmt.Errorf("setting up the guest: %w", err)
 	} else if err != nil {

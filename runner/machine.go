@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
+	"maps"
 	"net"
 	"path/filepath"
 	"slices"
@@ -13,10 +15,13 @@ import (
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/egress"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
@@ -43,10 +48,23 @@ type Machine struct {
 	session    *wire.Session
 	console    text.Ring
 
-	env         atomic.Pointer[map[string]string]
+	gateway *egress.Gateway // nil unless the network is filtered
+	link    *wire.Link
+	// trusted are the certificates that the guest trusts beyond the system's.
+	trusted []byte
+
+	live        atomic.Pointer[live]
+	updating    sync.Mutex
+	firewall    string // the rules that the guest has
 	usage       atomic.Pointer[wire.Usage]
 	missedBeats atomic.Int64
 	paused      atomic.Bool
+}
+
+// live is what [Machine.Update] replaces.
+type live struct {
+	sandbox *config.Sandbox
+	secrets secret.Values
 }
 
 // A Command is a program to run in the guest.
@@ -79,7 +97,7 @@ type (
 func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, error) {
 	request := wire.Exec{
 		Args: cmd.Args, Dirs: m.spec.guestDirs(cmd.HostDir), Root: cmd.Root, Terminal: cmd.Terminal,
-		Env: slices.Concat(environ(m.spec.Boot.Env), []string{"LANG=C.UTF-8", "VIVARIUM_SANDBOX=" + m.spec.Sandbox.Name}, environ(*m.env.Load()), cmd.Env),
+		Env: slices.Concat(m.systemEnv(), []string{"LANG=C.UTF-8", "VIVARIUM_SANDBOX=" + m.spec.Sandbox.Name}, m.live.Load().env(), cmd.Env),
 	}
 	var status int
 	conn, err := m.session.Open()
@@ -121,13 +139,52 @@ func (s *spec) guestDirs(hostDir string) (dirs []string) {
 	return dirs
 }
 
-// Update applies those settings of a sandbox that change without a restart: its
-// forwards, and the environment of later commands.
-func (m *Machine) Update(sandbox *config.Sandbox) error {
-	if err := m.forwards.Update(sandbox.Network.Forwards); err != nil {
+// Secrets holds the values of a sandbox's secrets, by name.
+type Secrets = secret.Values
+
+// ReadSecrets fetches them on the host, as [Blueprint.Realize] does. It may run commands.
+func ReadSecrets(ctx context.Context, sandbox *config.Sandbox) (Secrets, error) {
+	return secret.Read(ctx, sandbox)
+}
+
+// Update applies those settings of a sandbox that change without a restart: its forwards,
+// what its network may reach, and the environment of later commands. If secrets is not nil,
+// it has new values for the secrets that the machine was started with. The caller approves
+// any new grant.
+func (m *Machine) Update(ctx context.Context, sandbox *config.Sandbox, secrets Secrets) error {
+	m.updating.Lock()
+	defer m.updating.Unlock()
+	last := m.live.Load()
+	changed := *last.sandbox
+	changed.Env = sandbox.Env
+	if m.gateway != nil && sandbox.Network.Filtered() {
+		changed.Network = sandbox.Network
+	} else if changed.Network.Mode != sandbox.Network.Mode {
+		return errors.New("this change of the network's mode needs a restart")
+	}
+	next := &live{&changed, maps.Clone(last.secrets)}
+	maps.Copy(next.secrets, secrets)
+	files, err := gen.Generate(&changed)
+	if err == nil {
+		err = m.forwards.Update(sandbox.Network.Forwards)
+	}
+	if err != nil {
 		return err
 	}
-	m.env.Store(&sandbox.Env)
+	if m.live.Store(next); m.gateway != nil {
+		m.gateway.Update(settingsOf(next.sandbox, next.secrets))
+	}
+	// The host's wall is up by now. The guest's is the second, and its root may have broken it.
+	change := &wire.Change{Files: next.secretFiles()}
+	if files[gen.NftablesFile] != m.firewall {
+		change.Firewall = firewallOf(files)
+	}
+	if len(change.Files)+len(change.Firewall) == 0 {
+		return nil
+	} else if err := m.call(ctx, wire.Request{Change: change}); err != nil {
+		return fmt.Errorf("the host has made the change, but the guest has not: %w", err)
+	}
+	m.firewall = files[gen.NftablesFile]
 	return nil
 }
 

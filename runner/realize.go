@@ -27,14 +27,18 @@ type boot struct {
 	Modules [][]string
 	Accel   qemu.Accel
 	Git     config.Git
+	Secrets Secrets
 }
 
-// Realize builds or fetches all that the guest boots from. What was made before
+// Realize builds or fetches all that the guest boots from, and reads its secrets. What was made before
 // is used again.
 func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
 	opts = opts.withDefaults()
 	s, made := &b.spec, &boot{}
 	var err error
+	if made.Secrets, err = ReadSecrets(ctx, s.Sandbox); err != nil {
+		return err
+	}
 	if made.Supervisor, err = bundle.FindSupervisor(); err != nil {
 		return err
 	}

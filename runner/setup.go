@@ -4,14 +4,15 @@ import (
 	"crypto/rand"
 	"encoding/hex"
 	"maps"
-	"net/netip"
 	"slices"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/certs"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/policy"
+	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/share"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
@@ -26,12 +27,13 @@ func (m *Machine) exports() []share.Export {
 	return slices.Concat(m.spec.Layout.Exports, m.files.exports)
 }
 
-func (s *spec) setup(f *files) *wire.Setup {
+func (m *Machine) setup() *wire.Setup {
+	s, f := &m.spec, &m.files
 	hostname := s.Sandbox.Hostname()
 	setup := &wire.Setup{
-		Version: wire.Version, Time: time.Now(), Seed: randomBytes(64), Hostname: hostname, Env: environ(s.Boot.Env),
+		Version: wire.Version, Time: time.Now(), Seed: randomBytes(64), Hostname: hostname, Env: m.systemEnv(), Link: m.link,
 		System:   []wire.Mount{{Kind: wire.OnDisk, Target: "/home"}},
-		Firewall: []wire.Step{{Args: []string{"nft", "-f", "-"}, Stdin: s.Files[gen.NftablesFile]}},
+		Firewall: firewallOf(s.Files),
 	}
 	if s.Layout != nil {
 		setup.System, setup.Files = append(setup.System, s.Layout.Mounts...), slices.Clone(s.Layout.Files)
@@ -49,15 +51,12 @@ func (s *spec) setup(f *files) *wire.Setup {
 		write("/etc/machine-id", hex.EncodeToString(randomBytes(16))+"\n")
 	}
 	write("/etc/gitconfig", gitConfig(s.Boot.Git))
+	if m.ownsTrust() {
+		write(bundlePath, string(certs.System())+"\n"+string(m.trusted))
+	}
+	setup.Files = append(setup.Files, m.live.Load().secretFiles()...)
 
 	setup.Files, setup.Shares = append(setup.Files, f.links...), f.mounts
-	if s.Sandbox.Network.Mode != config.NoNetwork {
-		setup.Link = &wire.Link{
-			MTU:       policy.MTU,
-			Addresses: []netip.Prefix{policy.Guest4, policy.Guest6},
-			Gateways:  []netip.Addr{policy.Gateway4, policy.Gateway6},
-		}
-	}
 	if s.Sandbox.Docker != nil {
 		// Docker's own overlays cannot lie on another.
 		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/var/lib/docker"})
@@ -65,6 +64,49 @@ func (s *spec) setup(f *files) *wire.Setup {
 		setup.Daemons = []wire.Daemon{{Args: []string{"dockerd"}, Ready: []string{"docker", "version"}}}
 	}
 	return setup
+}
+
+// Both are in memory.
+const (
+	bundlePath = "/run/vivarium/ca-bundle.pem"
+	secretsDir = "/run/secrets/"
+)
+
+// ownsTrust reports whether the guest needs other certificates than its image has. Only
+// the host image has what the host's administrator added.
+func (m *Machine) ownsTrust() bool {
+	return m.link != nil && (len(m.trusted) > 0 || m.spec.Layout == nil)
+}
+
+// systemEnv is the environment of daemons, and the start of every command's.
+func (m *Machine) systemEnv() []string {
+	env := environ(m.spec.Boot.Env)
+	if m.ownsTrust() {
+		for _, name := range certs.Variables {
+			env = append(env, name+"="+bundlePath)
+		}
+	}
+	return env
+}
+
+// inGuest returns what the guest has for each secret: its value if it is exposed, and else its placeholder.
+func (l *live) inGuest() map[string]string {
+	values := map[string]string{}
+	for _, s := range l.sandbox.Secrets {
+		if values[s.Name] = secret.Placeholder(l.sandbox, s.Name); s.Expose {
+			values[s.Name] = string(l.secrets[s.Name])
+		}
+	}
+	return values
+}
+
+func (l *live) env() []string { return append(environ(l.sandbox.Env), environ(l.inGuest())...) }
+
+func (l *live) secretFiles() (files []wire.File) {
+	for name, value := range l.inGuest() {
+		files = append(files, wire.File{Path: secretsDir + name, Content: []byte(value), Private: true})
+	}
+	return files
 }
 
 func randomBytes(n int) []byte {

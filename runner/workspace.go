@@ -17,6 +17,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/share"
 	"github.com/vivarium-sandbox/vivarium/internal/survey"
+	"github.com/vivarium-sandbox/vivarium/internal/transfer"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
@@ -33,6 +34,7 @@ type files struct {
 	surveyor *survey.Surveyor
 	visit    *held.Visit
 	clone    *clone.Clone
+	hide     []string // of the clone
 	// edits holds batches of paths that the host has changed.
 	edits chan []string
 }
@@ -108,6 +110,7 @@ func (m *Machine) addLive(s config.Share, targets ...string) (err error) {
 
 func (m *Machine) addClone(s config.Share) error {
 	f := &m.files
+	f.hide = s.Hide
 	surveyed, err := f.surveyor.Current(m.life, false)
 	if err != nil {
 		return err
@@ -166,9 +169,13 @@ func (m *Machine) seedClone() error {
 	if m.files.clone == nil {
 		return nil
 	}
-	return m.files.clone.Seed(m.life, func(ctx context.Context, args []string, stdio Stdio) (int, error) {
-		return m.Exec(ctx, Command{Args: args}, stdio)
-	}, m.spec.Sandbox.Workspace.Hide)
+	return m.files.clone.Seed(m.life, m.guest(false), m.files.hide)
+}
+
+func (m *Machine) guest(root bool) transfer.Guest {
+	return func(ctx context.Context, args []string, stdio Stdio) (int, error) {
+		return m.Exec(ctx, Command{Args: args, Root: root}, stdio)
+	}
 }
 
 // edited drops a batch rather than hold the file server up.

@@ -37,7 +37,7 @@ type action func(ctx context.Context, args []string) error
 func commands() []command {
 	return []command{
 		initCommand, fmtCommand, validateCommand, planCommand, genCommand, trustCommand, applyCommand,
-		execCommand, shellCommand, runCommand, statusCommand, logsCommand, consoleCommand,
+		execCommand, shellCommand, runCommand, statusCommand, netCommand, logsCommand, consoleCommand,
 		diffCommand, acceptCommand, rejectCommand, pullCommand, cpCommand,
 		stopCommand, destroyCommand, gcCommand, doctorCommand, completionCommand(), versionCommand,
 	}

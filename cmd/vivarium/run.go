@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -64,6 +65,11 @@ func (c *cli) runOnce(ctx context.Context, how *guestOptions, args []string, tim
 	}
 	defer remind(ctx, p, slot)
 	err = c.runFor(ctx, machine, cmd, timeout)
+	if sandbox.Network.Mode == config.Allowlist && err != exitStatus(0) { // `net` cannot show this machine's
+		if advice := suggestRules(sandbox.Network, machine.Destinations(ctx)); advice != "" {
+			progress("vivarium: the network refused something. " + strings.TrimSuffix(advice, "\n"))
+		}
+	}
 	if pull { // a command that failed or ran out of time may have done work too
 		pulled, failure := p.PullThrowaway(ctx, machine, slot, sandbox)
 		if failure == nil {

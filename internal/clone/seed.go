@@ -109,8 +109,6 @@ func sendSome(a transfer.Archive, to, from string, patterns ...string) error {
 	return err
 }
 
-var patternEscaper = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`, " ", `\ `, "\n", "?")
-
 func (r *repo) excludes(hide []string) string {
 	lines := []string{git.Peek(r.Git.Common() + "/info/exclude")}
 	for _, line := range hide {
@@ -130,7 +128,7 @@ func (r *repo) excludes(hide []string) string {
 	}
 	// These have branches of their own.
 	for _, folder := range r.nested {
-		lines = append(lines, "/"+patternEscaper.Replace(folder)+"/")
+		lines = append(lines, "/"+guard.Literal(folder)+"/")
 	}
 	return strings.Join(lines, "\n") + "\n"
 }

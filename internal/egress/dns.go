@@ -6,11 +6,13 @@ import (
 	"errors"
 	"io"
 	"net"
-	"strings"
+	"net/netip"
 	"time"
 
 	"github.com/miekg/dns"
 	"golang.org/x/sync/errgroup"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy"
 )
 
 const (
@@ -23,7 +25,7 @@ const (
 )
 
 // serveDNS answers the queries on one flow of the guest's, until it falls idle.
-func serveDNS(ctx context.Context, conn net.Conn, stream bool) {
+func (g *Gateway) serveDNS(ctx context.Context, conn net.Conn, stream bool) {
 	var pending errgroup.Group
 	pending.SetLimit(maxPending)
 	defer func() { _ = pending.Wait() }()
@@ -37,7 +39,7 @@ func serveDNS(ctx context.Context, conn net.Conn, stream bool) {
 			return
 		}
 		pending.Go(func() error {
-			reply := answer(ctx, query)
+			reply := g.answer(ctx, query)
 			if !stream {
 				limit := dns.MinMsgSize
 				if extension := query.IsEdns0(); extension != nil {
@@ -70,7 +72,7 @@ func readQuery(conn net.Conn, buffer []byte, stream bool) (int, error) {
 
 // answer asks the question anew. The guest's own message is never passed on: the
 // host's resolver is often on the LAN, and would also take updates and transfers.
-func answer(ctx context.Context, query *dns.Msg) *dns.Msg {
+func (g *Gateway) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 	ctx, cancel := context.WithTimeout(ctx, dnsTimeout)
 	defer cancel()
 	reply := new(dns.Msg).SetReply(query)
@@ -79,37 +81,50 @@ func answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 		reply.Rcode = dns.RcodeNotImplemented
 		return reply
 	}
-	switch question := query.Question[0]; question.Qtype {
-	case dns.TypeA, dns.TypeAAAA:
-		reply.Answer, reply.Rcode = lookUpAddresses(ctx, question)
-	case dns.TypePTR: // a sweep of these would map the LAN
-		reply.Rcode = dns.RcodeNameError
-	case dns.TypeAXFR, dns.TypeIXFR, dns.TypeANY:
+	question, settings := query.Question[0], g.settings.Load()
+	name, valid := policy.CleanName(question.Name)
+	listed := settings.Policy.Names(name)
+	// The host must know these connections by name, so the guest gets no real address for them.
+	aliased := valid && (listed || len(settings.Swaps.For(name, 0)) > 0 || g.proxy.choose(policy.Destination{Name: name, Port: 443}) != nil)
+	switch kind := question.Qtype; {
+	case kind == dns.TypeAXFR, kind == dns.TypeIXFR, kind == dns.TypeANY:
 		reply.Rcode = dns.RcodeRefused
+	case name == policy.HostName:
+		reply.Answer = addressRecords(question, policy.Gateway4)
+	case kind == dns.TypePTR, !valid && name != "": // a sweep of the first would map the LAN
+		reply.Rcode = dns.RcodeNameError
+	case settings.Policy.Allowlist && !listed:
+		if reply.Rcode = dns.RcodeNameError; kind != dns.TypeAAAA && valid { // programs ask for both kinds at once
+			g.record(policy.Destination{Name: name}, policy.Verdict{Reason: "not in " + policy.AllowSetting, Remedy: policy.AllowSetting})
+		}
+	case aliased && (kind == dns.TypeA || kind == dns.TypeAAAA):
+		reply.Answer = addressRecords(question, g.names.of(name))
+	case aliased && (kind == dns.TypeHTTPS || kind == dns.TypeSVCB): // these hold addresses, and keys that would hide the SNI
+	case kind == dns.TypeA || kind == dns.TypeAAAA:
+		addrs, err := g.resolver.lookUp(name, dnsTimeout)
+		if failure, ok := errors.AsType[*net.DNSError](err); ok && failure.IsNotFound {
+			reply.Rcode = dns.RcodeNameError
+		} else if err != nil {
+			reply.Rcode = dns.RcodeServerFailure
+		}
+		reply.Answer = addressRecords(question, addrs...)
 	default:
 		reply.Answer, reply.Rcode = askNameServers(ctx, question)
 	}
 	return reply
 }
 
-// lookUpAddresses uses the host's own resolver, so that its hosts file and a
-// VPN's names give the guest what they give the host.
-func lookUpAddresses(ctx context.Context, question dns.Question) (records []dns.RR, rcode int) {
-	addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", strings.TrimSuffix(question.Name, "."))
-	if failure, ok := errors.AsType[*net.DNSError](err); ok && failure.IsNotFound {
-		return nil, dns.RcodeNameError
-	} else if err != nil {
-		return nil, dns.RcodeServerFailure
-	}
+// addressRecords returns those of some addresses that are of the kind asked for.
+func addressRecords(question dns.Question, addrs ...netip.Addr) (records []dns.RR) {
 	head := dns.RR_Header{Name: question.Name, Rrtype: question.Qtype, Class: dns.ClassINET, Ttl: answerTTL}
 	for _, addr := range addrs {
-		if addr = addr.Unmap(); addr.Is4() && question.Qtype == dns.TypeA {
+		if addr.Is4() && question.Qtype == dns.TypeA {
 			records = append(records, &dns.A{Hdr: head, A: addr.AsSlice()})
 		} else if addr.Is6() && question.Qtype == dns.TypeAAAA {
 			records = append(records, &dns.AAAA{Hdr: head, AAAA: addr.AsSlice()})
 		}
 	}
-	return records, dns.RcodeSuccess
+	return records
 }
 
 func askNameServers(ctx context.Context, question dns.Question) (records []dns.RR, rcode int) {

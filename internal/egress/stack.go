@@ -9,7 +9,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
-	"log/slog"
 	"net"
 	"net/netip"
 	"sync"
@@ -43,17 +42,10 @@ const (
 	maxTCPBuffer  = 256 << 10
 )
 
-// A gateway serves one guest.
-type gateway struct {
-	log                *slog.Logger
-	local              localNetworks
-	tcpFlows, udpFlows chan struct{} // a token for each flow that is open
-}
-
 // Serve runs the network of the guest at the other end of link, until link fails
 // or ctx ends. Each Ethernet frame on link has its length before it, in four
 // bytes, big end first.
-func Serve(ctx context.Context, link io.ReadWriteCloser, log *slog.Logger) error {
+func (g *Gateway) Serve(ctx context.Context, link io.ReadWriteCloser) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	context.AfterFunc(ctx, func() { _ = link.Close() })
@@ -66,7 +58,6 @@ func Serve(ctx context.Context, link io.ReadWriteCloser, log *slog.Logger) error
 		TransportProtocols: []stack.TransportProtocolFactory{tcp.NewProtocol, udp.NewProtocol, icmp.NewProtocol4, icmp.NewProtocol6},
 	})
 	defer s.Destroy()
-	g := &gateway{log: log, tcpFlows: make(chan struct{}, maxTCPFlows), udpFlows: make(chan struct{}, maxUDPFlows)}
 	s.SetTransportProtocolHandler(tcp.ProtocolNumber, tcp.NewForwarder(s, maxTCPBuffer, maxHandshakes, func(r *tcp.ForwarderRequest) { g.forwardTCP(ctx, r) }).HandlePacket)
 	s.SetTransportProtocolHandler(udp.ProtocolNumber, udp.NewForwarder(s, func(r *udp.ForwarderRequest) bool { return g.forwardUDP(ctx, r) }).HandlePacket)
 	if err := configure(s, card); err != nil {
@@ -173,4 +164,9 @@ func send(ctx context.Context, card *channel.Endpoint, link io.Writer) {
 func toAddr(a tcpip.Address) netip.Addr {
 	addr, _ := netip.AddrFromSlice(a.AsSlice())
 	return addr
+}
+
+// destination is where the guest sent a packet: to this stack, that is local.
+func destination(id stack.TransportEndpointID) netip.AddrPort {
+	return netip.AddrPortFrom(toAddr(id.LocalAddress), id.LocalPort)
 }

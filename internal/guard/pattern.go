@@ -31,6 +31,11 @@ const (
 	wildcards = `*?[]\`
 )
 
+var escaper = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`, " ", `\ `, "\n", "?")
+
+// Literal returns the pattern that matches a path.
+func Literal(path string) string { return escaper.Replace(path) }
+
 // CheckPattern says what is wrong with a line of gitignore syntax.
 func CheckPattern(line string) error {
 	_, err := parsePattern(line)

@@ -83,6 +83,8 @@ func (s *supervisor) handle(conn *wire.Conn) error {
 		switch {
 		case request.Setup != nil:
 			return conn.SendMessage(wire.ReplyTo(s.setUp(request.Setup)))
+		case request.Change != nil:
+			return conn.SendMessage(wire.ReplyTo(s.change(request.Change)))
 		case request.Exec != nil:
 			return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) {
 				return s.exec(ctx, request.Exec, stdio)

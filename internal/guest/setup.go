@@ -5,13 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"log"
-	"net"
 	"os"
 	"path/filepath"
 	"syscall"
 	"unsafe"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
@@ -105,6 +103,9 @@ func writeFile(file wire.File) error {
 	case file.Mode.IsDir():
 		return errors.Join(os.Mkdir(file.Path, 0o700), os.Chmod(file.Path, file.Mode))
 	}
+	if file.Private {
+		return errors.Join(os.WriteFile(file.Path, file.Content, 0o400), os.Chown(file.Path, wire.UserID, wire.UserID))
+	}
 	return os.WriteFile(file.Path, file.Content, 0o644)
 }
 
@@ -124,33 +125,7 @@ func (s *supervisor) loadFirewall(steps []wire.Step) error {
 	return nil
 }
 
-func configureNetwork(link *wire.Link) error {
-	const loopbackIndex = 1
-	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loopbackIndex}}); err != nil || link == nil {
-		return err
-	}
-	var card netlink.Link
-	err := await("the network card", func() (err error) {
-		names, _ := filepath.Glob("/sys/bus/virtio/devices/*/net/*")
-		if len(names) == 0 {
-			return os.ErrNotExist
-		}
-		card, err = netlink.LinkByName(filepath.Base(names[0]))
-		return err
-	})
-	if err != nil {
-		return err
-	}
-	err = errors.Join(netlink.LinkSetMTU(card, link.MTU), netlink.LinkSetUp(card))
-	for _, prefix := range link.Addresses {
-		network := &net.IPNet{IP: prefix.Addr().AsSlice(), Mask: net.CIDRMask(prefix.Bits(), prefix.Addr().BitLen())}
-		err = errors.Join(err, netlink.AddrAdd(card, &netlink.Addr{IPNet: network, Flags: unix.IFA_F_NODAD}))
-	}
-	for _, gateway := range link.Gateways {
-		err = errors.Join(err, netlink.RouteAdd(&netlink.Route{LinkIndex: card.Attrs().Index, Gw: gateway.AsSlice()}))
-	}
-	if err != nil {
-		return fmt.Errorf("configuring the network card: %w", err)
-	}
-	return nil
+// change applies what can change in a running guest.
+func (s *supervisor) change(change *wire.Change) error {
+	return errors.Join(s.loadFirewall(change.Firewall), writeFiles(change.Files))
 }

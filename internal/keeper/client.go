@@ -59,10 +59,10 @@ const (
 func Query(slot store.Slot) Status {
 	// A keeper is without its socket only for the first and last moments of its life.
 	for deadline := time.Now().Add(answerTimeout); slot.Alive(); time.Sleep(10 * time.Millisecond) {
-		conn, status, err := ask(slot, request{})
+		conn, answer, err := ask(slot, request{})
 		if err == nil {
 			_ = conn.Close()
-			return status
+			return answer.Status
 		} else if !errors.Is(err, ErrNotRunning) || time.Now().After(deadline) {
 			pid, _ := listenerPID(slot)
 			return Status{State: Unresponsive, Reason: err.Error(), Keeper: pid}
@@ -76,10 +76,10 @@ func Query(slot store.Slot) Status {
 	return Status{State: Stopped}
 }
 
-func ask(slot store.Slot, r request) (*wire.Conn, Status, error) {
+func ask(slot store.Slot, r request) (*wire.Conn, response, error) {
 	socket, err := dial(slot)
 	if err != nil {
-		return nil, Status{}, ErrNotRunning
+		return nil, response{}, ErrNotRunning
 	}
 	conn := wire.NewTrustedConn(socket)
 	r.Version = wire.Version
@@ -102,7 +102,7 @@ func ask(slot store.Slot, r request) (*wire.Conn, Status, error) {
 	if err != nil {
 		_ = conn.Close()
 	}
-	return conn, answer.Status, err
+	return conn, answer, err
 }
 
 // Exec is [runner.Machine.Exec] on a kept sandbox. It touches stdio only once it
@@ -135,12 +135,23 @@ func EndPrograms(ctx context.Context, slot store.Slot) error {
 }
 
 // Update makes a live change, and records it.
-func Update(slot store.Slot, applied *store.Applied) (Status, error) {
-	conn, status, err := ask(slot, request{Update: applied})
+func Update(slot store.Slot, applied *store.Applied, secrets runner.Secrets) (Status, error) {
+	conn, answer, err := ask(slot, request{Update: applied, Secrets: secrets})
 	if err != nil {
-		return status, err
+		return answer.Status, err
 	}
-	return status, conn.Close()
+	return answer.Status, conn.Close()
+}
+
+// Destinations returns those of the running guest, or else of the last one.
+func Destinations(slot store.Slot) ([]runner.Destination, error) {
+	conn, answer, err := ask(slot, request{Destinations: true})
+	if errors.Is(err, ErrNotRunning) {
+		return slot.Destinations()
+	} else if err != nil {
+		return nil, err
+	}
+	return answer.Destinations, conn.Close()
 }
 
 // Start boots a blueprint under a new keeper, which records applied once the guest

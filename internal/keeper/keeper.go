@@ -43,14 +43,18 @@ type request struct {
 	// Exec has a folder of the host as its only entry in Dirs.
 	Exec   *wire.Exec     `json:"exec,omitempty"`
 	Update *store.Applied `json:"update,omitempty"`
+	// Secrets go with Update, and are not stored with it.
+	Secrets      runner.Secrets `json:"secrets,omitempty"`
+	Destinations bool           `json:"destinations,omitempty"`
 	// EndPrograms is answered at once, and again when it is done.
 	EndPrograms bool `json:"end_programs,omitempty"`
 }
 
 type response struct {
-	Error  string `json:"error,omitempty"`
-	Hint   string `json:"hint,omitempty"`
-	Status Status `json:"status"`
+	Error        string               `json:"error,omitempty"`
+	Hint         string               `json:"hint,omitempty"`
+	Status       Status               `json:"status"`
+	Destinations []runner.Destination `json:"destinations,omitempty"`
 }
 
 func (request) Message()  {}
@@ -65,7 +69,7 @@ func (r response) err() error {
 
 func respond(status Status, err error) response {
 	if err != nil {
-		return response{err.Error(), text.HintOf(err), status}
+		return response{Error: err.Error(), Hint: text.HintOf(err), Status: status}
 	}
 	return response{Status: status}
 }
@@ -151,7 +155,9 @@ func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 		k.ending.Store(true)
 		_ = machine.Stop() // Wait returns the same
 	})()
-	return machine.Wait()
+	err = machine.Wait()
+	_ = k.slot.SaveDestinations(machine.Destinations(ctx)) // like a log, it is no reason to fail
+	return err
 }
 
 // dismissClients leaves them a moment to hear why their commands ended.
@@ -196,13 +202,19 @@ func (k *keeper) handle(conn *wire.Conn) error {
 	if r.Version != wire.Version {
 		err = text.Hint(errors.New("the sandbox was started by another version of vivarium"), "run `vivarium stop`, and start it again")
 	} else if r.Update != nil && status.Running() {
-		if err = machine.Update(r.Update.Sandbox); err == nil {
+		ctx, cancel := context.WithTimeout(context.Background(), answerTimeout-time.Second)
+		defer cancel()
+		if err = machine.Update(ctx, r.Update.Sandbox, r.Secrets); err == nil {
 			k.log.Info("updated")
 			err = k.slot.Save(r.Update)
 		}
 		status = k.status()
 	}
-	if sent := conn.SendMessage(respond(status, err)); sent != nil || err != nil || !status.Running() {
+	answer := respond(status, err)
+	if r.Destinations && status.Running() {
+		answer.Destinations = machine.Destinations(context.Background())
+	}
+	if sent := conn.SendMessage(answer); sent != nil || err != nil || !status.Running() {
 		return sent
 	} else if r.EndPrograms {
 		return conn.SendMessage(respond(status, machine.EndPrograms(context.Background())))

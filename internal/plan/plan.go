@@ -56,8 +56,11 @@ func Decide(last, next *store.Applied, running bool) (Action, error) {
 func fixed(a *store.Applied) string {
 	s := *a.Sandbox
 	s.Env, s.Network.Forwards = nil, nil
+	if s.Network.Filtered() {
+		s.Network = config.Network{Mode: config.Internet}
+	}
 	s.Image, s.Tools, s.Agents = a.Image, a.Sandbox.Packages(), nil
 	s.Workspace, s.Shares = config.Share{}, a.Shares
 	encoded, _ := json.Marshal(s) // it holds nothing that JSON cannot
-	return string(encoded) + a.Files[gen.NftablesFile] + a.Files[gen.DockerFile]
+	return string(encoded) + a.Files[gen.DockerFile]
 }

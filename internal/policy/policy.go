@@ -16,6 +16,8 @@ var (
 	Guest6   = netip.MustParsePrefix("fd76:6976::15/64")
 	Gateway6 = netip.MustParseAddr("fd76:6976::2")
 	Resolver = netip.MustParseAddrPort("10.0.2.3:53")
+	// Aliases are made-up addresses that stand for names. The host never dials one.
+	Aliases = netip.MustParsePrefix("198.18.0.0/15")
 )
 
 // MTU is the size of the guest link's packets. They never meet a wire, and
@@ -52,16 +54,20 @@ var private = []Range{
 	{netip.MustParsePrefix("8000::/1"), "unique local, link-local and multicast"},
 }
 
-// Private returns the ranges that no guest reaches, in order.
+// Private returns the ranges that no guest reaches without a grant, in order.
 func Private() []Range { return slices.Clone(private) }
 
 // A Verdict says whether the guest may reach a destination, and why.
 type Verdict struct {
 	Allowed bool
 	Reason  string
+	// Private says that it is allowed only by a grant.
+	Private bool
+	// Remedy names the list in which a rule would allow it, if one would.
+	Remedy string
 }
 
-// Judge gives the verdict on a destination. local holds the host's own
+// Judge says whether an address is on the internet. local holds the host's own
 // addresses and on-link prefixes, which are often global in IPv6.
 func Judge(addr netip.Addr, local []netip.Prefix) Verdict {
 	if !addr.IsValid() {

@@ -166,8 +166,13 @@ func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, how Restar
 	if stays() {
 		// Even with no action, flags that will stand until destroy may be new.
 		c.Next.Built = c.Last.Built
-		if c.Action == plan.Live || given(c.Last) != given(c.Next) {
-			c.Status, err = keeper.Update(c.Slot, c.Next)
+		// So may the value of a secret, which no record could tell.
+		secrets, unread := runner.ReadSecrets(ctx, sandbox)
+		if unread != nil {
+			p.Progress(fmt.Sprintf("warning: sandbox %q keeps the secrets that it has: %v", sandbox.Name, unread))
+		}
+		if c.Action == plan.Live || given(c.Last) != given(c.Next) || len(secrets) > 0 {
+			c.Status, err = keeper.Update(c.Slot, c.Next, secrets)
 		}
 		return c, err
 	}

@@ -11,6 +11,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/egress"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 )
 
@@ -19,6 +20,7 @@ const formatVersion = 1
 // The files in a sandbox's folder, besides the runner's disk.
 const (
 	ownerFile   = "owner.json"
+	networkFile = "network.json"
 	appliedFile = "applied.json"
 	// commandLock is held by a command that changes the sandbox.
 	commandLock = "command.lock"
@@ -145,6 +147,23 @@ func (s Slot) Applied() (*Applied, error) {
 // Save records what the sandbox now runs.
 func (s Slot) Save(applied *Applied) error {
 	return host.Save(s.Path(appliedFile), formatVersion, applied)
+}
+
+type destinations []egress.Entry
+
+func (destinations) Stored() {}
+
+// SaveDestinations keeps what a guest that has ended reached, and was refused.
+func (s Slot) SaveDestinations(entries []egress.Entry) error {
+	return host.Save(s.Path(networkFile), formatVersion, destinations(entries))
+}
+
+// Destinations returns what was last saved, if anything.
+func (s Slot) Destinations() ([]egress.Entry, error) {
+	if !s.Has(networkFile) {
+		return nil, nil
+	}
+	return host.Load[destinations](s.Path(networkFile), formatVersion)
 }
 
 // Remove deletes the slot, or with keepHeld all but its held work. The caller holds

@@ -11,6 +11,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
 
@@ -23,6 +24,10 @@ const (
 	Write  Kind = "write"  // the same, and it includes reading
 	Listen Kind = "listen" // the subject is an address and port, 0 for any free one
 	Vsock  Kind = "vsock"
+	Reach  Kind = "reach" // the subject is a rule of allow_private
+	Bridge Kind = "bridge"
+	// Secret has as its subject a source, and who gets the value.
+	Secret Kind = "secret"
 	// Unprotect has as its subject a quoted pattern, " in " and the resolved path of its share.
 	Unprotect Kind = "unprotect"
 )
@@ -47,6 +52,12 @@ func (g Grant) String() string {
 		what = "take connections from other machines on " + g.Subject
 	case Unprotect:
 		what = "write, with no review, to files that the host may run: " + g.Subject
+	case Reach:
+		what = "connect to " + g.Subject + ", on this machine or a private network"
+	case Bridge:
+		what = "join the bridge " + g.Subject + " with no policy: the promise of no LAN does not hold there"
+	case Secret:
+		what = "use " + g.Subject
 	case Vsock:
 		what = "reach any service of the host that listens on vsock"
 	default:
@@ -86,6 +97,21 @@ func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
 	for _, f := range sandbox.Network.Forwards {
 		if f.Address.IsValid() && !f.Address.IsLoopback() {
 			grants = append(grants, Grant{Listen, netip.AddrPortFrom(f.Address, f.Host).String(), "forward " + f.Name})
+		}
+	}
+	for _, rule := range sandbox.Network.AllowPrivate {
+		grants = append(grants, Grant{Reach, rule, "allow_private"})
+	}
+	if sandbox.Network.Mode == config.Bridged {
+		grants = append(grants, Grant{Bridge, sandbox.Network.Bridge, "network"})
+	}
+	for _, s := range sandbox.Secrets {
+		source := secret.Describe(sandbox, s.Source)
+		if s.Expose {
+			grants = append(grants, Grant{Secret, source + " inside the guest, which can send it anywhere", "secret " + s.Name})
+		}
+		for _, to := range s.Hosts {
+			grants = append(grants, Grant{Secret, source + " in requests to " + to, "secret " + s.Name})
 		}
 	}
 	// The other hypervisors that boot keep vsock in a private socket.

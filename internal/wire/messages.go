@@ -42,8 +42,9 @@ var WakeTime = time.Unix(1, 987654321)
 
 // A Request opens a stream. One of its fields is set.
 type Request struct {
-	Setup *Setup `json:"setup,omitempty"`
-	Exec  *Exec  `json:"exec,omitempty"`
+	Setup  *Setup  `json:"setup,omitempty"`
+	Change *Change `json:"change,omitempty"`
+	Exec   *Exec   `json:"exec,omitempty"`
 	// Dial is a TCP port of the guest. After the reply the stream is spliced to it.
 	Dial uint16 `json:"dial,omitempty"`
 	// Wake lists paths below [FilesDir] that the host has changed.
@@ -117,6 +118,12 @@ type Setup struct {
 	Daemons []Daemon `json:"daemons,omitempty"`
 }
 
+// A Change is the part of a [Setup] that can be repeated.
+type Change struct {
+	Files    []File `json:"files"`
+	Firewall []Step `json:"firewall"`
+}
+
 // A MountKind says what backs a mount.
 type MountKind string
 
@@ -149,6 +156,8 @@ type File struct {
 	// Link, if set, makes it a symbolic link.
 	Link string      `json:"link,omitempty"`
 	Mode fs.FileMode `json:"mode,omitempty"`
+	// Private lets only the user and root read it.
+	Private bool `json:"private,omitempty"`
 	// Keep leaves a file that is there already.
 	Keep bool `json:"keep,omitempty"`
 }
@@ -171,6 +180,8 @@ type Link struct {
 	MTU       int            `json:"mtu"`
 	Addresses []netip.Prefix `json:"addresses"`
 	Gateways  []netip.Addr   `json:"gateways"`
+	// DHCP has the guest ask for its address, gateway and resolver.
+	DHCP bool `json:"dhcp,omitempty"`
 }
 
 // Exec asks for a command to be run.

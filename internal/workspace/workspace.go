@@ -13,6 +13,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/survey"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
@@ -40,6 +41,9 @@ func Of(sandbox *config.Sandbox, shares []config.Share) Layout {
 	l := Layout{Shares: shares}
 	l.Scope.Roots = []guard.Root{{Path: sandbox.Dir, Fresh: true}}
 	l.Scope.Files = sandbox.Files()
+	for _, s := range sandbox.Secrets {
+		l.Scope.Files = append(l.Scope.Files, secret.Programs(sandbox, s.Source)...)
+	}
 	for _, s := range shares {
 		if repo, ok := git.Open(s.Source); ok && s.Name == "" && s.Mode != config.Clone && !host.Within(repo.Common(), s.Source) {
 			l.Git = &OutsideGit{config.Share{Source: repo.Common(), Mode: s.Mode}, s.Source, !filepath.IsAbs(git.Pointer(s.Source + "/.git"))}
@@ -59,6 +63,16 @@ func Of(sandbox *config.Sandbox, shares []config.Share) Layout {
 	slices.Sort(l.Scope.Folders)
 	l.Scope.Folders = slices.Compact(l.Scope.Folders)
 	return l
+}
+
+// SecretPatterns returns patterns that hide the files in a folder from which secrets are read.
+func SecretPatterns(sandbox *config.Sandbox, dir string) (patterns []string) {
+	for _, s := range sandbox.Secrets {
+		if path := secret.Path(sandbox, s.Source); path != dir && host.Within(path, dir) {
+			patterns = append(patterns, guard.Literal(strings.TrimPrefix(path, dir)))
+		}
+	}
+	return patterns
 }
 
 // Link returns the workspace's target, and whether that is a link to its path on the

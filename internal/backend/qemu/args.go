@@ -114,6 +114,9 @@ func newCommandLine(spec Spec, e ends) *commandLine {
 	if spec.Network != nil {
 		c.add("-netdev", "socket,id=net,fd="+c.fd(spec.Network))
 		c.device(fmt.Sprintf("virtio-net-pci,netdev=net,host_mtu=%d", policy.MTU))
+	} else if spec.Tap != nil {
+		c.add("-netdev", "tap,id=net,fd="+c.fd(spec.Tap))
+		c.device("virtio-net-pci,netdev=net,mac=" + spec.MAC.String())
 	}
 	return c
 }

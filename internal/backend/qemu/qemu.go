@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"os"
 	"path/filepath"
 	"time"
@@ -40,6 +41,9 @@ type Spec struct {
 	Disks     []Disk
 	// Files is a vhost-user socket and Network a stream of frames. Either may be nil.
 	Files, Network *os.File
+	// Tap, in place of Network, is a device of the host. The guest's card then has the address MAC.
+	Tap *os.File
+	MAC net.HardwareAddr
 	// Vsock selects vsock as the control channel, in place of a serial port.
 	Vsock bool
 	// Console gets the guest's console, and Log what QEMU itself prints.

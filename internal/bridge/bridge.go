@@ -1,0 +1,62 @@
+// Package bridge gets a tap device on a bridge of the host. It has QEMU's helper make
+// it, so the administrator's list of bridges holds, and vivarium needs no privilege.
+package bridge
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// helpers are where NixOS, Debian and Arch, and Fedora put it.
+var helpers = []string{"/run/wrappers/bin/qemu-bridge-helper", "/usr/lib/qemu/qemu-bridge-helper", "/usr/libexec/qemu-bridge-helper"}
+
+// MTU returns that of a bridge, or an error if there is no such bridge.
+func MTU(name string) (int, error) {
+	link, err := netlink.LinkByName(name)
+	if err != nil || link.Type() != "bridge" {
+		return 0, fmt.Errorf("the host has no bridge %q", name)
+	}
+	return link.Attrs().MTU, nil
+}
+
+// OpenTap returns a new device, which goes when the file is closed.
+func OpenTap(ctx context.Context, name string) (*os.File, error) {
+	i := slices.IndexFunc(helpers, host.IsExecutable)
+	if i < 0 {
+		return nil, text.Hint(errors.New("qemu-bridge-helper is not installed"), host.InstallHint("qemu-system-"+host.Arch()))
+	}
+	ours, theirs, err := host.SocketPair()
+	if err != nil {
+		return nil, err
+	}
+	defer ours.Close()
+	defer theirs.Close()
+	var complaints text.Ring
+	cmd := host.Command(ctx, "/", helpers[i], "--use-vnet", "--fd=3", "--br="+name)
+	cmd.Env, cmd.ExtraFiles, cmd.Stderr = []string{}, []*os.File{theirs}, &complaints
+	if err := cmd.Run(); err != nil {
+		return nil, text.Hint(fmt.Errorf("joining bridge %s: %w: %s", name, err, complaints.Tail(2)),
+			fmt.Sprintf("as root, add the line `allow %s` to /etc/qemu/bridge.conf, and run `chmod u+s %s`", name, helpers[i]))
+	}
+	const oneDescriptor = 4
+	control := make([]byte, unix.CmsgSpace(oneDescriptor))
+	_, size, _, _, err := unix.Recvmsg(int(ours.Fd()), make([]byte, 1), control, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
+	messages, _ := unix.ParseSocketControlMessage(control[:size])
+	if err != nil || len(messages) != 1 {
+		return nil, errors.Join(errors.New("qemu-bridge-helper sent no device"), err)
+	}
+	fds, err := unix.ParseUnixRights(&messages[0])
+	if err != nil {
+		return nil, err
+	}
+	return os.NewFile(uintptr(fds[0]), "tap"), nil
+}

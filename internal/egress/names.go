@@ -1,0 +1,92 @@
+package egress
+
+import (
+	"context"
+	"encoding/binary"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy"
+)
+
+// aliases are made-up addresses, one for each name that the host must know a connection by.
+// With them it knows that for any protocol, and need not look a name up until it is used.
+type aliases struct {
+	mu sync.Mutex
+	// names is a ring. When it is full, the oldest gives way.
+	names  []string
+	next   int
+	byName map[string]int
+}
+
+const maxAliases = 1 << 16
+
+func aliasAt(index int) netip.Addr {
+	first := policy.Aliases.Addr().As4()
+	// The last byte is never 0 or 255, at which some programs balk.
+	binary.BigEndian.PutUint32(first[:], binary.BigEndian.Uint32(first[:])+uint32(index/254<<8+index%254+1))
+	return netip.AddrFrom4(first)
+}
+
+func (a *aliases) of(name string) netip.Addr {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if index, known := a.byName[name]; known {
+		return aliasAt(index)
+	} else if a.byName == nil {
+		a.byName = map[string]int{}
+	}
+	index := a.next
+	if a.next = (index + 1) % maxAliases; index == len(a.names) {
+		a.names = append(a.names, "")
+	}
+	delete(a.byName, a.names[index])
+	a.names[index], a.byName[name] = name, index
+	return aliasAt(index)
+}
+
+// nameOf returns "" for an address that stands for no name.
+func (a *aliases) nameOf(addr netip.Addr) string {
+	if !policy.Aliases.Contains(addr) {
+		return ""
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	offset := int(binary.BigEndian.Uint32(addr.AsSlice()) - binary.BigEndian.Uint32(policy.Aliases.Addr().AsSlice()))
+	if index := offset>>8*254 + offset&0xff - 1; index >= 0 && index < len(a.names) && aliasAt(index) == addr {
+		return a.names[index]
+	}
+	return ""
+}
+
+// A resolver is the host's own, so that its hosts file and a VPN's names give the guest
+// what they give the host. It remembers answers for a moment, as connections come in bursts.
+type resolver struct {
+	mu      sync.Mutex
+	since   time.Time
+	answers map[string]func() ([]netip.Addr, error)
+}
+
+func (r *resolver) lookUp(name string, patience time.Duration) ([]netip.Addr, error) {
+	const kept = 2 * time.Second
+	r.mu.Lock()
+	if time.Since(r.since) > kept {
+		r.since, r.answers = time.Now(), map[string]func() ([]netip.Addr, error){}
+	}
+	if r.answers[name] == nil {
+		r.answers[name] = sync.OnceValues(func() ([]netip.Addr, error) {
+			ctx, cancel := context.WithTimeout(context.Background(), patience)
+			defer cancel()
+			addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", name)
+			for i := range addrs {
+				addrs[i] = addrs[i].Unmap()
+			}
+			return addrs, err
+		})
+	}
+	answer := r.answers[name]
+	r.mu.Unlock()
+	return answer()
+}

@@ -1,0 +1,135 @@
+// Package secret reads secrets on the host, and puts them into requests in place of
+// the placeholders that a guest holds.
+package secret
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// Values holds secrets by name. They are bytes, since JSON would mend invalid UTF-8.
+type Values map[string][]byte
+
+// maxSize is below what the kernel takes for one variable.
+const maxSize = 64 << 10
+
+// Read fetches all of a sandbox's secrets. No error holds a value.
+func Read(ctx context.Context, sandbox *config.Sandbox) (Values, error) {
+	values := Values{}
+	for _, s := range sandbox.Secrets {
+		value, err := fetch(ctx, sandbox, s.Source)
+		switch value = clean(value); {
+		case err != nil:
+		case len(value) == 0:
+			err = text.Hint(errors.New(Describe(sandbox, s.Source)+" is empty"), "put the secret there, or give another source in "+config.LocalFileName)
+		case len(value) > maxSize || bytes.ContainsRune(value, 0):
+			err = text.Hint(errors.New("it is over 64 KiB, or has a NUL byte, and so fits in no variable"), "encode it, or share it as a file")
+		case !s.Expose && !httpguts.ValidHeaderFieldValue(string(value)):
+			err = text.Hint(errors.New("it has several lines or a control character, and so fits in no header"), "have its source give the value alone")
+		}
+		if err != nil {
+			return nil, fmt.Errorf("secret %q: %w", s.Name, err)
+		}
+		values[s.Name] = value
+	}
+	return values, nil
+}
+
+// clean takes off what an editor or echo adds to one line. A key of several is left as it is.
+func clean(value []byte) []byte {
+	value = bytes.TrimPrefix(value, []byte("\xef\xbb\xbf"))
+	if line := bytes.TrimRight(value, "\r\n"); !bytes.ContainsRune(line, '\n') {
+		return line
+	}
+	return value
+}
+
+// Path returns the resolved path of a source's file, or "".
+func Path(sandbox *config.Sandbox, source config.Source) string {
+	if source.File == "" {
+		return ""
+	}
+	path, err := sandbox.HostPath(source.File)
+	if err != nil {
+		return source.File
+	}
+	return host.Resolve(path)
+}
+
+// Describe names a source for people.
+func Describe(sandbox *config.Sandbox, source config.Source) string {
+	switch {
+	case source.Env != "":
+		return "the variable " + source.Env
+	case source.File != "":
+		return "the file " + Path(sandbox, source)
+	}
+	return fmt.Sprintf("the output of %q", source.Command)
+}
+
+// Programs returns the files of the project that a source's command names. The host runs
+// or reads them at each boot.
+func Programs(sandbox *config.Sandbox, source config.Source) (paths []string) {
+	for _, arg := range source.Command {
+		for _, word := range append(strings.FieldsFunc(arg, func(r rune) bool { return strings.ContainsRune(" \t\n'\"|&;<>()=", r) }), arg) {
+			path, _ := sandbox.HostPath(word)
+			if info, err := os.Stat(path); err == nil && !info.IsDir() || strings.HasPrefix(word, "./") {
+				paths = append(paths, path)
+			}
+		}
+	}
+	return paths
+}
+
+func fetch(ctx context.Context, sandbox *config.Sandbox, source config.Source) ([]byte, error) {
+	switch {
+	case source.Env != "":
+		value, set := os.LookupEnv(source.Env)
+		if !set {
+			return nil, text.Hint(errors.New(Describe(sandbox, source)+" is not set"), "export it, or give another source in "+config.LocalFileName)
+		}
+		return []byte(value), nil
+	case source.File != "":
+		file, err := os.Open(Path(sandbox, source))
+		if err != nil {
+			return nil, text.Hint(err, "put the secret there, or give another source in "+config.LocalFileName)
+		}
+		defer file.Close()
+		return io.ReadAll(io.LimitReader(file, maxSize+1))
+	}
+	program, err := sandbox.HostPath(source.Command[0])
+	if !strings.ContainsRune(source.Command[0], filepath.Separator) {
+		program, err = host.Find(source.Command[0])
+	}
+	if err != nil {
+		return nil, err
+	}
+	// What it says goes straight to the user, who may have to answer it, and into no log.
+	cmd := host.Command(ctx, sandbox.Dir, program, source.Command[1:]...)
+	cmd.Stderr = os.Stderr
+	value, err := cmd.Output()
+	if err != nil {
+		return nil, text.Hint(fmt.Errorf("%q failed: %w", source.Command, cmp.Or(context.Cause(ctx), err)), "run it yourself to see why")
+	}
+	return value, nil
+}
+
+// Placeholder returns what the guest holds for a secret. It is the same at every boot, so
+// a file that the guest wrote it to stays good. It need not be hard to guess: it is of use
+// only on the way through this sandbox's own network.
+func Placeholder(sandbox *config.Sandbox, name string) string {
+	return "vivarium-placeholder-" + host.Key(sandbox.Name, name)
+}

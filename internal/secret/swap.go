@@ -1,0 +1,141 @@
+package secret
+
+import (
+	"bytes"
+	"encoding/base64"
+	"io"
+	"net/http"
+	"slices"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/policy"
+)
+
+// A Swap is a secret that the guest knows only by its placeholder.
+type Swap struct {
+	Placeholder, Value string
+	Hosts              []policy.Rule
+}
+
+// Swaps are all those of a sandbox, or of one destination.
+type Swaps []Swap
+
+// SwapsOf returns the secrets that are not exposed.
+func SwapsOf(sandbox *config.Sandbox, values Values) (swaps Swaps) {
+	for _, s := range sandbox.Secrets {
+		if !s.Expose {
+			swaps = append(swaps, Swap{Placeholder(sandbox, s.Name), string(values[s.Name]), policy.ParseAll(s.Hosts)})
+		}
+	}
+	return swaps
+}
+
+// For returns those that may go to a name, on a port or with 0 on any.
+func (all Swaps) For(name string, port uint16) Swaps {
+	return slices.DeleteFunc(slices.Clone(all), func(s Swap) bool {
+		return !slices.ContainsFunc(s.Hosts, func(r policy.Rule) bool { return r.HasName(name) && (port == 0 || r.Ports.Has(port)) })
+	})
+}
+
+// Apply puts the real values into a request's headers. It returns them as they are sent.
+func (all Swaps) Apply(header http.Header) (sent Mask) {
+	swap := func(text string) string {
+		for _, s := range all {
+			if strings.Contains(text, s.Placeholder) {
+				text, sent = strings.ReplaceAll(text, s.Placeholder, s.Value), sent.with(s.Value)
+			}
+		}
+		return text
+	}
+	for name, values := range header {
+		for i, value := range values {
+			values[i] = swap(value)
+			scheme, encoded, _ := strings.Cut(value, " ")
+			if name != "Authorization" || !strings.EqualFold(scheme, "Basic") {
+				continue
+			}
+			plain, err := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded))
+			if swapped := swap(string(plain)); err == nil && swapped != string(plain) {
+				encoded = base64.StdEncoding.EncodeToString([]byte(swapped))
+				values[i], sent = scheme+" "+encoded, sent.with(strings.TrimRight(encoded, "="))
+			}
+		}
+	}
+	return sent
+}
+
+// A Mask blanks secrets in a response, which may echo the request's headers. It keeps lengths.
+type Mask [][]byte
+
+func (m Mask) with(value string) Mask {
+	const shortest = 8 // a shorter one would turn up by chance, and spoil a download
+	if len(value) < shortest {
+		return m
+	}
+	return append(m, []byte(value))
+}
+
+func (m Mask) blank(data []byte) {
+	for _, value := range m {
+		for rest := data; ; {
+			i := bytes.Index(rest, value)
+			if i < 0 {
+				break
+			}
+			rest = rest[i+copy(rest[i:], bytes.Repeat([]byte("*"), len(value))):]
+		}
+	}
+}
+
+// Header blanks the values of a header in place.
+func (m Mask) Header(header http.Header) {
+	for _, values := range header {
+		for i := range values {
+			value := []byte(values[i])
+			m.blank(value)
+			values[i] = string(value)
+		}
+	}
+}
+
+// undecided returns how much of the end of data could be the start of a secret.
+func (m Mask) undecided(data []byte) (size int) {
+	for _, value := range m {
+		for n := min(len(value)-1, len(data)); n > size; n-- {
+			if bytes.HasPrefix(value, data[len(data)-n:]) {
+				size = n
+			}
+		}
+	}
+	return size
+}
+
+// Body blanks a stream. It holds back only what might be the start of a secret.
+func (m Mask) Body(body io.ReadCloser) io.ReadCloser { return &maskedBody{ReadCloser: body, mask: m} }
+
+type maskedBody struct {
+	io.ReadCloser
+	mask Mask
+	// pending has been read and blanked. Its last held bytes are not to be given out yet.
+	pending []byte
+	held    int
+	err     error
+}
+
+func (b *maskedBody) Read(p []byte) (int, error) {
+	for len(b.pending) == b.held && b.err == nil && len(p) > 0 {
+		var n int
+		n, b.err = b.ReadCloser.Read(p)
+		b.pending = append(b.pending, p[:n]...)
+		b.mask.blank(b.pending)
+		if b.held = 0; b.err != io.EOF {
+			b.held = b.mask.undecided(b.pending)
+		}
+	}
+	n := copy(p, b.pending[:len(b.pending)-b.held])
+	if b.pending = b.pending[:copy(b.pending, b.pending[n:])]; len(b.pending) > b.held {
+		return n, nil
+	}
+	return n, b.err
+}

@@ -1,0 +1,123 @@
+package runner
+
+import (
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/bridge"
+	"github.com/vivarium-sandbox/vivarium/internal/certs"
+	"github.com/vivarium-sandbox/vivarium/internal/egress"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/policy"
+	"github.com/vivarium-sandbox/vivarium/internal/secret"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// This file gives a machine its network.
+
+func networkProblems(n config.Network) []config.Problem {
+	if _, err := bridge.MTU(n.Bridge); n.Mode == config.Bridged && err != nil {
+		return []config.Problem{{Setting: "network.bridge", Summary: "No such bridge", Detail: fmt.Sprintf(`Here %s. "ip link show type bridge" lists those it has.`, err)}}
+	} else if err := egress.CheckProxy(); n.Filtered() && err != nil {
+		return []config.Problem{{Setting: "network", Summary: "Cannot use the host's proxy", Detail: fmt.Sprintf("%s: %s.", err, text.HintOf(err))}}
+	}
+	return nil
+}
+
+func policyOf(n config.Network) policy.Policy {
+	return policy.New(n.Mode == config.Allowlist, n.Allow, n.AllowPrivate)
+}
+
+func settingsOf(sandbox *config.Sandbox, values secret.Values) egress.Settings {
+	return egress.Settings{Policy: policyOf(sandbox.Network), Swaps: secret.SwapsOf(sandbox, values)}
+}
+
+func firewallOf(files gen.Files) []wire.Step {
+	return []wire.Step{{Args: []string{"nft", "-f", "-"}, Stdin: files[gen.NftablesFile]}}
+}
+
+func (m *Machine) startNetwork(vm *qemu.Spec) (err error) {
+	sandbox := m.spec.Sandbox
+	settings, opts := settingsOf(sandbox, m.spec.Boot.Secrets), egress.Options{Log: m.opts.Log, ExtraCAs: certs.Extra()}
+	m.trusted = opts.ExtraCAs
+	if sandbox.Network.Mode == config.Bridged {
+		return m.joinBridge(vm)
+	} else if !sandbox.Network.Filtered() {
+		return nil
+	}
+	if len(settings.Swaps) > 0 {
+		if opts.Authority, err = certs.NewAuthority(sandbox.Name); err != nil {
+			return err
+		}
+		m.trusted = slices.Concat(m.trusted, opts.Authority.PEM())
+	}
+	if m.gateway, err = egress.New(settings, opts); err != nil {
+		return err
+	}
+	stackEnd, vmEnd, err := host.SocketPair()
+	if err != nil {
+		return err
+	}
+	m.handedOver = append(m.handedOver, stackEnd, vmEnd)
+	vm.Network = vmEnd
+	m.link = &wire.Link{MTU: policy.MTU, Addresses: []netip.Prefix{policy.Guest4, policy.Guest6}, Gateways: []netip.Addr{policy.Gateway4, policy.Gateway6}}
+	link, err := net.FileConn(stackEnd)
+	if err != nil {
+		return err
+	}
+	// The stack outlives m.life, for the guest to shut down with, and ends with QEMU.
+	m.network.Go(func() {
+		_ = m.lost(fmt.Errorf("the network stack ended: %w", m.gateway.Serve(context.Background(), link)))
+	})
+	return nil
+}
+
+func (m *Machine) joinBridge(vm *qemu.Spec) (err error) {
+	name := m.spec.Sandbox.Network.Bridge
+	m.link = &wire.Link{DHCP: true}
+	if m.link.MTU, err = bridge.MTU(name); err != nil {
+		return err
+	}
+	// A sandbox keeps its hardware address, and so its lease. No other on the LAN has the same.
+	hostname, _ := os.Hostname()
+	sum := sha256.Sum256([]byte(hostname + "\x00" + m.Dir()))
+	const locallyAdministered = 0x02
+	vm.MAC = append(net.HardwareAddr{locallyAdministered}, sum[:5]...)
+	vm.Tap, err = m.handedOver.keep(bridge.OpenTap(m.life, name))
+	return err
+}
+
+// A Destination is a place that the guest has reached or was refused, with how often and why.
+type Destination = egress.Entry
+
+// Destinations returns those that were reached and then those that were refused. What
+// the guest's own rules refused never came to the host, and is the guest's word.
+func (m *Machine) Destinations(ctx context.Context) []Destination {
+	if m.gateway == nil {
+		return nil
+	}
+	entries := m.gateway.Ledger.Entries()
+	if m.life.Err() != nil {
+		return entries
+	}
+	// A guest that hangs or lies costs this only its own part.
+	const patience = 5 * time.Second
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	_ = m.guest(true).Receive(ctx, nil, func(listing io.Reader) error {
+		entries = append(entries, m.gateway.RefusedInGuest(listing)...)
+		return nil
+	}, "nft --json --numeric-protocol list table inet vivarium")
+	return entries
+}

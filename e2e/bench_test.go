@@ -91,6 +91,7 @@ func BenchmarkFiles(b *testing.B) {
 		}
 		b.Run(work[0], func(b *testing.B) { compare(b, p.in(b), 5, in("/workspace"), in("/peer")) })
 	}
+	p.ok("destroy") // while virtiofsd still answers
 }
 
 // BenchmarkFileServerMemory compares a guest that knows 50,000 files with one that knows 5,000.
@@ -142,4 +143,22 @@ func BenchmarkColdRun(b *testing.B) {
 		cmd.ExtraFiles = []*os.File{initramfs}
 		return cmd
 	})
+}
+
+// BenchmarkDownload has as its baseline QEMU's -netdev user, on a second card of the same guest.
+func BenchmarkDownload(b *testing.B) {
+	p := newProject(b, ordinary(), `image = "host"`).withDevice("-netdev user,id=peer,net=10.0.9.0/24,ipv6=off -device virtio-net-pci,netdev=peer,romfile=")
+	p.shAsRoot("nft flush ruleset; ip address add 10.0.9.15/24 dev eth1; ip link set eth1 up; ip route add default via 10.0.9.2 metric 9")
+	download := func(args ...string) func() *exec.Cmd {
+		return func() *exec.Cmd {
+			return p.command(append([]string{"exec", "--root", "curl", "-fsSo", "/dev/null"}, args...)...)
+		}
+	}
+	const path = "/?zeros=200000000"
+	baseline := download("--interface", "eth1", testenv.Internet4+path)
+	b.Run("internet", func(b *testing.B) { compare(b, p.in(b), 5, download(testenv.Internet4+path), baseline) })
+	p.configure("image = \"host\"\nnetwork { allow = [\"internet.test\"] }")
+	p.ok("apply")
+	p.shAsRoot("nft flush ruleset")
+	b.Run("allowlist", func(b *testing.B) { compare(b, p.in(b), 5, download("internet.test"+path), baseline) })
 }

@@ -1,13 +1,14 @@
 package gen
 
 import (
+	"cmp"
 	"errors"
-
 	"net"
 	"net/netip"
 	"os"
 	"os/exec"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -17,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 	"pgregory.net/rapid"
 
+	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/policy"
 	"github.com/vivarium-sandbox/vivarium/internal/testenv"
 )
@@ -63,24 +65,68 @@ func answers(address string) bool {
 	return err == nil && conn.Close() == nil
 }
 
+// near draws an address at or near the edge of a range.
+func near(t *rapid.T, prefix netip.Prefix) netip.Addr {
+	raw := prefix.Addr().AsSlice()
+	for _, bit := range rapid.SliceOfN(rapid.IntRange(max(0, prefix.Bits()-2), 8*len(raw)-1), 0, 3).Draw(t, "bits") {
+		raw[bit/8] ^= 0x80 >> (bit % 8)
+	}
+	addr, _ := netip.AddrFromSlice(raw)
+	return addr
+}
+
 func TestRulesAgreeWithThePolicy(t *testing.T) {
-	withRules(t, generate(t, ""), func(t *testing.T) {
-		testenv.Check(t, func(t *rapid.T) {
-			// An address at or near the edge of a range.
-			prefix := rapid.SampledFrom(policy.Private()).Draw(t, "range").Prefix
-			raw := prefix.Addr().AsSlice()
-			for _, bit := range rapid.SliceOfN(rapid.IntRange(max(0, prefix.Bits()-2), 8*len(raw)-1), 0, 3).Draw(t, "bits") {
-				raw[bit/8] ^= 0x80 >> (bit % 8)
+	prefixes := []netip.Prefix{policy.Guest4.Masked(), netip.MustParsePrefix("203.0.0.0/8"), netip.MustParsePrefix("2001:db8:2::/48"), netip.MustParsePrefix("fd00::/8")}
+	for _, r := range policy.Private() {
+		prefixes = append(prefixes, r.Prefix)
+	}
+	ports := []uint16{9, 53, 79, 80, 443, 5432, 5433, 65535}
+	rules := rapid.SliceOfN(rapid.Custom(func(t *rapid.T) policy.Rule {
+		around := rapid.SampledFrom(prefixes).Draw(t, "range")
+		r := policy.Rule{Ports: rapid.SampledFrom([]policy.Ports{{}, {First: 5432, Last: 5432}, {First: 53, Last: 80}, {First: 1, Last: 65535}}).Draw(t, "ports")}
+		r.Prefix, _ = near(t, around).Prefix(rapid.SampledFrom([]int{0, max(0, around.Bits()-1), around.Bits(), around.Addr().BitLen()}).Draw(t, "length"))
+		if rapid.IntRange(0, 4).Draw(t, "host") == 4 {
+			r.Name, r.Prefix = policy.Host, netip.Prefix{}
+		}
+		return r
+	}), 0, 4)
+	for seed := range 12 {
+		p := policy.Policy{Allowlist: seed%2 == 1}
+		sandbox := &config.Sandbox{Network: config.Network{Mode: config.Internet}}
+		if seed > 1 {
+			p.Private = rules.Example(seed)
+		}
+		if p.Allowlist {
+			p.Allow, sandbox.Network.Mode = rules.Example(100+seed), config.Allowlist
+		}
+		probed := append(slices.Clone(prefixes), netip.PrefixFrom(policy.Gateway4, 32))
+		for list, written := range map[*[]policy.Rule]*[]string{&p.Allow: &sandbox.Network.Allow, &p.Private: &sandbox.Network.AllowPrivate} {
+			for _, r := range *list {
+				*written = append(*written, r.String())
 			}
-			addr, _ := netip.AddrFromSlice(raw)
-			if !addr.IsGlobalUnicast() || addr.Is4In6() || strings.HasPrefix(addr.String(), "192.168.77.") {
-				return // these never leave by the default route
-			}
-			if got, want := lets(t, netip.AddrPortFrom(addr, 9)), policy.Judge(addr, nil); got != want.Allowed {
-				t.Fatalf("%s: the rules let it through: %v; the policy says %+v", addr, got, want)
-			}
+		}
+		for _, r := range slices.Concat(p.Allow, p.Private) {
+			probed = append(probed, cmp.Or(r.Prefix, netip.PrefixFrom(policy.Gateway4, 32)), cmp.Or(r.Prefix, policy.Guest6))
+		}
+		files := Files{}
+		testenv.Must(t, addFirewall(files, sandbox))
+		withRules(t, files, func(t *testing.T) {
+			testenv.Check(t, func(t *rapid.T) {
+				for range 10 {
+					to := netip.AddrPortFrom(near(t, rapid.SampledFrom(probed).Draw(t, "range")), rapid.SampledFrom(ports).Draw(t, "port"))
+					addr := to.Addr()
+					// The first never leave by the default route, and the last stand for names.
+					if !addr.IsGlobalUnicast() || addr.Is4In6() || slices.ContainsFunc([]string{"192.168.77.", "203.0.113."}, func(own string) bool { return strings.HasPrefix(addr.String(), own) }) ||
+						to == policy.Resolver || policy.Aliases.Contains(addr) {
+						continue
+					}
+					if got, want := lets(t, to), p.Decide(policy.Destination{UDP: true, Addr: addr, Port: to.Port()}, nil); got != want.Allowed {
+						t.Fatalf("with %+v, the rules let %s through: %v; the policy says %+v", sandbox.Network, to, got, want)
+					}
+				}
+			})
 		})
-	})
+	}
 }
 
 func TestRulesExemptions(t *testing.T) {

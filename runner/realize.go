@@ -63,6 +63,9 @@ func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
 			return err
 		}
 	}
+	for _, warning := range s.Workspace.Warnings() {
+		opts.Progress(warning)
+	}
 	made.Git = gitIdentity(ctx, s.Sandbox)
 	s.Boot = made
 	return nil

@@ -100,9 +100,11 @@ func (f *files) add(export share.Export, targets ...string) {
 func (m *Machine) addLive(s config.Share, targets ...string) (err error) {
 	export := share.Export{Path: s.Source, Writable: s.Mode == config.ReadWrite, Live: true}
 	if export.Writable {
-		export.Held, export.Hidden = held.Files(m.heldDir())+s.Source, filepath.Join(m.Dir(), hiddenDir, s.Source)
-		err = errors.Join(os.MkdirAll(export.Held, 0o700), os.MkdirAll(export.Hidden, 0o700))
-		export.Held, export.Hidden = host.Resolve(export.Held), host.Resolve(export.Hidden)
+		export.Held, export.Hidden, export.Bases = held.Files(m.heldDir())+s.Source, filepath.Join(m.Dir(), hiddenDir, s.Source), held.Bases(m.heldDir())
+		for _, dir := range []*string{&export.Held, &export.Hidden, &export.Bases} {
+			err = errors.Join(err, os.MkdirAll(*dir, 0o700))
+			*dir = host.Resolve(*dir)
+		}
 	}
 	m.files.add(export, targets...)
 	return err

@@ -44,10 +44,8 @@ func (c *cli) settle(flags *pflag.FlagSet, done string, do func(w project.Waitin
 		if err != nil {
 			return err
 		}
-		for i, change := range w.Files {
-			if change.Group == "" || !isBulk(change) || i == 0 {
-				fmt.Println(done, shownPath(change.Path))
-			}
+		for name := range byFolder(w.Files) {
+			fmt.Println(done, name)
 		}
 		return nil
 	}

@@ -5,13 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"path/filepath"
 	"strings"
 
 	"github.com/spf13/pflag"
 
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
-	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/transfer"
@@ -56,13 +54,9 @@ func (c *cli) copy(ctx context.Context, source, target string, all bool) error {
 	if err != nil {
 		return err
 	}
-	how := transfer.Copy{Guest: keeper.Guest(slot), Skipped: func(path string, state guard.State) {
+	how := transfer.Copy{Guest: keeper.Guest(slot), Rules: p.Rules(ctx, slot), All: all, Skipped: func(path string, state guard.State) {
 		progress(fmt.Sprintf("left out %s (%s); --all copies it", shownPath(path), cmp.Or(state.Why(), "hidden")))
 	}}
-	if !all {
-		landing, _ := filepath.Abs(target)
-		how.Rules = p.Rules(ctx, slot, host.Resolve(landing))
-	}
 	if in {
 		return how.In(ctx, source, target)
 	}

@@ -3,9 +3,9 @@ package main
 import (
 	"context"
 	"fmt"
+	"iter"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -61,13 +61,7 @@ func (c *cli) diff(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	var patches strings.Builder
-	for _, change := range r.Files {
-		if !isBulk(change) {
-			patches.WriteString(change.Patch(shownPath(change.Path)))
-		}
-	}
-	if r.Diff += patches.String(); c.json {
+	if r.Diff += held.Patches(r.Files, shownPath); c.json {
 		err = printJSON(r)
 	} else {
 		r.print()
@@ -76,15 +70,6 @@ func (c *cli) diff(ctx context.Context) error {
 		return err
 	}
 	return r.Shown()
-}
-
-// isBulk picks out the history and the sample hooks of a new repository, which would
-// bury its settings.
-func isBulk(c held.Change) bool {
-	_, inside, inGit := strings.Cut(c.Path, ".git/")
-	top, rest, _ := strings.Cut(inside, "/")
-	return inGit && c.Group != "" && (top == "objects" && !strings.HasPrefix(rest, "info/") || top == "refs" || top == "logs" || inside == "index" ||
-		top == "hooks" && strings.HasSuffix(rest, ".sample"))
 }
 
 // shownPath gives a path of the host as the user would type it here.
@@ -127,34 +112,44 @@ func describeChanges(changes []clone.Change) string {
 	return out.String()
 }
 
+func shortID(commit string) string { return commit[:min(len(commit), 12)] }
+
+// byFolder yields a name for each change, or one for all those in a new or deleted folder.
+func byFolder(changes []held.Change) iter.Seq2[string, held.Change] {
+	return func(yield func(string, held.Change) bool) {
+		for len(changes) > 0 {
+			c, count := changes[0], 1
+			for c.Group != "" && count < len(changes) && changes[count].Group == c.Group {
+				count++
+			}
+			name := shownPath(c.Path)
+			if count > 1 {
+				name = fmt.Sprintf("%s/, %d files", shownPath(c.Group), count)
+			}
+			if changes = changes[count:]; !yield(name, c) {
+				return
+			}
+		}
+	}
+}
+
 func describeWaiting(w project.Waiting) string {
 	var out strings.Builder
 	if len(w.Files) > 0 {
 		out.WriteString("Held, for `vivarium accept` or `vivarium reject`:\n")
 	}
-	for rest := w.Files; len(rest) > 0; {
-		c := rest[0]
-		count := slices.IndexFunc(rest, func(other held.Change) bool { return c.Group == "" || other.Group != c.Group })
-		if count < 0 {
-			count = len(rest)
-		}
-		name := shownPath(c.Path)
-		if count > 1 {
-			name = fmt.Sprintf("%s/, %d files", shownPath(c.Group), count)
-		}
+	for name, c := range byFolder(w.Files) {
 		fmt.Fprintf(&out, "  %s %s  (%s)", statusLetters[c.Status], name, c.Why)
 		if c.Overtaken {
 			out.WriteString("  ! yours has changed since")
 		}
 		out.WriteString("\n")
-		rest = rest[max(count, 1):]
 	}
 	if len(w.Commits) > 0 {
 		out.WriteString("Commits that would bring held files to your next checkout:\n")
 	}
 	for _, c := range w.Commits {
-		const shortID = 12
-		fmt.Fprintf(&out, "  %s\n", text.Line(strings.TrimSpace(c.ID[:min(len(c.ID), shortID)]+" "+c.Subject)))
+		fmt.Fprintf(&out, "  %s\n", text.Line(strings.TrimSpace(shortID(c.ID)+" "+c.Subject)))
 		for _, path := range c.Paths {
 			fmt.Fprintf(&out, "    %s\n", shownPath(c.Repository+"/"+path))
 		}

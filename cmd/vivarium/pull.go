@@ -61,9 +61,8 @@ func (c *cli) pull(ctx context.Context, how project.Pull) error {
 func printPulled(to io.Writer, pulled project.Pulled) error {
 	var out string
 	for _, b := range pulled.Branches {
-		const shortID = 12
 		if out += text.Line(b.Name) + ": "; b.Moved {
-			out += "now at " + b.Commit[:shortID]
+			out += "now at " + shortID(b.Commit)
 		} else {
 			out += "up to date"
 		}
@@ -76,7 +75,10 @@ func printPulled(to io.Writer, pulled project.Pulled) error {
 		out = text.Line(pulled.Patch) + "\n"
 		progress("The work is in this patch. In the workspace, `git apply` applies it.")
 	}
-	if out == "" {
+	for _, path := range pulled.Stray {
+		progress("warning: git cannot carry the work in " + shownPath(path) + "; copy it out with `vivarium cp`")
+	}
+	if out == "" && len(pulled.Stray) == 0 {
 		progress("The guest has changed nothing.")
 	} else if len(pulled.Guarded) > 0 {
 		progress("warning: read these before you check the work out:\n" + strings.TrimSuffix(describeChanges(pulled.Guarded), "\n"))

@@ -63,8 +63,9 @@ type repo struct {
 	// Pulled has what was last put on each branch.
 	Pulled map[string]pulled `json:"pulled,omitempty"`
 
-	// files and nested are known only until the guest is seeded.
+	// These are known only until the guest is seeded.
 	files, nested []string
+	stored        map[string]string
 }
 
 // A state is a commit, which is empty before the first, and the tree of the files as they are.

@@ -102,6 +102,8 @@ func TestTheGuestStartsWhereTheUserIs(t *testing.T) {
 		"linked worktree": `git init -q main; cd main; touch a; commit first; git worktree add -q ../work; echo x > ../work/a`,
 		"borrowing":       `git init -q main; cd main; touch a; commit first; git clone -q --shared . ../work`,
 		"shallow":         `git init -q main; cd main; touch a; commit 1; touch b; commit 2; git clone -q --depth 1 file://$PWD ../work`,
+		"tagged":          ordinary + "; git tag -am note v1 $(git commit-tree -m aside HEAD^{tree})",
+		"filtered":        `git init -q work; cd work; for way in clean smudge; do git config filter.rot.$way "tr a-z n-za-m"; done; echo "a* filter=rot" > .gitattributes; echo plain | tee a a2; commit first`,
 		"sparse":          `git init -q work; cd work; mkdir in out; touch in/a out/a; commit first; git sparse-checkout set in`,
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -129,13 +131,14 @@ func TestTheGuestStartsWhereTheUserIs(t *testing.T) {
 func TestPullLosesNothing(t *testing.T) {
 	f := newFixture(t, ordinary)
 	f.guest(`git commit -qam second; git checkout -qb side; echo x > .envrc; git add .envrc; git commit -qm aside; git checkout -q main
-		echo s >> a; git stash -q; git init -q made; echo inner > made/file; git init -q made/deeper; echo deep > made/deeper/file`)
+		git tag only-tagged $(git commit-tree -m tagged HEAD^{tree}); git worktree add -q --detach ../tree; echo elsewhere > ../tree/file
+		for n in 1 2; do echo $n >> a; git stash -q; done; git init -q made; echo inner > made/file; git init -q made/deeper; echo deep > made/deeper/file`)
 	changes, _ := f.work().Changes(t.Context(), f.rules)
 	if want := (Change{f.dir + "/work/.envrc", "added", "a shell's environment", "side"}); !strings.Contains(fmt.Sprint(changes), fmt.Sprint(want)) {
 		t.Errorf("no %v in %v", want, changes)
 	}
-	testenv.Equal(t, f.pull(), "work:v/dev work:v/dev.stash work:v/dev.side")
-	testenv.Equal(t, f.host("git show v/dev:made/file v/dev:made/deeper/file v/dev.side:.envrc"), "inner\ndeep\nx")
+	testenv.Equal(t, f.pull(), "work:v/dev work:v/dev.worktree-tree work:v/dev.tag-only-tagged work:v/dev.stash-1 work:v/dev.stash-0 work:v/dev.side")
+	testenv.Equal(t, f.host("git show v/dev:made/file v/dev:made/deeper/file v/dev.side:.envrc v/dev.worktree-tree:file"), "inner\ndeep\nx\nelsewhere")
 	f.expectUnpulled(false)
 }
 
@@ -163,7 +166,7 @@ func TestPullReplacesOnlyItsOwn(t *testing.T) {
 
 func TestSubmodulesAndNestedRepositories(t *testing.T) {
 	f := newFixture(t, `git init -q lib; cd lib; echo one > file; commit lib; git init -q ../work; cd ../work
-		for name in sub unused; do git submodule -q add ../lib deps/$name; done; commit first; git submodule -q deinit deps/unused
+		for name in sub unused; do git submodule -q add "$OLDPWD" deps/$name; done; commit first; git submodule -q deinit deps/unused
 		git clone -q ../lib nested; git worktree add -q linked`)
 	f.expectUnpulled(false)
 	testenv.Equal(t, f.guest("git status --short; git submodule status | cut -c1,43-53; git -C nested log --format=%s; ls"), "deps/sub (h\n-deps/unused\nlib\ndeps\nnested")
@@ -176,6 +179,14 @@ func TestSubmodulesAndNestedRepositories(t *testing.T) {
 	testenv.Equal(t, f.host("git -C deps/sub show $(git rev-parse v/dev:deps/sub):file; git status --short deps"), "one\ntwo")
 	f.expectUnpulled(false)
 	testenv.Equal(t, f.pull(), "")
+
+	// This work has no repository to go to, so it stays unpulled.
+	f.guest("git submodule -q update --init deps/unused")
+	f.expectUnpulled(false)
+	f.guest("touch deps/unused/new; rm -rf nested/.git")
+	testenv.Equal(t, fmt.Sprint(f.work().Stray()), fmt.Sprintf("[%s/work/deps/unused %[1]s/work/nested]", f.dir))
+	f.pull()
+	f.expectUnpulled(true)
 }
 
 func TestAPlainFolderComesBackAsAPatch(t *testing.T) {

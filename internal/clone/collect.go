@@ -28,19 +28,27 @@ var collectScript string
 type report struct {
 	*repo
 	now state
-	// sides are the commits of its other branches and its stash, by name, that the host does not know.
+	// sides are the commits of its other branches, tags, stashes and worktrees, by name, that the host does not know.
 	sides map[string]string
+	// stray are the folders, from the top of the workspace, with work that git cannot carry.
+	stray []string
 	// quarantine is the user's repository, with the guest's objects laid over it.
 	quarantine git.Repo
 }
 
-var reportLine = regexp.MustCompile(`^([0-9a-f]{40}|[0-9a-f]{64}) (tree|HEAD|refs/stash|refs/heads/.+)$`)
+var reportLine = regexp.MustCompile(`^([0-9a-f]{40}|[0-9a-f]{64}) (tree|HEAD|refs/(heads|tags|stash|worktree)/(.+))$`)
+
+var sidePrefixes = map[string]string{"tags": "tag-", "stash": "stash-", "worktree": "worktree-"}
 
 // ask has the guest describe a repository. With readPack, it also sends the objects.
-func (r *repo) ask(ctx context.Context, guest transfer.Guest, readPack func(io.Reader) error) (*report, error) {
+func (c *Clone) ask(ctx context.Context, r *repo, guest transfer.Guest, readPack func(io.Reader) error) (*report, error) {
 	found, wanted := &report{repo: r, sides: map[string]string{}}, ""
 	if readPack != nil {
 		wanted = "pack"
+	}
+	args := []string{path.Join(GuestDir, r.Path), wanted, r.Base.Head}
+	for _, other := range c.Repos {
+		args = append(args, path.Join(GuestDir, other.Path))
 	}
 	err := guest.Receive(ctx, nil, func(stream io.Reader) error {
 		lines := bufio.NewReader(stream)
@@ -50,7 +58,7 @@ func (r *repo) ask(ctx context.Context, guest transfer.Guest, readPack func(io.R
 			return nil
 		}
 		return readPack(lines)
-	}, collectScript, path.Join(GuestDir, r.Path), wanted, r.Base.Head)
+	}, collectScript, args...)
 	if err != nil {
 		return nil, text.Hint(fmt.Errorf("reading the guest's work in %s: %w", path.Join("./", r.Path), err), "look with `vivarium shell`; `vivarium cp` copies files out")
 	}
@@ -58,7 +66,7 @@ func (r *repo) ask(ctx context.Context, guest transfer.Guest, readPack func(io.R
 }
 
 func (r *report) parse(lines *bufio.Reader) error {
-	const mostLines = 10000
+	const mostLines = 100000
 	for range mostLines {
 		line, err := lines.ReadSlice('\n')
 		if err != nil {
@@ -66,6 +74,8 @@ func (r *report) parse(lines *bufio.Reader) error {
 		}
 		match := reportLine.FindStringSubmatch(strings.TrimSuffix(string(line), "\n"))
 		switch {
+		case strings.HasPrefix(string(line), "stray "):
+			r.stray = append(r.stray, path.Join(r.Path, path.Join("/", string(line[len("stray "):len(line)-1]))))
 		case string(line) == "gone\n" && r.Path != "": // the repository above shows that
 			r.now = r.Base
 		case string(line) == "gone\n":
@@ -79,7 +89,7 @@ func (r *report) parse(lines *bufio.Reader) error {
 		case match[2] == "HEAD":
 			r.now.Head = match[1]
 		case !slices.Contains(r.Tips, match[1]):
-			r.sides[strings.TrimPrefix(strings.TrimPrefix(match[2], "refs/"), "heads/")] = match[1]
+			r.sides[sidePrefixes[match[3]]+match[4]] = match[1]
 		}
 	}
 	return errors.New("it has too many branches")
@@ -92,8 +102,8 @@ func (r *repo) wasPulled(s state) bool {
 // Unpulled reports whether the guest has work that is nowhere on the host.
 func (c *Clone) Unpulled(ctx context.Context, guest transfer.Guest) (bool, error) {
 	for _, r := range c.Repos {
-		found, err := r.ask(ctx, guest, nil)
-		if err != nil || found.now != r.Base && !r.wasPulled(found.now) {
+		found, err := c.ask(ctx, r, guest, nil)
+		if err != nil || len(found.stray) > 0 || found.now != r.Base && !r.wasPulled(found.now) {
 			return true, err
 		}
 		for _, commit := range found.sides {
@@ -119,7 +129,7 @@ func (c *Clone) Collect(ctx context.Context, guest transfer.Guest, limit int64) 
 		return nil, err
 	}
 	for i, r := range c.Repos {
-		found, err := r.collect(ctx, guest, filepath.Join(w.scratch.Dir, fmt.Sprint(i)), c.objectsDir(i), limit)
+		found, err := c.collect(ctx, r, guest, filepath.Join(w.scratch.Dir, fmt.Sprint(i)), c.objectsDir(i), limit)
 		if err != nil {
 			return nil, errors.Join(err, w.Close())
 		}
@@ -131,7 +141,7 @@ func (c *Clone) Collect(ctx context.Context, guest transfer.Guest, limit int64) 
 // Close removes the quarantine.
 func (w *Work) Close() error { return w.scratch.Close() }
 
-func (r *repo) collect(ctx context.Context, guest transfer.Guest, dir, baseObjects string, limit int64) (*report, error) {
+func (c *Clone) collect(ctx context.Context, r *repo, guest transfer.Guest, dir, baseObjects string, limit int64) (*report, error) {
 	if _, err := os.Stat(r.Git.Dir); err != nil {
 		return nil, text.Hint(fmt.Errorf("the guest's copy borrows from a repository that is gone: %w", err), "put it back, or take the files with `vivarium cp`")
 	}
@@ -139,7 +149,7 @@ func (r *repo) collect(ctx context.Context, guest transfer.Guest, dir, baseObjec
 	if err != nil {
 		return nil, err
 	}
-	found, err := r.ask(ctx, guest, func(pack io.Reader) error {
+	found, err := c.ask(ctx, r, guest, func(pack io.Reader) error {
 		return quarantine.Stream(ctx, pack, io.Discard, "index-pack", "--stdin", "--strict", fmt.Sprint("--max-input-size=", limit))
 	})
 	if err != nil {

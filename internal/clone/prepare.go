@@ -1,6 +1,7 @@
 package clone
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -10,6 +11,7 @@ import (
 	"path"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/internal/git"
@@ -104,6 +106,9 @@ func (c *Clone) addRepo(ctx context.Context, r *repo, rules *guard.Rules) (err e
 	if r.Base.Tree, err = c.writeTree(ctx, private, r.Git.Dir+"/index", added); err != nil {
 		return err
 	}
+	if r.stored, err = storedForms(ctx, private, r.Base.Tree, r.files); err != nil {
+		return err
+	}
 	for _, each := range inner {
 		// Another worktree of the same repository would want the same branch.
 		if slices.ContainsFunc(c.Repos, func(other *repo) bool { return other.Git.Common() == each.Git.Common() }) {
@@ -121,6 +126,36 @@ func (c *Clone) addRepo(ctx context.Context, r *repo, rules *guard.Rules) (err e
 		}
 	}
 	return nil
+}
+
+// storedForms returns, as git stores them, the files that pass through a filter such as Git LFS
+// or git-crypt. The guest has no such filter, and would commit the other form as it is.
+func storedForms(ctx context.Context, r git.Repo, tree string, files []string) (map[string]string, error) {
+	answers, err := r.Feed(ctx, strings.Join(files, "\x00"), "check-attr", "-z", "--stdin", "filter")
+	var filtered []string
+	var wanted strings.Builder
+	for answer := range slices.Chunk(strings.Split(answers, "\x00"), 3) { // a path, "filter" and its value
+		if len(answer) == 3 && answer[2] != "unspecified" && answer[2] != "unset" && !strings.Contains(answer[0], "\n") {
+			if info, _ := os.Lstat(filepath.Join(r.WorkTree, answer[0])); info != nil && info.Mode().IsRegular() {
+				filtered = append(filtered, answer[0])
+				wanted.WriteString(tree + ":" + answer[0] + "\n")
+			}
+		}
+	}
+	if err != nil || len(filtered) == 0 {
+		return nil, err
+	}
+	blobs, err := r.Feed(ctx, wanted.String(), "cat-file", "--batch=%(objectsize)")
+	stored := map[string]string{}
+	for _, name := range filtered {
+		header, rest, _ := strings.Cut(blobs, "\n")
+		size, failure := strconv.Atoi(header)
+		if err != nil || failure != nil || size > len(rest) {
+			return nil, cmp.Or(err, fmt.Errorf("%s changed while it was copied", name))
+		}
+		stored[name], blobs = rest[:size], strings.TrimPrefix(rest[size:], "\n")
+	}
+	return stored, nil
 }
 
 // visible lists the files in dir that are neither ignored nor hidden. A repository
@@ -172,6 +207,10 @@ func (c *Clone) addPlain(ctx context.Context, rules *guard.Rules) (err error) {
 	r := &repo{Git: own, Borrowed: own.ObjectDirs()}
 	c.Repos = []*repo{r}
 	if _, err := withObjects(own, c.objectsDir(0), r.Borrowed[0]); err != nil {
+		return err
+	}
+	// The patch is for the files as they are, so nothing may convert them.
+	if err := host.WriteFile(own.Dir+"/info/attributes", []byte("* -filter -text -ident -working-tree-encoding\n")); err != nil {
 		return err
 	}
 	own.WorkTree = c.Source

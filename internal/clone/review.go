@@ -76,6 +76,16 @@ func (w *Work) Patch(ctx context.Context, binary bool) (string, error) {
 	return patch.String(), nil
 }
 
+// Stray returns the folders whose work no pull brings.
+func (w *Work) Stray() (paths []string) {
+	for _, r := range w.reports {
+		for _, folder := range r.stray {
+			paths = append(paths, filepath.Join(w.clone.Source, folder))
+		}
+	}
+	return paths
+}
+
 // Plain reports whether the workspace is no repository, and so has no branch to pull to.
 func (w *Work) Plain() bool { return w.clone.Plain }
 

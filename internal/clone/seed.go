@@ -1,6 +1,7 @@
 package clone
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -29,15 +30,20 @@ func (c *Clone) Seed(ctx context.Context, guest transfer.Guest, hide []string) e
 		return err
 	}
 	defer source.Close()
-	err = guest.Send(ctx, func(a transfer.Archive) error {
+	err = guest.Send(ctx, func(a transfer.Archive) (err error) {
 		for _, r := range c.Repos {
 			if err := r.sendGit(ctx, a, hide); err != nil {
 				return err
 			}
 			for _, name := range r.files {
+				stored, filtered := r.stored[name]
+				if name = path.Join(r.Path, name); filtered {
+					err = a.Content(name, source, stored)
+				} else {
+					err = a.File(name, source, name)
+				}
 				// A tracked file may have been deleted, or its folder replaced.
-				name = path.Join(r.Path, name)
-				if err := a.File(name, source, name); err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
+				if err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, unix.ENOTDIR) {
 					return err
 				}
 			}
@@ -60,15 +66,16 @@ func (r *repo) sendGit(ctx context.Context, a transfer.Archive, hide []string) e
 	if err != nil {
 		return err
 	}
-	refs, err := r.Git.Run(ctx, "for-each-ref", "--format=%(objectname) %(refname)", "refs/heads", "refs/remotes", "refs/tags")
+	refs, err := r.Git.Run(ctx, "for-each-ref", "--format=%(objectname) %(refname) %(*objectname)", "refs/heads", "refs/remotes", "refs/tags")
 	if err != nil {
 		return err
 	}
 	var packed, alternates strings.Builder
 	for line := range strings.SplitSeq(refs, "\n") {
-		if id, name, ok := strings.Cut(line, " "); ok && !strings.HasSuffix(name, "/HEAD") {
-			r.Tips = append(r.Tips, id)
-			packed.WriteString(line + "\n")
+		// An id, a name, and for a tag the id of what it names.
+		if fields := strings.Split(line, " "); len(fields) == 3 && !strings.HasSuffix(fields[1], "/HEAD") {
+			r.Tips = append(r.Tips, cmp.Or(fields[2], fields[0]))
+			packed.WriteString(fields[0] + " " + fields[1] + "\n")
 		}
 	}
 	slices.Sort(r.Tips)

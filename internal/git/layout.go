@@ -18,7 +18,7 @@ import (
 
 // Peek returns the start of a regular file, or "" for anything else.
 func Peek(path string) string {
-	const enough = 64 << 10
+	const enough = 4 << 20
 	file, err := os.OpenFile(path, os.O_RDONLY|unix.O_NONBLOCK|unix.O_NOFOLLOW, 0)
 	if err != nil {
 		return ""

@@ -27,7 +27,7 @@ func TestClasses(t *testing.T) {
 		{Path: "/p", Hide: []string{"logs", "*.key", "!public.key", "/conf/secret", "build/"}, Protect: []string{"ops/deploy/**", "vendor", "!.idea", "!.vscode/launch.json"}},
 		{Path: "/p/.claude/worktrees/w", Fresh: true},
 	}, Findings{
-		Git:   []string{"/p/.git", "/p/.git/modules/a/b", "/p/vendor/.git"},
+		Git:   []string{"/p/.git", "/p/.git/modules/a/b", "/p/vendor/.git", "/p/bare/vendor/.git"},
 		Held:  []Finding{{Path: "/p/tools/hooks", Why: WhyHooks}, {Path: "/p/bare", Why: WhyGit}},
 		Links: []Alias{{"/p/chained/x", "/p/end"}, {"/p/.envrc", "/p/env/rc"}, {"/p/conf", "/p/real"}, {"/p/.zed", "/p/chained"}},
 	})
@@ -37,7 +37,7 @@ func TestClasses(t *testing.T) {
 		Held: `vivarium.hcl VIVARIUM.LOCAL.HCL a/b/.envrc .ENVRC. .vſcode/x .g‌it/config .Kube/config a/.config/mise/x .config@ .mcp.json HEAD a/head x.git/x
 			ops/deploy/x ops@ ops/deploy@ conf@ tools@ tools/hooks/x env/rc env@ end bare/x vendor/.git/HEAD .claude/worktrees/w/.envrc
 			.git/ .git/config .git/hooks/x .git/commondir .git/info/attributes .git/objects/info/alternates .git/rebase-merge/git-rebase-todo .git/new-in-git-9 .git/HEAD@ .git/refs/x@
-			.git/refs/x/refs/ .git/logs/objects/ .git/modules/a/HEAD .git/modules/a/b/config other/.git/HEAD`,
+			.git/lfs/x/.envrc .git/refs/x/.git/HEAD bare/vendor/.git/HEAD .git/refs/x/refs/ .git/logs/objects/ .git/modules/a/HEAD .git/modules/a/b/config other/.git/HEAD`,
 		Hidden: `logs a/Logs/x a.KEY logs/public.key conf/secret real/secret build/ build/x bare/a.key`,
 	} {
 		for path := range strings.FieldsSeq(paths) {

@@ -46,6 +46,9 @@ func (s State) Why() string {
 // Redacted reports whether the guest reads the host's file only through [Redact].
 func (s State) Redacted() bool { return s.gitConfig && s.Class() == Held }
 
+// Covered reports whether the path is a root, or lies in one.
+func (s State) Covered() bool { return s.hidden || len(s.floating) > 0 }
+
 // InGit reports whether the path is a git folder or lies in one.
 func (s State) InGit() bool { return s.git != outsideGit }
 
@@ -87,9 +90,9 @@ func (s State) Step(name string, kind Kind) State {
 		p.advance(c, name, kind)
 	}
 	for _, r := range s.floating {
-		// As in gitignore, "logs" does not mean git's own. But the guest can have any folder
-		// held as a repository, and that must not unhide what is in it.
-		if s.git == outsideGit || s.git == gitHeld && r.hides {
+		// As in gitignore, "logs" does not mean git's own, nor does hiding "*.pack". But the
+		// guest can link to a folder in there, and can have any folder held as a repository.
+		if s.git == outsideGit || s.git != gitTop && (r.hides && s.git == gitHeld || !r.hides && !r.negated) {
 			p.advance(cursor{r, 0}, name, kind)
 		}
 	}
@@ -119,7 +122,7 @@ func (s *State) classify(name string, kind Kind, matched *rule) {
 	switch {
 	case m.git:
 		s.git = gitTop
-	case s.git == outsideGit && (s.why == WhyGit || m.why == WhyGit):
+	case s.git == outsideGit && (s.why == WhyGit || m.why == WhyGit), s.git != outsideGit && matched != nil && !matched.negated:
 		s.git = gitHeld
 	}
 	s.gitConfig = m.gitConfig || s.git == gitHeld && strings.HasPrefix(name, "config")

@@ -26,6 +26,9 @@ type Commit struct {
 	Paths   []string `json:"paths"`
 }
 
+// unchecked reports whether it stands for a history that git could not read.
+func (c Commit) unchecked() bool { return len(c.Paths) == 0 }
+
 // A record is what one machine leaves in the folder of commits.
 type record struct {
 	// Before has, by working tree, each object that a ref or the index named at the start.
@@ -69,12 +72,15 @@ func (s Store) Begin(ctx context.Context, repos []git.Repo) (*Visit, error) {
 	}
 	r := record{Before: map[string][]string{}}
 	for _, repo := range repos {
-		// Without git, or in a repository that it cannot read, nothing is checked out either.
-		if tips, err := repo.Run(ctx, "rev-list", "--no-walk", "--all", "--reflog"); err == nil {
-			r.Before[repo.WorkTree] = strings.Fields(tips)
-			for _, c := range s.staged(ctx, repo) {
-				r.Before[repo.WorkTree] = append(r.Before[repo.WorkTree], c.ID)
-			}
+		if _, err := host.Find("git"); err != nil {
+			break // then nothing is checked out either
+		}
+		// What cannot be read now counts as new later.
+		tips, _ := repo.Run(ctx, "for-each-ref", "--format=%(objectname)")
+		head, _ := repo.Resolve(ctx, "HEAD")
+		r.Before[repo.WorkTree] = strings.Fields(tips + " " + head)
+		for _, c := range s.staged(ctx, repo) {
+			r.Before[repo.WorkTree] = append(r.Before[repo.WorkTree], c.ID)
 		}
 	}
 	if err := host.Save(v.path, formatVersion, r); err != nil {
@@ -115,7 +121,7 @@ func (s Store) closeVisits(ctx context.Context) error {
 			flagged, err = s.flagged(ctx, r)
 		}
 		switch {
-		case errors.Is(err, os.ErrNotExist):
+		case errors.Is(err, os.ErrNotExist), slices.ContainsFunc(flagged, Commit.unchecked): // that one stays open until it can be
 		case err == nil && len(flagged) == 0:
 			err = errors.Join(os.RemoveAll(path), os.RemoveAll(path+lockSuffix))
 		case err == nil:
@@ -166,16 +172,21 @@ func (s Store) Unflag(id string) error {
 
 func (s Store) flagged(ctx context.Context, r record) (found []Commit, err error) {
 	for _, c := range r.Flagged {
-		if repo, ok := git.Open(c.Repository); ok && s.stillThere(ctx, repo, c) {
+		if repo, _ := git.Open(c.Repository); exists(repo.Dir) && s.stillThere(ctx, repo, c) {
 			found = append(found, c)
 		}
 	}
 	for _, tree := range slices.Sorted(maps.Keys(r.Before)) {
-		if repo, ok := git.Open(tree); ok {
+		if repo, _ := git.Open(tree); exists(repo.Dir) {
 			found = append(found, s.since(ctx, repo, r.Before[tree])...)
 		}
 	}
 	return slices.DeleteFunc(found, func(c Commit) bool { return slices.Contains(r.Settled, c.ID) }), context.Cause(ctx)
+}
+
+func exists(path string) bool {
+	_, err := os.Lstat(path)
+	return err == nil
 }
 
 // stillThere says yes when git cannot tell.
@@ -184,7 +195,7 @@ func (s Store) stillThere(ctx context.Context, repo git.Repo, c Commit) bool {
 		return slices.ContainsFunc(s.staged(ctx, repo), func(now git.Change) bool { return slices.Contains(c.Paths, now.Path) })
 	}
 	unreachable, err := repo.Run(ctx, "rev-list", "--max-count=1", "--ignore-missing", c.ID, "--not", "--all")
-	if exists, _ := repo.Resolve(ctx, c.ID+"^{commit}"); err == nil && exists == "" {
+	if id, _ := repo.Resolve(ctx, c.ID+"^{commit}"); err == nil && id == "" {
 		return false
 	}
 	return unreachable == ""
@@ -212,7 +223,7 @@ func (s Store) since(ctx context.Context, repo git.Repo, before []string) (found
 		found = append(found, Commit{Repository: repo.WorkTree, Subject: "its history cannot be checked: " + err.Error(), Paths: []string{}})
 	}
 	add := func(c git.Change, subject func() string) {
-		if len(found) == 0 || found[len(found)-1].ID != c.Commit || len(found[len(found)-1].Paths) == 0 {
+		if len(found) == 0 || found[len(found)-1].ID != c.Commit || found[len(found)-1].unchecked() {
 			found = append(found, Commit{Repository: repo.WorkTree, ID: c.Commit, Subject: subject()})
 		}
 		last := &found[len(found)-1]

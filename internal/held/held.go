@@ -5,6 +5,7 @@
 //
 //	files/PATH      the guest's version of the host's absolute PATH. Folders merge with
 //	                the host's, and a link to "vivarium:deleted:CTIME" is a deletion
+//	bases/KEY       a link to the change time that the host's file had when the guest's parted from it
 //	commits/*.json  for each machine, where the refs stood as it started, or once it has
 //	                ended, the commits that it flagged
 //	shown.json      a digest of each change as diff last showed it
@@ -20,6 +21,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 )
 
 const (
@@ -36,6 +38,12 @@ func IsDeletion(target string) bool { return strings.HasPrefix(target, deletionP
 
 // Files returns the folder in dir that mirrors the host's root.
 func Files(dir string) string { return filepath.Join(dir, "files") }
+
+// Bases returns the folder in dir that has a link for each [BaseName].
+func Bases(dir string) string { return filepath.Join(dir, "bases") }
+
+// BaseName returns the name under which a path's base is kept.
+func BaseName(path string) string { return host.Key(path) }
 
 // A Store is a folder of held work, and the rules that say why each path is held.
 type Store struct {
@@ -79,7 +87,7 @@ func (s Store) Changes() ([]Change, error) {
 			return err
 		}
 		if guest.mode.Type() == fs.ModeSymlink && IsDeletion(guest.text) {
-			deletions, err := s.deletions(path, guest.text)
+			deletions, err := s.deletions(path, guest)
 			changes = append(changes, deletions...)
 			return err
 		}
@@ -91,7 +99,8 @@ func (s Store) Changes() ([]Change, error) {
 		} else if c.host.digest == guest.digest {
 			return nil
 		}
-		c.Overtaken = c.host != nil && c.host.changed > guest.changed
+		base, _ := os.Readlink(filepath.Join(Bases(s.Dir), BaseName(path)))
+		c.Overtaken = c.host != nil && base != strconv.FormatInt(c.host.changed, 10)
 		changes = append(changes, c)
 		return nil
 	})
@@ -136,10 +145,10 @@ func newFolder(path string) (found string) {
 	return found
 }
 
-// deletions lists the files that a deletion takes, which are never hidden ones.
-func (s Store) deletions(path, target string) (changes []Change, err error) {
+// deletions lists the files that a deletion takes, which are never hidden or newer ones.
+func (s Store) deletions(path string, deletion *version) (changes []Change, err error) {
 	top, err := readHost(path, guard.State{})
-	if top == nil || target != Deletion(top.changed) {
+	if top == nil || deletion.text != Deletion(top.changed) {
 		return nil, err
 	}
 	group := ""
@@ -156,9 +165,9 @@ func (s Store) deletions(path, target string) (changes []Change, err error) {
 		} else if state.Class() == guard.Hidden || entry.IsDir() {
 			return nil
 		}
-		host, err := readHost(path, state)
-		if host != nil {
-			changes = append(changes, Change{Path: path, Status: git.Deleted, Why: why(state), Group: group, host: host})
+		file, err := readHost(path, state)
+		if file != nil && file.changed <= deletion.changed {
+			changes = append(changes, Change{Path: path, Status: git.Deleted, Why: why(state), Group: group, host: file})
 		}
 		return err
 	})

@@ -2,7 +2,6 @@ package held
 
 import (
 	"cmp"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -138,7 +137,7 @@ func settleFolders(files *os.Root, group string, accept bool) error {
 	}
 	for _, path := range append(folders, group) {
 		if accept {
-			made, err := makeHostDir(path)
+			made, err := host.MakeFolder(path)
 			if err != nil {
 				return err
 			}
@@ -147,22 +146,6 @@ func settleFolders(files *os.Root, group string, accept bool) error {
 		_ = files.Remove(path[1:]) // it fails if the guest has just put something there
 	}
 	return nil
-}
-
-func makeHostDir(path string) (*os.Root, error) {
-	dir, err := openHost(path)
-	if !errors.Is(err, fs.ErrNotExist) {
-		return dir, err
-	}
-	parent, err := makeHostDir(filepath.Dir(path))
-	if err != nil {
-		return nil, err
-	}
-	defer parent.Close()
-	if err := parent.Mkdir(filepath.Base(path), 0o777); err != nil {
-		return nil, err
-	}
-	return openHost(path)
 }
 
 // land makes one change on the host, whole or not at all.
@@ -175,45 +158,26 @@ func (s Store) land(files *os.Root, c Change) error {
 	if now, err := readVersion(files, c.Path[1:], &content); err != nil || now == nil || now.digest != c.guest.digest {
 		return cmp.Or(err, errors.New("the guest is changing it"))
 	}
-	dir, err := makeHostDir(filepath.Dir(c.Path))
+	dir, err := host.MakeFolder(filepath.Dir(c.Path))
 	if err != nil {
 		return err
 	}
 	defer dir.Close()
-	name, temporary := filepath.Base(c.Path), ".vivarium-"+rand.Text()
-	if c.guest.mode.IsRegular() {
-		landing, mode := content.String(), c.guest.mode.Perm()&^0o022
-		if was, _ := readVersion(dir, name, nil); was != nil && was.mode.IsRegular() {
-			if mode = was.mode.Perm()&^0o111 | mode&0o111; s.Rules.At(c.Path, guard.File).Redacted() {
-				landing = guard.Unredact(landing, was.text)
-			}
+	name, landing, mode := filepath.Base(c.Path), content.String(), c.guest.mode&^0o022
+	if !mode.IsRegular() {
+		landing = c.guest.text
+	} else if was, _ := readVersion(dir, name, nil); was != nil && was.mode.IsRegular() {
+		if mode = was.mode.Perm()&^0o111 | mode&0o111; s.Rules.At(c.Path, guard.File).Redacted() {
+			landing = guard.Unredact(landing, was.text)
 		}
-		err = writeFile(dir, temporary, landing, mode)
-	} else {
-		err = dir.Symlink(c.guest.text, temporary)
 	}
-	if err == nil {
-		err = dir.Rename(temporary, name)
-	}
-	if err != nil {
-		_ = dir.Remove(temporary)
-	}
-	return err
-}
-
-func writeFile(dir *os.Root, name, content string, mode fs.FileMode) error {
-	file, err := dir.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode)
-	if err != nil {
-		return err
-	}
-	_, err = file.WriteString(content)
-	return errors.Join(err, file.Sync(), file.Close())
+	return host.Replace(dir, name, mode, strings.NewReader(landing))
 }
 
 // landDeletion also removes those folders of its group that it leaves empty.
 func landDeletion(c Change) error {
 	for path := c.Path; host.Within(path, cmp.Or(c.Group, c.Path)); path = filepath.Dir(path) {
-		dir, err := openHost(filepath.Dir(path))
+		dir, err := host.OpenFolder(filepath.Dir(path))
 		if err == nil {
 			err = errors.Join(dir.Remove(filepath.Base(path)), dir.Close())
 		}

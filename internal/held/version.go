@@ -10,6 +10,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -17,7 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
-	"github.com/vivarium-sandbox/vivarium/internal/survey"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 )
 
 // A version is a file as it was at one moment.
@@ -27,26 +29,16 @@ type version struct {
 	text   string
 	size   int64
 	digest string
-	// changed is when the host last touched it. For the guest's, it is when that was made.
+	// changed is its change time.
 	changed int64
 }
 
 // maxText bounds what is kept of each file to show.
 const maxText = 1 << 20
 
-// openHost opens a folder of the host. The guest may have put a link on the way to it.
-func openHost(dir string) (*os.Root, error) {
-	fd, err := unix.Openat2(unix.AT_FDCWD, dir, &unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
-	if err != nil {
-		return nil, &fs.PathError{Op: "opening", Path: dir, Err: err}
-	}
-	defer unix.Close(fd)
-	return os.OpenRoot(fmt.Sprint("/proc/self/fd/", fd))
-}
-
 // readHost returns the host's file as the guest was shown it.
 func readHost(path string, state guard.State) (*version, error) {
-	dir, err := openHost(filepath.Dir(path))
+	dir, err := host.OpenFolder(filepath.Dir(path))
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ENOTDIR) || errors.Is(err, unix.ELOOP) || errors.Is(err, unix.ENAMETOOLONG) {
 		return nil, nil
 	} else if err != nil {
@@ -56,9 +48,6 @@ func readHost(path string, state guard.State) (*version, error) {
 	v, err := readVersion(dir, filepath.Base(path), nil)
 	if v == nil {
 		return nil, err
-	}
-	if info, err := dir.Lstat(filepath.Base(path)); err == nil {
-		v.changed = info.Sys().(*syscall.Stat_t).Ctim.Nano()
 	}
 	if state.Redacted() && v.mode.IsRegular() && v.size <= maxText {
 		v.text = guard.Redact(v.text)
@@ -99,9 +88,6 @@ func (v *version) readContent(dir *os.Root, name string, expected fs.FileInfo, t
 	if info, err := file.Stat(); err != nil || !os.SameFile(info, expected) {
 		return cmp.Or(err, fs.ErrNotExist) // it was replaced just now
 	}
-	if stat := (unix.Statx_t{}); unix.Statx(int(file.Fd()), "", unix.AT_EMPTY_PATH, unix.STATX_BTIME, &stat) == nil && stat.Mask&unix.STATX_BTIME != 0 {
-		v.changed = survey.Nanoseconds(stat.Btime)
-	}
 	start, err := io.ReadAll(io.TeeReader(io.LimitReader(file, maxText), to))
 	if err != nil {
 		return err
@@ -130,8 +116,22 @@ func gitMode(mode fs.FileMode) string {
 	return "010000"
 }
 
-// Patch returns the change as a unified diff of a file with this name.
-func (c Change) Patch(name string) string {
+var gitBulk = regexp.MustCompile(`/(objects/[0-9a-f]{2}/[0-9a-f]{38,62}|objects/pack/pack-[0-9a-f]+\.[a-z]+|index|hooks/[a-z-]+\.sample)$`)
+
+// Patches returns the changes as a unified diff. It leaves out the objects and sample hooks of
+// a new repository, which would bury its settings, unless there is a link that could lead to them.
+func Patches(changes []Change, nameOf func(path string) string) string {
+	hasLink := slices.ContainsFunc(changes, func(c Change) bool { return c.guest != nil && c.guest.mode.Type() == fs.ModeSymlink })
+	var out strings.Builder
+	for _, c := range changes {
+		if hasLink || c.Why != guard.WhyGit || c.Group == "" || !gitBulk.MatchString(c.Path) {
+			out.WriteString(c.patch(nameOf(c.Path)))
+		}
+	}
+	return out.String()
+}
+
+func (c Change) patch(name string) string {
 	header, labels, texts := fmt.Sprintf("diff --git a/%s b/%[1]s\n", name), [2]string{"a/" + name, "b/" + name}, [2]string{}
 	switch {
 	case c.host == nil:

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"os"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -193,6 +194,9 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 	}
 	if err := cmp.Or(checkPorts(c), fault.Step()); err != nil {
 		return err
+	}
+	if HasClone(c.Slot) && !how.Fresh && c.Last != nil && !slices.Equal(c.Last.Sandbox.Workspace.Hide, c.Next.Sandbox.Workspace.Hide) {
+		p.Progress("warning: the guest's copy keeps the files that it has; `vivarium apply --fresh` takes one with the new hide list")
 	}
 	dropsClone := how.Fresh || c.leavesClone()
 	if dropsClone && !how.Force {

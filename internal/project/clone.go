@@ -116,6 +116,8 @@ type Pulled struct {
 	Patch    string         `json:"patch,omitempty"`
 	// Guarded are the changes that could run on the host.
 	Guarded []clone.Change `json:"guarded"`
+	// Stray are the folders with work that git cannot carry.
+	Stray []string `json:"stray,omitempty"`
 }
 
 // Pull brings collected work to the host.
@@ -125,6 +127,7 @@ func (how Pull) Pull(ctx context.Context, work *clone.Work, rules *guard.Rules) 
 		return result, err
 	}
 	result = Pulled{Branches: []clone.Branch{}, Guarded: append([]clone.Change{}, slices.DeleteFunc(changes, func(c clone.Change) bool { return c.Why == "" })...)}
+	result.Stray = work.Stray()
 	if work.Plain() || how.Patch != "" {
 		result.Patch, err = how.savePatch(ctx, work)
 		return result, err
@@ -172,20 +175,18 @@ func (p *Project) PullThrowaway(ctx context.Context, machine *runner.Machine, sl
 	guest := func(ctx context.Context, args []string, stdio runner.Stdio) (int, error) {
 		return machine.Exec(ctx, runner.Command{Args: args}, stdio)
 	}
-	if err := machine.EndPrograms(ctx); err != nil {
-		return result, err
-	}
+	_ = machine.EndPrograms(ctx) // if the guest is gone, what follows says so
 	err = withWork(ctx, machine.Dir(), guest, sandbox, func(work *clone.Work) (err error) {
 		result, err = Pull{Branch: BranchOf(slot), Spare: true}.Pull(ctx, work, p.Rules(ctx, slot))
 		return err
 	})
-	if err == nil {
+	if err == nil && len(result.Stray) == 0 {
 		return result, nil
 	}
+	err = cmp.Or(err, errors.New("git cannot carry all of the guest's work, and its branch has only part"))
 	rescued, failure := host.StateDir("pulled", slot.Name+time.Now().Format("-20060102-150405"))
 	if failure == nil {
-		rules := guard.Compile([]guard.Root{{Path: rescued}}, guard.Findings{})
-		failure = transfer.Copy{Guest: guest, Rules: rules, Skipped: func(string, guard.State) {}}.Out(ctx, clone.GuestDir, rescued)
+		failure = transfer.Copy{Guest: guest, Rules: p.Rules(ctx, slot), Skipped: func(string, guard.State) {}}.Out(ctx, clone.GuestDir, rescued)
 	}
 	if failure != nil {
 		return result, errors.Join(err, failure)

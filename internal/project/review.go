@@ -23,8 +23,7 @@ import (
 // This file is about what a guest wrote to live shares, and waits for review.
 
 // Rules returns what is guarded for a slot: as it was applied, or else as it is declared.
-// The built-in list holds in each of some more folders too.
-func (p *Project) Rules(ctx context.Context, slot store.Slot, more ...string) *guard.Rules {
+func (p *Project) Rules(ctx context.Context, slot store.Slot) *guard.Rules {
 	layout := workspace.Of(&config.Sandbox{Dir: filepath.Dir(slot.Config)}, nil)
 	if last, _ := slot.Applied(); last != nil {
 		layout = workspace.Of(last.Sandbox, last.Shares)
@@ -35,9 +34,6 @@ func (p *Project) Rules(ctx context.Context, slot store.Slot, more ...string) *g
 			shares[i].Source = host.Resolve(cmp.Or(path, sandbox.Dir))
 		}
 		layout = workspace.Of(sandbox, shares)
-	}
-	for _, dir := range more {
-		layout.Scope.Roots = append(layout.Scope.Roots, guard.Root{Path: dir})
 	}
 	result, _ := survey.New(layout.Scope, held.Files(slot.Path(store.HeldDir))).Current(ctx, true) // it is good for all that can be read
 	return result.Rules()

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"io"
 	"os"
+	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -80,10 +82,25 @@ func (e *entry) makeRoom(in layer) (dirFD int, err error) {
 	if err == nil && in == inHidden && e.host() != nil {
 		err = e.removeFromHost()
 	}
+	if err == nil && in == inHeld {
+		err = e.noteBase()
+	}
 	if err != nil {
 		return -1, err
 	}
 	return e.in.ensure(in)
+}
+
+// noteBase records the version of the host's file that the guest is about to part from, so
+// that accepting the guest's cannot undo an edit which the user makes meanwhile.
+func (e *entry) noteBase() error {
+	x, host := e.in.export, e.host()
+	if e.parted || host == nil {
+		return nil
+	}
+	name := held.BaseName(x.Path + "/" + strings.Join(e.path(), "/"))
+	_ = unix.Unlinkat(x.bases.fd, name, 0) // that of an earlier change, if there was one
+	return unix.Symlinkat(strconv.FormatInt(survey.Nanoseconds(host.stat.Ctime), 10), x.bases.fd, name)
 }
 
 // create has build make a new entry in the layer where it belongs.
@@ -156,7 +173,7 @@ func (e *entry) removeFromHost() error {
 		}
 	}
 	dirFD, err := e.in.ensure(inHeld)
-	if err != nil {
+	if err = cmp.Or(err, e.noteBase()); err != nil {
 		return err
 	}
 	return unix.Symlinkat(held.Deletion(survey.Nanoseconds(host.stat.Ctime)), dirFD, e.name)

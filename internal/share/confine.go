@@ -42,7 +42,7 @@ func confine(given orders) (*fileSystem, []string, error) {
 	}
 	var rules []landlock.Rule
 	for _, x := range fs.exports {
-		for _, root := range x.roots {
+		for _, root := range append(x.roots[:], x.bases) {
 			if root != nil {
 				rules = append(rules, landlockRule(root, x.Writable))
 			}
@@ -73,7 +73,7 @@ func openExports(given []Export, detach bool) (*fileSystem, error) {
 	fs := newFileSystem()
 	for _, e := range given {
 		x := &export{Export: e}
-		for in, path := range [layers]string{e.Path, e.Held, e.Hidden} {
+		for in, path := range []string{e.Path, e.Held, e.Hidden, e.Bases} {
 			if path == "" {
 				continue
 			}
@@ -81,7 +81,11 @@ func openExports(given []Export, detach bool) (*fileSystem, error) {
 			if err != nil {
 				return nil, err
 			}
-			root.layer, x.roots[in] = layer(in), root
+			if root.layer = layer(in); root.layer < layers {
+				x.roots[in] = root
+			} else {
+				x.bases = root
+			}
 		}
 		if fs.exports = append(fs.exports, x); e.Live && fs.watcher == nil {
 			fs.watcher = newWatcher()

@@ -38,9 +38,11 @@ type Export struct {
 	Live bool `json:"live,omitempty"`
 	// Objects says that it is a folder of git's objects, to which no rule of a share applies.
 	Objects bool `json:"objects,omitempty"`
-	// Held and Hidden are the folders of the private layers. A writable export has both.
+	// Held and Hidden are the folders of the private layers. A writable export has both, and Bases.
 	Held   string `json:"held,omitempty"`
 	Hidden string `json:"hidden,omitempty"`
+	// Bases is where the server notes which version of a file of the host's each held one parted from.
+	Bases string `json:"bases,omitempty"`
 	// Public serves only what any user of the host could read.
 	Public bool `json:"public,omitempty"`
 }
@@ -48,6 +50,7 @@ type Export struct {
 type export struct {
 	Export
 	roots [layers]*ref
+	bases *ref
 	state guard.State
 	// made counts the folders that were made to put something in.
 	made int

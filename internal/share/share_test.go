@@ -43,8 +43,8 @@ func newFixture(t testenv.Failer, dir string) fixture {
 
 // serveFixture exports dir's rw and ro, and surveys them only when the server insists.
 func serveFixture(t testenv.Failer, dir string, root guard.Root) fixture {
-	rw := Export{Name: "rw", Path: dir + "/rw", Writable: true, Live: true, Owner: 1000, Held: held.Files(dir+"/private") + dir + "/rw", Hidden: dir + "/private/hidden"}
-	testenv.Must(t, errors.Join(os.MkdirAll(rw.Held, 0o700), os.MkdirAll(rw.Hidden, 0o700), os.MkdirAll(dir+"/ro", 0o755)))
+	rw := Export{Name: "rw", Path: dir + "/rw", Writable: true, Live: true, Owner: 1000, Held: held.Files(dir+"/private") + dir + "/rw", Hidden: dir + "/private/hidden", Bases: held.Bases(dir + "/private")}
+	testenv.Must(t, errors.Join(os.MkdirAll(rw.Held, 0o700), os.MkdirAll(rw.Hidden, 0o700), os.MkdirAll(rw.Bases, 0o700), os.MkdirAll(dir+"/ro", 0o755)))
 	fs, err := openExports([]Export{rw, {Name: "ro", Path: dir + "/ro", Public: true}}, false)
 	testenv.Must(t, err)
 	surveyor := survey.New(survey.Scope{Roots: []guard.Root{root}, Folders: []string{root.Path}}, held.Files(dir+"/private"))
@@ -57,6 +57,7 @@ func serveFixture(t testenv.Failer, dir string, root guard.Root) fixture {
 		go fs.watcher.events.Close() // the kernel takes its time
 		for _, x := range fs.exports {
 			(&folder{refs: x.roots}).close()
+			x.bases.close()
 		}
 		for _, n := range fs.nodes {
 			n.pin(nil)

@@ -88,6 +88,8 @@ type entry struct {
 	shown *ref
 	// deleted says that the held layer has a deletion of the host's file.
 	deleted bool
+	// parted says that the held layer had something there when the entry was opened.
+	parted bool
 }
 
 func (d *folder) entry(name string) (e *entry, err error) {
@@ -140,6 +142,7 @@ func (e *entry) choose() (err error) {
 	if err := e.readDeletion(); err != nil {
 		return err
 	}
+	e.parted = e.refs[inHeld] != nil
 	switch host, kept := e.host(), e.refs[inHeld]; {
 	case e.refs[inHidden] != nil && e.class(inHidden) == guard.Hidden:
 		e.shown = e.refs[inHidden]

@@ -30,19 +30,27 @@ func (s *Surveyor) judgeGitDir(ctx context.Context, dir string) bool {
 	return true
 }
 
-// judgeWorkTree looks at a folder that has a .git in it.
+// judgeWorkTree looks at a folder that has a .git in it. The settings of a broken
+// repository count too, since the guest may have broken it, and may mend it.
 func (s *Surveyor) judgeWorkTree(ctx context.Context, dir string) {
 	if repo, ok := git.Open(dir); ok {
 		s.addRepo(ctx, repo)
-	} else if pointer := git.Pointer(dir + "/.git"); pointer != "" {
-		s.hold(git.Join(dir, pointer), guard.WhyGit, false)
+	} else if s.readSettings(ctx, repo); git.Pointer(dir+"/.git") != "" {
+		s.hold(repo.Dir, guard.WhyGit, false)
 	}
+}
+
+func (s *Surveyor) inScope(tree string) bool {
+	return slices.ContainsFunc(s.scope.Folders, func(dir string) bool { return host.Within(tree, dir) || host.Within(dir, tree) })
 }
 
 func (s *Surveyor) addRepo(ctx context.Context, repo git.Repo) {
 	// The guest's git cannot see a worktree outside its shares, and would prune it.
-	if tree := repo.LinkedTree(); tree != "" && !slices.ContainsFunc(s.scope.Folders, func(dir string) bool { return host.Within(tree, dir) || host.Within(dir, tree) }) {
+	if tree := repo.LinkedTree(); tree != "" && !s.inScope(tree) {
 		return
+	} else if common := repo.Common(); tree != "" && !slices.ContainsFunc(s.scope.Folders, func(dir string) bool { return host.Within(filepath.Dir(common), dir) }) {
+		s.hold(common+"/HEAD", guard.WhyGit, false) // these are the main worktree's
+		s.hold(common+"/index", guard.WhyGit, false)
 	}
 	for _, dir := range []string{repo.Dir, repo.Common()} {
 		if s.isNew("git", dir) {
@@ -53,41 +61,65 @@ func (s *Surveyor) addRepo(ctx context.Context, repo git.Repo) {
 		s.last.Repos = append(s.last.Repos, repo)
 		s.follow(git.Join(repo.WorkTree, cmp.Or(git.Pointer(repo.WorkTree+"/.git"), ".git")))
 	}
+	s.readSettings(ctx, repo)
+}
+
+// readSettings holds what a repository's configuration names. It has git read each file by
+// name, so the answer does not depend on anything that the guest can write.
+func (s *Surveyor) readSettings(ctx context.Context, repo git.Repo) {
 	// Hooks run at the top of the working tree, or in the git folder if there is none.
-	if repo.WorkTree == "" && s.known["has tree\x00"+repo.Dir] {
-		return
-	} else if repo.WorkTree != "" {
+	if repo.WorkTree != "" {
 		s.known["has tree\x00"+repo.Dir] = true
+	} else if s.known["has tree\x00"+repo.Dir] {
+		return
 	}
-	version, _ := host.FileKey(repo.Common() + "/config")
-	ownVersion, _ := host.FileKey(repo.Dir + "/config.worktree")
-	if key := strings.Join([]string{"config", repo.Dir, repo.WorkTree, version, ownVersion}, "\x00"); !s.known[key] {
-		s.known[key] = true
-		s.holdWhatConfigNames(ctx, repo, 0)
+	home, _ := os.UserHomeDir()
+	files := []string{"", repo.Common() + "/config", repo.Dir + "/config.worktree"}
+	const mostFiles = 100 // includes can go round in a circle
+	for i := 0; i < min(len(files), mostFiles); i++ {
+		for _, setting := range s.settingsIn(ctx, files[i], home) {
+			path := setting.Value
+			if strings.HasPrefix(path, "~/") {
+				path = home + path[1:]
+			}
+			switch {
+			case path == "", setting.Key == "core.fsmonitor" && !strings.Contains(path, "/"):
+			case strings.HasPrefix(setting.Key, "core."):
+				s.hold(git.Join(cmp.Or(repo.WorkTree, repo.Dir), path), guard.WhyHooks, false)
+			case setting.File != "": // it is read whatever its condition, which may hold tomorrow
+				files = append(files, git.Join(filepath.Dir(setting.File), path))
+				s.hold(files[len(files)-1], guard.WhyGit, true)
+			}
+		}
 	}
 }
 
-const namingKeys = `^(core\.(hookspath|fsmonitor)|include\.path|includeif\..*\.path)$`
+// A reading is what one version of a file of git's configuration names.
+type reading struct {
+	version  string
+	settings []git.Setting
+}
 
-// holdWhatConfigNames ignores git's failures. A git that is missing, or cannot read
-// its configuration, runs no hook either.
-func (s *Surveyor) holdWhatConfigNames(ctx context.Context, repo git.Repo, depth int, options ...string) {
-	const deepest = 10 // as in git
-	settings, _ := repo.Config(ctx, namingKeys, options...)
-	for _, setting := range settings {
-		path := setting.Value
-		if home, err := os.UserHomeDir(); err == nil && strings.HasPrefix(path, "~/") {
-			path = home + path[1:]
-		}
-		switch {
-		case path == "", setting.Key == "core.fsmonitor" && !strings.Contains(path, "/"):
-		case strings.HasPrefix(setting.Key, "core."):
-			s.hold(git.Join(cmp.Or(repo.WorkTree, repo.Dir), path), guard.WhyHooks, false)
-		case setting.File != "" && depth < deepest:
-			// An included file is read here whatever its condition, which may hold tomorrow.
-			path = git.Join(filepath.Dir(setting.File), path)
-			s.hold(path, guard.WhyGit, true)
-			s.holdWhatConfigNames(ctx, repo, depth+1, "--file", path)
-		}
+// settingsIn reads a file, or with "" the user's and the system's. A git that is missing, or
+// that cannot read its configuration, runs no hook either.
+func (s *Surveyor) settingsIn(ctx context.Context, file, home string) []git.Setting {
+	const namingKeys = `^(core\.(hookspath|fsmonitor)|include\.path|includeif\..*\.path)$`
+	paths, options := []string{file}, []string{"--file", file}
+	if file == "" {
+		options = nil
+		paths = []string{"/etc/gitconfig", home + "/.gitconfig", cmp.Or(os.Getenv("XDG_CONFIG_HOME"), home+"/.config") + "/git/config", os.Getenv("GIT_CONFIG_GLOBAL")}
 	}
+	var version string
+	for _, path := range paths {
+		key, _ := host.FileKey(path)
+		version += key
+	}
+	if last, read := s.readings[file]; read && last.version == version || version == "" && file != "" {
+		return last.settings
+	}
+	settings, err := git.Repo{}.Config(ctx, namingKeys, options...)
+	if err == nil {
+		s.readings[file] = reading{version, settings}
+	}
+	return settings
 }

@@ -70,15 +70,16 @@ type Surveyor struct {
 	mu      sync.Mutex
 	last    Result
 	expires time.Time
-	// known holds a key for each finding, and for each version of a git configuration that was read.
-	known  map[string]bool
-	grew   bool
-	unread error
+	// known holds a key for each finding.
+	known    map[string]bool
+	readings map[string]reading
+	grew     bool
+	unread   error
 }
 
 // New returns a surveyor. heldDir, which may be empty, is where a guest's held writes are kept.
 func New(scope Scope, heldDir string) *Surveyor {
-	return &Surveyor{scope: scope, heldDir: heldDir, last: Result{Roots: scope.Roots}, known: map[string]bool{}}
+	return &Surveyor{scope: scope, heldDir: heldDir, last: Result{Roots: scope.Roots}, known: map[string]bool{}, readings: map[string]reading{}}
 }
 
 // Current returns the last result, after a new look if that one is old or atOnce is set. The
@@ -164,16 +165,12 @@ func (s *Surveyor) walk(ctx context.Context, dir string, state guard.State) {
 
 // readDir follows no link, though the guest may put one in a folder's place at any moment.
 func readDir(path string) ([]fs.DirEntry, error) {
-	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	found, err := host.FindFolder(path)
 	if err != nil {
 		return nil, err
 	}
-	dir := os.NewFile(uintptr(fd), path)
-	defer dir.Close()
-	if err := unix.Faccessat(fd, ".", unix.X_OK, 0); err != nil {
-		return nil, err
-	}
-	return dir.ReadDir(-1)
+	defer found.Close()
+	return os.ReadDir(host.PathOf(found) + "/.") // the dot asks for the right to enter it too
 }
 
 // hold guards what a path leads to.
@@ -183,20 +180,14 @@ func (s *Surveyor) hold(path, why string, gitConfig bool) {
 	}
 }
 
-// follow resolves a path as the kernel would if all of it existed. Each step of the way
-// is recorded, since a link put there would change where it ends.
+// follow resolves a path, and records each step of the way, since a link put there would
+// change where it ends.
 func (s *Surveyor) follow(path string) string {
-	const mostLinks = 40
-	at, rest := "/", strings.Split(path, "/")
-	for links := 0; len(rest) > 0 && links < mostLinks; {
-		at, rest = filepath.Join(at, rest[0]), rest[1:]
+	end, _ := host.Follow(path, func(at string, _ bool) error { // a circle of links ends anywhere on it
 		if s.isNew("way", at) {
 			s.last.Findings.Ways = append(s.last.Findings.Ways, at)
 		}
-		if target, err := os.Readlink(at); err == nil {
-			links++
-			at, rest = "/", append(strings.Split(git.Join(filepath.Dir(at), target), "/"), rest...)
-		}
-	}
-	return at
+		return nil
+	})
+	return end
 }

@@ -11,12 +11,13 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/miekg/dns"
 	"golang.org/x/sys/unix"
 )
 
-// The addresses at which the world's servers answer: HTTP on port 80, and an echo
+// The addresses at which the world's servers answer: HTTP on port 80, where /?zeros=N is a download, and an echo
 // on TCP and UDP port 7. Those of the internet are routed, and not on the host's link.
 const (
 	Internet4 = "198.51.100.10"
@@ -36,6 +37,35 @@ var zone = []string{
 	"internet.test. TXT hello",
 	"six.test. AAAA " + Internet6,
 	"private.test. A " + Private4,
+	"private6.test. AAAA " + Private6,
+	"mixed.test. A " + Private4,
+	"mixed.test. A " + Internet4,
+}
+
+// Any other name below this one is at [Internet4].
+const publicZone = ".example.test."
+
+var (
+	asked   sync.Map
+	inWorld = make(chan func())
+)
+
+// WasLookedUp reports whether the router's name server has been asked about a name with this in it.
+func WasLookedUp(part string) (found bool) {
+	for name := range asked.Range {
+		found = found || strings.Contains(name.(string), part)
+	}
+	return found
+}
+
+// InWorld runs f where the servers are, so that it can start more.
+func InWorld(f func()) {
+	done := make(chan struct{})
+	inWorld <- func() {
+		defer close(done)
+		f()
+	}
+	<-done
 }
 
 // InNamespace runs f on a thread that has a new network namespace. Sockets that f
@@ -73,7 +103,12 @@ func StartWorld() {
 	runtime.LockOSThread() // keeps InNamespace off this thread, which stands for the process
 	defer runtime.UnlockOSThread()
 	here := strconv.Itoa(unix.Gettid())
-	InNamespace(func() {
+	go InNamespace(func() {
+		for f := range inWorld {
+			f()
+		}
+	})
+	InWorld(func() {
 		IP("link add world type veth peer name uplink netns "+here, "link set world up",
 			"address add "+Router+"/24 dev world", "address add "+Neighbour4+"/24 dev world", "address add "+Neighbour6+"/64 dev world nodad",
 			"address add "+Internet4+" dev lo", "address add "+Internet6+" dev lo", "address add "+Private4+" dev lo", "address add "+Private6+" dev lo",
@@ -83,10 +118,19 @@ func StartWorld() {
 	IP("link set uplink up", "address add 192.168.77.1/24 dev uplink", "address add 203.0.113.1/24 dev uplink", "address add 2001:db8:1::1/64 dev uplink nodad",
 		"route add default via "+Router, "route add default via "+Neighbour6)
 
-	settings, err := os.CreateTemp("", "resolv.conf")
+	Cover("/etc/resolv.conf", "nameserver "+Router+"\n")
+	Cover("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n"+Internet4+" hosts-file.test\n")
+}
+
+// Cover gives a file other content, in the tests' own mount namespace.
+func Cover(path, content string) {
+	if !Sealed() {
+		Fatal(os.ErrPermission)
+	}
+	file, err := os.CreateTemp("", "cover")
 	Fatal(err)
-	_, err = settings.WriteString("nameserver " + Router + "\n")
-	Fatal(errors.Join(err, settings.Chmod(0o644), settings.Close(), unix.Mount(settings.Name(), "/etc/resolv.conf", "", unix.MS_BIND, ""), os.Remove(settings.Name())))
+	_, err = file.WriteString(content)
+	Fatal(errors.Join(err, file.Chmod(0o644), file.Close(), unix.Mount(file.Name(), path, "", unix.MS_BIND, ""), os.Remove(file.Name())))
 }
 
 func startServers() {
@@ -94,6 +138,13 @@ func startServers() {
 	Fatal(err)
 	go func() {
 		Fatal(http.Serve(web, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if size, err := strconv.ParseInt(r.URL.Query().Get("zeros"), 10, 64); err == nil {
+				w.Header().Set("Content-Length", fmt.Sprint(size))
+				for chunk := make([]byte, 1<<20); size > 0 && r.Context().Err() == nil; size -= int64(len(chunk)) {
+					_, _ = w.Write(chunk[:min(size, int64(len(chunk)))])
+				}
+				return
+			}
 			_, _ = fmt.Fprintf(w, "hello from %s\n", r.Context().Value(http.LocalAddrContextKey))
 		})))
 	}()
@@ -128,7 +179,13 @@ func startServers() {
 func answerFromZone(w dns.ResponseWriter, query *dns.Msg) {
 	reply := new(dns.Msg).SetRcode(query, dns.RcodeNameError)
 	reply.RecursionAvailable = true
-	for _, line := range zone {
+	name := strings.ToLower(query.Question[0].Name)
+	asked.Store(name, true)
+	records := zone
+	if strings.HasSuffix(name, publicZone) {
+		records = []string{name + " A " + Internet4}
+	}
+	for _, line := range records {
 		record, err := dns.NewRR(line)
 		Fatal(err)
 		if question := query.Question[0]; strings.EqualFold(record.Header().Name, question.Name) {

@@ -3,8 +3,6 @@ package transfer
 import (
 	"archive/tar"
 	"context"
-	"crypto/rand"
-	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -13,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 
+	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -24,8 +23,9 @@ import (
 // A Copy says what to leave out of a folder. What the user names is always copied.
 type Copy struct {
 	Guest Guest
-	// Rules, if not nil, keep hidden files from the guest, and held ones from the host.
+	// Rules keep hidden files from the guest, and held ones from the host, unless All is set.
 	Rules *guard.Rules
+	All   bool
 	// Skipped is told of each path of the host that they leave out.
 	Skipped func(path string, state guard.State)
 }
@@ -36,14 +36,13 @@ const expandHome = `case $1 in "~" | "~/"*) p=$HOME${1#"~"} ;; *) p=${1:-.} ;; e
 // In copies a file or folder of the host to the guest.
 func (c Copy) In(ctx context.Context, source, target string) error {
 	name := baseName(source)
-	abs, err := filepath.Abs(source)
-	if err == nil {
-		abs, err = filepath.EvalSymlinks(abs)
-	}
+	abs, err := c.resolve(source)
 	if err != nil {
+		return err
+	} else if _, err := os.Lstat(abs); err != nil {
 		return text.Hint(err, "check the name; a path of the guest starts with a colon")
 	}
-	dir, err := os.OpenRoot(filepath.Dir(abs))
+	dir, err := host.OpenFolder(filepath.Dir(abs))
 	if err != nil {
 		return err
 	}
@@ -56,9 +55,23 @@ func (c Copy) In(ctx context.Context, source, target string) error {
 	}
 	return c.Guest.Send(ctx, func(a Archive) error {
 		return a.Tree(name, dir, filepath.Base(abs), func(below string, mode fs.FileMode) bool {
-			return c.skips(filepath.Join(filepath.Dir(abs), below), guard.KindOf(mode), guard.Hidden)
+			return c.skips(c.Rules, filepath.Join(filepath.Dir(abs), below), guard.KindOf(mode), guard.Hidden)
 		})
 	}, expandHome+`mkdir -p "$p"; cd "$p"; tar -xpf - --no-same-owner --no-overwrite-dir`, target)
+}
+
+// resolve follows the links in a path, but for those that a guest could have made.
+func (c Copy) resolve(path string) (string, error) {
+	here, err := os.Getwd()
+	if err != nil {
+		return "", err
+	}
+	return host.Follow(git.Join(host.Resolve(here), path), func(at string, isLink bool) error {
+		if isLink && c.Rules.At(filepath.Dir(at), guard.Folder).Covered() {
+			return text.Hint(fmt.Errorf("%s is a link, which the guest may have made", at), "give the path that you mean without it")
+		}
+		return nil
+	})
 }
 
 func baseName(source string) string {
@@ -68,11 +81,11 @@ func baseName(source string) string {
 	return "."
 }
 
-func (c Copy) skips(path string, kind guard.Kind, least guard.Class) bool {
-	if c.Rules == nil {
+func (c Copy) skips(rules *guard.Rules, path string, kind guard.Kind, least guard.Class) bool {
+	if c.All {
 		return false
 	}
-	state := c.Rules.At(path, kind)
+	state := rules.At(path, kind)
 	if state.Class() >= least {
 		c.Skipped(path, state)
 	}
@@ -82,32 +95,28 @@ func (c Copy) skips(path string, kind guard.Kind, least guard.Class) bool {
 // Out copies a file or folder of the guest to the host. The guest chooses every byte
 // of the archive, so only the name that was asked for is taken, and no link is followed.
 func (c Copy) Out(ctx context.Context, source, target string) error {
-	abs, err := filepath.Abs(target)
+	u := unpacker{Copy: c, theirs: baseName(source), skipped: "\x00"}
+	dir, name := filepath.Split(target)
+	if info, err := os.Stat(target); err == nil && info.IsDir() || name == "" {
+		dir, name = target, u.theirs
+	}
+	dir, err := c.resolve(dir)
 	if err != nil {
 		return err
-	}
-	u := unpacker{Copy: c, theirs: baseName(source), top: host.Resolve(abs), skipped: "\x00"}
-	if info, err := os.Stat(target); err == nil && info.IsDir() || strings.HasSuffix(target, "/") {
-		u.top = filepath.Join(u.top, u.theirs)
-	}
-	if u.theirs != "." {
+	} else if u.theirs != "." {
 		source = path.Dir(strings.TrimRight(source, "/"))
 	}
-	if err := os.MkdirAll(filepath.Dir(u.top), 0o777); err != nil {
-		return err
-	}
-	if u.dir, err = os.OpenRoot(filepath.Dir(u.top)); err != nil {
-		return err
-	}
-	defer u.dir.Close()
+	u.top = filepath.Join(dir, name)
+	u.builtin = guard.Compile([]guard.Root{{Path: u.top}}, guard.Findings{})
 	return c.Guest.Receive(ctx, nil, u.unpack, expandHome+`cd "$p"; tar -cf - --hard-dereference "./$2"`, source, u.theirs)
 }
 
 type unpacker struct {
 	Copy
-	// theirs is the name of the archive's top, and top is where that lands. dir holds top.
+	// theirs is the name of the archive's top, and top is where that lands.
 	theirs, top string
-	dir         *os.Root
+	// builtin holds wherever top is.
+	builtin *guard.Rules
 	// skipped is the last folder that was left out.
 	skipped string
 }
@@ -132,10 +141,10 @@ func (u *unpacker) unpack(stream io.Reader) error {
 		case host.Within(full, u.skipped), kind == guard.Special:
 		case inside != "." && !folders[filepath.Dir(full)], header.Typeflag == tar.TypeLink:
 			return fmt.Errorf("the guest sent %q out of place", header.Name)
-		case inside != "." && u.skips(full, kind, guard.Held):
+		case inside != "." && (u.skips(u.Rules, full, kind, guard.Held) || u.skips(u.builtin, full, kind, guard.Held)):
 			u.skipped = full
 		default:
-			if err := u.place(filepath.Join(filepath.Base(u.top), inside), kind, header, archive); err != nil {
+			if err := place(full, kind, header, archive); err != nil {
 				return err
 			}
 			folders[full] = kind == guard.Folder
@@ -143,29 +152,23 @@ func (u *unpacker) unpack(stream io.Reader) error {
 	}
 }
 
-func (u *unpacker) place(name string, kind guard.Kind, header *tar.Header, content io.Reader) error {
-	mode := fs.FileMode(header.Mode).Perm()
-	if kind == guard.Folder {
-		if info, err := u.dir.Lstat(name); err == nil && info.IsDir() {
-			return nil
-		}
-		return u.dir.Mkdir(name, mode|0o700)
-	}
-	temporary := filepath.Join(filepath.Dir(name), ".vivarium-"+rand.Text())
-	var err error
-	if kind == guard.Link {
-		err = u.dir.Symlink(header.Linkname, temporary)
-	} else if file, failure := u.dir.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode); failure != nil {
-		return failure
-	} else {
-		_, err = io.Copy(file, content)
-		err = errors.Join(err, file.Close(), u.dir.Chtimes(temporary, header.ModTime, header.ModTime))
-	}
-	if err == nil {
-		err = u.dir.Rename(temporary, name)
-	}
+func place(path string, kind guard.Kind, header *tar.Header, content io.Reader) error {
+	dir, err := host.MakeFolder(filepath.Dir(path))
 	if err != nil {
-		_ = u.dir.Remove(temporary)
+		return err
 	}
-	return err
+	defer dir.Close()
+	name, mode := filepath.Base(path), header.FileInfo().Mode()
+	switch info, err := dir.Lstat(name); {
+	case kind == guard.Folder && err == nil && info.IsDir():
+		return nil
+	case kind == guard.Folder:
+		return dir.Mkdir(name, mode.Perm()|0o700)
+	case kind == guard.Link:
+		return host.Replace(dir, name, mode, strings.NewReader(header.Linkname))
+	}
+	if err := host.Replace(dir, name, mode, content); err != nil {
+		return err
+	}
+	return dir.Chtimes(name, header.ModTime, header.ModTime)
 }

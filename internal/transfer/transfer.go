@@ -89,8 +89,19 @@ func (g Guest) Receive(ctx context.Context, stdin io.Reader, read func(io.Reader
 type Archive struct{ out *tar.Writer }
 
 // Text adds a file with this content.
-func (a Archive) Text(name, content string) error {
-	err := a.out.WriteHeader(&tar.Header{Name: name, Mode: 0o644, Size: int64(len(content)), ModTime: time.Now()})
+func (a Archive) Text(name, content string) error { return a.text(name, 0o644, content) }
+
+// Content adds a file of dir with its own permissions, and with other content.
+func (a Archive) Content(name string, dir *os.Root, content string) error {
+	info, err := dir.Lstat(name)
+	if err != nil {
+		return err
+	}
+	return a.text(name, info.Mode(), content)
+}
+
+func (a Archive) text(name string, mode fs.FileMode, content string) error {
+	err := a.out.WriteHeader(&tar.Header{Name: name, Mode: int64(mode.Perm()), Size: int64(len(content)), ModTime: time.Now()})
 	if err == nil {
 		_, err = io.WriteString(a.out, content)
 	}

@@ -36,11 +36,28 @@ func TestAnArchiveLandsOnlyWhereItWasAsked(t *testing.T) {
 				_ = archive.Close()
 				return 0, nil
 			}
-			how := Copy{guest, guard.Compile([]guard.Root{{Path: dir}}, guard.Findings{}), func(string, guard.State) {}}
+			how := Copy{guest, guard.Compile([]guard.Root{{Path: dir}}, guard.Findings{}), false, func(string, guard.State) {}}
 			if err := how.Out(t.Context(), "/tmp/out", dir); (err == nil) != (test.complaint == "") || err != nil && !strings.Contains(err.Error(), test.complaint) {
 				t.Errorf("got %v", err)
 			}
 			testenv.Equal(t, testenv.Shell(t, dir, `find . -mindepth 1 ! -perm /6000 -printf '%P\n' | sort | xargs`), test.has)
 		})
 	}
+}
+
+func TestNoLinkInAShareIsFollowed(t *testing.T) {
+	dir := t.TempDir()
+	testenv.Shell(t, dir, "mkdir share outside; echo mine > outside/file; ln -s ../outside share/dir; ln -s ../outside/file share/file; ln -s share own")
+	how := Copy{Rules: guard.Compile([]guard.Root{{Path: dir + "/share"}}, guard.Findings{}), Guest: func(_ context.Context, _ []string, stdio wire.Stdio) (int, error) {
+		archive := tar.NewWriter(stdio.Stdout)
+		_ = archive.WriteHeader(&tar.Header{Name: "file", Mode: 0o644})
+		return 0, archive.Close()
+	}}
+	for _, err := range []error{how.In(t.Context(), dir+"/share/file", "/tmp"), how.Out(t.Context(), "file", dir+"/share/dir"), how.Out(t.Context(), "file", dir+"/share/dir/file")} {
+		if err == nil || !strings.Contains(err.Error(), "is a link") {
+			t.Errorf("got %v", err)
+		}
+	}
+	testenv.Must(t, how.Out(t.Context(), "file", dir+"/own/file"))
+	testenv.Equal(t, testenv.Shell(t, dir, "cat outside/file; stat -c %F share/file"), "mine\nregular empty file")
 }

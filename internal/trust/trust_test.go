@@ -19,7 +19,7 @@ var (
 		"Hypervisor": "only QEMU boots", "CPUs": "bounded", "Memory": "bounded", "Disk": "bounded",
 		"Env": "text for the guest", "Git.Name": "text for the guest", "Git.Email": "text for the guest",
 		"Workspace.Name": "a label", "Workspace.Target": "a path of the guest", "Shares.Name": "a label", "Shares.Target": "a path of the guest",
-		"Network.Mode": "neither reaches the LAN", "Network.Forwards.Name": "a label", "Network.Forwards.Guest": "a port of the guest",
+		"Network.Allow": "it only takes away", "Secrets.Name": "a label", "Network.Forwards.Name": "a label", "Network.Forwards.Guest": "a port of the guest",
 		"Network.Forwards.Host": "on loopback unless Address says otherwise", "Docker.Subnet": "the host refuses it all the same", "Agents.Name": "a label",
 	}
 	grants = map[string][2]string{
@@ -30,11 +30,21 @@ var (
 		"Network.Forwards.Address": {"network {\nforward \"w\" {\nguest = 1\nhost = 80\naddress = \"0.0.0.0\"\n}\n}", "take connections from other machines on 0.0.0.0:80 (forward w)"},
 		"Workspace.Protect":        {`workspace { protect = ["a", "!.envrc"] }`, `write, with no review, to files that the host may run: ".envrc" in /project (workspace)`},
 		"Shares.Protect":           {"share \"s\" {\nsource = \"in\"\nprotect = [\"!*\"]\n}", `write, with no review, to files that the host may run: "*" in /project/in (share s)`},
+		"Network.AllowPrivate":     {`network { allow_private = ["localhost:5432"] }`, "connect to host:5432, on this machine or a private network (allow_private)"},
+		"Network.Bridge":           {`network { bridge = "br0" }`, "join the bridge br0 with no policy: the promise of no LAN does not hold there (network)"},
+		"Network.Mode":             {"network {\nmode = \"bridge\"\nbridge = \"b\"\n}", "join the bridge b with no policy: the promise of no LAN does not hold there (network)"},
+		"Secrets.Source.Env":       {secretBlock(`from_env = "A"`, `hosts = ["a.com"]`), "use the variable A in requests to a.com (secret S)"},
+		"Secrets.Source.File":      {secretBlock(`from_file = "a"`, `hosts = ["a.com"]`), "use the file /project/a in requests to a.com (secret S)"},
+		"Secrets.Source.Command":   {secretBlock(`from_command = "a b"`, `hosts = ["a.com"]`), `use the output of ["sh" "-c" "a b"] in requests to a.com (secret S)`},
+		"Secrets.Hosts":            {secretBlock(`from_env = "A"`, `hosts = ["*.b.com"]`), "use the variable A in requests to *.b.com (secret S)"},
+		"Secrets.Expose":           {secretBlock(`from_env = "A"`, `expose = true`), "use the variable A inside the guest, which can send it anywhere (secret S)"},
 		"Channel":                  {`channel = "vsock"`, "reach any service of the host that listens on vsock (channel)"},
 	}
 	// These are grants when the tool is in the home folder, as testdata/scripts/trust.txtar shows.
 	toolGrants = []string{"Tools", "Agents.Kind", "Agents.Tools"}
 )
+
+func secretBlock(source, use string) string { return "secret \"S\" {\n" + source + "\n" + use + "\n}" }
 
 func settings(kind reflect.Type, path string) (found []string) {
 	for kind.Kind() == reflect.Slice || kind.Kind() == reflect.Pointer {

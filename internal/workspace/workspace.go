@@ -134,6 +134,19 @@ func (l Layout) Foreign(ctx context.Context) (shares []config.Share) {
 	return shares
 }
 
+// Warnings lists what the guest can read, and the user may not expect it to.
+func (l Layout) Warnings() (warnings []string) {
+	for _, s := range l.Shares {
+		if repo, ok := git.Open(s.Source); ok && s.Mode != config.Clone {
+			// Git writes the arguments of a pull there as they were typed.
+			if log := git.Peek(repo.Dir + "/logs/HEAD"); strings.Contains(log, "://") && guard.Redact(log) != log {
+				warnings = append(warnings, "warning: the guest can read a URL with a credential in "+repo.Dir+"/logs\nhint: `git reflog expire --expire=now --all` clears those logs")
+			}
+		}
+	}
+	return warnings
+}
+
 // Problems lists what keeps the shares from working as they are declared.
 func (l Layout) Problems(ctx context.Context) (problems []config.Problem) {
 	for _, s := range l.Shares {
@@ -179,6 +192,6 @@ func hiddenProblem(s config.Share, repo git.Repo, hidden []string) config.Proble
 		others = fmt.Sprintf(" (and %d more)", len(hidden)-1)
 	}
 	return config.Problem{Setting: s.Setting() + ".hide", Summary: "Cannot hide a tracked file", Detail: text.Line(fmt.Sprintf(
-		`Git tracks %s%s. The guest could read it from the history, and would commit its absence as a deletion. Untrack it with "git rm --cached", or add "!%[1]s" to the list.`,
+		`Git tracks %s%s. The guest could read it from the history, and would commit its absence as a deletion. Add "!%[1]s" to the list, or untrack it with "git rm --cached" and change any secret in it, since the history keeps it.`,
 		first, others))}
 }

@@ -1,0 +1,96 @@
+package host
+
+import (
+	"crypto/rand"
+	"errors"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// This file is for folders in which a guest can make links.
+
+// FindFolder returns an O_PATH descriptor for a folder, by a path that has no link in it.
+func FindFolder(path string) (*os.File, error) {
+	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
+	if err != nil {
+		return nil, &fs.PathError{Op: "opening", Path: path, Err: err}
+	}
+	return os.NewFile(uintptr(fd), path), nil
+}
+
+// OpenFolder is [FindFolder] for working in it.
+func OpenFolder(path string) (*os.Root, error) {
+	found, err := FindFolder(path)
+	if err != nil {
+		return nil, err
+	}
+	defer found.Close()
+	return os.OpenRoot(PathOf(found))
+}
+
+// MakeFolder is [OpenFolder] for one that may have to be made first.
+func MakeFolder(path string) (*os.Root, error) {
+	dir, err := OpenFolder(path)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return dir, err
+	}
+	parent, err := MakeFolder(filepath.Dir(path))
+	if err != nil {
+		return nil, err
+	}
+	defer parent.Close()
+	if err := parent.Mkdir(filepath.Base(path), 0o777); err != nil {
+		return nil, err
+	}
+	return OpenFolder(path)
+}
+
+// Replace puts a file at a name in dir, whole or not at all, and writes through no link
+// that is there. If mode says that it is a link, content is its target.
+func Replace(dir *os.Root, name string, mode fs.FileMode, content io.Reader) (err error) {
+	temporary := ".vivarium-" + rand.Text()
+	if mode.Type() == fs.ModeSymlink {
+		target, _ := io.ReadAll(content)
+		err = dir.Symlink(string(target), temporary)
+	} else {
+		var file *os.File
+		if file, err = dir.OpenFile(temporary, os.O_WRONLY|os.O_CREATE|os.O_EXCL, mode.Perm()); err == nil {
+			_, err = io.Copy(file, content)
+			err = errors.Join(err, file.Close())
+		}
+	}
+	if err == nil {
+		err = dir.Rename(temporary, name)
+	}
+	if err != nil {
+		_ = dir.Remove(temporary)
+	}
+	return err
+}
+
+// Follow resolves an absolute path as the kernel would if all of it existed. It calls visit
+// at each step, and stops if that fails.
+func Follow(path string, visit func(at string, isLink bool) error) (string, error) {
+	const mostLinks = 40
+	at, rest := "/", strings.Split(path, "/")
+	for links := 0; len(rest) > 0; {
+		at, rest = filepath.Join(at, rest[0]), rest[1:]
+		target, notLink := os.Readlink(at)
+		if err := visit(at, notLink == nil); err != nil {
+			return at, err
+		} else if notLink != nil {
+			continue
+		} else if links++; links > mostLinks {
+			return at, unix.ELOOP
+		} else if !filepath.IsAbs(target) {
+			target = filepath.Dir(at) + "/" + target
+		}
+		at, rest = "/", append(strings.Split(target, "/"), rest...)
+	}
+	return at, nil
+}

@@ -1,0 +1,44 @@
+package survey
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+)
+
+func TestFindings(t *testing.T) {
+	// After each script, the first paths are held and the second shared.
+	for script, paths := range map[string][2]string{
+		`git config core.hooksPath a/hk`:                                                      {"a/hk/pre-commit", "a/other .git/HEAD"},
+		`git config core.hooksPath hk; printf 'ref:\frefs/heads/main' > .git/HEAD`:            {"hk/pre-commit", "other"},
+		`git config core.hooksPath hk; echo broken > .git/HEAD`:                               {"hk/pre-commit .git/HEAD", "other"},
+		`git config --global core.hooksPath hk; git init -q sub`:                              {"hk/x sub/hk/x", "sub/.git/index"},
+		`git config includeIf.onbranch:x.path ../team; git config -f team core.hooksPath hk`:  {"team hk/x", "other"},
+		`mkdir a b; ln -s ../b a/link; ln -s a/link/rc .envrc; ln -s ../end b/rc`:             {"end", "a/other"},
+		`git init -q --bare fixture; git init -q --bare broken; rm broken/HEAD`:               {"fixture/config broken/refs/x", "fixture/refs/x"},
+		`git commit -qm x --allow-empty; git worktree add -q ../away; git worktree add -q in`: {".git/worktrees/away/HEAD", ".git/worktrees/in/HEAD .git/HEAD"},
+	} {
+		testenv.GitHome(t)
+		dir := t.TempDir() + "/p"
+		testenv.Shell(t, "/", "git init -q "+dir)
+		scope := Scope{Roots: []guard.Root{{Path: dir}}, Folders: []string{dir}}
+		running := New(scope, "")
+		_, err := running.Current(t.Context(), false)
+		testenv.Must(t, err)
+		testenv.Shell(t, dir, script)
+		for _, surveyor := range []*Surveyor{running, New(scope, "")} {
+			result, err := surveyor.Current(t.Context(), true)
+			testenv.Must(t, err)
+			for i, want := range []guard.Class{guard.Held, guard.Shared} {
+				for path := range strings.FieldsSeq(paths[i]) {
+					// A repository that was whole stays the user's for as long as the guest runs.
+					if got := result.Rules().At(dir+"/"+path, guard.File).Class(); got != want && (surveyor != running || path != ".git/HEAD") {
+						t.Errorf("after %s: %s has class %d", script, path, got)
+					}
+				}
+			}
+		}
+	}
+}

@@ -85,7 +85,7 @@ func (g *Gateway) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 	name, valid := policy.CleanName(question.Name)
 	listed := settings.Policy.Names(name)
 	// The host must know these connections by name, so the guest gets no real address for them.
-	aliased := valid && (listed || len(settings.Swaps.For(name, 0)) > 0 || g.proxy.choose(policy.Destination{Name: name, Port: 443}) != nil)
+	aliased := valid && (listed || len(settings.Swaps.For(name, 0)) > 0 || g.proxy != nil)
 	switch kind := question.Qtype; {
 	case kind == dns.TypeAXFR, kind == dns.TypeIXFR, kind == dns.TypeANY:
 		reply.Rcode = dns.RcodeRefused

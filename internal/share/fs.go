@@ -52,6 +52,7 @@ type export struct {
 	roots [layers]*ref
 	bases *ref
 	state guard.State
+	hides bool // whether anything can be hidden
 	// made counts the folders that were made to put something in.
 	made int
 }
@@ -91,9 +92,9 @@ type fileSystem struct {
 	retries retries
 	watcher *watcher // nil if there is none
 
-	surveyed                      survey.Result
-	rulesExpire                   time.Time
-	hasRules, hides, surveyAtOnce bool
+	surveyed               survey.Result
+	rulesExpire            time.Time
+	hasRules, surveyAtOnce bool
 }
 
 func newFileSystem() *fileSystem {

@@ -9,6 +9,7 @@ import (
 	"net"
 	"os"
 	"os/signal"
+	"runtime"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -127,6 +128,9 @@ func serve([]string) error {
 	if err := from.Decode(&given); err != nil {
 		return err
 	}
+	// Requests take turns under one lock, and waking a second thread for each costs more than
+	// answering it. One that blocks in the kernel is still overtaken.
+	runtime.GOMAXPROCS(1)
 	unix.Umask(0) // the guest applies its own
 	fs, walls, err := confine(given)
 	r := report{Walls: walls}

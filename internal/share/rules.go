@@ -12,7 +12,7 @@ import (
 // keepRulesFresh asks for a new survey when the last is old and the answer matters. So
 // the host's new links, repositories and settings count, and an idle server does nothing.
 func (fs *fileSystem) keepRulesFresh(x *export, want intent) error {
-	if !x.Live || fs.hasRules && (want == toRead && !fs.hides || time.Now().Before(fs.rulesExpire)) {
+	if !x.Live || fs.hasRules && (want == toRead && !x.hides || time.Now().Before(fs.rulesExpire)) {
 		return nil
 	}
 	result, err := fs.survey(fs.surveyAtOnce)
@@ -20,13 +20,13 @@ func (fs *fileSystem) keepRulesFresh(x *export, want intent) error {
 		return unix.EIO
 	}
 	fs.surveyed, fs.hasRules, fs.surveyAtOnce, fs.rulesExpire = result, true, false, time.Now().Add(result.Lasts)
-	fs.hides = slices.ContainsFunc(result.Roots, func(root guard.Root) bool { return len(root.Hide) > 0 })
+	hides := slices.ContainsFunc(result.Roots, func(root guard.Root) bool { return len(root.Hide) > 0 })
 	rules := result.Rules()
 	for _, x := range fs.exports {
 		if x.Objects { // the guest is given each folder that this one borrows from, at a path of its own
 			x.state = guard.Compile([]guard.Root{{Path: "/objects", Hide: []string{"/info/alternates"}}}, guard.Findings{}).At("/objects", guard.Folder)
 		} else if x.Live {
-			x.state = rules.At(x.Path, guard.Folder)
+			x.state, x.hides = rules.At(x.Path, guard.Folder), hides
 		}
 	}
 	return nil

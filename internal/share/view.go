@@ -42,7 +42,7 @@ func (x *export) folder(names []string) (*folder, error) {
 func (d *folder) open() error {
 	d.made = d.export.made
 	for in, root := range d.export.roots {
-		if root == nil || d.refs[in] != nil || d.state.Class() == guard.Hidden && layer(in) != inHidden {
+		if hidden := layer(in) == inHidden; root == nil || d.refs[in] != nil || hidden && !d.export.hides || !hidden && d.state.Class() == guard.Hidden {
 			continue
 		}
 		r, err := root.beneath(d.names...)
@@ -90,6 +90,10 @@ type entry struct {
 	deleted bool
 	// parted says that the held layer had something there when the entry was opened.
 	parted bool
+	// These keep the last answer of as.
+	state   guard.State
+	kind    guard.Kind
+	stepped bool
 }
 
 func (d *folder) entry(name string) (e *entry, err error) {
@@ -121,7 +125,13 @@ func (e *entry) close() {
 // path returns the entry's names from the root of its export.
 func (e *entry) path() []string { return append(slices.Clip(e.in.names), e.name) }
 
-func (e *entry) as(kind guard.Kind) guard.State { return e.in.state.Step(e.name, kind) }
+// as returns the state that the name has for a kind of file.
+func (e *entry) as(kind guard.Kind) guard.State {
+	if !e.stepped || e.kind != kind {
+		e.state, e.kind, e.stepped = e.in.state.Step(e.name, kind), kind, true
+	}
+	return e.state
+}
 
 func (e *entry) class(in layer) guard.Class { return e.as(e.refs[in].kind()).Class() }
 

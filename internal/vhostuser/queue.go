@@ -121,17 +121,13 @@ func (q *queue) work(device Device) error {
 // take waits for a request, and returns the index of its first descriptor. The
 // worker that is woken also does the work, so no hand-over adds to the delay.
 func (q *queue) take() (uint16, error) {
-	q.taking.Lock()
-	defer q.taking.Unlock()
 	for !q.stopping.Load() {
-		pending := uint16(head(q.avail).Load()>>16) - q.nextAvail
-		if uint32(pending) > q.size {
-			return 0, fmt.Errorf("%d requests in a queue of %d", pending, q.size)
+		first, pending, err := q.next()
+		if pending > 1 { // one kick may stand for several requests, and this one may be slow
+			signal(q.kick)
 		}
-		if pending > 0 {
-			slot := uint32(q.nextAvail) % q.size
-			q.nextAvail++
-			return le.Uint16(q.avail[4+2*slot:]), nil
+		if pending > 0 || err != nil {
+			return first, err
 		}
 		var count [8]byte
 		if _, err := q.kick.Read(count[:]); err != nil {
@@ -140,6 +136,22 @@ func (q *queue) take() (uint16, error) {
 	}
 	return 0, os.ErrDeadlineExceeded
 }
+
+// next takes a request if any are pending, and returns how many were.
+func (q *queue) next() (first, pending uint16, err error) {
+	q.taking.Lock()
+	defer q.taking.Unlock()
+	if pending = uint16(head(q.avail).Load()>>16) - q.nextAvail; uint32(pending) > q.size {
+		return 0, 0, fmt.Errorf("%d requests in a queue of %d", pending, q.size)
+	} else if pending > 0 {
+		first = le.Uint16(q.avail[4+2*(uint32(q.nextAvail)%q.size):])
+		q.nextAvail++
+	}
+	return first, pending, nil
+}
+
+// signal adds to an eventfd, which fails only when nobody reads it.
+func signal(eventFD *os.File) { _, _ = eventFD.Write([]byte{1, 0, 0, 0, 0, 0, 0, 0}) }
 
 // give hands a request's buffers back to the guest.
 func (q *queue) give(first uint16, written int) {
@@ -150,7 +162,7 @@ func (q *queue) give(first uint16, written int) {
 	head(q.used).Store(uint32(q.nextUsed) << 16)
 	q.returning.Unlock()
 	if q.call != nil && head(q.avail).Load()&availNoInterrupt == 0 {
-		_, _ = q.call.Write([]byte{1, 0, 0, 0, 0, 0, 0, 0}) // an eventfd fails only when nobody reads it
+		signal(q.call)
 	}
 }
 

@@ -83,7 +83,7 @@ func decodeRules(b *block, name, example string, check func(*policy.Rule) string
 
 // respellHost gives the host its one name, however people write it.
 func respellHost(r *policy.Rule) (isHost bool) {
-	isHost = slices.Contains([]string{policy.Host, policy.HostName, "localhost", "host.docker.internal"}, r.Name) ||
+	isHost = slices.Contains([]string{policy.Host, policy.HostName, "localhost", policy.DockerHostName}, r.Name) ||
 		r.Prefix.IsSingleIP() && slices.Contains([]netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}, r.Prefix.Addr())
 	if isHost {
 		*r = policy.Rule{Name: policy.Host, Ports: r.Ports}

@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"bytes"
 	"fmt"
 	"os"
 	"os/exec"
@@ -103,7 +102,8 @@ func BenchmarkFileServerMemory(b *testing.B) {
 		p.sh("du -s " + dirs)
 		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", processes()[filesName][0]))
 		testenv.Must(b, err)
-		_, err = fmt.Sscanf(string(status[bytes.Index(status, []byte("RssAnon:")):]), "RssAnon: %f", &sizes[i])
+		_, figure, _ := strings.Cut(string(status), "RssAnon:")
+		_, err = fmt.Sscan(figure, &sizes[i])
 		testenv.Must(b, err)
 	}
 	b.ReportMetric(sizes[0]/1024, "MiB-at-5k")

@@ -120,6 +120,9 @@ func testAnotherName(p *project) {
 		curl -sS -H 'Host: evil.test' https://api.example.test`),
 		"HTTP/2.0 token: false size: 0\nsni refused\nHTTP/2.0 token: false size: 0\nvivarium: this connection is for a.example.test alone\nHTTP/1.1 200\nHTTP/1.1 421\n"+
 			"vivarium: this connection is for api.example.test alone")
+	// Neither a target that is no path, nor a method that looks like SSH, gets round the check.
+	p.expect(p.shAsRoot(`exec 3<>/dev/tcp/a.example.test/80; printf 'GET x:http://evil.test/ HTTP/1.1\r\nHost: a.example.test\r\n\r\n' >&3; grep -ao 'HTTP/1.1 ...' <&3
+		exec 3<>/dev/tcp/a.example.test/80; printf 'SSH- / HTTP/1.1\r\nHost: evil.test\r\n\r\n' >&3; timeout 2 cat <&3 || true`), "HTTP/1.1 421")
 	p.contains(p.ok("net"), `its SNI is "evil.test"`, `its Host is "evil.test"`)
 }
 
@@ -149,19 +152,24 @@ func testCut(p *project) {
 	rest, _ := io.ReadAll(out)
 	testenv.Must(p, cmd.Wait())
 	p.expect(string(rest), "reset\nkept\n")
+
+	// A guest that will not take new rules keeps neither the host nor the record from changing.
+	p.shAsRoot("ln -s /bin/false /usr/local/sbin/nft")
+	p.configure(egressBody(allowed, `"`+testenv.Private4+`:7"`))
+	p.fails(1, "the host has made the change", "apply", "--trust")
+	p.shAsRoot("rm /usr/local/sbin/nft")
 	p.relist(allowed, "")
+	p.expect(p.reach(testenv.Private4+"/7"), "")
 }
 
 func init() {
 	// All are open before any is used.
 	insidePrograms["many"] = func() error {
 		conns := make([]net.Conn, 1000)
-		addrs, err := net.LookupHost("internet.test")
-		testenv.Fatal(err)
 		var dialling errgroup.Group
 		for i := range conns {
 			dialling.Go(func() (err error) {
-				conns[i], err = net.Dial("tcp", addrs[0]+":7")
+				conns[i], err = net.Dial("tcp", "internet.test:7")
 				return err
 			})
 		}
@@ -201,7 +209,7 @@ func testSecrets(p *project) {
 	p.expect(p.sh(`echo ${TOKEN%-*} $(cmp <(printf $TOKEN) /run/secrets/TOKEN) $SHOWN $(cat /run/secrets/SHOWN) $(stat -fc %T /run/secrets); test ! -e token.txt`),
 		fmt.Sprintf("vivarium-placeholder %s %[1]s tmpfs", exposed))
 	p.expect(p.shAsRoot(`get() { curl -sS -H "Authorization: Bearer $TOKEN" "$@"; }
-		get https://api.example.test; get --http1.1 https://api.example.test; curl -sS -u me:$TOKEN https://api.example.test; get https://other.example.test
+		get https://api.example.test; get --http1.1 https://api.example.test; env -i curl -sS -u me:$TOKEN https://api.example.test; get https://other.example.test
 		get -i https://api.example.test/echo | grep -c 'Bearer \*\*\*'; get https://forged.example.test | grep -o 'unknown authority'
 		for name in api other; do curl -sv https://$name.example.test 2>&1 | grep -o 'issuer: .*'; done
 		node -e 'fetch("https://api.example.test", {headers: {Authorization: "Bearer " + process.env.TOKEN}}).then(r => r.text()).then(t => process.stdout.write(t))'

@@ -60,6 +60,19 @@ func lets(t testenv.Failer, to netip.AddrPort) bool {
 	return err == nil
 }
 
+// letsTCP reports whether a connection gets past the output chain, whose reset comes at once.
+func letsTCP(t testenv.Failer, to netip.AddrPort) bool {
+	family, address := unix.AF_INET6, unix.Sockaddr(&unix.SockaddrInet6{Addr: to.Addr().As16(), Port: int(to.Port())})
+	if to.Addr().Is4() {
+		family, address = unix.AF_INET, &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())}
+	}
+	socket, err := unix.Socket(family, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+	testenv.Must(t, err)
+	defer unix.Close(socket)
+	_ = unix.Connect(socket, address)
+	return unix.Connect(socket, address) != unix.ECONNREFUSED
+}
+
 func answers(address string) bool {
 	conn, err := net.DialTimeout("tcp", net.JoinHostPort(address, "7"), 10*time.Second)
 	return err == nil && conn.Close() == nil
@@ -122,6 +135,8 @@ func TestRulesAgreeWithThePolicy(t *testing.T) {
 					}
 					if got, want := lets(t, to), p.Decide(policy.Destination{UDP: true, Addr: addr, Port: to.Port()}, nil); got != want.Allowed {
 						t.Fatalf("with %+v, the rules let %s through: %v; the policy says %+v", sandbox.Network, to, got, want)
+					} else if served := slices.Contains([]string{testenv.Private4, testenv.Private6, testenv.Internet4, testenv.Internet6}, addr.String()); !served && letsTCP(t, to) != got {
+						t.Fatalf("with %+v, the rules treat TCP to %s otherwise than UDP", sandbox.Network, to)
 					}
 				}
 			})

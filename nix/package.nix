@@ -11,7 +11,7 @@ buildGoModule {
 
   src = lib.cleanSource ../.;
   # `make vendor-hash` updates this after a change of dependencies.
-  vendorHash = "sha256-+df61AyPnqALQeK7MU3aTS1R8mKXvTTTsOcNcF4vvsY=";
+  vendorHash = "sha256-1CHQ8gofNE0FhhAouwjuzZUjXDu25WSThpXJvaIGbfs=";
 
   subPackages = [
     "cmd/vivarium"

@@ -147,6 +147,9 @@ func ReadSecrets(ctx context.Context, sandbox *config.Sandbox) (Secrets, error) 
 	return secret.Read(ctx, sandbox)
 }
 
+// ErrGuestUnchanged is the error of an update that is in force on the host. Another tries the guest again.
+var ErrGuestUnchanged = errors.New("the host has made the change, but the guest has not")
+
 // Update applies those settings of a sandbox that change without a restart: its forwards,
 // what its network may reach, and the environment of later commands. If secrets is not nil,
 // it has new values for the secrets that the machine was started with. The caller approves
@@ -182,7 +185,7 @@ func (m *Machine) Update(ctx context.Context, sandbox *config.Sandbox, secrets S
 	if len(change.Files)+len(change.Firewall) == 0 {
 		return nil
 	} else if err := m.call(ctx, wire.Request{Change: change}); err != nil {
-		return fmt.Errorf("the host has made the change, but the guest has not: %w", err)
+		return fmt.Errorf("%w: %w", ErrGuestUnchanged, err)
 	}
 	m.firewall = files[gen.NftablesFile]
 	return nil

@@ -52,7 +52,13 @@ func (m *Machine) setup() *wire.Setup {
 	}
 	write("/etc/gitconfig", gitConfig(s.Boot.Git))
 	if m.ownsTrust() {
-		write(bundlePath, string(certs.System())+"\n"+string(m.trusted))
+		system, path := certs.System()
+		if s.Layout == nil {
+			path = certs.UsualPath
+		}
+		for _, each := range []string{bundlePath, path} { // the second is for programs that read no variable
+			write(each, string(system)+"\n"+string(m.trusted))
+		}
 	}
 	setup.Files = append(setup.Files, m.live.Load().secretFiles()...)
 

@@ -39,11 +39,12 @@ const cloneHint = `that takes workspace { mode = "clone" }; on a live share, the
 
 func (c *cli) pull(ctx context.Context, how project.Pull) error {
 	p, slot, err := c.slot(ctx)
-	if err != nil {
+	switch {
+	case err != nil:
 		return err
-	} else if !project.HasClone(slot) {
+	case !project.HasClone(slot):
 		return text.Hint(fmt.Errorf("sandbox %q has no clone to pull from", slot.Name), cloneHint)
-	} else if how.Branch != "" && how.Patch != "" {
+	case how.Branch != "" && how.Patch != "":
 		return errors.New("pass --branch or --patch, and not both")
 	}
 	how.Branch = cmp.Or(how.Branch, project.BranchOf(slot))

@@ -24,14 +24,17 @@ var Variables = []string{
 	"REQUESTS_CA_BUNDLE", "PIP_CERT", "AWS_CA_BUNDLE", "CARGO_HTTP_CAINFO", "DENO_CERT", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
 }
 
-// System returns the distribution's bundle, which has what an administrator added too.
-func System() []byte {
-	for _, path := range []string{"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"} {
+// UsualPath is where Debian, Arch and NixOS keep their bundle.
+const UsualPath = "/etc/ssl/certs/ca-certificates.crt"
+
+// System returns the distribution's bundle, which has what an administrator added too, and its path.
+func System() (bundle []byte, path string) {
+	for _, path := range []string{UsualPath, "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem", "/etc/ssl/cert.pem"} {
 		if content, err := os.ReadFile(path); err == nil {
-			return content
+			return content, path
 		}
 	}
-	return nil
+	return nil, UsualPath
 }
 
 // Extra returns the certificates that this process's environment names. Nothing else of
@@ -67,7 +70,8 @@ func encode(der []byte) []byte {
 // Pool returns all that the host trusts, given its extra certificates.
 func Pool(extra []byte) *x509.CertPool {
 	pool := x509.NewCertPool()
-	pool.AppendCertsFromPEM(System())
+	system, _ := System()
+	pool.AppendCertsFromPEM(system)
 	pool.AppendCertsFromPEM(extra)
 	return pool
 }

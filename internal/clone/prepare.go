@@ -177,7 +177,7 @@ func visible(ctx context.Context, r git.Repo, dir string, rules *guard.Rules, op
 // works on a copy of the index.
 func (c *Clone) writeTree(ctx context.Context, r git.Repo, index string, added []string) (string, error) {
 	copied := filepath.Join(c.dir, "index")
-	defer os.Remove(copied)
+	defer func() { _ = os.Remove(copied) }() // the next repository may have no index
 	if info, err := os.Stat(index); err == nil {
 		content, err := os.ReadFile(index)
 		// Git doubts the entries that are as new as the index.

@@ -20,8 +20,6 @@ const (
 	dialTimeout = 30 * time.Second
 	// headStart is how long one address has before the next is tried beside it.
 	headStart = 250 * time.Millisecond
-	// Behind a proxy, the host's resolver often never answers for the internet's names.
-	proxiedLookupTimeout = 2 * time.Second
 )
 
 // A route is how to reach a destination that the policy allows: at addresses that were
@@ -44,11 +42,7 @@ func (f *flow) route() (r route, err error) {
 	r.proxy = f.proxy.choose(f.Destination)
 	found := []netip.Addr{f.Addr}
 	if f.Name != "" {
-		patience := dnsTimeout
-		if r.proxy != nil {
-			patience = proxiedLookupTimeout
-		}
-		found, err = f.resolver.lookUp(f.Name, patience)
+		found, err = f.resolver.lookUp(f.Name, r.proxy != nil)
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -62,7 +56,13 @@ func (f *flow) route() (r route, err error) {
 		d := f.Destination
 		d.Addr = addr
 		if verdict := f.decide(d); verdict.Allowed {
-			r.verdict, r.addrs = verdict, append(r.addrs, addr)
+			// With a grant among its addresses, a name is taken for a private one.
+			if verdict.Private && !r.verdict.Private {
+				r.addrs = nil
+			}
+			if verdict.Private || !r.verdict.Private {
+				r.verdict, r.addrs = verdict, append(r.addrs, addr)
+			}
 		} else {
 			refusal = verdict
 		}

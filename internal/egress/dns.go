@@ -89,7 +89,7 @@ func (g *Gateway) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 	switch kind := question.Qtype; {
 	case kind == dns.TypeAXFR, kind == dns.TypeIXFR, kind == dns.TypeANY:
 		reply.Rcode = dns.RcodeRefused
-	case name == policy.HostName:
+	case name == policy.HostName, name == policy.DockerHostName:
 		reply.Answer = addressRecords(question, policy.Gateway4)
 	case kind == dns.TypePTR, !valid && name != "": // a sweep of the first would map the LAN
 		reply.Rcode = dns.RcodeNameError
@@ -101,7 +101,7 @@ func (g *Gateway) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 		reply.Answer = addressRecords(question, g.names.of(name))
 	case aliased && (kind == dns.TypeHTTPS || kind == dns.TypeSVCB): // these hold addresses, and keys that would hide the SNI
 	case kind == dns.TypeA || kind == dns.TypeAAAA:
-		addrs, err := g.resolver.lookUp(name, dnsTimeout)
+		addrs, err := g.resolver.lookUp(name, false)
 		if failure, ok := errors.AsType[*net.DNSError](err); ok && failure.IsNotFound {
 			reply.Rcode = dns.RcodeNameError
 		} else if err != nil {

@@ -110,7 +110,7 @@ func TestAliasesAreBounded(t *testing.T) {
 // A client may send a few bytes and wait, so sniffing must never ask for more than it was sent.
 func TestSniff(t *testing.T) {
 	for sent, want := range map[string][2]protocol{ // on port 443, and on another
-		"\x16\x03": {tlsProtocol, tlsProtocol}, "GET /": {httpProtocol, httpProtocol}, "SSH-": {otherProtocol, otherProtocol},
+		"\x16\x03": {tlsProtocol, tlsProtocol}, "GET /": {httpProtocol, httpProtocol}, "SSH-": {sshProtocol, sshProtocol},
 		"\r\nGET /": {httpProtocol, otherProtocol}, "GET key\r\n": {httpProtocol, otherProtocol}, "\x00\x00\x00\x08": {httpProtocol, otherProtocol}, "ruok": {httpProtocol, otherProtocol},
 	} {
 		for i, webPort := range []bool{true, false} {

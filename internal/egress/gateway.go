@@ -40,16 +40,18 @@ type Gateway struct {
 	// Ledger records each verdict.
 	Ledger Ledger
 
-	tcpFlows, udpFlows chan struct{} // a token for each flow that is open
-	mu                 sync.Mutex
-	open               map[*flow]bool
+	// These have a token for each that is open. Lookups have their own, so that no flood stops them.
+	tcpFlows, udpFlows, dnsFlows, requests chan struct{}
+	mu                                     sync.Mutex
+	open                                   map[*flow]bool
 }
 
 // New returns a gateway that honours the proxy which this process's environment names.
 func New(settings Settings, opts Options) (*Gateway, error) {
 	g := &Gateway{
 		Options: opts, roots: sync.OnceValue(func() *x509.CertPool { return certs.Pool(opts.ExtraCAs) }),
-		tcpFlows: make(chan struct{}, maxTCPFlows), udpFlows: make(chan struct{}, maxUDPFlows), open: map[*flow]bool{},
+		tcpFlows: make(chan struct{}, maxTCPFlows), udpFlows: make(chan struct{}, maxUDPFlows), dnsFlows: make(chan struct{}, maxTCPFlows),
+		requests: make(chan struct{}, maxRequests), open: map[*flow]bool{},
 	}
 	g.settings.Store(&settings)
 	var err error
@@ -93,7 +95,9 @@ var errRefused = errors.New("refused by the policy")
 // admit decides on a new flow as far as that takes no lookup. It returns nil for one that is refused.
 func (g *Gateway) admit(ctx context.Context, udp bool, to netip.AddrPort) *flow {
 	f := &flow{Gateway: g, Destination: policy.Destination{UDP: udp, Addr: to.Addr(), Port: to.Port()}, tokens: g.tcpFlows}
-	if udp {
+	if f.isDNS() {
+		f.tokens = g.dnsFlows
+	} else if udp {
 		f.tokens = g.udpFlows
 	}
 	if name := g.names.nameOf(to.Addr()); name != "" {

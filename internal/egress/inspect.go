@@ -37,7 +37,10 @@ const (
 	otherProtocol protocol = iota
 	tlsProtocol
 	httpProtocol
+	sshProtocol
 )
+
+const sshBanner = "SSH-"
 
 var methods = []string{"GET /", "GET http", "HEAD ", "POST ", "PUT ", "PATCH ", "DELETE ", "OPTIONS ", "TRACE ", "PRI * "}
 
@@ -49,13 +52,15 @@ func sniff(in *bufio.Reader, webPort bool) protocol {
 		start := string(peeked)
 		begins := func(word string) bool { return strings.HasPrefix(word, start) }
 		switch record := start != "" && start[0] >= 20 && start[0] <= 24; { // the types of a TLS record
-		case err != nil, start == "SSH-":
+		case err != nil:
 			return otherProtocol
+		case start == sshBanner:
+			return sshProtocol
 		case record && n == 2 && start[1] == 3:
 			return tlsProtocol
 		case slices.Contains(methods, start):
 			return httpProtocol
-		case record && n == 1, begins("SSH-"), slices.ContainsFunc(methods, begins):
+		case record && n == 1, begins(sshBanner), slices.ContainsFunc(methods, begins):
 		case webPort:
 			return httpProtocol
 		default:

@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"errors"
 	"net"
 	"net/netip"
 	"sync"
@@ -24,6 +25,9 @@ func (l *localNetworks) current() ([]netip.Prefix, error) {
 		return l.prefixes, nil
 	}
 	prefixes, err := hostPrefixes()
+	for tries := 0; errors.Is(err, netlink.ErrDumpInterrupted) && tries < 5; tries++ { // they changed as they were read
+		prefixes, err = hostPrefixes()
+	}
 	if err == nil {
 		l.prefixes, l.read = prefixes, time.Now()
 	}

@@ -65,28 +65,42 @@ func (a *aliases) nameOf(addr netip.Addr) string {
 // what they give the host. It remembers answers for a moment, as connections come in bursts.
 type resolver struct {
 	mu      sync.Mutex
-	since   time.Time
-	answers map[string]func() ([]netip.Addr, error)
+	answers map[string]*answer
 }
 
-func (r *resolver) lookUp(name string, patience time.Duration) ([]netip.Addr, error) {
-	const kept = 2 * time.Second
+type answer struct {
+	get     func() ([]netip.Addr, error)
+	expires time.Time
+}
+
+// lookUp has less patience for a name that can go through a proxy. Behind one, the host's
+// resolver often never answers for the internet's names.
+func (r *resolver) lookUp(name string, proxied bool) ([]netip.Addr, error) {
+	const kept, silenceKept, proxiedPatience, mostKept = 2 * time.Second, time.Minute, 2 * time.Second, 1000
 	r.mu.Lock()
-	if time.Since(r.since) > kept {
-		r.since, r.answers = time.Now(), map[string]func() ([]netip.Addr, error){}
+	if len(r.answers) == 0 || len(r.answers) > mostKept {
+		r.answers = map[string]*answer{}
 	}
-	if r.answers[name] == nil {
-		r.answers[name] = sync.OnceValues(func() ([]netip.Addr, error) {
+	a := r.answers[name]
+	if a == nil || time.Now().After(a.expires) {
+		patience := map[bool]time.Duration{false: dnsTimeout, true: proxiedPatience}[proxied]
+		a = &answer{expires: time.Now().Add(patience)}
+		a.get = sync.OnceValues(func() ([]netip.Addr, error) {
 			ctx, cancel := context.WithTimeout(context.Background(), patience)
 			defer cancel()
 			addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", name)
 			for i := range addrs {
 				addrs[i] = addrs[i].Unmap()
 			}
+			r.mu.Lock()
+			defer r.mu.Unlock()
+			if a.expires = time.Now().Add(kept); proxied && ctx.Err() != nil {
+				a.expires = time.Now().Add(silenceKept)
+			}
 			return addrs, err
 		})
+		r.answers[name] = a
 	}
-	answer := r.answers[name]
 	r.mu.Unlock()
-	return answer()
+	return a.get()
 }

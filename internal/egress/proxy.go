@@ -105,11 +105,16 @@ type connected struct{ net.Conn }
 
 func (c connected) Dial(string, string) (net.Conn, error) { return c.Conn, nil }
 
+// proxyCredential returns the user and password as Basic authentication sends them.
+func proxyCredential(via *url.URL) string {
+	password, _ := via.User.Password()
+	return base64.StdEncoding.EncodeToString([]byte(via.User.Username() + ":" + password))
+}
+
 func connect(conn net.Conn, via *url.URL, target string) (net.Conn, error) {
 	request := &http.Request{Method: http.MethodConnect, URL: &url.URL{Opaque: target}, Host: target, Header: http.Header{"User-Agent": {"vivarium"}}}
 	if via.User != nil {
-		password, _ := via.User.Password()
-		request.Header.Set("Proxy-Authorization", "Basic "+base64.StdEncoding.EncodeToString([]byte(via.User.Username()+":"+password)))
+		request.Header.Set("Proxy-Authorization", "Basic "+proxyCredential(via))
 	}
 	if err := request.Write(conn); err != nil {
 		return nil, err

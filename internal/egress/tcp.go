@@ -44,7 +44,12 @@ func (g *Gateway) forwardTCP(ctx context.Context, r *tcp.ForwarderRequest) {
 	defer context.AfterFunc(f.ctx, endpoint.Abort)()
 	defer drain(f.ctx, endpoint)
 	near := gonet.NewTCPConn(&events, endpoint)
-	defer near.Close()
+	defer func() {
+		if f.ctx.Err() != nil {
+			endpoint.Abort() // before Close can make it look like a clean end
+		}
+		_ = near.Close()
+	}()
 	if f.isDNS() {
 		g.serveDNS(f.ctx, near, true)
 	} else {
@@ -78,8 +83,18 @@ func (f *flow) carry(near, far net.Conn, way route) {
 		_ = far.Close()
 	})()
 	// In many protocols the server speaks first, so it is heard while the guest is awaited.
-	downloaded := make(chan bool)
-	go func() { downloaded <- f.pipe(near, far) }()
+	webPort := f.Name != "" && policy.Ports{}.Has(f.Port)
+	downloaded, serverIsSSH := make(chan bool), make(chan bool, 1)
+	go func() {
+		download := far
+		if webPort {
+			buffered := bufio.NewReader(far)
+			banner, _ := buffered.Peek(len(sshBanner))
+			download = &replayed{far, buffered}
+			serverIsSSH <- string(banner) == sshBanner
+		}
+		downloaded <- f.pipe(near, download)
+	}()
 	takeOver := func() net.Conn {
 		_ = far.SetReadDeadline(time.Unix(1, 0))
 		if spoke := <-downloaded; spoke || far.SetReadDeadline(time.Time{}) != nil {
@@ -91,7 +106,7 @@ func (f *flow) carry(near, far net.Conn, way route) {
 	if f.Name != "" {
 		buffered := bufio.NewReader(near)
 		upload = &replayed{near, buffered}
-		switch sniff(buffered, policy.Ports{}.Has(f.Port)) {
+		switch sniff(buffered, webPort) {
 		case httpProtocol:
 			f.serveWeb(upload, takeOver(), way)
 			return
@@ -99,6 +114,10 @@ func (f *flow) carry(near, far net.Conn, way route) {
 			if upload = f.checkHello(upload); upload != nil && len(f.settings.Load().Swaps.For(f.Name, f.Port)) > 0 {
 				f.serveWeb(f.standIn(upload), takeOver(), way)
 				return
+			}
+		case sshProtocol: // to a web server, the banner would be the method of a request
+			if webPort && !<-serverIsSSH {
+				upload = nil
 			}
 		case otherProtocol:
 		}
@@ -134,11 +153,12 @@ func (f *flow) standIn(conn net.Conn) net.Conn {
 func (f *flow) pipe(to, from net.Conn) bool {
 	// Plain types keep io.CopyBuffer to this buffer, which holds a frame.
 	n, err := io.CopyBuffer(struct{ io.Writer }{to}, struct{ io.Reader }{from}, make([]byte, 64<<10))
-	if errors.Is(err, os.ErrDeadlineExceeded) {
+	switch {
+	case errors.Is(err, os.ErrDeadlineExceeded):
 		return n > 0
-	} else if err != nil {
+	case err != nil:
 		f.cut()
-	} else {
+	default:
 		_ = closeWrite(to)
 	}
 	return true

@@ -25,13 +25,24 @@ import (
 
 type webRelay struct {
 	*flow
-	secure    bool
-	transport *http.Transport
-	// h2c is for a guest that speaks HTTP/2 without TLS, as gRPC may.
-	h2c *http.Transport
+	secure bool
+	// viaProxy is the host's proxy, if the requests go to it as they are.
+	viaProxy *url.URL
+	// usual takes HTTP/2 if TLS offers it. An upgrade needs HTTP/1, and gRPC may speak HTTP/2 in the clear.
+	usual, http1, h2c *http.Transport
 }
 
-var silent = log.New(io.Discard, "", 0)
+// These bound what a guest can make the host hold.
+const (
+	maxRequests    = 1024
+	maxStreams     = 100
+	maxHeaderBytes = 64 << 10
+)
+
+var (
+	silent = log.New(io.Discard, "", 0)
+	http2  = &http.HTTP2Config{MaxConcurrentStreams: maxStreams, MaxReceiveBufferPerStream: maxTCPBuffer, MaxReceiveBufferPerConnection: 4 * maxTCPBuffer}
+)
 
 // serveWeb returns when the guest's connection has ended. far, if not nil, is used first.
 func (f *flow) serveWeb(near, far net.Conn, r route) {
@@ -39,43 +50,47 @@ func (f *flow) serveWeb(near, far net.Conn, r route) {
 	if far != nil {
 		unused.Store(&far)
 	}
-	_, secure := near.(*tls.Conn)
-	const mostHeader, mostStreams = 256 << 10, 100
-	w := &webRelay{flow: f, secure: secure, transport: &http.Transport{
-		DisableCompression: true, ForceAttemptHTTP2: true, MaxConnsPerHost: 16,
-		DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			if conn := unused.Swap(nil); conn != nil {
-				return *conn, nil
-			}
-			again, err := f.route()
-			if err != nil {
-				return nil, err
-			}
-			return f.dial(again)
-		},
-	}}
-	if secure || r.proxy != nil && r.proxy.Scheme == "https" {
-		w.transport.TLSClientConfig = &tls.Config{RootCAs: f.roots()}
+	w := &webRelay{flow: f}
+	dial := func(context.Context, string, string) (net.Conn, error) {
+		if conn := unused.Swap(nil); conn != nil {
+			return *conn, nil
+		}
+		again, err := f.route()
+		if err != nil {
+			return nil, err
+		}
+		return f.dial(again)
 	}
-	w.h2c = w.transport.Clone()
-	w.h2c.Protocols = new(http.Protocols)
-	w.h2c.Protocols.SetUnencryptedHTTP2(true)
-	if r.takesRequests(f.Port) && !secure {
-		w.transport.Proxy, w.transport.DialContext = http.ProxyURL(r.proxy), new(net.Dialer).DialContext
+	if _, w.secure = near.(*tls.Conn); r.takesRequests(f.Port) && !w.secure {
+		w.viaProxy, dial = r.proxy, new(net.Dialer).DialContext
 		f.record(f.Destination, r.verdict)
 	}
-	defer w.transport.CloseIdleConnections()
-	defer w.h2c.CloseIdleConnections()
+	w.usual, w.http1, w.h2c = w.newTransport(dial), w.newTransport(dial), w.newTransport(dial)
+	w.usual.Protocols.SetHTTP1(true)
+	w.usual.Protocols.SetHTTP2(true)
+	w.http1.Protocols.SetHTTP1(true)
+	w.h2c.Protocols.SetUnencryptedHTTP2(true)
+	for _, transport := range []*http.Transport{w.usual, w.http1, w.h2c} {
+		defer transport.CloseIdleConnections()
+	}
 
 	server := &http.Server{
-		Handler: w, ErrorLog: silent, MaxHeaderBytes: mostHeader, Protocols: new(http.Protocols), DisableGeneralOptionsHandler: true,
-		HTTP2:       &http.HTTP2Config{MaxConcurrentStreams: mostStreams},
+		Handler: w, ErrorLog: silent, MaxHeaderBytes: maxHeaderBytes, Protocols: new(http.Protocols), DisableGeneralOptionsHandler: true,
+		HTTP2:       http2,
 		BaseContext: func(net.Listener) context.Context { return f.ctx },
 	}
 	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetHTTP2(true)
 	server.Protocols.SetUnencryptedHTTP2(true)
 	serveOne(server, near)
+}
+
+func (w *webRelay) newTransport(dial func(context.Context, string, string) (net.Conn, error)) *http.Transport {
+	t := &http.Transport{DialContext: dial, Proxy: http.ProxyURL(w.viaProxy), DisableCompression: true, Protocols: new(http.Protocols), HTTP2: http2}
+	if w.secure || w.viaProxy != nil && w.viaProxy.Scheme == "https" {
+		t.TLSClientConfig = &tls.Config{RootCAs: w.roots()}
+	}
+	return t
 }
 
 // takesRequests reports whether plain HTTP goes to the proxy as requests. Most refuse a tunnel to port 80.
@@ -131,21 +146,39 @@ func (f *flow) asksForItsName(asked, where string) bool {
 	return valid && name == f.Name
 }
 
+// mayPass refuses all that could lead a server or a proxy to another name than the flow's.
+func (w *webRelay) mayPass(in *http.Request) bool {
+	if in.Host != "" && !w.asksForItsName((&url.URL{Host: in.Host}).Hostname(), "Host") {
+		return false
+	}
+	return in.URL.Opaque == "" && in.Method != http.MethodConnect && (in.Method != http.MethodTrace || w.viaProxy == nil)
+}
+
 func (w *webRelay) ServeHTTP(out http.ResponseWriter, in *http.Request) {
-	if asked := (&url.URL{Host: in.Host}).Hostname(); in.Host != "" && !w.asksForItsName(asked, "Host") || in.Method == http.MethodConnect {
+	if !w.mayPass(in) {
 		out.Header().Set("Connection", "close")
 		http.Error(out, "vivarium: this connection is for "+w.Name+" alone", http.StatusMisdirectedRequest)
 		return
+	}
+	select {
+	case w.requests <- struct{}{}:
+		defer func() { <-w.requests }()
+	default:
+		http.Error(out, "vivarium: too many requests at once", http.StatusServiceUnavailable)
+		return
+	}
+	if strings.Contains(strings.ToLower(strings.Join(in.Header["Upgrade"], ",")), "h2c") {
+		in.Header.Del("Upgrade") // the requests after it could not be read
 	}
 	// The server may answer while the guest still sends.
 	_ = http.NewResponseController(out).EnableFullDuplex()
 	out.Header()["Content-Type"], out.Header()["Date"] = nil, nil
 	var mask secret.Mask
 	relay := &httputil.ReverseProxy{
-		Transport: w.transport, FlushInterval: -1, ErrorLog: silent,
+		Transport: w.usual, ErrorLog: silent,
 		Rewrite: func(r *httputil.ProxyRequest) { mask = w.rewrite(r) },
 		ModifyResponse: func(response *http.Response) error {
-			if mask.Header(response.Header); len(mask) > 0 && response.StatusCode != http.StatusSwitchingProtocols {
+			if mask.Header(response.Header); len(mask) > 0 {
 				response.Body = mask.Body(response.Body)
 			}
 			return nil
@@ -159,32 +192,47 @@ func (w *webRelay) ServeHTTP(out http.ResponseWriter, in *http.Request) {
 			http.Error(out, "vivarium: "+w.Name+": "+why, http.StatusBadGateway)
 		},
 	}
-	if in.ProtoMajor == 2 && !w.secure {
+	if in.Header.Get("Upgrade") != "" {
+		relay.Transport = w.http1
+	} else if in.ProtoMajor == 2 && !w.secure && w.viaProxy == nil {
 		relay.Transport = w.h2c
 	}
-	relay.ServeHTTP(out, in)
+	relay.ServeHTTP(maskingWriter{out, &mask}, in)
 	mask.Header(out.Header()) // its trailers
 }
 
-// rewrite leaves the request as the guest sent it, but for the secrets.
-func (w *webRelay) rewrite(r *httputil.ProxyRequest) secret.Mask {
-	to := r.Out.URL
-	to.Scheme, to.Host, to.User, to.RawQuery = "http", w.hostPort(), nil, r.In.URL.RawQuery
+// A maskingWriter also masks the headers of interim responses.
+type maskingWriter struct {
+	http.ResponseWriter
+	mask *secret.Mask
+}
+
+func (w maskingWriter) WriteHeader(status int) {
+	w.mask.Header(w.Header())
+	w.ResponseWriter.WriteHeader(status)
+}
+
+func (w maskingWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
+
+// rewrite leaves the request as the guest sent it, but for the secrets. It returns what
+// the response must not show.
+func (w *webRelay) rewrite(r *httputil.ProxyRequest) (mask secret.Mask) {
+	asked := r.In.URL
+	r.Out.URL = &url.URL{Scheme: "http", Host: w.hostPort(), Path: asked.Path, RawPath: asked.RawPath, RawQuery: asked.RawQuery, ForceQuery: asked.ForceQuery}
 	for name, values := range r.In.Header {
 		if name == "Forwarded" || strings.HasPrefix(name, "X-Forwarded-") {
 			r.Out.Header[name] = slices.Clone(values)
 		}
 	}
-	if !w.secure {
-		if w.transport.Proxy != nil { // a proxy goes where Host says, port included
-			r.Out.Host = w.Name
-		}
+	if w.viaProxy != nil {
+		r.Out.Host = w.Name // a proxy goes where Host says, port included
+		return mask.With(proxyCredential(w.viaProxy))
+	} else if !w.secure {
 		return nil
 	}
-	to.Scheme = "https"
-	mask := w.settings.Load().Swaps.For(w.Name, w.Port).Apply(r.Out.Header)
-	if len(mask) > 0 {
-		r.Out.Header.Set("Accept-Encoding", "identity") // an echo could not be seen through compression
-	}
-	return mask
+	r.Out.URL.Scheme = "https"
+	// An echo could not be seen through compression.
+	r.Out.Header.Set("Accept-Encoding", "identity")
+	r.Out.Header.Del("Sec-WebSocket-Extensions")
+	return w.settings.Load().Swaps.For(w.Name, w.Port).Apply(r.Out.Header)
 }

@@ -34,7 +34,7 @@ func TestClasses(t *testing.T) {
 	for class, paths := range map[Class]string{
 		Shared: `main.go ops/ ops/deploy/ ops/other tools/ tools/x link@ head/ public.key build env/other real/other .idea/x .vscode/launch.json .claude/worktrees/w/main.go
 			.git/HEAD .git/info/refs .git/index.lock .git/ORIG_HEAD .git/logs/HEAD .git/logs/refs/heads/logs .git/refs/heads/config .git/objects/ab/cd .git/objects/info/packs .git/modules/a/b/refs/x`,
-		Held: `vivarium.hcl VIVARIUM.LOCAL.HCL a/b/.envrc .ENVRC. .vſcode/x .g‌it/config .Kube/config a/.config/mise/x .config@ .mcp.json HEAD a/head x.git/x
+		Held: ".g\u200cit/config " + `vivarium.hcl VIVARIUM.LOCAL.HCL a/b/.envrc .ENVRC. .vſcode/x .Kube/config a/.config/mise/x .config@ .mcp.json HEAD a/head x.git/x
 			ops/deploy/x ops@ ops/deploy@ conf@ tools@ tools/hooks/x env/rc env@ end bare/x vendor/.git/HEAD .claude/worktrees/w/.envrc
 			.git/ .git/config .git/hooks/x .git/commondir .git/info/attributes .git/objects/info/alternates .git/rebase-merge/git-rebase-todo .git/new-in-git-9 .git/HEAD@ .git/refs/x@
 			.git/lfs/x/.envrc .git/refs/x/.git/HEAD bare/vendor/.git/HEAD .git/refs/x/refs/ .git/logs/objects/ .git/modules/a/HEAD .git/modules/a/b/config other/.git/HEAD`,

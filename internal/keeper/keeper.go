@@ -204,9 +204,9 @@ func (k *keeper) handle(conn *wire.Conn) error {
 	} else if r.Update != nil && status.Running() {
 		ctx, cancel := context.WithTimeout(context.Background(), answerTimeout-time.Second)
 		defer cancel()
-		if err = machine.Update(ctx, r.Update.Sandbox, r.Secrets); err == nil {
-			k.log.Info("updated")
-			err = k.slot.Save(r.Update)
+		if err = machine.Update(ctx, r.Update.Sandbox, r.Secrets); err == nil || errors.Is(err, runner.ErrGuestUnchanged) {
+			k.log.Info("applied")
+			err = errors.Join(err, k.slot.Save(r.Update))
 		}
 		status = k.status()
 	}

@@ -25,6 +25,8 @@ type Ports struct{ First, Last uint16 }
 const (
 	Host     = "host"
 	HostName = "host.vivarium.internal"
+	// DockerHostName is what many projects' own files call it.
+	DockerHostName = "host.docker.internal"
 )
 
 const lastPort = 65535
@@ -96,7 +98,7 @@ func Parse(written string) (r Rule, err error) {
 		rest = afterScheme
 		port, known = schemePorts[strings.ToLower(scheme)]
 	}
-	if user, afterUser, hasUser := strings.Cut(rest, "@"); hasUser && !strings.Contains(user, "/") {
+	if user, afterUser, hasUser := strings.Cut(rest, "@"); hasUser && !strings.ContainsAny(user, `/?#\`) {
 		if strings.Contains(user, ":") {
 			return r, Complaint("Leave the password out: this file is checked in.")
 		} else if rest = afterUser; !isURL {

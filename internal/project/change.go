@@ -172,9 +172,7 @@ func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, how Restar
 		if unread != nil {
 			p.Progress(fmt.Sprintf("warning: sandbox %q keeps the secrets that it has: %v", sandbox.Name, unread))
 		}
-		if c.Action == plan.Live || given(c.Last) != given(c.Next) || len(secrets) > 0 {
-			c.Status, err = keeper.Update(c.Slot, c.Next, secrets)
-		}
+		c.Status, err = keeper.Update(c.Slot, c.Next, secrets)
 		return c, err
 	}
 	if c.Action == plan.None || c.Action == plan.Live {
@@ -182,9 +180,6 @@ func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, how Restar
 	}
 	return c, p.reboot(ctx, c, how)
 }
-
-// given returns what came beside the file.
-func given(a *store.Applied) string { return fmt.Sprint(a.Override, a.Vars, a.Environ) }
 
 func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error) {
 	if !how.Fresh {

@@ -38,13 +38,15 @@ func (all Swaps) For(name string, port uint16) Swaps {
 	})
 }
 
-// Apply puts the real values into a request's headers. It returns them as they are sent.
+// Apply puts the real values into a request's headers. It returns a mask for all of them, since
+// a server may repeat what an earlier request sent.
 func (all Swaps) Apply(header http.Header) (sent Mask) {
+	for _, s := range all {
+		sent = sent.With(s.Value)
+	}
 	swap := func(text string) string {
 		for _, s := range all {
-			if strings.Contains(text, s.Placeholder) {
-				text, sent = strings.ReplaceAll(text, s.Placeholder, s.Value), sent.with(s.Value)
-			}
+			text = strings.ReplaceAll(text, s.Placeholder, s.Value)
 		}
 		return text
 	}
@@ -58,7 +60,7 @@ func (all Swaps) Apply(header http.Header) (sent Mask) {
 			plain, err := base64.StdEncoding.DecodeString(strings.TrimSpace(encoded))
 			if swapped := swap(string(plain)); err == nil && swapped != string(plain) {
 				encoded = base64.StdEncoding.EncodeToString([]byte(swapped))
-				values[i], sent = scheme+" "+encoded, sent.with(strings.TrimRight(encoded, "="))
+				values[i], sent = scheme+" "+encoded, sent.With(strings.TrimRight(encoded, "="))
 			}
 		}
 	}
@@ -68,7 +70,8 @@ func (all Swaps) Apply(header http.Header) (sent Mask) {
 // A Mask blanks secrets in a response, which may echo the request's headers. It keeps lengths.
 type Mask [][]byte
 
-func (m Mask) with(value string) Mask {
+// With returns the mask with one more value.
+func (m Mask) With(value string) Mask {
 	const shortest = 8 // a shorter one would turn up by chance, and spoil a download
 	if len(value) < shortest {
 		return m
@@ -111,30 +114,44 @@ func (m Mask) undecided(data []byte) (size int) {
 	return size
 }
 
-// Body blanks a stream. It holds back only what might be the start of a secret.
-func (m Mask) Body(body io.ReadCloser) io.ReadCloser { return &maskedBody{ReadCloser: body, mask: m} }
+// Body blanks a stream, which after an upgrade can also be written to.
+func (m Mask) Body(body io.ReadCloser) io.ReadCloser {
+	masked := &maskedBody{ReadCloser: body, mask: m}
+	if upgraded, ok := body.(io.Writer); ok {
+		return struct {
+			io.ReadCloser
+			io.Writer
+		}{masked, upgraded}
+	}
+	return masked
+}
+
+// harmless is how much of the start of a secret is let go before the rest is known. Holding
+// back every byte that might begin one would stall a dialogue.
+const harmless = 3
 
 type maskedBody struct {
 	io.ReadCloser
 	mask Mask
-	// pending has been read and blanked. Its last held bytes are not to be given out yet.
-	pending []byte
-	held    int
-	err     error
+	// buffer has been read and blanked. Its first bytes are given out already, and its last are held back.
+	buffer      []byte
+	given, held int
+	err         error
 }
 
 func (b *maskedBody) Read(p []byte) (int, error) {
-	for len(b.pending) == b.held && b.err == nil && len(p) > 0 {
+	for b.given+b.held >= len(b.buffer) && b.err == nil && len(p) > 0 {
+		dropped := max(0, b.given-harmless)
 		var n int
 		n, b.err = b.ReadCloser.Read(p)
-		b.pending = append(b.pending, p[:n]...)
-		b.mask.blank(b.pending)
-		if b.held = 0; b.err != io.EOF {
-			b.held = b.mask.undecided(b.pending)
+		b.buffer, b.given = append(b.buffer[:copy(b.buffer, b.buffer[dropped:])], p[:n]...), b.given-dropped
+		b.mask.blank(b.buffer)
+		if b.held = b.mask.undecided(b.buffer); b.err == io.EOF || b.held <= harmless {
+			b.held = 0
 		}
 	}
-	n := copy(p, b.pending[:len(b.pending)-b.held])
-	if b.pending = b.pending[:copy(b.pending, b.pending[n:])]; len(b.pending) > b.held {
+	n := copy(p, b.buffer[b.given:max(b.given, len(b.buffer)-b.held)])
+	if b.given += n; b.given+b.held < len(b.buffer) {
 		return n, nil
 	}
 	return n, b.err

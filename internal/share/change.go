@@ -274,7 +274,8 @@ func makeCopy(from *ref, dirFD int, name string) error {
 
 func copySparse(target, source *os.File) error {
 	size, err := source.Seek(0, io.SeekEnd)
-	for start, end := int64(0), int64(0); err == nil; {
+	var start, end int64
+	for err == nil {
 		if start, err = source.Seek(end, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
 			return target.Truncate(size)
 		} else if err == nil {

@@ -215,7 +215,7 @@ func (f fixture) view(node uint64, path string, into map[string]string) {
 
 func plainView(top string) map[string]string {
 	seen := map[string]string{}
-	_ = filepath.WalkDir(top, func(path string, entry fs.DirEntry, _ error) error {
+	_ = filepath.WalkDir(top, func(path string, _ fs.DirEntry, _ error) error {
 		if target, err := os.Readlink(path); err == nil {
 			seen[path[len(top):]] = "-> " + target
 		} else if content, err := os.ReadFile(path); err == nil {

@@ -103,11 +103,12 @@ func Start(g *group.Group, socket *os.File, exports []Export, runner Runner) (wa
 func (runner Runner) attend(to *gob.Encoder, from *gob.Decoder) {
 	for {
 		var r report
-		if from.Decode(&r) != nil {
+		switch {
+		case from.Decode(&r) != nil:
 			return
-		} else if len(r.Edited) > 0 {
+		case len(r.Edited) > 0:
 			runner.Edited(r.Edited)
-		} else if to.Encode(runner.Survey(r.AtOnce)) != nil {
+		case to.Encode(runner.Survey(r.AtOnce)) != nil:
 			return
 		}
 	}

@@ -42,7 +42,8 @@ func Seal() {
 	cmd := exec.Command(self, os.Args[1:]...)
 	// No proxy of this machine can be reached from there.
 	env := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.Contains(strings.ToLower(entry), "_proxy=") })
-	cmd.Env, cmd.Stdout, cmd.Stderr = append(env, sealedVariable+"=1"), os.Stdout, os.Stderr
+	env = append(env, sealedVariable+"=1")
+	cmd.Env, cmd.Stdout, cmd.Stderr = env, os.Stdout, os.Stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS, Pdeathsig: unix.SIGKILL}
 	if uid, gid := os.Getuid(), os.Getgid(); uid != 0 {
 		cmd.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER

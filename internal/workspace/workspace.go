@@ -43,6 +43,9 @@ func Of(sandbox *config.Sandbox, shares []config.Share) Layout {
 	l.Scope.Files = sandbox.Files()
 	for _, s := range sandbox.Secrets {
 		l.Scope.Files = append(l.Scope.Files, secret.Programs(sandbox, s.Source)...)
+		if path, err := sandbox.HostPath(s.File); s.File != "" && err == nil { // a link there must keep leading to what was approved
+			l.Scope.Files = append(l.Scope.Files, path)
+		}
 	}
 	for _, s := range shares {
 		if repo, ok := git.Open(s.Source); ok && s.Name == "" && s.Mode != config.Clone && !host.Within(repo.Common(), s.Source) {

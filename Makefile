@@ -29,7 +29,7 @@ lint: ## Run the linters, on tests too
 	go vet -tags vm ./...
 	GOARCH=arm64 go vet ./...
 	golangci-lint run
-	shellcheck .ci/run scripts/* testdata/standin/*/*.sh
+	shellcheck .ci/run scripts/* internal/*/*.sh testdata/standin/*/*.sh
 
 bench: ## Measure what docs/performance.md reports
 	scripts/setup test

@@ -45,6 +45,12 @@ type Sandbox struct {
 	CPUs       int        `json:"cpus"`
 	Memory     Size       `json:"memory"`
 	Disk       Size       `json:"disk"`
+	// Swap is a file on the disk.
+	Swap Size `json:"swap,omitempty"`
+	// Persistent keeps the disk when the sandbox is stopped.
+	Persistent bool `json:"persistent,omitempty"`
+	// PinCPUs, if there are any, are the only CPUs of the host that the guest runs on.
+	PinCPUs []int `json:"pin_cpus,omitempty"`
 	// Tools are nixpkgs attribute names.
 	Tools []string          `json:"tools,omitempty"`
 	Env   map[string]string `json:"env,omitempty"`
@@ -53,10 +59,13 @@ type Sandbox struct {
 	Shares    []Share `json:"shares,omitempty"`
 	Network   Network `json:"network"`
 	// Docker is nil unless Docker is on.
-	Docker  *Docker  `json:"docker,omitempty"`
-	Git     Git      `json:"git"`
-	Secrets []Secret `json:"secrets,omitempty"`
-	Agents  []Agent  `json:"agents,omitempty"`
+	Docker *Docker `json:"docker,omitempty"`
+	Git    Git     `json:"git"`
+	// Setup is nil if there is none.
+	Setup    *Setup    `json:"setup,omitempty"`
+	Services []Service `json:"services,omitempty"`
+	Secrets  []Secret  `json:"secrets,omitempty"`
+	Agents   []Agent   `json:"agents,omitempty"`
 
 	origins origins
 }
@@ -162,6 +171,21 @@ type Docker struct {
 type Git struct {
 	Name  string `json:"name,omitempty"`
 	Email string `json:"email,omitempty"`
+	// DeployKey gives the guest an SSH key of its own.
+	DeployKey bool `json:"deploy_key,omitempty"`
+}
+
+// A Setup runs once on each disk, and again when it changes.
+type Setup struct {
+	Command []string `json:"command"`
+	// Allow is open only while it runs.
+	Allow []string `json:"allow,omitempty"`
+}
+
+// A Service is started at boot, and again whenever it fails.
+type Service struct {
+	Name    string   `json:"name"`
+	Command []string `json:"command"`
 }
 
 // A Secret says where the host finds a value, and what the guest gets of it. It never holds the value.

@@ -29,6 +29,7 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	s.CPUs = b.integer("cpus", 2, 1, mostCPUs)
 	s.Memory = b.size("memory", 4*GiB, 256*MiB, 4*tib)
 	s.Disk = b.size("disk", 20*GiB, 64*MiB, 15*tib)
+	s.Swap, s.Persistent, s.PinCPUs = b.size("swap", 0, MiB, 4*tib), b.boolean("persistent"), decodePinned(b)
 	s.Tools = decodeTools(b)
 	s.Env = decodeEnv(b)
 	s.Workspace = decodeWorkspace(b.single("workspace"))
@@ -38,6 +39,10 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	s.Network = decodeNetwork(b.single("network"))
 	s.Docker = decodeDocker(b.single("docker"))
 	s.Git = decodeGit(b.single("git"))
+	s.Setup = decodeSetup(b.single("setup"))
+	for _, service := range b.labelled("service") {
+		s.Services = append(s.Services, decodeService(service))
+	}
 	for _, secret := range b.labelled("secret") {
 		s.Secrets = append(s.Secrets, decodeSecret(secret))
 	}
@@ -46,7 +51,7 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	}
 	b.finish()
 
-	b.found = append(b.found, s.locate(slices.Concat(s.hypervisorProblems(), s.targetProblems(), s.forwardProblems(), s.networkProblems()))...)
+	b.found = append(b.found, s.locate(slices.Concat(s.hypervisorProblems(), s.targetProblems(), s.forwardProblems(), s.networkProblems(), s.machineProblems()))...)
 	return s
 }
 
@@ -116,7 +121,7 @@ func parseDockerSubnet(written string) (netip.Prefix, string) {
 
 func decodeGit(b *block) Git {
 	defer b.finish()
-	return Git{Name: b.line("name", `"Agent"`), Email: b.line("email", `"agent@example.com"`)}
+	return Git{Name: b.line("name", `"Agent"`), Email: b.line("email", `"agent@example.com"`), DeployKey: b.boolean("deploy_key")}
 }
 
 func decodeAgent(b *block) Agent {

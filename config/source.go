@@ -14,8 +14,9 @@ import (
 	"github.com/hashicorp/hcl/v2"
 	"github.com/hashicorp/hcl/v2/hclsyntax"
 	"github.com/hashicorp/hcl/v2/hclwrite"
-	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"golang.org/x/text/encoding/unicode"
+
+	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
 
 const (

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -121,7 +122,7 @@ func (b *block) command(name, example string) (args []string) {
 }
 
 func (b *block) size(name string, fallback, least, most Size) Size {
-	return parsed(b, name, fallback, fmt.Sprintf("%q", fallback), func(written string) (Size, string) {
+	return parsed(b, name, fallback, fmt.Sprintf("%q", cmp.Or(fallback, GiB)), func(written string) (Size, string) {
 		size, complaint := parseSize(written)
 		if complaint == "" && (size < least || size > most) {
 			complaint = fmt.Sprintf("Use a size from %s to %s.", least, most)

@@ -267,13 +267,7 @@ func holds(p *project, path, value string) bool {
 
 func testNoTraceOfASecret(p *project) {
 	p.sh("sync")
-	var memory string
-	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", processes()[qemuName][0]))
-	for _, path := range descriptors {
-		if target, _ := os.Readlink(path); strings.Contains(target, "memory-backend") {
-			memory = path
-		}
-	}
+	memory := guestMemoryFile(p)
 	if holds(p, memory, token) || !holds(p, memory, exposed) {
 		p.Error("the guest's memory has the proxied secret, or the search does not find the exposed one")
 	}

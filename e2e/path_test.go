@@ -149,11 +149,3 @@ func TestWithoutUserNamespaces(t *testing.T) {
 	p.expect(p.read("b/f"), "text\n")
 	p.contains(p.ok("logs"), "walls=Landlock")
 }
-
-func TestDocker(t *testing.T) {
-	p := newProject(t, ordinary(), "image = \"host\"\ndocker {}\nsecret \"TOKEN\" {\nfrom_env = \"TOKEN\"\nhosts = [\"registry.example.test\"]\n}")
-	p = p.with(startSite(p).trustedBy(p), "TOKEN="+token, "PATH="+assets+"/tools/docker/usr/bin:"+assets+"/tools/docker/usr/sbin:"+systemPath())
-	p.ok("trust")
-	p.contains(p.sh("docker pull registry.example.test/tiny"), "Downloaded newer image")
-	p.expect(p.sh(`docker network create extra >/dev/null; docker network inspect bridge extra -f '{{range .IPAM.Config}}{{.Subnet}}{{end}}'`), "172.20.0.0/16\n172.21.0.0/24")
-}

@@ -31,6 +31,22 @@
     uid = 1000;
     group = "agent";
   };
+  security.sudo.extraRules = [
+    {
+      users = [ "agent" ];
+      commands = [
+        {
+          command = "ALL";
+          options = [
+            "NOPASSWD"
+            "SETENV"
+          ];
+        }
+      ];
+    }
+  ];
+  # The certificates that a company or a secret needs are named by variables.
+  security.sudo.extraConfig = "Defaults:agent !env_reset";
   # For `nix run`, which has a console and no supervisor.
   services.getty.autologinUser = "agent";
 

@@ -6,6 +6,7 @@
   boot.kernelModules = [
     "ext4"
     "overlay"
+    "virtio_balloon"
     "virtio_console"
     "virtio_net"
   ];

@@ -60,7 +60,7 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 	}
 	shares, problems := s.resolveShares(own)
 	s.Workspace = workspace.Of(sandbox, shares)
-	problems = slices.Concat(problems, s.Workspace.Problems(ctx), networkProblems(sandbox.Network))
+	problems = slices.Concat(problems, s.Workspace.Problems(ctx), networkProblems(sandbox.Network), capacityProblems(sandbox))
 	for _, foreign := range s.Workspace.Foreign(ctx) {
 		if shares = append(shares, foreign); overlapping(foreign.Source, own) != "" {
 			problems = append(problems, config.Problem{Setting: "workspace.source", Summary: "Git folder holds vivarium's own files",

@@ -63,12 +63,13 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 	}
 	close(m.ready)
 	go m.wakeWatchers()
+	m.startServices()
 	context.AfterFunc(m.life, m.tearDown)
 	return m, nil
 }
 
-// inTime bounds steps that wait for the guest. Copying a workspace is not among them,
-// since it may be of any size.
+// inTime bounds steps that wait for the guest. Copying a workspace and running the setup
+// are not among them, since they may take any time.
 func (m *Machine) inTime(steps ...func() error) error {
 	timeout := time.AfterFunc(m.patience, func() {
 		m.end(guestFault{text.Hint(fmt.Errorf("the guest was not ready after %s", m.patience),
@@ -116,6 +117,7 @@ func (m *Machine) steps() []func() error {
 	vm := &qemu.Spec{
 		Program: s.Boot.QEMU, Accel: s.Boot.Accel, CPUs: s.Sandbox.CPUs, MemoryMiB: int64(s.Sandbox.Memory / config.MiB),
 		Kernel: s.Boot.Kernel, Cmdline: s.Boot.Cmdline, Vsock: s.Sandbox.Channel == config.Vsock,
+		PinCPUs: s.Sandbox.PinCPUs, Balloon: !s.Sandbox.Persistent,
 		Console: io.MultiWriter(&m.console, m.opts.Console), Log: logWriter{m.opts.Log},
 		DiskFull: func() {
 			m.end(text.Hint(errors.New("the host's disk is full, so the guest's cannot grow"), "free some space, and start the sandbox again"))
@@ -124,6 +126,8 @@ func (m *Machine) steps() []func() error {
 	return []func() error{
 		m.openForwards,
 		m.prepareFiles,
+		m.planSetup,
+		m.loadDeployKey,
 		func() error { return m.startFileServer(vm) },
 		func() error { return m.attachSystem(vm) },
 		func() error { return m.attachDisk(vm) },
@@ -139,6 +143,7 @@ func (m *Machine) steps() []func() error {
 			go m.heartbeat()
 			return m.seedClone()
 		},
+		m.runSetup,
 	}
 }
 

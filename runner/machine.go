@@ -22,6 +22,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/secret"
+	"github.com/vivarium-sandbox/vivarium/internal/sshkey"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
@@ -40,6 +41,9 @@ type Machine struct {
 
 	scratch    *host.Scratch
 	files      files
+	setupDue   bool
+	services   services
+	deployKey  sshkey.Key
 	group      *group.Group
 	forwards   *forward.Set
 	handedOver openFiles
@@ -53,12 +57,13 @@ type Machine struct {
 	// trusted are the certificates that the guest trusts beyond the system's.
 	trusted []byte
 
-	live        atomic.Pointer[live]
-	updating    sync.Mutex
-	firewall    string // the rules that the guest has
-	usage       atomic.Pointer[wire.Usage]
-	missedBeats atomic.Int64
-	paused      atomic.Bool
+	live          atomic.Pointer[live]
+	updating      sync.Mutex
+	firewall      string // the rules that the guest has
+	usage         atomic.Pointer[wire.Usage]
+	missedBeats   atomic.Int64
+	programsEnded atomic.Bool
+	paused        atomic.Bool
 }
 
 // live is what [Machine.Update] replaces.
@@ -76,6 +81,8 @@ type Command struct {
 	// HostDir is a folder of the host. If the guest sees it, the command runs
 	// there, and else in the workspace.
 	HostDir string
+	// InHome runs it in the user's home folder, whatever HostDir says.
+	InHome bool
 	// Root runs it as root and not as the user "agent".
 	Root bool
 	// Terminal, if not nil, gives it a pseudo-terminal.
@@ -98,6 +105,9 @@ func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, erro
 	request := wire.Exec{
 		Args: cmd.Args, Dirs: m.spec.guestDirs(cmd.HostDir), Root: cmd.Root, Terminal: cmd.Terminal,
 		Env: slices.Concat(m.systemEnv(), []string{"LANG=C.UTF-8", "VIVARIUM_SANDBOX=" + m.spec.Sandbox.Name}, m.live.Load().env(), cmd.Env),
+	}
+	if cmd.InHome {
+		request.Dirs = nil
 	}
 	var status int
 	conn, err := m.session.Open()
@@ -160,17 +170,22 @@ func (m *Machine) Update(ctx context.Context, sandbox *config.Sandbox, secrets S
 	last := m.live.Load()
 	changed := *last.sandbox
 	changed.Env = sandbox.Env
-	if m.gateway != nil && sandbox.Network.Filtered() {
+	if changed.Network.Filtered() && sandbox.Network.Filtered() {
 		changed.Network = sandbox.Network
 	} else if changed.Network.Mode != sandbox.Network.Mode {
 		return errors.New("this change of the network's mode needs a restart")
 	}
 	next := &live{&changed, maps.Clone(last.secrets)}
 	maps.Copy(next.secrets, secrets)
-	files, err := gen.Generate(&changed)
-	if err == nil {
-		err = m.forwards.Update(sandbox.Network.Forwards)
+	if err := m.forwards.Update(sandbox.Network.Forwards); err != nil {
+		return err
 	}
+	return m.enforce(ctx, next)
+}
+
+// enforce makes settings those in force, on the host and then in the guest.
+func (m *Machine) enforce(ctx context.Context, next *live) error {
+	files, err := gen.Generate(next.sandbox)
 	if err != nil {
 		return err
 	}
@@ -194,6 +209,7 @@ func (m *Machine) Update(ctx context.Context, sandbox *config.Sandbox, secrets S
 // EndPrograms ends all that runs in the guest, as [Machine.Stop] would first, and leaves
 // the guest up. What its files hold after that is final.
 func (m *Machine) EndPrograms(ctx context.Context) error {
+	m.programsEnded.Store(true)
 	return m.call(ctx, wire.Request{EndPrograms: true})
 }
 
@@ -220,17 +236,24 @@ type Status struct {
 	// Ports are the forwards, each with the port that it got.
 	Ports []config.Forward `json:"ports"`
 	// MemoryUsed and DiskUsed are in bytes, and are the guest's own word.
-	MemoryUsed uint64 `json:"memory_used"`
-	DiskUsed   uint64 `json:"disk_used"`
+	MemoryUsed uint64          `json:"memory_used"`
+	DiskUsed   uint64          `json:"disk_used"`
+	Services   []ServiceStatus `json:"services,omitempty"`
+	// DeployKey is the public half of the guest's key, if it has one.
+	DeployKey string `json:"deploy_key,omitempty"`
 }
 
 // Status returns the machine's status.
 func (m *Machine) Status() Status {
 	const tolerated = 5
 	usage := cmp.Or(m.usage.Load(), &wire.Usage{})
+	var deployKey string
+	if m.deployKey.Signer != nil {
+		deployKey = m.deployKey.Line()
+	}
 	return Status{
 		string(m.spec.Boot.Accel), m.group.ID(), m.missedBeats.Load() <= tolerated,
-		append([]config.Forward{}, m.forwards.Ports()...), usage.Memory, usage.Disk,
+		append([]config.Forward{}, m.forwards.Ports()...), usage.Memory, usage.Disk, m.services.list(), deployKey,
 	}
 }
 
@@ -262,15 +285,25 @@ func (m *Machine) connect(client *net.TCPConn, guestPort uint16) {
 	case <-m.life.Done():
 		return
 	}
-	conn, err := m.session.Open()
+	conn, err := m.Dial("", guestPort)
 	if err != nil {
-		return
-	}
-	defer conn.Close()
-	if _, err := conn.Call(wire.Request{Dial: guestPort}); err != nil {
 		m.opts.Log.Info("nothing answers a forward in the guest", "port", guestPort)
 		_ = client.SetLinger(0) // a reset, as from a closed port
 		return
 	}
 	conn.Splice(client)
+}
+
+// A Conn is a connection that the guest has made for the host. Its method Splice joins it to a socket.
+type Conn = wire.Conn
+
+// Dial has the guest connect to a TCP port of some host, or with "" of its own loopback.
+func (m *Machine) Dial(host string, port uint16) (*Conn, error) {
+	conn, err := m.session.Open()
+	if err != nil {
+		return nil, err
+	} else if _, err := conn.Call(wire.Request{Dial: port, DialHost: host}); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
 }

@@ -36,7 +36,7 @@ func networkProblems(n config.Network) []config.Problem {
 }
 
 func policyOf(n config.Network) policy.Policy {
-	return policy.New(n.Mode == config.Allowlist, n.Allow, n.AllowPrivate)
+	return policy.New(n.Mode != config.Internet, n.Allow, n.AllowPrivate)
 }
 
 func settingsOf(sandbox *config.Sandbox, values secret.Values) egress.Settings {
@@ -53,7 +53,7 @@ func (m *Machine) startNetwork(vm *qemu.Spec) (err error) {
 	m.trusted = opts.ExtraCAs
 	if sandbox.Network.Mode == config.Bridged {
 		return m.joinBridge(vm)
-	} else if !sandbox.Network.Filtered() {
+	} else if !sandbox.Network.Filtered() && (!m.setupDue || len(sandbox.Setup.Allow) == 0) {
 		return nil
 	}
 	if len(settings.Swaps) > 0 {

@@ -63,8 +63,10 @@ func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
 			return err
 		}
 	}
-	for _, warning := range s.Workspace.Warnings() {
-		opts.Progress(warning)
+	for _, warning := range append(s.Workspace.Warnings(), cpuWarning(s.Sandbox)) {
+		if warning != "" {
+			opts.Progress(warning)
+		}
 	}
 	made.Git = gitIdentity(ctx, s.Sandbox)
 	s.Boot = made
@@ -122,8 +124,11 @@ func (s *spec) realizeHost(ctx context.Context, made *boot, opts Options) (err e
 		drivers = append(drivers, "vmw_vsock_virtio_transport")
 	}
 	lanes := [][]string{drivers, firewallModules}
-	if s.Sandbox.Network.Mode != config.NoNetwork {
+	if s.Sandbox.Network.Mode != config.NoNetwork || s.Sandbox.Setup != nil {
 		lanes = append(lanes, []string{"virtio_net"})
+	}
+	if !s.Sandbox.Persistent {
+		lanes = append(lanes, []string{"virtio_balloon"})
 	}
 	if made.Modules, err = k.Unpacked(ctx, lanes...); err != nil {
 		return err

@@ -37,6 +37,10 @@ type Options struct {
 	Progress func(string)
 	// Console gets the guest's console. The guest chooses every byte of it.
 	Console io.Writer
+	// Output returns where a service's output goes, or with [SetupLog] that of the setup.
+	Output func(name string) io.Writer
+	// DeployKey is the file for the sandbox's deploy key, which is made if need be. By default it is in Dir.
+	DeployKey string
 	// Log gets events, such as refused connections.
 	Log *slog.Logger
 }
@@ -47,6 +51,9 @@ func (o Options) withDefaults() Options {
 	}
 	if o.Console == nil {
 		o.Console = io.Discard
+	}
+	if o.Output == nil {
+		o.Output = func(string) io.Writer { return io.Discard }
 	}
 	if o.Log == nil {
 		o.Log = slog.New(slog.DiscardHandler)

@@ -1,9 +1,11 @@
 package runner
 
 import (
+	"cmp"
 	"crypto/rand"
 	"encoding/hex"
 	"maps"
+	"path/filepath"
 	"slices"
 	"time"
 
@@ -14,6 +16,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy"
 	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/share"
+	"github.com/vivarium-sandbox/vivarium/internal/sshkey"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
@@ -31,7 +34,7 @@ func (m *Machine) setup() *wire.Setup {
 	s, f := &m.spec, &m.files
 	hostname := s.Sandbox.Hostname()
 	setup := &wire.Setup{
-		Version: wire.Version, Time: time.Now(), Seed: randomBytes(64), Hostname: hostname, Env: m.systemEnv(), Link: m.link,
+		Version: wire.Version, Time: time.Now(), Seed: randomBytes(64), Hostname: hostname, Swap: int64(s.Sandbox.Swap), Env: m.systemEnv(), Link: m.link,
 		System:   []wire.Mount{{Kind: wire.OnDisk, Target: "/home"}},
 		Firewall: firewallOf(s.Files),
 	}
@@ -50,7 +53,10 @@ func (m *Machine) setup() *wire.Setup {
 	if s.Layout != nil { // on NixOS, systemd makes one at each boot
 		write("/etc/machine-id", hex.EncodeToString(randomBytes(16))+"\n")
 	}
-	write("/etc/gitconfig", gitConfig(s.Boot.Git))
+	write("/etc/gitconfig", gitConfig(s.Boot.Git, m.deployKey.File != nil))
+	if m.deployKey.File != nil {
+		setup.Files = append(setup.Files, wire.File{Path: deployKeyPath, Content: m.deployKey.File, Private: true})
+	}
 	if m.ownsTrust() {
 		system, path := certs.System()
 		if s.Layout == nil {
@@ -72,10 +78,11 @@ func (m *Machine) setup() *wire.Setup {
 	return setup
 }
 
-// Both are in memory.
+// These are in memory.
 const (
-	bundlePath = "/run/vivarium/ca-bundle.pem"
-	secretsDir = "/run/secrets/"
+	bundlePath    = "/run/vivarium/ca-bundle.pem"
+	deployKeyPath = "/run/vivarium/deploy_key"
+	secretsDir    = "/run/secrets/"
 )
 
 // ownsTrust reports whether the guest needs other certificates than its image has. Only
@@ -128,13 +135,23 @@ func environ(variables map[string]string) (env []string) {
 	return env
 }
 
-func gitConfig(identity config.Git) string {
+func (m *Machine) loadDeployKey() (err error) {
+	if m.spec.Sandbox.Git.DeployKey {
+		m.deployKey, err = sshkey.Load(m.life, cmp.Or(m.opts.DeployKey, filepath.Join(m.Dir(), "deploy_key")))
+	}
+	return err
+}
+
+func gitConfig(identity config.Git, deployKey bool) string {
 	settings := []git.Setting{
 		{Key: "safe.directory", Value: "*"},             // root may use the user's repository too
 		{Key: "core.checkStat", Value: "minimal"},       // a file has not changed because its owner differs from the host's
 		{Key: "gc.worktreePruneExpire", Value: "never"}, // the user's other worktrees are not gone, only out of sight
 		{Key: "user.name", Value: identity.Name},
 		{Key: "user.email", Value: identity.Email},
+	}
+	if deployKey { // nobody is there to answer a question about a new host
+		settings = append(settings, git.Setting{Key: "core.sshCommand", Value: "ssh -o StrictHostKeyChecking=accept-new -i " + deployKeyPath})
 	}
 	return git.FormatConfig(slices.DeleteFunc(settings, func(s git.Setting) bool { return s.Value == "" })...)
 }

@@ -43,7 +43,7 @@ type files struct {
 // No machine may be running there.
 func Discard(dir string) (err error) {
 	// A clone's record goes last: while it is there, the disk counts as holding work.
-	for _, name := range []string{DiskFile, hiddenDir, clone.DirName} {
+	for _, name := range []string{setupFile, DiskFile, hiddenDir, clone.DirName} {
 		if err == nil {
 			err = os.RemoveAll(filepath.Join(dir, name))
 		}

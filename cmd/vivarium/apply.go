@@ -18,7 +18,7 @@ var applyCommand = command{
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		var how project.Restart
 		flags.BoolVar(&how.Fresh, "fresh", false, "restart on an empty disk, and in clone mode with a new copy")
-		flags.BoolVar(&how.Force, "force", false, "go ahead even if a clone's unpulled work is lost")
+		flags.BoolVar(&how.Force, "force", false, "go ahead even if a persistent disk or a clone's unpulled work is lost")
 		c.bootFlags(flags)
 		c.jsonFlag(flags)
 		return func(ctx context.Context, _ []string) error { return c.apply(ctx, how) }
@@ -59,6 +59,9 @@ func (c *cli) apply(ctx context.Context, how project.Restart) error {
 			fmt.Printf("%s: %s (%s image)\n", sandbox.Name, doneWords[change.Action], change.Next.Image)
 			for _, port := range change.Status.Ports {
 				fmt.Println("  forward " + describePort(port))
+			}
+			if change.Status.DeployKey != "" {
+				fmt.Println("  deploy key " + change.Status.DeployKey)
 			}
 		}
 	}

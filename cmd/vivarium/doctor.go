@@ -13,7 +13,7 @@ import (
 
 var doctorCommand = command{
 	name: "doctor", summary: "Check this host, and say how to mend what is wrong",
-	details:  "In a project it also checks the file's folders, tools and ports. It exits with 1 if a sandbox could not boot.",
+	details:  "In a project it also checks the file's folders, tools, ports and secrets. It exits with 1 if a sandbox could not boot.",
 	examples: []string{"vivarium doctor"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.configFlags(flags)
@@ -50,6 +50,7 @@ func (c *cli) checkProject(ctx context.Context) (findings []doctor.Finding) {
 	}
 	for _, sandbox := range sandboxes {
 		findings = append(findings, doctor.Judge("sandbox "+sandbox.Name, doctor.Failure, "its folders, tools and ports are there", p.Check(ctx, sandbox)))
+		findings = append(findings, doctor.CheckSecrets(sandbox)...)
 	}
 	return findings
 }

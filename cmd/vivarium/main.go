@@ -38,7 +38,7 @@ func commands() []command {
 	return []command{
 		initCommand, fmtCommand, validateCommand, planCommand, genCommand, trustCommand, applyCommand,
 		execCommand, shellCommand, runCommand, statusCommand, netCommand, logsCommand, consoleCommand,
-		diffCommand, acceptCommand, rejectCommand, pullCommand, cpCommand,
+		diffCommand, acceptCommand, rejectCommand, pullCommand, cpCommand, sshConfigCommand, editCommand, kubeconfigCommand,
 		stopCommand, destroyCommand, gcCommand, doctorCommand, completionCommand(), versionCommand,
 	}
 }
@@ -111,7 +111,7 @@ func findCommand(args []string) (command, []string, error) {
 	if at >= len(args) {
 		return helpCommand(), nil, nil
 	}
-	all := append(commands(), helpCommand(), completeCommand())
+	all := append(commands(), helpCommand(), completeCommand(), sshProxyCommand)
 	if i := slices.IndexFunc(all, func(cmd command) bool { return cmd.name == args[at] }); i >= 0 {
 		return all[i], slices.Concat(args[:at], args[at+1:]), nil
 	}

@@ -99,6 +99,11 @@ func (r statusResult) print(withProject bool) error {
 	}
 	err := table.Flush()
 	for _, s := range r.Sandboxes {
+		if s.Running() {
+			for _, service := range s.Services {
+				fmt.Printf("%s: service %s is %s, after %d restarts\n", s.Name, service.Name, service.State, service.Restarts)
+			}
+		}
 		if s.Reason != "" {
 			fmt.Printf("\n%s: %s\n", s.Name, indent(text.Block(s.Reason)))
 		}

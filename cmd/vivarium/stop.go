@@ -14,7 +14,7 @@ import (
 
 var stopCommand = command{
 	name: "stop", summary: "Shut sandboxes down",
-	details: "What a guest wrote outside its shares goes with it, unless its clone has work that is not pulled.\n" +
+	details: "What a guest wrote outside its shares goes with it, unless it is persistent or its clone has work that is not pulled.\n" +
 		"The logs and held files stay, and exec boots it again as it was applied.",
 	examples: []string{"vivarium stop", "vivarium stop -s dev"},
 	define: func(c *cli, flags *pflag.FlagSet) action {

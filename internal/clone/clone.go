@@ -99,6 +99,9 @@ func Exists(dir string) bool {
 	return err == nil
 }
 
+// Seeded reports whether the guest has its copy.
+func (c *Clone) Seeded() bool { return c.seeded }
+
 func (c *Clone) save() error { return host.Save(recordPath(c.dir), formatVersion, c) }
 
 // History returns the host's folders that the guest must be able to read, by their paths there.

@@ -17,6 +17,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/kernel"
 	"github.com/vivarium-sandbox/vivarium/internal/nix"
+	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/share"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
@@ -72,6 +73,14 @@ func CheckHost(ctx context.Context, progress func(string)) []Finding {
 	}
 	prober := qemu.Prober{Program: program, Kernel: k.Image, Again: true, Progress: progress}
 	return append(findings, checkAccel(ctx, prober), checkLandlock(), checkSpace())
+}
+
+// CheckSecrets looks for each secret's source. It reads none and runs none, since the file may not be approved.
+func CheckSecrets(sandbox *config.Sandbox) (findings []Finding) {
+	for _, s := range sandbox.Secrets {
+		findings = append(findings, Judge("secret "+s.Name, Failure, secret.Describe(sandbox, s.Source), secret.Find(sandbox, s.Source)))
+	}
+	return findings
 }
 
 func findQEMU(ctx context.Context) (program, version string, err error) {

@@ -149,9 +149,6 @@ func (g *Group) await(limit time.Duration) bool {
 	return true
 }
 
-// PID returns the member's process id.
-func (m *Member) PID() int { return m.cmd.Process.Pid }
-
 // Done is closed when the member has ended.
 func (m *Member) Done() <-chan struct{} { return m.done }
 

@@ -16,12 +16,19 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
 // This file holds what happens before the host is heard from.
 
 func mountKernelFileSystems() error {
+	// /run is about to cover the supervisor's own folder, which is put back after.
+	own, err := os.Open(wire.BinDir)
+	if err != nil {
+		return err
+	}
+	defer own.Close()
 	const plain = unix.MS_NOSUID | unix.MS_NODEV | unix.MS_NOEXEC
 	for _, m := range []struct {
 		kind, target, options string
@@ -40,6 +47,7 @@ func mountKernelFileSystems() error {
 		}
 	}
 	return errors.Join(
+		mountAt(host.PathOf(own), wire.BinDir, "", unix.MS_BIND, ""),
 		os.Symlink("/proc/self/fd", "/dev/fd"),
 		os.Symlink("fd/0", "/dev/stdin"),
 		os.Symlink("fd/1", "/dev/stdout"),

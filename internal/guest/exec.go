@@ -27,7 +27,7 @@ const (
 
 // exec runs a command in a session of its own, and returns its exit status.
 func (s *supervisor) exec(ctx context.Context, request *wire.Exec, stdio wire.Stdio) (int, error) {
-	attr := procAttr(request)
+	attr := procAttr(request, s.env)
 	args := []string(request.Args)
 	if len(args) == 0 {
 		args = []string{getenv(attr.Env, "SHELL"), "-l"}
@@ -74,7 +74,7 @@ func (s *supervisor) exec(ctx context.Context, request *wire.Exec, stdio wire.St
 	}
 }
 
-func procAttr(request *wire.Exec) *syscall.ProcAttr {
+func procAttr(request *wire.Exec, system []string) *syscall.ProcAttr {
 	user, home := wire.User, wire.HomeDir
 	credential := &syscall.Credential{Uid: wire.UserID, Gid: wire.UserID, Groups: groupsOf(wire.User)}
 	if request.Root {
@@ -92,6 +92,14 @@ func procAttr(request *wire.Exec) *syscall.ProcAttr {
 		shell = "/bin/sh"
 	}
 	defaults := []string{"HOME=" + home, "USER=" + user, "LOGNAME=" + user, "SHELL=" + shell, "PWD=" + filepath.Clean(attr.Dir)}
+	// What the user installs goes to the home folder, and is found there. A PATH of the user's own is left alone.
+	path := getenv(request.Env, "PATH")
+	if !request.Root {
+		defaults = append(defaults, "NPM_CONFIG_PREFIX="+home+"/.local")
+	}
+	if !request.Root && path == getenv(system, "PATH") {
+		request.Env = append(request.Env, "PATH="+strings.Join([]string{home + "/.local/bin", home + "/go/bin", home + "/.cargo/bin", path}, ":"))
+	}
 	attr.Env = lastWins(append(defaults, request.Env...))
 	return attr
 }

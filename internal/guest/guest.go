@@ -34,6 +34,9 @@ type supervisor struct {
 
 // Run serves the host until the guest powers off.
 func Run() error {
+	if os.Args[len(os.Args)-1] == wire.SFTPArgument {
+		return serveSFTP()
+	}
 	s := &supervisor{isInit: os.Getpid() == 1}
 	// Run by mistake on a host, this would mount over its folders and power it off.
 	if _, err := os.Stat(wire.BinDir + "/start"); err != nil {
@@ -90,7 +93,7 @@ func (s *supervisor) handle(conn *wire.Conn) error {
 				return s.exec(ctx, request.Exec, stdio)
 			})
 		case request.Dial != 0:
-			return dial(conn, request.Dial)
+			return dial(conn, request.DialHost, request.Dial)
 		case len(request.Wake) > 0:
 			wakeWatchers(request.Wake)
 			return conn.SendMessage(wire.Reply{})
@@ -110,10 +113,14 @@ func (s *supervisor) handle(conn *wire.Conn) error {
 }
 
 // dial tries each loopback address, since a server told "localhost" binds either.
-func dial(conn *wire.Conn, port uint16) error {
+func dial(conn *wire.Conn, host string, port uint16) error {
+	hosts := []string{host}
+	if host == "" {
+		hosts = []string{"::1", "127.0.0.1"}
+	}
 	var socket net.Conn
 	var err error
-	for _, host := range []string{"::1", "127.0.0.1"} {
+	for _, host := range hosts {
 		if socket, err = net.Dial("tcp", net.JoinHostPort(host, strconv.Itoa(int(port)))); err == nil {
 			break
 		}

@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -31,7 +32,9 @@ func (s *supervisor) setUp(setup *wire.Setup) error {
 		raiseFileLimit,
 		s.rootModules,
 		mountDisk,
+		func() error { return useSwap(setup.Swap) },
 		s.switchRoot,
+		raiseWatchLimits,
 		func() error { return mountAll(setup.System) },
 		func() error { return writeFiles(setup.Files) },
 		makeHome,
@@ -74,6 +77,11 @@ func raiseFileLimit() error {
 	return syscall.Setrlimit(unix.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 1 << 16, Max: 1 << 19})
 }
 
+// raiseWatchLimits leaves room for the watchers of an editor, or of a Kind cluster.
+func raiseWatchLimits() error {
+	return errors.Join(os.WriteFile("/proc/sys/fs/inotify/max_user_watches", []byte("524288"), 0), os.WriteFile("/proc/sys/fs/inotify/max_user_instances", []byte("1024"), 0))
+}
+
 func writeFiles(files []wire.File) error {
 	for _, file := range files {
 		if err := writeFile(file); err != nil {
@@ -98,6 +106,9 @@ func writeFile(file wire.File) error {
 		return err
 	}
 	switch {
+	case file.CopyOf != "":
+		content, err := os.ReadFile(file.CopyOf)
+		return errors.Join(err, os.WriteFile(file.Path, content, 0o700), os.Chown(file.Path, 0, wire.UserID), os.Chmod(file.Path, file.Mode))
 	case file.Link != "":
 		return os.Symlink(file.Link, file.Path)
 	case file.Mode.IsDir():
@@ -106,7 +117,7 @@ func writeFile(file wire.File) error {
 	if file.Private {
 		return errors.Join(os.WriteFile(file.Path, file.Content, 0o400), os.Chown(file.Path, wire.UserID, wire.UserID))
 	}
-	return os.WriteFile(file.Path, file.Content, 0o644)
+	return os.WriteFile(file.Path, file.Content, cmp.Or(file.Mode, 0o644))
 }
 
 func makeHome() error {

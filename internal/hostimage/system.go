@@ -59,7 +59,8 @@ func System() (*Layout, error) {
 			}
 		}
 	}
-	return l, nil
+	l.addSudo()
+	return l, l.addApt()
 }
 
 // mirror gives the guest its own changeable version of a public path.

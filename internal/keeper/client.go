@@ -96,7 +96,7 @@ func ask(slot store.Slot, r request) (*wire.Conn, response, error) {
 	default:
 		err = errors.Join(answer.err(), socket.SetDeadline(time.Time{}))
 	}
-	if err == nil && (r.Exec != nil || r.Update != nil || r.EndPrograms) && !answer.Status.Running() {
+	if err == nil && (r.Exec != nil || r.Update != nil || r.Dial != nil || r.EndPrograms) && !answer.Status.Running() {
 		err = ErrNotRunning
 	}
 	if err != nil {
@@ -108,7 +108,7 @@ func ask(slot store.Slot, r request) (*wire.Conn, response, error) {
 // Exec is [runner.Machine.Exec] on a kept sandbox. It touches stdio only once it
 // is sure not to fail with [ErrNotRunning].
 func Exec(ctx context.Context, slot store.Slot, cmd runner.Command, stdio runner.Stdio) (int, error) {
-	conn, _, err := ask(slot, request{Exec: &wire.Exec{Args: cmd.Args, Env: cmd.Env, Dirs: []string{cmd.HostDir}, Root: cmd.Root, Terminal: cmd.Terminal}})
+	conn, _, err := ask(slot, request{InHome: cmd.InHome, Exec: &wire.Exec{Args: cmd.Args, Env: cmd.Env, Dirs: []string{cmd.HostDir}, Root: cmd.Root, Terminal: cmd.Terminal}})
 	if err != nil {
 		return 0, err
 	}
@@ -132,6 +132,19 @@ func EndPrograms(ctx context.Context, slot store.Slot) error {
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	var answer response
 	return cmp.Or(conn.ReceiveMessage(&answer), answer.err())
+}
+
+// Dial is [runner.Machine.Dial] on a kept sandbox.
+func Dial(slot store.Slot, host string, port uint16) (*wire.Conn, error) {
+	conn, _, err := ask(slot, request{Dial: &wire.Request{DialHost: host, Dial: port}})
+	if err != nil {
+		return nil, err
+	}
+	var answer response
+	if err := cmp.Or(conn.ReceiveMessage(&answer), answer.err()); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	return conn, nil
 }
 
 // Update makes a live change, and records it.

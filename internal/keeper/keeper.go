@@ -43,6 +43,9 @@ type request struct {
 	// Exec has a folder of the host as its only entry in Dirs.
 	Exec   *wire.Exec     `json:"exec,omitempty"`
 	Update *store.Applied `json:"update,omitempty"`
+	InHome bool           `json:"in_home,omitempty"`
+	// Dial has only its own two fields set. After a second answer, the connection is the guest's.
+	Dial *wire.Request `json:"dial,omitempty"`
 	// Secrets go with Update, and are not stored with it.
 	Secrets      runner.Secrets `json:"secrets,omitempty"`
 	Destinations bool           `json:"destinations,omitempty"`
@@ -141,7 +144,10 @@ func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 		return err
 	}
 	k.log.Info("starting", "image", given.Applied.Image)
-	machine, err := given.Blueprint.Launch(booting, runner.Options{Dir: k.slot.Dir, Held: k.slot.Path(store.HeldDir), Console: k.slot.Log(store.ConsoleLog), Log: k.log})
+	machine, err := given.Blueprint.Launch(booting, runner.Options{Dir: k.slot.Dir,
+		Held: k.slot.Path(store.HeldDir), DeployKey: k.slot.Path(store.DeployKey), Console: k.slot.Log(store.ConsoleLog), Log: k.log,
+		Output: func(name string) io.Writer { return k.slot.Log(store.OutputLog(name)) },
+	})
 	if err != nil {
 		return err
 	}
@@ -218,10 +224,17 @@ func (k *keeper) handle(conn *wire.Conn) error {
 		return sent
 	} else if r.EndPrograms {
 		return conn.SendMessage(respond(status, machine.EndPrograms(context.Background())))
+	} else if r.Dial != nil {
+		guest, err := machine.Dial(r.Dial.DialHost, r.Dial.Dial)
+		if sent := conn.SendMessage(respond(status, err)); err != nil {
+			return sent
+		}
+		conn.Relay(guest)
+		return nil
 	} else if r.Exec == nil {
 		return nil
 	}
-	cmd := runner.Command{Args: r.Exec.Args, Env: r.Exec.Env, HostDir: strings.Join(r.Exec.Dirs, ""), Root: r.Exec.Root, Terminal: r.Exec.Terminal}
+	cmd := runner.Command{Args: r.Exec.Args, Env: r.Exec.Env, HostDir: strings.Join(r.Exec.Dirs, ""), InHome: r.InHome, Root: r.Exec.Root, Terminal: r.Exec.Terminal}
 	return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) { return machine.Exec(ctx, cmd, stdio) })
 }
 

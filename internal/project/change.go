@@ -126,7 +126,7 @@ func lockSlot(ctx context.Context, slot store.Slot, progress func(string)) (*os.
 type Restart struct {
 	// Fresh restarts the sandbox on an empty disk.
 	Fresh bool
-	// Force lets a clone's unpulled work go.
+	// Force lets a persistent disk, or a clone's unpulled work, go.
 	Force bool
 }
 
@@ -194,7 +194,9 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 		p.Progress("warning: the guest's copy keeps the files that it has; `vivarium apply --fresh` takes one with the new hide list")
 	}
 	dropsClone := how.Fresh || c.leavesClone()
-	if dropsClone && !how.Force {
+	if how.Fresh && !how.Force && p.isPersistent(c.Slot) {
+		return errPersistent
+	} else if dropsClone && !how.Force {
 		if err := refuseToLose(ctx, c.Slot); err != nil {
 			return err
 		}
@@ -206,7 +208,11 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 			return err
 		}
 	}
-	p.Progress(fmt.Sprintf("Booting sandbox %q", c.Slot.Name))
+	if c.Next.Sandbox.Setup != nil {
+		p.Progress(fmt.Sprintf("Booting sandbox %q, and running its setup if need be; `vivarium logs --setup --follow` shows that", c.Slot.Name))
+	} else {
+		p.Progress(fmt.Sprintf("Booting sandbox %q", c.Slot.Name))
+	}
 	c.Status, err = keeper.Start(ctx, c.Slot, c.Blueprint, c.Next)
 	return err
 }
@@ -291,7 +297,7 @@ func (p *Project) Throwaway(ctx context.Context, sandbox *config.Sandbox) (*runn
 	if err != nil {
 		return nil, err
 	}
-	opts := runner.Options{Held: c.Slot.Path(store.HeldDir), Inputs: p.as(c.Slot, c.Last).Inputs, Progress: p.Progress}
+	opts := runner.Options{Held: c.Slot.Path(store.HeldDir), DeployKey: c.Slot.Path(store.DeployKey), Inputs: p.as(c.Slot, c.Last).Inputs, Progress: p.Progress}
 	if err := c.Blueprint.Realize(ctx, opts); err != nil {
 		return nil, err
 	}

@@ -1,12 +1,15 @@
 package project
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/git"
 )
 
 // toolsByFile says what a file at the top of a repository calls for.
@@ -26,7 +29,7 @@ sandbox "dev" {
   cpus   = 2
   memory = "4GiB"
   tools  = [%s] # nixpkgs attribute names
-
+%s
   # This folder is the guest's /workspace. It reaches the internet, and not your LAN.
   # network {
   #   forward "web" { guest = 3000 }
@@ -37,15 +40,41 @@ sandbox "dev" {
 `
 
 // FirstFile returns a configuration that fits the repository in dir.
-func FirstFile(dir string) string {
+func FirstFile(ctx context.Context, dir string) string {
+	has := func(name string) bool {
+		_, err := os.Stat(filepath.Join(dir, name))
+		return err == nil
+	}
 	var quoted []string
 	for file, tools := range toolsByFile {
-		if _, err := os.Stat(filepath.Join(dir, file)); err == nil {
+		if has(file) {
 			for _, tool := range tools {
 				quoted = append(quoted, strconv.Quote(tool))
 			}
 		}
 	}
 	slices.Sort(quoted)
-	return fmt.Sprintf(firstFile, strings.Join(slices.Compact(quoted), ", "))
+	var blocks string
+	if slices.ContainsFunc([]string{"Dockerfile", "compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"}, has) {
+		blocks += "\n  docker {}\n"
+	}
+	if has(".env") && !isTracked(ctx, dir, ".env") {
+		blocks += "\n  workspace { hide = [\".env\"] }\n"
+	}
+	if i := slices.IndexFunc(setups, func(s [2]string) bool { return has(s[0]) }); i >= 0 {
+		blocks += fmt.Sprintf("\n  # setup { command = %q }\n", setups[i][1])
+	}
+	return fmt.Sprintf(firstFile, strings.Join(slices.Compact(quoted), ", "), blocks)
+}
+
+// setups fetch the dependencies that a file lists.
+var setups = [][2]string{{"package-lock.json", "npm ci"}, {"go.mod", "go mod download"}, {"Cargo.toml", "cargo fetch"}}
+
+func isTracked(ctx context.Context, dir, name string) bool {
+	repo, ok := git.Enclosing(dir)
+	if !ok {
+		return false
+	}
+	listed, _ := repo.Run(ctx, "ls-files", "--", filepath.Join(dir, name))
+	return listed != ""
 }

@@ -15,13 +15,17 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/trust"
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// Stop tears a sandbox down. It discards the disk, unless that has a clone with unpulled work.
+// Stop tears a sandbox down. It discards the disk, unless that is persistent or has a clone with unpulled work.
 func (p *Project) Stop(ctx context.Context, slot store.Slot) error {
 	return p.locked(ctx, slot, func() error {
+		if p.isPersistent(slot) {
+			return stop(ctx, slot, false, p.Progress)
+		}
 		keep := unpulled(ctx, slot, true)
 		if err := stop(ctx, slot, keep == nil, p.Progress); err != nil || keep == nil {
 			return err
@@ -32,10 +36,12 @@ func (p *Project) Stop(ctx context.Context, slot store.Slot) error {
 }
 
 // Destroy tears a sandbox down, and forgets that it was ever applied. Unless forced, it
-// refuses to lose a clone's work, and keeps what waits for review.
+// refuses to lose a persistent disk or a clone's work, and keeps what waits for review.
 func (p *Project) Destroy(ctx context.Context, slot store.Slot, force bool) error {
 	return p.locked(ctx, slot, func() error {
-		if !force {
+		if !force && p.isPersistent(slot) {
+			return errPersistent
+		} else if !force {
 			if err := refuseToLose(ctx, slot); err != nil {
 				return err
 			}
@@ -46,6 +52,19 @@ func (p *Project) Destroy(ctx context.Context, slot store.Slot, force bool) erro
 		w, err := p.Waiting(ctx, slot)
 		return slot.Remove(w.store.InUse() || !force && (err != nil || len(w.Files)+len(w.Commits) > 0))
 	})
+}
+
+var errPersistent = text.Hint(errors.New("its disk is persistent"), "drop it with --force")
+
+// isPersistent reports whether a slot has a disk that was applied as persistent, or that the
+// file has since declared so.
+func (p *Project) isPersistent(slot store.Slot) bool {
+	if !slot.Has(runner.DiskFile) {
+		return false
+	}
+	last, unreadable := slot.Applied()
+	declared, _ := p.as(slot, last).Sandbox()
+	return unreadable != nil || last != nil && last.Sandbox.Persistent || declared != nil && declared.Persistent
 }
 
 // locked does nothing to a slot that does not exist.

@@ -94,26 +94,43 @@ func Programs(sandbox *config.Sandbox, source config.Source) (paths []string) {
 	return paths
 }
 
+// Find returns an error if a source is not there.
+func Find(sandbox *config.Sandbox, source config.Source) (err error) {
+	const hint = ", or give another source in " + config.LocalFileName
+	switch _, set := os.LookupEnv(source.Env); {
+	case source.Env != "" && !set:
+		return text.Hint(errors.New(Describe(sandbox, source)+" is not set"), "export it"+hint)
+	case source.File != "":
+		_, err = os.Stat(Path(sandbox, source))
+		return text.Hint(err, "put the secret there"+hint)
+	case len(source.Command) > 0:
+		_, err = programOf(sandbox, source)
+	}
+	return err
+}
+
+func programOf(sandbox *config.Sandbox, source config.Source) (string, error) {
+	if strings.ContainsRune(source.Command[0], filepath.Separator) {
+		return sandbox.HostPath(source.Command[0])
+	}
+	return host.Find(source.Command[0])
+}
+
 func fetch(ctx context.Context, sandbox *config.Sandbox, source config.Source) ([]byte, error) {
-	switch {
+	switch err := Find(sandbox, source); {
+	case err != nil:
+		return nil, err
 	case source.Env != "":
-		value, set := os.LookupEnv(source.Env)
-		if !set {
-			return nil, text.Hint(errors.New(Describe(sandbox, source)+" is not set"), "export it, or give another source in "+config.LocalFileName)
-		}
-		return []byte(value), nil
+		return []byte(os.Getenv(source.Env)), nil
 	case source.File != "":
 		file, err := os.Open(Path(sandbox, source))
 		if err != nil {
-			return nil, text.Hint(err, "put the secret there, or give another source in "+config.LocalFileName)
+			return nil, err
 		}
 		defer file.Close()
 		return io.ReadAll(io.LimitReader(file, maxSize+1))
 	}
-	program, err := sandbox.HostPath(source.Command[0])
-	if !strings.ContainsRune(source.Command[0], filepath.Separator) {
-		program, err = host.Find(source.Command[0])
-	}
+	program, err := programOf(sandbox, source)
 	if err != nil {
 		return nil, err
 	}

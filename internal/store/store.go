@@ -32,9 +32,13 @@ const (
 	Socket     = "keeper.sock"
 	KeeperLog  = "keeper.log"
 	ConsoleLog = "console.log"
+	DeployKey  = "deploy_key"
 	// HeldDir is shared by the sandbox and its throwaway machines, and can outlive destroy.
 	HeldDir = "held"
 )
+
+// OutputLog returns the name of the log of a service, or of the setup.
+func OutputLog(name string) string { return "output-" + name + ".log" }
 
 // A Slot is the place of one sandbox of one checkout. Its folder may not exist.
 type Slot struct {

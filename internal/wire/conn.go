@@ -191,3 +191,18 @@ func (c *Conn) copyTo(socket Socket) error {
 		}
 	}
 }
+
+// Relay passes frames both ways until either connection ends. It closes both.
+func (c *Conn) Relay(other *Conn) {
+	pass := func(to, from *Conn) {
+		defer c.Close()
+		defer other.Close()
+		for {
+			if kind, payload, err := from.Receive(); err != nil || to.Send(kind, payload) != nil {
+				return
+			}
+		}
+	}
+	go pass(other, c)
+	pass(c, other)
+}

@@ -23,6 +23,8 @@ const (
 	BinDir = "/run/vivarium/bin"
 	// FilesDir is where the virtiofs device is mounted.
 	FilesDir = "/run/vivarium/files"
+	// SFTPArgument makes the supervisor an SFTP server.
+	SFTPArgument = "--sftp"
 	// BootModulesDir, in an initramfs, holds kernel modules in subfolders. The
 	// subfolders load side by side, and the modules of each in order of name. The
 	// first has what the root needs.
@@ -47,6 +49,8 @@ type Request struct {
 	Exec   *Exec   `json:"exec,omitempty"`
 	// Dial is a TCP port of the guest. After the reply the stream is spliced to it.
 	Dial uint16 `json:"dial,omitempty"`
+	// DialHost is where to dial from the guest, if not its loopback.
+	DialHost string `json:"dial_host,omitempty"`
 	// Wake lists paths below [FilesDir] that the host has changed.
 	Wake Strings `json:"wake,omitempty"`
 	// Heartbeat is the host's time. It may be repeated on the same stream.
@@ -103,6 +107,8 @@ type Setup struct {
 	Time     time.Time `json:"time"`
 	Seed     []byte    `json:"seed"`
 	Hostname string    `json:"hostname"`
+	// Swap is the size of the swap file, in bytes.
+	Swap int64 `json:"swap,omitempty"`
 	// Env is the environment of the supervisor's own helpers.
 	Env []string `json:"env"`
 	// System is mounted first, then Files are written, then Shares are mounted.
@@ -153,6 +159,8 @@ type Mount struct {
 type File struct {
 	Path    string `json:"path"`
 	Content []byte `json:"content,omitempty"`
+	// CopyOf, if set, is a file of the guest's to copy. The copy is in the user's group.
+	CopyOf string `json:"copy_of,omitempty"`
 	// Link, if set, makes it a symbolic link.
 	Link string      `json:"link,omitempty"`
 	Mode fs.FileMode `json:"mode,omitempty"`

@@ -107,6 +107,9 @@ func newCommandLine(spec Spec, e ends) *commandLine {
 		c.add("-drive", drive)
 		c.device(fmt.Sprintf("virtio-blk-pci,drive=disk%d,num-queues=1,serial=%s", i, disk.Serial))
 	}
+	if spec.Balloon {
+		c.device("virtio-balloon-pci,free-page-reporting=on")
+	}
 	if spec.Files != nil {
 		c.chardev("files", spec.Files)
 		c.add("-device", "vhost-user-fs-pci,chardev=files,queue-size=1024,tag="+wire.FilesTag)

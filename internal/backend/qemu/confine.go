@@ -5,6 +5,8 @@ import (
 	"os"
 	"path/filepath"
 	"runtime"
+	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 
@@ -18,7 +20,7 @@ import (
 
 var confinedHelper = helper.Register("vivarium-qemu", execConfined)
 
-// execConfined becomes the program in args[0]. Where the host has Landlock, that
+// execConfined becomes the program in args[0], on the CPUs that args[1] lists, if any. Where the host has Landlock, that
 // program can then read the system's software, use the files it was handed, and
 // nothing else: no home folder, no network, no signal to another process.
 func execConfined(args []string) error {
@@ -50,8 +52,18 @@ func execConfined(args []string) error {
 			rules = append(rules, landlock.RWFiles(path))
 		}
 	}
-	// This is a setting of the thread. It fails unless the generated profile is loaded.
-	runtime.LockOSThread()
+	runtime.LockOSThread() // what follows are settings of the thread
+	var pinned unix.CPUSet
+	for word := range strings.FieldsSeq(args[1]) {
+		cpu, _ := strconv.Atoi(word)
+		pinned.Set(cpu)
+	}
+	if args = slices.Delete(args, 1, 2); pinned.Count() > 0 {
+		if err := unix.SchedSetaffinity(0, &pinned); err != nil {
+			return fmt.Errorf("pinning QEMU: %w", err)
+		}
+	}
+	// This fails unless the generated profile is loaded.
 	_ = os.WriteFile("/proc/thread-self/attr/apparmor/exec", []byte("exec vivarium-qemu"), 0)
 	if !fault.Unconfined() {
 		if err := landlock.V11.BestEffort().Restrict(rules...); err != nil {

@@ -10,6 +10,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"strings"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/group"
@@ -35,10 +36,14 @@ type Spec struct {
 	Accel     Accel
 	CPUs      int
 	MemoryMiB int64
-	Kernel    string
-	Initrd    *os.File
-	Cmdline   string
-	Disks     []Disk
+	// PinCPUs, if there are any, are the only CPUs of the host that it runs on.
+	PinCPUs []int
+	// Balloon lets the guest give its free memory back.
+	Balloon bool
+	Kernel  string
+	Initrd  *os.File
+	Cmdline string
+	Disks   []Disk
 	// Files is a vhost-user socket and Network a stream of frames. Either may be nil.
 	Files, Network *os.File
 	// Tap, in place of Network, is a device of the host. The guest's card then has the address MAC.
@@ -97,7 +102,7 @@ func Start(g *group.Group, spec Spec) (_ *VM, err error) {
 	}
 
 	line := newCommandLine(spec, e)
-	cmd := confinedHelper.Command(append([]string{spec.Program}, line.args...)...)
+	cmd := confinedHelper.Command(append([]string{spec.Program, strings.Trim(fmt.Sprint(spec.PinCPUs), "[]")}, line.args...)...)
 	cmd.ExtraFiles = line.files
 	if vm.Member, err = g.Start("QEMU", cmd, spec.Log); err != nil {
 		return nil, err

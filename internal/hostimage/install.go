@@ -1,0 +1,64 @@
+package hostimage
+
+import (
+	_ "embed" // for sudo
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// This file lets the guest install software, all of which lands on its own disk.
+
+//go:embed sudo.sh
+var sudoScript []byte
+
+func (l *Layout) addSudo() {
+	if setpriv := "/usr/bin/setpriv"; host.IsExecutable(setpriv) {
+		l.Files = append(l.Files,
+			wire.File{Path: "/usr/libexec/vivarium/setpriv", CopyOf: setpriv, Mode: os.ModeSetuid | 0o750},
+			wire.File{Path: toolsDir + "/sudo", Content: sudoScript, Mode: 0o755})
+	}
+}
+
+// addApt gives the guest the host's record of what is installed, its sources and their
+// keys. Apt's other settings stay behind, since they may hold the password of a proxy.
+func (l *Layout) addApt() error {
+	if !Has("apt-get") || !Has("dpkg") {
+		return nil
+	}
+	for _, path := range []string{"/var/lib/dpkg", "/etc/debconf.conf"} {
+		if err := l.mirror(path); err != nil {
+			return err
+		}
+	}
+	// The host's locks are not public, so the overlay could not copy them.
+	for _, lock := range []string{"lock", "lock-frontend", "triggers/Lock"} {
+		l.Files = append(l.Files, wire.File{Path: "/var/lib/dpkg/" + lock})
+	}
+	for _, dir := range []string{"/etc/apt/apt.conf.d", "/etc/apt/preferences.d", "/etc/apt/sources.list.d", "/var/cache/apt/archives/partial", "/var/cache/debconf", "/var/lib/apt/lists/partial", "/var/log/apt"} {
+		l.Files = append(l.Files, wire.File{Path: dir, Mode: os.ModeDir | 0o755, Keep: true})
+	}
+	// The guest has no _apt user to download as, and no init system to start what is installed.
+	l.Files = append(l.Files, wire.File{Path: "/etc/apt/apt.conf.d/00vivarium", Content: []byte("APT::Sandbox::User \"root\";\n"), Keep: true},
+		wire.File{Path: "/usr/sbin/policy-rc.d", Content: []byte("#!/bin/sh\nexit 101\n"), Mode: 0o755, Keep: true})
+	for _, pattern := range []string{"sources.list", "sources.list.d/*.list", "sources.list.d/*.sources", "keyrings/*", "trusted.gpg.d/*"} {
+		paths, _ := filepath.Glob("/etc/apt/" + pattern) // fails only for a bad pattern
+		for _, path := range paths {
+			if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Mode()&0o004 == 0 {
+				continue
+			}
+			content, err := os.ReadFile(path)
+			if err != nil {
+				return err
+			} else if strings.HasPrefix(pattern, "sources") {
+				content = []byte(guard.Redact(string(content)))
+			}
+			l.Files = append(l.Files, wire.File{Path: path, Content: content, Keep: true})
+		}
+	}
+	return nil
+}

@@ -96,7 +96,7 @@ func TestMistakes(t *testing.T) {
 		`cpus = "many"`:                             `Wrong type for "cpus"`,
 		`image = host`:                              `image = "host"`,
 		`memroy = "1G"`:                             `Did you mean "memory"?`,
-		`persistent = true`:                         `Unknown setting "persistent"`,
+		`isolation = "vm"`:                          `Unknown setting "isolation"`,
 		`network = {}`:                              `"network" is a block`,
 		`env {}`:                                    `"env" is not a block`,
 		`tools = "git"`:                             `tools = ["git", "ripgrep"]`,

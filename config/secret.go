@@ -19,7 +19,7 @@ func decodeSecret(b *block) Secret {
 		Name: b.name, Source: decodeSource(b), Expose: b.boolean("expose"),
 		Hosts: decodeRules(b, "hosts", `["api.github.com"]`, func(r *policy.Rule) string {
 			if respellHost(r) || r.Name == "" {
-				return "A secret goes only to a name, whose certificate can be checked."
+				return "A secret goes only to a server with a certificate for its name. Give that name, and not an address or the host."
 			}
 			return ""
 		}),

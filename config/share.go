@@ -51,7 +51,7 @@ func decodePatterns(b *block, name, example string) (patterns []string) {
 			err = errors.New("a pattern starts at the share's folder")
 		}
 		if err != nil {
-			b.add(item.at, "Invalid pattern", fmt.Sprintf("Here %s. Write one line of a .gitignore for each, as in: %s = %s", err, name, example))
+			b.add(item.at, "Invalid pattern", fmt.Sprintf("It cannot be used, as %s. Write one line of a .gitignore for each, as in: %s = %s", err, name, example))
 			continue
 		}
 		if negated {

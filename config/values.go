@@ -33,7 +33,7 @@ func (b *block) value(name string, want cty.Type, example string) (cty.Value, hc
 	}
 	v, err := convert.Convert(v, want)
 	if err != nil {
-		b.add(attr.Expr.Range(), fmt.Sprintf("Wrong type for %q", name), fmt.Sprintf("Here %s. Write, for example: %s = %s", err, name, example))
+		b.add(attr.Expr.Range(), fmt.Sprintf("Wrong type for %q", name), fmt.Sprintf("It does not fit: %s. Write, for example: %s = %s", err, name, example))
 		return cty.NilVal, nil, false
 	}
 	return v, attr.Expr, true

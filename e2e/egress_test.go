@@ -69,7 +69,7 @@ func TestEgress(t *testing.T) {
 	p.fails(1, `secret "SHOWN": the variable FROM_HOST is not set`, "apply", "--trust")
 	p.checkNothingRuns()
 	p = p.with("FROM_HOST=" + exposed)
-	p.ok("apply")
+	p.fails(0, `add "api.example.test" to allow`, "apply")
 	for _, test := range []struct {
 		name string
 		run  func(*project)

@@ -108,7 +108,7 @@ func testHeld(p *project) {
 	p.absent("ran-on-the-host")
 	p.ok("reject", "--all")
 	p.expect(p.onHost("rm -r deep other ops2 bare made; git status --short"), "")
-	p.expect(p.sh("sleep 1; git status --short; git add -A; cat app/.envrc; git config core.fsmonitor || echo none"), "safe\nnone")
+	p.expect(p.sh("git status --short; git add -A; cat app/.envrc; git config core.fsmonitor || echo none"), "safe\nnone")
 }
 
 func testSettling(p *project) {
@@ -139,6 +139,11 @@ func testGitInALiveShare(p *project) {
 		git clone -q . copy; git -C copy log --format=%s; rm -rf copy`), "second\nthird\nfirst")
 	p.expect(p.onHost("git fsck --no-dangling; git log --format=%s; git status --short --branch"), "second\nthird\nfirst\n## topic")
 	p.expect(p.ok("diff"), "")
+	// A held file that is the same as the host's again is the host's again.
+	p.sh("git checkout -qb other; echo other > app/.envrc; git commit -qam other; git checkout -q topic; git branch -qD other")
+	p.onHost("echo edited > app/.envrc")
+	p.expect(p.sh("cat app/.envrc"), "edited")
+	p.onHost("git checkout -q app")
 	p.fails(1, "busy", "exec", "mv", "nested", "elsewhere")
 }
 

@@ -30,11 +30,11 @@ func capacityProblems(sandbox *config.Sandbox) (problems []config.Problem) {
 	return problems
 }
 
-// cpuWarning is no problem: a guest with too many CPUs is only slow.
-func cpuWarning(sandbox *config.Sandbox) string {
+// cpuWarnings are no problems: a guest with too many CPUs is only slow.
+func cpuWarnings(sandbox *config.Sandbox) []string {
 	has := cmp.Or(len(sandbox.PinCPUs), runtime.NumCPU())
 	if sandbox.CPUs <= has {
-		return ""
+		return nil
 	}
-	return fmt.Sprintf("warning: the guest's %d CPUs share %d of the host's, which slows it\nhint: set cpus = %[2]d, here or in %s", sandbox.CPUs, has, config.LocalFileName)
+	return []string{fmt.Sprintf("warning: the guest's %d CPUs share %d of the host's, which slows it\nhint: set cpus = %[2]d, here or in %s", sandbox.CPUs, has, config.LocalFileName)}
 }

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -33,6 +34,19 @@ func networkProblems(n config.Network) []config.Problem {
 		return []config.Problem{{Setting: "network", Summary: "Cannot use the host's proxy", Detail: fmt.Sprintf("%s: %s.", err, text.HintOf(err))}}
 	}
 	return nil
+}
+
+// networkWarnings names the hosts of secrets that no list has on any port.
+func networkWarnings(sandbox *config.Sandbox) (warnings []string) {
+	p := policyOf(sandbox.Network)
+	for _, s := range sandbox.Secrets {
+		for _, to := range policy.ParseAll(s.Hosts) {
+			if sandbox.Network.Mode == config.Allowlist && sandbox.Setup == nil && !p.Names(to.Name) && !strings.HasPrefix(to.Name, "*") {
+				warnings = append(warnings, fmt.Sprintf("warning: secret %q is for %s, which the guest cannot reach\nhint: add %q to allow", s.Name, to.Name, to))
+			}
+		}
+	}
+	return warnings
 }
 
 func policyOf(n config.Network) policy.Policy {

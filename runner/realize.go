@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -63,10 +64,8 @@ func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
 			return err
 		}
 	}
-	for _, warning := range append(s.Workspace.Warnings(), cpuWarning(s.Sandbox)) {
-		if warning != "" {
-			opts.Progress(warning)
-		}
+	for _, warning := range slices.Concat(s.Workspace.Warnings(), cpuWarnings(s.Sandbox), networkWarnings(s.Sandbox)) {
+		opts.Progress(warning)
 	}
 	made.Git = gitIdentity(ctx, s.Sandbox)
 	s.Boot = made

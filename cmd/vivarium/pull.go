@@ -74,7 +74,9 @@ func printPulled(to io.Writer, pulled project.Pulled) error {
 	}
 	if pulled.Patch != "" {
 		out = text.Line(pulled.Patch) + "\n"
-		progress("The work is in this patch. In the workspace, `git apply` applies it.")
+		progress("This patch has all the work since the copy was made. In the workspace, `git apply` applies it.")
+	} else if pulled.WithYours {
+		progress("The branch also has what you had not committed when the copy was made, so stash that before you merge.")
 	}
 	for _, path := range pulled.Stray {
 		progress("warning: git cannot carry the work in " + shownPath(path) + "; copy it out with `vivarium cp`")

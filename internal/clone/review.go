@@ -86,6 +86,13 @@ func (w *Work) Stray() (paths []string) {
 	return paths
 }
 
+// StartedDirty reports whether the guest was given uncommitted work.
+func (w *Work) StartedDirty(ctx context.Context) bool {
+	top := w.reports[0]
+	committed, _ := top.quarantine.Resolve(ctx, top.Base.Head+"^{tree}")
+	return top.Base.Head != "" && committed != top.Base.Tree
+}
+
 // Plain reports whether the workspace is no repository, and so has no branch to pull to.
 func (w *Work) Plain() bool { return w.clone.Plain }
 

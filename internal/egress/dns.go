@@ -93,6 +93,9 @@ func (g *Gateway) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 		reply.Answer = addressRecords(question, policy.Gateway4)
 	case kind == dns.TypePTR, !valid && name != "": // a sweep of the first would map the LAN
 		reply.Rcode = dns.RcodeNameError
+	case name == policy.Host && kind == dns.TypeA:
+		reply.Rcode = dns.RcodeNameError
+		g.record(policy.Destination{Name: name}, policy.Verdict{Reason: "in the guest, the host is " + policy.HostName})
 	case settings.Policy.Allowlist && !listed:
 		if reply.Rcode = dns.RcodeNameError; kind != dns.TypeAAAA && valid { // programs ask for both kinds at once
 			g.record(policy.Destination{Name: name}, policy.Verdict{Reason: "not in " + policy.AllowSetting, Remedy: policy.AllowSetting})

@@ -99,7 +99,7 @@ func (g *Gateway) RefusedInGuest(listing io.Reader) []Entry {
 			if json.Unmarshal(element.Concat[1], &d.Addr) != nil || json.Unmarshal(element.Concat[2], &d.Port) != nil || !d.Addr.IsValid() || d.Addr.Zone() != "" {
 				continue
 			} else if verdict := g.decide(d); !verdict.Allowed {
-				verdict.Reason += ", by the guest's own rules"
+				verdict.Reason += " (stopped by the guest's own rules)"
 				refused.Add(d, verdict)
 			}
 		}

@@ -35,9 +35,9 @@ func (l *Layout) addApt() error {
 			return err
 		}
 	}
-	// The host's locks are not public, so the overlay could not copy them.
-	for _, lock := range []string{"lock", "lock-frontend", "triggers/Lock"} {
-		l.Files = append(l.Files, wire.File{Path: "/var/lib/dpkg/" + lock})
+	// The host's locks are not public, so the overlay could not copy them. Its overrides name users that the guest lacks.
+	for _, emptied := range []string{"lock", "lock-frontend", "triggers/Lock", "statoverride"} {
+		l.Files = append(l.Files, wire.File{Path: "/var/lib/dpkg/" + emptied})
 	}
 	for _, dir := range []string{"/etc/apt/apt.conf.d", "/etc/apt/preferences.d", "/etc/apt/sources.list.d", "/var/cache/apt/archives/partial", "/var/cache/debconf", "/var/lib/apt/lists/partial", "/var/log/apt"} {
 		l.Files = append(l.Files, wire.File{Path: dir, Mode: os.ModeDir | 0o755, Keep: true})

@@ -47,7 +47,7 @@ func TestParse(t *testing.T) {
 		"https://github.com/me/repo": "path", "github.com/me": "path", "git@github.com:me/repo": "path", "https://github.com?a": "path", "https://a.com/x@b.com": "path", "https://a.com#@b.com": "path",
 		"https://me:pw@github.com": "password", "*": "every name", ".github.com": `"*.github.com"`, "a*.com": "wildcard", "gopher://a.com": "not known",
 		"": "one name", "a.com, b.com": "one name", "0x7f.1": "one name", "010.0.0.1": "one name", "2130706433": "one name", "a..com": "one name",
-		"a.com:": "port", "a.com:0": "port", "a.com:9-1": "port", "203.0.113.7/24": `"203.0.113.0/24"`, "203.0.113.0/33": "range", "fe80::1%eth0": "interface",
+		"8000": "host:8000", "a.com:": "port", "a.com:0": "port", "a.com:9-1": "port", "203.0.113.7/24": `"203.0.113.0/24"`, "203.0.113.0/33": "range", "fe80::1%eth0": "interface",
 	} {
 		if r, err := Parse(written); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%q: %v, %v", written, r, err)

@@ -181,6 +181,8 @@ func parseName(written string) (string, error) {
 	ascii, err := toASCII.ToASCII(rest)
 	name, valid := CleanName(ascii)
 	switch {
+	case strings.Trim(written, "0123456789") == "" && written != "" && len(written) <= len("65535"):
+		return "", Complaint(fmt.Sprintf("A port needs a name before it. For a service of this machine, put \"host:%s\" in allow_private.", written))
 	case written == "*":
 		return "", Complaint("To allow every name, leave the list out.")
 	case strings.HasPrefix(written, "."):

@@ -116,6 +116,8 @@ type Pulled struct {
 	Patch    string         `json:"patch,omitempty"`
 	// Guarded are the changes that could run on the host.
 	Guarded []clone.Change `json:"guarded"`
+	// WithYours says that the branch also has work of the user's, which was uncommitted when the copy was made.
+	WithYours bool `json:"with_yours,omitempty"`
 	// Stray are the folders with work that git cannot carry.
 	Stray []string `json:"stray,omitempty"`
 }
@@ -135,10 +137,11 @@ func (how Pull) Pull(ctx context.Context, work *clone.Work, rules *guard.Rules) 
 	for name, n := how.Branch, 2; ; name, n = fmt.Sprint(how.Branch, "-", n), n+1 {
 		branches, err := work.Pull(ctx, name)
 		if _, taken := errors.AsType[clone.TakenError](err); !taken {
+			result.WithYours = len(branches) > 0 && work.StartedDirty(ctx)
 			result.Branches = append(result.Branches, branches...)
 			return result, err
 		} else if !how.Spare {
-			return result, text.Hint(err, "pull to another with --branch NAME, or rename that one")
+			return result, text.Hint(err, "pull to another with --branch NAME")
 		}
 	}
 }

@@ -9,11 +9,13 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
 	"github.com/vivarium-sandbox/vivarium/internal/held"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/share"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/survey"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -82,7 +84,7 @@ func (w Waiting) Select(args []string) (Waiting, error) {
 		case i >= 0:
 			selected.Commits = append(selected.Commits, w.Commits[i])
 		default:
-			return selected, text.Hint(fmt.Errorf("nothing is held at %s", arg), "`vivarium diff` lists what is")
+			return selected, text.Hint(fmt.Errorf("nothing is held at %s", arg), "`vivarium diff` lists what is; the work in a clone comes with `vivarium pull`")
 		}
 	}
 	selected.Files = held.Select(w.Files, paths)
@@ -91,7 +93,7 @@ func (w Waiting) Select(args []string) (Waiting, error) {
 
 // Accept puts the files on the host, and stops flagging the commits.
 func (w Waiting) Accept(force bool) error {
-	err := w.store.Accept(w.Files, force)
+	err := w.settled(w.store.Accept(w.Files, force))
 	for _, c := range w.Commits {
 		if err == nil && c.ID != "" {
 			err = w.store.Unflag(c.ID)
@@ -105,7 +107,15 @@ func (w Waiting) Reject() error {
 	if len(w.Commits) > 0 {
 		return text.Hint(errors.New("a commit is in your repository already"), "drop it with git reset or git rebase; it is flagged until no ref leads to it")
 	}
-	return w.store.Reject(w.Files)
+	return w.settled(w.store.Reject(w.Files))
+}
+
+// settled returns once a running guest sees the files as they now are.
+func (w Waiting) settled(err error) error {
+	if err == nil && len(w.Files) > 0 && w.store.InUse() {
+		time.Sleep(share.Lag)
+	}
+	return err
 }
 
 // hasHeldFiles goes by the built-in list alone, and says yes when it cannot tell.

@@ -1,6 +1,7 @@
 package share
 
 import (
+	"bytes"
 	"cmp"
 	"crypto/rand"
 	"errors"
@@ -313,4 +314,30 @@ func (fs *fileSystem) toChange(e *entry) (*ref, error) {
 		return nil, err
 	}
 	return e.in.refs[inHeld].beneath(e.name)
+}
+
+// rejoin drops a held file that the guest has made the same as the host's again, as a checkout
+// of another branch and back does. It would keep the user's later edits from the guest.
+func (fs *fileSystem) rejoin(n *node) {
+	const largest = 1 << 20
+	if n == nil || n.layer != inHeld || n.kind != guard.File || len(n.handles) > 0 {
+		return
+	}
+	_ = fs.atName(n, func(e *entry) error { // if anything fails, the file stays held
+		ours, host := e.shown, e.host()
+		if host == nil || host.kind() != guard.File || ours.stat.Nlink > 1 || max(ours.stat.Size, host.stat.Size) > largest || (ours.stat.Mode^host.stat.Mode)&0o100 != 0 {
+			return nil
+		} else if e.as(guard.File).Redacted() {
+			if err := host.redact(); err != nil {
+				return err
+			}
+		}
+		a, errA := os.ReadFile(ours.path())
+		b, errB := os.ReadFile(host.path())
+		if errA != nil || errB != nil || !bytes.Equal(a, b) {
+			return nil
+		}
+		fs.rebind(n, host)
+		return e.clear(inHeld)
+	})
 }

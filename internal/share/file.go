@@ -19,6 +19,7 @@ type handle struct {
 	node    *node
 	file    *os.File
 	access  int
+	wrote   bool
 	listing []fuse.DirEntry
 }
 
@@ -159,6 +160,9 @@ func (fs *fileSystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 	fs.listed -= len(h.listing)
 	h.node.handles = slices.DeleteFunc(h.node.handles, func(other *handle) bool { return other == h })
 	_ = h.file.Close() // the guest's close has returned already
+	if h.wrote {
+		fs.rejoin(h.node)
+	}
 }
 
 // withFile runs an operation on an open file, outside the lock.
@@ -184,7 +188,7 @@ func (fs *fileSystem) borrow(id uint64, want intent) (*node, *os.File, error) {
 		if err := fs.keepRulesFresh(n.export, want); err != nil || fs.surveyed.Inodes[n.Inode] {
 			return nil, nil, cmp.Or[error](err, unix.EPERM)
 		}
-		n.told = version{}
+		n.told, h.wrote = version{}, true
 	}
 	n.busy.Add(1)
 	return n, h.file, nil

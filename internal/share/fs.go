@@ -57,10 +57,13 @@ type export struct {
 	made int
 }
 
+// Lag is how long a guest may go on believing what it has learnt of a live file.
+const Lag = time.Second
+
 // validity is how long the guest may trust what it has learnt about a file.
 func (e *export) validity() time.Duration {
 	if e.Live {
-		return time.Second
+		return Lag
 	}
 	return time.Hour
 }

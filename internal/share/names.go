@@ -175,6 +175,7 @@ func (fs *fileSystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 		if err == nil {
 			fs.follow(place{oldParent, oldName}, from.in)
 			fs.follow(place{newParent, newName}, d)
+			fs.rejoin(fs.byPlace[place{newParent, newName}])
 			fs.noticeRepository(newName, d)
 		}
 		return err

@@ -1,8 +1,8 @@
 // Package config reads vivarium.hcl into validated values. It reports every
 // mistake at once, each at the line that made it.
 //
-// Loading reads the file and its local override, and nothing else: no
-// expression can see the host.
+// Loading reads the file, its local override, its lock and its modules, and nothing
+// else: no expression can see the host.
 package config
 
 import (
@@ -54,6 +54,13 @@ type Sandbox struct {
 	// Tools are nixpkgs attribute names.
 	Tools []string          `json:"tools,omitempty"`
 	Env   map[string]string `json:"env,omitempty"`
+	// Devshell is a flake reference, relative to Dir.
+	Devshell string `json:"devshell,omitempty"`
+	// Modules are paths below Dir. ModuleFiles has the text of every file in them, by such a path.
+	Modules     []string          `json:"modules,omitempty"`
+	ModuleFiles map[string]string `json:"module_files,omitempty"`
+	// Lock is nil if the project has none; see [Sandbox.Pins].
+	Lock *Pins `json:"lock,omitempty"`
 	// Workspace has the mode [NoShare] if the guest gets none.
 	Workspace Share   `json:"workspace"`
 	Shares    []Share `json:"shares,omitempty"`
@@ -225,7 +232,22 @@ func (s *Sandbox) Mounts() []Share {
 
 // Files returns the paths of the host's files that define the sandbox.
 func (s *Sandbox) Files() []string {
-	return []string{filepath.Join(s.Dir, cmp.Or(s.File, FileName)), filepath.Join(s.Dir, LocalFileName)}
+	files := append([]string{cmp.Or(s.File, FileName), LocalFileName, LockFileName}, s.Modules...)
+	for i := range files {
+		files[i] = filepath.Join(s.Dir, files[i])
+	}
+	return append(files, s.DevshellFiles()...)
+}
+
+// DevshellFiles returns the paths of the dev shell's flake and lock, if it is a local one.
+func (s *Sandbox) DevshellFiles() []string {
+	folder, _, _ := strings.Cut(strings.TrimPrefix(s.Devshell, "path:"), "#")
+	if folder, _, _ = strings.Cut(folder, "?"); s.Devshell == "" || strings.Contains(folder, ":") {
+		return nil
+	} else if !filepath.IsAbs(folder) {
+		folder = filepath.Join(s.Dir, folder)
+	}
+	return []string{filepath.Join(folder, "flake.nix"), filepath.Join(folder, "flake.lock")}
 }
 
 // Packages returns, sorted, the nixpkgs names of everything that the sandbox

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -89,10 +90,23 @@ func Load(path string, opts Options) (*File, error) {
 			return nil, err
 		}
 	}
-	return load(path, main, local, opts)
+	file, err := load(path, main, local, opts)
+	if err != nil {
+		return nil, err
+	}
+	pins, err := ReadLock(filepath.Dir(path))
+	var found []Diagnostic
+	for _, s := range file.Sandboxes {
+		s.Lock, found = pins, append(found, s.locate(s.readModules())...)
+	}
+	if err = cmp.Or(err, newError(found)); err != nil {
+		return nil, err
+	}
+	return file, nil
 }
 
-// Parse is like [Load] for a file whose content is src. It reads nothing.
+// Parse is like [Load] for a file whose content is src. It reads nothing, so its
+// sandboxes have the built-in pins, and not the text of their modules.
 func Parse(path string, src []byte, opts Options) (*File, error) {
 	return load(path, src, nil, opts)
 }

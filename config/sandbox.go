@@ -32,6 +32,7 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	s.Swap, s.Persistent, s.PinCPUs = b.size("swap", 0, MiB, 4*tib), b.boolean("persistent"), decodePinned(b)
 	s.Tools = decodeTools(b)
 	s.Env = decodeEnv(b)
+	s.Devshell, s.Modules = parsed(b, "devshell", "", `".#default"`, parseDevshell), decodeModules(b)
 	s.Workspace = decodeWorkspace(b.single("workspace"))
 	for _, share := range b.labelled("share") {
 		s.Shares = append(s.Shares, decodeShare(share))

@@ -6,6 +6,8 @@ import (
 	"crypto/sha256"
 	"encoding/base64"
 	"encoding/json"
+	"fmt"
+	"net/http"
 	"os"
 	"os/exec"
 	"regexp"
@@ -13,6 +15,7 @@ import (
 	"testing"
 
 	"github.com/nix-community/go-nix/pkg/nar"
+	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
@@ -38,7 +41,7 @@ func TestNixOSImage(t *testing.T) {
 	standin, store := p.root+"/standin", p.root+"/nix"
 	testenv.Must(t, os.CopyFS(standin, os.DirFS(repository+"/testdata/standin")))
 	testenv.WriteFiles(t, standin, map[string]string{"nixpkgs/host.json": string(facts)})
-	p = p.with("TMPDIR="+p.root, "NIX_CONFIG=sandbox = false\nsubstituters =\nflake-registry =\nbuild-users-group =\nstore = local?store="+store+"/store&state="+store+"/state&log="+store+"/log")
+	p = privateNix(p)
 	with := func(args ...string) []string {
 		return append(args, "--override-input", "nixpkgs", "path:"+standin+"/nixpkgs", "--override-input", "microvm", "path:"+standin+"/microvm")
 	}
@@ -65,6 +68,23 @@ func TestNixOSImage(t *testing.T) {
 		t.Errorf("the store holds:\n%s", kept)
 	}
 
+	// The user's own modules and dev shell, and a store that the guest can add to.
+	p.write(map[string]string{"my nix/default.nix": "{ pkgs, ... }: { environment.systemPackages = [ pkgs.hello ]; }", "shell/flake.nix": shellFlake})
+	p.configure("image = \"nixos\"\ntools = [\"nix\"]\nmodules = [\"./my nix\"]\ndevshell = \"path:./shell\"")
+	p.fails(1, "needs your approval", with("apply")...)
+	p.ok(with("apply", "--trust")...)
+	p.expect(p.sh("hello; greet; echo more >> 'my nix/default.nix'; echo more >> shell/flake.nix"), "hello from Nix\nhello from the dev shell")
+	p.contains(p.ok("diff"), "M my nix/default.nix", "M shell/flake.nix")
+	added := p.sh("nix-store --add file; sync")
+	p.ok("reject", "--all")
+	p.signal(qemuName, unix.SIGTERM)
+	testenv.Eventually(p, "it has ended", func() bool { return p.status().State == "failed" })
+	p.ok(with("apply")...)
+	p.expect(p.sh("nix-store --check-validity "+added+"; cat "+added), "made")
+	p.configure("image = \"nixos\"\ntools = [\"hello\"]")
+	p.ok(with("apply")...)
+	p.ok("gc")
+
 	// A failed build is an error, and leaves the old machine running.
 	p.configure("image = \"nixos\"\ntools = [\"broken\"]")
 	p.fails(1, "this package does not build", with("apply")...)
@@ -80,6 +100,45 @@ func TestNixOSImage(t *testing.T) {
 	if roots := strings.Count(p.ok("gc"), "removed cached"); roots != 1 {
 		t.Errorf("gc removed %d roots, not just the old one", roots)
 	}
+}
+
+var shellFlake = `{ outputs = _: let
+  build = name: attrs: derivation ({ inherit name; system = "` + nix.System() + `"; builder = "/bin/bash"; outputs = [ "out" ]; } // attrs);
+  tool = build "tool" { PATH = "/usr/bin:/bin"; args = [ "-ec" "mkdir -p $out/bin; printf '#!/bin/sh\\necho $GREETING\\n' > $out/bin/greet; chmod +x $out/bin/greet" ]; GREETING = "$GREETING"; };
+in { devShells.` + nix.System() + `.default = build "shell" { PATH = "${tool}/bin:/usr/bin"; GREETING = "hello from the dev shell"; }; }; }`
+
+func privateNix(p *project) *project {
+	store := p.root + "/nix"
+	return p.with("TMPDIR="+p.root, "NIX_CONFIG=sandbox = false\nsubstituters =\nflake-registry =\nbuild-users-group =\nstore = local?store="+store+"/store&state="+store+"/state&log="+store+"/log")
+}
+
+func TestDevShellOnTheHostImage(t *testing.T) {
+	p := privateNix(newProject(t, ordinary(), "image = \"host\"\ndevshell = \"path:.\""))
+	p.write(map[string]string{"flake.nix": shellFlake, "private": ""})
+	unrelated := p.onHost("nix-store --add private")
+	p.ok("apply", "--trust")
+	p.expect(p.sh("greet; echo $HOME; test ! -e "+unrelated), "hello from the dev shell\n/home/agent")
+	p.write(map[string]string{"flake.nix": shellFlake + "\n"})
+	p.contains(p.ok("plan"), "dev: restart")
+}
+
+// TestUpdate has real Nix fetch from a server that plays GitHub.
+func TestUpdate(t *testing.T) {
+	p := privateNix(newProject(t, ordinary(), `image = "nixos"`))
+	s, rev := startSite(p), strings.Repeat("ab", 20)
+	p.onHost("mkdir source; touch source/flake.nix; tar -czf source.tgz source")
+	s.mux.HandleFunc("api.github.com/repos/{owner}/{repo}/commits/{ref}", func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = fmt.Fprintf(w, `{"sha": %q, "commit": {"tree": {"sha": %[1]q}}}`, rev)
+	})
+	for _, pattern := range []string{"api.github.com/repos/{owner}/{repo}/tarball/", "github.com/"} {
+		s.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) { http.ServeFile(w, r, p.dir+"/source.tgz") })
+	}
+	p = p.with(strings.Replace(s.trustedBy(p), "NODE_EXTRA_CA_CERTS", "NIX_SSL_CERT_FILE", 1))
+	p.contains(p.ok("update"), "nixpkgs: 643809054d65 -> github:NixOS/nixpkgs/"+rev)
+	p.contains(p.read("vivarium.lock"), p.onHost("nix --extra-experimental-features nix-command hash path source"))
+	p.contains(p.ok("plan"), `nixpkgs.url = "github:NixOS/nixpkgs/`+rev, "  approved: build github:NixOS/nixpkgs/"+rev)
+	p.contains(p.ok("update"), "nixpkgs: up to date")
+	p.fails(1, "cannot be pinned", "update", "--override-input", "nixpkgs", "./local")
 }
 
 // TestVendorHash keeps the project's flake buildable where it cannot be built.

@@ -45,6 +45,7 @@ type site struct {
 	authority *certs.Authority
 	// next lets the second half of /stream go.
 	next chan struct{}
+	mux  *http.ServeMux
 }
 
 func (s site) trustedBy(p *project) string {
@@ -57,7 +58,8 @@ func startSite(p *project) site {
 	testenv.Must(p, err)
 	forger, err := certs.NewAuthority("forger")
 	testenv.Must(p, err)
-	s, mux := site{authority, make(chan struct{})}, http.NewServeMux()
+	mux := http.NewServeMux()
+	s := site{authority, make(chan struct{}), mux}
 	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
 		_, password, _ := r.BasicAuth()
 		size, _ := io.Copy(io.Discard, r.Body)

@@ -17,38 +17,25 @@ import (
 	"github.com/vivarium-sandbox/vivarium/nixlib"
 )
 
-// A pin is one revision of a flake on GitHub.
-type pin struct {
-	Owner, Repo, Rev, NarHash string
-	LastModified              int64
-}
-
-func (p pin) URL() string { return "github:" + p.Owner + "/" + p.Repo + "/" + p.Rev }
-
-// The nixpkgs revision is the one that this microvm.nix locks, and so was tested with.
-var (
-	microvmPin = pin{"microvm-nix", "microvm.nix", "71beea0076cd46dafcee97a5a2e7d00cbba5bd2f", "sha256-4UFJOVGpaYtHW5yasSv80MaJxTBYdk2zyf3jhKtt0wA=", 1786300091}
-	nixpkgsPin = pin{"NixOS", "nixpkgs", "643809054d65fdd466a63e3155b8c498cb483c04", "sha256-vUfIeBEfpbAfZ5zjgIkYk7eHBeVfCYVjLbWnMkseYnk=", 1785692966}
-)
-
 const (
-	flakeFile = "flake.nix"
-	libDir    = "nixlib"
+	flakeFile  = "flake.nix"
+	libDir     = "nixlib"
+	modulesDir = "modules"
 )
 
 type flakeView struct {
 	Name, Hostname, Hypervisor, HostOS string
-	Nixpkgs, Microvm                   pin
-	Modules, Packages                  []string
-	CPUs                               int
-	MemoryMiB                          int64
-	Vsock                              bool
+	config.Pins
+	Modules, UserModules, Packages []string
+	CPUs                           int
+	MemoryMiB                      int64
+	Nix, Vsock                     bool
 }
 
 func addFlake(files Files, s *config.Sandbox) error {
 	view := flakeView{
 		Name: s.Name, Hostname: s.Hostname(), Hypervisor: string(s.Hypervisor), HostOS: "linux",
-		Nixpkgs: nixpkgsPin, Microvm: microvmPin,
+		Pins: s.Pins(), UserModules: s.Modules, Nix: slices.Contains(s.Packages(), "nix"),
 		Modules: []string{"guest.nix"}, Packages: s.Packages(),
 		CPUs: s.CPUs, MemoryMiB: int64(s.Memory / config.MiB),
 	}
@@ -64,6 +51,9 @@ func addFlake(files Files, s *config.Sandbox) error {
 		if len(s.Mounts()) > 0 {
 			view.Modules = append(view.Modules, "files.nix")
 		}
+	}
+	for name, text := range s.ModuleFiles {
+		files[path.Join(modulesDir, name)] = text
 	}
 	modules, err := fs.Glob(nixlib.Files, "*.nix")
 	if err != nil {
@@ -83,7 +73,7 @@ func addFlake(files Files, s *config.Sandbox) error {
 func (f Files) Flake() Files {
 	flake := Files{}
 	for name, text := range f {
-		if strings.HasPrefix(name, "flake.") || path.Dir(name) == libDir {
+		if strings.HasPrefix(name, "flake.") || path.Dir(name) == libDir || strings.HasPrefix(name, modulesDir+"/") {
 			flake[name] = text
 		}
 	}
@@ -124,6 +114,16 @@ func (f Files) Hash() (string, error) {
 }
 
 var nixEscaper = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "$", `\$`, "\n", `\n`, "\r", `\r`, "\t", `\t`)
+
+var plainPath = regexp.MustCompile(`^[\w.+-]+(/[\w.+-]+)*$`)
+
+// nixModulePath returns the Nix path of one of the user's modules.
+func nixModulePath(name string) string {
+	if plainPath.MatchString(name) {
+		return "./" + modulesDir + "/" + name
+	}
+	return "(./" + modulesDir + " + " + nixString("/"+name) + ")"
+}
 
 // nixString returns the Nix literal for s.
 func nixString(s string) string { return `"` + nixEscaper.Replace(s) + `"` }

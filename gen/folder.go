@@ -15,7 +15,14 @@ import (
 // some sandboxes have. Files of other names are not vivarium's, and are left out.
 func (f Files) Stored(dir string) (Files, error) {
 	stored := Files{}
-	for _, path := range append(f.Paths(), DockerFile) {
+	paths := append(f.Paths(), DockerFile)
+	_ = fs.WalkDir(os.DirFS(dir), modulesDir, func(path string, entry fs.DirEntry, err error) error { // it may not exist
+		if err == nil && !entry.IsDir() {
+			paths = append(paths, path)
+		}
+		return nil
+	})
+	for _, path := range paths {
 		content, err := os.ReadFile(filepath.Join(dir, path))
 		if err == nil {
 			stored[path] = string(content)

@@ -42,9 +42,10 @@ func (f Files) Paths() []string { return slices.Sorted(maps.Keys(f)) }
 
 var parsedTemplates = sync.OnceValues(func() (*template.Template, error) {
 	return template.New("").Funcs(template.FuncMap{
-		"nixString":   nixString,
-		"nixAttrPath": nixAttrPath,
-		"nftFamily":   nftFamily,
+		"nixString":     nixString,
+		"nixAttrPath":   nixAttrPath,
+		"nixModulePath": nixModulePath,
+		"nftFamily":     nftFamily,
 	}).ParseFS(templates.Files, "*.tmpl")
 })
 
@@ -85,6 +86,7 @@ type manifest struct {
 	Mounts     []config.Share    `json:"mounts,omitempty"`
 	Network    config.Network    `json:"network"`
 	Env        map[string]string `json:"env,omitempty"`
+	Devshell   string            `json:"devshell,omitempty"`
 	Git        config.Git        `json:"git,omitzero"`
 	Setup      *config.Setup     `json:"setup,omitempty"`
 	Services   []config.Service  `json:"services,omitempty"`
@@ -94,6 +96,6 @@ type manifest struct {
 
 func addManifest(files Files, s *config.Sandbox) error {
 	return renderJSON(files, "sandbox.json", manifest{
-		s.Image, s.Channel, s.Disk.String(), s.Swap, s.Persistent, s.PinCPUs, s.Mounts(), s.Network, s.Env, s.Git, s.Setup, s.Services, s.Secrets, s.Agents,
+		s.Image, s.Channel, s.Disk.String(), s.Swap, s.Persistent, s.PinCPUs, s.Mounts(), s.Network, s.Env, s.Devshell, s.Git, s.Setup, s.Services, s.Secrets, s.Agents,
 	})
 }

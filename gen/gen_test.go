@@ -120,7 +120,7 @@ func TestProjectFlakeHasTheSamePins(t *testing.T) {
 	testenv.Must(t, err)
 	flake, err := os.ReadFile("../flake.nix")
 	testenv.Must(t, err)
-	if string(lock) != generate(t, "")["flake.lock"] || !strings.Contains(string(flake), nixpkgsPin.URL()) || !strings.Contains(string(flake), microvmPin.URL()) {
+	if string(lock) != generate(t, "")["flake.lock"] || !strings.Contains(string(flake), config.BuiltinPins().Nixpkgs.URL()) || !strings.Contains(string(flake), config.BuiltinPins().Microvm.URL()) {
 		t.Error("flake.nix or flake.lock pins other revisions than generated flakes do")
 	}
 }

@@ -54,8 +54,6 @@
   programs.nix-ld.enable = true;
   systemd.tmpfiles.rules = [ "L+ /bin/bash - - - - /run/current-system/sw/bin/bash" ];
 
-  # The store is read-only, so Nix would be dead weight.
-  nix.enable = false;
   system.disableInstallerTools = true;
 
   # The supervisor loads the generated rules with nft.

@@ -73,7 +73,15 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 	} else if s.Image == config.HostImage {
 		problems = append(problems, s.layOutHostImage(ctx, own)...)
 	}
-	s.Grants = trust.Sort(append(s.Grants, trust.Of(sandbox, shares)...))
+	if len(sandbox.Modules) > 0 && s.Image == config.HostImage {
+		problems = append(problems, config.Problem{Setting: "modules", Summary: "Modules need the nixos image", Detail: `This sandbox boots the host image. Use image = "nixos", or remove them.`})
+	}
+	if _, err := host.Find("nix"); sandbox.Devshell != "" && err != nil {
+		problems = append(problems, config.Problem{Setting: "devshell", Summary: "The host lacks Nix", Detail: "A dev shell is built there: " + text.HintOf(err) + "."})
+	}
+	chosen := *sandbox
+	chosen.Image = s.Image
+	s.Grants = trust.Sort(append(s.Grants, trust.Of(&chosen, shares)...))
 	return &Blueprint{s}, sandbox.Report(problems...)
 }
 

@@ -104,7 +104,7 @@ type (
 func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, error) {
 	request := wire.Exec{
 		Args: cmd.Args, Dirs: m.spec.guestDirs(cmd.HostDir), Root: cmd.Root, Terminal: cmd.Terminal,
-		Env: slices.Concat(m.systemEnv(), []string{"LANG=C.UTF-8", "VIVARIUM_SANDBOX=" + m.spec.Sandbox.Name}, m.live.Load().env(), cmd.Env),
+		Env: slices.Concat(m.systemEnv(), m.shellEnv(), []string{"LANG=C.UTF-8", "VIVARIUM_SANDBOX=" + m.spec.Sandbox.Name}, m.live.Load().env(), cmd.Env),
 	}
 	if cmd.InHome {
 		request.Dirs = nil

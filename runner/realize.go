@@ -28,6 +28,7 @@ type boot struct {
 	Modules [][]string
 	Accel   qemu.Accel
 	Git     config.Git
+	Shell   *nix.Shell
 	Secrets Secrets
 }
 
@@ -47,6 +48,9 @@ func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
 		err = s.realizeNixOS(ctx, made, opts)
 	} else {
 		err = s.realizeHost(ctx, made, opts)
+	}
+	if err == nil && s.Sandbox.Devshell != "" {
+		made.Shell, err = nix.BuildShell(ctx, s.Sandbox.Dir, s.Sandbox.Devshell, opts.Progress)
 	}
 	if err != nil {
 		return err

@@ -7,12 +7,14 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/certs"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/hostimage"
 	"github.com/vivarium-sandbox/vivarium/internal/policy"
 	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/share"
@@ -24,10 +26,7 @@ import (
 // but for where its system comes from.
 
 func (m *Machine) exports() []share.Export {
-	if m.spec.Layout == nil {
-		return m.files.exports
-	}
-	return slices.Concat(m.spec.Layout.Exports, m.files.exports)
+	return slices.Concat(cmp.Or(m.spec.Layout, &hostimage.Layout{}).Exports, m.spec.shellExports(), m.files.exports)
 }
 
 func (m *Machine) setup() *wire.Setup {
@@ -73,8 +72,9 @@ func (m *Machine) setup() *wire.Setup {
 		// Docker's own overlays cannot lie on another.
 		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/var/lib/docker"})
 		write("/etc/docker/daemon.json", s.Files[gen.DockerFile])
-		setup.Daemons = []wire.Daemon{{Args: []string{"dockerd"}, Ready: []string{"docker", "version"}}}
+		setup.Daemons = []wire.Daemon{{Name: "dockerd", Args: []string{"dockerd"}, Ready: []string{"docker", "version"}}}
 	}
+	s.addStore(setup)
 	return setup
 }
 
@@ -100,6 +100,16 @@ func (m *Machine) systemEnv() []string {
 		}
 	}
 	return env
+}
+
+// shellEnv is what the dev shell adds. Its tools come first.
+func (m *Machine) shellEnv() []string {
+	if m.spec.Boot.Shell == nil {
+		return nil
+	}
+	env := maps.Clone(m.spec.Boot.Shell.Env)
+	env["PATH"] = strings.TrimPrefix(env["PATH"]+":"+m.spec.Boot.Env["PATH"], ":")
+	return environ(env)
 }
 
 // inGuest returns what the guest has for each secret: its value if it is exposed, and else its placeholder.

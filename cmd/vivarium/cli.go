@@ -69,6 +69,10 @@ func joinInputs(args []string) []string {
 func (c *cli) bootFlags(flags *pflag.FlagSet) {
 	c.configFlags(flags)
 	c.inputFlag(flags)
+	c.trustFlag(flags)
+}
+
+func (c *cli) trustFlag(flags *pflag.FlagSet) {
 	flags.BoolVar(&c.trust, "trust", false, "approve what the file wants from outside its project")
 }
 

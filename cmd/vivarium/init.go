@@ -18,7 +18,7 @@ import (
 )
 
 var initCommand = command{
-	name: "init", summary: "Write a first vivarium.hcl for this folder",
+	name: "init", summary: "Write a first vivarium.hcl for this folder, and its lock",
 	details:  "It has the tools and blocks that the folder's files call for, and replaces no file.",
 	examples: []string{"vivarium init"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
@@ -41,6 +41,12 @@ var initCommand = command{
 			_, err = file.WriteString(project.FirstFile(ctx, filepath.Dir(canonical)))
 			if err = errors.Join(err, file.Close()); err != nil {
 				return errors.Join(err, os.Remove(path))
+			}
+			lock := filepath.Join(filepath.Dir(canonical), config.LockFileName)
+			if _, err := os.Lstat(lock); errors.Is(err, fs.ErrNotExist) {
+				if err := os.WriteFile(lock, config.BuiltinPins().LockText(), 0o666); err != nil {
+					return err
+				}
 			}
 			fmt.Printf("Wrote %s. Next: `vivarium plan`, and `vivarium shell`.\n", text.Line(path))
 			return nil

@@ -36,7 +36,7 @@ type action func(ctx context.Context, args []string) error
 
 func commands() []command {
 	return []command{
-		initCommand, fmtCommand, validateCommand, planCommand, genCommand, trustCommand, applyCommand,
+		initCommand, fmtCommand, validateCommand, planCommand, genCommand, updateCommand, trustCommand, applyCommand,
 		execCommand, shellCommand, runCommand, statusCommand, netCommand, logsCommand, consoleCommand,
 		diffCommand, acceptCommand, rejectCommand, pullCommand, cpCommand, sshConfigCommand, editCommand, kubeconfigCommand,
 		stopCommand, destroyCommand, gcCommand, doctorCommand, completionCommand(), versionCommand,

@@ -22,6 +22,7 @@ var validateCommand = command{
 		c.configFlags(flags)
 		eval := flags.Bool("eval", false, "also have Nix evaluate each flake, which finds unknown packages")
 		c.inputFlag(flags)
+		c.trustFlag(flags)
 		c.jsonFlag(flags)
 		return func(ctx context.Context, _ []string) error {
 			names, err := c.validate(ctx, *eval)
@@ -55,6 +56,9 @@ func (c *cli) validate(ctx context.Context, eval bool) (names []string, err erro
 	}
 	for _, sandbox := range sandboxes {
 		files, err := gen.Generate(sandbox)
+		if err == nil && eval {
+			err = p.ConsentToEvaluate(sandbox)
+		}
 		if err == nil && eval {
 			progress(fmt.Sprintf("Evaluating sandbox %q with Nix", sandbox.Name))
 			err = nix.Blame(ctx, nix.Evaluate(ctx, files.Flake(), p.Inputs), sandbox, files.Flake(), p.Inputs)

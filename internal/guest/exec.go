@@ -97,7 +97,7 @@ func procAttr(request *wire.Exec, system []string) *syscall.ProcAttr {
 	if !request.Root {
 		defaults = append(defaults, "NPM_CONFIG_PREFIX="+home+"/.local")
 	}
-	if !request.Root && path == getenv(system, "PATH") {
+	if !request.Root && strings.HasSuffix(path, getenv(system, "PATH")) {
 		request.Env = append(request.Env, "PATH="+strings.Join([]string{home + "/.local/bin", home + "/go/bin", home + "/.cargo/bin", path}, ":"))
 	}
 	attr.Env = lastWins(append(defaults, request.Env...))

@@ -122,6 +122,9 @@ func mount(m wire.Mount) error {
 		if err := errors.Join(os.MkdirAll(layers+"/upper", 0o755), os.MkdirAll(layers+"/work", 0o755), os.MkdirAll(m.Target, 0o755)); err != nil {
 			return err
 		}
+		if m.Merge {
+			source = m.Target + ":" + source
+		}
 		// These features tie the upper layer to inodes of the lower, which the host changes.
 		return unix.Mount("overlay", m.Target, "overlay", 0,
 			fmt.Sprintf("lowerdir=%s,upperdir=%s/upper,workdir=%[2]s/work,index=off,metacopy=off,xino=off", source, layers))

@@ -183,7 +183,7 @@ func (s *supervisor) startDaemons(daemons []wire.Daemon) error {
 // startDaemon returns once the daemon serves. If it ends before that, it would
 // only end again, so that is an error.
 func (s *supervisor) startDaemon(daemon wire.Daemon) error {
-	name := filepath.Base(daemon.Args[0])
+	name := daemon.Name
 	output, err := os.OpenFile("/var/log/"+name+".log", os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o644)
 	if err != nil {
 		return err

@@ -166,10 +166,6 @@ func (inputs Inputs) args() (args []string) {
 // run runs Nix on a private copy of the flake, which no guest can have touched.
 // Only `path:.` survives every version of Nix and every name of a folder.
 func run(ctx context.Context, flake gen.Files, inputs Inputs, progress func(string), args ...string) ([]byte, error) {
-	program, err := host.Find("nix")
-	if err != nil {
-		return nil, err
-	}
 	hash, err := flake.Hash()
 	if err != nil {
 		return nil, err
@@ -181,15 +177,25 @@ func run(ctx context.Context, flake gen.Files, inputs Inputs, progress func(stri
 	if err := host.MakeOnce(ctx, dir, flake.Write); err != nil {
 		return nil, err
 	}
+	return runIn(ctx, dir, progress, append(args, inputs.args()...)...)
+}
+
+func runIn(ctx context.Context, dir string, progress func(string), args ...string) ([]byte, error) {
+	program, err := host.Find("nix")
+	if err != nil {
+		return nil, err
+	}
 	log := &logReader{progress: progress}
-	cmd := host.Command(ctx, dir, program, slices.Concat(experimental, args, inputs.args(), []string{"--no-write-lock-file", "--log-format", "internal-json"})...)
+	cmd := host.Command(ctx, dir, program, slices.Concat(experimental, args, []string{"--no-write-lock-file", "--log-format", "internal-json"})...)
 	cmd.Stderr = log
 	out, err := cmd.Output()
 	if ctx.Err() != nil {
 		return nil, context.Cause(ctx)
 	} else if err != nil {
 		err = fmt.Errorf("nix %s failed:\n%s", args[0], log.failure())
-		if unfit := Check(ctx); unfit != nil && log.steps == 0 {
+		if log.steps > 0 {
+			return nil, err
+		} else if unfit := Check(ctx); unfit != nil {
 			err = text.Hint(err, fmt.Sprintf("%v; %s", unfit, text.HintOf(unfit)))
 		}
 		return nil, err

@@ -16,6 +16,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/plan"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
@@ -67,6 +69,9 @@ func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox) (*Change, e
 		_ = unix.Stat(share.Source, &stat) // Prepare has just found it
 		c.Next.Folders = append(c.Next.Folders, fmt.Sprint(stat.Dev, ":", stat.Ino))
 	}
+	for _, path := range sandbox.DevshellFiles() {
+		c.Next.Folders = append(c.Next.Folders, host.Key(git.Peek(path)))
+	}
 	if c.Pending, err = trust.Pending(p.Path, c.Blueprint.Grants()); err != nil {
 		return nil, err
 	}
@@ -116,6 +121,16 @@ func (p *Project) Consent(c *Change) error {
 		return err
 	}
 	return trust.Approve(p.Path, c.Pending)
+}
+
+// ConsentToEvaluate is [Project.Consent] for the Nix code in a sandbox's flake alone.
+func (p *Project) ConsentToEvaluate(sandbox *config.Sandbox) (err error) {
+	flake := &config.Sandbox{Modules: sandbox.Modules, ModuleFiles: sandbox.ModuleFiles, Lock: sandbox.Lock}
+	c := &Change{Slot: store.Slot{Name: sandbox.Name}}
+	if c.Pending, err = trust.Pending(p.Path, trust.Of(flake, nil)); err != nil {
+		return err
+	}
+	return p.Consent(c)
 }
 
 func lockSlot(ctx context.Context, slot store.Slot, progress func(string)) (*os.File, error) {

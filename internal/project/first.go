@@ -58,6 +58,9 @@ func FirstFile(ctx context.Context, dir string) string {
 	if slices.ContainsFunc([]string{"Dockerfile", "compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"}, has) {
 		blocks += "\n  docker {}\n"
 	}
+	if has("flake.nix") && strings.Contains(git.Peek(filepath.Join(dir, "flake.nix")), "devShell") {
+		blocks += "\n  devshell = \".\"\n"
+	}
 	if has(".env") && !isTracked(ctx, dir, ".env") {
 		blocks += "\n  workspace { hide = [\".env\"] }\n"
 	}

@@ -119,12 +119,13 @@ func FindGarbage(progress func(string)) ([]Garbage, error) {
 				What: fmt.Sprintf("sandbox %q of %s (%s)", slot.Name, slot.Config, why), Precious: precious,
 				Remove: func(ctx context.Context) error { return collect(ctx, slot, precious, progress) },
 			})
-		} else if last != nil && last.Image == config.NixOSImage {
-			root, err := nix.Root(last.Files.Flake(), last.Inputs)
-			if err != nil {
+		} else if last != nil {
+			image, imageErr := nix.Root(last.Files.Flake(), last.Inputs)
+			shell, shellErr := nix.ShellRoot(last.Sandbox.Dir, last.Sandbox.Devshell)
+			if err := errors.Join(imageErr, shellErr); err != nil {
 				return nil, err
 			}
-			roots = append(roots, root)
+			roots = append(roots, image, shell)
 		}
 	}
 	approved, err := trust.Files()

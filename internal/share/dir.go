@@ -90,7 +90,7 @@ func (d *folder) list() ([]fuse.DirEntry, error) {
 		}
 	}
 	entries := slices.DeleteFunc(lists[d.shown().layer], func(listed fuse.DirEntry) bool {
-		return checkName(listed.Name) == nil && (private[listed.Name] || d.state.Step(listed.Name, kindOf(listed.Mode)).Class() == guard.Hidden)
+		return checkName(listed.Name) == nil && (private[listed.Name] || d.leavesOut(listed.Name) || d.state.Step(listed.Name, kindOf(listed.Mode)).Class() == guard.Hidden)
 	})
 	for _, name := range names {
 		err := d.with(name, func(e *entry) error {

@@ -43,6 +43,8 @@ type Export struct {
 	Hidden string `json:"hidden,omitempty"`
 	// Bases is where the server notes which version of a file of the host's each held one parted from.
 	Bases string `json:"bases,omitempty"`
+	// Only, if not nil, lists the only entries of its top folder that are served.
+	Only []string `json:"only,omitempty"`
 	// Public serves only what any user of the host could read.
 	Public bool `json:"public,omitempty"`
 }

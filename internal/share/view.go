@@ -73,6 +73,10 @@ func (d *folder) shown() *ref {
 	return cmp.Or(d.refs[onHost], d.refs[inHeld])
 }
 
+func (d *folder) leavesOut(name string) bool {
+	return len(d.names) == 0 && d.export.Only != nil && !slices.Contains(d.export.Only, name)
+}
+
 func (d *folder) close() {
 	for _, r := range d.refs {
 		r.close()
@@ -98,7 +102,9 @@ type entry struct {
 
 func (d *folder) entry(name string) (e *entry, err error) {
 	e = &entry{in: d, name: name}
-	if d.made != d.export.made {
+	if d.leavesOut(name) {
+		return e, nil
+	} else if d.made != d.export.made {
 		err = d.open()
 	}
 	for in, dir := range d.refs {

@@ -59,7 +59,8 @@ type Applied struct {
 	Image config.Image `json:"image"`
 	// Shares have their paths resolved.
 	Shares []config.Share `json:"shares,omitempty"`
-	// Folders identify the shares' sources, which may be replaced under the same path.
+	// Folders identify the shares' sources, which may be replaced under the same path, and
+	// then the content of the dev shell's flake.
 	Folders []string `json:"folders,omitempty"`
 	// Built is the store path of what Nix built.
 	Built string `json:"built,omitempty"`

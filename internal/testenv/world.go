@@ -38,6 +38,8 @@ var zone = []string{
 	"six.test. AAAA " + Internet6,
 	"private.test. A " + Private4,
 	"private6.test. AAAA " + Private6,
+	"github.com. A " + Internet4,
+	"api.github.com. A " + Internet4,
 	"mixed.test. A " + Private4,
 	"mixed.test. A " + Internet4,
 }

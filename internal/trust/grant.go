@@ -4,6 +4,8 @@ package trust
 
 import (
 	"cmp"
+	"crypto/sha256"
+	"encoding/json"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -26,6 +28,8 @@ const (
 	Vsock  Kind = "vsock"
 	Reach  Kind = "reach" // the subject is a rule of allow_private
 	Bridge Kind = "bridge"
+	// Build has as its subject Nix code that the host evaluates and builds.
+	Build Kind = "build"
 	// Secret has as its subject a source, and who gets the value.
 	Secret Kind = "secret"
 	// Unprotect has as its subject a quoted pattern, " in " and the resolved path of its share.
@@ -56,6 +60,8 @@ func (g Grant) String() string {
 		what = "connect to " + g.Subject + ", on this machine or a private network"
 	case Bridge:
 		what = "join the bridge " + g.Subject + " with no policy: the promise of no LAN does not hold there"
+	case Build:
+		what = "build " + g.Subject + ", which can run code on this machine"
 	case Secret:
 		what = "use " + g.Subject
 	case Vsock:
@@ -114,9 +120,32 @@ func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
 			grants = append(grants, Grant{Secret, source + " in requests to " + to, "secret " + s.Name})
 		}
 	}
+	if sandbox.Devshell != "" {
+		grants = append(grants, Grant{Build, "the dev shell " + sandbox.Devshell, "devshell"})
+	}
+	if sandbox.Image != config.HostImage {
+		grants = append(grants, OfPins(sandbox.Pins())...)
+		if len(sandbox.Modules) > 0 {
+			// What is approved is their text, since a pull can change that and not this file.
+			files, _ := json.Marshal(sandbox.ModuleFiles)
+			grants = append(grants, Grant{Build, fmt.Sprintf("%q, with the content %x", sandbox.Modules, sha256.Sum256(files)), "modules"})
+		}
+	}
 	// The other hypervisors that boot keep vsock in a private socket.
 	if sandbox.Channel == config.Vsock && sandbox.Hypervisor == config.QEMU {
 		grants = append(grants, Grant{Kind: Vsock, For: "channel"})
+	}
+	return grants
+}
+
+// OfPins returns a grant for each pin that is not vivarium's own. Naming upstream proves
+// nothing: GitHub serves the commits of every fork under that name too.
+func OfPins(pins config.Pins) (grants []Grant) {
+	builtin := config.BuiltinPins()
+	for _, pin := range []config.Pin{pins.Microvm, pins.Nixpkgs} {
+		if pin != builtin.Microvm && pin != builtin.Nixpkgs {
+			grants = append(grants, Grant{Build, pin.URL(), config.LockFileName})
+		}
 	}
 	return grants
 }

@@ -40,10 +40,11 @@ var (
 		"Secrets.Source.Command":   {secretBlock(`from_command = "a b"`, `hosts = ["a.com"]`), `use the output of ["sh" "-c" "a b"] in requests to a.com (secret S)`},
 		"Secrets.Hosts":            {secretBlock(`from_env = "A"`, `hosts = ["*.b.com"]`), "use the variable A in requests to *.b.com (secret S)"},
 		"Secrets.Expose":           {secretBlock(`from_env = "A"`, `expose = true`), "use the variable A inside the guest, which can send it anywhere (secret S)"},
+		"Devshell":                 {`devshell = ".#ci"`, "build the dev shell .#ci, which can run code on this machine (devshell)"},
 		"Channel":                  {`channel = "vsock"`, "reach any service of the host that listens on vsock (channel)"},
 	}
-	// These are grants when the tool is in the home folder, as testdata/scripts/trust.txtar shows.
-	toolGrants = []string{"Tools", "Agents.Kind", "Agents.Tools"}
+	// These depend on files of the host, and are grants as trust.txtar and nix.txtar in testdata/scripts show.
+	fileGrants = []string{"Tools", "Agents.Kind", "Agents.Tools", "Modules", "ModuleFiles"}
 )
 
 func secretBlock(source, use string) string { return "secret \"S\" {\n" + source + "\n" + use + "\n}" }
@@ -81,7 +82,7 @@ func TestEverySettingIsClassed(t *testing.T) {
 			if got := grantsOf(t, example[0]); got != example[1] {
 				t.Errorf("%s: got %q, want %q", setting, got, example[1])
 			}
-		} else if harmless[setting] == "" && !slices.Contains(toolGrants, setting) {
+		} else if harmless[setting] == "" && !slices.Contains(fileGrants, setting) && !strings.HasPrefix(setting, "Lock.") {
 			t.Errorf("%s is classed neither as harmless nor as a grant", setting)
 		}
 	}

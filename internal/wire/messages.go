@@ -150,6 +150,8 @@ type Mount struct {
 	Export   string    `json:"export,omitempty"`
 	Target   string    `json:"target"`
 	ReadOnly bool      `json:"read_only,omitempty"`
+	// Merge has an overlay show both the export and what is at the target.
+	Merge bool `json:"merge,omitempty"`
 	// Folder names the folder of the disk, which by default is named for the target.
 	// Such a folder is the user's.
 	Folder string `json:"folder,omitempty"`
@@ -178,6 +180,7 @@ type Step struct {
 
 // A Daemon is a command that runs as root for the life of the guest.
 type Daemon struct {
+	Name string   `json:"name"`
 	Args []string `json:"args"`
 	// Ready is a command that succeeds once the daemon serves.
 	Ready []string `json:"ready"`

@@ -30,8 +30,13 @@ cp "$kernel" "$out/bzImage"
 
 skeleton store
 copy store /usr/lib/systemd/systemd /usr/lib/systemd/systemd-{journald,modules-load} "$nft" "$(command -v modprobe)" \
-	/usr/bin/{bash,sh,cat,tar,id,df,ls,hostname,sleep,stat,true}
+	/usr/bin/{bash,sh,cat,tar,id,df,ls,hostname,sleep,stat,sync,true}
 [ ! -e /usr/lib/systemd/systemd-executor ] || copy store /usr/lib/systemd/systemd-executor
+case $packages in *-nix\ * | *-nix)
+	copy store "$(command -v nix)"
+	install -D "$(command -v nix)" store/usr/lib/nix/nix
+	;;
+esac
 mkdir -p store/usr/sw/bin "store/usr/lib/modules/$release"
 for package in $packages; do cp -P "$package"/bin/* store/usr/sw/bin; done
 for program in store/usr/bin/* store/usr/sbin/*; do ln -sf "${program#store}" store/usr/sw/bin; done

@@ -54,6 +54,7 @@
         qemu_kvm = program "qemu" host.qemu;
         e2fsprogs = program "e2fsprogs" host.mkfs;
         nftables = program "nftables" host.nft;
+        nix = build "nix" { } "mkdir -p $out/bin; for name in nix nix-store nix-daemon; do ln -s /usr/lib/nix/nix $out/bin/$name; done";
         hello = build "hello" { } ''
           mkdir -p $out/bin
           printf '#!/bin/sh\necho hello from Nix\n' > $out/bin/hello

@@ -1,0 +1,70 @@
+package config
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/zclconf/go-cty/cty"
+)
+
+// This file decodes what brings a user's own Nix code in.
+
+func parseDevshell(written string) (ref, complaint string) {
+	if ref = strings.TrimSpace(written); ref == "" || ref[0] == '-' || strings.ContainsFunc(ref, unicode.IsControl) {
+		return "", `Give what you would give "nix develop", such as "." or ".#ci".`
+	}
+	return ref, ""
+}
+
+func decodeModules(b *block) (modules []string) {
+	for _, item := range b.items("modules", cty.List(cty.String), `["./extra.nix"]`) {
+		name := path.Clean(strings.TrimSpace(item.value))
+		if !filepath.IsLocal(name) || name == "." || strings.HasPrefix(name, "~") {
+			b.add(item.at, "Invalid module", `Give a file or folder inside the project, such as "./extra.nix".`)
+			continue
+		}
+		b.origins["modules."+name] = b.place(item.at)
+		modules = append(modules, name)
+	}
+	slices.Sort(modules)
+	return slices.Compact(modules)
+}
+
+// readModules fills in ModuleFiles. It follows no link, since the flake must hold what the user was shown.
+func (s *Sandbox) readModules() (problems []Problem) {
+	total := 0
+	for _, module := range s.Modules {
+		top := filepath.Join(s.Dir, module)
+		err := filepath.WalkDir(top, func(file string, entry fs.DirEntry, err error) error {
+			if err != nil || entry.IsDir() {
+				return err
+			} else if resolved, _ := filepath.EvalSymlinks(file); resolved != file {
+				return fmt.Errorf("%s is a link, or lies behind one", file)
+			}
+			content, err := readFile(file)
+			if total += len(content); err == nil && (total > maxFileSize || !utf8.Valid(content) || !utf8.ValidString(file)) {
+				err = fmt.Errorf("%s is not text, or brings the modules to over 1 MiB", file)
+			}
+			if s.ModuleFiles == nil {
+				s.ModuleFiles = map[string]string{}
+			}
+			s.ModuleFiles[module+file[len(top):]] = string(content)
+			return err
+		})
+		if info, _ := os.Stat(top); err == nil && info != nil && info.IsDir() && s.ModuleFiles[module+"/default.nix"] == "" {
+			err = errors.New("the folder has no default.nix")
+		}
+		if err != nil {
+			problems = append(problems, Problem{"modules." + module, "Cannot read this module", fmt.Sprintf("Correct the path or the file: %v.", err)})
+		}
+	}
+	return problems
+}

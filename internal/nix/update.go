@@ -1,0 +1,35 @@
+package nix
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"regexp"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// Upstream has, by the name of each input, what its pin follows.
+var Upstream = Inputs{"microvm": "github:microvm-nix/microvm.nix", "nixpkgs": "github:NixOS/nixpkgs/nixos-unstable"}
+
+// onGitHub lets no quote or dollar through.
+var onGitHub = regexp.MustCompile(`^github:([\w.-]+)/([\w.-]+)(/[\w./-]+)?$`)
+
+// Latest returns the revision that a reference names now. Nix fetches it, and evaluates nothing of it.
+func Latest(ctx context.Context, ref string, progress func(string)) (config.Pin, error) {
+	parts := onGitHub.FindStringSubmatch(ref)
+	if parts == nil {
+		return config.Pin{}, text.Hint(fmt.Errorf("%q cannot be pinned", ref), "write github:OWNER/REPO or github:OWNER/REPO/BRANCH")
+	}
+	progress("Fetching " + ref)
+	pin := config.Pin{Owner: parts[1], Repo: parts[2]}
+	out, err := runIn(ctx, "/", progress, "eval", "--json", "--impure", "--refresh", "--expr", `{ inherit (builtins.fetchTree "`+ref+`") rev narHash lastModified; }`)
+	if err == nil {
+		err = json.Unmarshal(out, &pin)
+	}
+	if err == nil && !pin.Valid() {
+		err = fmt.Errorf("for %s, Nix gave %s", ref, out)
+	}
+	return pin, err
+}

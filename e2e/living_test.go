@@ -48,6 +48,10 @@ func TestDocker(t *testing.T) {
 		clusters: [{name: k, cluster: {server: "https://127.0.0.1:8080", certificate-authority-data: YQ==}}]}' > ~/.kube/config; docker rm -f web`)
 	p.contains(p.ok("kubeconfig"), fmt.Sprint("server: https://127.0.0.1:", p.status().Ports[0].Host))
 
+	if r := capture(p.program("sh", "-c", "vivarium kubeconfig > dev.yaml")); !strings.Contains(r.err, "the guest could change") {
+		t.Errorf("written into the workspace: %+v", r)
+	}
+
 	p.ok("stop")
 	p.ok("apply")
 	p.sh("docker tag tiny later; sync")
@@ -70,7 +74,7 @@ const livingBody = `
     command = ["bash", "-ec", "curl -sS %s >> ~/fetched; (exec 3<>/dev/tcp/internet.test/7; cat <&3 || touch ~/cut) >/dev/null 2>&1 & sleep 1"]
     allow   = ["internet.test", "internet.test:7"]
   }
-  service "echo" { command = ["sh", "-c", "echo started; echo $$ > /tmp/pid; exec busybox nc -ll -p 3000 -e cat"] }
+  service "echo" { command = ["sh", "-c", "echo started; echo $$ > /tmp/pid; busybox nc -ll -p 3000 -e cat; true"] }
   service "once" { command = "echo all done" }
 `
 
@@ -164,7 +168,7 @@ func (p *project) withSSHConfig() *project {
 }
 
 func testSSH(p *project) {
-	const name = "dev.project.vivarium"
+	name := strings.Fields(p.ok("ssh-config"))[1]
 	q := p.withSSHConfig()
 	p.write(map[string]string{"../sent/a b": string(randomBytes(3 << 20))})
 	r := capture(q.program("ssh", name, "id -un; pwd; echo oops >&2; exit 7"))
@@ -205,7 +209,7 @@ func testEdit(p *project) {
 	p.write(map[string]string{"../home/.local/bin/code": note, "../home/.local/bin/zed": note})
 	q.ok("edit")
 	q.with("EDITOR=zed --wait").ok("edit")
-	p.expect(p.read("../home/opened"), "--remote ssh-remote+dev.project.vivarium /workspace\nssh://dev.project.vivarium/workspace\n")
+	p.expect(p.read("../home/opened"), fmt.Sprintf("--remote ssh-remote+%s /workspace\nssh://%[1]s/workspace\n", strings.Fields(p.ok("ssh-config"))[1]))
 	p.expect(p.ok("edit", "--editor", "realpath"), "/workspace")
 	p.write(map[string]string{"../home/ssh_config": ""})
 	q.fails(125, "vivarium ssh-config", "edit")
@@ -220,6 +224,12 @@ func testTurningPersistenceOn(p *project) {
 	p.expect(p.status().DeployKey, key)
 	p.configure("persistent = true\n" + living("internet.test/changed"))
 	p.ok("apply")
+	p.expect(p.sh("wc -l < ~/fetched"), "2")
+
+	// A setup that fails locks nobody out, and a file without the setting does not let the disk go.
+	p.configure("disk = \"21GiB\"\n" + living("forgotten.example.test"))
+	p.fails(1, "was persistent, and stays so", "apply")
+	p.ok("stop")
 	p.expect(p.sh("wc -l < ~/fetched"), "2")
 	p.ok("destroy", "--force")
 }

@@ -47,6 +47,8 @@
   ];
   # The certificates that a company or a secret needs are named by variables.
   security.sudo.extraConfig = "Defaults:agent !env_reset";
+  # Login shells set PATH anew.
+  environment.extraInit = "PATH=$PATH:$HOME/.local/bin:$HOME/go/bin:$HOME/.cargo/bin";
   # For `nix run`, which has a console and no supervisor.
   services.getty.autologinUser = "agent";
 

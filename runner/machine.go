@@ -41,6 +41,7 @@ type Machine struct {
 
 	scratch    *host.Scratch
 	files      files
+	inSetup    bool
 	setupDue   bool
 	services   services
 	deployKey  sshkey.Key
@@ -87,6 +88,9 @@ type Command struct {
 	Root bool
 	// Terminal, if not nil, gives it a pseudo-terminal.
 	Terminal *Terminal
+
+	// endsGroup ends what it leaves running, which could keep it from starting again.
+	endsGroup bool
 }
 
 type (
@@ -103,7 +107,7 @@ type (
 // and 127 if it was not found. If ctx ends, so does the command.
 func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, error) {
 	request := wire.Exec{
-		Args: cmd.Args, Dirs: m.spec.guestDirs(cmd.HostDir), Root: cmd.Root, Terminal: cmd.Terminal,
+		Args: cmd.Args, Dirs: m.spec.guestDirs(cmd.HostDir), Root: cmd.Root, Terminal: cmd.Terminal, EndsGroup: cmd.endsGroup,
 		Env: slices.Concat(m.systemEnv(), m.shellEnv(), []string{"LANG=C.UTF-8", "VIVARIUM_SANDBOX=" + m.spec.Sandbox.Name}, m.live.Load().env(), cmd.Env),
 	}
 	if cmd.InHome {

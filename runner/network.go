@@ -39,9 +39,12 @@ func networkProblems(n config.Network) []config.Problem {
 // networkWarnings names the hosts of secrets that no list has on any port.
 func networkWarnings(sandbox *config.Sandbox) (warnings []string) {
 	p := policyOf(sandbox.Network)
+	if sandbox.Setup != nil {
+		p.Allow = append(p.Allow, policy.ParseAll(sandbox.Setup.Allow)...)
+	}
 	for _, s := range sandbox.Secrets {
 		for _, to := range policy.ParseAll(s.Hosts) {
-			if sandbox.Network.Mode == config.Allowlist && sandbox.Setup == nil && !p.Names(to.Name) && !strings.HasPrefix(to.Name, "*") {
+			if sandbox.Network.Mode == config.Allowlist && !p.Names(to.Name) && !strings.HasPrefix(to.Name, "*") {
 				warnings = append(warnings, fmt.Sprintf("warning: secret %q is for %s, which the guest cannot reach\nhint: add %q to allow", s.Name, to.Name, to))
 			}
 		}

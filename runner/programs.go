@@ -1,8 +1,8 @@
 package runner
 
 import (
+	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -33,11 +33,14 @@ func (m *Machine) setupKey() string {
 
 // planSetup decides, before the disk is made, whether the setup is to run.
 func (m *Machine) planSetup() error {
-	if m.spec.Sandbox.Setup != nil {
-		done, _ := os.ReadFile(filepath.Join(m.Dir(), setupFile))
-		_, noDisk := os.Stat(filepath.Join(m.Dir(), DiskFile))
-		m.setupDue = noDisk != nil || string(done) != m.setupKey() || m.files.clone != nil && !m.files.clone.Seeded()
+	marker := filepath.Join(m.Dir(), setupFile)
+	if _, noDisk := os.Stat(filepath.Join(m.Dir(), DiskFile)); noDisk != nil || m.files.clone != nil && !m.files.clone.Seeded() {
+		if err := os.RemoveAll(marker); err != nil {
+			return err
+		}
 	}
+	done, _ := os.ReadFile(marker)
+	m.setupDue = m.spec.Sandbox.Setup != nil && string(done) != m.setupKey()
 	return nil
 }
 
@@ -48,11 +51,12 @@ func (m *Machine) runSetup() error {
 	}
 	sandbox, marker := m.spec.Sandbox, filepath.Join(m.Dir(), setupFile)
 	m.opts.Progress("Running the setup")
+	m.inSetup = true
 	wider := *sandbox
 	if m.gateway != nil && sandbox.Network.Mode != config.Internet {
 		wider.Network.Mode, wider.Network.Allow = config.Allowlist, slices.Concat(sandbox.Network.Allow, sandbox.Setup.Allow)
 	}
-	if err := errors.Join(os.RemoveAll(marker), m.enforce(m.life, &live{&wider, m.spec.Boot.Secrets})); err != nil {
+	if err := m.enforce(m.life, &live{&wider, m.spec.Boot.Secrets}); err != nil {
 		return err
 	}
 	var tail text.Ring
@@ -60,7 +64,10 @@ func (m *Machine) runSetup() error {
 	status, err := m.Exec(m.life, Command{Args: sandbox.Setup.Command}, Stdio{Stdout: output, Stderr: output})
 	if err == nil && status != 0 {
 		const lines = 15
-		hint := "`vivarium logs --setup` has all that it printed"
+		hint := "to get in and mend it, apply without the setup block"
+		if m.opts.Dir != "" {
+			hint = "`vivarium logs --setup` has all that it printed; " + hint
+		}
 		if refused := m.refusedRules(); len(refused) > 0 {
 			hint = fmt.Sprintf("the network refused it %q, which the setup's `allow` can open", refused)
 		}
@@ -69,7 +76,7 @@ func (m *Machine) runSetup() error {
 	if err == nil {
 		err = m.enforce(m.life, &live{sandbox, m.spec.Boot.Secrets})
 	}
-	if err != nil || m.opts.Dir == "" {
+	if m.inSetup = err != nil; err != nil || m.opts.Dir == "" {
 		return err
 	}
 	// What the marker vouches for must outlive a crash too.
@@ -130,7 +137,7 @@ func (m *Machine) keepRunning(i int, service config.Service) {
 		m.services.set(i, ServiceStatus{service.Name, "running", restarts})
 		start := time.Now()
 		// The guest's shutdown ends it, and lets it say its last words.
-		status, err := m.Exec(context.Background(), Command{Args: service.Command}, Stdio{Stdout: output, Stderr: output})
+		status, err := m.Exec(context.Background(), Command{Args: service.Command, endsGroup: true}, Stdio{Stdout: output, Stderr: output})
 		if err == nil && status == 0 || m.life.Err() != nil || m.programsEnded.Load() {
 			m.services.set(i, ServiceStatus{service.Name, "done", restarts})
 			return
@@ -138,7 +145,7 @@ func (m *Machine) keepRunning(i int, service config.Service) {
 			pause = firstPause
 		}
 		m.services.set(i, ServiceStatus{service.Name, "waiting", restarts})
-		_, _ = fmt.Fprintf(output, "vivarium: it ended with status %d, and starts again in %s\n", status, pause)
+		_, _ = fmt.Fprintf(output, "vivarium: %v; it starts again in %s\n", cmp.Or(err, fmt.Errorf("it ended with status %d", status)), pause)
 		select {
 		case <-time.After(pause):
 		case <-m.life.Done():

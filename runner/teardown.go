@@ -113,7 +113,8 @@ func (m *Machine) tearDown() {
 	case cause == errMemberExited:
 		// QEMU ignores SIGTERM once its file server is gone.
 		ended, grace = m.group.Ended(), 0
-	case cause == errStopped && m.shutDownGuest(), m.opts.Dir == "":
+	// A setup that failed or was interrupted may have written much to a disk that is kept.
+	case (cause == errStopped || m.inSetup) && m.shutDownGuest(), m.opts.Dir == "":
 		grace = 0
 	}
 	leftovers := errors.Join(m.group.Kill(grace), m.forwards.Close())

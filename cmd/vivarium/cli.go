@@ -153,12 +153,12 @@ func (c *cli) slot(ctx context.Context) (*project.Project, store.Slot, error) {
 }
 
 // awake returns the slot of a sandbox that runs, after booting it if need be.
-func (c *cli) awake(ctx context.Context) (store.Slot, error) {
+func (c *cli) awake(ctx context.Context) (*project.Project, store.Slot, error) {
 	p, slot, err := c.slot(ctx)
 	if err == nil {
 		err = p.Wake(ctx, slot)
 	}
-	return slot, err
+	return p, slot, err
 }
 
 func assignments(list []string, flag, form string) (map[string]string, error) {

@@ -47,10 +47,7 @@ func (c *cli) copy(ctx context.Context, source, target string, all bool) error {
 		return text.Hint(errors.New("one path must be the guest's, and one the host's"), `start the guest's with ":", and a host's that has a colon with "./"`)
 	}
 	c.sandbox = cmp.Or(from, to, c.sandbox)
-	p, slot, err := c.slot(ctx)
-	if err == nil {
-		err = p.Wake(ctx, slot)
-	}
+	p, slot, err := c.awake(ctx)
 	if err != nil {
 		return err
 	}

@@ -53,7 +53,7 @@ func (c *cli) edit(ctx context.Context, editor string) error {
 	if !slices.Contains(slices.Concat(vsCodes, zeds), filepath.Base(program)) {
 		return c.exec(ctx, &guestOptions{}, []string{"sh", "-c", "exec " + editor + " ."})
 	}
-	slot, err := c.awake(ctx)
+	_, slot, err := c.awake(ctx)
 	if err == nil {
 		err = checkSSHKnows(ctx, slot)
 	}

@@ -34,14 +34,9 @@ func (c *cli) exec(ctx context.Context, how *guestOptions, args []string) error 
 	if err != nil {
 		return err
 	}
-	p, slot, err := c.slot(ctx)
+	p, slot, err := c.awake(ctx)
 	if err != nil {
 		return err
-	}
-	if !keeper.Query(slot).Running() {
-		if err := p.Wake(ctx, slot); err != nil {
-			return err
-		}
 	}
 	if p.Outdated(slot) {
 		progress(fmt.Sprintf("warning: sandbox %q runs as it was last applied, and its file has changed since; see `vivarium plan`", slot.Name))

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -24,8 +23,8 @@ import (
 
 var sshConfigCommand = command{
 	name: "ssh-config", summary: "Print what lets ssh, scp, sftp and rsync reach a sandbox",
-	details:  "It needs no open port, password or guest network, and boots a stopped sandbox. The host's name is SANDBOX.PROJECT.vivarium.",
-	examples: []string{"vivarium ssh-config >> ~/.ssh/config", "ssh -F <(vivarium ssh-config) dev.myproject.vivarium"},
+	details:  "It needs no open port, password or guest network, and boots a stopped sandbox. Put it above any `Host *` in ~/.ssh/config.",
+	examples: []string{"vivarium ssh-config > ~/.ssh/vivarium-dev   # and `Include vivarium-*` at the top of ~/.ssh/config"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.selectFlags(flags)
 		return func(ctx context.Context, _ []string) error {
@@ -44,9 +43,10 @@ var sshConfigCommand = command{
 
 var notInHostNames = regexp.MustCompile(`[^a-z0-9_-]+`)
 
+// sshName tells apart two checkouts whose folders have the same name.
 func sshName(slot store.Slot) string {
 	project := notInHostNames.ReplaceAllString(strings.ToLower(filepath.Base(filepath.Dir(slot.Config))), "-")
-	return strings.ToLower(slot.Name) + "." + cmp.Or(strings.Trim(project, "-"), host.Key(slot.Config)) + ".vivarium"
+	return strings.ToLower(slot.Name) + "." + strings.TrimLeft(project+"-", "-") + host.Key(slot.Config)[:4] + ".vivarium"
 }
 
 // hostKey is one for all sandboxes. The server is this program, so the key proves nothing,
@@ -75,6 +75,9 @@ func sshConfig(ctx context.Context, slot store.Slot) (string, error) {
 		err = host.WriteFile(knownHosts, []byte("vivarium "+key.Line()+"\n"))
 	}
 	self, failure := os.Executable()
+	if onPath, _ := host.Find("vivarium"); host.Resolve(onPath) == self { // this name outlasts an upgrade
+		self = onPath
+	}
 	if err = errors.Join(err, failure); err != nil {
 		return "", err
 	} else if paths := self + slot.Config + knownHosts; text.Line(paths) != paths || strings.Contains(knownHosts, "${") {
@@ -97,7 +100,12 @@ var sshProxyCommand = command{
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.selectFlags(flags)
 		return func(ctx context.Context, _ []string) error {
-			slot, err := c.awake(ctx)
+			p, slot, err := c.slot(ctx)
+			if err == nil && !slot.WasApplied() { // an editor that reconnects must not undo a destroy
+				err = text.Hint(fmt.Errorf("sandbox %q is not applied", slot.Name), "run `vivarium apply`")
+			} else if err == nil {
+				err = p.Wake(ctx, slot)
+			}
 			if err != nil {
 				return err
 			}

@@ -54,7 +54,7 @@ func CheckHost(ctx context.Context, progress func(string)) []Finding {
 	nixErr, needed := nix.Check(ctx), Warning
 	nixFinding := Judge("nix", OK, `image "auto" is nixos`, nixErr)
 	if nixErr != nil {
-		needed, nixFinding = Failure, Finding{Check: "nix", Level: OK, Detail: fmt.Sprintf(`image "auto" is host: %v`, nixErr)}
+		needed, nixFinding = Failure, Finding{Check: "nix", Level: OK, Detail: fmt.Sprintf(`image "auto" is host: %v`, nixErr), Hint: text.HintOf(nixErr)}
 	}
 	supervisor, err := bundle.FindSupervisor()
 	findings := []Finding{Judge("supervisor", Failure, supervisor, err), nixFinding}

@@ -56,7 +56,7 @@ func (s *supervisor) exec(ctx context.Context, request *wire.Exec, stdio wire.St
 	for {
 		select {
 		case status := <-running.status:
-			if ctx.Err() != nil {
+			if ctx.Err() != nil || request.EndsGroup && s.stopping.Err() == nil {
 				_ = unix.Kill(-running.pid, unix.SIGKILL)
 			}
 			return status, nil
@@ -98,7 +98,7 @@ func procAttr(request *wire.Exec, system []string) *syscall.ProcAttr {
 		defaults = append(defaults, "NPM_CONFIG_PREFIX="+home+"/.local")
 	}
 	if !request.Root && strings.HasSuffix(path, getenv(system, "PATH")) {
-		request.Env = append(request.Env, "PATH="+strings.Join([]string{home + "/.local/bin", home + "/go/bin", home + "/.cargo/bin", path}, ":"))
+		request.Env = append(request.Env, "PATH="+strings.Join([]string{path, home + "/.local/bin", home + "/go/bin", home + "/.cargo/bin"}, ":"))
 	}
 	attr.Env = lastWins(append(defaults, request.Env...))
 	return attr

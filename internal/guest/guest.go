@@ -172,10 +172,10 @@ func usage() (used wire.Usage) {
 
 // endPrograms gives them a moment to save their work.
 func (s *supervisor) endPrograms() {
-	const grace = 5 * time.Second
+	const grace = 10 * time.Second
 	s.stop()
 	signalPrograms(unix.SIGTERM)
-	signalPrograms(unix.SIGHUP) // an interactive shell ignores the other
+	hangUpTerminals()
 	for deadline := time.Now().Add(grace); signalPrograms(0) && time.Now().Before(deadline); {
 		time.Sleep(10 * time.Millisecond)
 	}

@@ -1,6 +1,7 @@
 package guest
 
 import (
+	"bytes"
 	"fmt"
 	"io/fs"
 	"log"
@@ -127,6 +128,21 @@ func signalPrograms(sig syscall.Signal) (found bool) {
 		}
 	}
 	return found
+}
+
+// hangUpTerminals ends interactive shells, which ignore SIGTERM. Sent to all, SIGHUP would
+// cut short the clean-up of a server that handles only the other.
+func hangUpTerminals() {
+	paths, _ := filepath.Glob("/proc/[0-9]*/stat")
+	for _, path := range paths {
+		stat, _ := os.ReadFile(path)
+		// After the name come the state, parent, group, session and terminal.
+		if fields := strings.Fields(string(stat[bytes.LastIndexByte(stat, ')')+1:])); len(fields) > 4 && fields[4] != "0" {
+			if pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path))); pid > 1 && pid != os.Getpid() {
+				_ = unix.Kill(pid, unix.SIGHUP)
+			}
+		}
+	}
 }
 
 func (s *supervisor) startHelper(args []string, stdin, output *os.File) (child, error) {

@@ -4,6 +4,7 @@ import (
 	_ "embed" // for sudo
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
@@ -16,6 +17,8 @@ import (
 //go:embed sudo.sh
 var sudoScript []byte
 
+var comment = regexp.MustCompile(`(?m)^\s*#.*\n`)
+
 func (l *Layout) addSudo() {
 	if setpriv := "/usr/bin/setpriv"; host.IsExecutable(setpriv) {
 		l.Files = append(l.Files,
@@ -24,8 +27,8 @@ func (l *Layout) addSudo() {
 	}
 }
 
-// addApt gives the guest the host's record of what is installed, its sources and their
-// keys. Apt's other settings stay behind, since they may hold the password of a proxy.
+// addApt gives the guest the host's record of what is installed, and the distribution's
+// sources and keys. Other sources and settings stay behind, since they may hold a token or a password.
 func (l *Layout) addApt() error {
 	if !Has("apt-get") || !Has("dpkg") {
 		return nil
@@ -45,7 +48,8 @@ func (l *Layout) addApt() error {
 	// The guest has no _apt user to download as, and no init system to start what is installed.
 	l.Files = append(l.Files, wire.File{Path: "/etc/apt/apt.conf.d/00vivarium", Content: []byte("APT::Sandbox::User \"root\";\n"), Keep: true},
 		wire.File{Path: "/usr/sbin/policy-rc.d", Content: []byte("#!/bin/sh\nexit 101\n"), Mode: 0o755, Keep: true})
-	for _, pattern := range []string{"sources.list", "sources.list.d/*.list", "sources.list.d/*.sources", "keyrings/*", "trusted.gpg.d/*"} {
+	for _, pattern := range strings.Fields(`sources.list sources.list.d/debian.* sources.list.d/ubuntu.* mirrors/*.list apt-mirrors.txt
+		preferences preferences.d/* keyrings/* trusted.gpg trusted.gpg.d/*`) {
 		paths, _ := filepath.Glob("/etc/apt/" + pattern) // fails only for a bad pattern
 		for _, path := range paths {
 			if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Mode()&0o004 == 0 {
@@ -54,8 +58,8 @@ func (l *Layout) addApt() error {
 			content, err := os.ReadFile(path)
 			if err != nil {
 				return err
-			} else if strings.HasPrefix(pattern, "sources") {
-				content = []byte(guard.Redact(string(content)))
+			} else if strings.HasPrefix(pattern, "sources") || strings.Contains(pattern, "mirrors") {
+				content = []byte(guard.Redact(comment.ReplaceAllString(string(content), "")))
 			}
 			l.Files = append(l.Files, wire.File{Path: path, Content: content, Keep: true})
 		}

@@ -31,4 +31,4 @@ home=$(echo "$entry" | cut -d: -f6)
 if [ $# -eq 0 ]; then set -- "${SHELL:-/bin/sh}" $login; fi
 if [ -n "$login" ]; then cd "$home" || exit; fi
 exec /usr/libexec/vivarium/setpriv --reuid "$user" --regid "$(id -g "$user")" --init-groups \
-	env HOME="$home" USER="$user" LOGNAME="$user" SUDO_USER="$(id -un)" SUDO_UID="$(id -u)" SUDO_GID="$(id -g)" "$@"
+	env -u NPM_CONFIG_PREFIX HOME="$home" USER="$user" LOGNAME="$user" SUDO_USER="$(id -un)" SUDO_UID="$(id -u)" SUDO_GID="$(id -g)" "$@"

@@ -35,7 +35,7 @@ var systemDirs = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"}
 
 // publicEtc is all that a guest gets from the host's /etc, as patterns.
 var publicEtc = []string{
-	"alternatives", "ld.so.cache", "localtime", "os-release", "protocols", "services", "java-*", "manpath.config", "man_db.conf",
+	"alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d/*", "localtime", "os-release", "protocols", "services", "java-*", "manpath.config", "man_db.conf",
 	"ssl/certs", "ssl/cert.pem", "ssl/openssl.cnf", "ca-certificates/extracted",
 	"pki/ca-trust/extracted", "pki/tls/certs", "pki/tls/cert.pem", "pki/tls/openssl.cnf", "crypto-policies/back-ends",
 }

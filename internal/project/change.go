@@ -223,6 +223,9 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 			return err
 		}
 	}
+	if err := p.markPersistence(c, how.Force); err != nil {
+		return err
+	}
 	if c.Next.Sandbox.Setup != nil {
 		p.Progress(fmt.Sprintf("Booting sandbox %q, and running its setup if need be; `vivarium logs --setup --follow` shows that", c.Slot.Name))
 	} else {
@@ -246,6 +249,9 @@ func checkPorts(c *Change) error {
 // Wake boots a sandbox that is not running: as it was last applied, unless it
 // never was or the flags say otherwise.
 func (p *Project) Wake(ctx context.Context, slot store.Slot) error {
+	if keeper.Query(slot).Running() { // then there is no need to wait for another command
+		return nil
+	}
 	lock, err := lockSlot(ctx, slot, p.Progress)
 	if err != nil {
 		return err
@@ -261,6 +267,9 @@ func (p *Project) Wake(ctx context.Context, slot store.Slot) error {
 	var sandbox *config.Sandbox
 	if last != nil && len(p.Vars)+len(p.Inputs) == 0 && p.Override == (config.Override{}) {
 		sandbox = last.Sandbox
+		if info, err := os.Stat(slot.Path(runner.DiskFile)); err == nil { // an apply that then failed may have grown it
+			sandbox.Disk = max(sandbox.Disk, config.Size(info.Size()))
+		}
 	} else if sandbox, err = same.Sandbox(); err != nil {
 		return err
 	}

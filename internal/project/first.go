@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
 )
 
 // toolsByFile says what a file at the top of a repository calls for.
@@ -56,9 +58,14 @@ func FirstFile(ctx context.Context, dir string) string {
 	slices.Sort(quoted)
 	var blocks string
 	if slices.ContainsFunc([]string{"Dockerfile", "compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"}, has) {
-		blocks += "\n  docker {}\n"
+		// It is left as a comment where the first apply would fail on it.
+		if _, err := host.Find("dockerd"); err == nil || nix.Check(ctx) == nil {
+			blocks += "\n  docker {}\n"
+		} else {
+			blocks += "\n  # docker {} # the host image needs the host's dockerd\n"
+		}
 	}
-	if has("flake.nix") && strings.Contains(git.Peek(filepath.Join(dir, "flake.nix")), "devShell") {
+	if _, err := host.Find("nix"); err == nil && has("flake.nix") && strings.Contains(git.Peek(filepath.Join(dir, "flake.nix")), "devShell") {
 		blocks += "\n  devshell = \".\"\n"
 	}
 	if has(".env") && !isTracked(ctx, dir, ".env") {

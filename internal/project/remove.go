@@ -8,9 +8,11 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/nix"
@@ -56,15 +58,31 @@ func (p *Project) Destroy(ctx context.Context, slot store.Slot, force bool) erro
 
 var errPersistent = text.Hint(errors.New("its disk is persistent"), "drop it with --force")
 
-// isPersistent reports whether a slot has a disk that was applied as persistent, or that the
-// file has since declared so.
+// isPersistent reports whether a slot has a disk that was ever applied as persistent, or that
+// the file now declares so, or may.
 func (p *Project) isPersistent(slot store.Slot) bool {
-	if !slot.Has(runner.DiskFile) {
-		return false
+	if !slot.Has(runner.DiskFile) || slot.Has(store.PersistentFile) {
+		return slot.Has(runner.DiskFile)
 	}
-	last, unreadable := slot.Applied()
-	declared, _ := p.as(slot, last).Sandbox()
-	return unreadable != nil || last != nil && last.Sandbox.Persistent || declared != nil && declared.Persistent
+	last, _ := slot.Applied()
+	if declared, err := p.as(slot, last).Sandbox(); err == nil {
+		return declared.Persistent
+	}
+	return strings.Contains(git.Peek(slot.Config)+git.Peek(filepath.Join(filepath.Dir(slot.Config), config.LocalFileName)), "persistent")
+}
+
+// markPersistence runs before a boot. Checking out a file without the setting is not enough
+// to have the next stop discard weeks of work.
+func (p *Project) markPersistence(c *Change, force bool) error {
+	switch marker := c.Slot.Path(store.PersistentFile); {
+	case c.Next.Sandbox.Persistent:
+		return host.WriteFile(marker, nil)
+	case force || !c.Slot.Has(runner.DiskFile):
+		return os.RemoveAll(marker)
+	case c.Slot.Has(store.PersistentFile):
+		p.Progress(fmt.Sprintf("warning: the disk of sandbox %q was persistent, and stays so\nhint: `vivarium apply --fresh --force` drops it", c.Slot.Name))
+	}
+	return nil
 }
 
 // locked does nothing to a slot that does not exist.

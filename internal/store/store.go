@@ -32,7 +32,9 @@ const (
 	Socket     = "keeper.sock"
 	KeeperLog  = "keeper.log"
 	ConsoleLog = "console.log"
-	DeployKey  = "deploy_key"
+	// PersistentFile says that the disk outlives stop.
+	PersistentFile = "persistent"
+	DeployKey      = "deploy_key"
 	// HeldDir is shared by the sandbox and its throwaway machines, and can outlive destroy.
 	HeldDir = "held"
 )

@@ -204,6 +204,8 @@ type Exec struct {
 	Dirs     Strings   `json:"dirs"`
 	Root     bool      `json:"root,omitempty"`
 	Terminal *Terminal `json:"terminal,omitempty"`
+	// EndsGroup kills the rest of its process group when it ends.
+	EndsGroup bool `json:"ends_group,omitempty"`
 }
 
 // A Terminal asks for a pseudo-terminal as standard input and output.

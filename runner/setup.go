@@ -43,6 +43,7 @@ func (m *Machine) setup() *wire.Setup {
 		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/tmp"}, wire.Mount{Kind: wire.OnDisk, Target: "/root"},
 			wire.Mount{Kind: wire.Overlay, Target: "/var"})
 	}
+	s.addStore(setup)
 	write := func(path, content string) {
 		setup.Files = append(setup.Files, wire.File{Path: path, Content: []byte(content)})
 	}
@@ -72,9 +73,8 @@ func (m *Machine) setup() *wire.Setup {
 		// Docker's own overlays cannot lie on another.
 		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/var/lib/docker"})
 		write("/etc/docker/daemon.json", s.Files[gen.DockerFile])
-		setup.Daemons = []wire.Daemon{{Name: "dockerd", Args: []string{"dockerd"}, Ready: []string{"docker", "version"}}}
+		setup.Daemons = append(setup.Daemons, wire.Daemon{Name: "dockerd", Args: []string{"dockerd"}, Ready: []string{"docker", "version"}})
 	}
-	s.addStore(setup)
 	return setup
 }
 

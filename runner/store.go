@@ -17,13 +17,13 @@ const (
 
 // startNix registers what the image and the dev shell brought, forgets what an earlier
 // image brought and is gone, and serves. microvm.nix names its registration on the command line.
-const startNix = `read -r words </proc/cmdline
+const startNix = `if [ ! -e /etc/nix/nix.conf ]; then export NIX_CONFIG='build-users-group ='; fi
+read -r words </proc/cmdline
 for word in $words; do
 	case $word in regInfo=*) nix-store --load-db <"${word#*=}" ;; esac
 done
 if [ -e ` + registrationPath + ` ]; then nix-store --load-db <` + registrationPath + `; fi
 nix-store --verify || true
-if [ ! -e /etc/nix/nix.conf ]; then export NIX_CONFIG='build-users-group ='; fi
 exec nix-daemon`
 
 func (s *spec) shellExports() []share.Export {
@@ -34,14 +34,20 @@ func (s *spec) shellExports() []share.Export {
 }
 
 func (s *spec) addStore(setup *wire.Setup) {
-	store, ownNix, onNixOS := wire.Mount{Kind: wire.Overlay, Target: "/nix/store"}, slices.Contains(s.Sandbox.Packages(), "nix"), s.Layout == nil
-	if shell := s.Boot.Shell; shell != nil {
-		store.Export, store.Target, store.Merge = shellExport, shell.Store, onNixOS
-		setup.Files = append(setup.Files, wire.File{Path: registrationPath, Content: []byte(shell.Registration)})
+	const store = "/nix/store"
+	shell, ownNix, onNixOS := s.Boot.Shell, slices.Contains(s.Sandbox.Packages(), "nix"), s.Layout == nil
+	// These come before the mounts of tools, which may lie inside. On the host image, the store is on the disk in any case.
+	at := len(setup.System)
+	if !onNixOS {
+		at -= len(s.Layout.Mounts)
 	}
-	// It comes first, since a tool may be mounted inside it. On the host image, all else is on the disk already.
-	if store.Export != "" || ownNix && onNixOS {
-		setup.System = slices.Insert(setup.System, 0, store)
+	if shell != nil {
+		setup.System = slices.Insert(setup.System, at, wire.Mount{Kind: wire.Overlay, Export: shellExport, Target: shell.Store, Merge: onNixOS})
+	}
+	if shell != nil && shell.Store == store {
+		setup.Files = append(setup.Files, wire.File{Path: registrationPath, Content: []byte(shell.Registration)})
+	} else if ownNix && onNixOS {
+		setup.System = slices.Insert(setup.System, at, wire.Mount{Kind: wire.Overlay, Target: store})
 	}
 	if ownNix {
 		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/nix/var"})

@@ -11,7 +11,7 @@ buildGoModule {
 
   src = lib.cleanSource ../.;
   # `make vendor-hash` updates this after a change of dependencies.
-  vendorHash = "sha256-1CHQ8gofNE0FhhAouwjuzZUjXDu25WSThpXJvaIGbfs=";
+  vendorHash = "sha256-Sq7vhM0kSGlIQxR3iVnaYwVbdYalkcyy5Fx+ICV6N3U=";
 
   subPackages = [
     "cmd/vivarium"

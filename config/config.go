@@ -242,7 +242,7 @@ func (s *Sandbox) Files() []string {
 // DevshellFiles returns the paths of the dev shell's flake and lock, if it is a local one.
 func (s *Sandbox) DevshellFiles() []string {
 	folder, _, _ := strings.Cut(strings.TrimPrefix(s.Devshell, "path:"), "#")
-	if folder, _, _ = strings.Cut(folder, "?"); s.Devshell == "" || strings.Contains(folder, ":") {
+	if s.Devshell == "" || strings.Contains(folder, ":") {
 		return nil
 	} else if !filepath.IsAbs(folder) {
 		folder = filepath.Join(s.Dir, folder)

@@ -21,6 +21,11 @@ func parseDevshell(written string) (ref, complaint string) {
 	if ref = strings.TrimSpace(written); ref == "" || ref[0] == '-' || strings.ContainsFunc(ref, unicode.IsControl) {
 		return "", `Give what you would give "nix develop", such as "." or ".#ci".`
 	}
+	// vivarium must know which files a local flake is, in order to hold them.
+	where, _, _ := strings.Cut(strings.TrimPrefix(ref, "path:"), "#")
+	if scheme, _, remote := strings.Cut(where, ":"); remote && (strings.HasSuffix(scheme, "file") || strings.ContainsAny(scheme, "./")) || !remote && strings.ContainsAny(where, "?%") {
+		return "", `Name a flake on this machine by its folder alone, such as "./nix#ci".`
+	}
 	return ref, ""
 }
 

@@ -67,6 +67,9 @@ func (p Pins) LockText() []byte {
 	return append(content, '\n')
 }
 
+// ErrLaterLock is the error for a lock of a format that this version does not know.
+var ErrLaterLock = errors.New("was written by a later vivarium")
+
 // ReadLock returns the pins of the lock in a folder, or nil if it has none.
 func ReadLock(dir string) (*Pins, error) {
 	path := filepath.Join(dir, LockFileName)
@@ -79,7 +82,7 @@ func ReadLock(dir string) (*Pins, error) {
 	var lock lockFile
 	switch err = json.Unmarshal(cleanText(content), &lock); {
 	case lock.Version > lockVersion:
-		return nil, text.Hint(fmt.Errorf("%s was written by a later vivarium", path), "upgrade vivarium")
+		return nil, text.Hint(fmt.Errorf("%s %w", path, ErrLaterLock), "upgrade vivarium")
 	case err == nil && (!lock.Inputs.Microvm.Valid() || !lock.Inputs.Nixpkgs.Valid()):
 		err = errors.New("a pin is missing or malformed")
 	}

@@ -75,12 +75,12 @@ func TestNixOSImage(t *testing.T) {
 	p.ok(with("apply", "--trust")...)
 	p.expect(p.sh("hello; greet; echo more >> 'my nix/default.nix'; echo more >> shell/flake.nix"), "hello from Nix\nhello from the dev shell")
 	p.contains(p.ok("diff"), "M my nix/default.nix", "M shell/flake.nix")
-	added := p.sh("nix-store --add file; sync")
+	added := p.sh("unset NIX_STORE; nix-store --add file; sync") // the dev shell names the tests' own store
 	p.ok("reject", "--all")
 	p.signal(qemuName, unix.SIGTERM)
 	testenv.Eventually(p, "it has ended", func() bool { return p.status().State == "failed" })
 	p.ok(with("apply")...)
-	p.expect(p.sh("nix-store --check-validity "+added+"; cat "+added), "made")
+	p.expect(p.sh("unset NIX_STORE; nix-store --check-validity "+added+"; cat "+added), "made")
 	p.configure("image = \"nixos\"\ntools = [\"hello\"]")
 	p.ok(with("apply")...)
 	p.ok("gc")
@@ -119,7 +119,10 @@ func TestDevShellOnTheHostImage(t *testing.T) {
 	p.ok("apply", "--trust")
 	p.expect(p.sh("greet; echo $HOME; test ! -e "+unrelated), "hello from the dev shell\n/home/agent")
 	p.write(map[string]string{"flake.nix": shellFlake + "\n"})
-	p.contains(p.ok("plan"), "dev: restart")
+	p.contains(p.ok("plan"), "dev: restart", "needs approval: build the dev shell")
+	p.sh("echo {} > imported.nix")
+	p.absent("imported.nix")
+	p.ok("reject", "--all")
 }
 
 // TestUpdate has real Nix fetch from a server that plays GitHub.

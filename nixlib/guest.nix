@@ -56,6 +56,10 @@
   programs.nix-ld.enable = true;
   systemd.tmpfiles.rules = [ "L+ /bin/bash - - - - /run/current-system/sw/bin/bash" ];
 
+  nix.settings.experimental-features = [
+    "flakes"
+    "nix-command"
+  ];
   system.disableInstallerTools = true;
 
   # The supervisor loads the generated rules with nft.

@@ -79,6 +79,11 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 	if _, err := host.Find("nix"); sandbox.Devshell != "" && err != nil {
 		problems = append(problems, config.Problem{Setting: "devshell", Summary: "The host lacks Nix", Detail: "A dev shell is built there: " + text.HintOf(err) + "."})
 	}
+	if files := sandbox.DevshellFiles(); files != nil { // Nix would look in the folders above
+		if _, err := os.Stat(files[0]); err != nil {
+			problems = append(problems, config.Problem{Setting: "devshell", Summary: "No such flake", Detail: text.Line(files[0]) + " does not exist. Name the folder that has it."})
+		}
+	}
 	chosen := *sandbox
 	chosen.Image = s.Image
 	s.Grants = trust.Sort(append(s.Grants, trust.Of(&chosen, shares)...))

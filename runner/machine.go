@@ -89,7 +89,7 @@ type Command struct {
 	// Terminal, if not nil, gives it a pseudo-terminal.
 	Terminal *Terminal
 
-	// endsGroup ends what it leaves running, which could keep it from starting again.
+	// endsGroup ends what it leaves running if it fails, which could keep it from starting again.
 	endsGroup bool
 }
 

@@ -1,8 +1,10 @@
 package runner
 
 import (
+	"cmp"
 	"slices"
 
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/share"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
@@ -16,13 +18,17 @@ const (
 )
 
 // startNix registers what the image and the dev shell brought, forgets what an earlier
-// image brought and is gone, and serves. microvm.nix names its registration on the command line.
+// image brought and is gone, and serves. It keeps the system and $1 from the collector.
+// microvm.nix names its registration on the command line.
 const startNix = `if [ ! -e /etc/nix/nix.conf ]; then export NIX_CONFIG='build-users-group ='; fi
 read -r words </proc/cmdline
 for word in $words; do
-	case $word in regInfo=*) nix-store --load-db <"${word#*=}" ;; esac
+	case $word in regInfo=*) if [ -e "${word#*=}" ]; then nix-store --load-db <"${word#*=}"; fi ;; esac
 done
 if [ -e ` + registrationPath + ` ]; then nix-store --load-db <` + registrationPath + `; fi
+mkdir -p /nix/var/nix/gcroots
+ln -sfn /run/current-system /nix/var/nix/gcroots/current-system
+ln -sfn "$1" /nix/var/nix/gcroots/devshell
 nix-store --verify || true
 exec nix-daemon`
 
@@ -36,7 +42,7 @@ func (s *spec) shellExports() []share.Export {
 func (s *spec) addStore(setup *wire.Setup) {
 	const store = "/nix/store"
 	shell, ownNix, onNixOS := s.Boot.Shell, slices.Contains(s.Sandbox.Packages(), "nix"), s.Layout == nil
-	// These come before the mounts of tools, which may lie inside. On the host image, the store is on the disk in any case.
+	// These come before the mounts of tools, which may lie inside.
 	at := len(setup.System)
 	if !onNixOS {
 		at -= len(s.Layout.Mounts)
@@ -46,12 +52,12 @@ func (s *spec) addStore(setup *wire.Setup) {
 	}
 	if shell != nil && shell.Store == store {
 		setup.Files = append(setup.Files, wire.File{Path: registrationPath, Content: []byte(shell.Registration)})
-	} else if ownNix && onNixOS {
+	} else if ownNix {
 		setup.System = slices.Insert(setup.System, at, wire.Mount{Kind: wire.Overlay, Target: store})
 	}
 	if ownNix {
 		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/nix/var"})
-		setup.Daemons = append(setup.Daemons, wire.Daemon{Name: "nix-daemon", Args: []string{"sh", "-ec", startNix},
+		setup.Daemons = append(setup.Daemons, wire.Daemon{Name: "nix-daemon", Args: []string{"sh", "-ec", startNix, "sh", cmp.Or(shell, &nix.Shell{Path: "/nonexistent"}).Path},
 			Ready: []string{"nix", "--extra-experimental-features", "nix-command", "store", "ping", "--store", "daemon"}})
 	}
 }

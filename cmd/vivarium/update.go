@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -34,7 +35,9 @@ func (c *cli) update(ctx context.Context) error {
 		return err
 	}
 	dir, pins := filepath.Dir(p.Path), config.BuiltinPins()
-	if locked, _ := config.ReadLock(dir); locked != nil { // a damaged one is replaced
+	if locked, err := config.ReadLock(dir); errors.Is(err, config.ErrLaterLock) {
+		return err
+	} else if locked != nil { // a damaged one is replaced
 		pins = *locked
 	}
 	var moves strings.Builder

@@ -56,7 +56,7 @@ func (s *supervisor) exec(ctx context.Context, request *wire.Exec, stdio wire.St
 	for {
 		select {
 		case status := <-running.status:
-			if ctx.Err() != nil || request.EndsGroup && s.stopping.Err() == nil {
+			if ctx.Err() != nil || request.EndsGroup && status != 0 && s.stopping.Err() == nil {
 				_ = unix.Kill(-running.pid, unix.SIGKILL)
 			}
 			return status, nil
@@ -87,7 +87,7 @@ func procAttr(request *wire.Exec, system []string) *syscall.ProcAttr {
 			break
 		}
 	}
-	shell, err := lookPath("bash", attr)
+	shell, err := lookPath("bash", &syscall.ProcAttr{Env: system}) // that of a dev shell has no line editing
 	if err != nil {
 		shell = "/bin/sh"
 	}

@@ -33,7 +33,7 @@ func (l *Layout) addApt() error {
 	if !Has("apt-get") || !Has("dpkg") {
 		return nil
 	}
-	for _, path := range []string{"/var/lib/dpkg", "/etc/debconf.conf"} {
+	for _, path := range []string{"/var/lib/dpkg", "/etc/debconf.conf", "/etc/apt/trusted.gpg.d"} {
 		if err := l.mirror(path); err != nil {
 			return err
 		}
@@ -49,7 +49,7 @@ func (l *Layout) addApt() error {
 	l.Files = append(l.Files, wire.File{Path: "/etc/apt/apt.conf.d/00vivarium", Content: []byte("APT::Sandbox::User \"root\";\n"), Keep: true},
 		wire.File{Path: "/usr/sbin/policy-rc.d", Content: []byte("#!/bin/sh\nexit 101\n"), Mode: 0o755, Keep: true})
 	for _, pattern := range strings.Fields(`sources.list sources.list.d/debian.* sources.list.d/ubuntu.* mirrors/*.list apt-mirrors.txt
-		preferences preferences.d/* keyrings/* trusted.gpg trusted.gpg.d/*`) {
+		preferences preferences.d/* trusted.gpg`) {
 		paths, _ := filepath.Glob("/etc/apt/" + pattern) // fails only for a bad pattern
 		for _, path := range paths {
 			if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() || info.Mode()&0o004 == 0 {

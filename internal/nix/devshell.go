@@ -14,7 +14,9 @@ import (
 
 // A Shell is a dev shell that has been built.
 type Shell struct {
-	Env map[string]string
+	// Path is the store path whose closure it is.
+	Path string
+	Env  map[string]string
 	// Store is the store's folder, and Names are the entries of it that the shell needs.
 	Store string
 	Names []string
@@ -59,7 +61,13 @@ func BuildShell(ctx context.Context, dir, ref string, progress func(string)) (*S
 		return nil, fmt.Errorf("reading the dev shell's environment: %w", err)
 	}
 	built := host.Resolve(profile)
-	shell := &Shell{Env: map[string]string{}, Store: filepath.Dir(built)}
+	earlier, _ := filepath.Glob(profile + "-*-link") // each is a GC root
+	for _, link := range earlier {
+		if host.Resolve(link) != built {
+			_ = os.Remove(link)
+		}
+	}
+	shell := &Shell{Path: built, Env: map[string]string{}, Store: filepath.Dir(built)}
 	for name, variable := range described.Variables {
 		var value string
 		if variable.Type == "exported" && !slices.Contains(buildOnly, name) && json.Unmarshal(variable.Value, &value) == nil {

@@ -16,8 +16,6 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
-	"github.com/vivarium-sandbox/vivarium/internal/git"
-	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/plan"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
@@ -69,8 +67,8 @@ func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox) (*Change, e
 		_ = unix.Stat(share.Source, &stat) // Prepare has just found it
 		c.Next.Folders = append(c.Next.Folders, fmt.Sprint(stat.Dev, ":", stat.Ino))
 	}
-	for _, path := range sandbox.DevshellFiles() {
-		c.Next.Folders = append(c.Next.Folders, host.Key(git.Peek(path)))
+	if content := trust.DevshellContent(sandbox); content != "" {
+		c.Next.Folders = append(c.Next.Folders, content)
 	}
 	if c.Pending, err = trust.Pending(p.Path, c.Blueprint.Grants()); err != nil {
 		return nil, err
@@ -223,7 +221,7 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 			return err
 		}
 	}
-	if err := p.markPersistence(c, how.Force); err != nil {
+	if err := p.markPersistence(c); err != nil {
 		return err
 	}
 	if c.Next.Sandbox.Setup != nil {

@@ -73,11 +73,11 @@ func (p *Project) isPersistent(slot store.Slot) bool {
 
 // markPersistence runs before a boot. Checking out a file without the setting is not enough
 // to have the next stop discard weeks of work.
-func (p *Project) markPersistence(c *Change, force bool) error {
+func (p *Project) markPersistence(c *Change) error {
 	switch marker := c.Slot.Path(store.PersistentFile); {
 	case c.Next.Sandbox.Persistent:
 		return host.WriteFile(marker, nil)
-	case force || !c.Slot.Has(runner.DiskFile):
+	case !c.Slot.Has(runner.DiskFile):
 		return os.RemoveAll(marker)
 	case c.Slot.Has(store.PersistentFile):
 		p.Progress(fmt.Sprintf("warning: the disk of sandbox %q was persistent, and stays so\nhint: `vivarium apply --fresh --force` drops it", c.Slot.Name))

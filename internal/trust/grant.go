@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -121,7 +122,11 @@ func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
 		}
 	}
 	if sandbox.Devshell != "" {
-		grants = append(grants, Grant{Build, "the dev shell " + sandbox.Devshell, "devshell"})
+		subject := "the dev shell " + sandbox.Devshell
+		if content := DevshellContent(sandbox); content != "" { // a flake can name any file of the host as an input
+			subject += ", with the content " + content
+		}
+		grants = append(grants, Grant{Build, subject, "devshell"})
 	}
 	if sandbox.Image != config.HostImage {
 		grants = append(grants, OfPins(sandbox.Pins())...)
@@ -138,13 +143,25 @@ func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
 	return grants
 }
 
+// DevshellContent returns a hash of the dev shell's flake and lock, or "" if it is not a local one.
+func DevshellContent(sandbox *config.Sandbox) string {
+	var contents []string
+	for _, path := range sandbox.DevshellFiles() {
+		contents = append(contents, git.Peek(host.Resolve(path)))
+	}
+	if contents == nil {
+		return ""
+	}
+	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q", contents)))
+}
+
 // OfPins returns a grant for each pin that is not vivarium's own. Naming upstream proves
 // nothing: GitHub serves the commits of every fork under that name too.
 func OfPins(pins config.Pins) (grants []Grant) {
 	builtin := config.BuiltinPins()
 	for _, pin := range []config.Pin{pins.Microvm, pins.Nixpkgs} {
 		if pin != builtin.Microvm && pin != builtin.Nixpkgs {
-			grants = append(grants, Grant{Build, pin.URL(), config.LockFileName})
+			grants = append(grants, Grant{Build, pin.URL() + " (" + pin.NarHash + ")", config.LockFileName})
 		}
 	}
 	return grants

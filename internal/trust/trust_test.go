@@ -40,7 +40,7 @@ var (
 		"Secrets.Source.Command":   {secretBlock(`from_command = "a b"`, `hosts = ["a.com"]`), `use the output of ["sh" "-c" "a b"] in requests to a.com (secret S)`},
 		"Secrets.Hosts":            {secretBlock(`from_env = "A"`, `hosts = ["*.b.com"]`), "use the variable A in requests to *.b.com (secret S)"},
 		"Secrets.Expose":           {secretBlock(`from_env = "A"`, `expose = true`), "use the variable A inside the guest, which can send it anywhere (secret S)"},
-		"Devshell":                 {`devshell = ".#ci"`, "build the dev shell .#ci, which can run code on this machine (devshell)"},
+		"Devshell":                 {`devshell = "github:a/b#ci"`, "build the dev shell github:a/b#ci, which can run code on this machine (devshell)"},
 		"Channel":                  {`channel = "vsock"`, "reach any service of the host that listens on vsock (channel)"},
 	}
 	// These depend on files of the host, and are grants as trust.txtar and nix.txtar in testdata/scripts show.

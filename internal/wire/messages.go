@@ -204,7 +204,7 @@ type Exec struct {
 	Dirs     Strings   `json:"dirs"`
 	Root     bool      `json:"root,omitempty"`
 	Terminal *Terminal `json:"terminal,omitempty"`
-	// EndsGroup kills the rest of its process group when it ends.
+	// EndsGroup kills the rest of its process group if it fails.
 	EndsGroup bool `json:"ends_group,omitempty"`
 }
 

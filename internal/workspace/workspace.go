@@ -40,6 +40,9 @@ type OutsideGit struct {
 func Of(sandbox *config.Sandbox, shares []config.Share) Layout {
 	l := Layout{Shares: shares}
 	l.Scope.Roots = []guard.Root{{Path: sandbox.Dir, Fresh: true}}
+	if sandbox.DevshellFiles() != nil { // the host builds whatever the flake imports
+		l.Scope.Roots[0].Protect = []string{"*.nix"}
+	}
 	l.Scope.Files = sandbox.Files()
 	for _, s := range sandbox.Secrets {
 		l.Scope.Files = append(l.Scope.Files, secret.Programs(sandbox, s.Source)...)

@@ -30,7 +30,7 @@ cp "$kernel" "$out/bzImage"
 
 skeleton store
 copy store /usr/lib/systemd/systemd /usr/lib/systemd/systemd-{journald,modules-load} "$nft" "$(command -v modprobe)" \
-	/usr/bin/{bash,sh,cat,tar,id,df,ls,hostname,sleep,stat,sync,true}
+	/usr/bin/{bash,sh,cat,tar,id,df,ls,hostname,sleep,ln,mkdir,stat,sync,true}
 [ ! -e /usr/lib/systemd/systemd-executor ] || copy store /usr/lib/systemd/systemd-executor
 case $packages in *-nix\ * | *-nix)
 	copy store "$(command -v nix)"

@@ -68,6 +68,8 @@ type Sandbox struct {
 	// Docker is nil unless Docker is on.
 	Docker *Docker `json:"docker,omitempty"`
 	Git    Git     `json:"git"`
+	// ForwardAgent lets `ssh -A` give the guest the use of the user's SSH agent.
+	ForwardAgent bool `json:"forward_agent,omitempty"`
 	// Setup is nil if there is none.
 	Setup    *Setup    `json:"setup,omitempty"`
 	Services []Service `json:"services,omitempty"`

@@ -40,6 +40,9 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	s.Network = decodeNetwork(b.single("network"))
 	s.Docker = decodeDocker(b.single("docker"))
 	s.Git = decodeGit(b.single("git"))
+	ssh := b.single("ssh")
+	s.ForwardAgent = ssh.boolean("forward_agent")
+	ssh.finish()
 	s.Setup = decodeSetup(b.single("setup"))
 	for _, service := range b.labelled("service") {
 		s.Services = append(s.Services, decodeService(service))

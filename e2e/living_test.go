@@ -181,6 +181,9 @@ func testSSH(p *project) {
 		ssh-agent ssh -A -o ForwardAgent=yes `+name+` 'echo "agent: $SSH_AUTH_SOCK"'
 		ssh -o ExitOnForwardFailure=yes -R 4000:localhost:22 `+name+` true 2>&1 | grep -o 'forwarding failed'`), "root\nagent: \nforwarding failed")
 	p.expect(listening(), "")
+	p.configure("ssh { forward_agent = true }\n" + living("internet.test"))
+	p.contains(p.ok("apply", "--trust"), "dev: updated")
+	q.expect(q.onHost(`cd ..; ssh-keygen -q -t ed25519 -N '' -C made-up -f key; ssh-agent sh -c 'ssh-add -q key; ssh -A `+name+` "ssh-add -l; ssh-add -l"' | grep -c made-up`), "2")
 
 	address := fmt.Sprint("127.0.0.1:", freePort(p))
 	cmd := q.program("ssh", "-L", address+":localhost:3000", name)

@@ -77,25 +77,26 @@ func addAppArmor(files Files, s *config.Sandbox) error {
 // A manifest holds the settings that reach a guest at run time and so are not in
 // its flake. It is how they show in a plan.
 type manifest struct {
-	Image      config.Image      `json:"image"`
-	Channel    config.Channel    `json:"channel"`
-	Disk       string            `json:"disk"`
-	Swap       config.Size       `json:"swap_bytes,omitempty"`
-	Persistent bool              `json:"persistent,omitempty"`
-	PinCPUs    []int             `json:"pin_cpus,omitempty"`
-	Mounts     []config.Share    `json:"mounts,omitempty"`
-	Network    config.Network    `json:"network"`
-	Env        map[string]string `json:"env,omitempty"`
-	Devshell   string            `json:"devshell,omitempty"`
-	Git        config.Git        `json:"git,omitzero"`
-	Setup      *config.Setup     `json:"setup,omitempty"`
-	Services   []config.Service  `json:"services,omitempty"`
-	Secrets    []config.Secret   `json:"secrets,omitempty"`
-	Agents     []config.Agent    `json:"agents,omitempty"`
+	Image        config.Image      `json:"image"`
+	Channel      config.Channel    `json:"channel"`
+	Disk         string            `json:"disk"`
+	Swap         config.Size       `json:"swap_bytes,omitempty"`
+	Persistent   bool              `json:"persistent,omitempty"`
+	PinCPUs      []int             `json:"pin_cpus,omitempty"`
+	Mounts       []config.Share    `json:"mounts,omitempty"`
+	Network      config.Network    `json:"network"`
+	Env          map[string]string `json:"env,omitempty"`
+	Devshell     string            `json:"devshell,omitempty"`
+	Git          config.Git        `json:"git,omitzero"`
+	ForwardAgent bool              `json:"forward_agent,omitempty"`
+	Setup        *config.Setup     `json:"setup,omitempty"`
+	Services     []config.Service  `json:"services,omitempty"`
+	Secrets      []config.Secret   `json:"secrets,omitempty"`
+	Agents       []config.Agent    `json:"agents,omitempty"`
 }
 
 func addManifest(files Files, s *config.Sandbox) error {
 	return renderJSON(files, "sandbox.json", manifest{
-		s.Image, s.Channel, s.Disk.String(), s.Swap, s.Persistent, s.PinCPUs, s.Mounts(), s.Network, s.Env, s.Devshell, s.Git, s.Setup, s.Services, s.Secrets, s.Agents,
+		s.Image, s.Channel, s.Disk.String(), s.Swap, s.Persistent, s.PinCPUs, s.Mounts(), s.Network, s.Env, s.Devshell, s.Git, s.ForwardAgent, s.Setup, s.Services, s.Secrets, s.Agents,
 	})
 }

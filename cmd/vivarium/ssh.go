@@ -113,9 +113,11 @@ var sshProxyCommand = command{
 			if err != nil {
 				return err
 			}
+			applied, _ := slot.Applied() // what it holds has been approved
 			return sshd.Server{
-				Key:  key,
-				Dial: func(host string, port uint16) (*wire.Conn, error) { return keeper.Dial(slot, host, port) },
+				ForwardAgent: applied != nil && applied.Sandbox.ForwardAgent,
+				Key:          key,
+				Dial:         func(host string, port uint16) (*wire.Conn, error) { return keeper.Dial(slot, host, port) },
 				Exec: func(ctx context.Context, cmd runner.Command, stdio runner.Stdio) (int, error) {
 					return keeper.Exec(ctx, slot, cmd, stdio)
 				},

@@ -48,7 +48,8 @@ func (c *cli) update(ctx context.Context) error {
 		latest, err := nix.Latest(ctx, cmp.Or(p.Inputs[input.name], nix.Upstream[input.name]), progress)
 		if err != nil {
 			return err
-		} else if latest == *input.pin {
+		}
+		if latest == *input.pin {
 			fmt.Fprintf(&moves, "%s: up to date\n", input.name)
 		} else {
 			fmt.Fprintf(&moves, "%s: %s -> %s\n", input.name, shortID(input.pin.Rev), latest.URL())

@@ -14,6 +14,7 @@ import (
 	"os"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -36,6 +37,8 @@ type supervisor struct {
 func Run() error {
 	if os.Args[len(os.Args)-1] == wire.SFTPArgument {
 		return serveSFTP()
+	} else if path, ok := strings.CutPrefix(os.Args[len(os.Args)-1], wire.AgentArgument); ok {
+		return relayAgent(path)
 	}
 	s := &supervisor{isInit: os.Getpid() == 1}
 	// Run by mistake on a host, this would mount over its folders and power it off.

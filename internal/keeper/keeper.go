@@ -222,20 +222,26 @@ func (k *keeper) handle(conn *wire.Conn) error {
 	}
 	if sent := conn.SendMessage(answer); sent != nil || err != nil || !status.Running() {
 		return sent
-	} else if r.EndPrograms {
+	}
+	return carryOut(conn, r, machine, status)
+}
+
+// carryOut does the part of a request that follows its first answer.
+func carryOut(conn *wire.Conn, r request, machine *runner.Machine, status Status) error {
+	switch {
+	case r.EndPrograms:
 		return conn.SendMessage(respond(status, machine.EndPrograms(context.Background())))
-	} else if r.Dial != nil {
+	case r.Dial != nil:
 		guest, err := machine.Dial(r.Dial.DialHost, r.Dial.Dial)
 		if sent := conn.SendMessage(respond(status, err)); err != nil {
 			return sent
 		}
 		conn.Relay(guest)
-		return nil
-	} else if r.Exec == nil {
-		return nil
+	case r.Exec != nil:
+		cmd := runner.Command{Args: r.Exec.Args, Env: r.Exec.Env, HostDir: strings.Join(r.Exec.Dirs, ""), InHome: r.InHome, Root: r.Exec.Root, Terminal: r.Exec.Terminal}
+		return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) { return machine.Exec(ctx, cmd, stdio) })
 	}
-	cmd := runner.Command{Args: r.Exec.Args, Env: r.Exec.Env, HostDir: strings.Join(r.Exec.Dirs, ""), InHome: r.InHome, Root: r.Exec.Root, Terminal: r.Exec.Terminal}
-	return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) { return machine.Exec(ctx, cmd, stdio) })
+	return nil
 }
 
 func (k *keeper) status() Status {

@@ -63,11 +63,12 @@ func (f fixture) guardedOnHost() map[string]string {
 			return err
 		}
 		inGit := strings.HasPrefix(path, rw+"/.git")
-		if info.Mode()&fs.ModeDevice != 0 || !info.IsDir() && info.Mode()&(fs.ModeSetuid|fs.ModeSetgid) != 0 || inGit && info.Mode().Type()&^fs.ModeDir != 0 {
+		switch {
+		case info.Mode()&fs.ModeDevice != 0 || !info.IsDir() && info.Mode()&(fs.ModeSetuid|fs.ModeSetgid) != 0 || inGit && info.Mode().Type()&^fs.ModeDir != 0:
 			state[path] = info.Mode().String()
-		} else if info.IsDir() && path != rw+"/.git" && (git.IsGitDir(path) || !inGit && git.HasHead(path)) {
+		case info.IsDir() && path != rw+"/.git" && (git.IsGitDir(path) || !inGit && git.HasHead(path)):
 			state[path] = "a repository"
-		} else if !inGit && slices.Contains([]string{".env", ".envrc", ".vscode", ".git"}, strings.ToLower(info.Name())) {
+		case !inGit && slices.Contains([]string{".env", ".envrc", ".vscode", ".git"}, strings.ToLower(info.Name())):
 			state[path] = "there"
 			describe(path)
 		}

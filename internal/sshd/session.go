@@ -1,8 +1,11 @@
 package sshd
 
 import (
+	"bufio"
 	"context"
+	"crypto/rand"
 	"fmt"
+	"io"
 	"syscall"
 
 	"golang.org/x/crypto/ssh"
@@ -22,7 +25,7 @@ type session struct {
 	resizes chan runner.WindowSize
 }
 
-func (s Server) session(ctx context.Context, opening ssh.NewChannel, root bool) {
+func (s Server) session(ctx context.Context, conn ssh.Conn, opening ssh.NewChannel) {
 	channel, requests, err := opening.Accept()
 	if err != nil {
 		return
@@ -30,7 +33,7 @@ func (s Server) session(ctx context.Context, opening ssh.NewChannel, root bool) 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	const pending = 16
-	t := &session{channel, runner.Command{Root: root, InHome: true}, make(chan syscall.Signal, pending), make(chan runner.WindowSize, pending)}
+	t := &session{channel, runner.Command{Root: conn.User() == "root", InHome: true}, make(chan syscall.Signal, pending), make(chan runner.WindowSize, pending)}
 	for started := false; ; {
 		select {
 		case <-ctx.Done():
@@ -43,6 +46,9 @@ func (s Server) session(ctx context.Context, opening ssh.NewChannel, root bool) 
 				continue
 			}
 			understood, starts := t.prepare(request)
+			if request.Type == "auth-agent-req@openssh.com" && s.ForwardAgent {
+				understood = s.forwardAgent(ctx, conn, t)
+			}
 			if _ = request.Reply(understood, nil); starts {
 				started = true
 				go s.run(ctx, t)
@@ -68,11 +74,37 @@ func (t *session) prepare(request *ssh.Request) (understood, starts bool) {
 	case kind == "exec" && ssh.Unmarshal(payload, &line) == nil:
 		t.cmd.Args = []string{"sh", "-c", `exec "$SHELL" -c "$0"`, line.Value}
 	case kind == "subsystem" && ssh.Unmarshal(payload, &line) == nil && line.Value == "sftp":
-		t.cmd.Args, t.cmd.Env = []string{wire.BinDir + "/start", wire.SFTPArgument}, []string{"LD_LIBRARY_PATH=" + wire.BinDir}
+		t.cmd = supervisor(wire.SFTPArgument, t.cmd.Root)
 	default: // that includes "env": clients send their locale unasked, and the guest may lack it
 		return false, false
 	}
 	return true, true
+}
+
+func supervisor(argument string, root bool) runner.Command {
+	return runner.Command{Args: []string{wire.BinDir + "/start", argument}, Env: []string{"LD_LIBRARY_PATH=" + wire.BinDir}, Root: root, InHome: true}
+}
+
+// forwardAgent returns once the guest has a socket for the client's agent, which lasts as long as ctx.
+func (s Server) forwardAgent(ctx context.Context, conn ssh.Conn, t *session) bool {
+	agent, requests, err := conn.OpenChannel("auth-agent@openssh.com", nil)
+	if err != nil {
+		return false
+	}
+	go ssh.DiscardRequests(requests)
+	socket := "/tmp/ssh-agent-" + rand.Text()
+	heard, said := io.Pipe()
+	defer heard.Close()
+	go func() {
+		defer agent.Close()
+		defer said.Close()
+		_, _ = s.Exec(ctx, supervisor(wire.AgentArgument+socket, t.cmd.Root), runner.Stdio{Stdin: agent, Stdout: agent, Stderr: said})
+	}()
+	if _, err := bufio.NewReader(heard).ReadSlice('\n'); err != nil {
+		return false
+	}
+	t.cmd.Env = append(t.cmd.Env, "SSH_AUTH_SOCK="+socket)
+	return true
 }
 
 // event drops what the guest is too slow to take.

@@ -2,7 +2,7 @@
 // ProxyCommand, and carries each session over the control channel.
 //
 // So the guest never speaks to the user's ssh, and cannot open a channel to it: whatever the
-// client's settings, no agent, display or port of the host's is forwarded into the guest.
+// client's settings, no display or port of the host's is forwarded, nor its agent without a grant.
 package sshd
 
 import (
@@ -22,6 +22,8 @@ import (
 type Server struct {
 	Key  ssh.Signer
 	Exec func(context.Context, runner.Command, runner.Stdio) (int, error)
+	// ForwardAgent lets the client offer its agent.
+	ForwardAgent bool
 	// Dial connects to an address as the guest would.
 	Dial func(host string, port uint16) (*wire.Conn, error)
 }
@@ -49,7 +51,7 @@ func (s Server) Serve(ctx context.Context, in io.Reader, out io.WriteCloser) err
 			}
 			switch opening.ChannelType() {
 			case "session":
-				serving.Go(func() { s.session(ctx, opening, conn.User() == "root") })
+				serving.Go(func() { s.session(ctx, conn, opening) })
 			case "direct-tcpip":
 				go s.forward(opening)
 			default:

@@ -121,6 +121,9 @@ func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
 			grants = append(grants, Grant{Secret, source + " in requests to " + to, "secret " + s.Name})
 		}
 	}
+	if sandbox.ForwardAgent {
+		grants = append(grants, Grant{Secret, "every key in your SSH agent while you are connected with ssh -A", "ssh"})
+	}
 	if sandbox.Devshell != "" {
 		subject := "the dev shell " + sandbox.Devshell
 		if content := DevshellContent(sandbox); content != "" { // a flake can name any file of the host as an input

@@ -41,6 +41,7 @@ var (
 		"Secrets.Hosts":            {secretBlock(`from_env = "A"`, `hosts = ["*.b.com"]`), "use the variable A in requests to *.b.com (secret S)"},
 		"Secrets.Expose":           {secretBlock(`from_env = "A"`, `expose = true`), "use the variable A inside the guest, which can send it anywhere (secret S)"},
 		"Devshell":                 {`devshell = "github:a/b#ci"`, "build the dev shell github:a/b#ci, which can run code on this machine (devshell)"},
+		"ForwardAgent":             {`ssh { forward_agent = true }`, "use every key in your SSH agent while you are connected with ssh -A (ssh)"},
 		"Channel":                  {`channel = "vsock"`, "reach any service of the host that listens on vsock (channel)"},
 	}
 	// These depend on files of the host, and are grants as trust.txtar and nix.txtar in testdata/scripts show.

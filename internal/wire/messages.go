@@ -25,6 +25,8 @@ const (
 	FilesDir = "/run/vivarium/files"
 	// SFTPArgument makes the supervisor an SFTP server.
 	SFTPArgument = "--sftp"
+	// AgentArgument, with a path after it, makes it a relay to an SSH agent on its standard streams.
+	AgentArgument = "--agent="
 	// BootModulesDir, in an initramfs, holds kernel modules in subfolders. The
 	// subfolders load side by side, and the modules of each in order of name. The
 	// first has what the root needs.

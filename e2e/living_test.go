@@ -143,8 +143,8 @@ func testInstalling(p *project) {
 		"deb/DEBIAN/postinst":  "#!/bin/sh\necho configured > /etc/vivarium-test\n",
 		"deb/usr/bin/from-apt": "#!/bin/sh\necho apt\n",
 	})
-	p.expect(p.sh(`sudo id -un; sudo -n -u nobody A=b sh -c 'echo $USER $A'; sudo -u nobody sudo true 2>/dev/null || echo refused
-		npm install -g --silent --offline --install-links ./npm; from-npm`), "root\nnobody b\nrefused\nnpm")
+	p.expect(p.sh(`sudo id -un; sudo -l touch ran; test ! -e ran; sudo su - agent -c pwd; sudo -iu root pwd; sudo -nHu nobody A=b sh -c 'echo $USER $A'; sudo -u nobody sudo true 2>/dev/null || echo refused
+		npm install -g --silent --offline --install-links ./npm; from-npm`), "root\n/home/agent\n/root\nnobody b\nrefused\nnpm")
 	if _, err := os.Stat("/usr/bin/apt-get"); err == nil { // only a host of that family has it
 		p.onHost(`mkdir repo; dpkg-deb --root-owner-group -b deb repo/a.deb; cd repo
 			{ dpkg-deb -f a.deb; echo Filename: a.deb; echo Size: $(stat -c %s a.deb); echo SHA256: $(sha256sum < a.deb | cut -c-64); } > Packages`)

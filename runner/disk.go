@@ -50,7 +50,7 @@ func (s *spec) openDisk(ctx context.Context, dir string) (*os.File, error) {
 func CheckDisk(dir string, sandbox *config.Sandbox) error {
 	if info, err := os.Stat(filepath.Join(dir, DiskFile)); err == nil && info.Size() > int64(sandbox.Disk) {
 		return text.Hint(fmt.Errorf("the disk is %s, and cannot shrink to %s", config.Size(info.Size()), sandbox.Disk),
-			"keep the size, or discard what is on it with `vivarium apply --fresh`")
+			"keep the size, or discard what is on it with `vivarium apply --fresh --force`")
 	}
 	return nil
 }

@@ -61,10 +61,11 @@ func (m *Machine) runSetup() error {
 	}
 	var tail text.Ring
 	output := io.MultiWriter(&tail, m.opts.Output(SetupLog))
+	_, _ = fmt.Fprintf(output, "vivarium: running %q\n", sandbox.Setup.Command)
 	status, err := m.Exec(m.life, Command{Args: sandbox.Setup.Command}, Stdio{Stdout: output, Stderr: output})
 	if err == nil && status != 0 {
 		const lines = 15
-		hint := "to get in and mend it, apply without the setup block"
+		hint := "if that keeps you out, apply without the setup block"
 		if m.opts.Dir != "" {
 			hint = "`vivarium logs --setup` has all that it printed; " + hint
 		}

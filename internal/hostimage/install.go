@@ -25,6 +25,11 @@ func (l *Layout) addSudo() {
 			wire.File{Path: "/usr/libexec/vivarium/setpriv", CopyOf: setpriv, Mode: os.ModeSetuid | 0o750},
 			wire.File{Path: toolsDir + "/sudo", Content: sudoScript, Mode: 0o755})
 	}
+	// With these, root can use su and runuser, and nobody else can.
+	for _, service := range []string{"su", "su-l", "runuser", "runuser-l"} {
+		l.Files = append(l.Files, wire.File{Path: "/etc/pam.d/" + service, Keep: true,
+			Content: []byte("auth required pam_rootok.so\naccount required pam_permit.so\nsession required pam_permit.so\n")})
+	}
 }
 
 // addApt gives the guest the host's record of what is installed, and the distribution's

@@ -1,27 +1,28 @@
 #!/bin/sh
 # The host image's sudo, which asks nothing. The host's own may be missing or unreadable, and
 # needs PAM. It takes the options that scripts use, and keeps the environment.
-user=root login=
-while [ $# -gt 0 ]; do
+options=$(getopt -n sudo -o +EHKSViklnp:su:v \
+	-l list,login,non-interactive,preserve-env::,prompt:,set-home,shell,stdin,user:,validate,version -- "$@") || exit 1
+eval set -- "$options"
+user=root login='' shell='' asks=''
+while [ "$1" != -- ]; do
 	case $1 in
-	--) shift && break ;;
 	-u | --user) user=$2 && shift ;;
-	--user=*) user=${1#*=} ;;
-	-u?*) user=${1#-u} ;;
-	-p | --prompt) shift ;;
-	--preserve-env* | --non-interactive | --set-home | --stdin) ;;
-	-v | -k | -K | -l | -nv | -nl) [ $# -gt 1 ] || exit 0 ;;
-	-*)
-		if [ -n "$(echo "${1#-}" | tr -d EHnSis)" ]; then
-			echo "sudo: $1 is not an option of this sandbox's sudo" >&2
-			exit 1
-		fi
-		case $1 in *i*) login=-l ;; esac
-		;;
-	*) break ;;
+	-p | --prompt | --preserve-env) shift ;;
+	-i | --login) login=-l shell=yes ;;
+	-s | --shell) shell=yes ;;
+	-l | --list | -v | --validate | -K) exit 0 ;; # these only ask what is allowed, and all is
+	-k) asks=yes ;;
+	-V | --version) echo "vivarium's sudo" && exit 0 ;;
 	esac
 	shift
 done
+shift
+if [ $# -eq 0 ] && [ -z "$shell" ]; then
+	if [ -n "$asks" ]; then exit 0; fi
+	echo "sudo: give a command, or -i or -s for a shell" >&2
+	exit 1
+fi
 entry=$(getent passwd "${user#\#}") || {
 	echo "sudo: unknown user $user" >&2
 	exit 1

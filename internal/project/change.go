@@ -208,7 +208,7 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 	}
 	dropsClone := how.Fresh || c.leavesClone()
 	if how.Fresh && !how.Force && p.isPersistent(c.Slot) {
-		return errPersistent
+		return fmt.Errorf("sandbox %q: %w", c.Slot.Name, errPersistent)
 	} else if dropsClone && !how.Force {
 		if err := refuseToLose(ctx, c.Slot); err != nil {
 			return err

@@ -10,6 +10,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -71,10 +72,13 @@ type Sandbox struct {
 	// ForwardAgent lets `ssh -A` give the guest the use of the user's SSH agent.
 	ForwardAgent bool `json:"forward_agent,omitempty"`
 	// Setup is nil if there is none.
-	Setup    *Setup    `json:"setup,omitempty"`
-	Services []Service `json:"services,omitempty"`
-	Secrets  []Secret  `json:"secrets,omitempty"`
-	Agents   []Agent   `json:"agents,omitempty"`
+	Setup     *Setup     `json:"setup,omitempty"`
+	Services  []Service  `json:"services,omitempty"`
+	Secrets   []Secret   `json:"secrets,omitempty"`
+	Agents    []Agent    `json:"agents,omitempty"`
+	Providers []Provider `json:"providers,omitempty"`
+	// Profiles has the text of the agents' seccomp profiles, by their paths from Dir.
+	Profiles map[string]string `json:"profiles,omitempty"`
 
 	origins origins
 }
@@ -216,14 +220,6 @@ type Source struct {
 	Command []string `json:"from_command,omitempty"`
 }
 
-// An Agent is a coding agent installed in the guest.
-type Agent struct {
-	Name string `json:"name"`
-	// Kind is also the agent's attribute name in nixpkgs.
-	Kind  string   `json:"kind"`
-	Tools []string `json:"tools,omitempty"`
-}
-
 // Mounts returns the workspace, if there is one, and then the shares.
 func (s *Sandbox) Mounts() []Share {
 	if s.Workspace.Mode == NoShare {
@@ -235,6 +231,7 @@ func (s *Sandbox) Mounts() []Share {
 // Files returns the paths of the host's files that define the sandbox.
 func (s *Sandbox) Files() []string {
 	files := append([]string{cmp.Or(s.File, FileName), LocalFileName, LockFileName}, s.Modules...)
+	files = append(files, slices.Sorted(maps.Keys(s.Profiles))...)
 	for i := range files {
 		files[i] = filepath.Join(s.Dir, files[i])
 	}
@@ -252,18 +249,44 @@ func (s *Sandbox) DevshellFiles() []string {
 	return []string{filepath.Join(folder, "flake.nix"), filepath.Join(folder, "flake.lock")}
 }
 
+// Sources returns where the sandbox's secrets and the keys of its providers come from.
+func (s *Sandbox) Sources() (sources []Source) {
+	for _, secret := range s.Secrets {
+		sources = append(sources, secret.Source)
+	}
+	for _, provider := range s.Providers {
+		sources = append(sources, provider.Source)
+	}
+	return sources
+}
+
 // Packages returns, sorted, the nixpkgs names of everything that the sandbox
 // and its agents ask for.
 func (s *Sandbox) Packages() []string {
+	return slices.Sorted(slices.Values(append(s.CommonPackages(), s.AgentPackages()...)))
+}
+
+// CommonPackages returns, sorted, those that every task has too.
+func (s *Sandbox) CommonPackages() []string {
 	names := slices.Clone(s.Tools)
-	for _, agent := range s.Agents {
-		names = append(append(names, agent.Kind), agent.Tools...)
-	}
 	if s.Workspace.Mode == Clone {
 		names = append(names, "git")
 	}
+	if len(s.Agents) > 0 {
+		names = append(names, "bubblewrap", "git")
+	}
 	slices.Sort(names)
 	return slices.Compact(names)
+}
+
+// AgentPackages returns, sorted, those that only some agent asks for.
+func (s *Sandbox) AgentPackages() (names []string) {
+	for _, agent := range s.Agents {
+		names = append(names, agent.Packages()...)
+	}
+	slices.Sort(names)
+	common := s.CommonPackages()
+	return slices.DeleteFunc(slices.Compact(names), func(name string) bool { return slices.Contains(common, name) })
 }
 
 // Hostname returns the guest's host name: the sandbox's name where that is a

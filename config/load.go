@@ -97,7 +97,7 @@ func Load(path string, opts Options) (*File, error) {
 	pins, err := ReadLock(filepath.Dir(path))
 	var found []Diagnostic
 	for _, s := range file.Sandboxes {
-		s.Lock, found = pins, append(found, s.locate(s.readModules())...)
+		s.Lock, found = pins, append(found, s.locate(append(s.readModules(), s.readProfiles()...))...)
 	}
 	if err = cmp.Or(err, newError(found)); err != nil {
 		return nil, err
@@ -106,7 +106,7 @@ func Load(path string, opts Options) (*File, error) {
 }
 
 // Parse is like [Load] for a file whose content is src. It reads nothing, so its
-// sandboxes have the built-in pins, and not the text of their modules.
+// sandboxes have the built-in pins, and not the text of their modules and profiles.
 func Parse(path string, src []byte, opts Options) (*File, error) {
 	return load(path, src, nil, opts)
 }

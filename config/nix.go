@@ -43,7 +43,19 @@ func decodeModules(b *block) (modules []string) {
 	return slices.Compact(modules)
 }
 
-// readModules fills in ModuleFiles. It follows no link, since the flake must hold what the user was shown.
+// readOwnFile reads text from the project. It follows no link, since what is generated must hold what the user was shown.
+func readOwnFile(path string) (string, error) {
+	if resolved, err := filepath.EvalSymlinks(path); err == nil && resolved != path {
+		return "", fmt.Errorf("%s is a link, or lies behind one", path)
+	}
+	content, err := readFile(path)
+	if err == nil && (len(content) > maxFileSize || !utf8.Valid(content) || !utf8.ValidString(path)) {
+		err = fmt.Errorf("%s is not text, or is over 1 MiB", path)
+	}
+	return string(content), err
+}
+
+// readModules fills in ModuleFiles.
 func (s *Sandbox) readModules() (problems []Problem) {
 	total := 0
 	for _, module := range s.Modules {
@@ -51,17 +63,15 @@ func (s *Sandbox) readModules() (problems []Problem) {
 		err := filepath.WalkDir(top, func(file string, entry fs.DirEntry, err error) error {
 			if err != nil || entry.IsDir() {
 				return err
-			} else if resolved, _ := filepath.EvalSymlinks(file); resolved != file {
-				return fmt.Errorf("%s is a link, or lies behind one", file)
 			}
-			content, err := readFile(file)
-			if total += len(content); err == nil && (total > maxFileSize || !utf8.Valid(content) || !utf8.ValidString(file)) {
-				err = fmt.Errorf("%s is not text, or brings the modules to over 1 MiB", file)
+			content, err := readOwnFile(file)
+			if total += len(content); err == nil && total > maxFileSize {
+				err = fmt.Errorf("%s brings the modules to over 1 MiB", file)
 			}
 			if s.ModuleFiles == nil {
 				s.ModuleFiles = map[string]string{}
 			}
-			s.ModuleFiles[module+file[len(top):]] = string(content)
+			s.ModuleFiles[module+file[len(top):]] = content
 			return err
 		})
 		if info, _ := os.Stat(top); err == nil && info != nil && info.IsDir() && s.ModuleFiles[module+"/default.nix"] == "" {

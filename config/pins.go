@@ -80,7 +80,7 @@ func ReadLock(dir string) (*Pins, error) {
 		return nil, err
 	}
 	var lock lockFile
-	switch err = json.Unmarshal(cleanText(content), &lock); {
+	switch err = json.Unmarshal(text.Decode(content), &lock); {
 	case lock.Version > lockVersion:
 		return nil, text.Hint(fmt.Errorf("%s %w", path, ErrLaterLock), "upgrade vivarium")
 	case err == nil && (!lock.Inputs.Microvm.Valid() || !lock.Inputs.Nixpkgs.Valid()):

@@ -53,9 +53,12 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	for _, agent := range b.labelled("agent") {
 		s.Agents = append(s.Agents, decodeAgent(agent))
 	}
+	for _, provider := range b.labelled("provider") {
+		s.Providers = append(s.Providers, decodeProvider(provider))
+	}
 	b.finish()
 
-	b.found = append(b.found, s.locate(slices.Concat(s.hypervisorProblems(), s.targetProblems(), s.forwardProblems(), s.networkProblems(), s.machineProblems()))...)
+	b.found = append(b.found, s.locate(slices.Concat(s.hypervisorProblems(), s.targetProblems(), s.forwardProblems(), s.networkProblems(), s.machineProblems(), s.agentProblems()))...)
 	return s
 }
 
@@ -126,12 +129,4 @@ func parseDockerSubnet(written string) (netip.Prefix, string) {
 func decodeGit(b *block) Git {
 	defer b.finish()
 	return Git{Name: b.line("name", `"Agent"`), Email: b.line("email", `"agent@example.com"`), DeployKey: b.boolean("deploy_key")}
-}
-
-func decodeAgent(b *block) Agent {
-	defer b.finish()
-	b.require("kind", `"claude-code"`)
-	agent := Agent{Name: b.name, Kind: keyword(b, "kind", "", "", "claude-code", "codex", "gemini-cli"), Tools: decodeTools(b)}
-	b.origins["tools."+agent.Kind] = b.origins[b.path+"kind"]
-	return agent
 }

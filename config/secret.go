@@ -16,7 +16,7 @@ func decodeSecret(b *block) Secret {
 		b.add(b.at, "Invalid name", `A secret is named for its variable: use letters, digits and "_", and do not start with a digit.`)
 	}
 	secret := Secret{
-		Name: b.name, Source: decodeSource(b), Expose: b.boolean("expose"),
+		Name: b.name, Source: decodeSource(b, true), Expose: b.boolean("expose"),
 		Hosts: decodeRules(b, "hosts", `["api.github.com"]`, func(r *policy.Rule) string {
 			if respellHost(r) || r.Name == "" {
 				return "A secret goes only to a server with a certificate for its name. Give that name, and not an address or the host."
@@ -33,7 +33,7 @@ func decodeSecret(b *block) Secret {
 }
 
 // decodeSource reads the from_ settings. One in the local file replaces any in the main one.
-func decodeSource(b *block) (source Source) {
+func decodeSource(b *block, required bool) (source Source) {
 	all := Source{
 		Env: parsed(b, "from_env", "", `"GH_TOKEN"`, func(written string) (string, string) {
 			if name := strings.TrimPrefix(strings.TrimSpace(written), "$"); envPattern.MatchString(name) {
@@ -53,6 +53,9 @@ func decodeSource(b *block) (source Source) {
 		last = max(last, b.layerOf(name))
 	}
 	switch given = slices.DeleteFunc(given, func(name string) bool { return b.layerOf(name) < last }); {
+	case len(given) == 0 && !required:
+	case len(given) != 1 && !required:
+		b.add(b.at, "Key has several sources", `Keep one of "from_env", "from_file" and "from_command".`)
 	case len(given) != 1:
 		b.add(b.at, "Secret needs one source", fmt.Sprintf(`Give one of "from_env", "from_file" and "from_command", as in: from_env = %q`, b.name))
 	case given[0] == "from_env":

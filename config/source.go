@@ -14,7 +14,6 @@ import (
 	"github.com/hashicorp/hcl/v2"
 	"github.com/hashicorp/hcl/v2/hclsyntax"
 	"github.com/hashicorp/hcl/v2/hclwrite"
-	"golang.org/x/text/encoding/unicode"
 
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
@@ -60,7 +59,7 @@ func (r *report) parse(name string, raw []byte) *source {
 		r.add(hcl.Range{}, "File too large", name+" is over 1 MiB. Check that it is the right file, and keep data out of it.")
 		return nil
 	}
-	src := &source{name: name, text: cleanText(raw)}
+	src := &source{name: name, text: text.Decode(raw)}
 	r.sources[name] = src
 	tokens, _ := hclsyntax.LexConfig(src.text, name, hcl.InitialPos) // the parser reports its mistakes again
 	if !r.checkNesting(tokens) {
@@ -73,24 +72,6 @@ func (r *report) parse(name string, raw []byte) *source {
 		return nil
 	}
 	return src
-}
-
-// cleanText undoes what editors do to a file: UTF-16, byte order marks, foreign
-// line ends and a missing last one.
-func cleanText(raw []byte) []byte {
-	little := bytes.HasPrefix(raw, []byte{0xff, 0xfe}) || len(raw) > 1 && raw[0] != 0 && raw[1] == 0
-	big := bytes.HasPrefix(raw, []byte{0xfe, 0xff}) || len(raw) > 1 && raw[0] == 0 && raw[1] != 0
-	if little || big {
-		// The decoder replaces what it cannot read, and so does not fail.
-		raw, _ = unicode.UTF16(unicode.Endianness(little), unicode.UseBOM).NewDecoder().Bytes(raw)
-	}
-	raw = bytes.TrimLeft(raw, "\ufeff")
-	raw = bytes.ReplaceAll(raw, []byte("\r\n"), []byte("\n"))
-	raw = bytes.ReplaceAll(raw, []byte("\r"), []byte("\n"))
-	if !bytes.HasSuffix(raw, []byte("\n")) {
-		raw = append(raw, '\n')
-	}
-	return raw
 }
 
 // plainSpaces replaces the no-break spaces that come with text copied from a

@@ -26,17 +26,18 @@ const (
 type flakeView struct {
 	Name, Hostname, Hypervisor, HostOS string
 	config.Pins
-	Modules, UserModules, Packages []string
-	CPUs                           int
-	MemoryMiB                      int64
-	Nix, Vsock                     bool
+	Modules, UserModules    []string
+	Packages, AgentPackages []string
+	CPUs                    int
+	MemoryMiB               int64
+	Nix, Vsock              bool
 }
 
 func addFlake(files Files, s *config.Sandbox) error {
 	view := flakeView{
 		Name: s.Name, Hostname: s.Hostname(), Hypervisor: string(s.Hypervisor), HostOS: "linux",
 		Pins: s.Pins(), UserModules: s.Modules, Nix: slices.Contains(s.Packages(), "nix"),
-		Modules: []string{"guest.nix"}, Packages: s.Packages(),
+		Modules: []string{"guest.nix"}, Packages: s.CommonPackages(), AgentPackages: s.AgentPackages(),
 		CPUs: s.CPUs, MemoryMiB: int64(s.Memory / config.MiB),
 	}
 	if s.Hypervisor == config.Vfkit {

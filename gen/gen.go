@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"path"
 	"slices"
 	"sync"
 	"text/template"
@@ -93,10 +94,14 @@ type manifest struct {
 	Services     []config.Service  `json:"services,omitempty"`
 	Secrets      []config.Secret   `json:"secrets,omitempty"`
 	Agents       []config.Agent    `json:"agents,omitempty"`
+	Providers    []config.Provider `json:"providers,omitempty"`
 }
 
 func addManifest(files Files, s *config.Sandbox) error {
+	for name, text := range s.Profiles {
+		files[path.Join("seccomp", name)] = text
+	}
 	return renderJSON(files, "sandbox.json", manifest{
-		s.Image, s.Channel, s.Disk.String(), s.Swap, s.Persistent, s.PinCPUs, s.Mounts(), s.Network, s.Env, s.Devshell, s.Git, s.ForwardAgent, s.Setup, s.Services, s.Secrets, s.Agents,
+		s.Image, s.Channel, s.Disk.String(), s.Swap, s.Persistent, s.PinCPUs, s.Mounts(), s.Network, s.Env, s.Devshell, s.Git, s.ForwardAgent, s.Setup, s.Services, s.Secrets, s.Agents, s.Providers,
 	})
 }

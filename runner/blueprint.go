@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"slices"
 	"strings"
@@ -32,6 +33,8 @@ type spec struct {
 	Workspace workspace.Layout
 	Layout    *hostimage.Layout
 	Grants    []Grant
+	// Missing has the command of each package that the host image goes without.
+	Missing map[string]string
 	// Boot is nil until the blueprint is realized.
 	Boot *boot
 }
@@ -60,7 +63,7 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 	}
 	shares, problems := s.resolveShares(own)
 	s.Workspace = workspace.Of(sandbox, shares)
-	problems = slices.Concat(problems, s.Workspace.Problems(ctx), networkProblems(sandbox.Network), capacityProblems(sandbox))
+	problems = slices.Concat(problems, s.Workspace.Problems(ctx), networkProblems(sandbox.Network), capacityProblems(sandbox), agentProblems(sandbox, own))
 	for _, foreign := range s.Workspace.Foreign(ctx) {
 		if shares = append(shares, foreign); overlapping(foreign.Source, own) != "" {
 			problems = append(problems, config.Problem{Setting: "workspace.source", Summary: "Git folder holds vivarium's own files",
@@ -95,6 +98,9 @@ func (b *Blueprint) Image() config.Image { return b.spec.Image }
 
 // Shares returns the sandbox's mounts with their paths resolved.
 func (b *Blueprint) Shares() []config.Share { return slices.Clone(b.spec.Workspace.Shares) }
+
+// Missing returns the packages that the guest goes without, since the host lacks them and only an agent needs them.
+func (b *Blueprint) Missing() []string { return slices.Sorted(maps.Keys(b.spec.Missing)) }
 
 // Grants returns what needs the user's approval before the sandbox is realized.
 func (b *Blueprint) Grants() []Grant { return slices.Clone(b.spec.Grants) }
@@ -167,9 +173,12 @@ func (s *spec) layOutHostImage(ctx context.Context, own []string) (problems []co
 	if s.Layout, err = hostimage.System(); err != nil {
 		return []config.Problem{{Setting: "image", Summary: "Cannot make the host image", Detail: fmt.Sprintf("Here %s: %s.", err, text.HintOf(err))}}
 	}
+	s.Missing = map[string]string{}
 	add := func(setting, name string, required bool) {
-		paths, err := s.Layout.AddTool(ctx, name)
-		if _, missing := errors.AsType[hostimage.MissingError](err); err != nil && (required || !missing) {
+		paths, err := s.Layout.AddTool(ctx, name, setting != "docker" && slices.Contains(s.Sandbox.AgentPackages(), name))
+		if missing, is := errors.AsType[hostimage.MissingError](err); is && !required {
+			s.Missing[name] = missing.Command
+		} else if err != nil {
 			detail := fmt.Sprintf(`The host image uses the host's own programs, and there is %s. Install it, or use image = "nixos".`, err)
 			if meant := hostimage.PackageFor(name); meant != "" && setting != "docker" {
 				detail += fmt.Sprintf(" Or did you mean %q?", meant)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
 	"github.com/vivarium-sandbox/vivarium/internal/bundle"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
@@ -36,7 +37,7 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 	if err != nil {
 		return nil, err
 	}
-	m := &Machine{spec: b.spec, opts: opts.withDefaults(), patience: patience, firewall: b.spec.Files[gen.NftablesFile], ready: make(chan struct{}), done: make(chan struct{})}
+	m := &Machine{spec: b.spec, opts: opts.withDefaults(), audit: audit.Open(opts.Audit), patience: patience, firewall: b.spec.Files[gen.NftablesFile], ready: make(chan struct{}), done: make(chan struct{})}
 	m.live.Store(&live{b.spec.Sandbox, b.spec.Boot.Secrets})
 	m.life, m.end = context.WithCancelCause(context.Background())
 	m.forwards = forward.NewSet(m.connect)
@@ -62,10 +63,19 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 		return nil, m.err
 	}
 	close(m.ready)
+	m.audit.Add(audit.Event{Kind: audit.Sandbox, Action: "started", Subject: m.title()})
 	go m.wakeWatchers()
 	m.startServices()
 	context.AfterFunc(m.life, m.tearDown)
 	return m, nil
+}
+
+// title tells apart, in the record, machines that run side by side.
+func (m *Machine) title() string {
+	if m.opts.Dir == "" {
+		return fmt.Sprint("throwaway VM ", m.group.ID())
+	}
+	return m.spec.Sandbox.Name
 }
 
 // inTime bounds steps that wait for the guest. Copying a workspace and running the setup
@@ -170,7 +180,7 @@ func (m *Machine) startFileServer(vm *qemu.Spec) error {
 	}
 	m.handedOver = append(m.handedOver, serverEnd, vmEnd)
 	vm.Files = vmEnd
-	walls, err := share.Start(m.group, serverEnd, m.exports(), share.Runner{Survey: m.survey, Edited: m.edited, Log: vm.Log})
+	walls, err := share.Start(m.group, serverEnd, m.exports(), share.Runner{Survey: m.survey, Edited: m.edited, Held: m.noteHeld, Log: vm.Log})
 	if err == nil {
 		m.opts.Log.Info("file server started", "walls", strings.Join(walls, ", "))
 	}

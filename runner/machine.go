@@ -16,6 +16,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
 	"github.com/vivarium-sandbox/vivarium/internal/egress"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
@@ -52,6 +53,11 @@ type Machine struct {
 	vm         *qemu.VM
 	session    *wire.Session
 	console    text.Ring
+	audit      *audit.Log
+
+	jails      sync.Map // of *Jail, by id
+	inheriting sync.Mutex
+	inherited  bool
 
 	gateway *egress.Gateway // nil unless the network is filtered
 	link    *wire.Link
@@ -88,6 +94,10 @@ type Command struct {
 	Root bool
 	// Terminal, if not nil, gives it a pseudo-terminal.
 	Terminal *Terminal
+	// Jail is the id of an open one to run in.
+	Jail string
+	// Unrecorded leaves it out of [Options.Audit].
+	Unrecorded bool
 
 	// endsGroup ends what it leaves running if it fails, which could keep it from starting again.
 	endsGroup bool
@@ -106,12 +116,27 @@ type (
 // Exec runs a command, and returns its exit status: 128+N if signal N ended it,
 // and 127 if it was not found. If ctx ends, so does the command.
 func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, error) {
-	request := wire.Exec{
-		Args: cmd.Args, Dirs: m.spec.guestDirs(cmd.HostDir), Root: cmd.Root, Terminal: cmd.Terminal, EndsGroup: cmd.endsGroup,
-		Env: slices.Concat(m.systemEnv(), m.shellEnv(), []string{"LANG=C.UTF-8", "VIVARIUM_SANDBOX=" + m.spec.Sandbox.Name}, m.live.Load().env(), cmd.Env),
+	if cmd.Unrecorded {
+		return m.exec(ctx, cmd, stdio)
 	}
-	if cmd.InHome {
-		request.Dirs = nil
+	event := audit.Event{Kind: audit.Command, Task: cmd.Jail, Action: "started", Subject: cmp.Or(text.Command(cmd.Args), "a shell")}
+	if cmd.Root {
+		event.Detail = "as root"
+	}
+	m.audit.Add(event)
+	status, err := m.exec(ctx, cmd, stdio)
+	m.audit.Add(event.Ended(status, err))
+	return status, err
+}
+
+func (m *Machine) exec(ctx context.Context, cmd Command, stdio Stdio) (int, error) {
+	dirs, path, err := m.place(cmd)
+	if err != nil {
+		return 0, err
+	}
+	request := wire.Exec{
+		Args: cmd.Args, Dirs: dirs, Jail: cmd.Jail, Root: cmd.Root, Terminal: cmd.Terminal, EndsGroup: cmd.endsGroup,
+		Env: slices.Concat(m.systemEnv(), m.shellEnv(), []string{"PATH=" + path, "LANG=C.UTF-8", "VIVARIUM_SANDBOX=" + m.spec.Sandbox.Name}, m.live.Load().env(), cmd.Env),
 	}
 	var status int
 	conn, err := m.session.Open()
@@ -165,7 +190,7 @@ func ReadSecrets(ctx context.Context, sandbox *config.Sandbox) (Secrets, error) 
 var ErrGuestUnchanged = errors.New("the host has made the change, but the guest has not")
 
 // Update applies those settings of a sandbox that change without a restart: its forwards,
-// what its network may reach, and the environment of later commands. If secrets is not nil,
+// what its network may reach, its agents' settings, and the environment of later commands. If secrets is not nil,
 // it has new values for the secrets that the machine was started with. The caller approves
 // any new grant.
 func (m *Machine) Update(ctx context.Context, sandbox *config.Sandbox, secrets Secrets) error {
@@ -173,7 +198,7 @@ func (m *Machine) Update(ctx context.Context, sandbox *config.Sandbox, secrets S
 	defer m.updating.Unlock()
 	last := m.live.Load()
 	changed := *last.sandbox
-	changed.Env = sandbox.Env
+	changed.Env, changed.Agents, changed.Providers, changed.Profiles = sandbox.Env, sandbox.Agents, sandbox.Providers, sandbox.Profiles
 	if changed.Network.Filtered() && sandbox.Network.Filtered() {
 		changed.Network = sandbox.Network
 	} else if changed.Network.Mode != sandbox.Network.Mode {
@@ -216,6 +241,9 @@ func (m *Machine) EndPrograms(ctx context.Context) error {
 	m.programsEnded.Store(true)
 	return m.call(ctx, wire.Request{EndPrograms: true})
 }
+
+// Running reports whether the machine has not begun to end, and may run programs.
+func (m *Machine) Running() bool { return m.life.Err() == nil && !m.programsEnded.Load() }
 
 // Pause freezes the guest, which then uses no CPU.
 func (m *Machine) Pause() error {
@@ -261,23 +289,29 @@ func (m *Machine) Status() Status {
 	}
 }
 
-// call makes one request of the supervisor. Even opening a stream waits on a hung
-// guest, so it is left to a goroutine, which ends with the session.
 func (m *Machine) call(ctx context.Context, request wire.Request) error {
+	_, err := m.ask(ctx, request)
+	return err
+}
+
+// ask makes one request of the supervisor. Even opening a stream waits on a hung
+// guest, so it is left to a goroutine, which ends with the session.
+func (m *Machine) ask(ctx context.Context, request wire.Request) (wire.Reply, error) {
+	var reply wire.Reply
 	result := make(chan error, 1)
 	go func() {
 		conn, err := m.session.Open()
 		if err == nil {
 			defer conn.Close()
-			_, err = conn.Call(request)
+			reply, err = conn.Call(request)
 		}
 		result <- err
 	}()
 	select {
 	case err := <-result:
-		return err
+		return reply, err
 	case <-ctx.Done():
-		return context.Cause(ctx)
+		return wire.Reply{}, context.Cause(ctx)
 	}
 }
 

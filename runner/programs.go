@@ -77,6 +77,9 @@ func (m *Machine) runSetup() error {
 	if err == nil {
 		err = m.enforce(m.life, &live{sandbox, m.spec.Boot.Secrets})
 	}
+	if err == nil {
+		err = m.renewInheritance()
+	}
 	if m.inSetup = err != nil; err != nil || m.opts.Dir == "" {
 		return err
 	}

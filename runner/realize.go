@@ -1,7 +1,6 @@
 package runner
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +12,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
 	"github.com/vivarium-sandbox/vivarium/internal/bundle"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/hostimage"
 	"github.com/vivarium-sandbox/vivarium/internal/kernel"
@@ -68,10 +68,10 @@ func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
 			return err
 		}
 	}
-	for _, warning := range slices.Concat(s.Workspace.Warnings(), cpuWarnings(s.Sandbox), networkWarnings(s.Sandbox)) {
+	for _, warning := range slices.Concat(s.Workspace.Warnings(), cpuWarnings(s.Sandbox), networkWarnings(s.Sandbox), agentWarnings(s.Sandbox)) {
 		opts.Progress(warning)
 	}
-	made.Git = gitIdentity(ctx, s.Sandbox)
+	made.Git = git.Identity(ctx, s.Sandbox)
 	s.Boot = made
 	return nil
 }
@@ -139,19 +139,4 @@ func (s *spec) realizeHost(ctx context.Context, made *boot, opts Options) (err e
 	s.Layout.AddModules(k)
 	made.Kernel, made.Cmdline, made.Env = k.Image, bundle.Cmdline, map[string]string{"PATH": hostimage.Path}
 	return nil
-}
-
-// gitIdentity fills in what the sandbox leaves out from what git would use in
-// the project. Without git, or without an identity, that is nothing.
-func gitIdentity(ctx context.Context, sandbox *config.Sandbox) config.Git {
-	out, _ := host.Run(ctx, sandbox.Dir, "git", "config", "--null", "--get-regexp", `^user\.(name|email)$`)
-	hosts := map[string]string{}
-	for entry := range strings.SplitSeq(out, "\x00") {
-		key, value, _ := strings.Cut(entry, "\n")
-		hosts[key] = value
-	}
-	return config.Git{
-		Name:  cmp.Or(sandbox.Git.Name, os.Getenv("GIT_AUTHOR_NAME"), hosts["user.name"]),
-		Email: cmp.Or(sandbox.Git.Email, os.Getenv("GIT_AUTHOR_EMAIL"), hosts["user.email"]),
-	}
 }

@@ -41,6 +41,8 @@ type Options struct {
 	Output func(name string) io.Writer
 	// DeployKey is the file for the sandbox's deploy key, which is made if need be. By default it is in Dir.
 	DeployKey string
+	// Audit is the file to which the record of commands, network decisions and held files is added.
+	Audit string
 	// Log gets events, such as refused connections.
 	Log *slog.Logger
 }

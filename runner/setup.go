@@ -7,7 +7,6 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -44,19 +43,18 @@ func (m *Machine) setup() *wire.Setup {
 			wire.Mount{Kind: wire.Overlay, Target: "/var"})
 	}
 	s.addStore(setup)
+	s.addAgents(setup)
 	write := func(path, content string) {
 		setup.Files = append(setup.Files, wire.File{Path: path, Content: []byte(content)})
 	}
 	write("/etc/hostname", hostname+"\n")
-	write("/etc/hosts", "127.0.0.1 localhost\n::1 localhost\n127.0.1.1 "+hostname+"\n")
+	write("/etc/hosts", hostsFile(hostname))
 	write("/etc/resolv.conf", "nameserver "+policy.Resolver.Addr().String()+"\n")
 	if s.Layout != nil { // on NixOS, systemd makes one at each boot
 		write("/etc/machine-id", hex.EncodeToString(randomBytes(16))+"\n")
 	}
 	write("/etc/gitconfig", gitConfig(s.Boot.Git, m.deployKey.File != nil))
-	if m.deployKey.File != nil {
-		setup.Files = append(setup.Files, wire.File{Path: deployKeyPath, Content: m.deployKey.File, Private: true})
-	}
+	setup.Files = append(setup.Files, m.deployKeyFiles()...)
 	if m.ownsTrust() {
 		system, path := certs.System()
 		if s.Layout == nil {
@@ -76,6 +74,17 @@ func (m *Machine) setup() *wire.Setup {
 		setup.Daemons = append(setup.Daemons, wire.Daemon{Name: "dockerd", Args: []string{"dockerd"}, Ready: []string{"docker", "version"}})
 	}
 	return setup
+}
+
+func hostsFile(hostname string) string {
+	return "127.0.0.1 localhost\n::1 localhost\n127.0.1.1 " + hostname + "\n"
+}
+
+func (m *Machine) deployKeyFiles() []wire.File {
+	if m.deployKey.File == nil {
+		return nil
+	}
+	return []wire.File{{Path: deployKeyPath, Content: m.deployKey.File, Private: true}}
 }
 
 // These are in memory.
@@ -102,14 +111,12 @@ func (m *Machine) systemEnv() []string {
 	return env
 }
 
-// shellEnv is what the dev shell adds. Its tools come first.
+// shellEnv is what the dev shell adds.
 func (m *Machine) shellEnv() []string {
 	if m.spec.Boot.Shell == nil {
 		return nil
 	}
-	env := maps.Clone(m.spec.Boot.Shell.Env)
-	env["PATH"] = strings.TrimPrefix(env["PATH"]+":"+m.spec.Boot.Env["PATH"], ":")
-	return environ(env)
+	return environ(m.spec.Boot.Shell.Env)
 }
 
 // inGuest returns what the guest has for each secret: its value if it is exposed, and else its placeholder.

@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/internal/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
@@ -142,6 +143,13 @@ func (m *Machine) tearDown() {
 		cause = nil
 	}
 	m.err = errors.Join(cause, leftovers)
+	event := audit.Event{Kind: audit.Sandbox, Action: "stopped", Subject: m.title()}
+	if m.err != nil {
+		event.Action = "failed"
+		event.Detail, _, _ = strings.Cut(m.err.Error(), "\n")
+	}
+	m.audit.Flush()
+	m.audit.Add(event)
 }
 
 // shutDownGuest reports whether the guest got all that it wrote to the host.

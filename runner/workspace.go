@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/held"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
@@ -35,6 +36,8 @@ type files struct {
 	visit    *held.Visit
 	clone    *clone.Clone
 	hide     []string // of the clone
+	// history has the folders that clones borrow objects from, by their paths in the guest.
+	history map[string]string
 	// edits holds batches of paths that the host has changed.
 	edits chan []string
 }
@@ -78,6 +81,8 @@ func (m *Machine) prepareFiles() (err error) {
 		}
 		if err != nil {
 			return err
+		} else if s.Name == "" && s.Mode != config.Clone && layout.Cloned {
+			f.addHistory(clone.HistoryOf(s.Source, m.survey(false).Rules()))
 		}
 	}
 	if layout.Git != nil {
@@ -127,14 +132,23 @@ func (m *Machine) addClone(s config.Share) error {
 	for _, target := range []string{clone.GuestDir, s.Target} {
 		f.mounts = append(f.mounts, wire.Mount{Kind: wire.OnDisk, Folder: f.clone.ID, Target: target})
 	}
-	history := f.clone.History()
+	f.addHistory(f.clone.History())
+	return nil
+}
+
+func (f *files) addHistory(history map[string]string) {
+	f.history = map[string]string{}
 	for _, target := range slices.Sorted(maps.Keys(history)) {
 		// If one is gone, the files on the disk can still be copied out.
 		if _, err := os.Stat(history[target]); err == nil {
-			f.add(share.Export{Path: host.Resolve(history[target]), Live: true, Objects: true}, target)
+			f.add(share.Export{Path: host.Resolve(history[target]), Live: true, Objects: true, ForAll: true}, target)
+			f.history[target] = history[target]
 		}
 	}
-	return nil
+}
+
+func (m *Machine) noteHeld(path string) {
+	m.audit.AddLimited("", audit.Event{Kind: audit.Held, Action: "held", Subject: path})
 }
 
 // beginVisit runs while the guest boots, and before it can write.
@@ -176,7 +190,7 @@ func (m *Machine) seedClone() error {
 
 func (m *Machine) guest(root bool) transfer.Guest {
 	return func(ctx context.Context, args []string, stdio Stdio) (int, error) {
-		return m.Exec(ctx, Command{Args: args, Root: root}, stdio)
+		return m.Exec(ctx, Command{Args: args, Root: root, Unrecorded: true}, stdio)
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/vivarium-sandbox/vivarium/internal/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/project"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
@@ -43,6 +44,10 @@ func (c *cli) settle(flags *pflag.FlagSet, done string, do func(w project.Waitin
 		}
 		if err != nil {
 			return err
+		}
+		trail := slot.Audit()
+		for _, file := range w.Files {
+			trail.Add(audit.Event{Kind: audit.Held, Action: done, Subject: file.Path})
 		}
 		for name := range byFolder(w.Files) {
 			fmt.Println(done, name)

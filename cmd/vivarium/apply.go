@@ -18,7 +18,7 @@ var applyCommand = command{
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		var how project.Restart
 		flags.BoolVar(&how.Fresh, "fresh", false, "restart on an empty disk, and in clone mode with a new copy")
-		flags.BoolVar(&how.Force, "force", false, "go ahead even if a persistent disk or a clone's unpulled work is lost")
+		flags.BoolVar(&how.Force, "force", false, "go ahead even if agents are interrupted, or a persistent disk or a clone's unpulled work is lost")
 		c.bootFlags(flags)
 		c.jsonFlag(flags)
 		return func(ctx context.Context, _ []string) error { return c.apply(ctx, how) }

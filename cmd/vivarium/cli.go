@@ -32,7 +32,11 @@ type cli struct {
 }
 
 func (c *cli) fileFlag(flags *pflag.FlagSet) {
-	flags.StringVarP(&c.file, "file", "f", "", "use this `FILE`, not the nearest vivarium.hcl")
+	short := "f"
+	if flags.ShorthandLookup(short) != nil {
+		short = ""
+	}
+	flags.StringVarP(&c.file, "file", short, "", "use this `FILE`, not the nearest vivarium.hcl")
 }
 
 // selectFlags are for every command that acts on sandboxes.

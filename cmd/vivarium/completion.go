@@ -10,6 +10,8 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/vivarium-sandbox/vivarium/internal/project"
+	"github.com/vivarium-sandbox/vivarium/internal/task"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
 
@@ -41,7 +43,7 @@ func shells() []string { return slices.Sorted(maps.Keys(completionScripts)) }
 
 func completionCommand() command {
 	return command{
-		name: "completion", args: "bash|fish|zsh", summary: "Print a script that completes commands, flags and sandboxes",
+		name: "completion", args: "bash|fish|zsh", summary: "Print a script that completes commands, flags, sandboxes and tasks",
 		examples: []string{"source <(vivarium completion bash)", "vivarium completion fish > ~/.config/fish/completions/vivarium.fish"},
 		define: func(*cli, *pflag.FlagSet) action {
 			return func(_ context.Context, args []string) error {
@@ -96,7 +98,24 @@ func (c *cli) candidates(ctx context.Context, before []string, current string) (
 	case strings.HasPrefix(current, "-"):
 		flags.VisitAll(func(flag *pflag.Flag) { found = append(found, "--"+flag.Name) })
 	case cmd.name == "help":
-		return commandNames()
+		return lastWords(commands())
+	case cmd.verbs != nil:
+		return lastWords(cmd.verbs)
+	case previous == "-a" || previous == "--agent" || cmd.name == "agent" || cmd.name == "attach":
+		_, sandboxes, _ := c.sandboxes(ctx)
+		for _, sandbox := range sandboxes {
+			for _, a := range sandbox.Agents {
+				found = append(found, a.Name)
+			}
+		}
+	case previous == "--task" || strings.Contains(cmd.args, "ID") || strings.Contains(cmd.args, "TASK"):
+		_ = c.withTasks(func(ctx context.Context, tasks *project.Tasks, _ []string) error {
+			listed, _, err := tasks.List(ctx, task.Filter{Limit: listedByDefault})
+			for _, t := range listed {
+				found = append(found, t.ID)
+			}
+			return err
+		})(ctx, nil)
 	case cmd.name == "completion":
 		return shells()
 	}

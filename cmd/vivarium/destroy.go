@@ -12,12 +12,12 @@ import (
 
 var destroyCommand = command{
 	name: "destroy", summary: "Shut a sandbox down, and delete all that is kept of it",
-	details: "Its disk, logs and standing overrides go. Shared folders are not touched.\n" +
-		"It refuses to drop a persistent disk or a clone's unpulled work, and keeps the files that are held for review.",
+	details: "Its disk, logs, tasks, record and standing overrides go. Shared folders and branches are not touched.\n" +
+		"It refuses to drop a persistent disk, an unfinished task or a clone's unpulled work, and keeps the files that are held for review.",
 	examples: []string{"vivarium destroy", "vivarium destroy -s dev", "vivarium destroy --all"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		all := flags.Bool("all", false, "destroy every sandbox of this file")
-		force := flags.Bool("force", false, "also drop a persistent disk, a clone's unpulled work, and held files")
+		force := flags.Bool("force", false, "also drop a persistent disk, unfinished tasks, a clone's unpulled work, and held files")
 		c.selectFlags(flags)
 		return func(ctx context.Context, _ []string) error {
 			p, slots, err := c.slots(ctx)

@@ -12,6 +12,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
 	"github.com/vivarium-sandbox/vivarium/internal/held"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/project"
@@ -20,14 +21,19 @@ import (
 )
 
 var diffCommand = command{
-	name: "diff", summary: "Show the guest's work that waits for you",
+	name: "diff", args: "[TASK]", summary: "Show the guest's work that waits for you",
 	details: "That is its writes to protected files, its commits that carry such files, and in clone mode all its changes.\n" +
-		"A clone's guest is booted for this if it is stopped.",
-	examples: []string{"vivarium diff", "vivarium diff --json | jq '.held[].path'"},
+		"A clone's guest is booted for this if it is stopped. Given a task, it shows that one's changes, also while it runs.",
+	examples: []string{"vivarium diff", "vivarium diff k3xq", "vivarium diff --json | jq '.held[].path'"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.bootFlags(flags)
 		c.jsonFlag(flags)
-		return func(ctx context.Context, _ []string) error { return c.diff(ctx) }
+		return c.withTasks(func(ctx context.Context, tasks *project.Tasks, ids []string) error {
+			if len(ids) > 0 {
+				return c.diffTask(ctx, tasks, ids)
+			}
+			return c.diff(ctx, tasks.Project)
+		})
 	},
 }
 
@@ -40,20 +46,48 @@ type diffResult struct {
 
 func (diffResult) result() {}
 
-func (c *cli) diff(ctx context.Context) error {
-	p, slot, err := c.slot(ctx)
+func newDiff() diffResult {
+	return diffResult{Waiting: project.Waiting{Files: []held.Change{}, Commits: []held.Commit{}}, Changes: []clone.Change{}}
+}
+
+// taking returns a function that fills in the changes of some work.
+func (r *diffResult) taking(ctx context.Context, rules *guard.Rules) func(*clone.Work) error {
+	return func(work *clone.Work) error {
+		changes, err := work.Changes(ctx, rules)
+		if r.Changes = append(r.Changes, changes...); err == nil {
+			r.Diff, err = work.Patch(ctx, false)
+		}
+		return err
+	}
+}
+
+func (c *cli) diffTask(ctx context.Context, tasks *project.Tasks, ids []string) error {
+	t, err := findOne(ctx, tasks, ids)
 	if err != nil {
 		return err
 	}
-	r := diffResult{Changes: []clone.Change{}}
+	r := newDiff()
+	if err := t.WithWork(ctx, r.taking(ctx, tasks.Rules(ctx, t.Queue.Slot))); err != nil {
+		return err
+	} else if c.json {
+		return printJSON(r)
+	} else if len(r.Changes) == 0 {
+		progress("The task has changed nothing.")
+		return nil
+	}
+	printDiff(r.Diff + "\n")
+	_, err = fmt.Print("Changed by task " + t.ID + ":\n" + describeChanges(r.Changes))
+	return err
+}
+
+func (c *cli) diff(ctx context.Context, p *project.Project) error {
+	slot, err := p.Slot()
+	if err != nil {
+		return err
+	}
+	r := newDiff()
 	if project.HasClone(slot) {
-		err = p.WithWork(ctx, slot, func(work *clone.Work) error {
-			changes, err := work.Changes(ctx, p.Rules(ctx, slot))
-			if r.Changes = append(r.Changes, changes...); err == nil {
-				r.Diff, err = work.Patch(ctx, false)
-			}
-			return err
-		})
+		err = p.WithWork(ctx, slot, func(work *clone.Work) error { return r.taking(ctx, p.Rules(ctx, slot))(work) })
 	}
 	if err == nil {
 		r.Waiting, err = p.Waiting(ctx, slot)

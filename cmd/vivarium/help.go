@@ -30,10 +30,14 @@ func helpCommand() command {
 
 func printOverview() {
 	fmt.Print("vivarium runs coding agents in microVMs that vivarium.hcl declares.\n\nUsage:\n  vivarium COMMAND [FLAGS]\n\nCommands:\n")
-	for _, cmd := range commands() {
-		fmt.Printf("  %-11s %s\n", cmd.name, cmd.summary)
-	}
+	listCommands(commands())
 	fmt.Print("\nTo begin: vivarium init, then vivarium shell.\nFor flags and examples: vivarium help COMMAND.\n")
+}
+
+func listCommands(commands []command) {
+	for i, word := range lastWords(commands) {
+		fmt.Printf("  %-11s %s\n", word, commands[i].summary)
+	}
 }
 
 func printHelp(cmd command) {
@@ -41,6 +45,10 @@ func printHelp(cmd command) {
 	fmt.Println("\nUsage:\n  " + strings.TrimSpace("vivarium "+cmd.name+" [FLAGS] "+cmd.args))
 	if flags, _ := new(cli).flagsOf(cmd); flags.HasFlags() {
 		fmt.Print("\nFlags:\n" + flags.FlagUsages())
+	}
+	if cmd.verbs != nil {
+		fmt.Println("\nCommands:")
+		listCommands(cmd.verbs)
 	}
 	fmt.Println("\nExamples:\n  " + strings.Join(cmd.examples, "\n  "))
 }

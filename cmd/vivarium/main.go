@@ -28,6 +28,10 @@ type command struct {
 	examples         []string
 	// runsInGuest marks the commands whose exit status is that of a guest's command.
 	runsInGuest bool
+	// ownStatus is the same for a command whose flags may follow its arguments.
+	ownStatus bool
+	// verbs, if there are any, are the commands whose names start with this one's. It then has no define.
+	verbs []command
 	// define declares the flags, and returns what to do once they are parsed.
 	define func(c *cli, flags *pflag.FlagSet) action
 }
@@ -37,8 +41,9 @@ type action func(ctx context.Context, args []string) error
 func commands() []command {
 	return []command{
 		initCommand, fmtCommand, validateCommand, planCommand, genCommand, updateCommand, trustCommand, applyCommand,
-		execCommand, shellCommand, runCommand, statusCommand, netCommand, logsCommand, consoleCommand,
-		diffCommand, acceptCommand, rejectCommand, pullCommand, cpCommand, sshConfigCommand, editCommand, kubeconfigCommand,
+		agentCommand, attachCommand, taskCommand, execCommand, shellCommand, runCommand,
+		statusCommand, usageCommand, auditCommand, tmuxCommand, netCommand, logsCommand, consoleCommand,
+		diffCommand, acceptCommand, rejectCommand, pullCommand, cpCommand, sshConfigCommand, editCommand, kubeconfigCommand, mcpCommand,
 		stopCommand, destroyCommand, gcCommand, doctorCommand, completionCommand(), versionCommand,
 	}
 }
@@ -51,6 +56,7 @@ func (s exitStatus) Error() string { return fmt.Sprintf("exit status %d", int(s)
 const (
 	exitError       exitStatus = 1
 	exitDifferences exitStatus = 2
+	exitQuestion    exitStatus = 3
 	exitTimeout     exitStatus = 124
 	exitOwnFailure  exitStatus = 125 // tells vivarium's failure from a guest command's
 )
@@ -74,7 +80,7 @@ func run(args []string) exitStatus {
 	failure := exitError
 	cmd, args, err := findCommand(args)
 	if err == nil {
-		if cmd.runsInGuest {
+		if cmd.runsInGuest || cmd.ownStatus {
 			failure = exitOwnFailure
 		}
 		err = c.invoke(ctx, cmd, args)
@@ -98,35 +104,43 @@ func catch(to chan<- os.Signal, signals ...os.Signal) {
 // findCommand takes the command's name out of the arguments. The flags that pick a
 // file or a sandbox may come before it.
 func findCommand(args []string) (command, []string, error) {
-	at := 0
-	for at < len(args) && strings.HasPrefix(args[at], "-") {
-		switch args[at] {
-		case "--version":
-			return versionCommand, nil, nil
-		case "-f", "--file", "-s", "--sandbox":
-			at++
+	found, args := helpCommand(), slices.Clone(args)
+	listed, hidden := commands(), []command{helpCommand(), completeCommand(), sshProxyCommand}
+	for at, prefix := 0, ""; len(listed) > 0; listed, hidden, prefix = found.verbs, nil, found.name+" " {
+		for ; at < len(args) && strings.HasPrefix(args[at], "-"); at++ {
+			switch args[at] {
+			case "--version":
+				return versionCommand, nil, nil
+			case "-f": // it may mean something else to the command
+				args[at] = "--file"
+				at++
+			case "--file", "-s", "--sandbox":
+				at++
+			}
 		}
-		at++
+		if at >= len(args) {
+			return found, nil, nil
+		}
+		all := slices.Concat(listed, hidden)
+		i := slices.IndexFunc(all, func(cmd command) bool { return cmd.name == prefix+args[at] })
+		if i < 0 {
+			hint := "`" + strings.TrimSpace("vivarium help "+prefix) + "` lists them"
+			if meant := text.Closest(args[at], lastWords(listed)); meant != "" {
+				hint = fmt.Sprintf("did you mean %q?", prefix+meant)
+			}
+			return command{}, nil, text.Hint(fmt.Errorf("unknown command %q", prefix+args[at]), hint)
+		}
+		found, args = all[i], slices.Delete(args, at, at+1)
 	}
-	if at >= len(args) {
-		return helpCommand(), nil, nil
-	}
-	all := append(commands(), helpCommand(), completeCommand(), sshProxyCommand)
-	if i := slices.IndexFunc(all, func(cmd command) bool { return cmd.name == args[at] }); i >= 0 {
-		return all[i], slices.Concat(args[:at], args[at+1:]), nil
-	}
-	hint := "`vivarium help` lists them"
-	if meant := text.Closest(args[at], commandNames()); meant != "" {
-		hint = fmt.Sprintf("did you mean %q?", meant)
-	}
-	return command{}, nil, text.Hint(fmt.Errorf("unknown command %q", args[at]), hint)
+	return found, args, nil
 }
 
-func commandNames() (names []string) {
-	for _, cmd := range commands() {
-		names = append(names, cmd.name)
+// lastWords returns what is typed for each command after what it has in common with the others.
+func lastWords(commands []command) (words []string) {
+	for _, cmd := range commands {
+		words = append(words, cmd.name[strings.LastIndexByte(cmd.name, ' ')+1:])
 	}
-	return names
+	return words
 }
 
 func (c *cli) flagsOf(cmd command) (*pflag.FlagSet, action) {
@@ -135,6 +149,9 @@ func (c *cli) flagsOf(cmd command) (*pflag.FlagSet, action) {
 	flags.SetOutput(io.Discard)
 	// What follows a guest's command is that command's.
 	flags.SetInterspersed(!cmd.runsInGuest)
+	if cmd.define == nil {
+		return flags, nil
+	}
 	return flags, cmd.define(c, flags)
 }
 
@@ -142,7 +159,7 @@ func (c *cli) invoke(ctx context.Context, cmd command, args []string) error {
 	flags, act := c.flagsOf(cmd)
 	err := flags.Parse(joinInputs(args))
 	switch {
-	case errors.Is(err, pflag.ErrHelp):
+	case errors.Is(err, pflag.ErrHelp) || cmd.define == nil:
 		printHelp(cmd)
 		return nil
 	case err == nil && cmd.args == "" && flags.NArg() > 0:

@@ -41,6 +41,10 @@ func printJSON(r result) error {
 	if err != nil {
 		return err
 	}
+	return printSafeJSON(append(encoded, '\n'))
+}
+
+func printSafeJSON(encoded []byte) error {
 	// JSON lets through some characters that a terminal obeys.
 	var safe strings.Builder
 	for _, r := range string(encoded) {
@@ -50,7 +54,7 @@ func printJSON(r result) error {
 			safe.WriteRune(r)
 		}
 	}
-	_, err = fmt.Println(safe.String())
+	_, err := fmt.Print(safe.String())
 	return err
 }
 

@@ -13,21 +13,24 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/project"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
 
 var pullCommand = command{
-	name: "pull", summary: "Fetch a clone's work as the branch vivarium/NAME",
+	name: "pull", args: "[TASK]", summary: "Fetch a clone's work as the branch vivarium/NAME",
 	details: "Uncommitted work comes as one more commit. Your index and working tree are not touched.\n" +
-		"The work in a folder that is no repository comes as a patch.",
-	examples: []string{"vivarium pull", "vivarium pull --branch fix-login", "vivarium pull --patch work.patch"},
+		"The work in a folder that is no repository comes as a patch. A task's branch comes by itself; this makes it again, or another.",
+	examples: []string{"vivarium pull", "vivarium pull --branch fix-login", "vivarium pull --patch work.patch", "vivarium pull k3xq --branch fix-login"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		var how project.Pull
 		flags.StringVar(&how.Branch, "branch", "", "use the branch of this `NAME`")
 		flags.StringVarP(&how.Patch, "patch", "o", "", "write a patch to this new `FILE`, and make no branch")
 		c.bootFlags(flags)
 		c.jsonFlag(flags)
-		return func(ctx context.Context, _ []string) error { return c.pull(ctx, how) }
+		return c.withTasks(func(ctx context.Context, tasks *project.Tasks, ids []string) error {
+			return c.pull(ctx, tasks, ids, how)
+		})
 	},
 }
 
@@ -37,26 +40,40 @@ func (pullResult) result() {}
 
 const cloneHint = `that takes workspace { mode = "clone" }; on a live share, the guest's work is in your folder already`
 
-func (c *cli) pull(ctx context.Context, how project.Pull) error {
-	p, slot, err := c.slot(ctx)
-	switch {
-	case err != nil:
-		return err
-	case !project.HasClone(slot):
-		return text.Hint(fmt.Errorf("sandbox %q has no clone to pull from", slot.Name), cloneHint)
-	case how.Branch != "" && how.Patch != "":
-		return errors.New("pass --branch or --patch, and not both")
-	}
-	how.Branch = cmp.Or(how.Branch, project.BranchOf(slot))
-	return p.WithWork(ctx, slot, func(work *clone.Work) error {
-		pulled, err := how.Pull(ctx, work, p.Rules(ctx, slot))
+func (c *cli) pull(ctx context.Context, tasks *project.Tasks, ids []string, how project.Pull) (err error) {
+	var slot store.Slot
+	take := func(work *clone.Work) error {
+		pulled, err := how.Pull(ctx, work, tasks.Rules(ctx, slot))
 		if err != nil {
 			return err
 		} else if c.json {
 			return printJSON(pullResult{pulled})
 		}
 		return printPulled(os.Stdout, pulled)
-	})
+	}
+	if how.Branch != "" && how.Patch != "" {
+		return errors.New("pass --branch or --patch, and not both")
+	} else if len(ids) > 0 {
+		t, err := findOne(ctx, tasks, ids)
+		if err != nil {
+			return err
+		} else if !t.Finished() {
+			return text.Hint(fmt.Errorf("task %s has not finished", t.ID), "its branch comes when it has; `vivarium diff "+t.ID+"` shows its work so far")
+		}
+		slot, how.Branch = t.Queue.Slot, cmp.Or(how.Branch, t.Branch)
+		return t.WithWork(ctx, take)
+	}
+	if slot, err = tasks.Slot(); err != nil {
+		return err
+	} else if !project.HasClone(slot) {
+		return text.Hint(fmt.Errorf("sandbox %q has no clone to pull from", slot.Name), cloneHint)
+	}
+	how.Branch = cmp.Or(how.Branch, project.BranchOf(slot))
+	return tasks.WithWork(ctx, slot, take)
+}
+
+func warnOfGuarded(changes []clone.Change) {
+	progress("warning: read these before you check the work out:\n" + strings.TrimSuffix(describeChanges(changes), "\n"))
 }
 
 func printPulled(to io.Writer, pulled project.Pulled) error {
@@ -84,7 +101,7 @@ func printPulled(to io.Writer, pulled project.Pulled) error {
 	if out == "" && len(pulled.Stray) == 0 {
 		progress("The guest has changed nothing.")
 	} else if len(pulled.Guarded) > 0 {
-		progress("warning: read these before you check the work out:\n" + strings.TrimSuffix(describeChanges(pulled.Guarded), "\n"))
+		warnOfGuarded(pulled.Guarded)
 	}
 	_, err := io.WriteString(to, out)
 	return err

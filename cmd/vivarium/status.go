@@ -104,6 +104,9 @@ func (r statusResult) print(withProject bool) error {
 				fmt.Printf("%s: service %s is %s, after %d restarts\n", s.Name, service.Name, service.State, service.Restarts)
 			}
 		}
+		if activity := s.Activity(); activity != "" {
+			fmt.Printf("%s: %s\n", s.Name, activity)
+		}
 		if s.Reason != "" {
 			fmt.Printf("\n%s: %s\n", s.Name, indent(text.Block(s.Reason)))
 		}

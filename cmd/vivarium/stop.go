@@ -15,17 +15,18 @@ import (
 var stopCommand = command{
 	name: "stop", summary: "Shut sandboxes down",
 	details: "What a guest wrote outside its shares goes with it, unless it is persistent or its clone has work that is not pulled.\n" +
-		"The logs and held files stay, and exec boots it again as it was applied.",
+		"The logs, tasks and held files stay, and exec boots it again as it was applied.",
 	examples: []string{"vivarium stop", "vivarium stop -s dev"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
+		force := flags.Bool("force", false, "interrupt the agents and tasks that run")
 		c.selectFlags(flags)
 		return func(ctx context.Context, _ []string) error {
 			p, slots, err := c.slots(ctx)
 			return errors.Join(err, tearDown(ctx, p, slots, func(slot store.Slot) (string, error) {
 				if slot.Alive() {
-					return string(keeper.Stopped), p.Stop(ctx, slot)
+					return string(keeper.Stopped), p.Stop(ctx, slot, *force)
 				}
-				return "not running", p.Stop(ctx, slot)
+				return "not running", p.Stop(ctx, slot, *force)
 			}))
 		}
 	},

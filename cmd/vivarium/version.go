@@ -18,10 +18,7 @@ var versionCommand = command{
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.jsonFlag(flags)
 		return func(context.Context, []string) error {
-			v := versionResult{version, runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH}
-			if info, ok := debug.ReadBuildInfo(); ok && v.Version == "" {
-				v.Version = info.Main.Version
-			}
+			v := currentVersion()
 			if c.json {
 				return printJSON(v)
 			}
@@ -29,6 +26,14 @@ var versionCommand = command{
 			return err
 		}
 	},
+}
+
+func currentVersion() versionResult {
+	v := versionResult{version, runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH}
+	if info, ok := debug.ReadBuildInfo(); ok && v.Version == "" {
+		v.Version = info.Main.Version
+	}
+	return v
 }
 
 type versionResult struct {

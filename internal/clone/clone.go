@@ -18,6 +18,7 @@ import (
 	"path/filepath"
 
 	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 )
 
@@ -37,6 +38,8 @@ type Clone struct {
 	Source string `json:"source"`
 	// Plain says that the source is not the top of a repository.
 	Plain bool `json:"plain,omitempty"`
+	// ForTask says that it is a task's, which always has a branch to show.
+	ForTask bool `json:"for_task,omitempty"`
 	// Repos has each repository before those that lie in it.
 	Repos []*repo `json:"repos"`
 
@@ -60,6 +63,10 @@ type repo struct {
 	// Base is what the guest was given, and Tips are where the refs stood.
 	Base state    `json:"base"`
 	Tips []string `json:"tips,omitempty"`
+	// Dirty says that Base.Head was made for a task, of uncommitted work. Start, if it is
+	// set, is the later commit from which the task goes on.
+	Dirty bool   `json:"dirty,omitempty"`
+	Start string `json:"start,omitempty"`
 	// Pulled has what was last put on each branch.
 	Pulled map[string]pulled `json:"pulled,omitempty"`
 
@@ -106,11 +113,25 @@ func (c *Clone) save() error { return host.Save(recordPath(c.dir), formatVersion
 
 // History returns the host's folders that the guest must be able to read, by their paths there.
 func (c *Clone) History() map[string]string {
-	folders := map[string]string{}
+	var dirs []string
 	for _, r := range c.Repos {
-		for _, dir := range r.Borrowed {
-			folders[historyPath(dir)] = dir
-		}
+		dirs = append(dirs, r.Borrowed...)
+	}
+	return byGuestPath(dirs)
+}
+
+// HistoryOf is [Clone.History] for the clones that may be made of a live share.
+func HistoryOf(source string, rules *guard.Rules) map[string]string {
+	if top, isRepo := git.Open(source); isRepo && !hidesHistory(source, rules) {
+		return byGuestPath(top.ObjectDirs())
+	}
+	return nil
+}
+
+func byGuestPath(dirs []string) map[string]string {
+	folders := map[string]string{}
+	for _, dir := range dirs {
+		folders[historyPath(dir)] = dir
 	}
 	return folders
 }

@@ -60,7 +60,7 @@ func (f *fixture) guest(script string) string { return testenv.Shell(f, f.dir+"/
 func (f *fixture) host(script string) string  { return testenv.Shell(f, f.dir+"/work", script) }
 
 func (f *fixture) work() *Work {
-	w, err := f.Collect(f.Context(), f.run, 1<<30)
+	w, err := f.Collect(f.Context(), f.run, GuestDir, 1<<30)
 	testenv.Must(f, err)
 	f.Cleanup(func() { testenv.Must(f, w.Close()) })
 	return w
@@ -220,7 +220,7 @@ func TestAHostileGuestGetsNothingIn(t *testing.T) {
 		_, err := f.Collect(t.Context(), func(ctx context.Context, args []string, stdio wire.Stdio) (int, error) {
 			args[2] = ". " + f.dir + "/inject\n" + args[2]
 			return f.run(ctx, args, stdio)
-		}, 1<<30)
+		}, GuestDir, 1<<30)
 		if err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: %v", script, err)
 		}

@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -41,14 +42,14 @@ var reportLine = regexp.MustCompile(`^([0-9a-f]{40}|[0-9a-f]{64}) (tree|HEAD|ref
 var sidePrefixes = map[string]string{"tags": "tag-", "stash": "stash-", "worktree": "worktree-"}
 
 // ask has the guest describe a repository. With readPack, it also sends the objects.
-func (c *Clone) ask(ctx context.Context, r *repo, guest transfer.Guest, readPack func(io.Reader) error) (*report, error) {
+func (c *Clone) ask(ctx context.Context, r *repo, guest transfer.Guest, top string, readPack func(io.Reader) error) (*report, error) {
 	found, wanted := &report{repo: r, sides: map[string]string{}}, ""
 	if readPack != nil {
 		wanted = "pack"
 	}
-	args := []string{path.Join(GuestDir, r.Path), wanted, r.Base.Head}
+	args := []string{path.Join(top, r.Path), wanted, r.given()}
 	for _, other := range c.Repos {
-		args = append(args, path.Join(GuestDir, other.Path))
+		args = append(args, path.Join(top, other.Path))
 	}
 	err := guest.Receive(ctx, nil, func(stream io.Reader) error {
 		lines := bufio.NewReader(stream)
@@ -102,7 +103,7 @@ func (r *repo) wasPulled(s state) bool {
 // Unpulled reports whether the guest has work that is nowhere on the host.
 func (c *Clone) Unpulled(ctx context.Context, guest transfer.Guest) (bool, error) {
 	for _, r := range c.Repos {
-		found, err := c.ask(ctx, r, guest, nil)
+		found, err := c.ask(ctx, r, guest, GuestDir, nil)
 		if err != nil || len(found.stray) > 0 || found.now != r.Base && !r.wasPulled(found.now) {
 			return true, err
 		}
@@ -117,19 +118,30 @@ func (c *Clone) Unpulled(ctx context.Context, guest transfer.Guest) (bool, error
 
 // Work is what the guest had at one moment, with its objects checked and in quarantine.
 type Work struct {
+	// Author and Message, if they are set, are those of the commit of what was not committed.
+	Author  config.Git
+	Message string
+
 	clone   *Clone
 	reports []*report
 	scratch *host.Scratch
 }
 
-// Collect fetches the guest's work. It reads no more than limit bytes of each repository.
-func (c *Clone) Collect(ctx context.Context, guest transfer.Guest, limit int64) (w *Work, err error) {
+// Collect fetches the guest's work from a folder there. It reads no more than limit bytes of each repository.
+func (c *Clone) Collect(ctx context.Context, guest transfer.Guest, top string, limit int64) (*Work, error) {
+	return c.gather(func(i int, r *repo, dir string) (*report, error) {
+		return c.collect(ctx, r, guest, top, dir, c.objectsDir(i), limit)
+	})
+}
+
+// gather gives each repository a folder for its quarantine.
+func (c *Clone) gather(describe func(i int, r *repo, dir string) (*report, error)) (w *Work, err error) {
 	w = &Work{clone: c}
 	if w.scratch, err = host.NewScratch(); err != nil {
 		return nil, err
 	}
 	for i, r := range c.Repos {
-		found, err := c.collect(ctx, r, guest, filepath.Join(w.scratch.Dir, fmt.Sprint(i)), c.objectsDir(i), limit)
+		found, err := describe(i, r, filepath.Join(w.scratch.Dir, fmt.Sprint(i)))
 		if err != nil {
 			return nil, errors.Join(err, w.Close())
 		}
@@ -141,7 +153,7 @@ func (c *Clone) Collect(ctx context.Context, guest transfer.Guest, limit int64) 
 // Close removes the quarantine.
 func (w *Work) Close() error { return w.scratch.Close() }
 
-func (c *Clone) collect(ctx context.Context, r *repo, guest transfer.Guest, dir, baseObjects string, limit int64) (*report, error) {
+func (c *Clone) collect(ctx context.Context, r *repo, guest transfer.Guest, top, dir, baseObjects string, limit int64) (*report, error) {
 	if _, err := os.Stat(r.Git.Dir); err != nil {
 		return nil, text.Hint(fmt.Errorf("the guest's copy borrows from a repository that is gone: %w", err), "put it back, or take the files with `vivarium cp`")
 	}
@@ -149,7 +161,7 @@ func (c *Clone) collect(ctx context.Context, r *repo, guest transfer.Guest, dir,
 	if err != nil {
 		return nil, err
 	}
-	found, err := c.ask(ctx, r, guest, func(pack io.Reader) error {
+	found, err := c.ask(ctx, r, guest, top, func(pack io.Reader) error {
 		return quarantine.Stream(ctx, pack, io.Discard, "index-pack", "--stdin", "--strict", fmt.Sprint("--max-input-size=", limit))
 	})
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
@@ -22,10 +23,8 @@ import (
 
 // This file reads the workspace. It writes only to the clone's own folder.
 
-// committer signs the commits that hold uncommitted work, whatever identity the user has or lacks.
-var committer = []string{
-	"GIT_AUTHOR_NAME=vivarium", "GIT_AUTHOR_EMAIL=vivarium@localhost", "GIT_COMMITTER_NAME=vivarium", "GIT_COMMITTER_EMAIL=vivarium@localhost",
-}
+// committer signs what only vivarium will see, whatever identity the user has or lacks.
+var committer = identityEnv(config.Git{})
 
 // Prepare returns the clone kept in dir if it is one of source, and else a new one that
 // is still to be seeded.
@@ -39,7 +38,7 @@ func Prepare(ctx context.Context, dir, source string, rules *guard.Rules) (*Clon
 	c := &Clone{ID: "clone-" + rand.Text(), Source: source, dir: dir}
 	top, isRepo := git.Open(source)
 	var err error
-	if c.Plain = !isRepo; isRepo {
+	if c.Plain = !isRepo || hidesHistory(source, rules); !c.Plain {
 		err = c.addRepo(ctx, &repo{Git: top}, rules)
 	} else {
 		err = c.addPlain(ctx, rules)
@@ -77,7 +76,7 @@ func (c *Clone) addRepo(ctx context.Context, r *repo, rules *guard.Rules) (err e
 	}
 	var inner []*repo
 	descend := func(name string, submodule bool) {
-		if found, ok := git.Open(filepath.Join(r.Git.WorkTree, name)); ok {
+		if found, ok := git.Open(filepath.Join(r.Git.WorkTree, name)); ok && !hidesHistory(found.WorkTree, rules) {
 			inner = append(inner, &repo{Path: path.Join(r.Path, name), Git: found, Submodule: submodule})
 		}
 	}
@@ -220,7 +219,7 @@ func (c *Clone) addPlain(ctx context.Context, rules *guard.Rules) (err error) {
 	if r.Base.Tree, err = c.writeTree(ctx, own, own.Dir+"/index", r.files); err != nil {
 		return err
 	}
-	if r.Base.Head, err = own.With(committer...).Run(ctx, "commit-tree", "--no-gpg-sign", "-m", "The workspace as it was copied", r.Base.Tree); err != nil {
+	if r.Base.Head, err = commitTree(ctx, own, config.Git{}, "The workspace as it was copied", r.Base.Tree, ""); err != nil {
 		return err
 	}
 	for _, args := range [][]string{{"update-ref", "HEAD", r.Base.Head}, {"read-tree", "HEAD"}} {

@@ -12,6 +12,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 )
@@ -42,8 +43,8 @@ const reflogMessage = "vivarium pull"
 // Pull puts the guest's work on a branch of each repository that has some, and the guest's
 // other branches beside it, as NAME.OTHER. If one of those is taken, it moves none.
 func (w *Work) Pull(ctx context.Context, name string) ([]Branch, error) {
-	if _, err := (git.Repo{}).Run(ctx, "check-ref-format", "refs/heads/"+name); err != nil || strings.HasPrefix(name, "-") {
-		return nil, fmt.Errorf("%q cannot be the name of a branch", name)
+	if err := checkName(ctx, name); err != nil {
+		return nil, err
 	}
 	var branches []Branch
 	for _, r := range slices.Backward(w.reports) { // a submodule's commit goes into the tree above
@@ -53,10 +54,10 @@ func (w *Work) Pull(ctx context.Context, name string) ([]Branch, error) {
 		tree, err := w.linkSubmodules(ctx, r, name, branches)
 		if err != nil {
 			return nil, err
-		} else if r.now == r.Base && tree == r.Base.Tree {
+		} else if r.now == r.Base && tree == r.Base.Tree && !r.Dirty && (!w.clone.ForTask || r.Path != "") {
 			continue
 		}
-		commit, err := r.commit(ctx, name, tree)
+		commit, err := w.commit(ctx, r, name, tree)
 		if err != nil {
 			return nil, err
 		}
@@ -74,6 +75,23 @@ func (w *Work) Pull(ctx context.Context, name string) ([]Branch, error) {
 	}
 	slices.Reverse(branches)
 	return branches, nil
+}
+
+// PullToSpare is [Work.Pull] with a number added to a name that is taken. It returns the name too.
+func (w *Work) PullToSpare(ctx context.Context, wanted string) ([]Branch, string, error) {
+	for name, n := wanted, 2; ; name, n = fmt.Sprint(wanted, "-", n), n+1 {
+		branches, err := w.Pull(ctx, name)
+		if _, taken := errors.AsType[TakenError](err); !taken {
+			return branches, name, err
+		}
+	}
+}
+
+func checkName(ctx context.Context, branch string) error {
+	if _, err := (git.Repo{}).Run(ctx, "check-ref-format", "refs/heads/"+branch); err != nil || strings.HasPrefix(branch, "-") || branch == "HEAD" {
+		return fmt.Errorf("%q cannot be the name of a branch", branch)
+	}
+	return nil
 }
 
 // linkSubmodules returns the repository's tree, with each submodule at the commit that holds its work.
@@ -110,7 +128,7 @@ func (w *Work) above(inner *report) (outer *report) {
 }
 
 // commit returns the guest's HEAD, or one on top of it if the files differ from that.
-func (r *report) commit(ctx context.Context, branch, tree string) (string, error) {
+func (w *Work) commit(ctx context.Context, r *report, branch, tree string) (string, error) {
 	candidates := []string{r.now.Head}
 	if last := r.Pulled[branch]; last.state == r.now {
 		candidates = append(candidates, last.Commit)
@@ -120,11 +138,15 @@ func (r *report) commit(ctx context.Context, branch, tree string) (string, error
 			return commit, err
 		}
 	}
-	args := []string{"commit-tree", "--no-gpg-sign", "-m", "Uncommitted work from the sandbox", tree}
-	if r.now.Head != "" {
-		args = append(args, "-p", r.now.Head)
+	return commitTree(ctx, r.quarantine, w.Author, cmp.Or(w.Message, "Uncommitted work from the sandbox"), tree, r.now.Head)
+}
+
+func commitTree(ctx context.Context, r git.Repo, who config.Git, message, tree, parent string) (string, error) {
+	args := []string{"commit-tree", "--no-gpg-sign", tree}
+	if parent != "" {
+		args = append(args, "-p", parent)
 	}
-	return r.quarantine.With(committer...).Run(ctx, args...)
+	return r.With(identityEnv(who)...).Feed(ctx, strings.ReplaceAll(message, "\x00", "")+"\n", args...)
 }
 
 // check lets a pull replace only its own last result, or an earlier sandbox's that is merged.

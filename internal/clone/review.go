@@ -90,7 +90,7 @@ func (w *Work) Stray() (paths []string) {
 func (w *Work) StartedDirty(ctx context.Context) bool {
 	top := w.reports[0]
 	committed, _ := top.quarantine.Resolve(ctx, top.Base.Head+"^{tree}")
-	return top.Base.Head != "" && committed != top.Base.Tree
+	return top.Dirty || top.Base.Head != "" && committed != top.Base.Tree
 }
 
 // Plain reports whether the workspace is no repository, and so has no branch to pull to.
@@ -98,6 +98,9 @@ func (w *Work) Plain() bool { return w.clone.Plain }
 
 // Saved records that the patch of a plain folder is safe on the host.
 func (w *Work) Saved() error {
+	if w.clone.ForTask { // it has that on a branch of its own repository
+		return nil
+	}
 	top := w.reports[0]
 	top.Pulled = map[string]pulled{"": {state: top.now}}
 	return w.clone.save()

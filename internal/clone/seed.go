@@ -30,9 +30,15 @@ func (c *Clone) Seed(ctx context.Context, guest transfer.Guest, hide []string) e
 		return err
 	}
 	defer source.Close()
-	err = guest.Send(ctx, func(a transfer.Archive) (err error) {
+	err = guest.Send(ctx, func(a transfer.Archive) error {
 		for _, r := range c.Repos {
-			if err := r.sendGit(ctx, a, hide); err != nil {
+			head := r.Base.Head
+			if branch, err := r.Git.Run(ctx, "symbolic-ref", "--quiet", "HEAD"); err == nil {
+				head = "ref: " + branch
+			}
+			_, err := r.sendGit(ctx, a, hide, true, func(string) bool { return true })
+			dir := path.Join(r.Path, ".git")
+			if err = errors.Join(err, a.Text(dir+"/HEAD", head+"\n"), sendSome(a, dir, r.Git.Dir, "index", "sharedindex.*")); err != nil {
 				return err
 			}
 			for _, name := range r.files {
@@ -61,44 +67,43 @@ func (c *Clone) Seed(ctx context.Context, guest transfer.Guest, hide []string) e
 const carriedKeys = `^(core\.(autocrlf|eol|filemode|sparsecheckout|sparsecheckoutcone)|index\.sparse|extensions\.(objectformat|partialclone)|` +
 	`remote\..*\.(url|pushurl|fetch|promisor|partialclonefilter)|branch\..*\.(remote|merge)|submodule\..*\.(url|active))$`
 
-func (r *repo) sendGit(ctx context.Context, a transfer.Archive, hide []string) error {
+// sendGit sends a git folder without its HEAD and index, and returns what its refs name.
+func (r *repo) sendGit(ctx context.Context, a transfer.Archive, hide []string, borrows bool, wanted func(ref string) bool) (named []string, err error) {
 	carried, err := r.Git.Config(ctx, carriedKeys)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	refs, err := r.Git.Run(ctx, "for-each-ref", "--format=%(objectname) %(refname) %(*objectname)", "refs/heads", "refs/remotes", "refs/tags")
 	if err != nil {
-		return err
+		return nil, err
 	}
+	r.Tips = nil
 	var packed, alternates strings.Builder
 	for line := range strings.SplitSeq(refs, "\n") {
 		// An id, a name, and for a tag the id of what it names.
-		if fields := strings.Split(line, " "); len(fields) == 3 && !strings.HasSuffix(fields[1], "/HEAD") {
-			r.Tips = append(r.Tips, cmp.Or(fields[2], fields[0]))
+		if fields := strings.Split(line, " "); len(fields) == 3 && !strings.HasSuffix(fields[1], "/HEAD") && wanted(fields[1]) {
+			named, r.Tips = append(named, fields[0]), append(r.Tips, cmp.Or(fields[2], fields[0]))
 			packed.WriteString(fields[0] + " " + fields[1] + "\n")
 		}
 	}
 	slices.Sort(r.Tips)
 	r.Tips = slices.Compact(r.Tips)
 	for _, dir := range r.Borrowed {
-		alternates.WriteString(historyPath(dir) + "\n")
-	}
-	head := r.Base.Head
-	if branch, err := r.Git.Run(ctx, "symbolic-ref", "--quiet", "HEAD"); err == nil {
-		head = "ref: " + branch
+		if borrows {
+			alternates.WriteString(historyPath(dir) + "\n")
+		}
 	}
 	// The index comes as it is. With ctime out of it, git need not read each file again.
 	own := []git.Setting{{Key: "core.repositoryformatversion", Value: "1"}, {Key: "core.trustctime", Value: "false"}}
 	dir := path.Join(r.Path, ".git")
 	err = errors.Join(
 		a.Folder(dir+"/refs/heads"), a.Folder(dir+"/hooks"),
-		a.Text(dir+"/HEAD", head+"\n"),
 		a.Text(dir+"/config", guard.Redact(git.FormatConfig(append(own, carried...)...))),
 		a.Text(dir+"/packed-refs", packed.String()),
 		a.Text(dir+"/objects/info/alternates", alternates.String()),
 		a.Text(dir+"/info/exclude", r.excludes(hide)),
 	)
-	return errors.Join(err, sendSome(a, dir, r.Git.Dir, "index", "sharedindex.*", "info/sparse-checkout"), sendSome(a, dir, r.Git.Common(), "shallow", "info/attributes"))
+	return named, errors.Join(err, sendSome(a, dir, r.Git.Dir, "info/sparse-checkout"), sendSome(a, dir, r.Git.Common(), "shallow", "info/attributes"))
 }
 
 func sendSome(a transfer.Archive, to, from string, patterns ...string) error {

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"sync/atomic"
 
+	"github.com/vivarium-sandbox/vivarium/internal/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/certs"
 	"github.com/vivarium-sandbox/vivarium/internal/policy"
 	"github.com/vivarium-sandbox/vivarium/internal/secret"
@@ -22,7 +23,8 @@ type Settings struct {
 
 // Options are what cannot.
 type Options struct {
-	Log *slog.Logger
+	Log   *slog.Logger
+	Audit *audit.Log
 	// Authority is needed if there are swaps, and ExtraCAs add to what the host trusts then.
 	Authority *certs.Authority
 	ExtraCAs  []byte
@@ -146,7 +148,15 @@ func (g *Gateway) decide(d policy.Destination) policy.Verdict {
 }
 
 func (g *Gateway) record(d policy.Destination, verdict policy.Verdict) {
-	if e := g.Ledger.Add(d, verdict); !verdict.Allowed {
-		g.Log.Info("refused", "to", e.Protocol+" "+e.To, "why", verdict.Reason)
+	e := g.Ledger.Add(d, verdict)
+	event := audit.Event{Kind: audit.Network, Action: "allowed", Subject: e.Protocol + " " + e.To, Detail: verdict.Reason}
+	if !verdict.Allowed {
+		event.Action = "refused"
+		g.Log.Info("refused", "to", event.Subject, "why", verdict.Reason)
 	}
+	lane := "again"
+	if e.Count == 1 {
+		lane = "first"
+	}
+	g.Audit.AddLimited(lane, event)
 }

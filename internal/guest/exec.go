@@ -25,14 +25,22 @@ const (
 	statusNotFound  = 127
 )
 
+func (s *supervisor) serveExec(conn *wire.Conn, request *wire.Exec) error {
+	return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) { return s.exec(ctx, request, stdio) })
+}
+
 // exec runs a command in a session of its own, and returns its exit status.
 func (s *supervisor) exec(ctx context.Context, request *wire.Exec, stdio wire.Stdio) (int, error) {
-	attr := procAttr(request, s.env)
+	attr := s.procAttr(request)
 	args := []string(request.Args)
 	if len(args) == 0 {
 		args = []string{getenv(attr.Env, "SHELL"), "-l"}
 	}
-	streams, err := openStreams(request.Terminal, int(attr.Sys.Credential.Uid))
+	owner := os.Getuid()
+	if attr.Sys.Credential != nil {
+		owner = int(attr.Sys.Credential.Uid)
+	}
+	streams, err := openStreams(request.Terminal, owner)
 	if err != nil {
 		return 0, err
 	}
@@ -74,11 +82,16 @@ func (s *supervisor) exec(ctx context.Context, request *wire.Exec, stdio wire.St
 	}
 }
 
-func procAttr(request *wire.Exec, system []string) *syscall.ProcAttr {
-	user, home := wire.User, wire.HomeDir
-	credential := &syscall.Credential{Uid: wire.UserID, Gid: wire.UserID, Groups: groupsOf(wire.User)}
-	if request.Root {
+func (s *supervisor) procAttr(request *wire.Exec) *syscall.ProcAttr {
+	system, user, home := s.env, wire.User, wire.HomeDir
+	var credential *syscall.Credential
+	switch {
+	case s.isWarder:
+		home = getenv(system, "HOME")
+	case request.Root:
 		user, home, credential = "root", "/root", &syscall.Credential{}
+	default:
+		credential = &syscall.Credential{Uid: wire.UserID, Gid: wire.UserID, Groups: groupsOf(wire.User)}
 	}
 	attr := &syscall.ProcAttr{Dir: home, Env: request.Env, Sys: &syscall.SysProcAttr{Setsid: true, Credential: credential}}
 	for _, dir := range request.Dirs {

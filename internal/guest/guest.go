@@ -23,8 +23,10 @@ import (
 )
 
 type supervisor struct {
-	isInit   bool
-	children *reaper
+	isInit, isWarder bool
+	session          *wire.Session
+	jails            jails
+	children         *reaper
 	// These wait until the initramfs's kernel modules are loaded, if there are any.
 	rootModules, networkModules func() error
 	// env is the environment of helpers, and is set once, by setup.
@@ -35,12 +37,18 @@ type supervisor struct {
 
 // Run serves the host until the guest powers off.
 func Run() error {
-	if os.Args[len(os.Args)-1] == wire.SFTPArgument {
+	// The first argument is the script that starts it.
+	switch args := append(os.Args[min(2, len(os.Args)):], ""); {
+	case args[0] == wire.SFTPArgument:
 		return serveSFTP()
-	} else if path, ok := strings.CutPrefix(os.Args[len(os.Args)-1], wire.AgentArgument); ok {
-		return relayAgent(path)
+	case strings.HasPrefix(args[0], wire.AgentArgument):
+		return relayAgent(strings.TrimPrefix(args[0], wire.AgentArgument))
+	case args[0] == wire.AskArgument:
+		return ask(args[1 : len(args)-1])
+	case args[0] == warderArgument:
+		return runWarder()
 	}
-	s := &supervisor{isInit: os.Getpid() == 1}
+	s := &supervisor{isInit: os.Getpid() == 1, jails: jails{open: map[string]*jail{}}}
 	// Run by mistake on a host, this would mount over its folders and power it off.
 	if _, err := os.Stat(wire.BinDir + "/start"); err != nil {
 		return errors.New("this program runs inside a sandbox; the command to use is `vivarium`")
@@ -57,25 +65,24 @@ func Run() error {
 	if err != nil {
 		return err
 	}
-	return s.serve(channel)
-}
-
-func (s *supervisor) serve(channel io.ReadWriteCloser) error {
 	if _, err := io.WriteString(channel, wire.Greeting); err != nil {
 		return err
 	}
-	session, err := wire.GuestSession(channel)
-	if err != nil {
+	return s.serve(channel, s.handle)
+}
+
+func (s *supervisor) serve(channel io.ReadWriteCloser, handle func(*wire.Conn) error) (err error) {
+	if s.session, err = wire.GuestSession(channel); err != nil {
 		return err
 	}
 	for {
-		conn, err := session.Accept()
+		conn, err := s.session.Accept()
 		if err != nil {
 			return fmt.Errorf("the host is gone: %w", err)
 		}
 		go func() {
 			defer conn.Close()
-			_ = s.handle(conn) // it fails when the host has given up on the request
+			_ = handle(conn) // it fails when the host has given up on the request
 		}()
 	}
 }
@@ -91,10 +98,14 @@ func (s *supervisor) handle(conn *wire.Conn) error {
 			return conn.SendMessage(wire.ReplyTo(s.setUp(request.Setup)))
 		case request.Change != nil:
 			return conn.SendMessage(wire.ReplyTo(s.change(request.Change)))
+		case request.Exec != nil && request.Exec.Jail != "":
+			return s.execInJail(conn, request)
 		case request.Exec != nil:
-			return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) {
-				return s.exec(ctx, request.Exec, stdio)
-			})
+			return s.serveExec(conn, request.Exec)
+		case request.OpenJail != nil:
+			return conn.SendMessage(wire.ReplyTo(s.openJail(request.OpenJail)))
+		case request.Jail != nil:
+			return conn.SendMessage(s.orderJail(request.Jail))
 		case request.Dial != 0:
 			return dial(conn, request.DialHost, request.Dial)
 		case len(request.Wake) > 0:
@@ -167,7 +178,7 @@ func usage() (used wire.Usage) {
 		used.Memory = (memory.Totalram - memory.Freeram) * uint64(memory.Unit)
 	}
 	var disk unix.Statfs_t
-	if unix.Statfs(diskDir, &disk) == nil {
+	if unix.Statfs(wire.DiskDir, &disk) == nil {
 		used.Disk = (disk.Blocks - disk.Bfree) * uint64(disk.Bsize)
 	}
 	return used
@@ -177,6 +188,7 @@ func usage() (used wire.Usage) {
 func (s *supervisor) endPrograms() {
 	const grace = 10 * time.Second
 	s.stop()
+	s.killJails()
 	signalPrograms(unix.SIGTERM)
 	hangUpTerminals()
 	for deadline := time.Now().Add(grace); signalPrograms(0) && time.Now().Before(deadline); {

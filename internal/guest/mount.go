@@ -16,13 +16,6 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
-// diskDir is where the guest's disk is mounted. What it holds is a stored format:
-//
-//	root/             the host image's root
-//	folders/TARGET/   the content of a mount of kind "disk", unless it names its folder
-//	overlays/TARGET/  the upper and work folders of an overlay
-const diskDir = "/run/vivarium/disk"
-
 func mountAt(source, target, kind string, flags uintptr, options string) error {
 	if err := os.MkdirAll(target, 0o755); err != nil {
 		return err
@@ -43,7 +36,7 @@ func mountDisk() error {
 		return err
 	}
 	// The disk is a sparse file, and so is zero already where inodes will go.
-	if err := mountAt(device.Name(), diskDir, "ext4", unix.MS_NOATIME, "noinit_itable,discard"); err != nil {
+	if err := mountAt(device.Name(), wire.DiskDir, "ext4", unix.MS_NOATIME, "noinit_itable,discard"); err != nil {
 		return err
 	}
 	return growDisk(size)
@@ -55,7 +48,7 @@ func growDisk(size int64) error {
 		resizeFS  = 0x40086610 // EXT4_IOC_RESIZE_FS
 		blockSize = 4096
 	)
-	root, err := os.Open(diskDir)
+	root, err := os.Open(wire.DiskDir)
 	if err != nil {
 		return err
 	}
@@ -74,10 +67,10 @@ func (s *supervisor) switchRoot() error {
 		return nil
 	}
 	const next = "/next"
-	if err := os.MkdirAll(diskDir+"/root", 0o755); err != nil {
+	if err := os.MkdirAll(wire.DiskDir+"/root", 0o755); err != nil {
 		return err
 	}
-	if err := mountAt(diskDir+"/root", next, "", unix.MS_BIND, ""); err != nil {
+	if err := mountAt(wire.DiskDir+"/root", next, "", unix.MS_BIND, ""); err != nil {
 		return err
 	}
 	for _, dir := range []string{"/dev", "/proc", "/sys", "/run"} {
@@ -109,7 +102,7 @@ func mount(m wire.Mount) error {
 	key := url.QueryEscape(m.Target)
 	switch m.Kind {
 	case wire.OnDisk:
-		source = filepath.Join(diskDir, "folders", cmp.Or(m.Folder, key))
+		source = filepath.Join(wire.DiskDir, "folders", cmp.Or(m.Folder, key))
 		err := makeFolderLike(source, m.Target)
 		if err == nil && m.Folder != "" {
 			err = os.Chown(source, wire.UserID, wire.UserID)
@@ -118,19 +111,23 @@ func mount(m wire.Mount) error {
 			return err
 		}
 	case wire.Overlay:
-		layers := filepath.Join(diskDir, "overlays", key)
+		layers := filepath.Join(wire.DiskDir, "overlays", key)
 		if err := errors.Join(os.MkdirAll(layers+"/upper", 0o755), os.MkdirAll(layers+"/work", 0o755), os.MkdirAll(m.Target, 0o755)); err != nil {
 			return err
 		}
 		if m.Merge {
 			source = m.Target + ":" + source
 		}
-		// These features tie the upper layer to inodes of the lower, which the host changes.
-		return unix.Mount("overlay", m.Target, "overlay", 0,
-			fmt.Sprintf("lowerdir=%s,upperdir=%s/upper,workdir=%[2]s/work,index=off,metacopy=off,xino=off", source, layers))
+		return mountOverlay(source, layers, m.Target, "")
 	case wire.FromHost:
 	}
 	return bind(source, m.Target, m.ReadOnly)
+}
+
+func mountOverlay(lower, layers, target, options string) error {
+	// These features tie the upper layer to inodes of the lower, which may change.
+	return unix.Mount("overlay", target, "overlay", 0,
+		fmt.Sprintf("lowerdir=%s,upperdir=%s/upper,workdir=%[2]s/work,index=off,metacopy=off,xino=off%s", lower, layers, options))
 }
 
 // mountFiles mounts the virtiofs device on first use. A guest may have none.

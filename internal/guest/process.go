@@ -26,6 +26,8 @@ import (
 type reaper struct {
 	mu      sync.Mutex
 	waiting map[int]chan<- int
+	// starts, if it is not nil, leads to the thread from which children are started.
+	starts chan<- func()
 }
 
 // A child's channel yields its exit status, 128+N if signal N ended it.
@@ -75,9 +77,9 @@ func (r *reaper) start(args []string, attr *syscall.ProcAttr) (child, error) {
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	pid, err := syscall.ForkExec(path, args, attr)
+	pid, err := r.forkExec(path, args, attr)
 	if err == unix.ENOEXEC { // a script without a first line that names its shell
-		pid, err = syscall.ForkExec("/bin/sh", append([]string{"sh", path}, args[1:]...), attr)
+		pid, err = r.forkExec("/bin/sh", append([]string{"sh", path}, args[1:]...), attr)
 	}
 	if err != nil {
 		return child{}, err
@@ -85,6 +87,19 @@ func (r *reaper) start(args []string, attr *syscall.ProcAttr) (child, error) {
 	status := make(chan int, 1)
 	r.waiting[pid] = status
 	return child{pid, status}, nil
+}
+
+func (r *reaper) forkExec(path string, args []string, attr *syscall.ProcAttr) (pid int, err error) {
+	if r.starts == nil {
+		return syscall.ForkExec(path, args, attr)
+	}
+	started := make(chan struct{})
+	r.starts <- func() {
+		defer close(started)
+		pid, err = syscall.ForkExec(path, args, attr)
+	}
+	<-started
+	return pid, err
 }
 
 func lookPath(name string, attr *syscall.ProcAttr) (string, error) {
@@ -119,11 +134,10 @@ func signalPrograms(sig syscall.Signal) (found bool) {
 		_ = unix.Kill(-1, sig)
 		return unix.Waitid(unix.P_ALL, 0, &unix.Siginfo{}, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil) != unix.ECHILD
 	}
-	cgroup, _ := os.ReadFile("/proc/self/cgroup")
-	_, path, _ := strings.Cut(strings.TrimSpace(string(cgroup)), "0::")
-	members, _ := os.ReadFile(filepath.Join("/sys/fs/cgroup", path, "cgroup.procs"))
-	for word := range strings.FieldsSeq(string(members)) {
-		if pid, _ := strconv.Atoi(word); pid > 1 && pid != os.Getpid() && unix.Kill(pid, sig) == nil {
+	own, _ := os.ReadFile("/proc/self/cgroup")
+	_, path, _ := strings.Cut(strings.TrimSpace(string(own)), "0::")
+	for _, pid := range (cgroupRoot + cgroup(path)).processes() {
+		if pid > 1 && pid != os.Getpid() && unix.Kill(pid, sig) == nil {
 			found = true
 		}
 	}

@@ -46,6 +46,7 @@ func (s *supervisor) setUp(setup *wire.Setup) error {
 			return both.Wait()
 		},
 		func() error { return mountAll(setup.Shares) },
+		func() error { return s.openGateway(setup.Gateway) },
 		func() error { return s.startDaemons(setup.Daemons) },
 	} {
 		if err := step(); err != nil {

@@ -7,13 +7,14 @@ import (
 	"os"
 	"unsafe"
 
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
 	"golang.org/x/sys/unix"
 )
 
 // useSwap makes the swap file anew, so that nothing of an earlier boot's memory is kept.
 // Its blocks are reserved and not written, and so take no room on the host until they are used.
 func useSwap(size int64) error {
-	const path = diskDir + "/swap"
+	const path = wire.DiskDir + "/swap"
 	if err := os.RemoveAll(path); err != nil || size == 0 {
 		return err
 	}

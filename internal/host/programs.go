@@ -62,6 +62,7 @@ var packages = map[string]map[Family]string{
 	"qemu-system-x86_64":  {"": "qemu-system-x86", Fedora: "qemu-system-x86-core", NixOS: "qemu_kvm"},
 	"qemu-system-aarch64": {"": "qemu-system-arm", Fedora: "qemu-system-aarch64-core", ArchOS: "qemu-system-aarch64", NixOS: "qemu_kvm"},
 	"mkfs.ext4":           {"": "e2fsprogs"},
+	"bwrap":               {"": "bubblewrap"},
 	"depmod":              {"": "kmod"},
 	"modprobe":            {"": "kmod"},
 	"nft":                 {"": "nftables"},
@@ -69,8 +70,16 @@ var packages = map[string]map[Family]string{
 	"nix":                 {Debian: "nix-setup-systemd", Ubuntu: "nix-setup-systemd"},
 }
 
+// fromNPM has the packages of the programs that no distribution has.
+var fromNPM = map[string]string{"claude": "@anthropic-ai/claude-code", "codex": "@openai/codex", "gemini": "@google/gemini-cli"}
+
 // InstallHint says how to get a program on this host.
-func InstallHint(program string) string { return installHint(Distribution(), program) }
+func InstallHint(program string) string {
+	if name := fromNPM[program]; name != "" {
+		return "npm install -g " + name
+	}
+	return installHint(Distribution(), program)
+}
 
 func installHint(family Family, program string) string {
 	name := cmp.Or(packages[program][family], packages[program][""], program)

@@ -23,12 +23,26 @@ type Layout struct {
 	Exports []share.Export `json:"exports"`
 	Mounts  []wire.Mount   `json:"mounts"`
 	Files   []wire.File    `json:"files"`
+	// Brought has, for each package, what it needs outside the system's folders.
+	Brought map[string][]string `json:"brought"`
 }
 
 const toolsDir = "/run/vivarium/tools"
 
 // Path is the guest's PATH.
 const Path = toolsDir + ":/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+// OwnDir returns the folder for the commands of a package that is not on [Path].
+func OwnDir(attribute string) string { return "/run/vivarium/agent-tools/" + attribute }
+
+// PathsOf returns what a guest needs, outside the system's folders, to run some packages.
+func (l *Layout) PathsOf(attributes []string) []string {
+	paths := []string{toolsDir}
+	for _, attribute := range attributes {
+		paths = append(paths, l.Brought[attribute]...)
+	}
+	return paths
+}
 
 // systemDirs hold the distribution. Most are links into /usr nowadays.
 var systemDirs = []string{"/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64"}

@@ -20,21 +20,29 @@ type MissingError struct{ Command string }
 
 func (e MissingError) Error() string { return fmt.Sprintf("no %q on PATH", e.Command) }
 
-// AddTool puts a package's commands on the guest's PATH. It returns the files
-// and folders outside the system's own that the guest then sees.
-func (l *Layout) AddTool(ctx context.Context, attribute string) (brought []string, err error) {
+// AddTool puts a package's commands on the guest's PATH, or with apart in its [OwnDir]. It
+// returns the files and folders outside the system's own that the guest then sees.
+func (l *Layout) AddTool(ctx context.Context, attribute string, apart bool) (brought []string, err error) {
+	dir := toolsDir
+	if apart {
+		dir = OwnDir(attribute)
+	}
 	for i, names := range commandsOf(attribute) {
-		paths, err := l.addCommand(ctx, names)
+		paths, err := l.addCommand(ctx, dir, names)
 		if _, missing := err.(MissingError); err != nil && (i == 0 || !missing) {
 			return nil, err
 		}
 		brought = append(brought, paths...)
 	}
 	slices.Sort(brought)
-	return slices.Compact(brought), nil
+	if l.Brought == nil {
+		l.Brought = map[string][]string{}
+	}
+	l.Brought[attribute] = slices.Compact(brought)
+	return l.Brought[attribute], nil
 }
 
-func (l *Layout) addCommand(ctx context.Context, names []string) ([]string, error) {
+func (l *Layout) addCommand(ctx context.Context, dir string, names []string) ([]string, error) {
 	var found string
 	for _, name := range names {
 		if found == "" {
@@ -46,7 +54,7 @@ func (l *Layout) addCommand(ctx context.Context, names []string) ([]string, erro
 	}
 	found = behindShim(ctx, found)
 	program := host.Resolve(found)
-	link := wire.File{Path: toolsDir + "/" + names[0], Link: program}
+	link := wire.File{Path: dir + "/" + names[0], Link: program}
 	if slices.ContainsFunc(l.Files, func(f wire.File) bool { return f.Path == link.Path }) {
 		return installation(ctx, program)
 	}
@@ -57,11 +65,11 @@ func (l *Layout) addCommand(ctx context.Context, names []string) ([]string, erro
 	paths, err := installation(ctx, program)
 	for _, path := range paths {
 		if !slices.ContainsFunc(l.Exports, func(e share.Export) bool { return host.Within(path, e.Path) }) {
-			l.mount(wire.FromHost, share.Export{Path: path, Owner: wire.UserID, Public: !InHome(path)}, path)
+			l.mount(wire.FromHost, share.Export{Path: path, Owner: wire.UserID, Public: !InHome(path), ForAll: true}, path)
 		}
 	}
 	if interpreter := interpreterOf(program); err == nil && interpreter != "" && interpreter != names[0] {
-		more, _ := l.addCommand(ctx, []string{interpreter}) // without it, the script fails as on the host
+		more, _ := l.addCommand(ctx, dir, []string{interpreter}) // without it, the script fails as on the host
 		paths = append(paths, more...)
 	}
 	return paths, err

@@ -42,12 +42,12 @@ func TestToolsComeWithoutTheSettingsBesideThem(t *testing.T) {
 		"coreutils":   "[]",
 	} {
 		var l Layout
-		paths, err := l.AddTool(t.Context(), tool)
+		paths, err := l.AddTool(t.Context(), tool, false)
 		if got := strings.NewReplacer(home, "~", node, "N").Replace(fmt.Sprint(paths)); err != nil || got != want {
 			t.Errorf("%s: got %s, %v; want %s", tool, got, err, want)
 		}
 	}
-	if _, err := new(Layout).AddTool(t.Context(), "kubernetes-helm-absent"); !errors.As(err, new(MissingError)) {
+	if _, err := new(Layout).AddTool(t.Context(), "kubernetes-helm-absent", false); !errors.As(err, new(MissingError)) {
 		t.Errorf("a missing tool: %v", err)
 	}
 }

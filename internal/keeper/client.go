@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/transfer"
@@ -39,6 +40,9 @@ type Status struct {
 	Reason string    `json:"reason,omitempty"`
 	Keeper int       `json:"keeper,omitempty"`
 	Since  time.Time `json:"since,omitzero"`
+	// Agents are those whose interfaces are open, and Tasks is how many run.
+	Agents []string `json:"agents,omitempty"`
+	Tasks  int      `json:"tasks,omitempty"`
 	// The machine's own status is there while it runs.
 	*runner.Status
 }
@@ -96,7 +100,7 @@ func ask(slot store.Slot, r request) (*wire.Conn, response, error) {
 	default:
 		err = errors.Join(answer.err(), socket.SetDeadline(time.Time{}))
 	}
-	if err == nil && (r.Exec != nil || r.Update != nil || r.Dial != nil || r.EndPrograms) && !answer.Status.Running() {
+	if err == nil && (r.Exec != nil || r.Update != nil || r.Dial != nil || r.EndPrograms || r.Agent != nil || r.Pause != nil) && !answer.Status.Running() {
 		err = ErrNotRunning
 	}
 	if err != nil {
@@ -108,17 +112,25 @@ func ask(slot store.Slot, r request) (*wire.Conn, response, error) {
 // Exec is [runner.Machine.Exec] on a kept sandbox. It touches stdio only once it
 // is sure not to fail with [ErrNotRunning].
 func Exec(ctx context.Context, slot store.Slot, cmd runner.Command, stdio runner.Stdio) (int, error) {
-	conn, _, err := ask(slot, request{InHome: cmd.InHome, Exec: &wire.Exec{Args: cmd.Args, Env: cmd.Env, Dirs: []string{cmd.HostDir}, Root: cmd.Root, Terminal: cmd.Terminal}})
+	conn, _, err := ask(slot, execRequest(cmd))
 	if err != nil {
 		return 0, err
 	}
 	return conn.Attach(ctx, stdio)
 }
 
-// Guest returns a way to run commands in a kept sandbox.
-func Guest(slot store.Slot) transfer.Guest {
+func execRequest(cmd runner.Command) request {
+	return request{InHome: cmd.InHome, Unrecorded: cmd.Unrecorded,
+		Exec: &wire.Exec{Args: cmd.Args, Env: cmd.Env, Dirs: []string{cmd.HostDir}, Root: cmd.Root, Terminal: cmd.Terminal, Jail: cmd.Jail}}
+}
+
+// Guest returns a way to run vivarium's own commands in a kept sandbox.
+func Guest(slot store.Slot) transfer.Guest { return InJail(slot, "") }
+
+// InJail is [Guest] for the jail of a running task.
+func InJail(slot store.Slot, task string) transfer.Guest {
 	return func(ctx context.Context, args []string, stdio runner.Stdio) (int, error) {
-		return Exec(ctx, slot, runner.Command{Args: args}, stdio)
+		return Exec(ctx, slot, runner.Command{Args: args, Jail: task, Unrecorded: true}, stdio)
 	}
 }
 
@@ -148,8 +160,8 @@ func Dial(slot store.Slot, host string, port uint16) (*wire.Conn, error) {
 }
 
 // Update makes a live change, and records it.
-func Update(slot store.Slot, applied *store.Applied, secrets runner.Secrets) (Status, error) {
-	conn, answer, err := ask(slot, request{Update: applied, Secrets: secrets})
+func Update(slot store.Slot, applied *store.Applied, secrets runner.Secrets, keys secret.Keys) (Status, error) {
+	conn, answer, err := ask(slot, request{Update: applied, Secrets: secrets, Keys: keys})
 	if err != nil {
 		return answer.Status, err
 	}
@@ -169,7 +181,7 @@ func Destinations(slot store.Slot) ([]runner.Destination, error) {
 
 // Start boots a blueprint under a new keeper, which records applied once the guest
 // is ready. If it fails or ctx ends, it returns when nothing is left running.
-func Start(ctx context.Context, slot store.Slot, blueprint *runner.Blueprint, applied *store.Applied) (Status, error) {
+func Start(ctx context.Context, slot store.Slot, blueprint *runner.Blueprint, applied *store.Applied, keys secret.Keys) (Status, error) {
 	cmd := keeperHelper.Command(slot.Dir)
 	cmd.Env = os.Environ()
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
@@ -187,7 +199,7 @@ func Start(ctx context.Context, slot store.Slot, blueprint *runner.Blueprint, ap
 	}
 	defer context.AfterFunc(ctx, func() { _ = input.Close() })()
 	var answer response
-	if err = json.NewEncoder(input).Encode(orders{blueprint, applied}); err == nil {
+	if err = json.NewEncoder(input).Encode(orders{blueprint, applied, keys}); err == nil {
 		err = json.NewDecoder(output).Decode(&answer)
 	}
 	if err == nil && answer.Error == "" {

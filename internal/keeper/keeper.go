@@ -22,6 +22,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/helper"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
@@ -35,6 +36,7 @@ var keeperHelper = helper.Register("vivarium-keeper", keep)
 type orders struct {
 	Blueprint *runner.Blueprint
 	Applied   *store.Applied
+	Keys      secret.Keys
 }
 
 // A request opens a connection to a keeper. With no field set it asks for the status.
@@ -49,6 +51,11 @@ type request struct {
 	// Secrets go with Update, and are not stored with it.
 	Secrets      runner.Secrets `json:"secrets,omitempty"`
 	Destinations bool           `json:"destinations,omitempty"`
+	// Keys may come with any request, and are not stored either.
+	Keys       secret.Keys   `json:"keys,omitempty"`
+	Agent      *agentRequest `json:"agent,omitempty"`
+	Pause      *pauseRequest `json:"pause,omitempty"`
+	Unrecorded bool          `json:"unrecorded,omitempty"`
 	// EndPrograms is answered at once, and again when it is done.
 	EndPrograms bool `json:"end_programs,omitempty"`
 }
@@ -82,6 +89,7 @@ type keeper struct {
 	log     *slog.Logger
 	since   time.Time
 	machine atomic.Pointer[runner.Machine]
+	agents  *agents // set before machine
 	ending  atomic.Bool
 	clients sync.WaitGroup
 }
@@ -145,13 +153,16 @@ func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 	}
 	k.log.Info("starting", "image", given.Applied.Image)
 	machine, err := given.Blueprint.Launch(booting, runner.Options{Dir: k.slot.Dir,
-		Held: k.slot.Path(store.HeldDir), DeployKey: k.slot.Path(store.DeployKey), Console: k.slot.Log(store.ConsoleLog), Log: k.log,
+		Held: k.slot.Path(store.HeldDir), DeployKey: k.slot.Path(store.DeployKey), Console: k.slot.Log(store.ConsoleLog), Log: k.log, Audit: k.slot.Path(store.AuditFile),
 		Output: func(name string) io.Writer { return k.slot.Log(store.OutputLog(name)) },
 	})
 	if err != nil {
 		return err
 	}
-	if err := cmp.Or(k.slot.Save(given.Applied), fault.Step()); err != nil {
+	if err = cmp.Or(k.slot.Save(given.Applied), fault.Step()); err == nil {
+		k.agents, err = k.startAgents(ctx, machine, given.Applied.Sandbox, given.Keys)
+	}
+	if err != nil {
 		return errors.Join(err, machine.Stop())
 	}
 	k.machine.Store(machine)
@@ -212,9 +223,14 @@ func (k *keeper) handle(conn *wire.Conn) error {
 		defer cancel()
 		if err = machine.Update(ctx, r.Update.Sandbox, r.Secrets); err == nil || errors.Is(err, runner.ErrGuestUnchanged) {
 			k.log.Info("applied")
-			err = errors.Join(err, k.slot.Save(r.Update))
+			if err = errors.Join(err, k.slot.Save(r.Update)); k.agents != nil {
+				k.agents.crew.Update(r.Update.Sandbox, nil)
+			}
 		}
 		status = k.status()
+	}
+	if err == nil && status.Running() {
+		err = k.agents.take(r)
 	}
 	answer := respond(status, err)
 	if r.Destinations && status.Running() {
@@ -223,14 +239,16 @@ func (k *keeper) handle(conn *wire.Conn) error {
 	if sent := conn.SendMessage(answer); sent != nil || err != nil || !status.Running() {
 		return sent
 	}
-	return carryOut(conn, r, machine, status)
+	return k.carryOut(conn, r, machine, status)
 }
 
 // carryOut does the part of a request that follows its first answer.
-func carryOut(conn *wire.Conn, r request, machine *runner.Machine, status Status) error {
+func (k *keeper) carryOut(conn *wire.Conn, r request, machine *runner.Machine, status Status) error {
 	switch {
 	case r.EndPrograms:
 		return conn.SendMessage(respond(status, machine.EndPrograms(context.Background())))
+	case r.Pause != nil:
+		return k.agents.pause(conn, r.Pause.Force)
 	case r.Dial != nil:
 		guest, err := machine.Dial(r.Dial.DialHost, r.Dial.Dial)
 		if sent := conn.SendMessage(respond(status, err)); err != nil {
@@ -238,8 +256,14 @@ func carryOut(conn *wire.Conn, r request, machine *runner.Machine, status Status
 		}
 		conn.Relay(guest)
 	case r.Exec != nil:
-		cmd := runner.Command{Args: r.Exec.Args, Env: r.Exec.Env, HostDir: strings.Join(r.Exec.Dirs, ""), InHome: r.InHome, Root: r.Exec.Root, Terminal: r.Exec.Terminal}
-		return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) { return machine.Exec(ctx, cmd, stdio) })
+		cmd := runner.Command{Args: r.Exec.Args, Env: r.Exec.Env, HostDir: strings.Join(r.Exec.Dirs, ""), InHome: r.InHome, Root: r.Exec.Root, Terminal: r.Exec.Terminal,
+			Jail: r.Exec.Jail, Unrecorded: r.Unrecorded}
+		return conn.Serve(context.Background(), func(ctx context.Context, stdio wire.Stdio) (int, error) {
+			if r.Agent != nil {
+				return k.agents.converse(ctx, r.Agent, cmd, stdio)
+			}
+			return machine.Exec(ctx, cmd, stdio)
+		})
 	}
 	return nil
 }
@@ -250,7 +274,9 @@ func (k *keeper) status() Status {
 		status.State = Stopping
 	} else if machine != nil {
 		current := machine.Status()
-		status.State, status.Status = Running, &current
+		if status.State, status.Status = Running, &current; k.agents != nil {
+			status.Agents, status.Tasks = k.agents.crew.Open(), k.agents.scheduler.Running()
+		}
 	}
 	return status
 }

@@ -43,7 +43,7 @@ func Decide(last, next *store.Applied, running bool) (Action, error) {
 		return Rebuild, nil
 	case !running:
 		return Start, nil
-	case fixed(last) != fixed(next) || !slices.Equal(last.Folders, next.Folders):
+	case fixed(last) != fixed(next) || !slices.Equal(last.Folders, next.Folders) || !slices.Equal(last.Missing, next.Missing):
 		return Restart, nil
 	case !maps.Equal(last.Files, next.Files):
 		return Live, nil
@@ -59,7 +59,10 @@ func fixed(a *store.Applied) string {
 	if s.Network.Filtered() {
 		s.Network = config.Network{Mode: config.Internet}
 	}
-	s.Image, s.Tools, s.Agents = a.Image, a.Sandbox.Packages(), nil
+	s.Image, s.Tools = a.Image, slices.Concat(a.Sandbox.CommonPackages(), []string{"and for agents"}, a.Sandbox.AgentPackages())
+	if s.Agents, s.Providers, s.Profiles = nil, nil, nil; len(a.Sandbox.Agents) > 0 {
+		s.Agents = []config.Agent{{}} // the first brings the gateway
+	}
 	s.Workspace, s.Shares = config.Share{}, a.Shares
 	encoded, _ := json.Marshal(s) // it holds nothing that JSON cannot
 	return string(encoded) + a.Files[gen.DockerFile]

@@ -59,7 +59,7 @@ func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox) (*Change, e
 		return nil, err
 	}
 	c.Next = &store.Applied{
-		Sandbox: sandbox, Files: files, Image: c.Blueprint.Image(), Shares: c.Blueprint.Shares(),
+		Sandbox: sandbox, Files: files, Image: c.Blueprint.Image(), Shares: c.Blueprint.Shares(), Missing: c.Blueprint.Missing(),
 		Override: p.standingOverride(sandbox.Name), Vars: p.Vars, Environ: p.Environ, Inputs: p.Inputs,
 	}
 	for _, share := range c.Next.Shares {
@@ -122,13 +122,9 @@ func (p *Project) Consent(c *Change) error {
 }
 
 // ConsentToEvaluate is [Project.Consent] for the Nix code in a sandbox's flake alone.
-func (p *Project) ConsentToEvaluate(sandbox *config.Sandbox) (err error) {
+func (p *Project) ConsentToEvaluate(sandbox *config.Sandbox) error {
 	flake := &config.Sandbox{Modules: sandbox.Modules, ModuleFiles: sandbox.ModuleFiles, Lock: sandbox.Lock}
-	c := &Change{Slot: store.Slot{Name: sandbox.Name}}
-	if c.Pending, err = trust.Pending(p.Path, trust.Of(flake, nil)); err != nil {
-		return err
-	}
-	return p.Consent(c)
+	return p.consentTo(store.Slot{Name: sandbox.Name}, trust.Of(flake, nil))
 }
 
 func lockSlot(ctx context.Context, slot store.Slot, progress func(string)) (*os.File, error) {
@@ -139,7 +135,7 @@ func lockSlot(ctx context.Context, slot store.Slot, progress func(string)) (*os.
 type Restart struct {
 	// Fresh restarts the sandbox on an empty disk.
 	Fresh bool
-	// Force lets a persistent disk, or a clone's unpulled work, go.
+	// Force lets a persistent disk, or a clone's unpulled work, go, and interrupts agents.
 	Force bool
 }
 
@@ -185,7 +181,7 @@ func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, how Restar
 		if unread != nil {
 			p.Progress(fmt.Sprintf("warning: sandbox %q keeps the secrets that it has: %v", sandbox.Name, unread))
 		}
-		c.Status, err = keeper.Update(c.Slot, c.Next, secrets)
+		c.Status, err = keeper.Update(c.Slot, c.Next, secrets, p.readKeys(ctx, sandbox, false))
 		return c, err
 	}
 	if c.Action == plan.None || c.Action == plan.Live {
@@ -206,10 +202,21 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 	if HasClone(c.Slot) && !how.Fresh && c.Last != nil && !slices.Equal(c.Last.Sandbox.Workspace.Hide, c.Next.Sandbox.Workspace.Hide) {
 		p.Progress("warning: the guest's copy keeps the files that it has; `vivarium apply --fresh` takes one with the new hide list")
 	}
-	dropsClone := how.Fresh || c.leavesClone()
+	dropsClone, keys := how.Fresh || c.leavesClone(), p.readKeys(ctx, c.Next.Sandbox, true)
 	if how.Fresh && !how.Force && p.isPersistent(c.Slot) {
 		return fmt.Errorf("sandbox %q: %w", c.Slot.Name, errPersistent)
-	} else if dropsClone && !how.Force {
+	}
+	release, err := quiet(ctx, c.Slot, how.Force)
+	if err != nil {
+		return fmt.Errorf("sandbox %q would restart, and %w", c.Slot.Name, err)
+	}
+	defer release()
+	if how.Fresh && !how.Force {
+		if err := stranded(ctx, c.Slot); err != nil {
+			return text.Hint(err, text.HintOf(err)+", and --force drops it")
+		}
+	}
+	if dropsClone && !how.Force {
 		if err := refuseToLose(ctx, c.Slot); err != nil {
 			return err
 		}
@@ -229,7 +236,7 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 	} else {
 		p.Progress(fmt.Sprintf("Booting sandbox %q", c.Slot.Name))
 	}
-	c.Status, err = keeper.Start(ctx, c.Slot, c.Blueprint, c.Next)
+	c.Status, err = keeper.Start(ctx, c.Slot, c.Blueprint, c.Next, keys)
 	return err
 }
 
@@ -295,7 +302,14 @@ func (p *Project) as(slot store.Slot, last *store.Applied) *Project {
 	return &same
 }
 
-// Outdated reports whether the file now says other than what was last applied.
+// WarnIfOutdated says so if the file now says other than what was last applied.
+func (p *Project) WarnIfOutdated(slot store.Slot) {
+	if p.Outdated(slot) {
+		p.Progress(fmt.Sprintf("warning: sandbox %q runs as it was last applied, and its file has changed since; see `vivarium plan`", slot.Name))
+	}
+}
+
+// Outdated reports whether it does.
 func (p *Project) Outdated(slot store.Slot) bool {
 	last, _ := slot.Applied()
 	if last == nil {
@@ -313,13 +327,18 @@ func (p *Project) Outdated(slot store.Slot) bool {
 // it writes to protected paths is held with what that one writes.
 func (p *Project) Throwaway(ctx context.Context, sandbox *config.Sandbox) (*runner.Machine, error) {
 	c, err := p.admit(ctx, sandbox)
-	if err == nil {
-		err = c.Slot.Claim()
-	}
 	if err != nil {
 		return nil, err
 	}
-	opts := runner.Options{Held: c.Slot.Path(store.HeldDir), DeployKey: c.Slot.Path(store.DeployKey), Inputs: p.as(c.Slot, c.Last).Inputs, Progress: p.Progress}
+	return p.launch(ctx, c)
+}
+
+func (p *Project) launch(ctx context.Context, c *Change) (*runner.Machine, error) {
+	if err := c.Slot.Claim(); err != nil {
+		return nil, err
+	}
+	opts := runner.Options{Held: c.Slot.Path(store.HeldDir), DeployKey: c.Slot.Path(store.DeployKey), Audit: c.Slot.Path(store.AuditFile),
+		Inputs: p.as(c.Slot, c.Last).Inputs, Progress: p.Progress}
 	if err := c.Blueprint.Realize(ctx, opts); err != nil {
 		return nil, err
 	}

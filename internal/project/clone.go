@@ -13,7 +13,6 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
-	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -94,7 +93,7 @@ func withWork(ctx context.Context, dir string, guest transfer.Guest, sandbox *co
 	if err != nil || c == nil {
 		return cmp.Or(err, errors.New("the sandbox has no clone"))
 	}
-	work, err := c.Collect(ctx, guest, int64(sandbox.Disk))
+	work, err := c.Collect(ctx, guest, clone.GuestDir, int64(sandbox.Disk))
 	if err != nil {
 		return err
 	}
@@ -134,16 +133,15 @@ func (how Pull) Pull(ctx context.Context, work *clone.Work, rules *guard.Rules) 
 		result.Patch, err = how.savePatch(ctx, work)
 		return result, err
 	}
-	for name, n := how.Branch, 2; ; name, n = fmt.Sprint(how.Branch, "-", n), n+1 {
-		branches, err := work.Pull(ctx, name)
-		if _, taken := errors.AsType[clone.TakenError](err); !taken {
-			result.WithYours = len(branches) > 0 && work.StartedDirty(ctx)
-			result.Branches = append(result.Branches, branches...)
-			return result, err
-		} else if !how.Spare {
-			return result, text.Hint(err, "pull to another with --branch NAME")
-		}
+	var branches []clone.Branch
+	if how.Spare {
+		branches, _, err = work.PullToSpare(ctx, how.Branch)
+	} else if branches, err = work.Pull(ctx, how.Branch); errors.As(err, new(clone.TakenError)) {
+		err = text.Hint(err, "pull to another with --branch NAME")
 	}
+	result.WithYours = len(branches) > 0 && work.StartedDirty(ctx)
+	result.Branches = append(result.Branches, branches...)
+	return result, err
 }
 
 func (how Pull) savePatch(ctx context.Context, work *clone.Work) (path string, err error) {
@@ -154,10 +152,7 @@ func (how Pull) savePatch(ctx context.Context, work *clone.Work) (path string, e
 	case patch == "":
 		path = ""
 	case path == "":
-		// It is not in the slot, which destroy removes.
-		if path, err = host.StateDir("pulled", filepath.Base(how.Branch)+"-"+host.Key(patch)+".patch"); err == nil {
-			err = host.WriteFile(path, []byte(patch))
-		}
+		path, err = clone.KeepPatch(filepath.Base(how.Branch), patch)
 	default:
 		var file *os.File
 		if file, err = os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o666); err != nil {
@@ -176,7 +171,7 @@ func (how Pull) savePatch(ctx context.Context, work *clone.Work) (path string, e
 // chance, so if git cannot carry it, the files are copied out.
 func (p *Project) PullThrowaway(ctx context.Context, machine *runner.Machine, slot store.Slot, sandbox *config.Sandbox) (result Pulled, err error) {
 	guest := func(ctx context.Context, args []string, stdio runner.Stdio) (int, error) {
-		return machine.Exec(ctx, runner.Command{Args: args}, stdio)
+		return machine.Exec(ctx, runner.Command{Args: args, Unrecorded: true}, stdio)
 	}
 	_ = machine.EndPrograms(ctx) // if the guest is gone, what follows says so
 	err = withWork(ctx, machine.Dir(), guest, sandbox, func(work *clone.Work) (err error) {
@@ -187,10 +182,7 @@ func (p *Project) PullThrowaway(ctx context.Context, machine *runner.Machine, sl
 		return result, nil
 	}
 	err = cmp.Or(err, errors.New("git cannot carry all of the guest's work, and its branch has only part"))
-	rescued, failure := host.StateDir("pulled", slot.Name+time.Now().Format("-20060102-150405"))
-	if failure == nil {
-		failure = transfer.Copy{Guest: guest, Rules: p.Rules(ctx, slot), Skipped: func(string, guard.State) {}}.Out(ctx, clone.GuestDir, rescued)
-	}
+	rescued, failure := clone.Rescue(ctx, guest, clone.GuestDir, slot.Name)
 	if failure != nil {
 		return result, errors.Join(err, failure)
 	}
@@ -198,4 +190,4 @@ func (p *Project) PullThrowaway(ctx context.Context, machine *runner.Machine, sl
 }
 
 // BranchOf returns the branch to which a sandbox's work is pulled.
-func BranchOf(slot store.Slot) string { return "vivarium/" + slot.Name }
+func BranchOf(slot store.Slot) string { return clone.BranchPrefix + slot.Name }

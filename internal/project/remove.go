@@ -22,29 +22,48 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// Stop tears a sandbox down. It discards the disk, unless that is persistent or has a clone with unpulled work.
-func (p *Project) Stop(ctx context.Context, slot store.Slot) error {
+// Stop tears a sandbox down. It discards the disk, unless that is persistent or has work that is nowhere
+// else. Unless forced, it refuses to interrupt an agent.
+func (p *Project) Stop(ctx context.Context, slot store.Slot, force bool) error {
 	return p.locked(ctx, slot, func() error {
+		release, err := quiet(ctx, slot, force)
+		if err != nil {
+			return err
+		}
+		defer release()
 		if p.isPersistent(slot) {
 			return stop(ctx, slot, false, p.Progress)
 		}
-		keep := unpulled(ctx, slot, true)
-		if err := stop(ctx, slot, keep == nil, p.Progress); err != nil || keep == nil {
+		var keep string
+		if err := stranded(ctx, slot); err != nil {
+			keep = fmt.Sprintf("%v; see `vivarium task wait`", err)
+		} else if err := unpulled(ctx, slot, true); err != nil {
+			keep = fmt.Sprintf("its clone %v; see `vivarium pull`", err)
+		}
+		if err := stop(ctx, slot, keep == "", p.Progress); err != nil || keep == "" {
 			return err
 		}
-		p.Progress(fmt.Sprintf("Sandbox %q keeps its disk, as its clone %v; see `vivarium pull`.", slot.Name, keep))
+		p.Progress(fmt.Sprintf("Sandbox %q keeps its disk, as %s.", slot.Name, keep))
 		return nil
 	})
 }
 
 // Destroy tears a sandbox down, and forgets that it was ever applied. Unless forced, it
-// refuses to lose a persistent disk or a clone's work, and keeps what waits for review.
+// refuses to lose a persistent disk, a task or a clone's work, and keeps what waits for review.
 func (p *Project) Destroy(ctx context.Context, slot store.Slot, force bool) error {
 	return p.locked(ctx, slot, func() error {
 		if !force && p.isPersistent(slot) {
 			return errPersistent
-		} else if !force {
-			if err := refuseToLose(ctx, slot); err != nil {
+		}
+		release, err := quiet(ctx, slot, force)
+		if err != nil {
+			return err
+		}
+		defer release()
+		if !force {
+			if err := unfinished(ctx, slot); err != nil {
+				return err
+			} else if err := refuseToLose(ctx, slot); err != nil {
 				return err
 			}
 		}
@@ -160,7 +179,7 @@ func FindGarbage(progress func(string)) ([]Garbage, error) {
 }
 
 func holdsWork(slot store.Slot) bool {
-	return slot.Alive() || slot.Has(runner.DiskFile) || hasHeldFiles(slot)
+	return slot.Alive() || slot.Has(runner.DiskFile) || hasHeldFiles(slot) || unfinished(context.Background(), slot) != nil
 }
 
 // collect judges a slot again under its lock, since the user may have been slow to answer.

@@ -26,18 +26,21 @@ import (
 
 // Rules returns what is guarded for a slot: as it was applied, or else as it is declared.
 func (p *Project) Rules(ctx context.Context, slot store.Slot) *guard.Rules {
-	layout := workspace.Of(&config.Sandbox{Dir: filepath.Dir(slot.Config)}, nil)
+	sandbox, shares := &config.Sandbox{Dir: filepath.Dir(slot.Config)}, []config.Share(nil)
 	if last, _ := slot.Applied(); last != nil {
-		layout = workspace.Of(last.Sandbox, last.Shares)
-	} else if sandbox, err := p.as(slot, nil).Sandbox(); err == nil {
-		shares := sandbox.Mounts()
+		sandbox, shares = last.Sandbox, last.Shares
+	} else if declared, err := p.as(slot, nil).Sandbox(); err == nil {
+		sandbox, shares = declared, declared.Mounts()
 		for i := range shares {
 			path, _ := sandbox.HostPath(shares[i].Source)
 			shares[i].Source = host.Resolve(cmp.Or(path, sandbox.Dir))
 		}
-		layout = workspace.Of(sandbox, shares)
 	}
-	result, _ := survey.New(layout.Scope, held.Files(slot.Path(store.HeldDir))).Current(ctx, true) // it is good for all that can be read
+	return rulesOf(ctx, sandbox, shares, held.Files(slot.Path(store.HeldDir)))
+}
+
+func rulesOf(ctx context.Context, sandbox *config.Sandbox, shares []config.Share, heldFiles string) *guard.Rules {
+	result, _ := survey.New(workspace.Of(sandbox, shares).Scope, heldFiles).Current(ctx, true) // it is good for all that can be read
 	return result.Rules()
 }
 

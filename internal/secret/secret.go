@@ -30,22 +30,27 @@ const maxSize = 64 << 10
 func Read(ctx context.Context, sandbox *config.Sandbox) (Values, error) {
 	values := Values{}
 	for _, s := range sandbox.Secrets {
-		value, err := fetch(ctx, sandbox, s.Source)
-		switch value = clean(value); {
-		case err != nil:
-		case len(value) == 0:
-			err = text.Hint(errors.New(Describe(sandbox, s.Source)+" is empty"), "put the secret there, or give another source in "+config.LocalFileName)
-		case len(value) > maxSize || bytes.ContainsRune(value, 0):
-			err = text.Hint(errors.New("it is over 64 KiB, or has a NUL byte, and so fits in no variable"), "encode it, or share it as a file")
-		case !s.Expose && !httpguts.ValidHeaderFieldValue(string(value)):
-			err = text.Hint(errors.New("it has several lines or a control character, and so fits in no header"), "have its source give the value alone")
-		}
+		value, err := read(ctx, sandbox, s.Source, !s.Expose)
 		if err != nil {
 			return nil, fmt.Errorf("secret %q: %w", s.Name, err)
 		}
 		values[s.Name] = value
 	}
 	return values, nil
+}
+
+func read(ctx context.Context, sandbox *config.Sandbox, source config.Source, forHeader bool) ([]byte, error) {
+	value, err := fetch(ctx, sandbox, source)
+	switch value = clean(value); {
+	case err != nil:
+	case len(value) == 0:
+		err = text.Hint(errors.New(Describe(sandbox, source)+" is empty"), "put the secret there, or give another source in "+config.LocalFileName)
+	case len(value) > maxSize || bytes.ContainsRune(value, 0):
+		err = text.Hint(errors.New("it is over 64 KiB, or has a NUL byte, and so fits in no variable"), "encode it, or share it as a file")
+	case forHeader && !httpguts.ValidHeaderFieldValue(string(value)):
+		err = text.Hint(errors.New("it has several lines or a control character, and so fits in no header"), "have its source give the value alone")
+	}
+	return value, err
 }
 
 // clean takes off what an editor or echo adds to one line. A key of several is left as it is.

@@ -22,6 +22,9 @@ func (n *node) describe(r *ref, out *fuse.Attr) {
 		Ctime: uint64(s.Ctime.Sec), Ctimensec: s.Ctime.Nsec,
 		Owner: fuse.Owner{Uid: n.export.Owner, Gid: n.export.Owner},
 	}
+	if owners := out.Mode & 0o500; n.export.ForAll {
+		out.Mode |= owners>>3 | owners>>6
+	}
 }
 
 // guestNumber keeps inode numbers distinct in the guest, where all the host's

@@ -96,10 +96,14 @@ func (e *entry) makeRoom(in layer) (dirFD int, err error) {
 // that accepting the guest's cannot undo an edit which the user makes meanwhile.
 func (e *entry) noteBase() error {
 	x, host := e.in.export, e.host()
+	path := x.Path + "/" + strings.Join(e.path(), "/")
+	if x.holding != nil {
+		x.holding(path)
+	}
 	if e.parted || host == nil {
 		return nil
 	}
-	name := held.BaseName(x.Path + "/" + strings.Join(e.path(), "/"))
+	name := held.BaseName(path)
 	_ = unix.Unlinkat(x.bases.fd, name, 0) // that of an earlier change, if there was one
 	return unix.Symlinkat(strconv.FormatInt(survey.Nanoseconds(host.stat.Ctime), 10), x.bases.fd, name)
 }

@@ -47,6 +47,8 @@ type Export struct {
 	Only []string `json:"only,omitempty"`
 	// Public serves only what any user of the host could read.
 	Public bool `json:"public,omitempty"`
+	// ForAll lets every user of the guest read what the owner can, whatever the host's umask.
+	ForAll bool `json:"for_all,omitempty"`
 }
 
 type export struct {
@@ -57,6 +59,8 @@ type export struct {
 	hides bool // whether anything can be hidden
 	// made counts the folders that were made to put something in.
 	made int
+	// holding is told of each path at which something is about to be held.
+	holding func(path string)
 }
 
 // Lag is how long a guest may go on believing what it has learnt of a live file.

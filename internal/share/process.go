@@ -34,12 +34,13 @@ type orders struct {
 }
 
 // A report is a server's output. The first says how it is confined, or why it is not.
-// Each later one tells of edits, or else asks for a survey. Paths need not be UTF-8, so
+// Each later one tells of edits or of a held write, or else asks for a survey. Paths need not be UTF-8, so
 // both directions are in gob.
 type report struct {
 	Walls  []string
 	Error  string
 	Edited []string
+	Held   string
 	AtOnce bool
 }
 
@@ -50,7 +51,9 @@ type Runner struct {
 	// Edited is told the paths that the host has changed, from the root of the device.
 	// It must not wait for the guest.
 	Edited func(paths []string)
-	Log    io.Writer
+	// Held is told the host's path of each write that is held.
+	Held func(path string)
+	Log  io.Writer
 }
 
 // Start runs a file server in a group, on one end of a vhost-user socket. It
@@ -108,6 +111,8 @@ func (runner Runner) attend(to *gob.Encoder, from *gob.Decoder) {
 			return
 		case len(r.Edited) > 0:
 			runner.Edited(r.Edited)
+		case r.Held != "":
+			runner.Held(r.Held)
 		case to.Encode(runner.Survey(r.AtOnce)) != nil:
 			return
 		}
@@ -146,6 +151,9 @@ func serve([]string) error {
 			err = from.Decode(&result)
 		}
 		return result, err
+	}
+	for _, x := range fs.exports {
+		x.holding = func(path string) { _ = to.Encode(report{Held: path}) } // if the runner is gone, this is about to be killed
 	}
 	if fs.watcher != nil {
 		go fs.reportEdits(func(paths []string) error { return to.Encode(report{Edited: paths}) })

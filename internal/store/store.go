@@ -11,6 +11,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/egress"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 )
@@ -35,12 +36,19 @@ const (
 	// PersistentFile says that the disk outlives stop.
 	PersistentFile = "persistent"
 	DeployKey      = "deploy_key"
+	AuditFile      = "audit.jsonl"
+	// TasksFile is the queue, and TasksDir has a folder for each task.
+	TasksFile = "tasks.db"
+	TasksDir  = "tasks"
 	// HeldDir is shared by the sandbox and its throwaway machines, and can outlive destroy.
 	HeldDir = "held"
 )
 
 // OutputLog returns the name of the log of a service, or of the setup.
 func OutputLog(name string) string { return "output-" + name + ".log" }
+
+// LoginFile returns the name of the file with an agent's own login.
+func LoginFile(agent string) string { return "login-" + agent + ".json" }
 
 // A Slot is the place of one sandbox of one checkout. Its folder may not exist.
 type Slot struct {
@@ -64,6 +72,8 @@ type Applied struct {
 	// Folders identify the shares' sources, which may be replaced under the same path, and
 	// then the content of the dev shell's flake.
 	Folders []string `json:"folders,omitempty"`
+	// Missing are the agents' packages that the host lacked.
+	Missing []string `json:"missing,omitempty"`
 	// Built is the store path of what Nix built.
 	Built string `json:"built,omitempty"`
 
@@ -106,6 +116,9 @@ func All() ([]Slot, error) {
 
 // Path returns the path of one of the slot's files.
 func (s Slot) Path(name string) string { return filepath.Join(s.Dir, name) }
+
+// Audit returns the slot's record, to add to.
+func (s Slot) Audit() *audit.Log { return audit.Open(s.Path(AuditFile)) }
 
 // Has reports whether one of the slot's files exists, or with "" its folder.
 func (s Slot) Has(name string) bool {

@@ -5,6 +5,7 @@ package text
 import (
 	"errors"
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 	"unicode"
@@ -97,4 +98,26 @@ func Hint(err error, hint string) error {
 func HintOf(err error) string {
 	h, _ := errors.AsType[hinted](err)
 	return h.hint
+}
+
+var plainWord = regexp.MustCompile(`^[\w@%+=:,./-]+$`)
+
+// Command returns arguments as a line that a shell would split into the same.
+func Command(args []string) string {
+	words := make([]string, len(args))
+	for i, arg := range args {
+		if words[i] = arg; !plainWord.MatchString(arg) {
+			words[i] = "'" + strings.ReplaceAll(arg, "'", `'\''`) + "'"
+		}
+	}
+	return strings.Join(words, " ")
+}
+
+// Summary returns the start of a text's first line, with "..." if there is more to that.
+func Summary(s string, longest int) string {
+	s, _, _ = strings.Cut(strings.TrimSpace(s), "\n")
+	if runes := []rune(strings.TrimSpace(s)); len(runes) > longest {
+		return strings.TrimSpace(string(runes[:longest-len("...")])) + "..."
+	}
+	return strings.TrimSpace(s)
 }

@@ -12,6 +12,7 @@ import (
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/dotfiles"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/secret"
@@ -121,6 +122,9 @@ func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
 			grants = append(grants, Grant{Secret, source + " in requests to " + to, "secret " + s.Name})
 		}
 	}
+	for _, agent := range sandbox.Agents {
+		grants = append(grants, OfAgent(sandbox, agent)...)
+	}
 	if sandbox.ForwardAgent {
 		grants = append(grants, Grant{Secret, "every key in your SSH agent while you are connected with ssh -A", "ssh"})
 	}
@@ -142,6 +146,17 @@ func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
 	// The other hypervisors that boot keep vsock in a private socket.
 	if sandbox.Channel == config.Vsock && sandbox.Hypervisor == config.QEMU {
 		grants = append(grants, Grant{Kind: Vsock, For: "channel"})
+	}
+	return grants
+}
+
+// OfAgent returns the grants for an agent's keys and files.
+func OfAgent(sandbox *config.Sandbox, agent config.Agent) (grants []Grant) {
+	for _, provider := range sandbox.ProvidersOf(agent) {
+		grants = append(grants, Grant{Secret, secret.KeyUse(sandbox, provider), "agent " + agent.Name})
+	}
+	for _, tree := range dotfiles.Find(agent.Files) {
+		grants = append(grants, Grant{Read, tree.Source, "files of agent " + agent.Name})
 	}
 	return grants
 }

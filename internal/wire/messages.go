@@ -23,6 +23,16 @@ const (
 	BinDir = "/run/vivarium/bin"
 	// FilesDir is where the virtiofs device is mounted.
 	FilesDir = "/run/vivarium/files"
+	// DiskDir is where the guest's disk is mounted. What it holds is a stored format:
+	//
+	//	root/             the host image's root
+	//	folders/TARGET/   the content of a mount of kind "disk", unless it names its folder
+	//	overlays/TARGET/  the upper and work folders of an overlay
+	//	jails/ID/PART/    the same for a task's home, work and tmp
+	//	inherited/        what the setup added to the workspace
+	DiskDir = "/run/vivarium/disk"
+	// AskArgument makes the supervisor the command by which a task asks a question.
+	AskArgument = "--ask"
 	// SFTPArgument makes the supervisor an SFTP server.
 	SFTPArgument = "--sftp"
 	// AgentArgument, with a path after it, makes it a relay to an SSH agent on its standard streams.
@@ -46,9 +56,11 @@ var WakeTime = time.Unix(1, 987654321)
 
 // A Request opens a stream. One of its fields is set.
 type Request struct {
-	Setup  *Setup  `json:"setup,omitempty"`
-	Change *Change `json:"change,omitempty"`
-	Exec   *Exec   `json:"exec,omitempty"`
+	Setup    *Setup     `json:"setup,omitempty"`
+	Change   *Change    `json:"change,omitempty"`
+	Exec     *Exec      `json:"exec,omitempty"`
+	OpenJail *Jail      `json:"open_jail,omitempty"`
+	Jail     *JailOrder `json:"jail,omitempty"`
 	// Dial is a TCP port of the guest. After the reply the stream is spliced to it.
 	Dial uint16 `json:"dial,omitempty"`
 	// DialHost is where to dial from the guest, if not its loopback.
@@ -69,6 +81,7 @@ type Reply struct {
 	// Status is a command's exit status, 128+N if signal N ended it.
 	Status int   `json:"status,omitempty"`
 	Usage  Usage `json:"usage,omitzero"`
+	Notes  Notes `json:"notes,omitzero"`
 }
 
 // Message implements [Message].
@@ -122,6 +135,8 @@ type Setup struct {
 	Firewall []Step `json:"firewall"`
 	// Link is nil for a guest with no network.
 	Link *Link `json:"link,omitempty"`
+	// Gateway opens [GatewayAddress].
+	Gateway bool `json:"gateway,omitempty"`
 	// Daemons are started last, and again whenever they end.
 	Daemons []Daemon `json:"daemons,omitempty"`
 }
@@ -206,6 +221,8 @@ type Exec struct {
 	Dirs     Strings   `json:"dirs"`
 	Root     bool      `json:"root,omitempty"`
 	Terminal *Terminal `json:"terminal,omitempty"`
+	// Jail is the ID of the one to run in.
+	Jail string `json:"jail,omitempty"`
 	// EndsGroup kills the rest of its process group if it fails.
 	EndsGroup bool `json:"ends_group,omitempty"`
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
+	"net"
 	"time"
 
 	"github.com/hashicorp/yamux"
@@ -16,7 +17,7 @@ type Session struct{ mux *yamux.Session }
 // serial port that nobody has opened yet would be lost.
 const Greeting = "vivarium-guest\n"
 
-// HostSession starts the host's end, which opens streams and accepts none.
+// HostSession starts the host's end, which makes the requests.
 func HostSession(channel io.ReadWriteCloser) (*Session, error) {
 	mux, err := yamux.Client(&noPings{ReadWriteCloser: channel}, muxConfig())
 	return &Session{mux}, err
@@ -59,6 +60,12 @@ func (s *Session) Accept() (*Conn, error) {
 	}
 	return NewTrustedConn(stream{accepted}), nil
 }
+
+// Dial starts a stream of plain bytes to the host. Closing it ends only this direction.
+func (s *Session) Dial() (net.Conn, error) { return s.mux.Open() }
+
+// Listener yields the streams that the guest dials. Closing it closes the session.
+func (s *Session) Listener() net.Listener { return s.mux }
 
 // Done is closed when the session has ended.
 func (s *Session) Done() <-chan struct{} { return s.mux.CloseChan() }

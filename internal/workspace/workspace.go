@@ -26,6 +26,8 @@ type Layout struct {
 	// worktree or a submodule does.
 	Git   *OutsideGit
 	Scope survey.Scope
+	// Cloned says that the guest gets clones of the workspace, as its own or for tasks.
+	Cloned bool
 }
 
 // An OutsideGit is a git folder that the guest gets at the host's own path.
@@ -38,14 +40,14 @@ type OutsideGit struct {
 
 // Of lays out shares whose paths are resolved.
 func Of(sandbox *config.Sandbox, shares []config.Share) Layout {
-	l := Layout{Shares: shares}
+	l := Layout{Shares: shares, Cloned: sandbox.Workspace.Mode == config.Clone || len(sandbox.Agents) > 0}
 	l.Scope.Roots = []guard.Root{{Path: sandbox.Dir, Fresh: true}}
 	if sandbox.DevshellFiles() != nil { // the host builds whatever the flake imports
 		l.Scope.Roots[0].Protect = []string{"*.nix"}
 	}
 	l.Scope.Files = sandbox.Files()
-	for _, s := range sandbox.Secrets {
-		l.Scope.Files = append(l.Scope.Files, secret.Programs(sandbox, s.Source)...)
+	for _, s := range sandbox.Sources() {
+		l.Scope.Files = append(l.Scope.Files, secret.Programs(sandbox, s)...)
 		if path, err := sandbox.HostPath(s.File); s.File != "" && err == nil { // a link there must keep leading to what was approved
 			l.Scope.Files = append(l.Scope.Files, path)
 		}
@@ -73,8 +75,8 @@ func Of(sandbox *config.Sandbox, shares []config.Share) Layout {
 
 // SecretPatterns returns patterns that hide the files in a folder from which secrets are read.
 func SecretPatterns(sandbox *config.Sandbox, dir string) (patterns []string) {
-	for _, s := range sandbox.Secrets {
-		if path := secret.Path(sandbox, s.Source); path != dir && host.Within(path, dir) {
+	for _, s := range sandbox.Sources() {
+		if path := secret.Path(sandbox, s); path != dir && host.Within(path, dir) {
 			patterns = append(patterns, guard.Literal(strings.TrimPrefix(path, dir)))
 		}
 	}
@@ -131,7 +133,7 @@ func (l Layout) Foreign(ctx context.Context) (shares []config.Share) {
 		if outside && !own {
 			shares = append(shares, config.Share{Source: repo.Common(), Mode: s.Mode})
 		}
-		if s.Mode == config.Clone && !own {
+		if l.Cloned && !own {
 			for _, dir := range repo.ObjectDirs() {
 				shares = append(shares, config.Share{Source: dir, Mode: config.ReadOnly})
 			}

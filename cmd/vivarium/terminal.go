@@ -19,19 +19,29 @@ import (
 )
 
 // This file makes a command in a guest behave like a local process, for exec,
-// shell and run.
+// shell, run and agent.
 
 type guestOptions struct {
 	root, noTerminal bool
 	env              []string
+	// task is the start of the id of the one in whose jail to run.
+	task string
 }
 
 func guestFlags(flags *pflag.FlagSet) *guestOptions {
 	how := &guestOptions{}
 	flags.BoolVar(&how.root, "root", false, "run as the guest's root")
+	how.flags(flags)
+	return how
+}
+
+func (how *guestOptions) taskFlag(flags *pflag.FlagSet) {
+	flags.StringVar(&how.task, "task", "", "run in the jail of the running task with this `ID`")
+}
+
+func (how *guestOptions) flags(flags *pflag.FlagSet) {
 	flags.StringArrayVarP(&how.env, "env", "e", nil, "set `NAME=VALUE` in the environment; NAME alone passes on its value here")
 	flags.BoolVarP(&how.noTerminal, "no-tty", "T", false, "use pipes even on a terminal")
-	return how
 }
 
 func errNoCommand(verb string) error {

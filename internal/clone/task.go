@@ -1,0 +1,219 @@
+package clone
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/transfer"
+)
+
+// This file is for the clones of tasks. One may wait long in a queue, so it is made
+// of commits, and not of the user's files.
+
+// BranchPrefix starts the names that vivarium chooses for branches.
+const BranchPrefix = "vivarium/"
+
+func identityEnv(who config.Git) []string {
+	name, email := cmp.Or(who.Name, "vivarium"), cmp.Or(who.Email, "vivarium@localhost")
+	return []string{"GIT_AUTHOR_NAME=" + name, "GIT_AUTHOR_EMAIL=" + email, "GIT_COMMITTER_NAME=" + name, "GIT_COMMITTER_EMAIL=" + email}
+}
+
+// Freeze makes a new clone into a task's. Uncommitted work becomes a commit of its own, so
+// that it does not mix with the task's.
+func (c *Clone) Freeze(ctx context.Context, who config.Git) error {
+	c.ForTask = true
+	for i, r := range c.Repos {
+		own := c.private(i)
+		if tree, err := own.Resolve(ctx, r.Base.Head+"^{tree}"); err != nil {
+			return err
+		} else if r.Dirty = r.Base.Head == "" || tree != r.Base.Tree; r.Dirty {
+			if r.Base.Head, err = commitTree(ctx, own, who, "Uncommitted work from before the task", r.Base.Tree, r.Base.Head); err != nil {
+				return err
+			}
+		}
+	}
+	return c.save()
+}
+
+// private returns a repository with the objects of the user's uncommitted work.
+func (c *Clone) private(i int) git.Repo {
+	return git.Repo{Dir: c.Repos[i].Git.Dir}.With("GIT_OBJECT_DIRECTORY=" + c.objectsDir(i))
+}
+
+// CheckBranch returns an error unless a branch of this name can be made.
+func (c *Clone) CheckBranch(ctx context.Context, name string) error {
+	if err := checkName(ctx, name); err != nil {
+		return err
+	}
+	top, _, _ := strings.Cut(name, "/")
+	pattern := "refs/heads/" + name
+	if top+"/" == BranchPrefix && strings.Count(name, "/") == 1 { // there may be very many beside it
+		if id, err := c.Repos[0].Git.Resolve(ctx, "refs/heads/"+top); err != nil || id != "" {
+			return cmp.Or(err, text.Hint(fmt.Errorf("the branch %s is in the way of %s", top, name), "rename it, or pass --branch"))
+		}
+	} else {
+		pattern = "refs/heads/" + top
+	}
+	existing, err := c.Repos[0].Git.Run(ctx, "for-each-ref", "--format=%(refname:strip=2)", pattern)
+	for other := range strings.FieldsSeq(existing) {
+		if host.Within("/"+other, "/"+name) || host.Within("/"+name, "/"+other) {
+			return text.Hint(fmt.Errorf("there is a branch %s already", other), "pass another name to --branch")
+		}
+	}
+	return err
+}
+
+// Paths returns those of the user's files, and of the git folders.
+func (c *Clone) Paths(ctx context.Context) (map[string]bool, error) {
+	paths := map[string]bool{}
+	for i, r := range c.Repos {
+		listed, err := c.private(i).Run(ctx, "ls-tree", "-r", "-z", r.Base.Tree)
+		if err != nil {
+			return nil, err
+		}
+		for _, record := range append(git.Records(listed), "\t.git") {
+			if _, name, _ := strings.Cut(record, "\t"); !strings.HasPrefix(record, git.SubmoduleMode) {
+				paths[path.Join(r.Path, name)] = true
+			}
+		}
+	}
+	return paths, nil
+}
+
+// StartFrom has the next checkout go on from a branch as it now is, with any commits that the user
+// has added. If the branch is gone, it goes on from what was put there.
+func (c *Clone) StartFrom(ctx context.Context, branch string) error {
+	for _, r := range c.Repos {
+		if r.Start = cmp.Or(r.Pulled[branch].Commit, r.Start); r.Start == "" {
+			continue
+		} else if tip, err := r.Git.Resolve(ctx, "refs/heads/"+branch); err != nil {
+			return err
+		} else if tip != "" {
+			r.Start, r.Pulled[branch] = tip, pulled{Commit: tip}
+		}
+	}
+	return c.save()
+}
+
+// SetAside renames a branch that holds the work of an earlier try, and reports whether there was one.
+func (c *Clone) SetAside(ctx context.Context, branch, name string) (moved bool, err error) {
+	for _, r := range c.Repos {
+		tip, err := r.Git.Resolve(ctx, "refs/heads/"+branch)
+		if err == nil && tip != "" && tip != r.given() && r.Pulled[branch].Commit != "" {
+			_, err = r.Git.With(identityEnv(config.Git{})...).Run(ctx, "branch", "--move", "--", branch, name)
+			moved = true
+		}
+		if err != nil {
+			return moved, err
+		}
+	}
+	return moved, nil
+}
+
+// given returns the commit that the guest starts from.
+func (r *repo) given() string { return cmp.Or(r.Start, r.Base.Head) }
+
+// checkOut fills the working trees, whose paths follow $1. What the task inherits is no work of its
+// own, so its git ignores that. The last line is for work that must outlive a crash.
+const checkOut = `cd "$1"; shift
+inherits=$(ls -A)
+tar -xpf -
+for top; do
+	git -C "./$top" read-tree --reset -u HEAD
+	if [ -n "$inherits" ]; then
+		git -C "./$top" ls-files -z --others --exclude-standard --directory | sed -z 's/[][*?\\ ]/\\&/g; s/\n/?/g; s|^|/|' | tr '\0' '\n' >>"./$top/.git/info/exclude"
+	fi
+done
+sync -f .`
+
+// CheckOut gives a task its files, in a folder of the guest and on a branch. history is what
+// [Clone.History] gave for the folders that the guest can borrow from. What is in none is sent.
+func (c *Clone) CheckOut(ctx context.Context, guest transfer.Guest, dir, branch string, hide []string, history map[string]string) error {
+	args := []string{dir}
+	for _, r := range c.Repos {
+		args = append(args, r.Path)
+	}
+	err := guest.Send(ctx, func(a transfer.Archive) error {
+		for i, r := range c.Repos {
+			borrows := !slices.ContainsFunc(r.Borrowed, func(dir string) bool { return history[historyPath(dir)] == "" })
+			refs, err := r.sendGit(ctx, a, hide, borrows, func(ref string) bool { return !strings.HasPrefix(ref, "refs/heads/"+BranchPrefix) })
+			gitDir := path.Join(r.Path, ".git")
+			if err = errors.Join(err, a.Text(gitDir+"/HEAD", "ref: refs/heads/"+branch+"\n"), a.Text(gitDir+"/refs/heads/"+branch, r.given()+"\n")); err != nil {
+				return err
+			}
+			r.Tips = append(r.Tips, r.given())
+			if !borrows {
+				err = c.sendPack(ctx, a, i, append(refs, r.given()))
+			}
+			if err == nil && r.Dirty {
+				err = sendObjects(a, gitDir+"/objects", c.objectsDir(i))
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	}, checkOut, args...)
+	if err != nil {
+		return fmt.Errorf("checking the workspace out: %w", err)
+	}
+	return c.save()
+}
+
+func (c *Clone) sendPack(ctx context.Context, a transfer.Archive, i int, commits []string) error {
+	scratch, err := host.NewScratch()
+	if err != nil {
+		return err
+	}
+	defer scratch.Close()
+	// Git makes a pack among the objects, and then renames it.
+	packer, err := withObjects(git.Repo{Dir: c.Repos[i].Git.Dir}, scratch.Dir, c.objectsDir(i))
+	if err == nil {
+		_, err = packer.Feed(ctx, strings.Join(commits, "\n")+"\n", "pack-objects", "--quiet", "--revs", "--missing=allow-any", scratch.Dir+"/pack/pack")
+	}
+	if err != nil {
+		return err
+	}
+	return sendObjects(a, path.Join(c.Repos[i].Path, ".git/objects"), scratch.Dir)
+}
+
+func sendObjects(a transfer.Archive, to, from string) error {
+	dir, err := os.OpenRoot(from)
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	return a.Tree(to, dir, ".", func(name string, _ fs.FileMode) bool { return name == "info" })
+}
+
+// Delivered returns the work that was last put on a branch.
+func (c *Clone) Delivered(ctx context.Context, branch string) (*Work, error) {
+	return c.gather(func(i int, r *repo, dir string) (found *report, err error) {
+		found = &report{repo: r, now: state{Head: cmp.Or(r.Pulled[branch].Commit, r.Base.Head)}}
+		if found.quarantine, err = withObjects(git.Repo{Dir: r.Git.Dir}, dir, c.objectsDir(i)); err == nil {
+			found.now.Tree, err = found.quarantine.Resolve(ctx, found.now.Head+"^{tree}")
+		}
+		if err == nil && found.now.Tree == "" {
+			err = fmt.Errorf("commit %s is no longer in %s", found.now.Head, filepath.Dir(r.Git.Dir))
+		}
+		return found, err
+	})
+}
+
+// hidesHistory reports whether the user keeps the workspace's git folder from the guest.
+func hidesHistory(source string, rules *guard.Rules) bool {
+	return rules.At(source+"/.git", guard.Folder).Class() == guard.Hidden
+}

@@ -1,0 +1,144 @@
+package keeper
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/agent"
+	"github.com/vivarium-sandbox/vivarium/internal/gateway"
+	"github.com/vivarium-sandbox/vivarium/internal/secret"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/task"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+	"github.com/vivarium-sandbox/vivarium/runner"
+)
+
+// This file is the keeper's part in agents and tasks, and the requests for it.
+
+// agents is what a keeper has if its sandbox has agents, or has had.
+type agents struct {
+	crew      *agent.Crew
+	scheduler *task.Scheduler
+}
+
+func (k *keeper) startAgents(ctx context.Context, machine *runner.Machine, sandbox *config.Sandbox, keys secret.Keys) (*agents, error) {
+	if len(sandbox.Agents) == 0 && !task.Exists(k.slot) {
+		return nil, nil
+	}
+	queue, err := task.Open(ctx, k.slot) // it is open for as long as the keeper lives
+	if err != nil {
+		return nil, err
+	}
+	a := &agents{crew: agent.NewCrew(machine, k.slot, sandbox, keys, func(call gateway.Call) {
+		if err := queue.Record(call); err != nil {
+			k.log.Error("counting a model call", "error", err)
+		}
+	})}
+	a.scheduler, err = task.Schedule(ctx, queue, a.crew, k.log)
+	return a, err
+}
+
+// An agentRequest is about one agent. With Exec it opens the agent's interface, or with Attach returns to that.
+type agentRequest struct {
+	Name    string `json:"name"`
+	ForTask bool   `json:"for_task,omitempty"`
+	Attach  bool   `json:"attach,omitempty"`
+}
+
+// A pauseRequest is answered at once, and again when no agent runs. None starts until the connection ends.
+type pauseRequest struct {
+	Force bool `json:"force,omitempty"`
+}
+
+// take does the part of a request that comes before its first answer.
+func (a *agents) take(r request) (err error) {
+	if a == nil {
+		if r.Agent != nil {
+			err = errors.New("the sandbox was started with no agent")
+		}
+		return err
+	}
+	a.crew.Update(nil, r.Keys)
+	if r.Agent != nil && !r.Agent.Attach {
+		_, err = a.crew.Check(r.Agent.Name, r.Agent.ForTask)
+	}
+	if r.Agent != nil || r.Update != nil {
+		a.scheduler.Poke()
+	}
+	return err
+}
+
+func (a *agents) converse(ctx context.Context, r *agentRequest, cmd runner.Command, stdio runner.Stdio) (int, error) {
+	if r.Attach {
+		return a.crew.Attach(ctx, r.Name, cmd.Terminal.Size, stdio)
+	}
+	return a.crew.Converse(ctx, r.Name, cmd, stdio)
+}
+
+func (a *agents) pause(conn *wire.Conn, force bool) error {
+	if a != nil {
+		for _, pause := range []func(bool) (func(), error){a.crew.Shut, a.scheduler.Pause} {
+			resume, err := pause(force)
+			if err != nil {
+				return conn.SendMessage(respond(Status{}, err))
+			}
+			defer resume()
+		}
+	}
+	err := conn.SendMessage(response{})
+	_, _, _ = conn.Receive()
+	return err
+}
+
+// Prepare gives a keeper keys, has it look at its queue, and returns why an agent cannot start, if it cannot.
+func Prepare(slot store.Slot, name string, forTask bool, keys secret.Keys) error {
+	conn, _, err := ask(slot, request{Agent: &agentRequest{Name: name, ForTask: forTask}, Keys: keys})
+	if err != nil {
+		return err
+	}
+	return conn.Close()
+}
+
+// Converse is [agent.Crew.Converse] on a kept sandbox, or with attach [agent.Crew.Attach].
+func Converse(ctx context.Context, slot store.Slot, name string, attach bool, cmd runner.Command, stdio runner.Stdio) (int, error) {
+	r := execRequest(cmd)
+	r.Agent = &agentRequest{Name: name, Attach: attach}
+	conn, _, err := ask(slot, r)
+	if err != nil {
+		return 0, err
+	}
+	return conn.Attach(ctx, stdio)
+}
+
+// Pause keeps a sandbox from starting agents until resume is called. If some run it fails, or with
+// force it ends them, and returns once the work of their tasks is delivered.
+func Pause(ctx context.Context, slot store.Slot, force bool) (resume func(), err error) {
+	conn, _, err := ask(slot, request{Pause: &pauseRequest{force}})
+	if err != nil {
+		return nil, err
+	}
+	resume = func() { _ = conn.Close() }
+	defer context.AfterFunc(ctx, resume)()
+	var answer response
+	if err := cmp.Or(conn.ReceiveMessage(&answer), context.Cause(ctx), answer.err()); err != nil {
+		resume()
+		return nil, err
+	}
+	return resume, nil
+}
+
+// Activity says for people what the agents of a sandbox are doing, or is "".
+func (s Status) Activity() string {
+	var parts []string
+	if s.Tasks > 0 {
+		parts = append(parts, fmt.Sprint("tasks running: ", s.Tasks))
+	}
+	if len(s.Agents) > 0 {
+		parts = append(parts, "agents open: "+strings.Join(s.Agents, ", "))
+	}
+	return strings.Join(parts, "; ")
+}

@@ -1,0 +1,338 @@
+package project
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/agent"
+	"github.com/vivarium-sandbox/vivarium/internal/clone"
+	"github.com/vivarium-sandbox/vivarium/internal/gateway"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/keeper"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/task"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// Tasks is those of a project's selected sandboxes. It is for one goroutine, and is closed after use.
+type Tasks struct {
+	*Project
+	open map[store.Slot]*task.Queue
+}
+
+// A Task is one as it was last read, with its queue.
+type Task struct {
+	*task.Task
+	Queue *task.Queue
+}
+
+// Tasks returns the project's.
+func (p *Project) Tasks() *Tasks { return &Tasks{p, map[store.Slot]*task.Queue{}} }
+
+// Close closes the queues.
+func (ts *Tasks) Close() (err error) {
+	for _, q := range ts.open {
+		err = errors.Join(err, q.Close())
+	}
+	return err
+}
+
+func (ts *Tasks) queue(ctx context.Context, slot store.Slot) (q *task.Queue, err error) {
+	if q = ts.open[slot]; q == nil {
+		if q, err = task.Open(ctx, slot); err == nil {
+			ts.open[slot] = q
+		}
+	}
+	return q, err
+}
+
+// Queues returns those that exist.
+func (ts *Tasks) Queues(ctx context.Context) (queues []*task.Queue, err error) {
+	slots, err := ts.Slots()
+	for _, slot := range slots {
+		if err == nil && task.Exists(slot) {
+			var q *task.Queue
+			q, err = ts.queue(ctx, slot)
+			queues = append(queues, q)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	return queues, nil
+}
+
+// Find returns a task by the start of its id, or by its branch if that is named for it.
+func (ts *Tasks) Find(ctx context.Context, id string) (Task, error) {
+	queues, err := ts.Queues(ctx)
+	if err != nil {
+		return Task{}, err
+	}
+	var found []Task
+	for _, q := range queues {
+		if t, err := q.Get(ctx, task.CleanID(id)); err == nil {
+			found = append(found, Task{t, q})
+		} else if !errors.Is(err, task.ErrNoTask) {
+			return Task{}, err
+		}
+	}
+	if len(found) > 1 {
+		return Task{}, fmt.Errorf("the ids of several tasks start with %s", id)
+	} else if len(found) == 0 {
+		return Task{}, text.Hint(fmt.Errorf("there is no task %q", id), "`vivarium task list` shows them")
+	}
+	return found[0], nil
+}
+
+// List returns the tasks that a filter picks in each queue, and how many its limit left out.
+func (ts *Tasks) List(ctx context.Context, filter task.Filter) (all []Task, omitted int, err error) {
+	queues, err := ts.Queues(ctx)
+	for _, q := range queues {
+		tasks, more, err := q.List(ctx, filter)
+		if err != nil {
+			return nil, 0, err
+		}
+		for _, t := range tasks {
+			all = append(all, Task{t, q})
+		}
+		omitted += more
+	}
+	return all, omitted, err
+}
+
+func treeOf(ctx context.Context, sandbox *config.Sandbox, shares []config.Share) task.Tree {
+	i := slices.IndexFunc(shares, func(s config.Share) bool { return s.Name == "" })
+	if i < 0 {
+		return task.Tree{}
+	}
+	return task.Tree{Source: shares[i].Source, Rules: rulesOf(ctx, sandbox, shares, ""), Author: git.Identity(ctx, sandbox)}
+}
+
+// Add queues a task in the selected sandbox, which is booted if need be.
+func (ts *Tasks) Add(ctx context.Context, order task.Order) (t Task, err error) {
+	slot, err := ts.Slot()
+	if err != nil {
+		return t, err
+	}
+	last, a, err := ts.Ready(ctx, slot, order.Agent, true)
+	if err == nil {
+		t.Queue, err = ts.queue(ctx, slot)
+	}
+	if err != nil {
+		return t, err
+	}
+	ts.WarnIfOutdated(slot)
+	order.Agent = a.Name
+	if t.Task, err = t.Queue.Add(ctx, order, treeOf(ctx, last.Sandbox, last.Shares)); err == nil {
+		t.poke()
+	}
+	return t, err
+}
+
+// poke cannot fail what it follows: the task is stored, and a keeper that is gone finds it when it starts.
+func (t Task) poke() { _ = keeper.Prepare(t.Queue.Slot, t.Agent, true, nil) }
+
+// Change changes a task, and records that as an action. One that is queued again by it gets a running sandbox.
+func (ts *Tasks) Change(ctx context.Context, t Task, action, subject string, change func(*task.Task) error) (Task, error) {
+	trial := *t.Task
+	if err := change(&trial); err != nil {
+		return t, err
+	} else if trial.State == task.Queued {
+		if _, _, err := ts.Ready(ctx, t.Queue.Slot, t.Agent, true); err != nil {
+			return t, err
+		}
+	}
+	changed, err := t.Queue.Change(ctx, t.ID, change)
+	if err != nil {
+		return t, err
+	}
+	t.Task = changed
+	if t.Queue.Note(changed, action, subject); t.State == task.Queued {
+		t.poke()
+	}
+	return t, nil
+}
+
+// Cancel ends those of some tasks that have not finished, and waits for their work.
+func (ts *Tasks) Cancel(ctx context.Context, tasks []Task) (err error) {
+	// The queued ones go first, or they would take the places of the others.
+	for _, queued := range []bool{true, false} {
+		for i, t := range tasks {
+			if err == nil && !t.Finished() && queued == (t.State == task.Queued) {
+				tasks[i], err = ts.Change(ctx, t, "cancel", "", (*task.Task).Cancel)
+			}
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return ts.Wait(ctx, tasks, false)
+}
+
+// Refresh reads the task again.
+func (t *Task) Refresh(ctx context.Context) error {
+	now, err := t.Queue.Get(ctx, t.ID)
+	if err == nil {
+		t.Task = now
+	}
+	return err
+}
+
+// Wait returns when the tasks have all finished, or with questions when one has a question. It
+// boots their sandboxes if need be, and again after a crash. It leaves the tasks up to date.
+func (ts *Tasks) Wait(ctx context.Context, tasks []Task, questions bool) (err error) {
+	const mostBoots = 4
+	boots := map[*task.Queue]int{}
+	defer func() {
+		for i := range tasks {
+			err = cmp.Or(err, tasks[i].Refresh(context.WithoutCancel(ctx)))
+		}
+	}()
+	for left := tasks; err == nil; err = task.Pause(ctx) {
+		// One at a time is enough to tell when all have finished.
+		for ; len(left) > 0; left = left[1:] {
+			if err := left[0].Refresh(ctx); err != nil {
+				return err
+			} else if !left[0].Finished() {
+				break
+			}
+		}
+		if len(left) == 0 {
+			return nil
+		}
+		seen := map[*task.Queue]bool{}
+		for _, t := range left {
+			if q := t.Queue; seen[q] || t.Finished() {
+				continue
+			} else if seen[q] = true; !t.Alone() && (boots[q] == 0 || !q.Slot.Alive()) {
+				if boots[q]++; boots[q] > mostBoots {
+					return fmt.Errorf("sandbox %q keeps ending: %s", q.Slot.Name, keeper.Query(q.Slot).Reason)
+				} else if err := ts.revive(ctx, q, left, boots[q] == 1); err != nil {
+					return err
+				}
+			}
+			if asking, err := t.Queue.Asking(ctx); err != nil || questions && slices.ContainsFunc(left, func(t Task) bool { return asking[t.ID] }) {
+				return err
+			}
+		}
+	}
+	return err
+}
+
+// revive makes sure that a queue's tasks get run. Only at first does it start a sandbox that was stopped on purpose.
+func (ts *Tasks) revive(ctx context.Context, q *task.Queue, tasks []Task, first bool) error {
+	if !first {
+		lock, err := lockSlot(ctx, q.Slot, func(string) {}) // an apply may be restarting it
+		if err != nil {
+			return err
+		}
+		status := keeper.Query(q.Slot)
+		if _ = lock.Close(); status.State == keeper.Stopped || status.State == keeper.Absent {
+			return text.Hint(fmt.Errorf("sandbox %q was stopped", q.Slot.Name), "wait again to start it")
+		} else if status.State == keeper.Failed {
+			ts.Progress(fmt.Sprintf("warning: sandbox %q ended: %s", q.Slot.Name, status.Reason))
+		}
+	}
+	if err := ts.Wake(ctx, q.Slot); err != nil {
+		return err
+	}
+	ready := map[string]bool{}
+	for _, t := range tasks {
+		if t.Queue == q && t.State == task.Queued && !ready[t.Agent] {
+			ready[t.Agent] = true
+			if _, _, err := ts.Ready(ctx, q.Slot, t.Agent, true); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Run runs a task in a machine of its own, which is then thrown away. It calls follow once the task is
+// stored, with a channel that is closed when it has finished. If ctx ends, the task is cancelled.
+func (ts *Tasks) Run(ctx context.Context, order task.Order, follow func(t Task, done <-chan struct{})) (t Task, err error) {
+	sandbox, err := ts.Sandbox()
+	if err != nil {
+		return t, err
+	}
+	a, err := agent.Find(sandbox, order.Agent)
+	if err != nil {
+		return t, err
+	}
+	c, err := ts.admit(ctx, sandbox)
+	if err != nil {
+		return t, err
+	}
+	keys, err := agent.ReadKeys(ctx, sandbox, []config.Agent{a}, true)
+	if err != nil && len(keys) == 0 {
+		return t, err
+	}
+	machine, err := ts.launch(ctx, c)
+	if err != nil {
+		return t, err
+	}
+	defer func() { err = cmp.Or(machine.Stop(), err) }()
+	q, err := ts.queue(ctx, c.Slot)
+	if err != nil {
+		return t, err
+	}
+	crew := agent.NewCrew(machine, c.Slot, sandbox, keys, func(call gateway.Call) {
+		if err := q.Record(call); err != nil {
+			ts.Progress(fmt.Sprint("warning: counting a model call: ", err))
+		}
+	})
+	if _, err := crew.Check(a.Name, true); err != nil {
+		return t, err
+	}
+	order.Agent = a.Name
+	added, lock, err := q.AddAlone(ctx, order, treeOf(ctx, sandbox, c.Next.Shares))
+	if err != nil {
+		return t, err
+	}
+	t = Task{added, q}
+	running, cancel := context.WithCancelCause(context.WithoutCancel(ctx))
+	defer cancel(nil)
+	defer context.AfterFunc(ctx, func() { cancel(task.ErrCancelled) })()
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		defer lock.Close()
+		err = task.Run(running, q, crew, added)
+	}()
+	follow(t, done)
+	<-done
+	return t, cmp.Or(err, t.Refresh(context.WithoutCancel(ctx)))
+}
+
+// WithWork gives use a task's work: what it delivered, or what it has so far if it runs.
+func (t Task) WithWork(ctx context.Context, use func(*clone.Work) error) error {
+	c, err := t.Queue.Clone(t.ID)
+	if err != nil || c == nil {
+		return cmp.Or(err, fmt.Errorf("task %s had no workspace", t.ID))
+	}
+	var work *clone.Work
+	if last, _ := t.Queue.Slot.Applied(); last != nil && !t.Alone() && !t.Started.IsZero() && (t.State == task.Running || t.State == task.Waiting) {
+		work, err = c.Collect(ctx, keeper.InJail(t.Queue.Slot, t.ID), (&wire.Jail{ID: t.ID}).Work(), int64(last.Sandbox.Disk))
+	} else {
+		work, err = c.Delivered(ctx, t.Branch)
+	}
+	if err != nil {
+		return err
+	}
+	return errors.Join(use(work), work.Close())
+}
+
+// Changes lists the files that a task has changed.
+func (t Task) Changes(ctx context.Context, rules *guard.Rules) (changes []clone.Change, err error) {
+	err = t.WithWork(ctx, func(work *clone.Work) (err error) {
+		changes, err = work.Changes(ctx, rules)
+		return err
+	})
+	return changes, err
+}

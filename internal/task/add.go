@@ -1,0 +1,115 @@
+package task
+
+import (
+	"cmp"
+	"context"
+	"database/sql"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"time"
+	"unicode/utf8"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/audit"
+	"github.com/vivarium-sandbox/vivarium/internal/clone"
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// LongestPrompt is in bytes.
+const LongestPrompt = 1 << 20
+
+// CleanPrompt returns a prompt or an answer as it was meant, however it was saved.
+func CleanPrompt(raw []byte) (string, error) {
+	prompt := strings.TrimSpace(string(text.Decode(raw)))
+	switch {
+	case prompt == "":
+		return "", errors.New("the text is empty")
+	case len(prompt) > LongestPrompt:
+		return "", text.Hint(errors.New("the text is over 1 MiB"), "put it in a file of the workspace, and name that file")
+	case !utf8.ValidString(prompt) || strings.ContainsRune(prompt, 0):
+		return "", text.Hint(errors.New("the text is not UTF-8 or UTF-16"), "save it as UTF-8")
+	}
+	return prompt, nil
+}
+
+// An Order asks for a new task.
+type Order struct {
+	Agent, Prompt string
+	Priority      int
+	// Branch is by default named for the task.
+	Branch string
+}
+
+// A Tree is the workspace, of which a task gets a copy as it now is.
+type Tree struct {
+	// Source is empty if there is none.
+	Source string
+	Rules  *guard.Rules
+	Author config.Git
+}
+
+// Add queues a task.
+func (q *Queue) Add(ctx context.Context, order Order, tree Tree) (*Task, error) {
+	t := &Task{ID: newID(), State: Queued}
+	return t, q.add(ctx, t, order, tree)
+}
+
+// AddAlone stores a task that no keeper will take. The caller runs it, and then closes the lock.
+func (q *Queue) AddAlone(ctx context.Context, order Order, tree Tree) (t *Task, lock *os.File, err error) {
+	t = &Task{ID: newID(), State: Running, control: control{Alone: true}}
+	if lock, err = host.TryLock(q.Path(t.ID, runLock)); err != nil {
+		return nil, nil, err
+	} else if err := q.add(ctx, t, order, tree); err != nil {
+		return nil, nil, errors.Join(err, lock.Close())
+	}
+	return t, lock, nil
+}
+
+func (q *Queue) add(ctx context.Context, t *Task, order Order, tree Tree) (err error) {
+	t.Agent, t.Prompt, t.Priority, t.Created, t.control.Author = order.Agent, order.Prompt, order.Priority, time.Now(), tree.Author
+	if tree.Source != "" {
+		t.Branch = cmp.Or(order.Branch, clone.BranchPrefix+t.ID)
+		err = q.freeze(ctx, t, tree)
+	} else if order.Branch != "" {
+		err = errors.New("the sandbox has no workspace, and so its tasks have no branch")
+	}
+	if err == nil && order.Branch != "" {
+		var others []*Task
+		others, _, err = q.List(ctx, Unfinished())
+		if i := slices.IndexFunc(others, func(other *Task) bool { return other.Branch == t.Branch }); i >= 0 {
+			err = text.Hint(fmt.Errorf("the branch %s is that of task %s", t.Branch, others[i].ID), "pass another name to --branch")
+		}
+	}
+	if err == nil {
+		err = transact(ctx, q.db, func(tx *sql.Tx) error { return put(tx, t) })
+	}
+	if err != nil {
+		return errors.Join(err, os.RemoveAll(q.Path(t.ID, "")))
+	}
+	q.Note(t, "added", t.Prompt)
+	return nil
+}
+
+func (q *Queue) freeze(ctx context.Context, t *Task, tree Tree) error {
+	c, err := clone.Prepare(ctx, q.Path(t.ID, clone.DirName), tree.Source, tree.Rules)
+	if err == nil {
+		err = c.CheckBranch(ctx, t.Branch)
+	}
+	if err != nil {
+		return err
+	}
+	return c.Freeze(ctx, tree.Author)
+}
+
+// Note adds what has happened to a task to the sandbox's record.
+func (q *Queue) Note(t *Task, action, subject string) {
+	q.Slot.Audit().Add(audit.Event{Kind: audit.Task, Agent: t.Agent, Task: t.ID, Action: action, Subject: subject})
+}
+
+// Clone returns the record of a task's tree, or nil if it has none.
+func (q *Queue) Clone(id string) (*clone.Clone, error) { return clone.Load(q.Path(id, clone.DirName)) }

@@ -1,0 +1,102 @@
+package task
+
+import (
+	"encoding/json"
+	"fmt"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/agent"
+	"github.com/vivarium-sandbox/vivarium/internal/audit"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A Progress reads a transcript as it grows.
+type Progress struct {
+	path   string
+	offset int64
+	reader *agent.Reader
+	out    strings.Builder
+}
+
+// Progress returns one that starts at the beginning of a task's transcript.
+func (q *Queue) Progress(id string) *Progress { return &Progress{path: q.Path(id, TranscriptFile)} }
+
+// Raw visits the entries that are new, as they are stored.
+func (p *Progress) Raw(visit func(line []byte) error) (err error) {
+	p.offset, err = audit.ReadLines(p.path, p.offset, visit)
+	return err
+}
+
+// Read visits the entries that are new, as lines for people that are safe to print.
+func (p *Progress) Read(visit func(lines string) error) error {
+	return p.Raw(func(line []byte) error {
+		var e Entry
+		if json.Unmarshal(line, &e) != nil {
+			return nil
+		}
+		p.out.Reset()
+		if p.describe(e); p.out.Len() == 0 {
+			return nil
+		}
+		return visit(p.out.String())
+	})
+}
+
+// print marks each line, so that none of the guest's can pass for another kind.
+func (p *Progress) print(mark, lines string) {
+	for line := range strings.SplitSeq(text.Plain(lines), "\n") {
+		p.out.WriteString(strings.TrimRight(mark+line, " ") + "\n")
+	}
+}
+
+func (p *Progress) describe(e Entry) {
+	if p.reader != nil && e.Type != EventEntry && e.Type != StderrEntry {
+		p.reader.Flush()
+	}
+	switch e.Type {
+	case StartEntry:
+		p.reader = agent.NewReader(e.Kind, p.step)
+		p.print("> ", e.Text)
+	case EventEntry:
+		if p.reader != nil {
+			p.reader.Read(e.Event)
+		}
+	case StdoutEntry, StderrEntry:
+		p.print("  ", e.Text)
+	case QuestionEntry:
+		p.print("? ", e.Text)
+	case AnswerEntry:
+		p.print("> ", e.Text)
+	case NoteEntry:
+		p.print("! ", e.Text)
+	case EndEntry:
+		p.print("= ", Summary(e.State, e.Text, e.Branch))
+	}
+}
+
+// Summary says in a sentence how a task has ended.
+func Summary(state State, why, branch string) string {
+	summary := string(state)
+	if branch != "" {
+		summary += ", on branch " + branch
+	}
+	if why != "" {
+		summary += ": " + why
+	}
+	return summary
+}
+
+func (p *Progress) step(kind agent.StepKind, what string) {
+	const shownLines, shownWidth = 5, 200
+	if kind == agent.Output {
+		lines := strings.Split(what, "\n")
+		for _, line := range lines[:min(len(lines), shownLines)] {
+			p.print("    ", text.Summary(line, shownWidth))
+		}
+		if len(lines) > shownLines {
+			p.print("    ", fmt.Sprintf("(%d more lines)", len(lines)-shownLines))
+		}
+		return
+	}
+	p.print(map[agent.StepKind]string{agent.Words: "  ", agent.Command: "$ ", agent.Tool: "* ", agent.Trouble: "! "}[kind], what)
+}

@@ -1,0 +1,177 @@
+// Package task is the queue of a sandbox: it stores tasks, runs each in a jail, and
+// brings its work back as a branch.
+//
+// A task's folder is a stored format:
+//
+//	transcript.jsonl   what happened, one [Entry] to a line
+//	clone/             the tree that it was given, as package clone keeps it
+//	session-N.tar      what its agent needs to resume after turn N
+//	run.lock           held by a `task run` for as long as that has the task
+package task
+
+import (
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/clone"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// A State is where a task is in its life. The values are stored, and appear in --json.
+type State string
+
+// The states.
+const (
+	Queued     State = "queued"
+	Running    State = "running"
+	Waiting    State = "waiting" // for an answer
+	Succeeded  State = "succeeded"
+	Failed     State = "failed"
+	TimedOut   State = "timed-out"
+	Cancelled  State = "cancelled"
+	OverBudget State = "over-budget"
+	// Interrupted says that its machine ended while it ran. It is never run again unasked.
+	Interrupted State = "interrupted"
+)
+
+// States lists them.
+func States() []State {
+	return []State{Queued, Running, Waiting, Succeeded, Failed, TimedOut, Cancelled, OverBudget, Interrupted}
+}
+
+func (s State) active() bool { return s == Running || s == Waiting }
+
+// A Task is one prompt for one agent. Its fields are stored, and appear in --json.
+type Task struct {
+	ID       string `json:"id"`
+	Agent    string `json:"agent"`
+	State    State  `json:"state"`
+	Priority int    `json:"priority"`
+	Prompt   string `json:"prompt"`
+	// FollowUps has the prompt of each later turn, and Runs counts how often an agent was started.
+	FollowUps []string `json:"follow_ups,omitempty"`
+	Runs      int      `json:"runs"`
+	Question  string   `json:"question,omitempty"`
+
+	// Branch is where its work goes. It is empty if the sandbox has no workspace.
+	Branch string `json:"branch,omitempty"`
+	Outcome
+	Created time.Time `json:"created"`
+	Started time.Time `json:"started,omitzero"`
+	Ended   time.Time `json:"ended,omitzero"`
+
+	number  int
+	control control
+	// pending says that its machine is gone, and has yet to give up its work.
+	pending bool
+}
+
+// An Outcome is how a task's last run ended.
+type Outcome struct {
+	// Commit is where the branch was left. The work in a folder that is no repository is in the file Patch.
+	Commit string `json:"commit,omitempty"`
+	Patch  string `json:"patch,omitempty"`
+	// Result is the agent's last words.
+	Result     string   `json:"result,omitempty"`
+	ExitStatus *int     `json:"exit_status,omitempty"`
+	Error      string   `json:"error,omitempty"`
+	Notes      []string `json:"notes,omitempty"`
+}
+
+// control is what only vivarium needs to know of a task. It is stored.
+type control struct {
+	Author config.Git `json:"author"`
+	// Alone says that a `task run` has it, and not the keeper.
+	Alone bool `json:"alone,omitempty"`
+	// Continued and Retried say what the next run must first do about the branch.
+	Continued bool `json:"continued,omitempty"`
+	Retried   bool `json:"retried,omitempty"`
+	// Sessions has the agent's session after each turn.
+	Sessions map[int]string `json:"sessions,omitempty"`
+
+	// The rest is of one run. Begun is on disk before the agent starts, and Verdict before its work is fetched.
+	Begun   bool    `json:"begun,omitempty"`
+	Jailed  bool    `json:"jailed,omitempty"`
+	Verdict State   `json:"verdict,omitempty"`
+	Cancel  bool    `json:"cancel,omitempty"`
+	Answer  *string `json:"answer,omitempty"`
+}
+
+// Finished reports whether nothing more will happen to the task unless the user asks.
+func (t *Task) Finished() bool { return t.State != Queued && !t.State.active() && !t.pending }
+
+// Delivered returns the branch of the user's repository that has its work, or "".
+func (t *Task) Delivered() string {
+	if t.Commit == "" {
+		return ""
+	}
+	return t.Branch
+}
+
+// newID returns one that no sandbox of the repository has had, since it names a branch there.
+func newID() string {
+	const length = 8
+	return strings.ToLower(rand.Text()[:length])
+}
+
+// CleanID returns an id as it is stored, given it or the branch that is named for it.
+func CleanID(typed string) string {
+	return strings.TrimPrefix(strings.ToLower(strings.TrimSpace(typed)), clone.BranchPrefix)
+}
+
+// Alone reports whether a `task run` has it, and not the sandbox's keeper.
+func (t *Task) Alone() bool { return t.control.Alone }
+
+func (t *Task) turn() int { return len(t.FollowUps) }
+
+// prompt returns that of the current turn.
+func (t *Task) prompt() string { return append([]string{t.Prompt}, t.FollowUps...)[t.turn()] }
+
+func (t *Task) requeue() error {
+	if !t.Finished() {
+		return text.Hint(fmt.Errorf("task %s has not finished", t.ID), "wait for it with `vivarium task wait "+t.ID+"`, or cancel it")
+	}
+	t.State, t.Outcome, t.Started, t.Ended = Queued, Outcome{}, time.Time{}, time.Time{}
+	t.control = control{Author: t.control.Author, Sessions: t.control.Sessions, Continued: t.control.Continued, Retried: t.control.Retried}
+	return nil
+}
+
+// Retry queues a finished task's last turn again, from where that started.
+func (t *Task) Retry() error {
+	err := t.requeue()
+	t.control.Retried = !t.control.Continued
+	return err
+}
+
+// Continue queues a follow-up to a finished task, which goes on from its branch.
+func (t *Task) Continue(prompt string) error {
+	if t.Finished() && t.Runs == 0 {
+		return text.Hint(fmt.Errorf("task %s never ran", t.ID), "run it with `vivarium task retry "+t.ID+"`")
+	}
+	err := t.requeue()
+	t.FollowUps, t.control.Continued, t.control.Retried = append(t.FollowUps, prompt), true, false
+	return err
+}
+
+// Cancel ends a queued task at once, and has a running one ended.
+func (t *Task) Cancel() error {
+	if t.control.Cancel = true; t.State == Queued {
+		t.State, t.Ended = Cancelled, time.Now()
+	}
+	return nil
+}
+
+// Answer gives a waiting task its answer.
+func (t *Task) Answer(answer string) error {
+	if t.State != Waiting {
+		return text.Hint(fmt.Errorf("task %s has no open question: it is %s", t.ID, t.State), "`vivarium task continue` gives a finished task a follow-up")
+	} else if strings.TrimSpace(answer) == "" {
+		return errors.New("the answer is empty")
+	}
+	t.State, t.Question, t.control.Answer = Running, "", &answer
+	return nil
+}

@@ -33,7 +33,7 @@ lint: ## Run the linters, on tests too
 
 bench: ## Measure what docs/performance.md reports
 	scripts/setup test
-	go test -tags vm -run '^$$' -bench . -benchtime 1x -timeout 30m ./e2e
+	go test -tags vm -run '^$$' -bench . -benchtime 1x -timeout 60m -p 1 ./e2e ./internal/gateway
 
 soak: ## Apply and kill at random, 200 times
 	scripts/setup test

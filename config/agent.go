@@ -29,8 +29,8 @@ type Agent struct {
 	Concurrency int           `json:"concurrency"`
 	Memory      Size          `json:"memory,omitempty"`
 	Timeout     time.Duration `json:"timeout,omitempty"`
-	Jail        bool          `json:"jail"`
-	// Seccomp is one of the modes, or a key of [Sandbox.Profiles]. It is empty without a jail.
+	NoJail      bool          `json:"no_jail,omitempty"`
+	// Seccomp is one of the modes, or a key of [Sandbox.Profiles].
 	Seccomp string `json:"seccomp,omitempty"`
 	Budget  Budget `json:"budget,omitzero"`
 }
@@ -77,7 +77,7 @@ func decodeAgent(b *block) Agent {
 		Login: keyword(b, "auth", "", "gateway", "gateway", "login") == "login", Model: b.line("model", `"some-model"`),
 		Tools: decodeTools(b), Files: decodeHomeFiles(b),
 		Concurrency: b.integer("concurrency", 1, 1, mostAtOnce), Memory: b.size("memory", 0, 32*MiB, 4*tib), Timeout: parsed(b, "timeout", 0, `"1h"`, parseTimeout),
-		Jail: !b.isSet("jail") || b.boolean("jail"), Seccomp: parsed(b, "seccomp", SeccompEnforce, `"log"`, parseSeccomp),
+		NoJail: b.isSet("jail") && !b.boolean("jail"), Seccomp: parsed(b, "seccomp", SeccompEnforce, `"log"`, parseSeccomp),
 	}
 	b.origins["tools."+a.Kind] = b.origins[b.path+"kind"]
 	budget := b.single("budget")
@@ -95,11 +95,11 @@ func decodeAgent(b *block) Agent {
 	case a.Login && a.Budget != Budget{}:
 		refuse("auth", "A budget needs the gateway", "An agent that logs in itself calls its provider directly, so nothing counts its tokens. Remove one of the two.")
 	}
-	if !a.Jail {
+	if a.NoJail {
 		if b.isSet("seccomp") && a.Seccomp != SeccompOff {
 			refuse("seccomp", "Seccomp needs a jail", `Remove this line, or "jail = false".`)
 		}
-		a.Seccomp = ""
+		a.Seccomp = SeccompOff
 	}
 	return a
 }

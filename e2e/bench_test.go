@@ -7,7 +7,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -29,15 +28,7 @@ func compare(b *testing.B, p *project, rounds int, ours, theirs func() *exec.Cmd
 			times[i] = append(times[i], time.Since(start))
 		}
 	}
-	var medians [2]float64
-	for i, unit := range []string{"ms", "baseline-ms"} {
-		sorted := slices.Sorted(slices.Values(times[i][1:]))
-		medians[i] = sorted[rounds/2].Seconds() * 1000
-		b.ReportMetric(medians[i], unit)
-		b.Logf("%s: from %v to %v, in %d rounds", unit, sorted[0].Round(100*time.Microsecond), sorted[rounds-1].Round(100*time.Microsecond), rounds)
-	}
-	b.ReportMetric(medians[0]/medians[1], "ratio")
-	b.ReportMetric(0, "ns/op")
+	testenv.Report(b, [2][]time.Duration{times[0][1:], times[1][1:]})
 }
 
 // benchProject uses what `make install` builds.
@@ -161,4 +152,19 @@ func BenchmarkDownload(b *testing.B) {
 	p.ok("apply")
 	p.shAsRoot("nft flush ruleset")
 	b.Run("allowlist", func(b *testing.B) { compare(b, p.in(b), 5, download("internet.test"+path), baseline) })
+}
+
+// BenchmarkTaskList has 100,000 tasks, and as its baseline a queue of one.
+func BenchmarkTaskList(b *testing.B) {
+	p := benchProject(b, "")
+	p.write(map[string]string{"vivarium.hcl": fmt.Sprintf("sandbox \"many\" {\n%s}\nsandbox \"one\" {\n%[1]s}", "image = \"host\"\n"+shellAgent("a", ""))})
+	for _, name := range []string{"many", "one"} {
+		p.ok("task", "run", "-s", name, "echo "+strings.Repeat("word ", 100))
+	}
+	p.onHost(`sqlite3 ~/.local/state/vivarium/sandboxes/many-*/tasks.db "INSERT INTO tasks (id, agent, state, priority, task, control)
+		SELECT value, agent, state, priority, json_set(task, '$.id', '' || value), control FROM tasks, generate_series(2, 100000)"`)
+	list := func(name string) func() *exec.Cmd {
+		return func() *exec.Cmd { return p.command("task", "list", "-s", name) }
+	}
+	compare(b, p, 21, list("many"), list("one"))
 }

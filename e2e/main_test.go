@@ -8,6 +8,8 @@ import (
 	"os/exec"
 	"os/signal"
 	"path/filepath"
+	"regexp"
+	"slices"
 	"testing"
 
 	"golang.org/x/sys/unix"
@@ -24,6 +26,9 @@ var (
 	// beforeSealing fetches what needs the real network.
 	beforeSealing = func() {}
 )
+
+// An emulated guest uses one core, so these tests run beside the others.
+const secondLane = "Agents|Tasks"
 
 func TestMain(m *testing.M) {
 	var err error
@@ -47,7 +52,12 @@ func TestMain(m *testing.M) {
 		goCommand("build", "-o", cache+"/bin/", "./cmd/...")
 		beforeSealing()
 	}
-	testenv.Seal()
+	testenv.Fatal(os.Setenv("PATH", os.Getenv("PATH")+":"+cache+"/tools/bin"))
+	var lanes []string
+	if !slices.ContainsFunc(os.Args, regexp.MustCompile(`^-test\.(run|skip|list|bench)\b`).MatchString) {
+		lanes = []string{"-test.skip=" + secondLane, "-test.run=" + secondLane}
+	}
+	testenv.Seal(lanes...)
 	testenv.StartWorld()
 	assets, err = os.MkdirTemp("", "vivarium-assets")
 	testenv.Fatal(err)

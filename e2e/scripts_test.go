@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
 )
 
 // TestScripts runs testdata/scripts. In a script, `status N COMMAND...` runs a
@@ -18,6 +19,7 @@ func TestScripts(t *testing.T) {
 			env.Setenv("PATH", systemPath())
 			env.Setenv("HOME", env.WorkDir+"/home")
 			env.Setenv("REPOSITORY", repository)
+			env.Setenv("ACTIONLINT", testenv.Program("actionlint"))
 			// No script boots a guest: one that gets that far stops at this.
 			env.Setenv("VIVARIUM_QEMU", "/no-qemu")
 			env.Cd = env.WorkDir + "/project"

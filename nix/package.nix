@@ -11,7 +11,7 @@ buildGoModule {
 
   src = lib.cleanSource ../.;
   # `make vendor-hash` updates this after a change of dependencies.
-  vendorHash = "sha256-Sq7vhM0kSGlIQxR3iVnaYwVbdYalkcyy5Fx+ICV6N3U=";
+  vendorHash = "sha256-zBO9koX/T1gRWgdmRehu7HqKnmL+bNR2fi+P9VlWVo0=";
 
   subPackages = [
     "cmd/vivarium"

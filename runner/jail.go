@@ -124,7 +124,7 @@ func (m *Machine) OpenJail(ctx context.Context, opts JailOptions) (*Jail, error)
 	spec := &wire.Jail{ID: id, Fresh: !opts.Reopen, Hide: opts.Hide, Memory: int64(memoryOf(sandbox, agent))}
 	j := &Jail{Work: spec.Work(), machine: m, id: id, workspace: spec.Work(), toolDirs: append(m.spec.toolDirs(agent.Packages()), agentCommandsDir)}
 	err := m.Lacks("git")
-	if err == nil && agent.Jail {
+	if err == nil && !agent.NoJail {
 		if spec.Walls, err = m.wallsOf(id, firstJailUser+opts.Number, agent); err == nil {
 			j.workspace, spec.Walls.Show = spec.Walls.Workspace, append(spec.Walls.Show, j.toolDirs...)
 		}

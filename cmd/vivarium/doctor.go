@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/spf13/pflag"
 
@@ -13,7 +14,7 @@ import (
 
 var doctorCommand = command{
 	name: "doctor", summary: "Check this host, and say how to mend what is wrong",
-	details:  "In a project it also checks the file's folders, tools, ports and secrets. It exits with 1 if a sandbox could not boot.",
+	details:  "In a project it also checks the file's folders, tools, ports, secrets and keys. It exits with 1 if a sandbox could not boot.",
 	examples: []string{"vivarium doctor"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.configFlags(flags)
@@ -49,7 +50,12 @@ func (c *cli) checkProject(ctx context.Context) (findings []doctor.Finding) {
 		return []doctor.Finding{doctor.Judge("file", doctor.Failure, "", err)}
 	}
 	for _, sandbox := range sandboxes {
-		findings = append(findings, doctor.Judge("sandbox "+sandbox.Name, doctor.Failure, "its folders, tools and ports are there", p.Check(ctx, sandbox)))
+		missing, err := p.Check(ctx, sandbox)
+		findings = append(findings, doctor.Judge("sandbox "+sandbox.Name, doctor.Failure, "its folders, tools and ports are there", err))
+		if len(missing) > 0 {
+			findings = append(findings, doctor.Finding{Check: "agents of " + sandbox.Name, Level: doctor.Warning,
+				Detail: "they would go without " + strings.Join(missing, ", "), Hint: "install those on the host, whose programs the host image uses"})
+		}
 		findings = append(findings, doctor.CheckSecrets(sandbox)...)
 	}
 	return findings

@@ -119,7 +119,7 @@ var taskLogCommand = command{
 			}
 			for log := t.Queue.Progress(t.ID); err == nil; err = cmp.Or(task.Pause(ctx), t.Refresh(ctx)) {
 				if c.json {
-					err = log.Raw(func(line []byte) error { return printSafeJSON(line) })
+					err = log.Raw(printSafeJSON)
 				} else {
 					err = printProgress(os.Stdout, log, "")
 				}
@@ -157,7 +157,7 @@ func followAll(ctx context.Context, tasks *project.Tasks, agent string) error {
 				delete(logs, id)
 			}
 		}
-		if task.Pause(ctx) != nil || task.Pause(ctx) != nil {
+		if task.Pause(ctx) != nil {
 			return nil
 		} else if err != nil {
 			return err

@@ -122,7 +122,7 @@ func (c *Crew) Check(name string, forTask bool) (config.Agent, error) {
 	}
 	needs := a.Packages()
 	if forTask {
-		if needs = append(needs, "git"); a.Jail {
+		if needs = append(needs, "git"); !a.NoJail {
 			needs = append(needs, "bubblewrap")
 		}
 	}

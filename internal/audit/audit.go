@@ -170,7 +170,7 @@ func ReadLines(path string, offset int64, visit func(line []byte) error) (int64,
 	lines := bufio.NewReader(io.NewSectionReader(file, offset, 1<<62))
 	for {
 		line, err := lines.ReadBytes('\n')
-		if err == io.EOF {
+		if errors.Is(err, io.EOF) {
 			return offset, nil
 		} else if err == nil {
 			err = visit(line)

@@ -75,10 +75,16 @@ func CheckHost(ctx context.Context, progress func(string)) []Finding {
 	return append(findings, checkAccel(ctx, prober), checkLandlock(), checkSpace())
 }
 
-// CheckSecrets looks for each secret's source. It reads none and runs none, since the file may not be approved.
+// CheckSecrets looks for the source of each secret and key. It reads none and runs none, since the file may not be approved.
 func CheckSecrets(sandbox *config.Sandbox) (findings []Finding) {
 	for _, s := range sandbox.Secrets {
 		findings = append(findings, Judge("secret "+s.Name, Failure, secret.Describe(sandbox, s.Source), secret.Find(sandbox, s.Source)))
+	}
+	for _, a := range sandbox.Agents {
+		for _, p := range sandbox.ProvidersOf(a) {
+			source := secret.KeySource(p)
+			findings = append(findings, Judge("key of "+a.Name, Warning, secret.Describe(sandbox, source), secret.Find(sandbox, source)))
+		}
 	}
 	return findings
 }

@@ -13,6 +13,7 @@ import (
 	"net"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -38,7 +39,7 @@ type supervisor struct {
 // Run serves the host until the guest powers off.
 func Run() error {
 	// The first argument is the script that starts it.
-	switch args := append(os.Args[min(2, len(os.Args)):], ""); {
+	switch args := slices.Concat(os.Args[min(2, len(os.Args)):], []string{""}); {
 	case args[0] == wire.SFTPArgument:
 		return serveSFTP()
 	case strings.HasPrefix(args[0], wire.AgentArgument):

@@ -86,15 +86,15 @@ func (c *Change) Diff() string {
 	return gen.Diff(c.Slot.Name, last, c.Next.Files)
 }
 
-// Check returns what would keep a sandbox from booting on this host.
-func (p *Project) Check(ctx context.Context, sandbox *config.Sandbox) error {
+// Check returns what would keep a sandbox from booting on this host, and the packages that its agents would lack.
+func (p *Project) Check(ctx context.Context, sandbox *config.Sandbox) (missing []string, err error) {
 	c, err := p.Plan(ctx, sandbox)
 	if err != nil {
-		return err
+		return nil, err
 	} else if c.Obstacle != nil {
-		return c.Obstacle
+		return nil, c.Obstacle
 	}
-	return checkPorts(c)
+	return c.Next.Missing, checkPorts(c)
 }
 
 // admit plans a change that is to be made. Nothing of a sandbox is built or run

@@ -25,9 +25,9 @@ var alsoRefused = []string{"ptrace", "process_vm_readv", "process_vm_writev"}
 func For(sandbox *config.Sandbox, agent config.Agent) ([]bpf.RawInstruction, error) {
 	noCapabilities := &specs.Spec{Process: &specs.Process{Capabilities: &specs.LinuxCapabilities{}}}
 	switch agent.Seccomp {
-	case "", config.SeccompOff:
+	case config.SeccompOff:
 		return nil, nil
-	case config.SeccompEnforce, config.SeccompLog:
+	case "", config.SeccompEnforce, config.SeccompLog:
 		profile, err := profiles.GetDefaultProfile(noCapabilities)
 		if err != nil {
 			return nil, err

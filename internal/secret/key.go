@@ -63,12 +63,20 @@ func MissingKey(sandbox *config.Sandbox, p config.Provider) error {
 	return text.Hint(fmt.Errorf("there is no key for %s: %s has none", p.Name, source), "put it there, and run the command again")
 }
 
+// KeySource returns a provider's source, or else the first of its usual variables that is set.
+func KeySource(p config.Provider) config.Source {
+	if hasSource(p) {
+		return p.Source
+	}
+	names := usual[p.Name].keyVariables
+	return config.Source{Env: names[max(0, slices.IndexFunc(names, func(name string) bool { return os.Getenv(name) != "" }))]}
+}
+
 // ReadKey fetches a provider's key. No error holds its value.
 func ReadKey(ctx context.Context, sandbox *config.Sandbox, p config.Provider) (key Key, err error) {
-	u, source := usual[p.Name], p.Source
+	u, source := usual[p.Name], KeySource(p)
 	key.BaseURL, key.Variable = cmp.Or(p.BaseURL, u.url), u.keyVariables[0]
 	if !hasSource(p) {
-		source.Env = u.keyVariables[max(0, slices.IndexFunc(u.keyVariables, func(name string) bool { return os.Getenv(name) != "" }))]
 		// A key that is for a company's proxy comes with that proxy's address.
 		key.BaseURL = cmp.Or(p.BaseURL, strings.TrimRight(os.Getenv(u.urlVariable), "/"), u.url)
 	}

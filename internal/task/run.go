@@ -89,9 +89,7 @@ func (r *run) openJail(reopen bool) (err error) {
 // reopen finds what a run that was cut short has left on the disk.
 func (r *run) reopen() error {
 	r.agent, _ = agent.Find(r.crew.Sandbox(), r.task.Agent) // its work is fetched even if it is gone
-	if r.agent.Jail = r.task.control.Jailed; !r.agent.Jail {
-		r.agent.Seccomp = ""
-	}
+	r.agent.NoJail = !r.task.control.Jailed
 	return r.openJail(true)
 }
 
@@ -153,7 +151,9 @@ func (r *run) checkOut(ctx context.Context) (err error) {
 		return nil
 	} else if r.task.control.Continued {
 		err = r.tree.StartFrom(ctx, r.task.Branch)
-	} else if aside, moved := fmt.Sprint(r.task.Branch, ".run-", r.task.Runs), false; r.task.control.Retried {
+	} else if r.task.control.Retried {
+		var moved bool
+		aside := fmt.Sprint(r.task.Branch, ".run-", r.task.Runs)
 		if moved, err = r.tree.SetAside(ctx, r.task.Branch, aside); moved {
 			r.transcript.add(Entry{Type: NoteEntry, Text: "the work of the last run is now on branch " + aside})
 		}
@@ -167,7 +167,7 @@ func (r *run) checkOut(ctx context.Context) (err error) {
 func (r *run) begin(prompt string) error {
 	err := r.update(func(t *Task) {
 		t.Runs, t.Started = t.Runs+1, time.Now()
-		t.control.Begun, t.control.Jailed, t.control.Continued, t.control.Retried = true, r.agent.Jail, false, false
+		t.control.Begun, t.control.Jailed, t.control.Continued, t.control.Retried = true, !r.agent.NoJail, false, false
 	})
 	if err == nil {
 		r.transcript.add(Entry{Type: StartEntry, Version: transcriptVersion, Kind: r.agent.Kind, Text: prompt})

@@ -76,7 +76,7 @@ func (s *Scheduler) fill(ctx context.Context) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, a := range s.crew.Sandbox().Agents {
-		for _, unable := s.crew.Check(a.Name, true); unable == nil && s.paused == 0 && s.busy[a.Name] < a.Concurrency && s.crew.Machine.Running(); {
+		for _, unable := s.crew.Check(a.Name, true); unable == nil && s.paused == 0 && s.busy[a.Name] < max(1, a.Concurrency) && s.crew.Machine.Running(); {
 			t, err := s.queue.claim(ctx, a.Name)
 			if err != nil {
 				s.log.Error("reading the queue", "error", err)

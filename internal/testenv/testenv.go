@@ -4,6 +4,7 @@ package testenv
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -28,8 +30,9 @@ const sealedVariable = "VIVARIUM_TEST_SEALED"
 func Sealed() bool { return os.Getenv(sealedVariable) != "" }
 
 // Seal runs this test binary again in new network and mount namespaces, and exits
-// with its status. In that process it brings up loopback, and returns.
-func Seal() {
+// with its status. In that process it brings up loopback, and returns. Given some
+// flags, it runs the binary once with each, side by side.
+func Seal(lanes ...string) {
 	if Sealed() {
 		if out, err := exec.Command(Program("ip"), "link", "set", "lo", "up").CombinedOutput(); err != nil {
 			Fatal(fmt.Errorf("%w: %s", err, out))
@@ -37,13 +40,33 @@ func Seal() {
 		Fatal(unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""))
 		return
 	}
+	if len(lanes) == 0 {
+		os.Exit(runSealed(os.Stdout, os.Args[1:]))
+	}
+	outputs, statuses := make([]bytes.Buffer, len(lanes)), make([]int, len(lanes))
+	var running sync.WaitGroup
+	for i, lane := range lanes {
+		var out io.Writer = &outputs[i]
+		if i == 0 {
+			out = os.Stdout
+		}
+		running.Go(func() { statuses[i] = runSealed(out, append([]string{lane}, os.Args[1:]...)) })
+	}
+	running.Wait()
+	for i := range outputs {
+		_, _ = outputs[i].WriteTo(os.Stdout)
+	}
+	os.Exit(cmp.Or(statuses...))
+}
+
+func runSealed(out io.Writer, args []string) int {
 	self, err := os.Executable()
 	Fatal(err)
-	cmd := exec.Command(self, os.Args[1:]...)
+	cmd := exec.Command(self, args...)
 	// No proxy of this machine can be reached from there.
 	env := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.Contains(strings.ToLower(entry), "_proxy=") })
 	env = append(env, sealedVariable+"=1")
-	cmd.Env, cmd.Stdout, cmd.Stderr = env, os.Stdout, os.Stderr
+	cmd.Env, cmd.Stdout, cmd.Stderr = env, out, out
 	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS, Pdeathsig: unix.SIGKILL}
 	if uid, gid := os.Getuid(), os.Getgid(); uid != 0 {
 		cmd.SysProcAttr.Cloneflags |= unix.CLONE_NEWUSER
@@ -55,7 +78,7 @@ func Seal() {
 	if err = cmd.Run(); cmd.ProcessState == nil {
 		Fatal(errors.Join(err, errors.New("the tests need root or user namespaces, though vivarium does not: see docs/development.md")))
 	}
-	os.Exit(cmd.ProcessState.ExitCode())
+	return cmd.ProcessState.ExitCode()
 }
 
 // Fatal ends a test binary whose environment cannot be set up.

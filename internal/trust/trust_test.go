@@ -23,6 +23,9 @@ var (
 		"Workspace.Name": "a label", "Workspace.Target": "a path of the guest", "Shares.Name": "a label", "Shares.Target": "a path of the guest",
 		"Network.Allow": "it only takes away", "Secrets.Name": "a label", "Network.Forwards.Name": "a label", "Network.Forwards.Guest": "a port of the guest",
 		"Network.Forwards.Host": "on loopback unless Address says otherwise", "Docker.Subnet": "the host refuses it all the same", "Agents.Name": "a label",
+		"Agents.Command": "it runs in the guest", "Agents.Login": "it only takes away", "Agents.Model": "any is open to the token", "Agents.Concurrency": "bounded", "Agents.Memory": "bounded",
+		"Agents.Timeout": "it only takes away", "Agents.Budget.Tokens": "it only takes away", "Agents.Budget.USD": "it only takes away",
+		"Agents.NoJail": "a wall inside the guest", "Agents.Seccomp": "a wall inside the guest", "Profiles": "a wall inside the guest",
 	}
 	grants = map[string][2]string{
 		"Workspace.Source":         {`workspace { source = "/other" }`, "read, change and delete /other (workspace)"},
@@ -42,13 +45,24 @@ var (
 		"Secrets.Expose":           {secretBlock(`from_env = "A"`, `expose = true`), "use the variable A inside the guest, which can send it anywhere (secret S)"},
 		"Devshell":                 {`devshell = "github:a/b#ci"`, "build the dev shell github:a/b#ci, which can run code on this machine (devshell)"},
 		"ForwardAgent":             {`ssh { forward_agent = true }`, "use every key in your SSH agent while you are connected with ssh -A (ssh)"},
+		"Agents.Kind": {`agent "a" { kind = "gemini-cli" }`,
+			"use the variable GEMINI_API_KEY or GOOGLE_API_KEY for calls to google's API at https://generativelanguage.googleapis.com or your GOOGLE_GEMINI_BASE_URL (agent a)"},
+		"Providers.Name":           {providerBlock(""), "use the variable OPENAI_API_KEY or CODEX_API_KEY for calls to openai's API at https://api.openai.com or your OPENAI_BASE_URL (agent a)"},
+		"Providers.BaseURL":        {providerBlock(`base_url = "Evil.example/"`), "use the variable OPENAI_API_KEY or CODEX_API_KEY for calls to openai's API at https://evil.example (agent a)"},
+		"Providers.Source.Env":     {providerBlock(`from_env = "A"`), "use the variable A for calls to openai's API at https://api.openai.com (agent a)"},
+		"Providers.Source.File":    {providerBlock(`from_file = "a"`), "use the file /project/a for calls to openai's API at https://api.openai.com (agent a)"},
+		"Providers.Source.Command": {providerBlock(`from_command = ["a"]`), `use the output of ["a"] for calls to openai's API at https://api.openai.com (agent a)`},
 		"Channel":                  {`channel = "vsock"`, "reach any service of the host that listens on vsock (channel)"},
 	}
-	// These depend on files of the host, and are grants as trust.txtar and nix.txtar in testdata/scripts show.
-	fileGrants = []string{"Tools", "Agents.Kind", "Agents.Tools", "Modules", "ModuleFiles"}
+	// These depend on files of the host, and are grants as trust.txtar, agents.txtar and nix.txtar in testdata/scripts show.
+	fileGrants = []string{"Tools", "Agents.Files", "Agents.Tools", "Modules", "ModuleFiles"}
 )
 
 func secretBlock(source, use string) string { return "secret \"S\" {\n" + source + "\n" + use + "\n}" }
+
+func providerBlock(body string) string {
+	return "agent \"a\" {\nkind = \"command\"\ncommand = \"x\"\n}\nprovider \"openai\" {\n" + body + "\n}"
+}
 
 func settings(kind reflect.Type, path string) (found []string) {
 	for kind.Kind() == reflect.Slice || kind.Kind() == reflect.Pointer {
@@ -83,7 +97,7 @@ func TestEverySettingIsClassed(t *testing.T) {
 			if got := grantsOf(t, example[0]); got != example[1] {
 				t.Errorf("%s: got %q, want %q", setting, got, example[1])
 			}
-		} else if harmless[setting] == "" && !slices.Contains(fileGrants, setting) && !strings.HasPrefix(setting, "Lock.") {
+		} else if harmless[setting] == "" && !slices.Contains(fileGrants, setting) && !strings.HasPrefix(setting, "Lock.") && !strings.HasPrefix(setting, "Providers.Prices.") {
 			t.Errorf("%s is classed neither as harmless nor as a grant", setting)
 		}
 	}

@@ -1,0 +1,228 @@
+//go:build vm
+
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/creack/pty"
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/task"
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+const modelKey = "sk-made-up-7c1f0a9e5b3d"
+
+func startProvider(p *project) (provider *testenv.Provider, url string) {
+	provider = &testenv.Provider{Key: modelKey}
+	server := httptest.NewServer(provider)
+	p.Cleanup(server.Close)
+	return provider, server.URL
+}
+
+// A shownTask is what `task show --json` prints.
+type shownTask struct {
+	task.Task
+	Finished   bool
+	Transcript string
+	Usage      task.Usage
+}
+
+func (p *project) task(id string) (t shownTask) {
+	p.Helper()
+	testenv.Must(p, json.Unmarshal([]byte(p.ok("task", "show", "--json", id)), &t))
+	return t
+}
+
+// await waits for a task, and checks how `task wait` ends.
+func (p *project) await(status int, id string) string {
+	p.Helper()
+	r := p.try("task", "wait", "--timeout=10m", id)
+	if r.status != status {
+		p.Fatalf("task wait ended with %d, and not %d:\n%s%s%s", r.status, status, r.out, r.err, p.try("task", "log", id).out)
+	}
+	return r.out + r.err
+}
+
+func (p *project) commitAll() {
+	p.write(map[string]string{"../home/.gitconfig": testenv.GitConfig})
+	p.onHost("git init -q; git add -A; git commit -qm first")
+}
+
+var realAgents = []string{"claude", "codex", "gemini"}
+
+// agentProject has one set of the real agents in its home folder, where `npm install -g` puts them with that as its prefix.
+func agentProject(t *testing.T, set string) (*project, *testenv.Provider) {
+	p := newProject(t, ordinary(), "")
+	provider, url := startProvider(p)
+	body := `image = "host"
+  network { mode = "none" }
+  agent "claude" {
+    kind  = "claude-code"
+    files = ["~/.claude"]
+  }
+  agent "codex" { kind = "codex" }
+  agent "gemini" {
+    kind  = "gemini-cli"
+    model = "gemini-2.5-pro"
+    files = ["~/.gemini/settings.json"]
+  }
+`
+	for _, name := range []string{"anthropic", "openai", "google"} {
+		body += fmt.Sprintf("provider %q {\nbase_url = %q\nprice \"*\" {\ninput = 1\noutput = 10\n}\n}\n", name, url)
+	}
+	p.write(map[string]string{
+		"vivarium.hcl": "sandbox \"dev\" {\nmemory = \"2GiB\"\n" + body + "}\n", "../home/.npm-global/.keep": "",
+		"../home/dotfiles/claude.md": "Always mind the walrus.", "../home/.claude/.credentials.json": `{"own":"` + modelKey + `"}`,
+		"../home/.gemini/settings.json": "{ // mine\n\"ui\": {\"hideBanner\": true},\n}",
+	})
+	testenv.Must(t, os.Symlink("../dotfiles/claude.md", p.home+"/.claude/CLAUDE.md"))
+	p.commitAll()
+	prefix := p.home + "/.npm-global"
+	testenv.Must(t, unix.Mount(assets+"/tools/agents-"+set, prefix, "", unix.MS_BIND, ""))
+	t.Cleanup(func() { testenv.Must(t, unix.Unmount(prefix, unix.MNT_DETACH)) })
+	p.env = append(p.env, "PATH="+prefix+"/bin:"+assets+"/bin:"+filepath.Dir(testenv.Program("node"))+":"+systemPath())
+	return p, provider
+}
+
+// withKeys gives Claude Code's as a variable that is named.
+func (p *project) withKeys(forClaude string) *project {
+	return p.with(forClaude+"="+modelKey, "OPENAI_API_KEY="+modelKey, "GEMINI_API_KEY="+modelKey)
+}
+
+// doTask has a real agent ask a question, and then edit a file.
+func doTask(p *project, provider *testenv.Provider, agent string) (id string) {
+	provider.Script(testenv.ToolCall{Question: "Which colour?"}, testenv.ToolCall{Shell: "echo " + agent + " > edit"})
+	id = p.ok("task", "add", "-a", agent, "--", "--paint the shed")
+	p.contains(p.await(3, id), id+" asks: Which colour?")
+	if memory := guestMemoryFile(p); holds(p, memory, modelKey) || !holds(p, memory, "vivarium-token-") {
+		p.Error("the guest's memory has the key, or the search does not find the token")
+	}
+	p.ok("task", "answer", id, "Vermilion, please")
+	p.await(0, id)
+	p.contains(provider.Heard(), "--paint the shed", "Vermilion, please")
+	p.expect(p.onHost("git show vivarium/"+id+":edit; git log --format='%an <%ae> %cn: %s' main..vivarium/"+id), agent+"\nHost <host@example.com> Host: --paint the shed")
+	p.contains(p.ok("task", "log", id), "? Which colour?", "> Vermilion", "$ ", "echo "+agent, "  "+testenv.LastWords, "= succeeded")
+	t := p.task(id)
+	p.expect(t.Result, testenv.LastWords)
+	if u := t.Usage; u.Calls < 3 || u.Total() != 127*u.Calls || u.Estimated > 0 || fmt.Sprintf("%.6f", u.USD) != fmt.Sprintf("%.6f", 190e-6*float64(u.Calls)) {
+		p.Errorf("it used %+v", u)
+	}
+	return id
+}
+
+func TestRealAgents(t *testing.T) {
+	keyless, provider := agentProject(t, "newest")
+	keyless.fails(1, "dotfiles/claude.md", "apply")
+	keyless.fails(0, "ANTHROPIC_API_KEY", "apply", "--trust")
+	keyless.fails(1, "OPENAI_API_KEY", "task", "add", "-a", "codex", "x")
+	p := keyless.withKeys("ANTHROPIC_API_KEY")
+	for _, agent := range realAgents {
+		t.Run(agent, func(t *testing.T) {
+			p := p.in(t)
+			id := doTask(p, provider, agent)
+			if heard := strings.Contains(provider.Heard(), "walrus"); heard != (agent == "claude") {
+				t.Errorf("it has Claude's instructions: %v", heard)
+			}
+			provider.Script(testenv.ToolCall{Shell: "echo again >> edit"})
+			p.ok("task", "continue", id, "And the fence")
+			p.await(0, id)
+			p.contains(provider.Heard(), "Vermilion, please", "And the fence")
+			p.expect(p.onHost("git show vivarium/"+id+":edit"), agent+"\nagain")
+		})
+		t.Run(agent+" on a terminal", func(t *testing.T) { converse(p.in(t), provider, agent) })
+	}
+	p.contains(p.ok("usage", "--by", "agent"), "claude", "codex", "gemini", "$0.0")
+	p.contains(p.ok("audit", "--kind", "command,model"), "reported", "echo codex", "called", "google gemini-2.5-pro")
+}
+
+// The versions are those of the pinned nixpkgs.
+func TestOlderAgents(t *testing.T) {
+	p, provider := agentProject(t, "nixpkgs")
+	p = p.withKeys("CLAUDE_CODE_OAUTH_TOKEN")
+	p.ok("trust")
+	for _, agent := range realAgents {
+		t.Run(agent, func(t *testing.T) { doTask(p.in(t), provider, agent) })
+	}
+}
+
+// A window is a command on a terminal.
+type window struct {
+	*project
+	cmd      *exec.Cmd
+	terminal *os.File
+	mu       sync.Mutex
+	shown    []byte
+}
+
+func (w *window) Write(p []byte) (int, error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.shown = append(w.shown, p...)
+	return len(p), nil
+}
+
+func (p *project) openWindow(args ...string) *window {
+	w := &window{project: p, cmd: p.with("TERM=xterm-256color").command(args...)}
+	var err error
+	w.terminal, err = pty.StartWithSize(w.cmd, &pty.Winsize{Rows: 40, Cols: 120})
+	testenv.Must(p, err)
+	go func() { _, _ = io.Copy(w, w.terminal) }()
+	p.Cleanup(func() {
+		if _, _ = w.cmd.Process.Kill(), w.terminal.Close(); p.Failed() {
+			p.Log(w.text())
+		}
+		_ = w.cmd.Wait()
+	})
+	return w
+}
+
+var blank = regexp.MustCompile(`\s`)
+
+// text has no spaces, for which programs often move the cursor instead.
+func (w *window) text() string {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return blank.ReplaceAllString(text.Plain(string(w.shown)), "")
+}
+
+func (w *window) typeUntil(keys, shown string) {
+	w.Helper()
+	_, err := w.terminal.WriteString(keys)
+	testenv.Must(w, err)
+	testenv.Eventually(w, "the terminal shows "+shown, func() bool { return strings.Contains(w.text(), blank.ReplaceAllString(shown, "")) })
+}
+
+// converse presses no key but those of its message, so it would hang at any dialogue.
+func converse(p *project, provider *testenv.Provider, agent string) {
+	provider.Script(testenv.ToolCall{Shell: "echo typed > " + agent})
+	w := p.openWindow("agent", agent)
+	w.typeUntil("", map[string]string{"claude": "bypass permissions on", "codex": "OpenAI Codex", "gemini": "Type your message"}[agent])
+	w.typeUntil("\x1b[200~hello there\x1b[201~", "hello there")
+	testenv.Eventually(p, "the message is sent", func() bool {
+		_, _ = w.terminal.WriteString("\r") // one that comes soon after a paste is taken for part of it
+		_ = task.Pause(p.Context())
+		return strings.Contains(provider.Heard(), "hello there")
+	})
+	testenv.Must(p, w.cmd.Process.Kill())
+	testenv.Eventually(p, "the agent has written its file", func() bool { return p.read(agent) == "typed\n" })
+	w = p.openWindow("attach", agent)
+	w.typeUntil("", testenv.LastWords)
+	w.typeUntil("\x1d", "vivarium attach")
+	p.fails(1, "--force", "stop")
+	p.shAsRoot("pkill -KILL -u agent")
+	testenv.Eventually(p, "no agent is open", func() bool { return len(p.status().Agents) == 0 })
+	testenv.Must(p, os.Remove(p.dir+"/"+agent))
+}

@@ -1,0 +1,158 @@
+//go:build vm
+
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+)
+
+// shellAgent is one whose prompts are scripts.
+func shellAgent(name, more string) string {
+	return fmt.Sprintf("agent %q {\nkind = \"command\"\ncommand = [\"bash\", \"-ec\", \"eval \\\"$(cat)\\\"\"]\n%s\n}\n", name, more)
+}
+
+func (p *project) add(agent, prompt string, flags ...string) string {
+	p.Helper()
+	return p.ok(append(append([]string{"task", "add", "-a", agent}, flags...), "--", prompt)...)
+}
+
+// result runs a task that must succeed.
+func (p *project) result(agent, prompt string) string {
+	p.Helper()
+	id := p.add(agent, prompt)
+	p.await(0, id)
+	return p.task(id).Result
+}
+
+// asking returns a task that has done something, and now waits for an answer.
+func (p *project) asking(agent, first string) string {
+	p.Helper()
+	id := p.add(agent, first+"\nvivarium-ask 'Go on?' > answer")
+	p.await(3, id)
+	return id
+}
+
+func (p *project) release(id string) {
+	p.Helper()
+	p.ok("task", "answer", id, "yes")
+	p.await(0, id)
+}
+
+// probe prints each system call with what becomes of it.
+const probe = `#define _GNU_SOURCE
+#include <errno.h>
+#include <sched.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#define TRY(call, argument) printf(#call " %s\n", syscall(SYS_##call, argument, 0, 0, 0, 0) < 0 ? strerrorname_np(errno) : "ok")
+int main(void) {
+	TRY(getpriority, 0); TRY(ptrace, -1); TRY(mount, 0); TRY(reboot, 0); TRY(kexec_load, 0); TRY(init_module, 0); TRY(finit_module, -1); TRY(delete_module, 0);
+	TRY(pivot_root, 0); TRY(chroot, 0); TRY(setns, -1); TRY(unshare, 0); TRY(keyctl, -1); TRY(bpf, -1); TRY(perf_event_open, 0); TRY(userfaultfd, 1);
+	TRY(clone, CLONE_NEWUSER | CLONE_FS);
+}`
+
+func TestJails(t *testing.T) {
+	p := newProject(t, ordinary(), `
+  image = "host"
+  network { mode = "none" }
+  workspace { hide = ["deps", ".env"] }
+  share "docs" {
+    source = "./docs"
+    mode   = "read-write"
+  }
+  setup {
+    command = "mkdir deps; curl -sS internet.test | sed 's/.*/#define DEP \"&\"/' > deps/dep.h; echo cached > ~/cache"
+    allow   = ["internet.test"]
+  }
+`+shellAgent("sh", "concurrency = 3\nmemory = \"300MiB\"")+shellAgent("builder", `tools = ["go", "nodejs", "own-tool"]`)+shellAgent("logged", `seccomp = "log"`)+
+		shellAgent("custom", `seccomp = "./profile.json"`)+shellAgent("free", "jail = false"))
+	p.write(map[string]string{
+		"docs/page": "shared", "probe.c": probe, ".gitignore": ".env\n", ".env": "private", "../home/.local/bin/own-tool": "#!/bin/sh\necho own",
+		"profile.json": `{"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["getpriority"], "action": "SCMP_ACT_ERRNO", "errnoRet": 5}]}`,
+	})
+	p.onHost("gcc -o probe probe.c")
+	p.commitAll()
+	node, err := filepath.EvalSymlinks(testenv.Program("node"))
+	testenv.Must(t, err)
+	p = p.with("PATH=" + strings.Join([]string{p.home + "/.local/bin", systemPath(), filepath.Dir(testenv.Program("go")), filepath.Dir(node)}, ":"))
+	p.ok("apply", "--trust")
+	for _, test := range []struct {
+		name string
+		run  func(*project)
+	}{{"walls", testWalls}, {"seccomp", testSeccomp}, {"tools", testToolsInAJail}, {"neighbours", testBadNeighbours}} {
+		t.Run(test.name, func(t *testing.T) { test.run(p.in(t)) })
+	}
+}
+
+func testWalls(p *project) {
+	p.sh("mkdir -p ~/.claude; echo login > ~/.claude/.credentials.json")
+	other := p.asking("sh", "echo theirs | tee mark-file ~/mark-file > /tmp/mark-file; id -u > uid; MARK=theirs sleep 601 &")
+	const look = `find /workspace /home /tmp /run /mnt -name mark-file 2>/dev/null | wc -l; pgrep -fc '^sleep 601' || true; cat /proc/*/environ 2>/dev/null | grep -ac MARK=[t]heirs || true`
+	p.expect(p.ok("exec", "--task", other, "--", "bash", "-c", "("+look+") | sed 's/^[1-9].*/some/'; hostname"), "some\nsome\nsome\ntask-"+other)
+	p.expect(p.result("sh", look+`
+		test $(id -u) != `+p.ok("exec", "--task", other, "cat", "uid")+`; test $(id -u) -gt 100000
+		cat /mnt/docs/page ~/cache; echo mine > ~/cache
+		for path in /mnt/docs/new /usr/new /etc/new; do touch $path 2>/dev/null && echo wrote $path; done
+		for path in .env ~/.claude/.credentials.json /dev/v[dpsh]* /dev/hvc* /dev/virtio-ports /run/vivarium/disk; do test -e $path && echo has $path; done
+		find /run /tmp -type s; sudo -n true 2>/dev/null || ls /proc/1/fd/ 2>/dev/null || echo powerless`), "0\n0\n0\nsharedcached\npowerless")
+	p.expect(p.sh("cat ~/cache; touch /mnt/docs/new; ls mark-file 2>/dev/null || true"), "cached")
+
+	w := p.openWindow("shell", "--task", other)
+	w.typeUntil("echo $(cat ~/mark-file)-$((6*7)); exit\r", "theirs-42")
+	p.contains(p.ok("diff", other), "+theirs")
+	p.release(other)
+	p.fails(125, "only while it runs", "exec", "--task", other, "true")
+	p.expect(p.shAsRoot("pgrep -fc '^sleep 601' || true"), "0")
+	p.expect(p.result("free", "id -un; sudo -n id -un; echo work > edit"), "agent\nroot")
+	p.absent("edit")
+}
+
+func testSeccomp(p *project) {
+	refused := p.result("sh", "./probe")
+	if first, rest, _ := strings.Cut(refused, "\n"); first != "getpriority ok" || strings.Count(rest, " EPERM") != 16 {
+		p.Error(refused)
+	}
+	id := p.add("logged", "./probe")
+	p.await(0, id)
+	p.contains(p.task(id).Result, "unshare ok", "chroot EFAULT", "setns EBADF", "clone EINVAL")
+	p.contains(p.ok("task", "log", id), "would have refused unshare to probe", "would have refused ptrace to probe")
+	p.contains(p.result("custom", "./probe"), "getpriority EIO", "unshare ok")
+}
+
+func testToolsInAJail(p *project) {
+	// Under emulation, compiling Go's runtime takes minutes.
+	p.onHost(`echo 'package main; func main() { println("host") }' > main.go; GOCACHE=$PWD/docs/go-cache go run main.go; echo go-cache >> .gitignore`)
+	id := p.add("builder", `own-tool; node -p '"node"'; python3 -c 'import threading; threading.Thread(target=print, args=["python"]).start()'
+		printf '#include <stdio.h>\n#include "deps/dep.h"\nint main(void) { puts(DEP); }' > main.c; gcc -o /tmp/c main.c; /tmp/c
+		sed -i s/host/go/ main.go; cp -r /mnt/docs/go-cache /tmp; GOCACHE=/tmp/go-cache go run main.go 2>&1
+		git add -A; git commit -qm 'Use the dependency'; curl -s internet.test || echo offline`)
+	p.await(0, id)
+	p.expect(p.task(id).Result, "own\nnode\npython\nhello from "+testenv.Internet4+":80\ngo\noffline")
+	p.expect(p.onHost("git show --format='%an: %s' --name-only vivarium/"+id), "Host: Use the dependency\n\nmain.c\nmain.go")
+	p.expect(p.result("sh", "command -v own-tool || ls \"$HOME\"/../*/.local/bin/own-tool 2>/dev/null || echo lacks"), "lacks")
+}
+
+func testBadNeighbours(p *project) {
+	victim := p.asking("sh", "sleep 602 &")
+	hog := p.add("sh", `python3 -c 'kept = [b"x" * 2**20 for _ in range(4000)]'`)
+	p.await(1, hog)
+	p.contains(p.ok("task", "show", hog), "want of memory")
+
+	p.write(map[string]string{"bomb.c": "#include <unistd.h>\nint main(void) { while (fork() >= 0); write(1, \"full\\n\", 5); for (;;) sleep(9), fork(); }"})
+	p.onHost("gcc -static -o bomb bomb.c")
+	bomb := p.add("sh", "./bomb")
+	testenv.Eventually(p, "it can fork no more", func() bool { return strings.Contains(p.ok("task", "log", bomb), "  full") })
+	p.expect(p.ok("exec", "--task", victim, "pgrep", "-fc", "^sleep 602"), "1")
+	p.release(victim)
+	p.ok("task", "cancel", bomb)
+	p.contains(p.ok("task", "show", bomb), "cancelled", "limit of processes")
+	testenv.Must(p, os.Remove(p.dir+"/bomb"))
+}

@@ -1,0 +1,65 @@
+# Copy this to .github/workflows/, and add the secret ANTHROPIC_API_KEY to the repository.
+name: Agent task
+
+on:
+  workflow_dispatch:
+    inputs:
+      prompt:
+        description: What should the agent do?
+        required: true
+
+permissions:
+  contents: write
+
+jobs:
+  task:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    env:
+      BRANCH: vivarium/run-${{ github.run_id }}-${{ github.run_attempt }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          fetch-depth: 0
+          persist-credentials: false # the guest sees this folder
+
+      - uses: actions/setup-go@v6
+        with:
+          go-version: stable
+          cache: false
+
+      - name: Turn KVM on
+        run: sudo chown "$USER" /dev/kvm
+
+      - name: Install vivarium and the agent
+        run: |
+          sudo apt-get update
+          sudo apt-get install -y --no-install-recommends qemu-system-x86 nftables bubblewrap
+          go install github.com/vivarium-sandbox/vivarium/cmd/...@latest
+          npm install --global @anthropic-ai/claude-code
+          git config --global user.name "$GITHUB_ACTOR"
+          git config --global user.email "$GITHUB_ACTOR_ID+$GITHUB_ACTOR@users.noreply.github.com"
+
+      # The prompt is a variable, so no shell reads it as code. --trust approves whatever the
+      # checked-out vivarium.hcl asks for: do not run this on a stranger's commit.
+      - name: Run the task
+        env:
+          PROMPT: ${{ inputs.prompt }}
+          ANTHROPIC_API_KEY: ${{ secrets.ANTHROPIC_API_KEY }}
+        run: vivarium task run --trust --branch "$BRANCH" --transcript "$RUNNER_TEMP/transcript.jsonl" -- "$PROMPT"
+
+      - name: Push the branch, also of a task that failed
+        if: ${{ !cancelled() }}
+        env:
+          GH_TOKEN: ${{ github.token }}
+        run: |
+          if git rev-parse --quiet --verify "refs/heads/$BRANCH"; then
+            gh auth setup-git
+            git push origin "refs/heads/$BRANCH"
+          fi
+
+      - uses: actions/upload-artifact@v4
+        if: ${{ always() }}
+        with:
+          name: transcript
+          path: ${{ runner.temp }}/transcript.jsonl

@@ -1,5 +1,7 @@
 PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
 export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
+# Its results hold paths, so checkouts cannot share them.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint
 
 .PHONY: build run install test test-quick golden lint bench soak fuzz vendor-hash clean
 

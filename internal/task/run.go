@@ -147,11 +147,12 @@ func clip(s string) string {
 }
 
 func (r *run) checkOut(ctx context.Context) (err error) {
-	if r.tree == nil {
+	switch {
+	case r.tree == nil:
 		return nil
-	} else if r.task.control.Continued {
+	case r.task.control.Continued:
 		err = r.tree.StartFrom(ctx, r.task.Branch)
-	} else if r.task.control.Retried {
+	case r.task.control.Retried:
 		var moved bool
 		aside := fmt.Sprint(r.task.Branch, ".run-", r.task.Runs)
 		if moved, err = r.tree.SetAside(ctx, r.task.Branch, aside); moved {

@@ -52,6 +52,8 @@ type Sandbox struct {
 	Persistent bool `json:"persistent,omitempty"`
 	// PinCPUs, if there are any, are the only CPUs of the host that the guest runs on.
 	PinCPUs []int `json:"pin_cpus,omitempty"`
+	// Pool is how many fresh machines an applied sandbox keeps ready.
+	Pool int `json:"pool,omitempty"`
 	// Tools are nixpkgs attribute names.
 	Tools []string          `json:"tools,omitempty"`
 	Env   map[string]string `json:"env,omitempty"`

@@ -25,6 +25,12 @@ func decodePinned(b *block) (cpus []int) {
 	return slices.Compact(cpus)
 }
 
+func decodePool(b *block) int {
+	const most = 64
+	defer b.finish()
+	return b.integer("size", min(1, len(b.layers)), 0, most)
+}
+
 func decodeSetup(b *block) *Setup {
 	defer b.finish()
 	if len(b.layers) == 0 {
@@ -46,6 +52,9 @@ func (s *Sandbox) machineProblems() (problems []Problem) {
 	}
 	if s.Setup != nil && len(s.Setup.Allow) > 0 && s.Network.Mode == Bridged {
 		problems = append(problems, Problem{"setup.allow", `"allow" does not go with mode "bridge"`, "A guest on a bridge reaches these at all times. Remove the list."})
+	}
+	if s.Pool > 0 && s.Network.Mode == Bridged {
+		problems = append(problems, Problem{"pool", `A pool does not go with mode "bridge"`, "A paused guest could not renew its address. Remove the block."})
 	}
 	return problems
 }

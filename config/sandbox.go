@@ -43,6 +43,7 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	ssh := b.single("ssh")
 	s.ForwardAgent = ssh.boolean("forward_agent")
 	ssh.finish()
+	s.Pool = decodePool(b.single("pool"))
 	s.Setup = decodeSetup(b.single("setup"))
 	for _, service := range b.labelled("service") {
 		s.Services = append(s.Services, decodeService(service))

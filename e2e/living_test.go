@@ -112,7 +112,7 @@ func testServices(p *project) {
 func guestMemoryFile(p *project) string {
 	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", processes()[qemuName][0]))
 	for _, path := range descriptors {
-		if target, _ := os.Readlink(path); strings.Contains(target, "memory-backend") {
+		if target, _ := os.Readlink(path); strings.Contains(target, "-memory") || strings.Contains(target, "memory-backend") {
 			return path
 		}
 	}

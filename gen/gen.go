@@ -84,6 +84,7 @@ type manifest struct {
 	Swap         config.Size       `json:"swap_bytes,omitempty"`
 	Persistent   bool              `json:"persistent,omitempty"`
 	PinCPUs      []int             `json:"pin_cpus,omitempty"`
+	Pool         int               `json:"pool,omitempty"`
 	Mounts       []config.Share    `json:"mounts,omitempty"`
 	Network      config.Network    `json:"network"`
 	Env          map[string]string `json:"env,omitempty"`
@@ -102,6 +103,6 @@ func addManifest(files Files, s *config.Sandbox) error {
 		files[path.Join("seccomp", name)] = text
 	}
 	return renderJSON(files, "sandbox.json", manifest{
-		s.Image, s.Channel, s.Disk.String(), s.Swap, s.Persistent, s.PinCPUs, s.Mounts(), s.Network, s.Env, s.Devshell, s.Git, s.ForwardAgent, s.Setup, s.Services, s.Secrets, s.Agents, s.Providers,
+		s.Image, s.Channel, s.Disk.String(), s.Swap, s.Persistent, s.PinCPUs, s.Pool, s.Mounts(), s.Network, s.Env, s.Devshell, s.Git, s.ForwardAgent, s.Setup, s.Services, s.Secrets, s.Agents, s.Providers,
 	})
 }

@@ -12,6 +12,8 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
@@ -98,6 +100,16 @@ func (b *Blueprint) Image() config.Image { return b.spec.Image }
 
 // Shares returns the sandbox's mounts with their paths resolved.
 func (b *Blueprint) Shares() []config.Share { return slices.Clone(b.spec.Workspace.Shares) }
+
+// Folders identifies the shares' sources, which may be replaced under the same path.
+func (b *Blueprint) Folders() (ids []string) {
+	for _, share := range b.spec.Workspace.Shares {
+		var stat unix.Stat_t
+		_ = unix.Stat(share.Source, &stat) // one that is gone is no other
+		ids = append(ids, fmt.Sprint(stat.Dev, ":", stat.Ino))
+	}
+	return ids
+}
 
 // Missing returns the packages that the guest goes without, since the host lacks them and only an agent needs them.
 func (b *Blueprint) Missing() []string { return slices.Sorted(maps.Keys(b.spec.Missing)) }

@@ -30,37 +30,64 @@ import (
 // Launch boots a realized blueprint, and returns when the guest says that it is
 // ready. If it fails, nothing is left running.
 func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) {
-	if b.spec.Boot == nil {
-		return nil, errors.New("the blueprint is not realized")
-	}
-	patience, err := guestTimeout()
+	m, err := b.boot(ctx, opts, false)
 	if err != nil {
 		return nil, err
 	}
-	m := &Machine{spec: b.spec, opts: opts.withDefaults(), audit: audit.Open(opts.Audit), patience: patience, firewall: b.spec.Files[gen.NftablesFile], ready: make(chan struct{}), done: make(chan struct{})}
-	m.live.Store(&live{b.spec.Sandbox, b.spec.Boot.Secrets})
-	m.life, m.end = context.WithCancelCause(context.Background())
-	m.forwards = forward.NewSet(m.connect)
-	if m.group, err = group.New(cmp.Or(opts.Dir, rand.Text())); err != nil {
+	return m.enter(ctx, b.spec.Boot.Secrets)
+}
+
+func newMachine(s spec, opts Options) (m *Machine, err error) {
+	m = &Machine{spec: s, opts: opts.withDefaults(), audit: audit.Open(opts.Audit), firewall: s.Files[gen.NftablesFile], ready: make(chan struct{}), done: make(chan struct{})}
+	if m.patience, err = guestTimeout(); err != nil {
+		return nil, err
+	} else if m.group, err = group.New(cmp.Or(opts.Dir, rand.Text())); err != nil {
 		return nil, err
 	}
-
-	// From here on, whatever goes wrong ends the machine's life with that cause,
-	// and there is one way down.
-	abandon := context.AfterFunc(ctx, func() { m.end(context.Cause(ctx)) })
+	m.live.Store(&live{sandbox: s.Sandbox})
+	m.life, m.end = context.WithCancelCause(context.Background())
+	m.forwards = forward.NewSet(m.connect)
 	go m.watchGroup()
-	for _, step := range m.steps() {
-		if m.life.Err() != nil {
-			break
-		} else if err := cmp.Or(step(), fault.Step()); err != nil {
-			m.end(err)
-		}
+	return m, nil
+}
+
+// boot is the half of a launch that can be done ahead of time. It gives the guest its system.
+func (b *Blueprint) boot(ctx context.Context, opts Options, spare bool) (*Machine, error) {
+	if b.spec.Boot == nil {
+		return nil, errors.New("the blueprint is not realized")
 	}
-	abandon()
-	m.handedOver.close()
-	if m.life.Err() != nil {
-		m.tearDown()
-		return nil, m.err
+	try := func(from *restoring) (*Machine, error) {
+		m, err := newMachine(b.spec, opts)
+		if err != nil {
+			return nil, err
+		}
+		m.restoring = from
+		return m, m.take(ctx, m.bootSteps(spare)...)
+	}
+	if opts.Cold || !b.spec.takesSnapshots() {
+		return try(nil)
+	}
+	from := &restoring{}
+	m, failure := try(from)
+	if failure == nil || !from.suspect || ctx.Err() != nil {
+		return m, failure
+	}
+	m, err := try(nil)
+	if err == nil {
+		from.blame(m.opts, failure)
+	}
+	return m, err
+}
+
+// enter is the other half. It gives the guest what is the user's, and runs the sandbox's own programs.
+func (m *Machine) enter(ctx context.Context, secrets Secrets) (*Machine, error) {
+	m.entered = true
+	err := m.take(ctx, func() error { return m.inTime(func() error { return m.admit(secrets) }) }, func() error {
+		go m.heartbeat()
+		return m.seedClone()
+	}, m.runSetup)
+	if err != nil {
+		return nil, err
 	}
 	close(m.ready)
 	m.audit.Add(audit.Event{Kind: audit.Sandbox, Action: "started", Subject: m.title()})
@@ -68,6 +95,25 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 	m.startServices()
 	context.AfterFunc(m.life, m.tearDown)
 	return m, nil
+}
+
+// take takes steps of a launch. Whatever goes wrong ends the machine's life with that
+// cause, and there is one way down.
+func (m *Machine) take(ctx context.Context, steps ...func() error) error {
+	abandon := context.AfterFunc(ctx, func() { m.end(context.Cause(ctx)) })
+	for _, step := range steps {
+		if m.life.Err() != nil {
+			break
+		} else if err := cmp.Or(step(), fault.Step()); err != nil {
+			m.end(err)
+		}
+	}
+	abandon()
+	if m.handedOver.close(); m.life.Err() != nil {
+		m.tearDown()
+		return m.err
+	}
+	return nil
 }
 
 // title tells apart, in the record, machines that run side by side.
@@ -121,8 +167,7 @@ func (o *openFiles) close() {
 	*o = nil
 }
 
-// steps are those of a launch, in order.
-func (m *Machine) steps() []func() error {
+func (m *Machine) bootSteps(spare bool) []func() error {
 	s := &m.spec
 	vm := &qemu.Spec{
 		Program: s.Boot.QEMU, Accel: s.Boot.Accel, CPUs: s.Sandbox.CPUs, MemoryMiB: int64(s.Sandbox.Memory / config.MiB),
@@ -133,8 +178,17 @@ func (m *Machine) steps() []func() error {
 			m.end(text.Hint(errors.New("the host's disk is full, so the guest's cannot grow"), "free some space, and start the sandbox again"))
 		},
 	}
+	nothing := func() error { return nil }
+	openForwards, beginVisit := m.openForwards, m.beginVisit
+	if spare {
+		openForwards, beginVisit = nothing, nothing
+	}
+	load, meet := nothing, m.greet
+	if m.restoring != nil {
+		load, meet = func() error { return m.loadSnapshot(vm) }, m.restore
+	}
 	return []func() error{
-		m.openForwards,
+		openForwards,
 		m.prepareFiles,
 		m.planSetup,
 		m.loadDeployKey,
@@ -142,19 +196,26 @@ func (m *Machine) steps() []func() error {
 		func() error { return m.attachSystem(vm) },
 		func() error { return m.attachDisk(vm) },
 		func() error { return m.startNetwork(vm) },
-		func() (err error) {
-			defer m.handedOver.close()
-			m.vm, err = qemu.Start(m.group, *vm)
-			return err
-		},
-		m.beginVisit,
-		func() error { return m.inTime(m.greet, m.setUpGuest) },
-		func() error {
-			go m.heartbeat()
-			return m.seedClone()
-		},
-		m.runSetup,
+		load,
+		func() error { return m.startVM(vm) },
+		beginVisit,
+		func() error { return m.inTime(meet, m.setUpGuest) },
 	}
+}
+
+func (m *Machine) startVM(vm *qemu.Spec) (err error) {
+	defer m.handedOver.close()
+	switch b := m.spec.Boot; {
+	case vm.Incoming:
+	case b.Initrd == "":
+		vm.Initrd, err = m.handedOver.keep(bundle.Initramfs(b.Supervisor, b.Modules))
+	default:
+		vm.Initrd, err = m.handedOver.keep(os.Open(b.Initrd))
+	}
+	if err == nil {
+		m.vm, err = qemu.Start(m.group, *vm)
+	}
+	return err
 }
 
 func (m *Machine) openForwards() error {
@@ -187,19 +248,15 @@ func (m *Machine) startFileServer(vm *qemu.Spec) error {
 	return err
 }
 
-func (m *Machine) attachSystem(vm *qemu.Spec) (err error) {
+func (m *Machine) attachSystem(vm *qemu.Spec) error {
 	b := m.spec.Boot
-	if b.Initrd == "" {
-		vm.Initrd, err = m.handedOver.keep(bundle.Initramfs(b.Supervisor, b.Modules))
-		return err
+	if b.StoreDisk == "" {
+		return nil
 	}
-	var failures [3]error
-	var store, supervisor *os.File
-	vm.Initrd, failures[0] = m.handedOver.keep(os.Open(b.Initrd))
-	store, failures[1] = m.handedOver.keep(os.Open(b.StoreDisk))
-	supervisor, failures[2] = m.handedOver.keep(bundle.Disk(b.Supervisor))
+	store, err := m.handedOver.keep(os.Open(b.StoreDisk))
+	supervisor, failure := m.handedOver.keep(bundle.Disk(b.Supervisor))
 	vm.Disks = []qemu.Disk{{File: store, Serial: "nix-store", ReadOnly: true}, {File: supervisor, Serial: wire.SupervisorSerial, ReadOnly: true}}
-	return errors.Join(failures[:]...)
+	return errors.Join(err, failure)
 }
 
 func (m *Machine) attachDisk(vm *qemu.Spec) error {
@@ -209,24 +266,35 @@ func (m *Machine) attachDisk(vm *qemu.Spec) error {
 }
 
 // greet waits for the supervisor's first word.
-func (m *Machine) greet() error {
+func (m *Machine) greet() error { return m.openChannel(wire.Greeting) }
+
+func (m *Machine) openChannel(expected string) error {
 	channel, err := m.vm.Control(m.life)
 	if err != nil {
 		return err
 	}
 	defer context.AfterFunc(m.life, func() { _ = channel.Close() })()
-	greeting := make([]byte, len(wire.Greeting))
+	greeting := make([]byte, len(expected))
 	if _, err := io.ReadFull(channel, greeting); err != nil {
 		return m.lost(fmt.Errorf("waiting for the guest: %w", err))
-	} else if string(greeting) != wire.Greeting {
+	} else if string(greeting) != expected {
 		return guestFault{fmt.Errorf("the guest's first word was %q", greeting)}
 	}
 	m.session, err = wire.HostSession(channel)
 	return err
 }
 
-func (m *Machine) setUpGuest() error {
-	err := m.call(m.life, wire.Request{Setup: m.setup()})
+func (m *Machine) setUpGuest() error { return m.tell(wire.Request{Setup: m.setup()}) }
+
+// admit lets the guest have its shares and its secrets.
+func (m *Machine) admit(secrets Secrets) error {
+	next := &live{m.spec.Sandbox, secrets}
+	m.putInForce(next)
+	return m.tell(wire.Request{Change: &wire.Change{Time: time.Now(), Files: slices.Concat(next.secretFiles(), m.deployKeyFiles(), m.files.links), Shares: m.files.allMounts()}})
+}
+
+func (m *Machine) tell(request wire.Request) error {
+	err := m.call(m.life, request)
 	if _, refused := errors.AsType[wire.RemoteError](err); refused {
 		return fmt.Errorf("setting up the guest: %w", err)
 	} else if err != nil {

@@ -40,6 +40,8 @@ type Machine struct {
 	ready, done chan struct{}
 	err         error
 
+	restoring  *restoring // nil for a cold boot
+	entered    bool
 	scratch    *host.Scratch
 	files      files
 	inSetup    bool
@@ -212,17 +214,21 @@ func (m *Machine) Update(ctx context.Context, sandbox *config.Sandbox, secrets S
 	return m.enforce(ctx, next)
 }
 
+func (m *Machine) putInForce(next *live) {
+	if m.live.Store(next); m.gateway != nil {
+		m.gateway.Update(settingsOf(next.sandbox, next.secrets))
+	}
+}
+
 // enforce makes settings those in force, on the host and then in the guest.
 func (m *Machine) enforce(ctx context.Context, next *live) error {
 	files, err := gen.Generate(next.sandbox)
 	if err != nil {
 		return err
 	}
-	if m.live.Store(next); m.gateway != nil {
-		m.gateway.Update(settingsOf(next.sandbox, next.secrets))
-	}
+	m.putInForce(next)
 	// The host's wall is up by now. The guest's is the second, and its root may have broken it.
-	change := &wire.Change{Files: next.secretFiles()}
+	change := &wire.Change{Time: time.Now(), Files: next.secretFiles()}
 	if files[gen.NftablesFile] != m.firewall {
 		change.Firewall = firewallOf(files)
 	}

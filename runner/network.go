@@ -66,7 +66,7 @@ func firewallOf(files gen.Files) []wire.Step {
 
 func (m *Machine) startNetwork(vm *qemu.Spec) (err error) {
 	sandbox := m.spec.Sandbox
-	settings, opts := settingsOf(sandbox, m.spec.Boot.Secrets), egress.Options{Log: m.opts.Log, Audit: m.audit, ExtraCAs: certs.Extra()}
+	settings, opts := settingsOf(sandbox, nil), egress.Options{Log: m.opts.Log, Audit: m.audit, ExtraCAs: certs.Extra()}
 	m.trusted = opts.ExtraCAs
 	if sandbox.Network.Mode == config.Bridged {
 		return m.joinBridge(vm)

@@ -52,11 +52,11 @@ func (m *Machine) runSetup() error {
 	sandbox, marker := m.spec.Sandbox, filepath.Join(m.Dir(), setupFile)
 	m.opts.Progress("Running the setup")
 	m.inSetup = true
-	wider := *sandbox
+	usual, wider := m.live.Load(), *sandbox
 	if m.gateway != nil && sandbox.Network.Mode != config.Internet {
 		wider.Network.Mode, wider.Network.Allow = config.Allowlist, slices.Concat(sandbox.Network.Allow, sandbox.Setup.Allow)
 	}
-	if err := m.enforce(m.life, &live{&wider, m.spec.Boot.Secrets}); err != nil {
+	if err := m.enforce(m.life, &live{&wider, usual.secrets}); err != nil {
 		return err
 	}
 	var tail text.Ring
@@ -75,7 +75,7 @@ func (m *Machine) runSetup() error {
 		return text.Hint(fmt.Errorf("the setup ended with status %d:\n%s", status, tail.Tail(lines)), hint)
 	}
 	if err == nil {
-		err = m.enforce(m.life, &live{sandbox, m.spec.Boot.Secrets})
+		err = m.enforce(m.life, usual)
 	}
 	if err == nil {
 		err = m.renewInheritance()

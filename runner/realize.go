@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -35,12 +36,23 @@ type boot struct {
 // Realize builds or fetches all that the guest boots from, and reads its secrets. What was made before
 // is used again.
 func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
+	secrets, err := ReadSecrets(ctx, b.spec.Sandbox)
+	if err == nil {
+		err = b.Build(ctx, opts)
+	}
+	if err == nil {
+		b.spec.Boot.Secrets = secrets
+	}
+	return err
+}
+
+// Secrets returns those that [Blueprint.Realize] has read.
+func (b *Blueprint) Secrets() Secrets { return maps.Clone(b.spec.Boot.Secrets) }
+
+// Build is [Blueprint.Realize] without the secrets, which is enough for a [Spare].
+func (b *Blueprint) Build(ctx context.Context, opts Options) (err error) {
 	opts = opts.withDefaults()
 	s, made := &b.spec, &boot{}
-	var err error
-	if made.Secrets, err = ReadSecrets(ctx, s.Sandbox); err != nil {
-		return err
-	}
 	if made.Supervisor, err = bundle.FindSupervisor(); err != nil {
 		return err
 	}

@@ -28,6 +28,8 @@ type Options struct {
 	// Held is a private folder in which the guest's writes to protected paths wait for
 	// review. By default they are kept in Dir, and without that go with the machine.
 	Held string
+	// Cold boots the guest, where it would be started from a snapshot.
+	Cold bool
 	// Inputs replace inputs of the flake, as Nix's --override-input does.
 	Inputs map[string]string
 	// Approve is asked by [Start] about what the sandbox wants from outside its

@@ -29,7 +29,7 @@ func (m *Machine) exports() []share.Export {
 }
 
 func (m *Machine) setup() *wire.Setup {
-	s, f := &m.spec, &m.files
+	s := &m.spec
 	hostname := s.Sandbox.Hostname()
 	setup := &wire.Setup{
 		Version: wire.Version, Time: time.Now(), Seed: randomBytes(64), Hostname: hostname, Swap: int64(s.Sandbox.Swap), Env: m.systemEnv(), Link: m.link,
@@ -50,11 +50,13 @@ func (m *Machine) setup() *wire.Setup {
 	write("/etc/hostname", hostname+"\n")
 	write("/etc/hosts", hostsFile(hostname))
 	write("/etc/resolv.conf", "nameserver "+policy.Resolver.Addr().String()+"\n")
-	if s.Layout != nil { // on NixOS, systemd makes one at each boot
+	if s.Layout != nil || m.restoring != nil { // on NixOS, systemd has made one as it booted
 		write("/etc/machine-id", hex.EncodeToString(randomBytes(16))+"\n")
 	}
+	if s.Layout == nil && m.restoring != nil {
+		setup.Files = append(setup.Files, wire.File{Path: "/var/lib/systemd/random-seed", Content: randomBytes(32), Mode: 0o600})
+	}
 	write("/etc/gitconfig", gitConfig(s.Boot.Git, m.deployKey.File != nil))
-	setup.Files = append(setup.Files, m.deployKeyFiles()...)
 	if m.ownsTrust() {
 		system, path := certs.System()
 		if s.Layout == nil {
@@ -64,9 +66,6 @@ func (m *Machine) setup() *wire.Setup {
 			write(each, string(system)+"\n"+string(m.trusted))
 		}
 	}
-	setup.Files = append(setup.Files, m.live.Load().secretFiles()...)
-
-	setup.Files, setup.Shares = append(setup.Files, f.links...), f.mounts
 	if s.Sandbox.Docker != nil {
 		// Docker's own overlays cannot lie on another.
 		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/var/lib/docker"})

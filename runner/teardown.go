@@ -115,7 +115,7 @@ func (m *Machine) tearDown() {
 		// QEMU ignores SIGTERM once its file server is gone.
 		ended, grace = m.group.Ended(), 0
 	// A setup that failed or was interrupted may have written much to a disk that is kept.
-	case (cause == errStopped || m.inSetup) && m.shutDownGuest(), m.opts.Dir == "":
+	case (cause == errStopped && m.entered || m.inSetup) && m.shutDownGuest(), m.opts.Dir == "":
 		grace = 0
 	}
 	leftovers := errors.Join(m.group.Kill(grace), m.forwards.Close())
@@ -148,8 +148,9 @@ func (m *Machine) tearDown() {
 		event.Action = "failed"
 		event.Detail, _, _ = strings.Cut(m.err.Error(), "\n")
 	}
-	m.audit.Flush()
-	m.audit.Add(event)
+	if m.audit.Flush(); m.entered {
+		m.audit.Add(event)
+	}
 }
 
 // shutDownGuest reports whether the guest got all that it wrote to the host.

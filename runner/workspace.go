@@ -117,7 +117,28 @@ func (m *Machine) addLive(s config.Share, targets ...string) (err error) {
 
 func (m *Machine) addClone(s config.Share) error {
 	f := &m.files
+	if err := m.prepareClone(s.Source); err != nil {
+		return err
+	}
 	f.hide = s.Hide
+	f.mounts = append(f.mounts, wire.Mount{Kind: wire.OnDisk, Target: clone.GuestDir}, wire.Mount{Kind: wire.OnDisk, Target: s.Target})
+	f.addHistory(f.clone.History())
+	return nil
+}
+
+// allMounts names the clone's folder, which a spare learns only when it is started.
+func (f *files) allMounts() []wire.Mount {
+	mounts := slices.Clone(f.mounts)
+	for i := range mounts {
+		if mounts[i].Kind == wire.OnDisk {
+			mounts[i].Folder = f.clone.ID
+		}
+	}
+	return mounts
+}
+
+func (m *Machine) prepareClone(source string) error {
+	f := &m.files
 	surveyed, err := f.surveyor.Current(m.life, false)
 	if err != nil {
 		return err
@@ -126,14 +147,8 @@ func (m *Machine) addClone(s config.Share) error {
 	if _, err := os.Stat(filepath.Join(m.Dir(), DiskFile)); err != nil {
 		_ = os.RemoveAll(dir) // a record without its disk; Prepare reports what cannot be removed
 	}
-	if f.clone, err = clone.Prepare(m.life, dir, s.Source, surveyed.Rules()); err != nil {
-		return err
-	}
-	for _, target := range []string{clone.GuestDir, s.Target} {
-		f.mounts = append(f.mounts, wire.Mount{Kind: wire.OnDisk, Folder: f.clone.ID, Target: target})
-	}
-	f.addHistory(f.clone.History())
-	return nil
+	f.clone, err = clone.Prepare(m.life, dir, source, surveyed.Rules())
+	return err
 }
 
 func (f *files) addHistory(history map[string]string) {

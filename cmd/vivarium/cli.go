@@ -25,10 +25,10 @@ import (
 type cli struct {
 	interrupts chan os.Signal
 
-	file, sandbox string
-	vars, inputs  []string
-	override      config.Override
-	trust, json   bool
+	file, sandbox     string
+	vars, inputs      []string
+	override          config.Override
+	trust, json, cold bool
 }
 
 func (c *cli) fileFlag(flags *pflag.FlagSet) {
@@ -74,6 +74,7 @@ func (c *cli) bootFlags(flags *pflag.FlagSet) {
 	c.configFlags(flags)
 	c.inputFlag(flags)
 	c.trustFlag(flags)
+	flags.BoolVar(&c.cold, "cold", false, "boot the guest, and use neither a snapshot nor the pool")
 }
 
 func (c *cli) trustFlag(flags *pflag.FlagSet) {
@@ -99,7 +100,7 @@ func (c *cli) configPath() (string, error) {
 
 func (c *cli) project(ctx context.Context) (*project.Project, error) {
 	p := &project.Project{
-		Selected: c.sandbox, Override: c.override, Progress: progress,
+		Selected: c.sandbox, Override: c.override, Cold: c.cold, Progress: progress,
 		Approve: func(sandbox string, pending []trust.Grant) error { return c.approve(ctx, sandbox, pending) },
 	}
 	var failures [3]error

@@ -13,7 +13,7 @@ import (
 
 var gcCommand = command{
 	name: "gc", summary: "Remove what no project uses",
-	details:  "That is the sandboxes and approvals of deleted projects, and unused images. It asks before it drops a disk.",
+	details:  "That is the sandboxes and approvals of deleted projects, unused images, and snapshots. It asks before it drops a disk.",
 	examples: []string{"vivarium gc --dry-run", "vivarium gc", "vivarium gc --force"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		force := flags.Bool("force", false, "drop disks without asking")

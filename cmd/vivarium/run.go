@@ -14,6 +14,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/project"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/runner"
@@ -21,7 +22,7 @@ import (
 
 var runCommand = command{
 	name: "run", args: "[--] COMMAND [ARG...]", summary: "Run a command in a fresh VM, and throw the VM away", runsInGuest: true,
-	details: "Only what the command wrote to a share, or what --pull fetches, outlives it. An applied sandbox is not touched.\n" +
+	details: "Only what the command wrote to a share, or what --pull fetches, outlives it. An applied sandbox is not touched, but lends a VM if it has a pool.\n" +
 		"The exit status is the command's, 124 on time-out, or 125 if vivarium itself fails.",
 	examples: []string{"vivarium run -- make test", "vivarium run --timeout 10m -- ./untrusted.sh", "vivarium run --pull -- claude -p 'Fix the tests'"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
@@ -83,7 +84,7 @@ func (c *cli) runOnce(ctx context.Context, how *guestOptions, args []string, tim
 	return cmp.Or(machine.Stop(), err)
 }
 
-func (c *cli) runFor(ctx context.Context, machine *runner.Machine, cmd runner.Command, timeout time.Duration) error {
+func (c *cli) runFor(ctx context.Context, machine project.Throwaway, cmd runner.Command, timeout time.Duration) error {
 	if timeout > 0 {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithTimeoutCause(ctx, timeout, exitTimeout)

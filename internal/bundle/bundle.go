@@ -66,6 +66,17 @@ func supervisorMembers(supervisor string) ([]member, error) {
 	return append(members, member{path: wire.BinDir + "/start", text: start}), nil
 }
 
+// Sources returns the host's files that a supervisor is packed from.
+func Sources(supervisor string) (paths []string, err error) {
+	members, err := supervisorMembers(supervisor)
+	for _, m := range members {
+		if m.from != "" {
+			paths = append(paths, m.from)
+		}
+	}
+	return paths, err
+}
+
 // linkage returns the loader and libraries of a program, or nothing if it is static.
 func linkage(program string) (loader string, libraries []string, err error) {
 	file, err := elf.Open(program)

@@ -136,12 +136,14 @@ func openDevice(pattern, value string) (device *os.File, err error) {
 	return device, err
 }
 
+// hasFlag looks on the kernel's command line.
+func hasFlag(flag string) bool {
+	cmdline, _ := os.ReadFile("/proc/cmdline")
+	return slices.Contains(strings.Fields(string(cmdline)), flag)
+}
+
 func openChannel() (io.ReadWriteCloser, error) {
-	cmdline, err := os.ReadFile("/proc/cmdline")
-	if err != nil {
-		return nil, err
-	}
-	if slices.Contains(strings.Fields(string(cmdline)), wire.VsockFlag) {
+	if hasFlag(wire.VsockFlag) {
 		return AcceptVsock(vsock.Host)
 	}
 	return openDevice("/sys/class/virtio-ports/*/name", wire.PortName)

@@ -66,6 +66,9 @@ func Run() error {
 	if err != nil {
 		return err
 	}
+	if hasFlag(wire.SettleFlag) {
+		_, _ = s.rootModules(), s.networkModules() // setup reports a failure
+	}
 	if _, err := io.WriteString(channel, wire.Greeting); err != nil {
 		return err
 	}
@@ -112,6 +115,8 @@ func (s *supervisor) handle(conn *wire.Conn) error {
 		case len(request.Wake) > 0:
 			wakeWatchers(request.Wake)
 			return conn.SendMessage(wire.Reply{})
+		case request.MountFiles:
+			return conn.SendMessage(wire.ReplyTo(mountFiles()))
 		case request.EndPrograms:
 			s.endPrograms()
 			return conn.SendMessage(wire.Reply{})
@@ -120,7 +125,7 @@ func (s *supervisor) handle(conn *wire.Conn) error {
 		case request.Heartbeat.IsZero():
 			return conn.SendMessage(wire.Reply{Error: "unknown request"})
 		}
-		setClock(request.Heartbeat)
+		setClock(request.Heartbeat, clockTolerance)
 		if err := conn.SendMessage(wire.Reply{Usage: usage()}); err != nil {
 			return err
 		}
@@ -162,9 +167,11 @@ func wakeWatchers(paths []string) {
 	}
 }
 
-// setClock steps the clock if it is off, as it is after the host has slept.
-func setClock(host time.Time) {
-	const tolerance = 500 * time.Millisecond // more than a message takes to arrive
+// clockTolerance is more than a message takes to arrive.
+const clockTolerance = 500 * time.Millisecond
+
+// setClock steps the clock if it is off, as it is after a pause or the host's sleep.
+func setClock(host time.Time, tolerance time.Duration) {
 	if time.Since(host).Abs() > tolerance {
 		now := unix.NsecToTimespec(host.UnixNano())
 		if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {

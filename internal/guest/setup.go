@@ -24,7 +24,7 @@ func (s *supervisor) setUp(setup *wire.Setup) error {
 		return errors.New("vivarium and vivarium-guest are of different versions: install both again")
 	}
 	s.env = setup.Env
-	setClock(setup.Time)
+	setClock(setup.Time, 0)
 	unix.Umask(0o022)
 	for _, step := range []func() error{
 		func() error { return reseed(setup.Seed) },
@@ -45,7 +45,6 @@ func (s *supervisor) setUp(setup *wire.Setup) error {
 			both.Go(func() error { return configureNetwork(setup.Link) })
 			return both.Wait()
 		},
-		func() error { return mountAll(setup.Shares) },
 		func() error { return s.openGateway(setup.Gateway) },
 		func() error { return s.startDaemons(setup.Daemons) },
 	} {
@@ -99,8 +98,11 @@ func writeFile(file wire.File) error {
 		} else if info.IsDir() && file.Mode.IsDir() {
 			return os.Chmod(file.Path, file.Mode)
 		}
-		// On NixOS it may be a link into the read-only store.
-		if err := os.Remove(file.Path); err != nil {
+		// On NixOS it may be a link into the read-only store, or something that systemd has mounted.
+		if err = os.Remove(file.Path); errors.Is(err, unix.EBUSY) {
+			err = errors.Join(unix.Unmount(file.Path, unix.MNT_DETACH), os.Remove(file.Path))
+		}
+		if err != nil {
 			return err
 		}
 	} else if err := os.MkdirAll(filepath.Dir(file.Path), 0o755); err != nil {
@@ -139,5 +141,6 @@ func (s *supervisor) loadFirewall(steps []wire.Step) error {
 
 // change applies what can change in a running guest.
 func (s *supervisor) change(change *wire.Change) error {
-	return errors.Join(s.loadFirewall(change.Firewall), writeFiles(change.Files))
+	setClock(change.Time, clockTolerance)
+	return errors.Join(s.loadFirewall(change.Firewall), writeFiles(change.Files), mountAll(change.Shares))
 }

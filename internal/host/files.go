@@ -126,6 +126,22 @@ func MemoryFile(name string) (*os.File, error) {
 	return os.NewFile(uintptr(fd), name), nil
 }
 
+// GuestMemory returns a file in memory whose size nobody can change, as that would crash those who map it.
+func GuestMemory(size int64) (*os.File, error) {
+	fd, err := unix.MemfdCreate("guest-memory", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
+	if err != nil {
+		return nil, fmt.Errorf("making the guest's memory: %w", err)
+	}
+	file := os.NewFile(uintptr(fd), "guest-memory")
+	if err = file.Truncate(size); err == nil {
+		_, err = unix.FcntlInt(file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_GROW|unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL)
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("making the guest's memory: %w", err), file.Close())
+	}
+	return file, nil
+}
+
 // SocketPair returns the two ends of a stream that has no name.
 func SocketPair() (a, b *os.File, err error) {
 	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)

@@ -10,6 +10,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent"
 	"github.com/vivarium-sandbox/vivarium/internal/gateway"
+	"github.com/vivarium-sandbox/vivarium/internal/pool"
 	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/task"
@@ -79,15 +80,17 @@ func (a *agents) converse(ctx context.Context, r *agentRequest, cmd runner.Comma
 	return a.crew.Converse(ctx, r.Name, cmd, stdio)
 }
 
-func (a *agents) pause(conn *wire.Conn, force bool) error {
-	if a != nil {
-		for _, pause := range []func(bool) (func(), error){a.crew.Shut, a.scheduler.Pause} {
-			resume, err := pause(force)
-			if err != nil {
-				return conn.SendMessage(respond(Status{}, err))
-			}
-			defer resume()
+func (k *keeper) pause(conn *wire.Conn, force bool) error {
+	pauses := []func(bool) (func(), error){k.pool.Pause}
+	if a := k.agents; a != nil {
+		pauses = append(pauses, a.crew.Shut, a.scheduler.Pause)
+	}
+	for _, pause := range pauses {
+		resume, err := pause(force)
+		if err != nil {
+			return conn.SendMessage(respond(Status{}, err))
 		}
+		defer resume()
 	}
 	err := conn.SendMessage(response{})
 	_, _, _ = conn.Receive()
@@ -103,18 +106,14 @@ func Prepare(slot store.Slot, name string, forTask bool, keys secret.Keys) error
 	return conn.Close()
 }
 
-// Converse is [agent.Crew.Converse] on a kept sandbox, or with attach [agent.Crew.Attach].
-func Converse(ctx context.Context, slot store.Slot, name string, attach bool, cmd runner.Command, stdio runner.Stdio) (int, error) {
+// Converse is [agent.Crew.Converse] on a kept sandbox, or with again [agent.Crew.Attach].
+func Converse(ctx context.Context, slot store.Slot, name string, again bool, cmd runner.Command, stdio runner.Stdio) (int, error) {
 	r := execRequest(cmd)
-	r.Agent = &agentRequest{Name: name, Attach: attach}
-	conn, _, err := ask(slot, r)
-	if err != nil {
-		return 0, err
-	}
-	return conn.Attach(ctx, stdio)
+	r.Agent = &agentRequest{Name: name, Attach: again}
+	return attach(ctx, slot, r, stdio)
 }
 
-// Pause keeps a sandbox from starting agents until resume is called. If some run it fails, or with
+// Pause keeps a sandbox from starting agents, and from lending machines, until resume is called. If some run it fails, or with
 // force it ends them, and returns once the work of their tasks is delivered.
 func Pause(ctx context.Context, slot store.Slot, force bool) (resume func(), err error) {
 	conn, _, err := ask(slot, request{Pause: &pauseRequest{force}})
@@ -131,7 +130,7 @@ func Pause(ctx context.Context, slot store.Slot, force bool) (resume func(), err
 	return resume, nil
 }
 
-// Activity says for people what the agents of a sandbox are doing, or is "".
+// Activity says for people what the agents and the pool of a sandbox are doing, or is "".
 func (s Status) Activity() string {
 	var parts []string
 	if s.Tasks > 0 {
@@ -139,6 +138,9 @@ func (s Status) Activity() string {
 	}
 	if len(s.Agents) > 0 {
 		parts = append(parts, "agents open: "+strings.Join(s.Agents, ", "))
+	}
+	if s.Pool != (pool.Status{}) {
+		parts = append(parts, fmt.Sprintf("pool: %d of %d ready, %d in use", s.Pool.Ready, s.Pool.Size, s.Pool.InUse))
 	}
 	return strings.Join(parts, "; ")
 }

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/group"
+	"github.com/vivarium-sandbox/vivarium/internal/pool"
 	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -41,8 +42,9 @@ type Status struct {
 	Keeper int       `json:"keeper,omitempty"`
 	Since  time.Time `json:"since,omitzero"`
 	// Agents are those whose interfaces are open, and Tasks is how many run.
-	Agents []string `json:"agents,omitempty"`
-	Tasks  int      `json:"tasks,omitempty"`
+	Agents []string    `json:"agents,omitempty"`
+	Tasks  int         `json:"tasks,omitempty"`
+	Pool   pool.Status `json:"pool,omitzero"`
 	// The machine's own status is there while it runs.
 	*runner.Status
 }
@@ -100,7 +102,7 @@ func ask(slot store.Slot, r request) (*wire.Conn, response, error) {
 	default:
 		err = errors.Join(answer.err(), socket.SetDeadline(time.Time{}))
 	}
-	if err == nil && (r.Exec != nil || r.Update != nil || r.Dial != nil || r.EndPrograms || r.Agent != nil || r.Pause != nil) && !answer.Status.Running() {
+	if err == nil && (r.Exec != nil || r.Update != nil || r.Dial != nil || r.EndPrograms || r.Agent != nil || r.Pause != nil || r.Borrow != nil) && !answer.Status.Running() {
 		err = ErrNotRunning
 	}
 	if err != nil {
@@ -112,7 +114,11 @@ func ask(slot store.Slot, r request) (*wire.Conn, response, error) {
 // Exec is [runner.Machine.Exec] on a kept sandbox. It touches stdio only once it
 // is sure not to fail with [ErrNotRunning].
 func Exec(ctx context.Context, slot store.Slot, cmd runner.Command, stdio runner.Stdio) (int, error) {
-	conn, _, err := ask(slot, execRequest(cmd))
+	return attach(ctx, slot, execRequest(cmd), stdio)
+}
+
+func attach(ctx context.Context, slot store.Slot, r request, stdio runner.Stdio) (int, error) {
+	conn, _, err := ask(slot, r)
 	if err != nil {
 		return 0, err
 	}
@@ -135,8 +141,10 @@ func InJail(slot store.Slot, task string) transfer.Guest {
 }
 
 // EndPrograms is [runner.Machine.EndPrograms] on a kept sandbox.
-func EndPrograms(ctx context.Context, slot store.Slot) error {
-	conn, _, err := ask(slot, request{EndPrograms: true})
+func EndPrograms(ctx context.Context, slot store.Slot) error { return endPrograms(ctx, slot, "") }
+
+func endPrograms(ctx context.Context, slot store.Slot, loan string) error {
+	conn, _, err := ask(slot, request{EndPrograms: true, Loan: loan})
 	if err != nil {
 		return err
 	}
@@ -181,7 +189,7 @@ func Destinations(slot store.Slot) ([]runner.Destination, error) {
 
 // Start boots a blueprint under a new keeper, which records applied once the guest
 // is ready. If it fails or ctx ends, it returns when nothing is left running.
-func Start(ctx context.Context, slot store.Slot, blueprint *runner.Blueprint, applied *store.Applied, keys secret.Keys) (Status, error) {
+func Start(ctx context.Context, slot store.Slot, blueprint *runner.Blueprint, applied *store.Applied, keys secret.Keys, cold bool) (Status, error) {
 	cmd := keeperHelper.Command(slot.Dir)
 	cmd.Env = os.Environ()
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
@@ -199,7 +207,7 @@ func Start(ctx context.Context, slot store.Slot, blueprint *runner.Blueprint, ap
 	}
 	defer context.AfterFunc(ctx, func() { _ = input.Close() })()
 	var answer response
-	if err = json.NewEncoder(input).Encode(orders{blueprint, applied, keys}); err == nil {
+	if err = json.NewEncoder(input).Encode(orders{blueprint, applied, keys, cold}); err == nil {
 		err = json.NewDecoder(output).Decode(&answer)
 	}
 	if err == nil && answer.Error == "" {

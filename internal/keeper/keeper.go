@@ -22,6 +22,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/helper"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/pool"
 	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -37,6 +38,7 @@ type orders struct {
 	Blueprint *runner.Blueprint
 	Applied   *store.Applied
 	Keys      secret.Keys
+	Cold      bool
 }
 
 // A request opens a connection to a keeper. With no field set it asks for the status.
@@ -56,6 +58,10 @@ type request struct {
 	Agent      *agentRequest `json:"agent,omitempty"`
 	Pause      *pauseRequest `json:"pause,omitempty"`
 	Unrecorded bool          `json:"unrecorded,omitempty"`
+	// Stock and Borrow are for the pool. Loan makes the rest of a request one to a machine that is lent.
+	Stock  *runner.Blueprint `json:"stock,omitempty"`
+	Borrow *pool.Order       `json:"borrow,omitempty"`
+	Loan   string            `json:"loan,omitempty"`
 	// EndPrograms is answered at once, and again when it is done.
 	EndPrograms bool `json:"end_programs,omitempty"`
 }
@@ -89,7 +95,8 @@ type keeper struct {
 	log     *slog.Logger
 	since   time.Time
 	machine atomic.Pointer[runner.Machine]
-	agents  *agents // set before machine
+	agents  *agents    // set before machine
+	pool    *pool.Pool // likewise
 	ending  atomic.Bool
 	clients sync.WaitGroup
 }
@@ -140,6 +147,12 @@ func (k *keeper) run(ctx, booting context.Context, given orders) error {
 	return os.Remove(ending)
 }
 
+// Throwaway returns the options of a machine that runs beside a slot's own. What it writes to
+// protected paths is held with what that one writes.
+func Throwaway(slot store.Slot) runner.Options {
+	return runner.Options{Held: slot.Path(store.HeldDir), DeployKey: slot.Path(store.DeployKey), Audit: slot.Path(store.AuditFile)}
+}
+
 func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 	listener, err := listen(k.slot)
 	if err != nil {
@@ -152,10 +165,13 @@ func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 		return err
 	}
 	k.log.Info("starting", "image", given.Applied.Image)
-	machine, err := given.Blueprint.Launch(booting, runner.Options{Dir: k.slot.Dir,
-		Held: k.slot.Path(store.HeldDir), DeployKey: k.slot.Path(store.DeployKey), Console: k.slot.Log(store.ConsoleLog), Log: k.log, Audit: k.slot.Path(store.AuditFile),
-		Output: func(name string) io.Writer { return k.slot.Log(store.OutputLog(name)) },
-	})
+	opts := Throwaway(k.slot)
+	opts.Cold, opts.Log = given.Cold, k.log.With("vm", "pool")
+	k.pool = pool.New(opts)
+	defer k.pool.Close()
+	opts.Dir, opts.Console, opts.Log = k.slot.Dir, k.slot.Log(store.ConsoleLog), k.log
+	opts.Output = func(name string) io.Writer { return k.slot.Log(store.OutputLog(name)) }
+	machine, err := given.Blueprint.Launch(booting, opts)
 	if err != nil {
 		return err
 	}
@@ -164,6 +180,9 @@ func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 	}
 	if err != nil {
 		return errors.Join(err, machine.Stop())
+	}
+	if given.Blueprint.PoolSize() > 0 {
+		k.pool.Stock(given.Blueprint)
 	}
 	k.machine.Store(machine)
 	k.log.Info("ready", "after", time.Since(k.since).Round(time.Millisecond), "accel", machine.Status().Accel)
@@ -230,10 +249,16 @@ func (k *keeper) handle(conn *wire.Conn) error {
 		status = k.status()
 	}
 	if err == nil && status.Running() {
-		err = k.agents.take(r)
+		if err = k.agents.take(r); r.Stock != nil {
+			k.pool.Stock(r.Stock)
+		} else if r.Loan != "" {
+			if machine = k.pool.Machine(r.Loan); machine == nil {
+				err = ErrNotRunning
+			}
+		}
 	}
 	answer := respond(status, err)
-	if r.Destinations && status.Running() {
+	if r.Destinations && err == nil && status.Running() {
 		answer.Destinations = machine.Destinations(context.Background())
 	}
 	if sent := conn.SendMessage(answer); sent != nil || err != nil || !status.Running() {
@@ -248,7 +273,9 @@ func (k *keeper) carryOut(conn *wire.Conn, r request, machine *runner.Machine, s
 	case r.EndPrograms:
 		return conn.SendMessage(respond(status, machine.EndPrograms(context.Background())))
 	case r.Pause != nil:
-		return k.agents.pause(conn, r.Pause.Force)
+		return k.pause(conn, r.Pause.Force)
+	case r.Borrow != nil:
+		return k.lend(conn, *r.Borrow)
 	case r.Dial != nil:
 		guest, err := machine.Dial(r.Dial.DialHost, r.Dial.Dial)
 		if sent := conn.SendMessage(respond(status, err)); err != nil {
@@ -274,6 +301,7 @@ func (k *keeper) status() Status {
 		status.State = Stopping
 	} else if machine != nil {
 		current := machine.Status()
+		status.Pool = k.pool.Status()
 		if status.State, status.Status = Running, &current; k.agents != nil {
 			status.Agents, status.Tasks = k.agents.crew.Open(), k.agents.scheduler.Running()
 		}

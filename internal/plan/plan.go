@@ -55,7 +55,7 @@ func Decide(last, next *store.Applied, running bool) (Action, error) {
 // to leave out, so a new setting restarts the machine unless it is listed here.
 func fixed(a *store.Applied) string {
 	s := *a.Sandbox
-	s.Env, s.Network.Forwards, s.Lock, s.ForwardAgent = nil, nil, nil, false
+	s.Env, s.Network.Forwards, s.Lock, s.ForwardAgent, s.Pool = nil, nil, nil, false, 0
 	if s.Network.Filtered() {
 		s.Network = config.Network{Mode: config.Internet}
 	}

@@ -9,8 +9,6 @@ import (
 	"os"
 	"slices"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
@@ -59,13 +57,8 @@ func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox) (*Change, e
 		return nil, err
 	}
 	c.Next = &store.Applied{
-		Sandbox: sandbox, Files: files, Image: c.Blueprint.Image(), Shares: c.Blueprint.Shares(), Missing: c.Blueprint.Missing(),
+		Sandbox: sandbox, Files: files, Image: c.Blueprint.Image(), Shares: c.Blueprint.Shares(), Folders: c.Blueprint.Folders(), Missing: c.Blueprint.Missing(),
 		Override: p.standingOverride(sandbox.Name), Vars: p.Vars, Environ: p.Environ, Inputs: p.Inputs,
-	}
-	for _, share := range c.Next.Shares {
-		var stat unix.Stat_t
-		_ = unix.Stat(share.Source, &stat) // Prepare has just found it
-		c.Next.Folders = append(c.Next.Folders, fmt.Sprint(stat.Dev, ":", stat.Ino))
 	}
 	if content := trust.DevshellContent(sandbox); content != "" {
 		c.Next.Folders = append(c.Next.Folders, content)
@@ -181,8 +174,10 @@ func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, how Restar
 		if unread != nil {
 			p.Progress(fmt.Sprintf("warning: sandbox %q keeps the secrets that it has: %v", sandbox.Name, unread))
 		}
-		c.Status, err = keeper.Update(c.Slot, c.Next, secrets, p.readKeys(ctx, sandbox, false))
-		return c, err
+		if c.Status, err = keeper.Update(c.Slot, c.Next, secrets, p.readKeys(ctx, sandbox, false)); err != nil {
+			return c, err
+		}
+		return c, p.restock(ctx, c)
 	}
 	if c.Action == plan.None || c.Action == plan.Live {
 		c.Action = plan.Restart
@@ -236,7 +231,7 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 	} else {
 		p.Progress(fmt.Sprintf("Booting sandbox %q", c.Slot.Name))
 	}
-	c.Status, err = keeper.Start(ctx, c.Slot, c.Blueprint, c.Next, keys)
+	c.Status, err = keeper.Start(ctx, c.Slot, c.Blueprint, c.Next, keys, p.Cold)
 	return err
 }
 
@@ -321,26 +316,4 @@ func (p *Project) Outdated(slot store.Slot) bool {
 	}
 	files, _ := gen.Generate(sandbox)
 	return !maps.Equal(files, last.Files)
-}
-
-// Throwaway boots a fresh machine in this process, beside any applied one. What
-// it writes to protected paths is held with what that one writes.
-func (p *Project) Throwaway(ctx context.Context, sandbox *config.Sandbox) (*runner.Machine, error) {
-	c, err := p.admit(ctx, sandbox)
-	if err != nil {
-		return nil, err
-	}
-	return p.launch(ctx, c)
-}
-
-func (p *Project) launch(ctx context.Context, c *Change) (*runner.Machine, error) {
-	if err := c.Slot.Claim(); err != nil {
-		return nil, err
-	}
-	opts := runner.Options{Held: c.Slot.Path(store.HeldDir), DeployKey: c.Slot.Path(store.DeployKey), Audit: c.Slot.Path(store.AuditFile),
-		Inputs: p.as(c.Slot, c.Last).Inputs, Progress: p.Progress}
-	if err := c.Blueprint.Realize(ctx, opts); err != nil {
-		return nil, err
-	}
-	return c.Blueprint.Launch(ctx, opts)
 }

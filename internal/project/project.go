@@ -25,6 +25,8 @@ type Project struct {
 	Environ  []string
 	Override config.Override
 	Inputs   map[string]string
+	// Cold boots guests without a snapshot or a pool.
+	Cold bool
 
 	// Approve is asked about grants that are not approved yet.
 	Approve func(sandbox string, pending []trust.Grant) error

@@ -16,6 +16,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/nix"
+	"github.com/vivarium-sandbox/vivarium/internal/snapshot"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/trust"
@@ -222,10 +223,10 @@ func abandoned(slot store.Slot, last *store.Applied) string {
 	return ""
 }
 
-// unusedCache lists Nix's GC roots but for those to keep, and what is quick to make
+// unusedCache lists Nix's GC roots but for those to keep, the snapshots, and what else is quick to make
 // again once it is a day old. Anything newer may belong to a boot under way.
 func unusedCache(keep []string) (found []Garbage, err error) {
-	for _, kind := range []string{"nix", "flakes", "unpacked"} {
+	for _, kind := range []string{"nix", "flakes", "unpacked", snapshot.CacheName} {
 		dir, err := host.CacheDir(kind)
 		if err != nil {
 			return nil, err
@@ -234,7 +235,7 @@ func unusedCache(keep []string) (found []Garbage, err error) {
 		for _, entry := range entries {
 			path := filepath.Join(dir, entry.Name())
 			info, err := entry.Info()
-			if err == nil && !slices.Contains(keep, path) && (kind == "nix" || time.Since(info.ModTime()) > 24*time.Hour) {
+			if err == nil && !slices.Contains(keep, path) && (kind == "nix" || kind == snapshot.CacheName && filepath.Ext(path) == "" || time.Since(info.ModTime()) > 24*time.Hour) {
 				found = append(found, Garbage{What: "cached " + path, Remove: func(context.Context) error { return os.RemoveAll(path) }})
 			}
 		}

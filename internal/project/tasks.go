@@ -273,7 +273,11 @@ func (ts *Tasks) Run(ctx context.Context, order task.Order, follow func(t Task, 
 	if err != nil && len(keys) == 0 {
 		return t, err
 	}
-	machine, err := ts.launch(ctx, c)
+	opts, err := ts.realizeThrowaway(ctx, c)
+	if err != nil {
+		return t, err
+	}
+	machine, err := c.Blueprint.Launch(ctx, opts)
 	if err != nil {
 		return t, err
 	}

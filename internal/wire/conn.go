@@ -15,7 +15,7 @@ import (
 )
 
 // Version changes whenever a host and a supervisor could misread each other.
-const Version = 3
+const Version = 4
 
 // A Kind says what a frame holds.
 type Kind byte

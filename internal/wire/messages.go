@@ -16,6 +16,8 @@ const (
 	VsockPort        = 1024
 	// VsockFlag on the kernel's command line selects vsock as the channel.
 	VsockFlag = "vivarium.channel=vsock"
+	// SettleFlag there has the supervisor load all its modules before it greets.
+	SettleFlag = "vivarium.settle"
 )
 
 // Places in a guest.
@@ -69,6 +71,8 @@ type Request struct {
 	Wake Strings `json:"wake,omitempty"`
 	// Heartbeat is the host's time. It may be repeated on the same stream.
 	Heartbeat time.Time `json:"heartbeat,omitzero"`
+	// MountFiles is answered once the guest has found the virtiofs device.
+	MountFiles bool `json:"mount_files,omitempty"`
 	// EndPrograms is the first half of a shutdown, after which commands can still be run.
 	EndPrograms bool `json:"end_programs,omitempty"`
 	// Shutdown is answered once all is on disk. The guest then powers off.
@@ -116,7 +120,7 @@ type Usage struct {
 	Disk   uint64 `json:"disk"`
 }
 
-// Setup is everything that makes a freshly booted guest into one sandbox.
+// Setup makes a freshly booted guest into one sandbox, which a [Change] then gives its shares and secrets.
 type Setup struct {
 	Version  int       `json:"version"`
 	Time     time.Time `json:"time"`
@@ -126,11 +130,9 @@ type Setup struct {
 	Swap int64 `json:"swap,omitempty"`
 	// Env is the environment of the supervisor's own helpers.
 	Env []string `json:"env"`
-	// System is mounted first, then Files are written, then Shares are mounted.
-	// So no file of ours can land in a share.
+	// System is mounted before Files are written.
 	System []Mount `json:"system"`
 	Files  []File  `json:"files"`
-	Shares []Mount `json:"shares"`
 	// Firewall loads the rules. If a step fails, so does the setup.
 	Firewall []Step `json:"firewall"`
 	// Link is nil for a guest with no network.
@@ -141,10 +143,13 @@ type Setup struct {
 	Daemons []Daemon `json:"daemons,omitempty"`
 }
 
-// A Change is the part of a [Setup] that can be repeated.
+// A Change is what a guest can be given at any time.
 type Change struct {
-	Files    []File `json:"files"`
-	Firewall []Step `json:"firewall"`
+	Time time.Time `json:"time"`
+	// Shares are mounted after Files are written, so that no file of ours can land in one.
+	Files    []File  `json:"files"`
+	Shares   []Mount `json:"shares"`
+	Firewall []Step  `json:"firewall"`
 }
 
 // A MountKind says what backs a mount.

@@ -39,9 +39,15 @@ func (c *commandLine) device(description string) {
 	c.add("-device", description+",disable-legacy=on,romfile=")
 }
 
-// MachineArgs returns the arguments for a bare machine with its console on the
-// first serial port, and the kernel parameters that go with them.
-func MachineArgs(accel Accel, cpus int, memoryMiB int64) (args []string, cmdline string) {
+const filesQueue = 1024
+
+// MachineArgs returns the arguments for a bare machine with its console on the first serial
+// port, and the kernel parameters that go with them. memoryPath may be empty.
+func MachineArgs(accel Accel, cpus int, memoryMiB int64, memoryPath string) (args []string, cmdline string) {
+	memory := "memory-backend-memfd"
+	if memoryPath != "" {
+		memory = "memory-backend-file,mem-path=" + memoryPath
+	}
 	machine, cpu, accelerator := "q35,sata=off,smbus=off,smm=off,vmport=off", "host", string(accel)
 	cmdline = "console=ttyS0 8250.nr_uarts=1 no_timer_check i8042.nokbd i8042.noaux"
 	if accel == TCG {
@@ -62,7 +68,7 @@ func MachineArgs(accel Accel, cpus int, memoryMiB int64) (args []string, cmdline
 		"-machine", machine + ",memory-backend=ram", "-accel", accelerator, "-cpu", cpu,
 		"-smp", strconv.Itoa(cpus), "-m", fmt.Sprintf("%dM", memoryMiB),
 		// The file server maps this memory too.
-		"-object", fmt.Sprintf("memory-backend-memfd,id=ram,size=%dM,share=on", memoryMiB),
+		"-object", fmt.Sprintf("%s,id=ram,size=%dM,share=on", memory, memoryMiB),
 	}, cmdline + " quiet panic=-1 cryptomgr.notests"
 }
 
@@ -74,8 +80,14 @@ type ends struct {
 
 func newCommandLine(spec Spec, e ends) *commandLine {
 	c := &commandLine{}
-	var cmdline string
-	c.args, cmdline = MachineArgs(spec.Accel, spec.CPUs, spec.MemoryMiB)
+	var cmdline, memory string
+	if spec.Memory != nil {
+		memory = c.path(spec.Memory)
+	}
+	c.args, cmdline = MachineArgs(spec.Accel, spec.CPUs, spec.MemoryMiB, memory)
+	if spec.Incoming {
+		c.add("-incoming", "defer")
+	}
 	if e.vsock != nil {
 		cmdline += " " + wire.VsockFlag
 	}
@@ -112,7 +124,11 @@ func newCommandLine(spec Spec, e ends) *commandLine {
 	}
 	if spec.Files != nil {
 		c.chardev("files", spec.Files)
-		c.add("-device", "vhost-user-fs-pci,chardev=files,queue-size=1024,tag="+wire.FilesTag)
+	}
+	if spec.Portable {
+		c.add("-device", "pcie-root-port,chassis=1,id="+filesPort)
+	} else if spec.Files != nil {
+		c.add("-device", fmt.Sprintf("vhost-user-fs-pci,chardev=files,queue-size=%d,tag=%s", filesQueue, wire.FilesTag))
 	}
 	if spec.Network != nil {
 		c.add("-netdev", "socket,id=net,fd="+c.fd(spec.Network))

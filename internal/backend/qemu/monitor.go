@@ -8,6 +8,8 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // A monitor speaks QMP, QEMU's machine protocol.
@@ -15,28 +17,34 @@ type monitor struct {
 	socket *os.File
 	// results has one entry for each command, and is closed when QEMU ends.
 	results chan error
-	asking  sync.Mutex
+	// migrated has the last status of a migration, and is closed likewise.
+	migrated chan string
+	asking   sync.Mutex
 }
 
 func (m *monitor) start(diskFull func()) {
-	m.results = make(chan error, 1)
+	m.results, m.migrated = make(chan error, 1), make(chan string, 1)
 	go m.listen(diskFull)
 	// QEMU takes no other command, and sends no event, before this one.
 	m.asking.Lock()
 	go func() {
 		defer m.asking.Unlock()
-		_ = m.ask("qmp_capabilities") // if it fails, so do the others
+		_ = m.ask("qmp_capabilities", "{}") // if it fails, so do the others
 	}()
 }
 
 func (m *monitor) listen(diskFull func()) {
 	defer close(m.results)
+	defer close(m.migrated)
 	for messages := json.NewDecoder(m.socket); ; {
 		var message struct {
 			Return json.RawMessage
 			Error  *struct{ Desc string }
 			Event  string
-			Data   struct{ Nospace bool }
+			Data   struct {
+				Nospace bool
+				Status  string
+			}
 		}
 		switch {
 		case messages.Decode(&message) != nil:
@@ -47,13 +55,16 @@ func (m *monitor) listen(diskFull func()) {
 			m.results <- nil
 		case message.Event == "BLOCK_IO_ERROR" && message.Data.Nospace && diskFull != nil:
 			diskFull()
+		case message.Event == "MIGRATION" && (message.Data.Status == "completed" || message.Data.Status == "failed") && len(m.migrated) == 0:
+			m.migrated <- message.Data.Status
 		}
 	}
 }
 
-func (m *monitor) ask(command string) error {
+// ask takes the arguments as a JSON object.
+func (m *monitor) ask(command, arguments string, files ...*os.File) error {
 	const patience = 30 * time.Second
-	if _, err := fmt.Fprintf(m.socket, "{\"execute\":%q}\n", command); err != nil {
+	if err := send(m.socket, fmt.Appendf(nil, `{"execute":%q,"arguments":%s}`+"\n", command, arguments), files); err != nil {
 		return err
 	}
 	select {
@@ -68,17 +79,31 @@ func (m *monitor) ask(command string) error {
 	}
 }
 
-func (m *monitor) execute(command string) error {
+// send is for a message so short that an idle socket takes it whole.
+func send(socket *os.File, message []byte, files []*os.File) error {
+	var rights []byte
+	for _, file := range files {
+		rights = append(rights, unix.UnixRights(int(file.Fd()))...)
+	}
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	failure := raw.Control(func(fd uintptr) { err = unix.Sendmsg(int(fd), message, rights, nil, unix.MSG_NOSIGNAL) })
+	return errors.Join(failure, err)
+}
+
+func (m *monitor) execute(command, arguments string, files ...*os.File) error {
 	m.asking.Lock()
 	defer m.asking.Unlock()
-	if err := m.ask(command); err != nil {
+	if err := m.ask(command, arguments, files...); err != nil {
 		return fmt.Errorf("asking QEMU to %s: %w", command, err)
 	}
 	return nil
 }
 
 // Pause stops the guest's CPUs and devices.
-func (vm *VM) Pause() error { return vm.monitor.execute("stop") }
+func (vm *VM) Pause() error { return vm.monitor.execute("stop", "{}") }
 
 // Resume undoes [VM.Pause].
-func (vm *VM) Resume() error { return vm.monitor.execute("cont") }
+func (vm *VM) Resume() error { return vm.monitor.execute("cont", "{}") }

@@ -36,6 +36,11 @@ type Spec struct {
 	Accel     Accel
 	CPUs      int
 	MemoryMiB int64
+	// Memory, if it is not nil, is a [host.GuestMemory] of that size.
+	Memory *os.File
+	// Portable makes it one that can be saved, and that has no files until it is restored.
+	// Incoming has it wait for that.
+	Portable, Incoming bool
 	// PinCPUs, if there are any, are the only CPUs of the host that it runs on.
 	PinCPUs []int
 	// Balloon lets the guest give its free memory back.

@@ -1,0 +1,135 @@
+package runner
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/bundle"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/snapshot"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// This file starts a machine from a snapshot. That is taken of a guest of its own, which has an
+// empty disk, no files and a network that leads nowhere, and has been told nothing.
+
+// restoring is what a machine knows of the snapshot that it starts from.
+type restoring struct {
+	entry snapshot.Entry
+	state []byte
+	// made says that this launch took the snapshot, and suspect that a failure now may be its fault.
+	made, suspect bool
+}
+
+// takesSnapshots is false where a guest has an identity from the start: an address on a bridge or
+// on vsock, or whatever the services of a user's NixOS module make, such as keys.
+func (s *spec) takesSnapshots() bool {
+	return s.Sandbox.Network.Mode != config.Bridged && s.Sandbox.Channel != config.Vsock && len(s.Sandbox.Modules) == 0
+}
+
+func (s *spec) snapshotKey(vm qemu.Spec) (string, error) {
+	b := s.Boot
+	files, err := bundle.Sources(b.Supervisor)
+	key, failure := vm.Key()
+	parts := []string{key, s.Sandbox.Disk.String()}
+	for _, path := range slices.Concat(files, slices.Concat(b.Modules...), []string{b.Kernel, b.Initrd, b.StoreDisk}) {
+		if path != "" && failure == nil {
+			key, failure = host.FileKey(path)
+			parts = append(parts, key)
+		}
+	}
+	return host.Key(parts...), errors.Join(err, failure)
+}
+
+// loadSnapshot fills the machine's memory from one, which it first takes if need be.
+func (m *Machine) loadSnapshot(vm *qemu.Spec) error {
+	r := m.restoring
+	vm.Portable, vm.Cmdline = true, vm.Cmdline+" "+wire.SettleFlag
+	key, err := m.spec.snapshotKey(*vm)
+	if err == nil {
+		r.entry, err = snapshot.For(key)
+	}
+	if err != nil {
+		return err
+	}
+	r.suspect = true
+	vm.Memory, r.state, r.made, err = r.entry.Load(m.life, int64(m.spec.Sandbox.Memory), func(memory *os.File) ([]byte, error) {
+		m.opts.Log.Info("taking a snapshot")
+		return m.bootBlank(*vm, memory)
+	})
+	if err == nil {
+		r.suspect, vm.Incoming, m.handedOver = false, true, append(m.handedOver, vm.Memory)
+	}
+	return err
+}
+
+// bootBlank boots a machine of the same shape that holds nothing of the sandbox, and saves it.
+func (m *Machine) bootBlank(vm qemu.Spec, memory *os.File) (state []byte, err error) {
+	blank, err := newMachine(m.spec, Options{Log: m.opts.Log})
+	if err != nil {
+		return nil, err
+	}
+	vm.Memory, vm.Files, vm.Console, vm.Disks = memory, nil, &blank.console, slices.Clone(vm.Disks)
+	var nowhere *os.File
+	defer func() { _ = nowhere.Close() }()
+	err = blank.take(m.life, func() (err error) {
+		disk := &vm.Disks[len(vm.Disks)-1]
+		if disk.File, err = blank.handedOver.keep(host.MemoryFile("disk")); err == nil {
+			err = disk.File.Truncate(int64(m.spec.Sandbox.Disk))
+		}
+		if err == nil && vm.Network != nil {
+			nowhere, vm.Network, err = host.SocketPair()
+			blank.handedOver = append(blank.handedOver, vm.Network)
+		}
+		return err
+	}, func() error { return blank.startVM(&vm) }, func() error { return blank.inTime(blank.greet) })
+	if err != nil {
+		m.restoring.suspect = false // a cold boot would fail in the same way
+		return nil, err
+	}
+	defer context.AfterFunc(m.life, blank.vm.Close)()
+	state, err = blank.vm.Save()
+	blank.end(errSaved)
+	blank.tearDown()
+	return state, err
+}
+
+var errSaved = errors.New("the guest is saved")
+
+// restore has the guest go on from its snapshot, and returns when it has found the files.
+func (m *Machine) restore() error {
+	r := m.restoring
+	r.suspect = true
+	defer context.AfterFunc(m.life, m.vm.Close)()
+	err := m.vm.Restore(r.state)
+	if r.state = nil; err == nil {
+		err = m.openChannel("")
+	}
+	if err == nil {
+		err = m.call(m.life, wire.Request{MountFiles: true})
+	}
+	if err != nil {
+		return m.lost(fmt.Errorf("restoring the snapshot: %w", err))
+	}
+	r.suspect = false
+	return nil
+}
+
+// blame gives up on a snapshot that failed where a cold boot did not. One from an earlier
+// launch may only be out of date, as after an upgrade of QEMU's firmware.
+func (r *restoring) blame(opts Options, cause error) {
+	if errors.Is(cause, snapshot.ErrUnusable) {
+		return
+	}
+	if opts.Log.Warn("booted cold, as the snapshot failed", "error", cause); r.made {
+		opts.Progress("warning: guests of this kind boot cold for a day, as their snapshot failed: " + cause.Error())
+		r.entry.GiveUp()
+	} else {
+		r.entry.Drop()
+	}
+}

@@ -1,0 +1,82 @@
+package runner
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+)
+
+// A Spare is a throwaway machine that is booted and paused. It has seen no share and no secret,
+// and has run neither the setup nor a service.
+type Spare struct {
+	m *Machine
+	// claim reports whether the machine is still there to be had, which it then is for the caller alone.
+	claim func() bool
+}
+
+// Key is the same for two realized blueprints if a spare of one will do for the other.
+func (b *Blueprint) Key() string {
+	s := b.spec
+	if s.Boot != nil {
+		made := *s.Boot
+		s.Boot, made.Secrets = &made, nil
+	}
+	encoded, _ := json.Marshal(s) // it holds nothing that JSON cannot
+	return host.Key(append(b.Folders(), string(encoded))...)
+}
+
+// PoolSize returns how many spares the sandbox asks for.
+func (b *Blueprint) PoolSize() int { return b.spec.Sandbox.Pool }
+
+// Spare boots one. The blueprint needs no secrets, and opts has no Dir.
+func (b *Blueprint) Spare(ctx context.Context, opts Options) (*Spare, error) {
+	if opts.Dir != "" {
+		return nil, errors.New("a spare has no disk to keep")
+	}
+	m, err := b.boot(ctx, opts, true)
+	if err != nil {
+		return nil, err
+	}
+	// An emulator translates code when it first runs, and a guest reads a program when it first starts.
+	warm := func() error { return m.guest(false).Script(m.life, nil, nil, "cd; env true; sync") }
+	if err := m.take(ctx, func() error { return m.inTime(warm, warm, m.Pause) }); err != nil {
+		return nil, err
+	}
+	return &Spare{m, context.AfterFunc(m.life, m.tearDown)}, nil
+}
+
+// ErrStale is the error of a spare that failed before it ran anything of the user's, so a launch may still work.
+var ErrStale = errors.New("the spare machine is out of date")
+
+// Start does the rest of a launch, with the workspace as it now is. progress replaces that of the options.
+func (s *Spare) Start(ctx context.Context, secrets Secrets, progress func(string)) (*Machine, error) {
+	m := s.m
+	if !s.claim() {
+		return nil, ErrStale
+	}
+	m.opts.Progress = progress
+	err := m.take(ctx, m.Resume, m.openForwards, func() error {
+		if m.files.clone == nil {
+			return nil
+		}
+		before := m.files.clone.History()
+		if err := m.prepareClone(m.files.clone.Source); err != nil || maps.Equal(before, m.files.clone.History()) {
+			return err
+		}
+		return errors.New("the workspace has other repositories")
+	}, m.beginVisit)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", ErrStale, err)
+	}
+	return m.enter(ctx, secrets)
+}
+
+// Done is closed when the machine is gone.
+func (s *Spare) Done() <-chan struct{} { return s.m.done }
+
+// Discard ends one that was not started, and returns why if it had ended already.
+func (s *Spare) Discard() error { return s.m.Stop() }

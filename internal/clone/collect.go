@@ -9,6 +9,7 @@ import (
 	"io"
 	"maps"
 	"os"
+	"os/exec"
 	"path"
 	"path/filepath"
 	"regexp"
@@ -162,7 +163,11 @@ func (c *Clone) collect(ctx context.Context, r *repo, guest transfer.Guest, top,
 		return nil, err
 	}
 	found, err := c.ask(ctx, r, guest, top, func(pack io.Reader) error {
-		return quarantine.Stream(ctx, pack, io.Discard, "index-pack", "--stdin", "--strict", fmt.Sprint("--max-input-size=", limit))
+		err := quarantine.Stream(ctx, pack, io.Discard, "index-pack", "--stdin", "--strict", fmt.Sprint("--max-input-size=", limit))
+		if errors.Is(err, exec.ErrWaitDelay) { // git had the whole pack long before a busy guest's script ended
+			return nil
+		}
+		return err
 	})
 	if err != nil {
 		return nil, err

@@ -34,7 +34,7 @@ lint: ## Run the linters, on tests too
 	shellcheck .ci/run scripts/* internal/*/*.sh testdata/standin/*/*.sh
 
 bench: ## Measure what docs/performance.md reports
-	scripts/setup test
+	scripts/setup bench
 	go test -tags vm -run '^$$' -bench . -benchtime 1x -timeout 60m -p 1 ./e2e ./internal/gateway
 
 soak: ## Apply and kill at random, 200 times

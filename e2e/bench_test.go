@@ -12,8 +12,6 @@ import (
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
-	"github.com/vivarium-sandbox/vivarium/internal/bundle"
-	"github.com/vivarium-sandbox/vivarium/internal/kernel"
 	"github.com/vivarium-sandbox/vivarium/internal/testenv"
 )
 
@@ -29,6 +27,11 @@ func compare(b *testing.B, p *project, rounds int, ours, theirs func() *exec.Cmd
 		}
 	}
 	testenv.Report(b, [2][]time.Duration{times[0][1:], times[1][1:]})
+}
+
+// calling is for [compare].
+func (p *project) calling(args ...string) func() *exec.Cmd {
+	return func() *exec.Cmd { return p.command(args...) }
 }
 
 // benchProject uses what `make install` builds.
@@ -67,6 +70,7 @@ func BenchmarkFiles(b *testing.B) {
 	b.Cleanup(func() { _, _ = server.Process.Kill(), server.Wait() })
 	testenv.Eventually(b, "virtiofsd listens", func() bool { _, err := os.Stat(socket); return err == nil })
 	p = p.withDevice("-chardev socket,id=peer,path=" + socket + " -device vhost-user-fs-pci,chardev=peer,queue-size=1024,tag=peer")
+	p.ok("apply", "--cold")
 	p.shAsRoot("mkdir /peer; mount -t virtiofs peer /peer")
 	for _, work := range [][2]string{
 		{"git status", "git --no-optional-locks status --short"},
@@ -79,7 +83,7 @@ func BenchmarkFiles(b *testing.B) {
 				return p.command("exec", "--root", "--", "bash", "-ec", "cd "+dir+"; "+work[1])
 			}
 		}
-		b.Run(work[0], func(b *testing.B) { compare(b, p.in(b), 5, in("/workspace"), in("/peer")) })
+		b.Run(work[0], func(b *testing.B) { compare(b, p.in(b), 9, in("/workspace"), in("/peer")) })
 	}
 	p.ok("destroy") // while virtiofsd still answers
 }
@@ -91,11 +95,7 @@ func BenchmarkFileServerMemory(b *testing.B) {
 	var sizes [2]float64
 	for i, dirs := range []string{"1", "1 2"} {
 		p.sh("du -s " + dirs)
-		status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", processes()[filesName][0]))
-		testenv.Must(b, err)
-		_, figure, _ := strings.Cut(string(status), "RssAnon:")
-		_, err = fmt.Sscan(figure, &sizes[i])
-		testenv.Must(b, err)
+		sizes[i] = float64(figure(p, fmt.Sprintf("/proc/%d/status", processes()[filesName][0]), "RssAnon:"))
 	}
 	b.ReportMetric(sizes[0]/1024, "MiB-at-5k")
 	b.ReportMetric(sizes[1]/1024, "MiB-at-50k")
@@ -109,36 +109,28 @@ func BenchmarkPlan(b *testing.B) {
 	example, err := os.ReadFile(repository + "/vivarium.hcl.example")
 	testenv.Must(b, err)
 	p.write(map[string]string{"vivarium.hcl": string(example)})
-	compare(b, p, 51, func() *exec.Cmd { return p.command("plan") }, func() *exec.Cmd { return p.command("version") })
+	compare(b, p, 51, p.calling("plan"), p.calling("version"))
 }
 
-// BenchmarkColdRun has as its baseline bare QEMU, with the same kernel and machine,
-// no devices, and an init that powers off.
-func BenchmarkColdRun(b *testing.B) {
-	p := benchProject(b, `image = "host"`)
-	b.Setenv("XDG_CACHE_HOME", assets+"/xdg")
-	k, err := kernel.Find()
-	testenv.Must(b, err)
-	image, err := kernel.Fast(b.Context(), k.Image)
-	testenv.Must(b, err)
-	p.write(map[string]string{"init.c": "#include <sys/reboot.h>\nint main(void) { return reboot(RB_POWER_OFF); }\n"})
-	p.succeed(p.program("gcc", "-static", "-O", "-s", "-o", "init", "init.c"))
-	initramfs, err := bundle.Initramfs(p.dir+"/init", nil)
-	testenv.Must(b, err)
-	defer initramfs.Close()
-	program, err := qemu.Find()
-	testenv.Must(b, err)
-	args, cmdline := qemu.MachineArgs(qemu.TCG, 2, 1024, "")
-	compare(b, p, 9, func() *exec.Cmd { return p.command("run", "--", "true") }, func() *exec.Cmd {
-		cmd := exec.Command(program, append(args, "-serial", "stdio", "-kernel", image, "-initrd", "/proc/self/fd/3", "-append", fmt.Sprint(cmdline, " ", bundle.Cmdline))...)
-		cmd.ExtraFiles = []*os.File{initramfs}
-		return cmd
-	})
+// BenchmarkPlanOfMany has 100 sandboxes, and as its baseline 10.
+func BenchmarkPlanOfMany(b *testing.B) {
+	p := benchProject(b, "")
+	p.write(map[string]string{"100.hcl": sandboxes(100, ""), "10.hcl": sandboxes(10, "")})
+	p.commitAll()
+	compare(b, p, 15, p.calling("plan", "-f", "100.hcl"), p.calling("plan", "-f", "10.hcl"))
+}
+
+func sandboxes(count int, body string) (file string) {
+	for i := range count {
+		file += fmt.Sprintf("sandbox \"s%d\" {\nimage = \"host\"\nmemory = \"1GiB\"\n%s\n}\n", i, body)
+	}
+	return file
 }
 
 // BenchmarkDownload has as its baseline QEMU's -netdev user, on a second card of the same guest.
 func BenchmarkDownload(b *testing.B) {
 	p := newProject(b, ordinary(), `image = "host"`).withDevice("-netdev user,id=peer,net=10.0.9.0/24,ipv6=off -device virtio-net-pci,netdev=peer,romfile=")
+	p.ok("apply", "--cold")
 	p.shAsRoot("nft flush ruleset; ip address add 10.0.9.15/24 dev eth1; ip link set eth1 up; ip route add default via 10.0.9.2 metric 9")
 	download := func(args ...string) func() *exec.Cmd {
 		return func() *exec.Cmd {
@@ -157,14 +149,11 @@ func BenchmarkDownload(b *testing.B) {
 // BenchmarkTaskList has 100,000 tasks, and as its baseline a queue of one.
 func BenchmarkTaskList(b *testing.B) {
 	p := benchProject(b, "")
-	p.write(map[string]string{"vivarium.hcl": fmt.Sprintf("sandbox \"many\" {\n%s}\nsandbox \"one\" {\n%[1]s}", "image = \"host\"\n"+shellAgent("a", ""))})
-	for _, name := range []string{"many", "one"} {
+	p.write(map[string]string{"vivarium.hcl": sandboxes(2, shellAgent("a", ""))})
+	for _, name := range []string{"s0", "s1"} {
 		p.ok("task", "run", "-s", name, "echo "+strings.Repeat("word ", 100))
 	}
-	p.onHost(`sqlite3 ~/.local/state/vivarium/sandboxes/many-*/tasks.db "INSERT INTO tasks (id, agent, state, priority, task, control)
+	p.onHost(`sqlite3 ~/.local/state/vivarium/sandboxes/s0-*/tasks.db "INSERT INTO tasks (id, agent, state, priority, task, control)
 		SELECT value, agent, state, priority, json_set(task, '$.id', '' || value), control FROM tasks, generate_series(2, 100000)"`)
-	list := func(name string) func() *exec.Cmd {
-		return func() *exec.Cmd { return p.command("task", "list", "-s", name) }
-	}
-	compare(b, p, 21, list("many"), list("one"))
+	compare(b, p, 21, p.calling("task", "list", "-s", "s0"), p.calling("task", "list", "-s", "s1"))
 }

@@ -18,6 +18,12 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
 
+// makeImage makes image.tar, which has busybox and a web page.
+func (p *project) makeImage() {
+	p.onHost(`mkdir -p image/bin image/www; cd image; cp $(command -v busybox) bin; cp --parents -L $(ldd bin/busybox | grep -o '/[^ ]*') . || true
+		echo served > www/index.html; tar -cf ../image.tar .`)
+}
+
 func TestDocker(t *testing.T) {
 	p := newProject(t, ordinary(), `
   image      = "host"
@@ -31,8 +37,7 @@ func TestDocker(t *testing.T) {
     hosts    = ["registry.example.test"]
   }`)
 	p = p.with(startSite(p).trustedBy(p), "TOKEN="+token, "PATH="+assets+"/tools/docker/usr/bin:"+assets+"/tools/docker/usr/sbin:"+systemPath())
-	p.onHost(`mkdir -p image/bin image/www; cd image; cp $(command -v busybox) bin; cp --parents -L $(ldd bin/busybox | grep -o '/[^ ]*') . || true
-		echo served > www/index.html; tar -cf ../image.tar .`)
+	p.makeImage()
 	p.ok("trust")
 	p.contains(p.sh("docker pull registry.example.test/tiny"), "Downloaded newer image")
 	p.expect(p.sh(`docker import image.tar tiny >/dev/null; docker network create extra >/dev/null; docker network inspect bridge extra -f '{{range .IPAM.Config}}{{.Subnet}}{{end}}'

@@ -34,7 +34,7 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 	if err != nil {
 		return nil, err
 	}
-	return m.enter(ctx, b.spec.Boot.Secrets)
+	return m.enter(ctx, func() error { return m.admit(b.spec.Boot.Secrets) })
 }
 
 func newMachine(s spec, opts Options) (m *Machine, err error) {
@@ -80,9 +80,9 @@ func (b *Blueprint) boot(ctx context.Context, opts Options, spare bool) (*Machin
 }
 
 // enter is the other half. It gives the guest what is the user's, and runs the sandbox's own programs.
-func (m *Machine) enter(ctx context.Context, secrets Secrets) (*Machine, error) {
+func (m *Machine) enter(ctx context.Context, admit func() error) (*Machine, error) {
 	m.entered = true
-	err := m.take(ctx, func() error { return m.inTime(func() error { return m.admit(secrets) }) }, func() error {
+	err := m.take(ctx, func() error { return m.inTime(admit) }, func() error {
 		go m.heartbeat()
 		return m.seedClone()
 	}, m.runSetup)

@@ -6,8 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
 // A Spare is a throwaway machine that is booted and paused. It has seen no share and no secret,
@@ -26,7 +30,14 @@ func (b *Blueprint) Key() string {
 		s.Boot, made.Secrets = &made, nil
 	}
 	encoded, _ := json.Marshal(s) // it holds nothing that JSON cannot
-	return host.Key(append(b.Folders(), string(encoded))...)
+	parts := append(b.Folders(), string(encoded))
+	if s.Boot != nil && s.Layout != nil { // a guest remembers the system's files, and an upgrade changes one of these
+		for _, path := range []string{s.Boot.Supervisor, "/etc/ld.so.cache", "/usr/bin"} {
+			key, _ := host.FileKey(path)
+			parts = append(parts, key)
+		}
+	}
+	return host.Key(parts...)
 }
 
 // PoolSize returns how many spares the sandbox asks for.
@@ -42,7 +53,9 @@ func (b *Blueprint) Spare(ctx context.Context, opts Options) (*Spare, error) {
 		return nil, err
 	}
 	// An emulator translates code when it first runs, and a guest reads a program when it first starts.
-	warm := func() error { return m.guest(false).Script(m.life, nil, nil, "cd; env true; sync") }
+	warm := func() error {
+		return errors.Join(m.tell(wire.Request{Change: &wire.Change{Time: time.Now()}}), m.guest(false).Script(m.life, nil, nil, "env true"), m.tell(wire.Request{SyncShares: true}))
+	}
 	if err := m.take(ctx, func() error { return m.inTime(warm, warm, m.Pause) }); err != nil {
 		return nil, err
 	}
@@ -68,11 +81,17 @@ func (s *Spare) Start(ctx context.Context, secrets Secrets, progress func(string
 			return err
 		}
 		return errors.New("the workspace has other repositories")
-	}, m.beginVisit)
+	})
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrStale, err)
 	}
-	return m.enter(ctx, secrets)
+	// Nothing runs in the guest yet that could write.
+	return m.enter(ctx, func() error {
+		var both errgroup.Group
+		both.Go(m.beginVisit)
+		both.Go(func() error { return m.admit(secrets) })
+		return both.Wait()
+	})
 }
 
 // Done is closed when the machine is gone.

@@ -167,7 +167,11 @@ func (m *Machine) shutDownGuest() bool {
 	if m.paused.Load() {
 		_ = m.vm.Resume() // if it fails, so does the request
 	}
-	if err := m.call(ctx, wire.Request{Shutdown: true}); err != nil {
+	request := wire.Request{Shutdown: true}
+	if m.opts.Dir == "" { // its disk is of no further use
+		request = wire.Request{EndPrograms: true, SyncShares: true}
+	}
+	if err := m.call(ctx, request); err != nil {
 		m.opts.Log.Warn("the guest did not shut down", "error", err)
 		return false
 	}

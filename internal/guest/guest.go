@@ -117,8 +117,13 @@ func (s *supervisor) handle(conn *wire.Conn) error {
 			return conn.SendMessage(wire.Reply{})
 		case request.MountFiles:
 			return conn.SendMessage(wire.ReplyTo(mountFiles()))
-		case request.EndPrograms:
-			s.endPrograms()
+		case request.EndPrograms, request.SyncShares:
+			if request.EndPrograms {
+				s.endPrograms()
+			}
+			if request.SyncShares {
+				syncShares()
+			}
 			return conn.SendMessage(wire.Reply{})
 		case request.Shutdown:
 			return s.shutDown(conn)
@@ -197,12 +202,21 @@ func (s *supervisor) endPrograms() {
 	const grace = 10 * time.Second
 	s.stop()
 	s.killJails()
-	signalPrograms(unix.SIGTERM)
+	if !signalPrograms(unix.SIGTERM) {
+		return
+	}
 	hangUpTerminals()
 	for deadline := time.Now().Add(grace); signalPrograms(0) && time.Now().Before(deadline); {
 		time.Sleep(10 * time.Millisecond)
 	}
 	signalPrograms(unix.SIGKILL)
+}
+
+// syncShares has nothing to do in a guest that has none.
+func syncShares() {
+	if root, err := os.Open(wire.FilesDir); err == nil {
+		_, _ = unix.Syncfs(int(root.Fd())), root.Close()
+	}
 }
 
 func (s *supervisor) shutDown(conn *wire.Conn) error {

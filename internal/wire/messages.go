@@ -56,7 +56,7 @@ const (
 // it makes the guest's kernel tell those who watch the file.
 var WakeTime = time.Unix(1, 987654321)
 
-// A Request opens a stream. One of its fields is set.
+// A Request opens a stream. One of its fields is set, but for EndPrograms and SyncShares, which go together.
 type Request struct {
 	Setup    *Setup     `json:"setup,omitempty"`
 	Change   *Change    `json:"change,omitempty"`
@@ -77,6 +77,8 @@ type Request struct {
 	EndPrograms bool `json:"end_programs,omitempty"`
 	// Shutdown is answered once all is on disk. The guest then powers off.
 	Shutdown bool `json:"shutdown,omitempty"`
+	// SyncShares is answered once the shares have all that was written to them.
+	SyncShares bool `json:"sync_shares,omitempty"`
 }
 
 // A Reply answers a request.

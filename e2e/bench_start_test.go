@@ -1,0 +1,120 @@
+//go:build vm
+
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/bundle"
+	"github.com/vivarium-sandbox/vivarium/internal/kernel"
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+)
+
+// BenchmarkPeers compares with Podman, on runc and with its default network, and with Anthropic's srt.
+func BenchmarkPeers(b *testing.B) {
+	p := benchProject(b, "image = \"host\"\npool {}")
+	p.commitAll()
+	p.makeImage()
+	podman := func(args ...string) *exec.Cmd {
+		own := []string{"--root", p.root + "/podman", "--runroot", p.root + "/podman-run", "--tmpdir", p.root + "/podman-tmp", "--runtime", "runc", "--cgroup-manager", "cgroupfs", "--events-backend", "none"}
+		cmd := exec.Command(testenv.Program("podman"), append(own, args...)...)
+		cmd.Dir, cmd.Env = p.dir, []string{"PATH=" + systemPath(), "HOME=" + p.root}
+		return cmd
+	}
+	run := func(args ...string) *exec.Cmd { // its default limits are more than a build machine allows
+		return podman(slices.Concat([]string{"run", "--rm", "--ulimit", "nofile=1024:1024", "--ulimit", "nproc=4096:4096"}, args)...)
+	}
+	p.succeed(podman("import", "image.tar", "tiny"))
+	defer func() { p.succeed(podman("rm", "--all", "--force", "--time=0")); p.succeed(podman("rmi", "--all")) }()
+	p.ok("apply")
+	whenReady := func(command func() *exec.Cmd) func() *exec.Cmd {
+		return func() *exec.Cmd { p.awaitPool(1); return command() }
+	}
+	pooled := whenReady(p.calling("run", "--", "true"))
+	b.Run("podman run", func(b *testing.B) {
+		compare(b, p.in(b), 15, pooled, whenReady(func() *exec.Cmd { return run("tiny", "busybox", "true") }))
+	})
+	b.Run("srt", func(b *testing.B) {
+		q := p.with("PATH="+assets+"/tools/srt/bin:"+os.Getenv("PATH"), "TMPDIR=/tmp")
+		compare(b, p.in(b), 15, pooled, whenReady(func() *exec.Cmd { return q.program("srt", "true") }))
+	})
+	p.succeed(run("--detach", "--name", "kept", "tiny", "busybox", "sleep", "600"))
+	b.Run("podman exec", func(b *testing.B) {
+		compare(b, p.in(b), 31, p.calling("exec", "--", "true"), func() *exec.Cmd { return podman("exec", "kept", "busybox", "true") })
+	})
+}
+
+// BenchmarkSnapshot has a cold boot as its baseline.
+func BenchmarkSnapshot(b *testing.B) {
+	p := benchProject(b, `image = "host"`)
+	compare(b, p, 9, p.calling("run", "--", "true"), p.calling("run", "--cold", "--", "true"))
+}
+
+// BenchmarkIdle counts the memory (PSS) and CPU time of one idle sandbox, and then of 20.
+func BenchmarkIdle(b *testing.B) {
+	const many, settling, window = 20, 10 * time.Second, 20 * time.Second
+	p := benchProject(b, "")
+	p.write(map[string]string{"vivarium.hcl": sandboxes(many, "")})
+	measure := func() (ownMB, allMB, percent float64) {
+		time.Sleep(settling)
+		before := cpuTime()
+		time.Sleep(window)
+		percent = 100 * float64(cpuTime()-before) / float64(window)
+		for name, pids := range processes() {
+			for _, pid := range pids {
+				size := float64(figure(p, fmt.Sprintf("/proc/%d/smaps_rollup", pid), "\nPss:")) * 1024 / 1e6
+				if allMB += size; name != qemuName {
+					ownMB += size
+				}
+			}
+		}
+		return ownMB, allMB, percent
+	}
+	p.ok("apply", "-s", "s0")
+	own, memory, cpu := measure()
+	p.ok("apply")
+	_, allMemory, allCPU := measure()
+	for unit, value := range map[string]float64{"own-MB": own, "MB": memory, "CPU-%": cpu, "memory-ratio": allMemory / memory, "CPU-ratio": allCPU / cpu, "ns/op": 0} {
+		b.ReportMetric(value, unit)
+	}
+}
+
+// figure returns the number that follows a label in a file.
+func figure(p *project, path, label string) (number int64) {
+	content, _ := os.ReadFile(path)
+	_, rest, _ := strings.Cut(string(content), label)
+	_, err := fmt.Sscan(rest, &number)
+	testenv.Must(p, err)
+	return number
+}
+
+// BenchmarkColdRun has as its baseline bare QEMU, with the same kernel and machine,
+// no devices, and an init that powers off.
+func BenchmarkColdRun(b *testing.B) {
+	p := benchProject(b, `image = "host"`)
+	b.Setenv("XDG_CACHE_HOME", assets+"/xdg")
+	k, err := kernel.Find()
+	testenv.Must(b, err)
+	image, err := kernel.Fast(b.Context(), k.Image)
+	testenv.Must(b, err)
+	p.write(map[string]string{"init.c": "#include <sys/reboot.h>\nint main(void) { return reboot(RB_POWER_OFF); }\n"})
+	p.succeed(p.program("gcc", "-static", "-O", "-s", "-o", "init", "init.c"))
+	initramfs, err := bundle.Initramfs(p.dir+"/init", nil)
+	testenv.Must(b, err)
+	defer initramfs.Close()
+	program, err := qemu.Find()
+	testenv.Must(b, err)
+	args, cmdline := qemu.MachineArgs(qemu.TCG, 2, 1024, "")
+	compare(b, p, 9, p.calling("run", "--cold", "--", "true"), func() *exec.Cmd {
+		cmd := exec.Command(program, append(args, "-serial", "stdio", "-kernel", image, "-initrd", "/proc/self/fd/3", "-append", fmt.Sprint(cmdline, " ", bundle.Cmdline))...)
+		cmd.ExtraFiles = []*os.File{initramfs}
+		return cmd
+	})
+}

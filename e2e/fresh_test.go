@@ -1,0 +1,186 @@
+//go:build vm
+
+package e2e
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/pool"
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+)
+
+func (p *project) snapshots() []string {
+	paths, _ := filepath.Glob(p.root + "/cache/vivarium/snapshots/" + strings.Repeat("?", 16))
+	return paths
+}
+
+// identity prints what must be each guest's own, a line each. The last has a time, which tells
+// one boot of a kernel from another.
+const identity = `test ! -e ~/mark -a ! -e /tmp/mark -a ! -e /dev/shm/mark -a ! -e /usr/mark; sudo touch ~/mark /tmp/mark /dev/shm/mark /usr/mark
+	od -An -N16 -tx1 /dev/urandom; cat /etc/machine-id /proc/sys/kernel/random/boot_id; grep -m1 stack /proc/self/maps; date +%s; sudo dmesg | grep -m1 'Freeing unused kernel'`
+
+// checkStrangers takes two results of identity, of guests that must have come from one boot.
+func (p *project) checkStrangers(a, b string, since time.Time) {
+	p.Helper()
+	first, second := strings.Split(a, "\n"), strings.Split(b, "\n")
+	clock, _ := strconv.ParseInt(second[4], 10, 64)
+	if first[0] == second[0] || first[1] == second[1] || first[2] == second[2] || first[3] == second[3] || clock < since.Unix()-1 || first[5] != second[5] {
+		p.Errorf("at %d:\n%s\n%s", since.Unix(), a, b)
+	}
+}
+
+func TestSnapshots(t *testing.T) {
+	p := newProject(t, ordinary(), "")
+	p.configure("image = \"host\"\nsecret \"S\" {\nfrom_env = \"S\"\nexpose = true\n}\n" + "provider \"openai\" { from_env = \"S\" }\n" + shellAgent("a", ""))
+	p = p.with("S=" + token)
+	p.write(map[string]string{"name-in-the-workspace": ""})
+	p.ok("run", "--trust", "--cold", "true")
+	p.expect(fmt.Sprint(p.snapshots()), "[]")
+	first := p.ok("run", "bash", "-ec", "ls >&2;"+identity)
+	path := p.snapshots()[0]
+	if holds(p, path, token) || holds(p, path, "name-in-the-workspace") || holds(p, path, "127.0.1.1 dev") || !holds(p, path, "vivarium.settle") {
+		t.Error("the snapshot has seen something, or cannot be searched")
+	}
+	start := time.Now()
+	p.checkStrangers(first, p.ok("run", "bash", "-ec", identity), start)
+	tokenOf := func() string {
+		return regexp.MustCompile(`vivarium-token-\w+`).FindString(p.ok("task", "run", "--json", "echo $OPENAI_API_KEY"))
+	}
+	if one := tokenOf(); one == tokenOf() || one == "" {
+		t.Errorf("both had the token %q", one)
+	}
+
+	// A damaged one is made again, and another shape has its own.
+	file, err := os.OpenFile(path, os.O_WRONLY, 0)
+	testenv.Must(t, err)
+	_, err = file.WriteAt([]byte("damaged here"), 20<<20)
+	testenv.Must(t, err)
+	testenv.Must(t, file.Close())
+	p.ok("run", "true")
+	p.configure("image = \"host\"\ncpus = 1")
+	if p.expect(p.ok("run", "nproc"), "1"); holds(p, path, "damaged here") || len(p.snapshots()) != 2 {
+		t.Error(p.snapshots())
+	}
+	p.contains(p.ok("gc"), "removed cached "+path)
+	p.expect(fmt.Sprint(p.snapshots()), "[]")
+
+	// With a QEMU that cannot restore, guests still boot, and that is found out only once.
+	program, err := qemu.Find()
+	testenv.Must(t, err)
+	p.write(map[string]string{"../fake/bin/qemu": "#!/bin/sh\ncase $* in *-incoming*) echo unable >&2; exit 1; esac\nexec " + program + ` "$@"`})
+	unable := p.with("VIVARIUM_QEMU=" + p.dir + "/../fake/bin/qemu")
+	unable.fails(0, "unable", "run", "true")
+	p.expect(fmt.Sprint(unable.try("run", "echo", "booted")), "{booted\n  0}")
+}
+
+func (p *project) awaitPool(size int) {
+	p.Helper()
+	testenv.Eventually(p, "the pool is full", func() bool {
+		time.Sleep(100 * time.Millisecond) // asking takes a CPU from the boot
+		return p.status().Pool == pool.Status{Size: size, Ready: size}
+	})
+}
+
+// cpuTime returns what some processes have used, or with none all of the test's.
+func cpuTime(pids ...int) (used time.Duration) {
+	if len(pids) == 0 {
+		for _, some := range processes() {
+			pids = append(pids, some...)
+		}
+	}
+	for _, pid := range pids {
+		var now unix.Timespec
+		_ = unix.ClockGettime(int32(^pid<<3|2), &now) // as clock_getcpuclockid would name it
+		used += time.Duration(now.Nano())
+	}
+	return used
+}
+
+func TestPool(t *testing.T) {
+	const body = `image = "host"
+  pool { size = %d }
+  env = { MODE = %q }
+  workspace { mode = %q }
+  network { allow = ["internet.test"] }
+  setup { command = "cat version > ~/set-up" }
+  secret "S" {
+    from_env = "S"
+    expose   = true
+  }`
+	p := newProject(t, ordinary(), fmt.Sprintf(body, 2, "old", "read-write")).with("S=first")
+	p.write(map[string]string{"version": "1"})
+	p.commitAll()
+	p.ok("apply", "--trust")
+	p.awaitPool(2)
+	// fromPool checks that a command used one of the VMs that were there before it.
+	fromPool := func(p *project, args ...string) result {
+		p.Helper()
+		before := processes()[qemuName]
+		r := p.try(args...)
+		gone := 0
+		for _, pid := range before {
+			if unix.Kill(pid, 0) != nil {
+				gone++
+			}
+		}
+		if gone != 1 {
+			p.Errorf("%q used %d of the pool's VMs: %+v", args, gone, r)
+		}
+		return r
+	}
+
+	p.write(map[string]string{"version": "2"})
+	first := fromPool(p, "run", "bash", "-ec", identity)
+	start := time.Now()
+	p.checkStrangers(first.out, fromPool(p, "run", "bash", "-ec", identity).out, start)
+	p.awaitPool(2)
+	r := fromPool(p.with("S=second"), "run", "sh", "-c", "echo $(cat version ~/set-up /run/secrets/S) $S $MODE; echo new > made; echo hook > .envrc; curl -s other.example.test; exit 7")
+	p.expect(fmt.Sprint(r.out, r.status, p.read("made")), "22second second old\n7new\n")
+	p.contains(r.err, "Running the setup", "other.example.test", ".envrc")
+	p.absent(".envrc")
+	p.ok("reject", ".envrc")
+
+	// A change that is not applied does without the pool, and one that is replaces it.
+	p.awaitPool(2)
+	p.configure(fmt.Sprintf(body, 1, "new", "read-write"))
+	p.expect(p.ok("run", "printenv", "MODE"), "new")
+	p.expect(fmt.Sprint(p.status().Pool), "{2 2 0}")
+	p.contains(p.ok("apply"), "updated")
+	p.awaitPool(1)
+	p.expect(fromPool(p, "run", "printenv", "MODE").out, "new\n")
+
+	// A spare that dies is replaced, and a borrower that dies takes its VM along.
+	p.awaitPool(1)
+	for _, pid := range processes()[qemuName] {
+		if group, _ := unix.Getpgid(pid); group != p.status().Group {
+			testenv.Must(t, unix.Kill(pid, unix.SIGKILL))
+		}
+	}
+	testenv.Eventually(t, "that is noticed", func() bool { return strings.Contains(p.ok("logs"), "a VM of the pool ended") })
+	p.awaitPool(1)
+	borrower, _ := p.start("run", "sh", "-c", "echo; exec sleep 600")
+	p.fails(1, "from its pool", "stop")
+	_, _ = borrower.Process.Kill(), borrower.Wait()
+	p.awaitPool(1)
+	p.expect(fmt.Sprint(len(processes()[qemuName])), "2")
+
+	p.configure(fmt.Sprintf(body, 1, "new", "clone"))
+	p.ok("apply")
+	p.awaitPool(1)
+	p.onHost("echo 3 > version; git commit -qam later")
+	fromPool(p, "run", "--pull", "sh", "-c", "git log -1 --format=%s | cat - ~/set-up > result")
+	p.expect(p.onHost("git show vivarium/dev:result"), "later\n3")
+	p.awaitPool(1)
+	p.ok("stop")
+	p.checkNothingRuns()
+}

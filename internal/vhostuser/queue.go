@@ -9,8 +9,6 @@ import (
 	"sync/atomic"
 	"time"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 )
 
 const (
@@ -36,10 +34,10 @@ type queue struct {
 	enabled                       bool
 
 	// These are set while it runs.
-	memory             memory
-	desc, avail, used  []byte
-	running            sync.WaitGroup
-	stopping, answered atomic.Bool
+	memory            memory
+	desc, avail, used []byte
+	running           sync.WaitGroup
+	stopping          atomic.Bool
 
 	taking    sync.Mutex
 	nextAvail uint16
@@ -117,7 +115,6 @@ func (q *queue) work(device Device) error {
 			rest = rest[copy(buffer, rest):]
 		}
 		q.give(first, written)
-		q.answered.Store(true)
 	}
 }
 
@@ -132,32 +129,12 @@ func (q *queue) take() (uint16, error) {
 		if pending > 0 || err != nil {
 			return first, err
 		}
-		if q.poll() {
-			continue
-		}
 		var count [8]byte
 		if _, err := q.kick.Read(count[:]); err != nil {
 			return 0, err
 		}
 	}
 	return 0, os.ErrDeadlineExceeded
-}
-
-// poll reports whether a request comes within a moment of the last. A program makes its requests one
-// after the other, and waking from sleep for each would take longer than answering it.
-func (q *queue) poll() bool {
-	const moment = 300 * time.Microsecond
-	if !q.answered.Swap(false) {
-		return false
-	}
-	seen := head(q.avail).Load() >> 16
-	q.taking.Lock()
-	waiting := uint16(seen) != q.nextAvail
-	q.taking.Unlock()
-	for start := time.Now(); !waiting && time.Since(start) < moment; waiting = head(q.avail).Load()>>16 != seen {
-		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // it takes only a CPU that nothing else wants
-	}
-	return waiting
 }
 
 // next takes a request if any are pending, and returns how many were.

@@ -71,7 +71,7 @@ func TestSnapshots(t *testing.T) {
 	if p.expect(p.ok("run", "nproc"), "1"); holds(p, path, "damaged here") || len(p.snapshots()) != 2 {
 		t.Error(p.snapshots())
 	}
-	p.contains(p.ok("gc"), "removed cached "+path)
+	p.contains(p.ok("gc"), "removed snapshot "+path)
 	p.expect(fmt.Sprint(p.snapshots()), "[]")
 
 	// With a QEMU that cannot restore, guests still boot, and that is found out only once.

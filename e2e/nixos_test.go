@@ -61,6 +61,12 @@ func TestNixOSImage(t *testing.T) {
 	p.contains(p.shAsRoot(`nft list tables; exec 3<>/dev/tcp/internet.test/7; echo echoed >&3; read line <&3; echo $line`), "table inet vivarium\nechoed")
 	p.contains(p.ok(with("apply")...), "dev: no changes")
 
+	const own = "cat /etc/machine-id; od -An -N16 -tx1 /dev/urandom; dmesg | grep -m1 'Freeing unused kernel'"
+	one, other := strings.Split(p.shAsRoot(own), "\n"), strings.Split(p.ok("run", "--root", "sh", "-c", own), "\n")
+	if one[0] == other[0] || one[1] == other[1] || one[2] != other[2] {
+		t.Errorf("two guests of one snapshot have %q and %q", one, other)
+	}
+
 	// What was built survives the collector, and nothing of the project or its disk is in the store.
 	p.succeed(p.program("nix-store", "--gc"))
 	kept := p.succeed(p.program("find", store+"/store"))

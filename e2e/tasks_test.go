@@ -64,12 +64,14 @@ mkdir -p ~/.claude; echo "{\"by\":\"${VIVARIUM_TASK:-user}$ANTHROPIC_API_KEY$ANT
 
 func testEndings(p *project) {
 	failed, slow := p.add("sh", "echo half > edit; printf 'oops\\033[2J\\n' >&2; exit 7"), p.add("brief", "echo slow > edit; trap '' TERM; sleep 600")
-	p.contains(p.await(1, failed), "status 7")
+	testenv.Eventually(p, "it has failed", func() bool { return p.task(failed).Finished })
+	r := p.try("task", "wait")
+	p.contains(fmt.Sprint(r.status, " ", r.out), "1 "+failed+": failed", "status 7: oops", slow+": timed-out")
+	p.ok("task", "wait")
 	p.ended(failed, task.Failed, "half")
 	if log := p.ok("task", "log", "-f", failed); !strings.Contains(log, "  oops\n") || *p.task(failed).ExitStatus != 7 {
 		p.Error(log)
 	}
-	p.await(1, slow)
 	p.ended(slow, task.TimedOut, "slow")
 
 	// An agent may leave its repository in any state.
@@ -79,6 +81,13 @@ func testEndings(p *project) {
 	_, dir, _ := strings.Cut(t.Error, " are in ")
 	kept, _ := os.ReadFile(dir + "/edit")
 	p.expect(string(t.State)+" "+string(kept), "failed kept\n")
+
+	// What can be neither delivered nor copied out keeps the disk.
+	vast := p.add("sh", "rm -rf .git; truncate -s 1T vast")
+	p.contains(p.await(1, vast), "stay on the guest's disk")
+	p.fails(1, "only on the guest's disk", "destroy")
+	p.fails(1, "only on the guest's disk", "task", "retry", vast)
+	p.ok("task", "rm", vast)
 }
 
 func testFollowUps(p *project) {
@@ -201,7 +210,7 @@ func testTaskRun(p *project) {
 	testenv.Eventually(p, "its VM is gone", func() bool { return len(processes()) == 0 })
 	p.contains(r.err, "? Well?", "= succeeded")
 	p.contains(p.read("../log.jsonl"), `"type":"answer"`)
-	p.contains(p.onHost(fmt.Sprintf("git apply %q; cat edit", t.Patch)), "Nobody is here")
+	p.contains(p.onHost(fmt.Sprintf("git --work-tree=. apply %q; cat edit", t.Patch)), "Nobody is here")
 }
 
 func TestAHundredTasksAndAKill(t *testing.T) {

@@ -72,7 +72,11 @@ func (c *cli) diffTask(ctx context.Context, tasks *project.Tasks, ids []string) 
 	} else if c.json {
 		return printJSON(r)
 	} else if len(r.Changes) == 0 {
-		progress("The task has changed nothing.")
+		if t.Error != "" {
+			progress("Its branch has no changes. It ended so: " + describeEnd(t))
+		} else {
+			progress("The task has changed nothing.")
+		}
 		return nil
 	}
 	printDiff(r.Diff + "\n")

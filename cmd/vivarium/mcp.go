@@ -97,7 +97,7 @@ type (
 	}
 	waitInput struct {
 		inSandbox
-		IDs     []string `json:"ids,omitempty" jsonschema:"By default all that have not finished."`
+		IDs     []string `json:"ids,omitempty" jsonschema:"By default all whose end has not been told of."`
 		Timeout uint     `json:"timeout_seconds,omitempty" jsonschema:"By default 50."`
 	}
 
@@ -140,7 +140,7 @@ func addTools(box toolbox) {
 	})
 	addTool(box, "task_wait", "Wait until tasks have finished, one has a question, or the time is up, and return them as they then are.", false,
 		func(ctx context.Context, tasks *project.Tasks, in waitInput) (result, error) {
-			found, err := pick(ctx, tasks, in.IDs, len(in.IDs) == 0, task.Unfinished())
+			found, err := pick(ctx, tasks, in.IDs, len(in.IDs) == 0, task.Awaited())
 			if err == nil {
 				err = waitFor(ctx, tasks, found, time.Duration(cmp.Or(in.Timeout, 50))*time.Second)
 			}

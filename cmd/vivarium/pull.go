@@ -91,7 +91,7 @@ func printPulled(to io.Writer, pulled project.Pulled) error {
 	}
 	if pulled.Patch != "" {
 		out = text.Line(pulled.Patch) + "\n"
-		progress("This patch has all the work since the copy was made. In the workspace, `git apply` applies it.")
+		progress("This patch has all the work since the copy was made. In the workspace, `git --work-tree=. apply` applies it.")
 	} else if pulled.WithYours {
 		progress("The branch also has what you had not committed when the copy was made, so stash that before you merge.")
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/pflag"
@@ -70,6 +71,9 @@ func findOne(ctx context.Context, tasks *project.Tasks, ids []string) (project.T
 func promptFlag(flags *pflag.FlagSet, what string) func(args []string) (string, error) {
 	path := flags.String("prompt-file", "", "read the "+what+" from this `FILE`, or with - from standard input")
 	return func(args []string) (prompt string, err error) {
+		if *path == "" && slices.Equal(args, []string{"-"}) {
+			*path, args = "-", nil
+		}
 		raw, from := []byte(strings.Join(args, " ")), os.Stdin
 		if *path != "" && len(args) > 0 || *path == "" && len(args) == 0 {
 			return "", text.Hint(fmt.Errorf("give the %s as an argument, or else with --prompt-file", what), "put -- before one that starts with a dash")

@@ -162,7 +162,7 @@ func describeEnd(t project.Task) string {
 	if t.Patch != "" {
 		summary += "\nits work is in " + t.Patch
 	}
-	return indent(text.Block(summary))
+	return indent(text.Block(strings.Join(append([]string{summary}, t.Notes...), "\n")))
 }
 
 type taskDetails struct {

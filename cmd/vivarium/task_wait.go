@@ -26,7 +26,7 @@ import (
 
 var taskWaitCommand = command{
 	name: "task wait", args: "[ID...]", summary: "Wait until tasks have finished, or one has a question",
-	details: "With no id it waits for all that have not finished. It boots the sandbox if need be, also after a crash.\n" +
+	details: "With no id it waits for all whose end it has not told of yet. It boots the sandbox if need be, also after a crash.\n" +
 		"The exit status is 0 if all succeeded, 1 if one did not, 3 for a question, and 124 on time-out.",
 	examples: []string{"vivarium task wait", "vivarium task wait --timeout 30m k3xq"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
@@ -34,7 +34,7 @@ var taskWaitCommand = command{
 		c.bootFlags(flags)
 		c.jsonFlag(flags)
 		return c.withTasks(func(ctx context.Context, tasks *project.Tasks, ids []string) error {
-			found, err := pick(ctx, tasks, ids, len(ids) == 0, task.Unfinished())
+			found, err := pick(ctx, tasks, ids, len(ids) == 0, task.Awaited())
 			if err != nil {
 				return err
 			} else if len(found) == 0 && !c.json {
@@ -51,12 +51,18 @@ var taskWaitCommand = command{
 }
 
 func waitFor(ctx context.Context, tasks *project.Tasks, found []project.Task, timeout time.Duration) error {
+	waiting := ctx
 	if timeout > 0 {
 		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, timeout, exitTimeout)
+		waiting, cancel = context.WithTimeoutCause(ctx, timeout, exitTimeout)
 		defer cancel()
 	}
-	return tasks.Wait(ctx, found, true)
+	err := tasks.Wait(waiting, found, true)
+	// A wait that ends otherwise is followed by another, whose status must count these too.
+	for i := 0; err == nil && i < len(found) && statusOf(found...) != exitQuestion; i++ {
+		_, err = found[i].Queue.Change(ctx, found[i].ID, (*task.Task).See)
+	}
+	return err
 }
 
 func statusOf(tasks ...project.Task) error {
@@ -91,7 +97,7 @@ func reportEnds(ctx context.Context, to io.Writer, tasks *project.Tasks, found [
 		}
 	}
 	if left > 0 {
-		progress(fmt.Sprintf("Not finished yet: %d", left))
+		progress(fmt.Sprintf("Not finished yet: %d. `vivarium task list` shows what runs, or waits for an answer.", left))
 	}
 	if _, err := io.WriteString(to, questions); err != nil || questions == "" {
 		return err

@@ -31,6 +31,9 @@ func TestEachKindSaysWhyItFailed(t *testing.T) {
 				t.Errorf("%s is misread", line)
 			}
 		}
+		if r.Read([]byte(`{"a":` + strings.Repeat("[", 8<<20))) {
+			t.Error("it took an endless event")
+		}
 		testenv.Equal(t, fmt.Sprint(kind, steps, []string{r.Session, r.Result, r.Failure}), kind+"[0I try 1ls] [s I try overloaded]")
 	}
 }

@@ -14,7 +14,7 @@ import (
 
 var claudeCode = kind{
 	settings: ".claude.json", logins: []string{".claude/.credentials.json"}, sessions: ".claude/projects",
-	history: []string{".claude/history.jsonl", ".claude/file-history"},
+	private: []string{".claude/history.jsonl", ".claude/file-history"},
 	plan: func(l launch) plan {
 		p := plan{
 			args: append([]string{"claude", "--dangerously-skip-permissions"}, option("--model", l.Model)...),

@@ -13,8 +13,9 @@ import (
 
 var codex = kind{
 	logins: []string{".codex/auth.json"}, sessions: ".codex/sessions",
+	private: []string{".codex/history.jsonl", ".codex/.env"},
 	// Its databases have numbers in their names, which change with its version.
-	history: []string{".codex"},
+	unshared: []string{".codex"},
 	plan: func(l launch) plan {
 		args := []string{"codex"}
 		settings := []string{"check_for_update_on_startup=false", "analytics.enabled=false", "features.plugins=false"}

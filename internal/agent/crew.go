@@ -157,6 +157,9 @@ func (c *Crew) routesOf(a config.Agent) (routes []gateway.Route, err error) {
 // Hidden returns what a task must not get of the user's home: all that is some agent's own.
 func (c *Crew) Hidden() []string {
 	paths := private()
+	for _, k := range kinds {
+		paths = append(paths, k.unshared...)
+	}
 	for _, a := range c.Sandbox().Agents {
 		paths = append(paths, a.Files...)
 	}

@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
@@ -24,6 +25,8 @@ type window struct {
 	ask Asker
 	// line has a token for each question that is open or waits to be, and turn one for the first of them.
 	line, turn chan struct{}
+	// servers counts its connections to the MCP server.
+	servers atomic.Int64
 }
 
 const longestQuestion = 64 << 10
@@ -32,7 +35,7 @@ const longestQuestion = 64 << 10
 func (d *desk) admit(ctx context.Context, ask Asker) string {
 	const mostWaiting = 8
 	token := rand.Text()
-	d.open.Store(token, &window{ctx, ask, make(chan struct{}, mostWaiting), make(chan struct{}, 1)})
+	d.open.Store(token, &window{ctx: ctx, ask: ask, line: make(chan struct{}, mostWaiting), turn: make(chan struct{}, 1)})
 	context.AfterFunc(ctx, func() { d.open.Delete(token) })
 	return token
 }
@@ -88,9 +91,14 @@ type askInput struct {
 // serveMCP turns a request into a connection to an MCP server. Over HTTP proper, the
 // agents' clients would give up on a call that takes hours.
 func (d *desk) serveMCP(w http.ResponseWriter, r *http.Request) {
-	const mostBytes = 4 << 20
+	const mostBytes, mostServers = 4 << 20, 8
 	window := d.windowOf(w, r)
 	if window == nil {
+		return
+	}
+	defer window.servers.Add(-1)
+	if window.servers.Add(1) > mostServers {
+		http.Error(w, "this task has too many connections", http.StatusForbidden)
 		return
 	}
 	conn, buffered, err := http.NewResponseController(w).Hijack()

@@ -12,7 +12,7 @@ import (
 
 var geminiCLI = kind{
 	settings: ".gemini/settings.json", logins: []string{".gemini/oauth_creds.json", ".gemini/google_accounts.json"}, sessions: ".gemini/tmp",
-	history: []string{".gemini/history", ".gemini/gemini-credentials.json"},
+	private: []string{".gemini/.env", ".gemini/history", ".gemini/gemini-credentials.json"},
 	plan: func(l launch) plan {
 		auth := "gemini-api-key"
 		if l.Login {

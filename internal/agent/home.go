@@ -91,10 +91,7 @@ func merge(under, over json.RawMessage) (merged json.RawMessage, changed bool) {
 
 // sendFiles leaves out the user's own logins and conversations, which lie among such files.
 func sendFiles(archive transfer.Archive, sandbox *config.Sandbox, a config.Agent) error {
-	var unwanted []string
-	for _, k := range kinds {
-		unwanted = slices.Concat(unwanted, k.logins, strings.Fields(k.sessions))
-	}
+	unwanted := private()
 	for _, tree := range dotfiles.Find(a.Files) {
 		skip := func(name string) bool {
 			return slices.ContainsFunc(unwanted, func(other string) bool { return host.Within("/"+name, "/"+other) })

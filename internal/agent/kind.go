@@ -17,10 +17,10 @@ type kind struct {
 	plan func(launch) plan
 	// settings is the JSON file into which a plan's settings are merged.
 	settings string
-	// logins hold its own login, and sessions what it needs to resume. history is the
-	// rest of what it remembers of conversations.
-	logins, history []string
-	sessions        string
+	// logins hold its own login, and sessions what it needs to resume. private is the
+	// rest that has keys or conversations, and unshared what a task does not inherit beyond that.
+	logins, private, unshared []string
+	sessions                  string
 	// read takes one event that it printed. It is nil if it prints none.
 	read func(*Reader, gjson.Result)
 }
@@ -57,7 +57,7 @@ var kinds = map[string]kind{
 func private() (paths []string) {
 	for _, k := range kinds {
 		if k.sessions != "" {
-			paths = slices.Concat(paths, k.logins, k.history, []string{k.sessions})
+			paths = slices.Concat(paths, k.logins, k.private, []string{k.sessions})
 		}
 	}
 	slices.Sort(paths)

@@ -2,6 +2,7 @@ package agent
 
 import (
 	"cmp"
+	"encoding/json"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -36,7 +37,7 @@ func NewReader(kindName string, show func(StepKind, string)) *Reader {
 
 // Read takes a line of standard output, and reports whether it was an event.
 func (r *Reader) Read(line []byte) bool {
-	if r.kind.read == nil || len(line) == 0 || line[0] != '{' || !gjson.ValidBytes(line) {
+	if r.kind.read == nil || len(line) == 0 || line[0] != '{' || !json.Valid(line) { // unlike gjson's check, this bounds the depth
 		return false
 	}
 	r.kind.read(r, gjson.ParseBytes(line))

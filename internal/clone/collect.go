@@ -34,6 +34,8 @@ type report struct {
 	sides map[string]string
 	// stray are the folders, from the top of the workspace, with work that git cannot carry.
 	stray []string
+	// unmerged says that a merge or the like is under way.
+	unmerged bool
 	// quarantine is the user's repository, with the guest's objects laid over it.
 	quarantine git.Repo
 }
@@ -78,6 +80,8 @@ func (r *report) parse(lines *bufio.Reader) error {
 		switch {
 		case strings.HasPrefix(string(line), "stray "):
 			r.stray = append(r.stray, path.Join(r.Path, path.Join("/", string(line[len("stray "):len(line)-1]))))
+		case string(line) == "unmerged\n":
+			r.unmerged = true
 		case string(line) == "gone\n" && r.Path != "": // the repository above shows that
 			r.now = r.Base
 		case string(line) == "gone\n":

@@ -30,7 +30,7 @@ snapshot() (
 		if cmp -s "$scratch/nested" "$scratch/before"; then break; fi
 		mv "$scratch/nested" "$scratch/before"
 	done
-	git add --all
+	if [ "$(git config --bool core.sparseCheckout)" = true ]; then git add --all --sparse; else git add --all; fi
 	git write-tree
 )
 
@@ -69,6 +69,7 @@ head=$(git rev-parse --quiet --verify HEAD || true)
 	done
 } >"$scratch/refs"
 cat "$scratch/refs"
+if [ -e .git/MERGE_HEAD ] || [ -e .git/CHERRY_PICK_HEAD ] || [ -d .git/rebase-merge ] || [ -d .git/rebase-apply ]; then echo unmerged; fi
 
 # A submodule that the host has no repository for has nowhere to be pulled to.
 if [ -f .gitmodules ]; then
@@ -77,6 +78,8 @@ if [ -f .gitmodules ]; then
 			if [ "$known" = "$PWD/$path" ]; then continue 2; fi
 		done
 		if [ -e "$path/.git" ] && [ -n "$(git -C "$path" status --porcelain && git -C "$path" rev-list -1 --all --not --remotes --tags)" ]; then
+			echo "stray $path"
+		elif [ ! -e "$path/.git" ] && [ -n "$(ls -A "$path" 2>/dev/null)" ]; then
 			echo "stray $path"
 		fi
 	done

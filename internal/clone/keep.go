@@ -24,10 +24,10 @@ func KeepPatch(name, patch string) (string, error) {
 }
 
 // Rescue copies out a folder of the guest's that git cannot carry, but for the files that the host would run.
-func Rescue(ctx context.Context, guest transfer.Guest, dir, name string) (string, error) {
+func Rescue(ctx context.Context, guest transfer.Guest, dir, name string, limit int64) (string, error) {
 	path, err := host.StateDir(keptDir, name+time.Now().Format("-20060102-150405"))
 	if err != nil {
 		return "", err
 	}
-	return path, transfer.Copy{Guest: guest, Rules: guard.Compile(nil, guard.Findings{}), Skipped: func(string, guard.State) {}}.Out(ctx, dir, path)
+	return path, transfer.Copy{Guest: guest, Limit: limit, Rules: guard.Compile(nil, guard.Findings{}), Skipped: func(string, guard.State) {}}.Out(ctx, dir, path)
 }

@@ -97,7 +97,7 @@ func (c *Clone) addRepo(ctx context.Context, r *repo, rules *guard.Rules) (err e
 		if folder, isRepo := strings.CutSuffix(name, "/"); isRepo {
 			r.nested = append(r.nested, folder)
 			descend(folder, false)
-		} else {
+		} else if name != config.LocalFileName { // that is not for any branch
 			added = append(added, name)
 		}
 	}

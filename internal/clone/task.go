@@ -57,6 +57,8 @@ func (c *Clone) private(i int) git.Repo {
 func (c *Clone) CheckBranch(ctx context.Context, name string) error {
 	if err := checkName(ctx, name); err != nil {
 		return err
+	} else if c.Plain && !strings.HasPrefix(name, BranchPrefix) {
+		return text.Hint(errors.New("the workspace is not the top of a repository, so its work comes as a patch"), "leave out --branch")
 	}
 	top, _, _ := strings.Cut(name, "/")
 	pattern := "refs/heads/" + name
@@ -127,14 +129,16 @@ func (c *Clone) SetAside(ctx context.Context, branch, name string) (moved bool, 
 func (r *repo) given() string { return cmp.Or(r.Start, r.Base.Head) }
 
 // checkOut fills the working trees, whose paths follow $1. What the task inherits is no work of its
-// own, so its git ignores that. The last line is for work that must outlive a crash.
+// own, so its git ignores that: file by file, unless there are so many that git would crawl. The last line is for work that must outlive a crash.
 const checkOut = `cd "$1"; shift
 inherits=$(ls -A)
 tar -xpf -
 for top; do
 	git -C "./$top" read-tree --reset -u HEAD
 	if [ -n "$inherits" ]; then
-		git -C "./$top" ls-files -z --others --exclude-standard --directory | sed -z 's/[][*?\\ ]/\\&/g; s/\n/?/g; s|^|/|' | tr '\0' '\n' >>"./$top/.git/info/exclude"
+		whole=
+		if [ "$(git -C "./$top" ls-files --others --exclude-standard | wc -l)" -gt 5000 ]; then whole='--directory --no-empty-directory'; fi
+		git -C "./$top" ls-files -z --others --exclude-standard $whole | sed -z 's/[][*?\\ ]/\\&/g; s/\n/?/g; s|^|/|' | tr '\0' '\n' >>"./$top/.git/info/exclude"
 	fi
 done
 sync -f .`
@@ -202,7 +206,14 @@ func sendObjects(a transfer.Archive, to, from string) error {
 // Delivered returns the work that was last put on a branch.
 func (c *Clone) Delivered(ctx context.Context, branch string) (*Work, error) {
 	return c.gather(func(i int, r *repo, dir string) (found *report, err error) {
-		found = &report{repo: r, now: state{Head: cmp.Or(r.Pulled[branch].Commit, r.Base.Head)}}
+		found = &report{repo: r, now: state{Head: cmp.Or(r.Pulled[branch].Commit, r.Base.Head)}, sides: map[string]string{}}
+		for name, p := range r.Pulled {
+			if side, beside := strings.CutPrefix(name, branch+"."); beside {
+				if id, _ := r.Git.Resolve(ctx, p.Commit+"^{commit}"); id != "" { // the user may have deleted it
+					found.sides[side] = id
+				}
+			}
+		}
 		if found.quarantine, err = withObjects(git.Repo{Dir: r.Git.Dir}, dir, c.objectsDir(i)); err == nil {
 			found.now.Tree, err = found.quarantine.Resolve(ctx, found.now.Head+"^{tree}")
 		}
@@ -211,6 +222,34 @@ func (c *Clone) Delivered(ctx context.Context, branch string) (*Work, error) {
 		}
 		return found, err
 	})
+}
+
+// Remarks returns what the user should know of a task's work, once it is on some branches.
+func (w *Work) Remarks(ctx context.Context, branch string, branches []Branch) (remarks []string) {
+	const mostNamed = 8
+	some := func(names []string) string {
+		if len(names) > mostNamed {
+			names = append(names[:mostNamed], fmt.Sprint("and ", len(names)-mostNamed, " more"))
+		}
+		return strings.Join(names, ", ")
+	}
+	var sides []string
+	for _, b := range branches {
+		if b.Name != branch {
+			sides = append(sides, b.Name)
+		}
+	}
+	if len(sides) > 0 && !w.Plain() {
+		remarks = append(remarks, "it has more work on "+some(sides))
+	}
+	if slices.ContainsFunc(w.reports, func(r *report) bool { return r.unmerged }) {
+		remarks = append(remarks, "it left a merge or rebase unfinished, so its files may hold conflict markers")
+	}
+	if top := w.reports[0]; top.Dirty {
+		yours, _ := top.quarantine.Run(ctx, "diff-tree", "-r", "-z", "--root", "--no-commit-id", "--name-only", top.Base.Head)
+		remarks = append(remarks, fmt.Sprintf("its branch starts with what you had not committed (%s); `git cherry-pick %.12s..%s` takes only its own work", some(git.Records(yours)), top.Base.Head, branch))
+	}
+	return remarks
 }
 
 // hidesHistory reports whether the user keeps the workspace's git folder from the guest.

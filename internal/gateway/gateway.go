@@ -182,7 +182,7 @@ func (g *Gateway) conclude(x *exchange) {
 		g.audit.AddLimited(event.Task, event)
 		return
 	}
-	x.settle()
+	x.settle(!strings.Contains(strings.ToLower(x.path), "embed"))
 	// The guest's next request may be waiting on this connection.
 	x.pass.calls.Go(func() {
 		event.Action, event.Detail = "called", fmt.Sprintf("%d tokens in, %d out", x.call.Total()-x.call.Output, x.call.Output)

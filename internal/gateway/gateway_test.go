@@ -174,6 +174,15 @@ func TestBudgets(t *testing.T) {
 	}
 }
 
+func TestWhatARequestHidesIsNotFree(t *testing.T) {
+	for answer, want := range map[string]string{
+		`{"model":"alias-2","usage":{"output_tokens":1}}`: "200", `{"model":"other","usage":{"output_tokens":1}}`: "402", `{"status":"queued","usage":null}`: "402",
+	} {
+		r := newRig(t, http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, answer) }), config.Budget{Tokens: 1000, USD: 1}, config.Price{Model: "alias"})
+		testenv.Equal(t, r.call("POST /openai/v1/responses")[:3]+r.call("POST /openai/v1/responses")[:3], "200"+want)
+	}
+}
+
 // BenchmarkGateway sends a request of 100 KB, as an agent's are, by turns through the gateway and straight to the provider.
 func BenchmarkGateway(b *testing.B) {
 	const rounds = 501

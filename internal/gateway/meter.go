@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"io"
+	"strings"
 	"sync/atomic"
 
 	"github.com/tidwall/gjson"
@@ -94,7 +95,8 @@ func (m *meter) charge(now Call) {
 	const million, longestName = 1e6, 200
 	now.Model = now.Model[:min(len(now.Model), longestName)]
 	price, priced := m.provider.PriceOf(now.Model)
-	if !priced { // a provider answers to an alias with the full name
+	// A provider answers to an alias with the full name. A guest can make a request seem to name any model.
+	if !priced && strings.HasPrefix(now.Model, strings.TrimSuffix(m.asked, "-latest")) {
 		price, priced = m.provider.PriceOf(m.asked)
 	}
 	now.Priced = priced
@@ -104,8 +106,8 @@ func (m *meter) charge(now Call) {
 }
 
 // settle guesses at what the provider did not say, so that hanging up is no way round a budget.
-func (m *meter) settle() {
-	const bytesPerToken = 4
+func (m *meter) settle(generates bool) {
+	const bytesPerToken, unseenOutput = 4, 8192
 	if m.final {
 		return
 	}
@@ -113,7 +115,9 @@ func (m *meter) settle() {
 	if now.Estimated = true; now.Input+now.CacheRead+now.CacheWrite == 0 {
 		now.Input = m.sent.Load()/bytesPerToken + 1
 	}
-	now.Output = max(now.Output, m.events)
+	if now.Output = max(now.Output, m.events); generates && !m.isStream {
+		now.Output = max(now.Output, unseenOutput)
+	}
 	m.charge(now)
 }
 

@@ -26,15 +26,20 @@ type agents struct {
 	scheduler *task.Scheduler
 }
 
-func (k *keeper) startAgents(ctx context.Context, machine *runner.Machine, sandbox *config.Sandbox, keys secret.Keys) (*agents, error) {
+// openQueue returns nil for a sandbox that needs none. It is open for as long as the keeper lives.
+func (k *keeper) openQueue(ctx context.Context, sandbox *config.Sandbox) (*task.Queue, error) {
 	if len(sandbox.Agents) == 0 && !task.Exists(k.slot) {
 		return nil, nil
 	}
-	queue, err := task.Open(ctx, k.slot) // it is open for as long as the keeper lives
+	queue, err := task.Open(ctx, k.slot)
 	if err != nil {
 		return nil, err
 	}
-	a := &agents{crew: agent.NewCrew(machine, k.slot, sandbox, keys, func(call gateway.Call) {
+	return queue, queue.Recover(ctx)
+}
+
+func (k *keeper) startAgents(ctx context.Context, queue *task.Queue, machine *runner.Machine, sandbox *config.Sandbox, keys secret.Keys) (a *agents, err error) {
+	a = &agents{crew: agent.NewCrew(machine, k.slot, sandbox, keys, func(call gateway.Call) {
 		if err := queue.Record(call); err != nil {
 			k.log.Error("counting a model call", "error", err)
 		}

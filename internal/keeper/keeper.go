@@ -161,7 +161,8 @@ func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 	defer k.dismissClients(listener)
 	k.clients.Go(func() { k.accept(listener) })
 
-	if err := fault.Step(); err != nil {
+	queue, err := k.openQueue(ctx, given.Applied.Sandbox)
+	if err = cmp.Or(err, fault.Step()); err != nil {
 		return err
 	}
 	k.log.Info("starting", "image", given.Applied.Image)
@@ -175,8 +176,8 @@ func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 	if err != nil {
 		return err
 	}
-	if err = cmp.Or(k.slot.Save(given.Applied), fault.Step()); err == nil {
-		k.agents, err = k.startAgents(ctx, machine, given.Applied.Sandbox, given.Keys)
+	if err = cmp.Or(k.slot.Save(given.Applied), fault.Step()); err == nil && queue != nil {
+		k.agents, err = k.startAgents(ctx, queue, machine, given.Applied.Sandbox, given.Keys)
 	}
 	if err != nil {
 		return errors.Join(err, machine.Stop())

@@ -100,13 +100,7 @@ func withQueue(ctx context.Context, slot store.Slot, use func(*task.Queue) error
 
 // stranded returns why dropping a slot's disk could lose a task's work, or nil.
 func stranded(ctx context.Context, slot store.Slot) error {
-	return withQueue(ctx, slot, func(q *task.Queue) error {
-		t, err := q.Stranded(ctx)
-		if t != nil {
-			return text.Hint(fmt.Errorf("the work of task %s is not fetched", t.ID), "`vivarium task wait` fetches it")
-		}
-		return err
-	})
+	return withQueue(ctx, slot, func(q *task.Queue) error { return q.Stranded(ctx) })
 }
 
 // unfinished returns why forgetting a slot would lose a task, or nil.
@@ -118,6 +112,6 @@ func unfinished(ctx context.Context, slot store.Slot) error {
 		if len(tasks) > 0 {
 			return text.Hint(fmt.Errorf("task %s has not finished", tasks[0].ID), "see it through with `vivarium task wait`, cancel it, or drop it with --force")
 		}
-		return err
+		return cmp.Or(err, q.Stranded(ctx))
 	})
 }

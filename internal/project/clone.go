@@ -182,7 +182,7 @@ func (p *Project) PullThrowaway(ctx context.Context, machine Throwaway, slot sto
 		return result, nil
 	}
 	err = cmp.Or(err, errors.New("git cannot carry all of the guest's work, and its branch has only part"))
-	rescued, failure := clone.Rescue(ctx, guest, clone.GuestDir, slot.Name)
+	rescued, failure := clone.Rescue(ctx, guest, clone.GuestDir, slot.Name, int64(sandbox.Disk))
 	if failure != nil {
 		return result, errors.Join(err, failure)
 	}

@@ -37,7 +37,7 @@ func (p *Project) Stop(ctx context.Context, slot store.Slot, force bool) error {
 		}
 		var keep string
 		if err := stranded(ctx, slot); err != nil {
-			keep = fmt.Sprintf("%v; see `vivarium task wait`", err)
+			keep = fmt.Sprintf("%v; %s", err, text.HintOf(err))
 		} else if err := unpulled(ctx, slot, true); err != nil {
 			keep = fmt.Sprintf("its clone %v; see `vivarium pull`", err)
 		}
@@ -235,8 +235,12 @@ func unusedCache(keep []string) (found []Garbage, err error) {
 		for _, entry := range entries {
 			path := filepath.Join(dir, entry.Name())
 			info, err := entry.Info()
-			if err == nil && !slices.Contains(keep, path) && (kind == "nix" || kind == snapshot.CacheName && filepath.Ext(path) == "" || time.Since(info.ModTime()) > 24*time.Hour) {
-				found = append(found, Garbage{What: "cached " + path, Remove: func(context.Context) error { return os.RemoveAll(path) }})
+			what, atOnce := "cached ", kind == "nix"
+			if kind == snapshot.CacheName {
+				what, atOnce = "snapshot ", filepath.Ext(path) == ""
+			}
+			if err == nil && !slices.Contains(keep, path) && (atOnce || time.Since(info.ModTime()) > 24*time.Hour) {
+				found = append(found, Garbage{What: what + path, Remove: func(context.Context) error { return os.RemoveAll(path) }})
 			}
 		}
 	}

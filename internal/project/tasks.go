@@ -147,6 +147,7 @@ func (ts *Tasks) Change(ctx context.Context, t Task, action, subject string, cha
 		if _, _, err := ts.Ready(ctx, t.Queue.Slot, t.Agent, true); err != nil {
 			return t, err
 		}
+		ts.WarnIfOutdated(t.Queue.Slot)
 	}
 	changed, err := t.Queue.Change(ctx, t.ID, change)
 	if err != nil {
@@ -247,7 +248,7 @@ func (ts *Tasks) revive(ctx context.Context, q *task.Queue, tasks []Task, first 
 		if t.Queue == q && t.State == task.Queued && !ready[t.Agent] {
 			ready[t.Agent] = true
 			if _, _, err := ts.Ready(ctx, q.Slot, t.Agent, true); err != nil {
-				return err
+				return fmt.Errorf("task %s stays queued until its agent can start, or it is cancelled: %w", t.ID, err)
 			}
 		}
 	}
@@ -316,6 +317,9 @@ func (ts *Tasks) Run(ctx context.Context, order task.Order, follow func(t Task, 
 
 // WithWork gives use a task's work: what it delivered, or what it has so far if it runs.
 func (t Task) WithWork(ctx context.Context, use func(*clone.Work) error) error {
+	if t.State == task.Interrupted && !t.Finished() {
+		return text.Hint(fmt.Errorf("the work of task %s is not fetched yet", t.ID), "`vivarium task wait` fetches it")
+	}
 	c, err := t.Queue.Clone(t.ID)
 	if err != nil || c == nil {
 		return cmp.Or(err, fmt.Errorf("task %s had no workspace", t.ID))

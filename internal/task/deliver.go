@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -28,16 +29,23 @@ func (r *run) conclude(ctx context.Context, failure error) error {
 	if failure != nil && !r.crew.Machine.Running() {
 		return errGone
 	}
-	err := r.update(func(t *Task) {
+	told := false
+	store := func(t *Task) {
 		t.Branch, t.Commit, t.Patch, t.Notes = cmp.Or(got.branch, t.Branch), got.commit, got.patch, got.notes
+		t.finish(failure)
+		t.control.Undelivered, t.control.Unseen = got.err != nil && !got.rescued && !t.control.Alone, t.Finished() && !t.control.Alone && !t.control.Cancel
 		// Whoever sees that it has finished finds the transcript whole.
-		if t.finish(failure); t.State != Queued {
+		if t.State != Queued && !told {
+			told = true
 			r.transcript.end(t)
 			r.Note(t, string(t.State), t.Error)
 		}
-	})
-	if err != nil {
-		return err // the work stays on the disk, and the next start fetches it again
+	}
+	// The host's disk may be full for a while.
+	for err := r.update(store); err != nil; err = r.update(store) {
+		if !r.crew.Machine.Running() || Pause(ctx) != nil {
+			return err // the work stays on the disk, and the next start fetches it again
+		}
 	}
 	if r.jail != nil {
 		_ = r.jail.Close(ctx, got.err == nil || got.rescued) // what is left goes with the disk, or with the task's next run
@@ -89,16 +97,21 @@ func (r *run) deliver(ctx context.Context) (d delivery) {
 		return d
 	}
 	d.err = fmt.Errorf("delivering its work: %w", d.err)
+	hint := "its files stay on the guest's disk, in /run/vivarium/disk/jails/" + id
+	if r.task.control.Alone {
+		hint = "its files could not be copied out either"
+	}
 	if r.jail != nil {
 		const patience = 5 * time.Minute
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), patience)
 		defer cancel()
-		if dir, err := clone.Rescue(ctx, r.crew.InJail(id), r.jail.Work, id); err == nil {
-			d.rescued, d.err = true, text.Hint(d.err, "its files, but for the protected ones, are in "+dir)
-		} else {
-			d.err = text.Hint(d.err, "its files stay on the guest's disk, in /run/vivarium/disk/jails/"+id)
+		if dir, err := clone.Rescue(ctx, r.crew.InJail(id), r.jail.Work, id, int64(r.crew.Sandbox().Disk)); err == nil {
+			d.rescued, hint = true, "its files, but for the protected ones, are in "+dir
+		} else if !r.task.control.Alone {
+			_ = os.RemoveAll(dir) // it has only some
 		}
 	}
+	d.err = text.Hint(d.err, hint)
 	if d.branch == "" { // it has a branch all the same
 		ctx := context.WithoutCancel(ctx)
 		_ = r.land(ctx, &d, func() (*clone.Work, error) { return r.tree.Delivered(ctx, r.task.Branch) })
@@ -119,7 +132,9 @@ func (r *run) land(ctx context.Context, d *delivery, get func() (*clone.Work, er
 	if err != nil {
 		return err
 	}
-	d.branch = name
+	if d.branch, d.notes = name, append(d.notes, work.Remarks(ctx, name, branches)...); name != r.task.Branch {
+		d.notes = append(d.notes, "branch "+r.task.Branch+" was left as it is, since it is checked out or has commits of yours")
+	}
 	if i := slices.IndexFunc(branches, func(b clone.Branch) bool { return b.Name == name }); !work.Plain() {
 		d.commit = branches[i].Commit // that of the top comes first, and a task always has one
 	} else {

@@ -223,9 +223,10 @@ func put(tx *sql.Tx, t *Task) error {
 }
 
 // claim marks as running the next task of an agent, or returns nil: the first of the highest priority.
-func (q *Queue) claim(ctx context.Context, agent string) (t *Task, err error) {
+// It passes over those whose last run is still clearing up.
+func (q *Queue) claim(ctx context.Context, agent string, clearing ...string) (t *Task, err error) {
 	err = transact(ctx, q.db, func(tx *sql.Tx) error {
-		found, err := scan(tx.Query(selectTasks+"WHERE state = ? AND agent = ? ORDER BY priority DESC, number LIMIT 1", Queued, agent))
+		found, err := scan(tx.Query(selectTasks+"WHERE state = ? AND agent = ? AND instr(?, id) = 0 ORDER BY priority DESC, number LIMIT 1", Queued, agent, strings.Join(clearing, " ")))
 		if err != nil || len(found) == 0 {
 			return err
 		}
@@ -240,12 +241,17 @@ func (q *Queue) claim(ctx context.Context, agent string) (t *Task, err error) {
 type Filter struct {
 	Agent  string
 	States []State
+	// Unseen adds, to those of some states, those whose end no wait has told of.
+	Unseen bool
 	// Limit keeps the newest so many, and those that run.
 	Limit int
 }
 
 // Unfinished picks those that are stored as not finished.
 func Unfinished() Filter { return Filter{States: []State{Queued, Running, Waiting}} }
+
+// Awaited picks those that a wait with no id is for.
+func Awaited() Filter { return Filter{States: Unfinished().States, Unseen: true} }
 
 // List returns tasks, the oldest first, and how many the filter's limit left out.
 func (q *Queue) List(ctx context.Context, f Filter) (tasks []*Task, omitted int, err error) {
@@ -262,7 +268,9 @@ func (q *Queue) List(ctx context.Context, f Filter) (tasks []*Task, omitted int,
 				quoted = append(quoted, "'"+string(state)+"'")
 			}
 		}
-		where = "WHERE state IN (" + strings.Join(quoted, ", ") + ")"
+		if where = "WHERE state IN (" + strings.Join(quoted, ", ") + ")"; f.Unseen {
+			where = "WHERE (state IN (" + strings.Join(quoted, ", ") + ") OR control ->> 'unseen')"
+		}
 	}
 	if f.Agent != "" {
 		where += " AND agent = :agent"
@@ -303,13 +311,13 @@ func (q *Queue) Asking(ctx context.Context) (map[string]bool, error) {
 	return asking, cmp.Or(context.Cause(ctx), err)
 }
 
-// Stranded returns a task whose work is only on the sandbox's disk, or nil.
-func (q *Queue) Stranded(ctx context.Context) (*Task, error) {
-	active, err := q.active(ctx)
-	if i := slices.IndexFunc(active, func(t *Task) bool { return t.control.Begun && !t.control.Alone }); i >= 0 {
-		return active[i], err
+// Stranded returns an error if some task's work is only on the sandbox's disk.
+func (q *Queue) Stranded(ctx context.Context) error {
+	found, err := scan(q.db.QueryContext(ctx, selectTasks+"WHERE (state IN (?, ?) AND control ->> 'begun' OR control ->> 'undelivered') AND control ->> 'alone' IS NULL LIMIT 1", Running, Waiting))
+	if len(found) > 0 {
+		return found[0].errStranded()
 	}
-	return nil, err
+	return err
 }
 
 // Remove forgets a finished task. Its branch stays, and so does what it used.

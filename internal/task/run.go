@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -46,6 +47,7 @@ type run struct {
 	jail       *runner.Jail
 	tree       *clone.Clone // nil if there is no workspace
 	asking     atomic.Bool
+	complaints text.Ring
 }
 
 // errGone says that the machine ended first. The task stays as it is stored, for the next to settle.
@@ -128,7 +130,7 @@ func (r *run) work(ctx context.Context) (err error) {
 	case err != nil:
 		end = ending{Failed, "its jail ended: " + err.Error()}
 	case status != 0 || reader.Failure != "":
-		end = ending{Failed, cmp.Or(reader.Failure, fmt.Sprint("the agent ended with status ", status))}
+		end = ending{Failed, cmp.Or(reader.Failure, strings.TrimSuffix(fmt.Sprint("the agent ended with status ", status, ": ", r.complaints.Tail(1)), ": "))}
 	default:
 		end.state = Succeeded
 	}
@@ -211,7 +213,7 @@ func (r *run) job() (job agent.Job, finish func() *agent.Reader) {
 		}
 	}}
 	stderr := &lineWriter{take: func(line []byte) { r.transcript.addLimited(Entry{Type: StderrEntry, Text: string(line)}) }}
-	job.Stdout, job.Stderr = stdout, stderr
+	job.Stdout, job.Stderr = stdout, io.MultiWriter(stderr, &r.complaints)
 	return job, func() *agent.Reader {
 		stdout.flush()
 		stderr.flush()

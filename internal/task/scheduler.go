@@ -4,6 +4,8 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,7 +27,29 @@ type Scheduler struct {
 	paused  int
 }
 
-// Schedule starts one, which ends with ctx. It first settles what the last machine left running.
+// Recover settles what the last machine left running. A keeper calls it before it boots the next.
+func (q *Queue) Recover(ctx context.Context) error {
+	left, err := q.active(ctx)
+	for _, t := range left {
+		if err != nil || t.control.Alone {
+			continue
+		}
+		_, err = q.Change(ctx, t.ID, func(t *Task) error {
+			switch t.State, t.Question = Running, ""; {
+			case !t.control.Begun:
+				if t.State = Queued; t.control.Cancel {
+					return t.Cancel()
+				}
+			case t.control.Verdict == "":
+				t.control.Verdict, t.Error = Interrupted, errGone.Error()
+			}
+			return nil
+		})
+	}
+	return err
+}
+
+// Schedule starts one, which ends with ctx. It first fetches the work of the tasks that were recovered.
 func Schedule(ctx context.Context, queue *Queue, crew *agent.Crew, log *slog.Logger) (*Scheduler, error) {
 	s := &Scheduler{queue: queue, crew: crew, log: log, poked: make(chan struct{}, 1), running: map[string]context.CancelCauseFunc{}, busy: map[string]int{}}
 	left, err := queue.active(ctx)
@@ -35,19 +59,9 @@ func Schedule(ctx context.Context, queue *Queue, crew *agent.Crew, log *slog.Log
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, t := range left {
-		if t.control.Alone {
-			continue
+		if !t.control.Alone {
+			s.start(t)
 		}
-		t, err := queue.Change(ctx, t.ID, func(t *Task) error {
-			if t.State, t.Question = Running, ""; t.control.Begun && t.control.Verdict == "" {
-				t.control.Verdict, t.Error = Interrupted, errGone.Error()
-			}
-			return nil
-		})
-		if err != nil {
-			return nil, err
-		}
-		s.start(t)
 	}
 	go func() {
 		const interval = time.Minute // a command may have died between queueing a task and saying so
@@ -77,7 +91,7 @@ func (s *Scheduler) fill(ctx context.Context) {
 	defer s.mu.Unlock()
 	for _, a := range s.crew.Sandbox().Agents {
 		for _, unable := s.crew.Check(a.Name, true); unable == nil && s.paused == 0 && s.busy[a.Name] < max(1, a.Concurrency) && s.crew.Machine.Running(); {
-			t, err := s.queue.claim(ctx, a.Name)
+			t, err := s.queue.claim(ctx, a.Name, slices.Collect(maps.Keys(s.running))...)
 			if err != nil {
 				s.log.Error("reading the queue", "error", err)
 			}
@@ -119,7 +133,9 @@ func (s *Scheduler) Pause(force bool) (resume func(), err error) {
 	for id, stop := range s.running {
 		// One that has finished may still be clearing up.
 		if t, err := s.queue.Get(context.Background(), id); !force && (err != nil || !t.Finished()) {
-			s.mu.Unlock()
+			if s.mu.Unlock(); err == nil && t.State == Waiting {
+				return nil, fmt.Errorf("task %s is running, and waits for `vivarium task answer`", id)
+			}
 			return nil, fmt.Errorf("task %s is running", id)
 		}
 		stop(errStopped)

@@ -99,6 +99,9 @@ type control struct {
 	Verdict State   `json:"verdict,omitempty"`
 	Cancel  bool    `json:"cancel,omitempty"`
 	Answer  *string `json:"answer,omitempty"`
+	// Undelivered says that it has finished with its work only on the disk, and Unseen that no wait has told of its end.
+	Undelivered bool `json:"undelivered,omitempty"`
+	Unseen      bool `json:"unseen,omitempty"`
 }
 
 // Finished reports whether nothing more will happen to the task unless the user asks.
@@ -131,8 +134,27 @@ func (t *Task) turn() int { return len(t.FollowUps) }
 // prompt returns that of the current turn.
 func (t *Task) prompt() string { return append([]string{t.Prompt}, t.FollowUps...)[t.turn()] }
 
+func (t *Task) errStranded() error {
+	hint := "`vivarium task wait` fetches it"
+	if t.control.Undelivered {
+		hint = "`vivarium task show " + t.ID + "` says where it is, and `vivarium task rm` gives it up"
+	}
+	return text.Hint(fmt.Errorf("the work of task %s is only on the guest's disk", t.ID), hint)
+}
+
+// See records that the user knows how a finished task ended.
+func (t *Task) See() error {
+	t.control.Unseen = false
+	return nil
+}
+
 func (t *Task) requeue() error {
-	if !t.Finished() {
+	switch {
+	case t.State == Waiting:
+		return text.Hint(fmt.Errorf("task %s has a question", t.ID), "answer it with `vivarium task answer "+t.ID+"`, or cancel it")
+	case t.control.Undelivered:
+		return t.errStranded()
+	case !t.Finished():
 		return text.Hint(fmt.Errorf("task %s has not finished", t.ID), "wait for it with `vivarium task wait "+t.ID+"`, or cancel it")
 	}
 	t.State, t.Outcome, t.Started, t.Ended = Queued, Outcome{}, time.Time{}, time.Time{}

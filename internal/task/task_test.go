@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/testenv"
 )
@@ -81,6 +82,31 @@ func TestWhatNothingRunsIsNotShownAsRunning(t *testing.T) {
 	if _, err := q.Change(t.Context(), begun.ID, (*Task).Retry); err == nil || q.Remove(t.Context(), begun.ID) == nil {
 		t.Error("work that is still on the disk could be lost")
 	}
+}
+
+func TestAKeeperRecoversWhatTheLastLeft(t *testing.T) {
+	q := open(t, t.TempDir())
+	for _, prompt := range []string{"begun", "claimed", "lost"} {
+		added, err := q.Add(t.Context(), Order{Agent: "a", Prompt: prompt}, Tree{})
+		testenv.Must(t, err)
+		if passed, _ := q.claim(t.Context(), "a", added.ID); passed != nil {
+			t.Error("claimed one that is still clearing up")
+		}
+		testenv.Equal(t, fmt.Sprint(q.Stranded(t.Context()) == nil), fmt.Sprint(prompt == "begun"))
+		_, err = q.Change(t.Context(), added.ID, func(t *Task) error {
+			if t.State, t.control.Begun = Waiting, prompt != "claimed"; prompt == "lost" {
+				t.State, t.control.Undelivered, t.control.Unseen = Failed, true, true
+			}
+			return nil
+		})
+		testenv.Must(t, err)
+	}
+	lock, err := host.TryLock(q.Slot.Path(store.KeeperLock))
+	testenv.Must(t, err)
+	defer lock.Close()
+	testenv.Must(t, q.Recover(t.Context()))
+	testenv.Equal(t, q.listed(t, Awaited()), "begun running, claimed queued, lost failed, 0")
+	testenv.Equal(t, q.listed(t, Unfinished()), "begun running, claimed queued, 0")
 }
 
 func TestPromptsAsPeopleSaveThem(t *testing.T) {

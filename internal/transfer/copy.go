@@ -3,6 +3,7 @@ package transfer
 import (
 	"archive/tar"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"io/fs"
@@ -26,6 +27,8 @@ type Copy struct {
 	// Rules keep hidden files from the guest, and held ones from the host, unless All is set.
 	Rules *guard.Rules
 	All   bool
+	// Limit, unless it is zero, bounds the bytes that come out.
+	Limit int64
 	// Skipped is told of each path of the host that they leave out.
 	Skipped func(path string, state guard.State)
 }
@@ -119,6 +122,7 @@ type unpacker struct {
 	builtin *guard.Rules
 	// skipped is the last folder that was left out.
 	skipped string
+	taken   int64
 }
 
 func (u *unpacker) unpack(stream io.Reader) error {
@@ -131,6 +135,10 @@ func (u *unpacker) unpack(stream io.Reader) error {
 			return nil
 		} else if err != nil {
 			return fmt.Errorf("reading the guest's archive: %w", err)
+		}
+		const block = 4096 // even an empty file takes room
+		if u.taken += min(header.Size, u.Limit) + block; u.Limit > 0 && u.taken > u.Limit {
+			return errors.New("the guest's files are larger than its disk")
 		}
 		inside, err := filepath.Rel(u.theirs, path.Clean(header.Name))
 		if err != nil || !filepath.IsLocal(inside) {

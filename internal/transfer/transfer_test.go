@@ -36,7 +36,7 @@ func TestAnArchiveLandsOnlyWhereItWasAsked(t *testing.T) {
 				_ = archive.Close()
 				return 0, nil
 			}
-			how := Copy{guest, guard.Compile([]guard.Root{{Path: dir}}, guard.Findings{}), false, func(string, guard.State) {}}
+			how := Copy{Guest: guest, Rules: guard.Compile([]guard.Root{{Path: dir}}, guard.Findings{}), All: false, Skipped: func(string, guard.State) {}}
 			if err := how.Out(t.Context(), "/tmp/out", dir); (err == nil) != (test.complaint == "") || err != nil && !strings.Contains(err.Error(), test.complaint) {
 				t.Errorf("got %v", err)
 			}

@@ -17,7 +17,7 @@ var (
 	harmless = map[string]string{
 		"Name": "a label", "Dir": "not a setting", "File": "not a setting", "Workspace.Hide": "it only takes away", "Shares.Hide": "it only takes away", "Image": "both are confined alike",
 		"Hypervisor": "only QEMU boots", "CPUs": "bounded", "Memory": "bounded", "Disk": "bounded",
-		"Swap": "on the disk", "Persistent": "bounded", "PinCPUs": "it only takes away", "Git.DeployKey": "a new key, which opens nothing until the user installs it",
+		"Swap": "on the disk", "Persistent": "bounded", "Pool": "bounded", "PinCPUs": "it only takes away", "Git.DeployKey": "a new key, which opens nothing until the user installs it",
 		"Setup.Command": "it runs in the guest", "Setup.Allow": "the internet", "Services.Name": "a label", "Services.Command": "it runs in the guest",
 		"Env": "text for the guest", "Git.Name": "text for the guest", "Git.Email": "text for the guest",
 		"Workspace.Name": "a label", "Workspace.Target": "a path of the guest", "Shares.Name": "a label", "Shares.Target": "a path of the guest",

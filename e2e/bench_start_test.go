@@ -57,33 +57,53 @@ func BenchmarkSnapshot(b *testing.B) {
 	compare(b, p, 9, p.calling("run", "--", "true"), p.calling("run", "--cold", "--", "true"))
 }
 
-// BenchmarkIdle counts the memory (PSS) and CPU time of one idle sandbox, and then of 20.
+// BenchmarkIdle counts the memory and CPU time of one idle sandbox and of 20, by turns.
 func BenchmarkIdle(b *testing.B) {
-	const many, settling, window = 20, 10 * time.Second, 20 * time.Second
+	const many, rounds, settling, window = 20, 3, 8 * time.Second, 8 * time.Second
 	p := benchProject(b, "")
-	p.write(map[string]string{"vivarium.hcl": sandboxes(many, "")})
-	measure := func() (ownMB, allMB, percent float64) {
+	p.write(map[string]string{"vivarium.hcl": sandboxes(many, ""), "pool.hcl": sandboxes(1, "pool { size = 4 }")})
+	figures := map[string][]float64{}
+	measure := func(what string, apply ...string) {
+		p.ok(append([]string{"apply"}, apply...)...)
 		time.Sleep(settling)
 		before := cpuTime()
 		time.Sleep(window)
-		percent = 100 * float64(cpuTime()-before) / float64(window)
-		for name, pids := range processes() {
-			for _, pid := range pids {
-				size := float64(figure(p, fmt.Sprintf("/proc/%d/smaps_rollup", pid), "\nPss:")) * 1024 / 1e6
-				if allMB += size; name != qemuName {
-					ownMB += size
-				}
+		percent := 100 * float64(cpuTime()-before) / float64(window)
+		own, all := memoryInUse(p)
+		for unit, value := range map[string]float64{"-own-MB": own, "-MB": all, "-CPU-%": percent} {
+			figures[what+unit] = append(figures[what+unit], value)
+		}
+		p.ok("destroy", "--all")
+		p.ok("destroy", "-f", "pool.hcl")
+	}
+	for range rounds {
+		measure("one", "-s", "s0")
+		measure("twenty")
+		measure("pool-of-4", "-f", "pool.hcl")
+	}
+	for unit, values := range figures {
+		slices.Sort(values)
+		b.ReportMetric(values[rounds/2], unit)
+		b.Logf("%s: from %.1f to %.1f", unit, values[0], values[rounds-1])
+	}
+	b.ReportMetric(0, "ns/op")
+}
+
+// memoryInUse returns, in MB, the PSS of vivarium's own processes, and that with QEMU's. The second counts
+// a guest's memory by its file, since no process maps a restored page before it is used.
+func memoryInUse(p *project) (own, all float64) {
+	for name, pids := range processes() {
+		for _, pid := range pids {
+			rollup := fmt.Sprintf("/proc/%d/smaps_rollup", pid)
+			size := float64(figure(p, rollup, "\nPss:") << 10)
+			if all += size - float64(figure(p, rollup, "Pss_Shmem:")<<10); name == qemuName {
+				all += float64(heldBytes(p, guestMemoryOf(p, pid)))
+			} else {
+				own += size
 			}
 		}
-		return ownMB, allMB, percent
 	}
-	p.ok("apply", "-s", "s0")
-	own, memory, cpu := measure()
-	p.ok("apply")
-	_, allMemory, allCPU := measure()
-	for unit, value := range map[string]float64{"own-MB": own, "MB": memory, "CPU-%": cpu, "memory-ratio": allMemory / memory, "CPU-ratio": allCPU / cpu, "ns/op": 0} {
-		b.ReportMetric(value, unit)
-	}
+	return own / 1e6, all / 1e6
 }
 
 // figure returns the number that follows a label in a file.

@@ -178,9 +178,18 @@ func TestPool(t *testing.T) {
 	p.ok("apply")
 	p.awaitPool(1)
 	p.onHost("echo 3 > version; git commit -qam later")
-	fromPool(p, "run", "--pull", "sh", "-c", "git log -1 --format=%s | cat - ~/set-up > result")
-	p.expect(p.onHost("git show vivarium/dev:result"), "later\n3")
+	const look = "git status --short; git log -1 --format=%s; git show HEAD:version"
+	p.expect(fromPool(p, "run", "sh", "-ec", look).out, "?? made\nlater\n3\n")
+
+	// A VM that borrows from a history which is gone is not used. The next has a plain folder.
 	p.awaitPool(1)
+	p.onHost("mv .git ../aside")
+	p.expect(p.ok("run", "sh", "-ec", look), "The workspace as it was copied\n3")
+	p.awaitPool(1)
+	p.onHost("echo 4 > version")
+	p.expect(fromPool(p, "run", "sh", "-ec", look).out, "The workspace as it was copied\n4\n")
+	p.awaitPool(1)
+	p.onHost("mv ../aside .git")
 	p.ok("stop")
 	p.checkNothingRuns()
 }

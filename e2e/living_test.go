@@ -57,8 +57,10 @@ func TestDocker(t *testing.T) {
 		t.Errorf("written into the workspace: %+v", r)
 	}
 
+	p.sh("docker run -d --restart always -v /workspace:/app tiny busybox sh -c 'echo up >> /app/starts; trap exit TERM; busybox sleep 600 & wait'")
 	p.ok("stop")
 	p.ok("apply")
+	testenv.Eventually(p, "a container that restarts has the workspace", func() bool { return p.read("starts") == "up\nup\n" })
 	p.sh("docker tag tiny later; sync")
 	p.signal(keeperName, unix.SIGKILL)
 	testenv.Eventually(p, "it has failed", func() bool { return p.status().State == "failed" })
@@ -114,8 +116,16 @@ func testServices(p *project) {
 	p.fails(1, `Did you mean "echo"?`, "logs", "ecko")
 }
 
-func guestMemoryFile(p *project) string {
-	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", processes()[qemuName][0]))
+func heldBytes(p *project, path string) int64 {
+	var stat unix.Stat_t
+	testenv.Must(p, unix.Stat(path, &stat))
+	return stat.Blocks * 512
+}
+
+func guestMemoryFile(p *project) string { return guestMemoryOf(p, processes()[qemuName][0]) }
+
+func guestMemoryOf(p *project, pid int) string {
+	descriptors, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", pid))
 	for _, path := range descriptors {
 		if target, _ := os.Readlink(path); strings.Contains(target, "-memory") || strings.Contains(target, "memory-backend") {
 			return path
@@ -129,11 +139,7 @@ func testMachineShape(p *project) {
 	p.expect(p.sh("awk '/SwapTotal/ { print int($2 / 1024) }' /proc/meminfo; cat /proc/sys/fs/inotify/max_user_instances"), "63\n1024")
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", processes()[qemuName][0]))
 	p.contains(string(status), "Cpus_allowed_list:\t0\n")
-	heldMiB := func() int64 {
-		var stat unix.Stat_t
-		testenv.Must(p, unix.Stat(guestMemoryFile(p), &stat))
-		return stat.Blocks >> 11
-	}
+	heldMiB := func() int64 { return heldBytes(p, guestMemoryFile(p)) >> 20 }
 	p.sh("head -c 400M /dev/zero > /dev/shm/large")
 	full := heldMiB()
 	p.sh("rm /dev/shm/large")

@@ -37,6 +37,8 @@ func TestFaultAtEveryStep(t *testing.T) {
 	p := newProject(t, ordinary(), withPort(t))
 	faulty := p.with("PATH="+assets+"/faults:"+systemPath(), "VIVARIUM_FAULT_COUNTER="+p.dir+"/steps")
 	p.write(map[string]string{"steps": ""})
+	faulty.ok("run", "true") // this takes the snapshot
+	p.write(map[string]string{"steps": ""})
 	faulty.ok("apply")
 	steps := len(p.read("steps"))
 	if p.ok("destroy"); steps < 10 {

@@ -22,6 +22,9 @@
     resolvconf.enable = false;
     firewall.enable = false;
   };
+  # A guest from a snapshot gets a new machine id, and journalctl skips those of
+  # other ids unless they are in /run.
+  services.journald.storage = "volatile";
   # The host sets the clock.
   services.timesyncd.enable = false;
 

@@ -104,11 +104,15 @@ func (b *Blueprint) Shares() []config.Share { return slices.Clone(b.spec.Workspa
 // Folders identifies the shares' sources, which may be replaced under the same path.
 func (b *Blueprint) Folders() (ids []string) {
 	for _, share := range b.spec.Workspace.Shares {
-		var stat unix.Stat_t
-		_ = unix.Stat(share.Source, &stat) // one that is gone is no other
-		ids = append(ids, fmt.Sprint(stat.Dev, ":", stat.Ino))
+		ids = append(ids, inodeOf(share.Source))
 	}
 	return ids
+}
+
+func inodeOf(path string) string {
+	var stat unix.Stat_t
+	_ = unix.Stat(path, &stat) // one that is gone is no other
+	return fmt.Sprint(stat.Dev, ":", stat.Ino)
 }
 
 // Missing returns the packages that the guest goes without, since the host lacks them and only an agent needs them.

@@ -34,7 +34,7 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 	if err != nil {
 		return nil, err
 	}
-	return m.enter(ctx, func() error { return m.admit(b.spec.Boot.Secrets) })
+	return m.enter(ctx, func() error { return m.admit(b.spec.Boot.Secrets, b.spec.daemons()) })
 }
 
 func newMachine(s spec, opts Options) (m *Machine, err error) {
@@ -61,8 +61,8 @@ func (b *Blueprint) boot(ctx context.Context, opts Options, spare bool) (*Machin
 		if err != nil {
 			return nil, err
 		}
-		m.restoring = from
-		return m, m.take(ctx, m.bootSteps(spare)...)
+		m.restoring, m.spare = from, spare
+		return m, m.take(ctx, m.bootSteps()...)
 	}
 	if opts.Cold || !b.spec.takesSnapshots() {
 		return try(nil)
@@ -81,7 +81,7 @@ func (b *Blueprint) boot(ctx context.Context, opts Options, spare bool) (*Machin
 
 // enter is the other half. It gives the guest what is the user's, and runs the sandbox's own programs.
 func (m *Machine) enter(ctx context.Context, admit func() error) (*Machine, error) {
-	m.entered = true
+	m.spare = false
 	err := m.take(ctx, func() error { return m.inTime(admit) }, func() error {
 		go m.heartbeat()
 		return m.seedClone()
@@ -124,11 +124,13 @@ func (m *Machine) title() string {
 	return m.spec.Sandbox.Name
 }
 
+var errNotReady = errors.New("the guest was not ready")
+
 // inTime bounds steps that wait for the guest. Copying a workspace and running the setup
 // are not among them, since they may take any time.
 func (m *Machine) inTime(steps ...func() error) error {
 	timeout := time.AfterFunc(m.patience, func() {
-		m.end(guestFault{text.Hint(fmt.Errorf("the guest was not ready after %s", m.patience),
+		m.end(guestFault{text.Hint(fmt.Errorf("%w after %s", errNotReady, m.patience),
 			"try again, or on a slow host allow more with VIVARIUM_GUEST_TIMEOUT=10m")})
 	})
 	defer timeout.Stop()
@@ -167,7 +169,7 @@ func (o *openFiles) close() {
 	*o = nil
 }
 
-func (m *Machine) bootSteps(spare bool) []func() error {
+func (m *Machine) bootSteps() []func() error {
 	s := &m.spec
 	vm := &qemu.Spec{
 		Program: s.Boot.QEMU, Accel: s.Boot.Accel, CPUs: s.Sandbox.CPUs, MemoryMiB: int64(s.Sandbox.Memory / config.MiB),
@@ -180,7 +182,7 @@ func (m *Machine) bootSteps(spare bool) []func() error {
 	}
 	nothing := func() error { return nil }
 	openForwards, beginVisit := m.openForwards, m.beginVisit
-	if spare {
+	if m.spare {
 		openForwards, beginVisit = nothing, nothing
 	}
 	load, meet := nothing, m.greet
@@ -287,10 +289,10 @@ func (m *Machine) openChannel(expected string) error {
 func (m *Machine) setUpGuest() error { return m.tell(wire.Request{Setup: m.setup()}) }
 
 // admit lets the guest have its shares and its secrets.
-func (m *Machine) admit(secrets Secrets) error {
+func (m *Machine) admit(secrets Secrets, daemons []wire.Daemon) error {
 	next := &live{m.spec.Sandbox, secrets}
 	m.putInForce(next)
-	return m.tell(wire.Request{Change: &wire.Change{Time: time.Now(), Files: slices.Concat(next.secretFiles(), m.deployKeyFiles(), m.files.links), Shares: m.files.allMounts()}})
+	return m.tell(wire.Request{Change: &wire.Change{Time: time.Now(), Files: slices.Concat(next.secretFiles(), m.deployKeyFiles(), m.files.links), Shares: m.files.allMounts(), Daemons: daemons}})
 }
 
 func (m *Machine) tell(request wire.Request) error {

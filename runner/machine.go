@@ -41,7 +41,7 @@ type Machine struct {
 	err         error
 
 	restoring  *restoring // nil for a cold boot
-	entered    bool
+	spare      bool       // until it is started
 	scratch    *host.Scratch
 	files      files
 	inSetup    bool

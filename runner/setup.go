@@ -70,9 +70,18 @@ func (m *Machine) setup() *wire.Setup {
 		// Docker's own overlays cannot lie on another.
 		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/var/lib/docker"})
 		write("/etc/docker/daemon.json", s.Files[gen.DockerFile])
-		setup.Daemons = append(setup.Daemons, wire.Daemon{Name: "dockerd", Args: []string{"dockerd"}, Ready: []string{"docker", "version"}})
 	}
 	return setup
+}
+
+func (s *spec) daemons() (daemons []wire.Daemon) {
+	if slices.Contains(s.Sandbox.Packages(), "nix") {
+		daemons = append(daemons, s.nixDaemon())
+	}
+	if s.Sandbox.Docker != nil {
+		daemons = append(daemons, wire.Daemon{Name: "dockerd", Args: []string{"dockerd"}, Ready: []string{"docker", "version"}})
+	}
+	return daemons
 }
 
 func hostsFile(hostname string) string {

@@ -58,7 +58,9 @@ func (m *Machine) loadSnapshot(vm *qemu.Spec) error {
 		return err
 	}
 	r.suspect = true
-	vm.Memory, r.state, r.made, err = r.entry.Load(m.life, int64(m.spec.Sandbox.Memory), func(memory *os.File) ([]byte, error) {
+	waiting, cancel := context.WithTimeout(m.life, m.patience) // another that is taking it may be suspended
+	defer cancel()
+	vm.Memory, r.state, r.made, err = r.entry.Load(waiting, int64(m.spec.Sandbox.Memory), func(memory *os.File) ([]byte, error) {
 		m.opts.Log.Info("taking a snapshot")
 		return m.bootBlank(*vm, memory)
 	})
@@ -89,7 +91,7 @@ func (m *Machine) bootBlank(vm qemu.Spec, memory *os.File) (state []byte, err er
 		return err
 	}, func() error { return blank.startVM(&vm) }, func() error { return blank.inTime(blank.greet) })
 	if err != nil {
-		m.restoring.suspect = false // a cold boot would fail in the same way
+		m.restoring.suspect = !errors.Is(err, errNotReady) // a cold boot would take as long
 		return nil, err
 	}
 	defer context.AfterFunc(m.life, blank.vm.Close)()

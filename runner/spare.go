@@ -6,10 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
@@ -20,15 +22,26 @@ type Spare struct {
 	m *Machine
 	// claim reports whether the machine is still there to be had, which it then is for the caller alone.
 	claim func() bool
+	// served identifies the folders that its file server has open.
+	served []string
 }
 
-// Key is the same for two realized blueprints if a spare of one will do for the other.
-func (b *Blueprint) Key() string {
+// WithoutSecrets returns the blueprint as [Blueprint.Build] would have left it.
+func (b *Blueprint) WithoutSecrets() *Blueprint {
 	s := b.spec
 	if s.Boot != nil {
 		made := *s.Boot
 		s.Boot, made.Secrets = &made, nil
 	}
+	return &Blueprint{s}
+}
+
+// Generates reports whether these are the sandbox's generated files.
+func (b *Blueprint) Generates(files gen.Files) bool { return maps.Equal(b.spec.Files, files) }
+
+// Key is the same for two realized blueprints if a spare of one will do for the other.
+func (b *Blueprint) Key() string {
+	s := b.WithoutSecrets().spec
 	encoded, _ := json.Marshal(s) // it holds nothing that JSON cannot
 	parts := append(b.Folders(), string(encoded))
 	if s.Boot != nil && s.Layout != nil { // a guest remembers the system's files, and an upgrade changes one of these
@@ -54,12 +67,24 @@ func (b *Blueprint) Spare(ctx context.Context, opts Options) (*Spare, error) {
 	}
 	// An emulator translates code when it first runs, and a guest reads a program when it first starts.
 	warm := func() error {
-		return errors.Join(m.tell(wire.Request{Change: &wire.Change{Time: time.Now()}}), m.guest(false).Script(m.life, nil, nil, "env true"), m.tell(wire.Request{SyncShares: true}))
+		return errors.Join(m.guest(false).Script(m.life, nil, nil, "env true"), m.tell(wire.Request{SyncShares: true}))
 	}
-	if err := m.take(ctx, func() error { return m.inTime(warm, warm, m.Pause) }); err != nil {
+	// On an empty disk, they start nothing that could miss a share.
+	daemons := func() error {
+		return m.tell(wire.Request{Change: &wire.Change{Time: time.Now(), Daemons: m.spec.daemons()}})
+	}
+	served := m.served()
+	if err := m.take(ctx, func() error { return m.inTime(daemons, warm, warm, m.Pause) }); err != nil {
 		return nil, err
 	}
-	return &Spare{m, context.AfterFunc(m.life, m.tearDown)}, nil
+	return &Spare{m, context.AfterFunc(m.life, m.tearDown), served}, nil
+}
+
+func (m *Machine) served() (ids []string) {
+	for _, export := range m.exports() {
+		ids = append(ids, inodeOf(export.Path))
+	}
+	return ids
 }
 
 // ErrStale is the error of a spare that failed before it ran anything of the user's, so a launch may still work.
@@ -71,9 +96,11 @@ func (s *Spare) Start(ctx context.Context, secrets Secrets, progress func(string
 	if !s.claim() {
 		return nil, ErrStale
 	}
-	m.opts.Progress = progress
+	m.opts.Progress, m.files.surveyor = progress, m.newSurveyor()
 	err := m.take(ctx, m.Resume, m.openForwards, func() error {
-		if m.files.clone == nil {
+		if !slices.Equal(s.served, m.served()) {
+			return errors.New("a folder that it is served has been replaced")
+		} else if m.files.clone == nil {
 			return nil
 		}
 		before := m.files.clone.History()
@@ -89,7 +116,7 @@ func (s *Spare) Start(ctx context.Context, secrets Secrets, progress func(string
 	return m.enter(ctx, func() error {
 		var both errgroup.Group
 		both.Go(m.beginVisit)
-		both.Go(func() error { return m.admit(secrets) })
+		both.Go(func() error { return m.admit(secrets, nil) })
 		return both.Wait()
 	})
 }

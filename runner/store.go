@@ -57,7 +57,10 @@ func (s *spec) addStore(setup *wire.Setup) {
 	}
 	if ownNix {
 		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/nix/var"})
-		setup.Daemons = append(setup.Daemons, wire.Daemon{Name: "nix-daemon", Args: []string{"sh", "-ec", startNix, "sh", cmp.Or(shell, &nix.Shell{Path: "/nonexistent"}).Path},
-			Ready: []string{"nix", "--extra-experimental-features", "nix-command", "store", "ping", "--store", "daemon"}})
 	}
+}
+
+func (s *spec) nixDaemon() wire.Daemon {
+	return wire.Daemon{Name: "nix-daemon", Args: []string{"sh", "-ec", startNix, "sh", cmp.Or(s.Boot.Shell, &nix.Shell{Path: "/nonexistent"}).Path},
+		Ready: []string{"nix", "--extra-experimental-features", "nix-command", "store", "ping", "--store", "daemon"}}
 }

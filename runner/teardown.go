@@ -115,7 +115,7 @@ func (m *Machine) tearDown() {
 		// QEMU ignores SIGTERM once its file server is gone.
 		ended, grace = m.group.Ended(), 0
 	// A setup that failed or was interrupted may have written much to a disk that is kept.
-	case (cause == errStopped && m.entered || m.inSetup) && m.shutDownGuest(), m.opts.Dir == "":
+	case (cause == errStopped && !m.spare || m.inSetup) && m.shutDownGuest(), m.opts.Dir == "":
 		grace = 0
 	}
 	leftovers := errors.Join(m.group.Kill(grace), m.forwards.Close())
@@ -148,7 +148,7 @@ func (m *Machine) tearDown() {
 		event.Action = "failed"
 		event.Detail, _, _ = strings.Cut(m.err.Error(), "\n")
 	}
-	if m.audit.Flush(); m.entered {
+	if m.audit.Flush(); !m.spare && (m.restoring == nil || !m.restoring.suspect) { // else the user has lost nothing yet
 		m.audit.Add(event)
 	}
 }

@@ -64,6 +64,10 @@ func (m *Machine) Dir() string {
 
 func (m *Machine) heldDir() string { return cmp.Or(m.opts.Held, filepath.Join(m.Dir(), "held")) }
 
+func (m *Machine) newSurveyor() *survey.Surveyor {
+	return survey.New(m.spec.Workspace.Scope, held.Files(m.heldDir()))
+}
+
 func (m *Machine) prepareFiles() (err error) {
 	if m.opts.Dir == "" {
 		if m.scratch, err = host.NewScratch(); err != nil {
@@ -72,7 +76,7 @@ func (m *Machine) prepareFiles() (err error) {
 	}
 	const pendingBatches = 64
 	f, layout := &m.files, m.spec.Workspace
-	f.surveyor, f.edits = survey.New(layout.Scope, held.Files(m.heldDir())), make(chan []string, pendingBatches)
+	f.surveyor, f.edits = m.newSurveyor(), make(chan []string, pendingBatches)
 	for _, s := range layout.Shares {
 		if s.Mode == config.Clone {
 			err = m.addClone(s)
@@ -145,7 +149,7 @@ func (m *Machine) prepareClone(source string) error {
 	}
 	dir := filepath.Join(m.Dir(), clone.DirName)
 	if _, err := os.Stat(filepath.Join(m.Dir(), DiskFile)); err != nil {
-		_ = os.RemoveAll(dir) // a record without its disk; Prepare reports what cannot be removed
+		_ = clone.Clear(dir) // a record without its disk; Prepare reports what cannot be removed
 	}
 	f.clone, err = clone.Prepare(m.life, dir, source, surveyed.Rules())
 	return err

@@ -61,7 +61,7 @@ func (c *cli) runOnce(ctx context.Context, how *guestOptions, args []string, tim
 	if err != nil {
 		return err
 	}
-	machine, err := p.Throwaway(ctx, sandbox)
+	machine, err := p.Throwaway(ctx, sandbox, pull)
 	if err != nil {
 		return err
 	}
@@ -75,7 +75,7 @@ func (c *cli) runOnce(ctx context.Context, how *guestOptions, args []string, tim
 	if pull { // a command that failed or ran out of time may have done work too
 		// The work has no other copy, so a lost terminal or a stray Ctrl-C must not end this.
 		catch(make(chan os.Signal, 1), syscall.SIGINT, syscall.SIGHUP)
-		pulled, failure := p.PullThrowaway(ctx, machine, slot, sandbox)
+		pulled, failure := p.PullThrowaway(ctx, machine.(*runner.Machine), slot, sandbox)
 		if failure == nil {
 			failure = printPulled(os.Stderr, pulled) // standard output is the command's
 		}

@@ -32,7 +32,7 @@ func Prepare(ctx context.Context, dir, source string, rules *guard.Rules) (*Clon
 	if c, err := Load(dir); err != nil || c != nil && c.Source == source {
 		return c, err
 	}
-	if err := errors.Join(os.RemoveAll(dir), os.MkdirAll(dir, 0o700)); err != nil {
+	if err := errors.Join(Clear(dir), os.MkdirAll(dir, 0o700)); err != nil {
 		return nil, err
 	}
 	c := &Clone{ID: "clone-" + rand.Text(), Source: source, dir: dir}
@@ -47,6 +47,23 @@ func Prepare(ctx context.Context, dir, source string, rules *guard.Rules) (*Clon
 		return nil, fmt.Errorf("reading the workspace: %w", err)
 	}
 	return c, nil
+}
+
+const plainRepo = "plain.git"
+
+// Clear forgets the clone kept in dir. It only empties the folder of a plain one's objects,
+// which a file server may have open for the next.
+func Clear(dir string) (err error) {
+	for _, kept := range []string{plainRepo, "objects", ""} {
+		entries, _ := os.ReadDir(dir) // it may not exist
+		for _, entry := range entries {
+			if entry.Name() != kept {
+				err = errors.Join(err, os.RemoveAll(filepath.Join(dir, entry.Name())))
+			}
+		}
+		dir = filepath.Join(dir, kept)
+	}
+	return err
 }
 
 func (c *Clone) objectsDir(i int) string { return filepath.Join(c.dir, fmt.Sprint("objects-", i)) }
@@ -199,7 +216,7 @@ func (c *Clone) writeTree(ctx context.Context, r git.Repo, index string, added [
 
 // addPlain makes a repository of our own for a folder, so the guest's git can tell what changes.
 func (c *Clone) addPlain(ctx context.Context, rules *guard.Rules) (err error) {
-	own := git.Repo{Dir: filepath.Join(c.dir, "plain.git")}
+	own := git.Repo{Dir: filepath.Join(c.dir, plainRepo)}
 	if _, err := own.Run(ctx, "init", "--bare", "--quiet", "--template="); err != nil {
 		return err
 	}

@@ -46,7 +46,6 @@ func (s *supervisor) setUp(setup *wire.Setup) error {
 			return both.Wait()
 		},
 		func() error { return s.openGateway(setup.Gateway) },
-		func() error { return s.startDaemons(setup.Daemons) },
 	} {
 		if err := step(); err != nil {
 			return err
@@ -142,5 +141,8 @@ func (s *supervisor) loadFirewall(steps []wire.Step) error {
 // change applies what can change in a running guest.
 func (s *supervisor) change(change *wire.Change) error {
 	setClock(change.Time, clockTolerance)
-	return errors.Join(s.loadFirewall(change.Firewall), writeFiles(change.Files), mountAll(change.Shares))
+	if err := errors.Join(s.loadFirewall(change.Firewall), writeFiles(change.Files), mountAll(change.Shares)); err != nil {
+		return err
+	}
+	return s.startDaemons(change.Daemons)
 }

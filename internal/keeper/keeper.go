@@ -251,7 +251,9 @@ func (k *keeper) handle(conn *wire.Conn) error {
 	}
 	if err == nil && status.Running() {
 		if err = k.agents.take(r); r.Stock != nil {
-			k.pool.Stock(r.Stock)
+			if applied, _ := k.slot.Applied(); applied != nil && r.Stock.Generates(applied.Files) { // an apply may have come between
+				k.pool.Stock(r.Stock)
+			}
 		} else if r.Loan != "" {
 			if machine = k.pool.Machine(r.Loan); machine == nil {
 				err = ErrNotRunning

@@ -20,7 +20,6 @@ type loanNews struct {
 	Progress string `json:"progress,omitempty"`
 	Empty    bool   `json:"empty,omitempty"`
 	ID       string `json:"id,omitempty"`
-	Dir      string `json:"dir,omitempty"`
 }
 
 func (k *keeper) lend(conn *wire.Conn, order pool.Order) error {
@@ -30,15 +29,15 @@ func (k *keeper) lend(conn *wire.Conn, order pool.Order) error {
 		_, _, _ = conn.Receive()
 	}()
 	tell := func(news loanNews) { _ = conn.SendMessage(news) } // if the borrower is gone, ctx ends
-	err := k.pool.Lend(ctx, order, func(line string) { tell(loanNews{Progress: line}) }, func(id string, m *runner.Machine) { tell(loanNews{ID: id, Dir: m.Dir()}) })
+	err := k.pool.Lend(ctx, order, func(line string) { tell(loanNews{Progress: line}) }, func(id string) { tell(loanNews{ID: id}) })
 	return conn.SendMessage(loanNews{response: respond(Status{}, err), Empty: errors.Is(err, pool.ErrEmpty)})
 }
 
 // A Loan is a machine from a pool. Its methods are those of [runner.Machine].
 type Loan struct {
-	slot    store.Slot
-	conn    *wire.Conn
-	id, dir string
+	slot store.Slot
+	conn *wire.Conn
+	id   string
 }
 
 // Borrow returns a started machine of a realized blueprint, or [pool.ErrEmpty].
@@ -55,7 +54,7 @@ func Borrow(ctx context.Context, slot store.Slot, blueprint *runner.Blueprint, p
 		case news.Progress != "":
 			progress(news.Progress)
 		case news.ID != "":
-			return &Loan{slot, conn, news.ID, news.Dir}, nil
+			return &Loan{slot, conn, news.ID}, nil
 		case news.Empty:
 			return nil, cmp.Or(conn.Close(), pool.ErrEmpty)
 		default:
@@ -66,15 +65,12 @@ func Borrow(ctx context.Context, slot store.Slot, blueprint *runner.Blueprint, p
 
 // Stock has a keeper keep the spares that a built blueprint asks for.
 func Stock(slot store.Slot, blueprint *runner.Blueprint) error {
-	conn, _, err := ask(slot, request{Stock: blueprint})
+	conn, _, err := ask(slot, request{Stock: blueprint.WithoutSecrets()})
 	if err != nil {
 		return err
 	}
 	return conn.Close()
 }
-
-// Dir is [runner.Machine.Dir].
-func (l *Loan) Dir() string { return l.dir }
 
 // Exec is [runner.Machine.Exec].
 func (l *Loan) Exec(ctx context.Context, cmd runner.Command, stdio runner.Stdio) (int, error) {
@@ -82,9 +78,6 @@ func (l *Loan) Exec(ctx context.Context, cmd runner.Command, stdio runner.Stdio)
 	r.Loan = l.id
 	return attach(ctx, l.slot, r, stdio)
 }
-
-// EndPrograms is [runner.Machine.EndPrograms].
-func (l *Loan) EndPrograms(ctx context.Context) error { return endPrograms(ctx, l.slot, l.id) }
 
 // Destinations is [runner.Machine.Destinations].
 func (l *Loan) Destinations(context.Context) []runner.Destination {

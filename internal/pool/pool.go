@@ -142,7 +142,7 @@ type Order struct {
 
 // Lend starts a spare, and tells lent the id that [Pool.Machine] knows it by. It tears the
 // machine down when ctx ends, and returns as [runner.Machine.Stop] does.
-func (p *Pool) Lend(ctx context.Context, order Order, progress func(string), lent func(id string, m *runner.Machine)) error {
+func (p *Pool) Lend(ctx context.Context, order Order, progress func(string), lent func(id string)) error {
 	id := rand.Text()
 	one := p.take(order.Key, id)
 	if one == nil {
@@ -171,7 +171,7 @@ func (p *Pool) Lend(ctx context.Context, order Order, progress func(string), len
 	p.mu.Lock()
 	p.lent[id] = m
 	p.mu.Unlock()
-	lent(id, m)
+	lent(id)
 	<-ctx.Done()
 	return m.Stop()
 }

@@ -169,7 +169,7 @@ func (how Pull) savePatch(ctx context.Context, work *clone.Work) (path string, e
 
 // PullThrowaway brings a throwaway machine's work to the host. There is no second
 // chance, so if git cannot carry it, the files are copied out.
-func (p *Project) PullThrowaway(ctx context.Context, machine Throwaway, slot store.Slot, sandbox *config.Sandbox) (result Pulled, err error) {
+func (p *Project) PullThrowaway(ctx context.Context, machine *runner.Machine, slot store.Slot, sandbox *config.Sandbox) (result Pulled, err error) {
 	guest := func(ctx context.Context, args []string, stdio runner.Stdio) (int, error) {
 		return machine.Exec(ctx, runner.Command{Args: args, Unrecorded: true}, stdio)
 	}

@@ -13,15 +13,14 @@ import (
 
 // A Throwaway is a fresh machine: a [runner.Machine] in this process, or one from a keeper's pool.
 type Throwaway interface {
-	Dir() string
 	Exec(context.Context, runner.Command, runner.Stdio) (int, error)
 	Destinations(context.Context) []runner.Destination
-	EndPrograms(context.Context) error
 	Stop() error
 }
 
-// Throwaway starts one, beside any applied machine.
-func (p *Project) Throwaway(ctx context.Context, sandbox *config.Sandbox) (Throwaway, error) {
+// Throwaway starts one, beside any applied machine. One from a pool ends with that machine, which
+// its guest can bring about, so with own it is never one of those.
+func (p *Project) Throwaway(ctx context.Context, sandbox *config.Sandbox, own bool) (Throwaway, error) {
 	c, err := p.admit(ctx, sandbox)
 	if err != nil {
 		return nil, err
@@ -31,7 +30,7 @@ func (p *Project) Throwaway(ctx context.Context, sandbox *config.Sandbox) (Throw
 		return nil, err
 	}
 	// Only what was applied is in the pool.
-	if sandbox.Pool > 0 && c.Action == plan.None && !p.Cold {
+	if sandbox.Pool > 0 && c.Action == plan.None && !p.Cold && !own {
 		if loan, err := keeper.Borrow(ctx, c.Slot, c.Blueprint, p.Progress); !errors.Is(err, pool.ErrEmpty) {
 			return loan, err
 		}

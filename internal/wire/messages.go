@@ -141,8 +141,6 @@ type Setup struct {
 	Link *Link `json:"link,omitempty"`
 	// Gateway opens [GatewayAddress].
 	Gateway bool `json:"gateway,omitempty"`
-	// Daemons are started last, and again whenever they end.
-	Daemons []Daemon `json:"daemons,omitempty"`
 }
 
 // A Change is what a guest can be given at any time.
@@ -152,6 +150,8 @@ type Change struct {
 	Files    []File  `json:"files"`
 	Shares   []Mount `json:"shares"`
 	Firewall []Step  `json:"firewall"`
+	// Daemons are started last, and again whenever they end.
+	Daemons []Daemon `json:"daemons,omitempty"`
 }
 
 // A MountKind says what backs a mount.

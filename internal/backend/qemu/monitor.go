@@ -12,6 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
+const monitorPatience = 30 * time.Second
+
 // A monitor speaks QMP, QEMU's machine protocol.
 type monitor struct {
 	socket *os.File
@@ -63,7 +65,6 @@ func (m *monitor) listen(diskFull func()) {
 
 // ask takes the arguments as a JSON object.
 func (m *monitor) ask(command, arguments string, files ...*os.File) error {
-	const patience = 30 * time.Second
 	if err := send(m.socket, fmt.Appendf(nil, `{"execute":%q,"arguments":%s}`+"\n", command, arguments), files); err != nil {
 		return err
 	}
@@ -73,7 +74,7 @@ func (m *monitor) ask(command, arguments string, files ...*os.File) error {
 			return io.EOF
 		}
 		return err
-	case <-time.After(patience):
+	case <-time.After(monitorPatience):
 		// A late answer would be taken for that of the next command.
 		return errors.Join(os.ErrDeadlineExceeded, m.socket.Close())
 	}

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
@@ -44,6 +45,7 @@ func (vm *VM) migrate(command string, transfer func(*os.File) error) error {
 		return err
 	}
 	defer ours.Close()
+	_ = ours.SetDeadline(time.Now().Add(monitorPatience)) // a socket takes one
 	m := &vm.monitor
 	err = m.execute("migrate-set-capabilities", `{"capabilities":[{"capability":"x-ignore-shared","state":true},{"capability":"events","state":true}]}`)
 	if err == nil {

@@ -15,8 +15,9 @@ import (
 // and socket is passed as a descriptor, so no path and no text of the user's is
 // ever parsed by QEMU, and there is no socket in the file system to leave behind.
 type commandLine struct {
-	args  []string
-	files []*os.File
+	args     []string
+	files    []*os.File
+	emulated bool
 }
 
 func (c *commandLine) add(args ...string) { c.args = append(c.args, args...) }
@@ -36,6 +37,11 @@ func (c *commandLine) chardev(id string, socket *os.File) {
 
 // device adds a virtio device with no legacy interface and no boot ROM.
 func (c *commandLine) device(description string) {
+	// Emulated in one thread, a guest's locked instructions are no barriers to QEMU's other threads,
+	// so a notification can be lost. With event indexes, no later one would make up for it.
+	if c.emulated {
+		description += ",event_idx=off"
+	}
 	c.add("-device", description+",disable-legacy=on,romfile=")
 }
 
@@ -79,7 +85,7 @@ type ends struct {
 }
 
 func newCommandLine(spec Spec, e ends) *commandLine {
-	c := &commandLine{}
+	c := &commandLine{emulated: spec.Accel == TCG}
 	var cmdline, memory string
 	if spec.Memory != nil {
 		memory = c.path(spec.Memory)

@@ -61,7 +61,7 @@ func TestNixOSImage(t *testing.T) {
 	p.contains(p.shAsRoot(`nft list tables; exec 3<>/dev/tcp/internet.test/7; echo echoed >&3; read line <&3; echo $line`), "table inet vivarium\nechoed")
 	p.contains(p.ok(with("apply")...), "dev: no changes")
 
-	const own = "cat /etc/machine-id; od -An -N16 -tx1 /dev/urandom; dmesg | grep -m1 'Freeing unused kernel'"
+	const own = "cat /etc/machine-id; cat /proc/sys/kernel/random/uuid; grep -m1 -a 'Freeing unused kernel' /dev/kmsg"
 	one, other := strings.Split(p.shAsRoot(own), "\n"), strings.Split(p.ok("run", "--root", "sh", "-c", own), "\n")
 	if one[0] == other[0] || one[1] == other[1] || one[2] != other[2] {
 		t.Errorf("two guests of one snapshot have %q and %q", one, other)
@@ -108,9 +108,10 @@ func TestNixOSImage(t *testing.T) {
 	}
 }
 
+// The builder ends in a command of the shell's own: Nix kills one that has closed its output, as chmod does before it ends.
 var shellFlake = `{ outputs = _: let
   build = name: attrs: derivation ({ inherit name; system = "` + nix.System() + `"; builder = "/bin/bash"; outputs = [ "out" ]; } // attrs);
-  tool = build "tool" { PATH = "/usr/bin:/bin"; args = [ "-ec" "mkdir -p $out/bin; printf '#!/bin/sh\\necho $GREETING\\n' > $out/bin/greet; chmod +x $out/bin/greet" ]; GREETING = "$GREETING"; };
+  tool = build "tool" { PATH = "/usr/bin:/bin"; args = [ "-ec" "mkdir -p $out/bin; printf '#!/bin/sh\\necho $GREETING\\n' > $out/bin/greet; chmod +x $out/bin/greet; exit" ]; GREETING = "$GREETING"; };
 in { devShells.` + nix.System() + `.default = build "shell" { PATH = "${tool}/bin:/usr/bin"; GREETING = "hello from the dev shell"; }; }; }`
 
 func privateNix(p *project) *project {

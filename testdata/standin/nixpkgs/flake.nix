@@ -26,7 +26,7 @@
             builder = "/bin/sh";
             args = [
               "-ec"
-              script
+              "${script}\nexit" # Nix kills a builder that has closed its output, as most commands do before they end
             ];
           }
           // attrs

@@ -61,7 +61,7 @@ func TestNixOSImage(t *testing.T) {
 	p.contains(p.shAsRoot(`nft list tables; exec 3<>/dev/tcp/internet.test/7; echo echoed >&3; read line <&3; echo $line`), "table inet vivarium\nechoed")
 	p.contains(p.ok(with("apply")...), "dev: no changes")
 
-	const own = "cat /etc/machine-id; cat /proc/sys/kernel/random/uuid; grep -m1 -a 'Freeing unused kernel' /dev/kmsg"
+	const own = "cat /etc/machine-id /proc/sys/kernel/random/uuid /proc/sys/kernel/random/boot_id" // systemd has read the last before the snapshot
 	one, other := strings.Split(p.shAsRoot(own), "\n"), strings.Split(p.ok("run", "--root", "sh", "-c", own), "\n")
 	if one[0] == other[0] || one[1] == other[1] || one[2] != other[2] {
 		t.Errorf("two guests of one snapshot have %q and %q", one, other)

@@ -136,13 +136,15 @@ func eachRun(memory *os.File, visit func(offset int64, pages []byte)) error {
 		if err != nil && err != io.EOF {
 			return err
 		}
-		for start, end := 0, 0; start < n; start = end + pageSize {
-			for end = start; end < n && !bytes.Equal(chunk[end:end+pageSize], zero); {
+		for start := 0; start < n; {
+			end := start
+			for end < n && !bytes.Equal(chunk[end:end+pageSize], zero) {
 				end += pageSize
 			}
 			if end > start {
 				visit(at+int64(start), chunk[start:end])
 			}
+			start = end + pageSize
 		}
 	}
 }

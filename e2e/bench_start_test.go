@@ -65,7 +65,9 @@ func BenchmarkIdle(b *testing.B) {
 	figures := map[string][]float64{}
 	measure := func(what string, apply ...string) {
 		p.ok(append([]string{"apply"}, apply...)...)
-		time.Sleep(settling)
+		if time.Sleep(settling); slices.Contains(apply, "pool.hcl") {
+			time.Sleep(settling) // it is still filling
+		}
 		before := cpuTime()
 		time.Sleep(window)
 		percent := 100 * float64(cpuTime()-before) / float64(window)

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -15,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/pool"
 	"github.com/vivarium-sandbox/vivarium/internal/testenv"
 )
@@ -70,6 +72,11 @@ func TestSnapshots(t *testing.T) {
 	p.configure("image = \"host\"\ncpus = 1")
 	if p.expect(p.ok("run", "nproc"), "1"); holds(p, path, "damaged here") || len(p.snapshots()) != 2 {
 		t.Error(p.snapshots())
+	}
+	if newer := assets + "/tools/qemu/usr/bin/qemu-system-" + host.Arch(); host.IsExecutable(newer) {
+		if r := p.with("VIVARIUM_QEMU="+newer).try("run", "nproc"); r != (result{out: "1\n"}) || len(p.snapshots()) != 3 {
+			t.Errorf("on a newer QEMU: %+v", r)
+		}
 	}
 	p.contains(p.ok("gc"), "removed snapshot "+path)
 	p.expect(fmt.Sprint(p.snapshots()), "[]")
@@ -127,20 +134,15 @@ func TestPool(t *testing.T) {
 		p.Helper()
 		before := processes()[qemuName]
 		r := p.try(args...)
-		gone := 0
-		for _, pid := range before {
-			if unix.Kill(pid, 0) != nil {
-				gone++
-			}
-		}
-		if gone != 1 {
-			p.Errorf("%q used %d of the pool's VMs: %+v", args, gone, r)
-		}
+		testenv.Eventually(p, fmt.Sprintf("%q, which gave %+v, has used one of them", args, r), func() bool {
+			return len(slices.DeleteFunc(slices.Clone(before), func(pid int) bool { return unix.Kill(pid, 0) == nil })) == 1
+		})
 		return r
 	}
 
 	p.write(map[string]string{"version": "2"})
 	first := fromPool(p, "run", "bash", "-ec", identity)
+	p.awaitPool(2)
 	start := time.Now()
 	p.checkStrangers(first.out, fromPool(p, "run", "bash", "-ec", identity).out, start)
 	p.awaitPool(2)

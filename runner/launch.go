@@ -38,7 +38,7 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 }
 
 func newMachine(s spec, opts Options) (m *Machine, err error) {
-	m = &Machine{spec: s, opts: opts.withDefaults(), audit: audit.Open(opts.Audit), firewall: s.Files[gen.NftablesFile], ready: make(chan struct{}), done: make(chan struct{})}
+	m = &Machine{spec: s, opts: opts.withDefaults(), audit: audit.Open(opts.Audit), firewall: s.Files[gen.NftablesFile], ready: make(chan struct{}), harmless: make(chan struct{}), done: make(chan struct{})}
 	if m.patience, err = guestTimeout(); err != nil {
 		return nil, err
 	} else if m.group, err = group.New(cmp.Or(opts.Dir, rand.Text())); err != nil {

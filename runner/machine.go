@@ -35,10 +35,10 @@ type Machine struct {
 	patience time.Duration
 
 	// life ends, with its cause, when the machine is to be torn down.
-	life        context.Context
-	end         context.CancelCauseFunc
-	ready, done chan struct{}
-	err         error
+	life                  context.Context
+	end                   context.CancelCauseFunc
+	ready, harmless, done chan struct{}
+	err                   error
 
 	restoring  *restoring // nil for a cold boot
 	spare      bool       // until it is started

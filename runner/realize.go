@@ -53,6 +53,8 @@ func (b *Blueprint) Secrets() Secrets { return maps.Clone(b.spec.Boot.Secrets) }
 func (b *Blueprint) Build(ctx context.Context, opts Options) (err error) {
 	opts = opts.withDefaults()
 	s, made := &b.spec, &boot{}
+	identity := make(chan config.Git, 1)
+	go func() { identity <- git.Identity(ctx, s.Sandbox) }()
 	if made.Supervisor, err = bundle.FindSupervisor(); err != nil {
 		return err
 	}
@@ -83,7 +85,7 @@ func (b *Blueprint) Build(ctx context.Context, opts Options) (err error) {
 	for _, warning := range slices.Concat(s.Workspace.Warnings(), cpuWarnings(s.Sandbox), networkWarnings(s.Sandbox), agentWarnings(s.Sandbox)) {
 		opts.Progress(warning)
 	}
-	made.Git = git.Identity(ctx, s.Sandbox)
+	made.Git = <-identity
 	s.Boot = made
 	return nil
 }

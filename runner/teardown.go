@@ -44,6 +44,10 @@ func (m *Machine) Wait() error {
 	return m.err
 }
 
+// Harmless is closed, a moment before [Machine.Wait] returns, once the machine holds no port and
+// its shares are final.
+func (m *Machine) Harmless() <-chan struct{} { return m.harmless }
+
 func (m *Machine) watchGroup() {
 	select {
 	case <-m.group.Exited():
@@ -118,7 +122,20 @@ func (m *Machine) tearDown() {
 	case (cause == errStopped && !m.spare || m.inSetup) && m.shutDownGuest(), m.opts.Dir == "":
 		grace = 0
 	}
-	leftovers := errors.Join(m.group.Kill(grace), m.forwards.Close())
+	// The file server is gone long before QEMU's memory is, and nothing else writes to a share.
+	killed, visit := make(chan struct{}), make(chan error, 1)
+	go func() {
+		if files := m.group.Founder(); files != nil {
+			select {
+			case <-files.Done():
+			case <-killed:
+			}
+		}
+		visit <- errors.Join(m.forwards.Close(), m.endVisit())
+		close(m.harmless)
+	}()
+	leftovers := m.group.Kill(grace)
+	close(killed)
 	if m.session != nil {
 		_ = m.session.Close()
 	}
@@ -126,7 +143,7 @@ func (m *Machine) tearDown() {
 		m.vm.Close()
 	}
 	m.network.Wait()
-	leftovers = errors.Join(leftovers, m.endVisit(), m.scratch.Close())
+	leftovers = errors.Join(leftovers, <-visit, m.scratch.Close())
 
 	if cause == errMemberExited {
 		cause = guestFault{errors.New("the guest powered off or crashed")}

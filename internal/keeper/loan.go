@@ -88,7 +88,7 @@ func (l *Loan) Destinations(context.Context) []runner.Destination {
 	return answer.Destinations
 }
 
-// Stop is [runner.Machine.Stop].
+// Stop returns once the machine is killed, and its shares are final.
 func (l *Loan) Stop() error {
 	defer l.conn.Close()
 	var news loanNews

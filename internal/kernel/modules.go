@@ -14,24 +14,20 @@ import (
 // Essential are the drivers without which a guest cannot be set up.
 var Essential = []string{"virtio_pci", "virtio_console", "virtio_blk", "ext4", "virtiofs", "overlay", "virtio_net", "nf_tables"}
 
-// index maps each module's name to the files to load for it, in order. That is
-// none for a module that is built in.
-func (k Kernel) index() (map[string][]string, error) {
-	index := map[string][]string{}
+// index maps each module's name to its line in modules.dep, which is empty for one that is built in.
+func (k Kernel) index() (map[string]string, error) {
+	index := map[string]string{}
 	for _, table := range []string{"modules.builtin", "modules.dep"} {
 		content, err := os.ReadFile(filepath.Join(k.Modules, table))
 		if err != nil {
 			return nil, err
 		}
 		for line := range strings.Lines(string(content)) {
-			// In modules.dep, what is to be loaded first comes last.
-			path, needs, loadable := strings.Cut(strings.TrimSpace(line), ":")
-			var files []string
-			if loadable {
-				files = append([]string{path}, strings.Fields(needs)...)
-				slices.Reverse(files)
+			path, _, loadable := strings.Cut(strings.TrimSpace(line), ":")
+			if !loadable {
+				line = ""
 			}
-			index[moduleName(path)] = files
+			index[moduleName(path)] = line
 		}
 	}
 	return index, nil
@@ -56,7 +52,8 @@ func (k Kernel) Unpacked(ctx context.Context, lists ...[]string) ([][]string, er
 	unpacked := make([][]string, len(lists))
 	for i, names := range lists {
 		for _, name := range names {
-			for _, file := range index[name] {
+			// What is to be loaded first comes last.
+			for _, file := range slices.Backward(strings.Fields(strings.Replace(index[name], ":", " ", 1))) {
 				path := filepath.Join(dir, moduleName(file)+".ko")
 				if slices.Contains(unpacked[i], path) {
 					continue

@@ -141,7 +141,7 @@ type Order struct {
 }
 
 // Lend starts a spare, and tells lent the id that [Pool.Machine] knows it by. It tears the
-// machine down when ctx ends, and returns as [runner.Machine.Stop] does.
+// machine down when ctx ends, and returns once that is harmless.
 func (p *Pool) Lend(ctx context.Context, order Order, progress func(string), lent func(id string)) error {
 	id := rand.Text()
 	one := p.take(order.Key, id)
@@ -152,7 +152,6 @@ func (p *Pool) Lend(ctx context.Context, order Order, progress func(string), len
 	// A short command should not have to share the host with the boot of its successor.
 	const headStart = time.Second
 	defer time.AfterFunc(headStart, p.poke).Stop()
-	defer p.poke()
 	defer func() {
 		p.mu.Lock()
 		defer p.mu.Unlock()
@@ -162,6 +161,9 @@ func (p *Pool) Lend(ctx context.Context, order Order, progress func(string), len
 	defer cancel()
 	defer context.AfterFunc(p.life, cancel)()
 	m, err := one.Start(ctx, order.Secrets, progress)
+	if err != nil {
+		p.poke()
+	}
 	if errors.Is(err, runner.ErrStale) {
 		p.opts.Log.Info("a VM of the pool was of no use", "error", err)
 		return ErrEmpty
@@ -173,7 +175,14 @@ func (p *Pool) Lend(ctx context.Context, order Order, progress func(string), len
 	p.mu.Unlock()
 	lent(id)
 	<-ctx.Done()
-	return m.Stop()
+	p.working.Go(func() {
+		if err := m.Stop(); err != nil { // a borrower whose command it cut short has heard it
+			p.opts.Log.Warn("a VM that was lent ended", "error", err)
+		}
+		p.poke()
+	})
+	<-m.Harmless()
+	return nil
 }
 
 func (p *Pool) take(key, id string) *spare {

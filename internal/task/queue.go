@@ -280,7 +280,8 @@ func (q *Queue) List(ctx context.Context, f Filter) (tasks []*Task, omitted int,
 		return nil, 0, err
 	}
 	if len(tasks) == f.Limit && f.Limit > 0 {
-		err = q.db.QueryRowContext(ctx, "SELECT count(*) FROM tasks "+where+" AND number < :first", agent, sql.Named("first", tasks[len(tasks)-1].number)).Scan(&omitted)
+		// With no condition at all, SQLite counts by pages of an index.
+		err = q.db.QueryRowContext(ctx, "SELECT count(*) - :listed FROM tasks "+strings.TrimSuffix(where, "WHERE true"), agent, sql.Named("listed", len(tasks))).Scan(&omitted)
 	}
 	for _, t := range active {
 		stored := t.State

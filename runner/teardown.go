@@ -118,6 +118,9 @@ func (m *Machine) tearDown() {
 	case cause == errMemberExited:
 		// QEMU ignores SIGTERM once its file server is gone.
 		ended, grace = m.group.Ended(), 0
+		if r := m.restoring; r != nil && r.state != nil { // it may end before it is asked to restore
+			r.suspect = true
+		}
 	// A setup that failed or was interrupted may have written much to a disk that is kept.
 	case (cause == errStopped && !m.spare || m.inSetup) && m.shutDownGuest(), m.opts.Dir == "":
 		grace = 0

@@ -11,6 +11,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
 	"github.com/vivarium-sandbox/vivarium/internal/bundle"
 	"github.com/vivarium-sandbox/vivarium/internal/kernel"
@@ -65,9 +67,7 @@ func BenchmarkIdle(b *testing.B) {
 	figures := map[string][]float64{}
 	measure := func(what string, apply ...string) {
 		p.ok(append([]string{"apply"}, apply...)...)
-		if time.Sleep(settling); slices.Contains(apply, "pool.hcl") {
-			time.Sleep(settling) // it is still filling
-		}
+		time.Sleep(settling)
 		before := cpuTime()
 		time.Sleep(window)
 		percent := 100 * float64(cpuTime()-before) / float64(window)
@@ -106,6 +106,18 @@ func memoryInUse(p *project) (own, all float64) {
 		}
 	}
 	return own / 1e6, all / 1e6
+}
+
+// cpuTime returns what the test's processes have used.
+func cpuTime() (used time.Duration) {
+	for _, pids := range processes() {
+		for _, pid := range pids {
+			var now unix.Timespec
+			_ = unix.ClockGettime(int32(^pid<<3|2), &now) // as clock_getcpuclockid would name it
+			used += time.Duration(now.Nano())
+		}
+	}
+	return used
 }
 
 // figure returns the number that follows a label in a file.

@@ -98,21 +98,6 @@ func (p *project) awaitPool(size int) {
 	})
 }
 
-// cpuTime returns what some processes have used, or with none all of the test's.
-func cpuTime(pids ...int) (used time.Duration) {
-	if len(pids) == 0 {
-		for _, some := range processes() {
-			pids = append(pids, some...)
-		}
-	}
-	for _, pid := range pids {
-		var now unix.Timespec
-		_ = unix.ClockGettime(int32(^pid<<3|2), &now) // as clock_getcpuclockid would name it
-		used += time.Duration(now.Nano())
-	}
-	return used
-}
-
 func TestPool(t *testing.T) {
 	const body = `image = "host"
   pool { size = %d }
@@ -161,10 +146,14 @@ func TestPool(t *testing.T) {
 	p.awaitPool(1)
 	p.expect(fromPool(p, "run", "printenv", "MODE").out, "new\n")
 
-	// A spare that dies is replaced, and a borrower that dies takes its VM along.
+	// A spare does not run. One that dies is replaced, and a borrower that dies takes its VM along.
 	p.awaitPool(1)
 	for _, pid := range processes()[qemuName] {
 		if group, _ := unix.Getpgid(pid); group != p.status().Group {
+			testenv.Eventually(t, "it is stopped", func() bool {
+				status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+				return strings.Contains(string(status), "State:\tT")
+			})
 			testenv.Must(t, unix.Kill(pid, unix.SIGKILL))
 		}
 	}

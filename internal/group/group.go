@@ -157,6 +157,9 @@ func (g *Group) await(limit time.Duration) bool {
 	return true
 }
 
+// Signal sends one to the member alone.
+func (m *Member) Signal(sig os.Signal) error { return m.cmd.Process.Signal(sig) }
+
 // Done is closed when the member has ended.
 func (m *Member) Done() <-chan struct{} { return m.done }
 

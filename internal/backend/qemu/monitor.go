@@ -103,8 +103,19 @@ func (m *monitor) execute(command, arguments string, files ...*os.File) error {
 	return nil
 }
 
-// Pause stops the guest's CPUs and devices.
-func (vm *VM) Pause() error { return vm.monitor.execute("stop", "{}") }
+// Pause stops the guest's CPUs and devices, and then QEMU itself, which would keep waking for
+// a timer whose clock stands still.
+func (vm *VM) Pause() error {
+	if err := vm.monitor.execute("stop", "{}"); err != nil {
+		return err
+	}
+	return vm.Signal(unix.SIGSTOP)
+}
 
 // Resume undoes [VM.Pause].
-func (vm *VM) Resume() error { return vm.monitor.execute("cont", "{}") }
+func (vm *VM) Resume() error {
+	if err := vm.Signal(unix.SIGCONT); err != nil {
+		return err
+	}
+	return vm.monitor.execute("cont", "{}")
+}

@@ -67,7 +67,7 @@ func (vm *VM) migrate(command string, transfer func(*os.File) error) error {
 
 // Save stops a machine that was started with [Spec.Portable] for good, and returns the state of its devices.
 func (vm *VM) Save() (state []byte, err error) {
-	if err := vm.Pause(); err != nil {
+	if err := vm.monitor.execute("stop", "{}"); err != nil {
 		return nil, err
 	}
 	err = vm.migrate("migrate", func(socket *os.File) (err error) {

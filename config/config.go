@@ -32,7 +32,7 @@ type File struct {
 	Sandboxes []*Sandbox
 }
 
-// A Sandbox is one virtual machine, with every default filled in and every
+// A Sandbox is one virtual machine or container, with every default filled in and every
 // list sorted but for patterns. Get one from [Load] or [Parse].
 type Sandbox struct {
 	Name string `json:"name"`
@@ -41,6 +41,7 @@ type Sandbox struct {
 	// File is the name of that file.
 	File       string     `json:"file,omitempty"`
 	Hypervisor Hypervisor `json:"hypervisor"`
+	Isolation  Isolation  `json:"isolation"`
 	Image      Image      `json:"image"`
 	Channel    Channel    `json:"channel"`
 	CPUs       int        `json:"cpus"`

@@ -37,7 +37,7 @@ func asJSON(s *Sandbox) string {
 }
 
 func TestDefaults(t *testing.T) {
-	want := `{"name":"dev","dir":"/project","file":"vivarium.hcl","hypervisor":"qemu","image":"auto","channel":"serial","cpus":2,"memory":4294967296,"disk":21474836480,` +
+	want := `{"name":"dev","dir":"/project","file":"vivarium.hcl","hypervisor":"qemu","isolation":"vm","image":"auto","channel":"serial","cpus":2,"memory":4294967296,"disk":21474836480,` +
 		`"workspace":{"source":".","target":"/workspace","mode":"read-write"},"network":{"mode":"internet"},"git":{}}`
 	if got := asJSON(mustParse(t, `sandbox "dev" {}`)); got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
@@ -96,7 +96,7 @@ func TestMistakes(t *testing.T) {
 		`cpus = "many"`:                       `Wrong type for "cpus"`,
 		`image = host`:                        `image = "host"`,
 		`memroy = "1G"`:                       `Did you mean "memory"?`,
-		`isolation = "vm"`:                    `Unknown setting "isolation"`,
+		`isolated = true`:                     `Unknown setting "isolated"`,
 		`network = {}`:                        `"network" is a block`,
 		`env {}`:                              `"env" is not a block`,
 		`tools = "git"`:                       `tools = ["git", "ripgrep"]`,
@@ -128,7 +128,7 @@ func TestMistakes(t *testing.T) {
 		`cpus = var.n`:                                                            `Declare it in a variable block`,
 		"docker {}\ndocker {}":                                                    `There is one on line 2 already`,
 		"network {\nforward \"a\" {}\n}":                                          `Missing "guest"`,
-		`hypervisor = "firecracker"`:                                              `firecracker cannot share the workspace`,
+		`hypervisor = "kvmtool"`:                                                  `kvmtool cannot share the workspace`,
 		"hypervisor=\"crosvm\"\nchannel=\"serial\"":                               `crosvm cannot use the serial channel`,
 		"share \"a\" {\nsource=\".\"\ntarget=\"/workspace/\"\n}":                  `Target used twice`,
 		"network {\nforward \"a\" {\nhost=80\nguest=1\n}\nforward \"b\" {\nhost=80\nguest=2\naddress=\"0.0.0.0\"\n}\n}": `Port forwarded twice`,

@@ -37,6 +37,7 @@ type Options struct {
 type Override struct {
 	Image      string `json:"image,omitempty"`
 	Hypervisor string `json:"hypervisor,omitempty"`
+	Isolation  string `json:"isolation,omitempty"`
 }
 
 // Find returns the path of the vivarium.hcl in dir or the nearest folder above.

@@ -2,7 +2,6 @@ package config
 
 import (
 	"fmt"
-	"maps"
 	"net/netip"
 	"path/filepath"
 	"regexp"
@@ -11,6 +10,7 @@ import (
 
 	"github.com/zclconf/go-cty/cty"
 
+	"github.com/vivarium-sandbox/vivarium/internal/ability"
 	"github.com/vivarium-sandbox/vivarium/internal/policy"
 )
 
@@ -19,21 +19,26 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	b.path = ""
 	s := &Sandbox{Name: b.name, Dir: filepath.Dir(path), File: filepath.Base(path), origins: b.origins}
 
-	s.Hypervisor = keyword(b, "hypervisor", override.Hypervisor, QEMU, slices.Sorted(maps.Keys(hypervisors))...)
+	s.Hypervisor = keyword(b, "hypervisor", override.Hypervisor, QEMU, hypervisors...)
+	s.Isolation = keyword(b, "isolation", override.Isolation, VM, VM, Container, GVisor)
 	s.Image = keyword(b, "image", override.Image, AutoImage, AutoImage, NixOSImage, HostImage)
 	channel := Vsock
 	if s.Hypervisor == QEMU {
 		channel = Serial
 	}
 	s.Channel = keyword(b, "channel", "", channel, Serial, Vsock)
-	s.CPUs = b.integer("cpus", 2, 1, mostCPUs)
+	s.CPUs = b.integer("cpus", 2, 1, ability.MostCPUs)
 	s.Memory = b.size("memory", 4*GiB, 256*MiB, 4*tib)
 	s.Disk = b.size("disk", 20*GiB, 64*MiB, 15*tib)
 	s.Swap, s.Persistent, s.PinCPUs = b.size("swap", 0, MiB, 4*tib), b.boolean("persistent"), decodePinned(b)
 	s.Tools = decodeTools(b)
 	s.Env = decodeEnv(b)
 	s.Devshell, s.Modules = parsed(b, "devshell", "", `".#default"`, parseDevshell), decodeModules(b)
-	s.Workspace = decodeWorkspace(b.single("workspace"))
+	mode := ReadWrite
+	if can := ability.Of(s.Backend()); can.Boots && !can.Shares {
+		mode = Clone
+	}
+	s.Workspace = decodeWorkspace(b.single("workspace"), mode)
 	for _, share := range b.labelled("share") {
 		s.Shares = append(s.Shares, decodeShare(share))
 	}
@@ -59,7 +64,7 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	}
 	b.finish()
 
-	b.found = append(b.found, s.locate(slices.Concat(s.hypervisorProblems(), s.targetProblems(), s.forwardProblems(), s.networkProblems(), s.machineProblems(), s.agentProblems()))...)
+	b.found = append(b.found, s.locate(slices.Concat(s.backendProblems(), s.targetProblems(), s.forwardProblems(), s.networkProblems(), s.machineProblems(), s.agentProblems()))...)
 	return s
 }
 

@@ -13,12 +13,12 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
 )
 
-func decodeWorkspace(b *block) Share {
+func decodeWorkspace(b *block, mode ShareMode) Share {
 	defer b.finish()
 	return Share{
 		Source:  parsed(b, "source", ".", `"."`, parseSource),
 		Target:  parsed(b, "target", "/workspace", `"/workspace"`, parseTarget),
-		Mode:    keyword(b, "mode", "", ReadWrite, ReadWrite, ReadOnly, Clone, NoShare),
+		Mode:    keyword(b, "mode", "", mode, ReadWrite, ReadOnly, Clone, NoShare),
 		Hide:    decodePatterns(b, "hide", `[".env", "node_modules"]`),
 		Protect: decodePatterns(b, "protect", `["deploy/**"]`),
 	}

@@ -64,11 +64,10 @@ func (p *project) commitAll() {
 var realAgents = []string{"claude", "codex", "gemini"}
 
 // agentProject has one set of the real agents in its home folder, where `npm install -g` puts them with that as its prefix.
-func agentProject(t *testing.T, set string) (*project, *testenv.Provider) {
-	p := newProject(t, ordinary(), "")
+func agentProject(t *testing.T, backend, set string) (*project, *testenv.Provider) {
+	p := newProjectOn(t, backend, "")
 	provider, url := startProvider(p)
-	body := `image = "host"
-  network { mode = "none" }
+	body := p.settings + `  network { mode = "none" }
   agent "claude" {
     kind  = "claude-code"
     files = ["~/.claude"]
@@ -93,7 +92,7 @@ func agentProject(t *testing.T, set string) (*project, *testenv.Provider) {
 	prefix := p.home + "/.npm-global"
 	testenv.Must(t, unix.Mount(assets+"/tools/agents-"+set, prefix, "", unix.MS_BIND, ""))
 	t.Cleanup(func() { testenv.Must(t, unix.Unmount(prefix, unix.MNT_DETACH)) })
-	p.env = append(p.env, "PATH="+prefix+"/bin:"+assets+"/bin:"+filepath.Dir(testenv.Program("node"))+":"+systemPath())
+	p.env = append(p.env, "PATH="+prefix+"/bin:"+assets+"/bin:"+assets+"/tools/gvisor:"+filepath.Dir(testenv.Program("node"))+":"+systemPath())
 	return p, provider
 }
 
@@ -107,7 +106,7 @@ func doTask(p *project, provider *testenv.Provider, agent string) (id string) {
 	provider.Script(testenv.ToolCall{Question: "Which colour?"}, testenv.ToolCall{Shell: "echo " + agent + " > edit"})
 	id = p.ok("task", "add", "-a", agent, "--", "--paint the shed")
 	p.contains(p.await(3, id), id+" asks: Which colour?")
-	if memory := guestMemoryFile(p); holds(p, memory, modelKey) || !holds(p, memory, "vivarium-token-") {
+	if p.can().OwnKernel && (holds(p, guestMemoryFile(p), modelKey) || !holds(p, guestMemoryFile(p), "vivarium-token-")) {
 		p.Error("the guest's memory has the key, or the search does not find the token")
 	}
 	p.ok("task", "answer", id, "Vermilion, please")
@@ -124,7 +123,7 @@ func doTask(p *project, provider *testenv.Provider, agent string) (id string) {
 }
 
 func TestRealAgents(t *testing.T) {
-	keyless, provider := agentProject(t, "newest")
+	keyless, provider := agentProject(t, "qemu", "newest")
 	keyless.fails(1, "dotfiles/claude.md", "apply")
 	keyless.fails(0, "ANTHROPIC_API_KEY", "apply", "--trust")
 	keyless.fails(1, "OPENAI_API_KEY", "task", "add", "-a", "codex", "x")
@@ -150,7 +149,7 @@ func TestRealAgents(t *testing.T) {
 
 // The versions are those of the pinned nixpkgs.
 func TestOlderAgents(t *testing.T) {
-	p, provider := agentProject(t, "nixpkgs")
+	p, provider := agentProject(t, "qemu", "nixpkgs")
 	p = p.withKeys("CLAUDE_CODE_OAUTH_TOKEN")
 	p.ok("trust")
 	for _, agent := range realAgents {

@@ -50,8 +50,8 @@ func TestInOneGuest(t *testing.T) {
 	// With few descriptors, to show that the file server needs no more.
 	p.succeed(p.program("sh", "-c", "ulimit -n 200; vivarium apply --trust"))
 	for name, test := range map[string]func(*project){
-		"streams": testStreams, "environment": testEnvironment, "signals": testSignals, "terminal": testTerminal,
-		"files": testFiles, "read-only": testReadOnly, "network": testNetwork, "forward": testForward,
+		"environment": testEnvironment,
+		"files":       testFiles, "read-only": testReadOnly, "network": testNetwork, "forward": testForward,
 		"clock": testClock, "vsock": testVsock, "console": testConsole, "hypervisor": testHypervisorIsConfined,
 	} {
 		t.Run(name, func(t *testing.T) { test(p.in(t)) })
@@ -149,7 +149,8 @@ func testTerminal(p *project) {
 	testenv.Must(p, pty.Setsize(terminal, &pty.Winsize{Rows: 41, Cols: 123}))
 	typeUntil("until stty size | grep 123; do sleep 0.1; done\r", "41 123")
 	typeUntil("sh -c 'echo started$((1+1)); exec sleep 500'\r", "started2")
-	typeUntil("\x03", "^C")
+	typeUntil("\x03", "started2")
+	p.sh("while grep -qsaP '^sleep\\x00500' /proc/[0-9]*/cmdline; do sleep 0.1; done")
 	typeUntil("echo status $?; exit 3\r", "status 130")
 	_ = cmd.Wait()
 	mode, err := unix.IoctlGetTermios(int(terminal.Fd()), unix.TCGETS)

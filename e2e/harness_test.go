@@ -68,6 +68,9 @@ type project struct {
 	user            user
 	root, dir, home string
 	env             []string
+	// settings start its sandbox, and with inputs put that on backend.
+	backend, settings string
+	inputs            []string
 }
 
 // newProject also arranges the check that ends every test: after destroy, nothing is left.
@@ -77,7 +80,7 @@ func newProject(t testing.TB, u user, body string) *project {
 	testenv.Must(t, err)
 	// Paths as awkward as people's: long, and with a space and a comma.
 	long := root + "/a b,c" + strings.Repeat("/"+strings.Repeat("long", 12), 4)
-	p := &project{TB: t, user: u, root: root, dir: long + "/project", home: long + "/home"}
+	p := &project{TB: t, user: u, backend: "qemu", root: root, dir: long + "/project", home: long + "/home"}
 	p.env = []string{"PATH=" + p.home + "/.local/bin:" + systemPath(), "HOME=" + p.home, "USER=tester", "TMPDIR=" + long, "VIVARIUM_ACCEL=tcg", "XDG_CACHE_HOME=" + root + "/cache"}
 	testenv.Must(t, os.MkdirAll(p.home, 0o755))
 	if out, err := exec.Command("cp", "-a", assets+"/xdg", root+"/cache").CombinedOutput(); err != nil {
@@ -114,7 +117,7 @@ func (p *project) with(env ...string) *project {
 }
 
 func (p *project) configure(body string) {
-	p.write(map[string]string{"vivarium.hcl": "sandbox \"dev\" {\n  memory = \"1GiB\"\n" + body + "\n}\n"})
+	p.write(map[string]string{"vivarium.hcl": "sandbox \"dev\" {\n  memory = \"1GiB\"\n" + p.settings + body + "\n}\n"})
 }
 
 // write makes files by their paths from the project's folder, and gives the user all there is.
@@ -182,8 +185,12 @@ func (p *project) sh(script string) string {
 	return p.ok("exec", "--", "bash", "-ec", script)
 }
 
+// shAsRoot, in a container, runs as the only user that there is.
 func (p *project) shAsRoot(script string) string {
 	p.Helper()
+	if !p.can().OwnKernel {
+		return p.sh(script)
+	}
 	return p.ok("exec", "--root", "--", "bash", "-ec", script)
 }
 

@@ -39,8 +39,13 @@ func (p *project) absent(paths ...string) {
 }
 
 func TestLiveShare(t *testing.T) {
-	p := newProject(t, ordinary(), `
-  image = "host"
+	for _, backend := range append([]string{"qemu"}, containers...) {
+		t.Run(backend, func(t *testing.T) { testLiveShare(t, backend) })
+	}
+}
+
+func testLiveShare(t *testing.T, backend string) {
+	p := newProjectOn(t, backend, `
   network { mode = "none" }
   workspace {
     hide    = [".env*", "!.env.example", "!.envrc", "node_modules"]
@@ -57,7 +62,7 @@ func TestLiveShare(t *testing.T) {
 	p.onHost(`git init -q; git add -A; git commit -qm first; git remote add origin https://me:hunter2@example.com/r.git
 		git config include.path ../team.config; ln -s ../../tools/linked .git/hooks/post-merge
 		git -C nested init -q; git -C nested config core.hooksPath ../tools/hooks`)
-	p.ok("apply")
+	p.ok("apply", "--trust")
 	for _, test := range []struct {
 		name string
 		run  func(*project)

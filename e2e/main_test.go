@@ -28,7 +28,7 @@ var (
 )
 
 // An emulated guest uses one core, so these tests run beside the others.
-const secondLane = "Agents|Tasks"
+const secondLane = "Agents|Tasks|Firecracker"
 
 func TestMain(m *testing.M) {
 	var err error

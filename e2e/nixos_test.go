@@ -5,7 +5,6 @@ package e2e
 import (
 	"crypto/sha256"
 	"encoding/base64"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"os"
@@ -17,9 +16,6 @@ import (
 	"github.com/nix-community/go-nix/pkg/nar"
 	"golang.org/x/sys/unix"
 
-	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
-	"github.com/vivarium-sandbox/vivarium/internal/host"
-	"github.com/vivarium-sandbox/vivarium/internal/kernel"
 	"github.com/vivarium-sandbox/vivarium/internal/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/testenv"
 )
@@ -27,24 +23,8 @@ import (
 // TestNixOSImage has real Nix build the generated flake against testdata/standin,
 // and boots the result: the supervisor is started by nixlib's unit, under systemd.
 func TestNixOSImage(t *testing.T) {
-	p := newProject(t, ordinary(), "")
-	t.Setenv("XDG_CACHE_HOME", p.root+"/cache")
-	k, err := kernel.Find()
-	testenv.Must(t, err)
-	program, err := qemu.Find()
-	testenv.Must(t, err)
-	facts, err := json.Marshal(map[string]string{
-		"system": nix.System(), "arch": host.Arch(), "PATH": "/usr/bin:/bin:/usr/sbin:/sbin", "kernel": k.Image, "modules": k.Modules,
-		"qemu": program, "mkfs": testenv.Program("mkfs.ext4"), "nft": testenv.Program("nft"),
-	})
-	testenv.Must(t, err)
-	standin, store := p.root+"/standin", p.root+"/nix"
-	testenv.Must(t, os.CopyFS(standin, os.DirFS(repository+"/testdata/standin")))
-	testenv.WriteFiles(t, standin, map[string]string{"nixpkgs/host.json": string(facts)})
-	p = privateNix(p)
-	with := func(args ...string) []string {
-		return append(args, "--override-input", "nixpkgs", "path:"+standin+"/nixpkgs", "--override-input", "microvm", "path:"+standin+"/microvm")
-	}
+	p := withStandIns(newProject(t, ordinary(), ""))
+	store, with := p.root+"/nix", p.building
 	// The project is a git repository in which nothing is tracked.
 	p.configure("image = \"nixos\"\ntools = [\n\"hello\",\n\"helo\",\n]")
 	p.succeed(p.program("git", "init", "-q"))

@@ -14,6 +14,7 @@ import (
 	"github.com/nix-community/go-nix/pkg/nixhash"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/ability"
 	"github.com/vivarium-sandbox/vivarium/nixlib"
 )
 
@@ -26,11 +27,11 @@ const (
 type flakeView struct {
 	Name, Hostname, Hypervisor, HostOS string
 	config.Pins
-	Modules, UserModules    []string
-	Packages, AgentPackages []string
-	CPUs                    int
-	MemoryMiB               int64
-	Nix, Vsock              bool
+	Modules, UserModules, Backend []string
+	Packages, AgentPackages       []string
+	CPUs                          int
+	MemoryMiB                     int64
+	Nix, Vsock                    bool
 }
 
 func addFlake(files Files, s *config.Sandbox) error {
@@ -40,7 +41,7 @@ func addFlake(files Files, s *config.Sandbox) error {
 		Modules: []string{"guest.nix"}, Packages: s.CommonPackages(), AgentPackages: s.AgentPackages(),
 		CPUs: s.CPUs, MemoryMiB: int64(s.Memory / config.MiB),
 	}
-	if s.Hypervisor == config.Vfkit {
+	if s.Backend() == string(config.Vfkit) {
 		view.HostOS = "darwin"
 	}
 	if s.Docker != nil {
@@ -48,10 +49,20 @@ func addFlake(files Files, s *config.Sandbox) error {
 	}
 	// vivarium gives QEMU its devices at launch. The others have them declared.
 	if s.Hypervisor != config.QEMU {
-		view.Vsock = s.Hypervisor.HasVsock()
-		if len(s.Mounts()) > 0 {
+		can := ability.Of(string(s.Hypervisor))
+		if view.Vsock = can.Channel; can.Shares && len(s.Mounts()) > 0 {
 			view.Modules = append(view.Modules, "files.nix")
 		}
+	}
+	switch can := ability.Of(s.Backend()); {
+	case s.InContainer():
+		view.Backend = []string{"container.nix"}
+	case s.Hypervisor == config.QEMU:
+		view.Backend = []string{"qemu.nix"}
+	case can.Boots && can.Shares: // a dev shell needs the device too
+		view.Backend = []string{"files.nix", "microvm-run.nix"}
+	case can.Boots:
+		view.Backend = []string{"microvm-run.nix"}
 	}
 	for name, text := range s.ModuleFiles {
 		files[path.Join(modulesDir, name)] = text

@@ -78,6 +78,7 @@ func addAppArmor(files Files, s *config.Sandbox) error {
 // A manifest holds the settings that reach a guest at run time and so are not in
 // its flake. It is how they show in a plan.
 type manifest struct {
+	Isolation    config.Isolation  `json:"isolation"`
 	Image        config.Image      `json:"image"`
 	Channel      config.Channel    `json:"channel"`
 	Disk         string            `json:"disk"`
@@ -103,6 +104,6 @@ func addManifest(files Files, s *config.Sandbox) error {
 		files[path.Join("seccomp", name)] = text
 	}
 	return renderJSON(files, "sandbox.json", manifest{
-		s.Image, s.Channel, s.Disk.String(), s.Swap, s.Persistent, s.PinCPUs, s.Pool, s.Mounts(), s.Network, s.Env, s.Devshell, s.Git, s.ForwardAgent, s.Setup, s.Services, s.Secrets, s.Agents, s.Providers,
+		s.Isolation, s.Image, s.Channel, s.Disk.String(), s.Swap, s.Persistent, s.PinCPUs, s.Pool, s.Mounts(), s.Network, s.Env, s.Devshell, s.Git, s.ForwardAgent, s.Setup, s.Services, s.Secrets, s.Agents, s.Providers,
 	})
 }

@@ -11,6 +11,7 @@ let
   sandbox = import ../nixlib/outputs.nix {
     inherit microvm nixpkgs;
     guestSystems.${system} = system;
+    backend = [ ../nixlib/qemu.nix ];
     module =
       { pkgs, ... }:
       {

@@ -3,10 +3,7 @@
 { pkgs, ... }:
 
 {
-  imports = [
-    ./boot.nix
-    ./supervisor.nix
-  ];
+  imports = [ ./supervisor.nix ];
 
   system.stateVersion = "26.05";
 

@@ -27,9 +27,11 @@
     ];
     environment.LD_LIBRARY_PATH = "/run/vivarium/bin";
     script = ''
+      # Firecracker cannot name a disk, so this one is known by its first entry.
       for disk in /sys/block/vd*; do
-        if [ "$(cat "$disk/serial")" = vivarium-guest ]; then
-          tar -xf "/dev/''${disk##*/}" -C /
+        device=/dev/''${disk##*/}
+        if [ "$(cat "$disk/ro")" = 1 ] && read -r -d "" -n 16 first <"$device" && [ "$first" = run/vivarium/bin ]; then
+          tar -xf "$device" -C /
           exec /run/vivarium/bin/start
         fi
       done

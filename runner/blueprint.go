@@ -18,7 +18,6 @@ import (
 	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/hostimage"
-	"github.com/vivarium-sandbox/vivarium/internal/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/trust"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace"
@@ -52,30 +51,22 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := spec{Sandbox: sandbox, Files: files, Image: sandbox.Image}
-	if s.Image == config.AutoImage {
-		s.Image = config.HostImage
-		if nix.Check(ctx) == nil {
-			s.Image = config.NixOSImage
-		}
-	}
+	s := spec{Sandbox: sandbox, Files: files}
+	unfit := s.chooseBackend(ctx)
 	own, err := ownDirs()
 	if err != nil {
 		return nil, err
 	}
 	shares, problems := s.resolveShares(own)
 	s.Workspace = workspace.Of(sandbox, shares)
-	problems = slices.Concat(problems, s.Workspace.Problems(ctx), networkProblems(sandbox.Network), capacityProblems(sandbox), agentProblems(sandbox, own))
+	problems = slices.Concat(unfit, problems, s.Workspace.Problems(ctx), networkProblems(sandbox.Network), capacityProblems(sandbox), agentProblems(sandbox, own))
 	for _, foreign := range s.Workspace.Foreign(ctx) {
 		if shares = append(shares, foreign); overlapping(foreign.Source, own) != "" {
 			problems = append(problems, config.Problem{Setting: "workspace.source", Summary: "Git folder holds vivarium's own files",
 				Detail: fmt.Sprintf("The workspace's .git leads to %s. Correct it.", text.Line(foreign.Source))})
 		}
 	}
-	if sandbox.Hypervisor != config.QEMU {
-		problems = append(problems, config.Problem{Setting: "hypervisor", Summary: fmt.Sprintf("Cannot boot on %s", sandbox.Hypervisor),
-			Detail: "vivarium boots QEMU. Pass --hypervisor qemu, or write the flake for this one with `vivarium gen`."})
-	} else if s.Image == config.HostImage {
+	if s.Image == config.HostImage && s.can().Boots {
 		problems = append(problems, s.layOutHostImage(ctx, own)...)
 	}
 	if len(sandbox.Modules) > 0 && s.Image == config.HostImage {
@@ -186,7 +177,7 @@ func (s *spec) resolveShares(own []string) (shares []config.Share, problems []co
 
 func (s *spec) layOutHostImage(ctx context.Context, own []string) (problems []config.Problem) {
 	var err error
-	if s.Layout, err = hostimage.System(); err != nil {
+	if s.Layout, err = hostimage.System(s.can().OwnKernel); err != nil {
 		return []config.Problem{{Setting: "image", Summary: "Cannot make the host image", Detail: fmt.Sprintf("Here %s: %s.", err, text.HintOf(err))}}
 	}
 	s.Missing = map[string]string{}

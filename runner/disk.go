@@ -12,19 +12,52 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
 
-// DiskFile is the name of the guest's disk in [Options.Dir]: a sparse, raw ext4
+// DiskFile is the name of a VM's disk in [Options.Dir]: a sparse, raw ext4
 // image. Deleting it while no machine runs gives the next launch a fresh one.
 const DiskFile = "disk.img"
 
-// openDisk returns the disk kept in dir, or without a dir one that has no name.
-func (s *spec) openDisk(ctx context.Context, dir string) (*os.File, error) {
+// diskFolder is that of a container's, which is a folder with the same content.
+const diskFolder = "disk"
+
+func exists(dir, name string) bool {
+	_, err := os.Lstat(filepath.Join(dir, name))
+	return err == nil
+}
+
+// HasDisk reports whether a disk of either form is kept in dir.
+func HasDisk(dir string) bool { return exists(dir, DiskFile) || exists(dir, diskFolder) }
+
+// ErrOtherDisk is the error of a disk that was made for the other of a VM and a container.
+var ErrOtherDisk = errors.New("a VM and a container cannot open each other's disks")
+
+func (m *Machine) attachDisk(vm *backend.Spec) (err error) {
+	if m.spec.can().OwnKernel {
+		vm.Disk, err = m.handedOver.Keep(m.spec.openImage(m.life, m.opts.Dir))
+		return err
+	}
+	path := filepath.Join(m.Dir(), diskFolder)
+	if err = CheckDisk(m.Dir(), m.spec.Sandbox); err == nil {
+		err = os.MkdirAll(path, 0o755)
+	}
+	if err == nil {
+		vm.Disk, err = m.handedOver.Keep(os.Open(path))
+	}
+	return err
+}
+
+// openImage returns the one kept in dir, or without a dir one that has no name.
+func (s *spec) openImage(ctx context.Context, dir string) (*os.File, error) {
 	if dir == "" {
 		return s.scratchDisk(ctx)
+	}
+	if err := CheckDisk(dir, s.Sandbox); err != nil {
+		return nil, err
 	}
 	path := filepath.Join(dir, DiskFile)
 	err := host.MakeOnce(ctx, path, func(scratch string) error {
@@ -35,9 +68,6 @@ func (s *spec) openDisk(ctx context.Context, dir string) (*os.File, error) {
 		return errors.Join(s.format(ctx, disk), disk.Close(), fault.Step())
 	})
 	if err == nil {
-		err = CheckDisk(dir, s.Sandbox)
-	}
-	if err == nil {
 		err = os.Truncate(path, int64(s.Sandbox.Disk)) // the guest grows its file system to match
 	}
 	if err != nil {
@@ -46,8 +76,11 @@ func (s *spec) openDisk(ctx context.Context, dir string) (*os.File, error) {
 	return os.OpenFile(path, os.O_RDWR, 0)
 }
 
-// CheckDisk returns an error if the disk kept in dir is too large for a sandbox.
+// CheckDisk returns an error if the disk kept in dir does not fit a sandbox.
 func CheckDisk(dir string, sandbox *config.Sandbox) error {
+	if sandbox.InContainer() && exists(dir, DiskFile) || !sandbox.InContainer() && exists(dir, diskFolder) {
+		return text.Hint(ErrOtherDisk, "keep the isolation, or save what you need with `vivarium cp` or `pull`, and then `vivarium apply --fresh --force`")
+	}
 	if info, err := os.Stat(filepath.Join(dir, DiskFile)); err == nil && info.Size() > int64(sandbox.Disk) {
 		return text.Hint(fmt.Errorf("the disk is %s, and cannot shrink to %s", config.Size(info.Size()), sandbox.Disk),
 			"keep the size, or discard what is on it with `vivarium apply --fresh --force`")

@@ -16,8 +16,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/audit"
-	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
-	"github.com/vivarium-sandbox/vivarium/internal/bundle"
+	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
 	"github.com/vivarium-sandbox/vivarium/internal/group"
@@ -109,7 +108,7 @@ func (m *Machine) take(ctx context.Context, steps ...func() error) error {
 		}
 	}
 	abandon()
-	if m.handedOver.close(); m.life.Err() != nil {
+	if m.handedOver.Close(); m.life.Err() != nil {
 		m.tearDown()
 		return m.err
 	}
@@ -152,33 +151,12 @@ func guestTimeout() (time.Duration, error) {
 	return timeout, nil
 }
 
-// openFiles are files that the runner needs only until its children have them.
-type openFiles []*os.File
-
-func (o *openFiles) keep(file *os.File, err error) (*os.File, error) {
-	if err == nil {
-		*o = append(*o, file)
-	}
-	return file, err
-}
-
-func (o *openFiles) close() {
-	for _, file := range *o {
-		_ = file.Close()
-	}
-	*o = nil
-}
-
 func (m *Machine) bootSteps() []func() error {
 	s := &m.spec
-	vm := &qemu.Spec{
-		Program: s.Boot.QEMU, Accel: s.Boot.Accel, CPUs: s.Sandbox.CPUs, MemoryMiB: int64(s.Sandbox.Memory / config.MiB),
-		Kernel: s.Boot.Kernel, Cmdline: s.Boot.Cmdline, Vsock: s.Sandbox.Channel == config.Vsock,
-		PinCPUs: s.Sandbox.PinCPUs, Balloon: !s.Sandbox.Persistent,
-		Console: io.MultiWriter(&m.console, m.opts.Console), Log: logWriter{m.opts.Log},
-		DiskFull: func() {
-			m.end(text.Hint(errors.New("the host's disk is full, so the guest's cannot grow"), "free some space, and start the sandbox again"))
-		},
+	vm := &backend.Spec{
+		Boot: s.Boot.Boot, CPUs: s.Sandbox.CPUs, Memory: s.Sandbox.Memory, PinCPUs: s.Sandbox.PinCPUs,
+		Vsock: s.Sandbox.Channel == config.Vsock, Balloon: !s.Sandbox.Persistent, DiskSize: s.Sandbox.Disk, Scratch: m.opts.Dir == "",
+		Console: io.MultiWriter(&m.console, m.opts.Console), Log: logWriter{m.opts.Log}, Fail: m.end,
 	}
 	nothing := func() error { return nil }
 	openForwards, beginVisit := m.openForwards, m.beginVisit
@@ -195,28 +173,18 @@ func (m *Machine) bootSteps() []func() error {
 		m.planSetup,
 		m.loadDeployKey,
 		func() error { return m.startFileServer(vm) },
-		func() error { return m.attachSystem(vm) },
 		func() error { return m.attachDisk(vm) },
 		func() error { return m.startNetwork(vm) },
 		load,
 		func() error { return m.startVM(vm) },
 		beginVisit,
-		func() error { return m.inTime(meet, m.setUpGuest) },
+		func() error { return m.inTime(meet, m.setUpGuest, m.openTunnel) },
 	}
 }
 
-func (m *Machine) startVM(vm *qemu.Spec) (err error) {
-	defer m.handedOver.close()
-	switch b := m.spec.Boot; {
-	case vm.Incoming:
-	case b.Initrd == "":
-		vm.Initrd, err = m.handedOver.keep(bundle.Initramfs(b.Supervisor, b.Modules))
-	default:
-		vm.Initrd, err = m.handedOver.keep(os.Open(b.Initrd))
-	}
-	if err == nil {
-		m.vm, err = qemu.Start(m.group, *vm)
-	}
+func (m *Machine) startVM(vm *backend.Spec) (err error) {
+	defer m.handedOver.Close()
+	m.vm, err = m.spec.backend().Start(m.group, *vm)
 	return err
 }
 
@@ -236,34 +204,16 @@ func (m *Machine) openForwards() error {
 
 // startFileServer runs even with nothing to serve: it is the member that founds
 // the group, since it ends by itself if the runner dies at that moment.
-func (m *Machine) startFileServer(vm *qemu.Spec) error {
-	serverEnd, vmEnd, err := host.SocketPair()
+func (m *Machine) startFileServer(vm *backend.Spec) error {
+	serverEnd, ours, err := host.SocketPair()
 	if err != nil {
 		return err
 	}
-	m.handedOver = append(m.handedOver, serverEnd, vmEnd)
-	vm.Files = vmEnd
+	m.handedOver, m.files.server, vm.Files = append(m.handedOver, serverEnd), ours, ours
 	walls, err := share.Start(m.group, serverEnd, m.exports(), share.Runner{Survey: m.survey, Edited: m.edited, Held: m.noteHeld, Log: vm.Log})
 	if err == nil {
 		m.opts.Log.Info("file server started", "walls", strings.Join(walls, ", "))
 	}
-	return err
-}
-
-func (m *Machine) attachSystem(vm *qemu.Spec) error {
-	b := m.spec.Boot
-	if b.StoreDisk == "" {
-		return nil
-	}
-	store, err := m.handedOver.keep(os.Open(b.StoreDisk))
-	supervisor, failure := m.handedOver.keep(bundle.Disk(b.Supervisor))
-	vm.Disks = []qemu.Disk{{File: store, Serial: "nix-store", ReadOnly: true}, {File: supervisor, Serial: wire.SupervisorSerial, ReadOnly: true}}
-	return errors.Join(err, failure)
-}
-
-func (m *Machine) attachDisk(vm *qemu.Spec) error {
-	disk, err := m.handedOver.keep(m.spec.openDisk(m.life, m.opts.Dir))
-	vm.Disks = append(vm.Disks, qemu.Disk{File: disk, Serial: wire.DiskSerial, Scratch: m.opts.Dir == ""})
 	return err
 }
 

@@ -17,7 +17,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/audit"
-	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/egress"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
 	"github.com/vivarium-sandbox/vivarium/internal/group"
@@ -50,9 +50,9 @@ type Machine struct {
 	deployKey  sshkey.Key
 	group      *group.Group
 	forwards   *forward.Set
-	handedOver openFiles
+	handedOver host.Files
 	network    sync.WaitGroup
-	vm         *qemu.VM
+	vm         backend.Guest
 	session    *wire.Session
 	console    text.Ring
 	audit      *audit.Log
@@ -118,7 +118,9 @@ type (
 // Exec runs a command, and returns its exit status: 128+N if signal N ended it,
 // and 127 if it was not found. If ctx ends, so does the command.
 func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, error) {
-	if cmd.Unrecorded {
+	if cmd.Root && !m.spec.can().OwnKernel {
+		return 0, text.Hint(errors.New("a container has no root user"), `list what you need in "tools", or use isolation = "vm"`)
+	} else if cmd.Unrecorded {
 		return m.exec(ctx, cmd, stdio)
 	}
 	event := audit.Event{Kind: audit.Command, Task: cmd.Jail, Action: "started", Subject: cmp.Or(text.Command(cmd.Args), "a shell")}
@@ -230,7 +232,7 @@ func (m *Machine) enforce(ctx context.Context, next *live) error {
 	// The host's wall is up by now. The guest's is the second, and its root may have broken it.
 	change := &wire.Change{Time: time.Now(), Files: next.secretFiles()}
 	if files[gen.NftablesFile] != m.firewall {
-		change.Firewall = firewallOf(files)
+		change.Firewall = m.spec.firewallOf(files)
 	}
 	if len(change.Files)+len(change.Firewall) == 0 {
 		return nil
@@ -251,21 +253,29 @@ func (m *Machine) EndPrograms(ctx context.Context) error {
 // Running reports whether the machine has not begun to end, and may run programs.
 func (m *Machine) Running() bool { return m.life.Err() == nil && !m.programsEnded.Load() }
 
-// Pause freezes the guest, which then uses no CPU.
+// Pause freezes the guest, which then uses no CPU. For a container, the error is [errors.ErrUnsupported].
 func (m *Machine) Pause() error {
-	m.paused.Store(true)
-	return m.vm.Pause()
+	vm, ok := m.vm.(backend.Pauser)
+	if m.paused.Store(ok); !ok {
+		return fmt.Errorf("pausing a container: %w", errors.ErrUnsupported)
+	}
+	return vm.Pause()
 }
 
 // Resume undoes [Machine.Pause].
 func (m *Machine) Resume() error {
+	if !m.paused.Load() {
+		return nil
+	}
 	defer m.paused.Store(false)
-	return m.vm.Resume()
+	return m.vm.(backend.Pauser).Resume()
 }
 
 // A Status describes a machine at one moment.
 type Status struct {
-	// Accel is "kvm" or "tcg".
+	// Backend is the hypervisor, or an isolation other than "vm".
+	Backend string `json:"backend"`
+	// Accel is "kvm" or "tcg", and empty for a container.
 	Accel string `json:"accel"`
 	// Group is the id of the machine's process group.
 	Group int `json:"group"`
@@ -273,7 +283,7 @@ type Status struct {
 	Responding bool `json:"responding"`
 	// Ports are the forwards, each with the port that it got.
 	Ports []config.Forward `json:"ports"`
-	// MemoryUsed and DiskUsed are in bytes, and are the guest's own word.
+	// MemoryUsed and DiskUsed are in bytes, and in a VM are the guest's own word.
 	MemoryUsed uint64          `json:"memory_used"`
 	DiskUsed   uint64          `json:"disk_used"`
 	Services   []ServiceStatus `json:"services,omitempty"`
@@ -284,13 +294,16 @@ type Status struct {
 // Status returns the machine's status.
 func (m *Machine) Status() Status {
 	const tolerated = 5
-	usage := cmp.Or(m.usage.Load(), &wire.Usage{})
+	usage := *cmp.Or(m.usage.Load(), &wire.Usage{})
+	if meter, ok := m.vm.(backend.Meter); ok {
+		usage.Memory, usage.Disk = meter.Usage()
+	}
 	var deployKey string
 	if m.deployKey.Signer != nil {
 		deployKey = m.deployKey.Line()
 	}
 	return Status{
-		string(m.spec.Boot.Accel), m.group.ID(), m.missedBeats.Load() <= tolerated,
+		m.spec.Sandbox.Backend(), m.spec.Boot.Accel, m.group.ID(), m.missedBeats.Load() <= tolerated,
 		append([]config.Forward{}, m.forwards.Ports()...), usage.Memory, usage.Disk, m.services.list(), deployKey,
 	}
 }

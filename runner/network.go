@@ -14,7 +14,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
-	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/bridge"
 	"github.com/vivarium-sandbox/vivarium/internal/certs"
 	"github.com/vivarium-sandbox/vivarium/internal/egress"
@@ -60,11 +60,15 @@ func settingsOf(sandbox *config.Sandbox, values secret.Values) egress.Settings {
 	return egress.Settings{Policy: policyOf(sandbox.Network), Swaps: secret.SwapsOf(sandbox, values)}
 }
 
-func firewallOf(files gen.Files) []wire.Step {
+// firewallOf returns the guest's own wall, which takes a kernel of its own.
+func (s *spec) firewallOf(files gen.Files) []wire.Step {
+	if !s.can().OwnKernel {
+		return nil
+	}
 	return []wire.Step{{Args: []string{"nft", "-f", "-"}, Stdin: files[gen.NftablesFile]}}
 }
 
-func (m *Machine) startNetwork(vm *qemu.Spec) (err error) {
+func (m *Machine) startNetwork(vm *backend.Spec) (err error) {
 	sandbox := m.spec.Sandbox
 	settings, opts := settingsOf(sandbox, nil), egress.Options{Log: m.opts.Log, Audit: m.audit, ExtraCAs: certs.Extra()}
 	m.trusted = opts.ExtraCAs
@@ -82,25 +86,48 @@ func (m *Machine) startNetwork(vm *qemu.Spec) (err error) {
 	if m.gateway, err = egress.New(settings, opts); err != nil {
 		return err
 	}
+	vm.Tunnel = !m.spec.can().Card
+	m.link = &wire.Link{MTU: policy.MTU, Addresses: []netip.Prefix{policy.Guest4, policy.Guest6}, Gateways: []netip.Addr{policy.Gateway4, policy.Gateway6}, Tunnel: vm.Tunnel}
+	if vm.Tunnel {
+		return nil
+	}
 	stackEnd, vmEnd, err := host.SocketPair()
 	if err != nil {
 		return err
 	}
-	m.handedOver = append(m.handedOver, stackEnd, vmEnd)
-	vm.Network = vmEnd
-	m.link = &wire.Link{MTU: policy.MTU, Addresses: []netip.Prefix{policy.Guest4, policy.Guest6}, Gateways: []netip.Addr{policy.Gateway4, policy.Gateway6}}
+	m.handedOver, vm.Network = append(m.handedOver, stackEnd, vmEnd), vmEnd
 	link, err := net.FileConn(stackEnd)
-	if err != nil {
-		return err
+	if err == nil {
+		m.serveNetwork(link)
 	}
-	// The stack outlives m.life, for the guest to shut down with, and ends with QEMU.
-	m.network.Go(func() {
-		_ = m.lost(fmt.Errorf("the network stack ended: %w", m.gateway.Serve(context.Background(), link)))
-	})
+	return err
+}
+
+// openTunnel is for a guest that has no card, and has made one.
+func (m *Machine) openTunnel() error {
+	if m.link == nil || !m.link.Tunnel {
+		return nil
+	}
+	defer context.AfterFunc(m.life, func() { _ = m.session.Close() })()
+	conn, err := m.session.Open()
+	if err == nil {
+		_, err = conn.Call(wire.Request{Frames: true})
+	}
+	if err != nil {
+		return m.lost(fmt.Errorf("connecting the guest's network: %w", err))
+	}
+	m.serveNetwork(conn.Stream())
 	return nil
 }
 
-func (m *Machine) joinBridge(vm *qemu.Spec) (err error) {
+// serveNetwork outlives m.life, for the guest to shut down with, and ends with the link.
+func (m *Machine) serveNetwork(link io.ReadWriteCloser) {
+	m.network.Go(func() {
+		_ = m.lost(fmt.Errorf("the network stack ended: %w", m.gateway.Serve(context.Background(), link)))
+	})
+}
+
+func (m *Machine) joinBridge(vm *backend.Spec) (err error) {
 	name := m.spec.Sandbox.Network.Bridge
 	m.link = &wire.Link{DHCP: true}
 	if m.link.MTU, err = bridge.MTU(name); err != nil {
@@ -111,7 +138,7 @@ func (m *Machine) joinBridge(vm *qemu.Spec) (err error) {
 	sum := sha256.Sum256([]byte(hostname + "\x00" + m.Dir()))
 	const locallyAdministered = 0x02
 	vm.MAC = append(net.HardwareAddr{locallyAdministered}, sum[:5]...)
-	vm.Tap, err = m.handedOver.keep(bridge.OpenTap(m.life, name))
+	vm.Tap, err = m.handedOver.Keep(bridge.OpenTap(m.life, name))
 	return err
 }
 
@@ -125,7 +152,7 @@ func (m *Machine) Destinations(ctx context.Context) []Destination {
 		return nil
 	}
 	entries := m.gateway.Ledger.Entries()
-	if m.life.Err() != nil {
+	if m.life.Err() != nil || !m.spec.can().OwnKernel {
 		return entries
 	}
 	// A guest that hangs or lies costs this only its own part.

@@ -14,6 +14,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
 // This file runs the sandbox's own programs: its setup, and its services.
@@ -34,7 +35,7 @@ func (m *Machine) setupKey() string {
 // planSetup decides, before the disk is made, whether the setup is to run.
 func (m *Machine) planSetup() error {
 	marker := filepath.Join(m.Dir(), setupFile)
-	if _, noDisk := os.Stat(filepath.Join(m.Dir(), DiskFile)); noDisk != nil || m.files.clone != nil && !m.files.clone.Seeded() {
+	if !HasDisk(m.Dir()) || m.files.clone != nil && !m.files.clone.Seeded() {
 		if err := os.RemoveAll(marker); err != nil {
 			return err
 		}
@@ -84,7 +85,7 @@ func (m *Machine) runSetup() error {
 		return err
 	}
 	// What the marker vouches for must outlive a crash too.
-	if err := m.guest(true).Script(m.life, nil, nil, "sync"); err != nil {
+	if err := m.guest(true).Script(m.life, nil, nil, `sync -f "$1"`, wire.DiskDir); err != nil {
 		return err
 	}
 	return host.WriteFile(marker, []byte(m.setupKey()))

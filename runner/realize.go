@@ -2,7 +2,6 @@ package runner
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"os"
@@ -11,23 +10,22 @@ import (
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
-	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/bundle"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/hostimage"
-	"github.com/vivarium-sandbox/vivarium/internal/kernel"
 	"github.com/vivarium-sandbox/vivarium/internal/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
 // A boot is what realizing found and built. Both images fill in the same record.
 type boot struct {
-	nix.Boot
-	Supervisor string
-	// Modules go into the initramfs that is made when the image has none.
-	Modules [][]string
-	Accel   qemu.Accel
+	backend.Boot
+	// Tree and Names are the root of a container that Nix built, and the names in the store that it needs.
+	Tree    []wire.File
+	Names   []string
 	Git     config.Git
 	Shell   *nix.Shell
 	Secrets Secrets
@@ -61,7 +59,10 @@ func (b *Blueprint) Build(ctx context.Context, opts Options) (err error) {
 	if s.Image == config.NixOSImage {
 		err = s.realizeNixOS(ctx, made, opts)
 	} else {
-		err = s.realizeHost(ctx, made, opts)
+		made.Env = map[string]string{"PATH": hostimage.Path}
+	}
+	if err == nil {
+		err = s.backend().Complete(ctx, &made.Boot, s.Sandbox, opts.Progress)
 	}
 	if err == nil && s.Sandbox.Devshell != "" {
 		made.Shell, err = nix.BuildShell(ctx, s.Sandbox.Dir, s.Sandbox.Devshell, opts.Progress)
@@ -69,18 +70,8 @@ func (b *Blueprint) Build(ctx context.Context, opts Options) (err error) {
 	if err != nil {
 		return err
 	}
-	choice, err := qemu.Prober{Program: made.QEMU, Kernel: made.Kernel, Progress: opts.Progress}.Choose(ctx)
-	if err != nil {
-		return err
-	}
-	if made.Accel = choice.Accel; choice.Why != "" {
-		opts.Progress(fmt.Sprintf("warning: using slow software emulation, as %s\nhint: %s; VIVARIUM_ACCEL=tcg silences this", choice.Why, choice.Hint))
-	}
-	// Unpacked, a kernel is not placed at random. That is worth it only in emulation.
-	if made.Accel == qemu.TCG {
-		if made.Kernel, err = kernel.Fast(ctx, made.Kernel); err != nil {
-			return err
-		}
+	if made.Own != nil {
+		s.Layout.AddModules(*made.Own)
 	}
 	for _, warning := range slices.Concat(s.Workspace.Warnings(), cpuWarnings(s.Sandbox), networkWarnings(s.Sandbox), agentWarnings(s.Sandbox)) {
 		opts.Progress(warning)
@@ -109,48 +100,18 @@ func (s *spec) realizeNixOS(ctx context.Context, made *boot, opts Options) (err 
 		}
 	}
 	flake := s.Files.Flake()
-	if made.Boot, err = nix.Build(ctx, flake, opts.Inputs, opts.Progress); err != nil {
+	if made.Boot.Boot, err = nix.Build(ctx, flake, opts.Inputs, opts.Progress); err != nil {
 		return nix.Blame(ctx, err, s.Sandbox, flake, opts.Inputs)
 	}
-	if os.Getenv("VIVARIUM_QEMU") != "" {
-		made.QEMU, err = qemu.Find()
+	if made.Root == "" {
+		return nil
+	}
+	paths, err := os.ReadFile(made.Closure)
+	for path := range strings.Lines(string(paths)) {
+		made.Names = append(made.Names, filepath.Base(strings.TrimSpace(path)))
+	}
+	if err == nil {
+		made.Tree, err = hostimage.FromTree(made.Root)
 	}
 	return err
-}
-
-// firewallModules are loaded from the initramfs. The guest could load them on
-// demand, but each would cost it a run of modprobe.
-var firewallModules = []string{"crc32c_generic", "nf_tables", "nft_ct", "nft_reject_inet"}
-
-func (s *spec) realizeHost(ctx context.Context, made *boot, opts Options) (err error) {
-	if made.QEMU, err = qemu.Find(); err != nil {
-		return err
-	}
-	if made.Mkfs, err = host.Find("mkfs.ext4"); err != nil {
-		return err
-	}
-	if !hostimage.Has("nft") {
-		return text.Hint(errors.New("the guest needs the host's nft to load its firewall rules"), host.InstallHint("nft"))
-	}
-	k, err := kernel.Get(ctx, opts.Progress)
-	if err != nil {
-		return err
-	}
-	drivers := []string{"virtio_pci", "virtio_console", "virtio_blk", "crc32c_generic", "ext4", "virtiofs", "overlay"}
-	if s.Sandbox.Channel == config.Vsock {
-		drivers = append(drivers, "vmw_vsock_virtio_transport")
-	}
-	lanes := [][]string{drivers, firewallModules}
-	if s.Sandbox.Network.Mode != config.NoNetwork || s.Sandbox.Setup != nil {
-		lanes = append(lanes, []string{"virtio_net"})
-	}
-	if !s.Sandbox.Persistent {
-		lanes = append(lanes, []string{"virtio_balloon"})
-	}
-	if made.Modules, err = k.Unpacked(ctx, lanes...); err != nil {
-		return err
-	}
-	s.Layout.AddModules(k)
-	made.Kernel, made.Cmdline, made.Env = k.Image, bundle.Cmdline, map[string]string{"PATH": hostimage.Path}
-	return nil
 }

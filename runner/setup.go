@@ -25,7 +25,13 @@ import (
 // but for where its system comes from.
 
 func (m *Machine) exports() []share.Export {
-	return slices.Concat(cmp.Or(m.spec.Layout, &hostimage.Layout{}).Exports, m.spec.shellExports(), m.files.exports)
+	exports := slices.Concat(cmp.Or(m.spec.Layout, &hostimage.Layout{}).Exports, m.spec.storeExports(), m.files.exports)
+	for i := range exports {
+		if !m.spec.can().OwnKernel { // a container has one user
+			exports[i].Owner = 0
+		}
+	}
+	return exports
 }
 
 func (m *Machine) setup() *wire.Setup {
@@ -34,13 +40,22 @@ func (m *Machine) setup() *wire.Setup {
 	setup := &wire.Setup{
 		Version: wire.Version, Time: time.Now(), Seed: randomBytes(64), Hostname: hostname, Swap: int64(s.Sandbox.Swap), Env: m.systemEnv(), Link: m.link,
 		System:   []wire.Mount{{Kind: wire.OnDisk, Target: "/home"}},
-		Firewall: firewallOf(s.Files),
+		Firewall: s.firewallOf(s.Files), Files: slices.Clone(s.Boot.Tree),
+	}
+	onDisk := func(targets ...string) {
+		for _, target := range targets {
+			setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: target})
+		}
+	}
+	// Only the host image in a VM has its root on the disk.
+	if !s.can().OwnKernel {
+		onDisk("/tmp", "/var")
+	} else if s.Layout == nil {
+		onDisk("/tmp", "/root")
+		setup.System = append(setup.System, wire.Mount{Kind: wire.Overlay, Target: "/var"})
 	}
 	if s.Layout != nil {
 		setup.System, setup.Files = append(setup.System, s.Layout.Mounts...), slices.Clone(s.Layout.Files)
-	} else { // NixOS's root is in memory
-		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/tmp"}, wire.Mount{Kind: wire.OnDisk, Target: "/root"},
-			wire.Mount{Kind: wire.Overlay, Target: "/var"})
 	}
 	s.addStore(setup)
 	s.addAgents(setup)
@@ -50,7 +65,7 @@ func (m *Machine) setup() *wire.Setup {
 	write("/etc/hostname", hostname+"\n")
 	write("/etc/hosts", hostsFile(hostname))
 	write("/etc/resolv.conf", "nameserver "+policy.Resolver.Addr().String()+"\n")
-	if s.Layout != nil || m.restoring != nil { // on NixOS, systemd has made one as it booted
+	if s.Layout != nil || m.restoring != nil || !s.can().OwnKernel { // else systemd has made one as it booted
 		write("/etc/machine-id", hex.EncodeToString(randomBytes(16))+"\n")
 	}
 	if s.Layout == nil && m.restoring != nil {
@@ -68,7 +83,7 @@ func (m *Machine) setup() *wire.Setup {
 	}
 	if s.Sandbox.Docker != nil {
 		// Docker's own overlays cannot lie on another.
-		setup.System = append(setup.System, wire.Mount{Kind: wire.OnDisk, Target: "/var/lib/docker"})
+		onDisk("/var/lib/docker")
 		write("/etc/docker/daemon.json", s.Files[gen.DockerFile])
 	}
 	return setup

@@ -8,7 +8,7 @@ import (
 	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/config"
-	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/bundle"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/snapshot"
@@ -29,13 +29,14 @@ type restoring struct {
 // takesSnapshots is false where a guest has an identity from the start: an address on a bridge or
 // on vsock, or whatever the services of a user's NixOS module make, such as keys.
 func (s *spec) takesSnapshots() bool {
-	return s.Sandbox.Network.Mode != config.Bridged && s.Sandbox.Channel != config.Vsock && len(s.Sandbox.Modules) == 0
+	_, can := s.backend().(backend.Snapshotter)
+	return can && s.Sandbox.Network.Mode != config.Bridged && s.Sandbox.Channel != config.Vsock && len(s.Sandbox.Modules) == 0
 }
 
-func (s *spec) snapshotKey(vm qemu.Spec) (string, error) {
+func (s *spec) snapshotKey(vm backend.Spec) (string, error) {
 	b := s.Boot
 	files, err := bundle.Sources(b.Supervisor)
-	key, failure := vm.Key()
+	key, failure := s.backend().(backend.Snapshotter).Key(vm)
 	parts := []string{key, s.Sandbox.Disk.String()}
 	for _, path := range slices.Concat(files, slices.Concat(b.Modules...), []string{b.Kernel, b.Initrd, b.StoreDisk}) {
 		if path != "" && failure == nil {
@@ -47,9 +48,9 @@ func (s *spec) snapshotKey(vm qemu.Spec) (string, error) {
 }
 
 // loadSnapshot fills the machine's memory from one, which it first takes if need be.
-func (m *Machine) loadSnapshot(vm *qemu.Spec) error {
+func (m *Machine) loadSnapshot(vm *backend.Spec) error {
 	r := m.restoring
-	vm.Portable, vm.Cmdline = true, vm.Cmdline+" "+wire.SettleFlag
+	vm.Portable = true
 	key, err := m.spec.snapshotKey(*vm)
 	if err == nil {
 		r.entry, err = snapshot.For(key)
@@ -60,29 +61,28 @@ func (m *Machine) loadSnapshot(vm *qemu.Spec) error {
 	r.suspect = true
 	waiting, cancel := context.WithTimeout(m.life, m.patience) // another that is taking it may be suspended
 	defer cancel()
-	vm.Memory, r.state, r.made, err = r.entry.Load(waiting, int64(m.spec.Sandbox.Memory), func(memory *os.File) ([]byte, error) {
+	vm.RAM, r.state, r.made, err = r.entry.Load(waiting, int64(m.spec.Sandbox.Memory), func(memory *os.File) ([]byte, error) {
 		m.opts.Log.Info("taking a snapshot")
 		return m.bootBlank(*vm, memory)
 	})
 	if err == nil {
-		r.suspect, vm.Incoming, m.handedOver = false, true, append(m.handedOver, vm.Memory)
+		r.suspect, vm.Incoming, m.handedOver = false, true, append(m.handedOver, vm.RAM)
 	}
 	return err
 }
 
 // bootBlank boots a machine of the same shape that holds nothing of the sandbox, and saves it.
-func (m *Machine) bootBlank(vm qemu.Spec, memory *os.File) (state []byte, err error) {
+func (m *Machine) bootBlank(vm backend.Spec, memory *os.File) (state []byte, err error) {
 	blank, err := newMachine(m.spec, Options{Log: m.opts.Log})
 	if err != nil {
 		return nil, err
 	}
-	vm.Memory, vm.Files, vm.Console, vm.Disks = memory, nil, &blank.console, slices.Clone(vm.Disks)
+	vm.RAM, vm.Files, vm.Console = memory, nil, &blank.console
 	var nowhere *os.File
 	defer func() { _ = nowhere.Close() }()
 	err = blank.take(m.life, func() (err error) {
-		disk := &vm.Disks[len(vm.Disks)-1]
-		if disk.File, err = blank.handedOver.keep(host.MemoryFile("disk")); err == nil {
-			err = disk.File.Truncate(int64(m.spec.Sandbox.Disk))
+		if vm.Disk, err = blank.handedOver.Keep(host.MemoryFile("disk")); err == nil {
+			err = vm.Disk.Truncate(int64(m.spec.Sandbox.Disk))
 		}
 		if err == nil && vm.Network != nil {
 			nowhere, vm.Network, err = host.SocketPair()
@@ -95,7 +95,7 @@ func (m *Machine) bootBlank(vm qemu.Spec, memory *os.File) (state []byte, err er
 		return nil, err
 	}
 	defer context.AfterFunc(m.life, blank.vm.Close)()
-	state, err = blank.vm.Save()
+	state, err = blank.vm.(backend.Saver).Save()
 	blank.end(errSaved)
 	blank.tearDown()
 	return state, err
@@ -108,7 +108,7 @@ func (m *Machine) restore() error {
 	r := m.restoring
 	r.suspect = true
 	defer context.AfterFunc(m.life, m.vm.Close)()
-	err := m.vm.Restore(r.state)
+	err := m.vm.(backend.Saver).Restore(r.state)
 	if r.state = nil; err == nil {
 		err = m.openChannel("")
 	}

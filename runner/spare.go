@@ -16,7 +16,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
-// A Spare is a throwaway machine that is booted and paused. It has seen no share and no secret,
+// A Spare is a throwaway machine that is booted, and paused if it can be. It has seen no share and no secret,
 // and has run neither the setup nor a service.
 type Spare struct {
 	m *Machine
@@ -73,8 +73,14 @@ func (b *Blueprint) Spare(ctx context.Context, opts Options) (*Spare, error) {
 	daemons := func() error {
 		return m.tell(wire.Request{Change: &wire.Change{Time: time.Now(), Daemons: m.spec.daemons()}})
 	}
+	pause := func() error {
+		if err := m.Pause(); !errors.Is(err, errors.ErrUnsupported) { // an idle container uses no CPU as it is
+			return err
+		}
+		return nil
+	}
 	served := m.served()
-	if err := m.take(ctx, func() error { return m.inTime(daemons, warm, warm, m.Pause) }); err != nil {
+	if err := m.take(ctx, func() error { return m.inTime(daemons, warm, warm, pause) }); err != nil {
 		return nil, err
 	}
 	return &Spare{m, context.AfterFunc(m.life, m.tearDown), served}, nil

@@ -2,6 +2,7 @@ package runner
 
 import (
 	"cmp"
+	"path/filepath"
 	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/internal/nix"
@@ -13,7 +14,7 @@ import (
 // with the tool "nix", a store of its own to write to.
 
 const (
-	shellExport      = "devshell"
+	storeExport      = "store"
 	registrationPath = "/run/vivarium/devshell-registration"
 )
 
@@ -32,11 +33,25 @@ ln -sfn "$1" /nix/var/nix/gcroots/devshell
 nix-store --verify || true
 exec nix-daemon`
 
-func (s *spec) shellExports() []share.Export {
-	if s.Boot.Shell == nil {
+// storeExports shows the dev shell's paths. A container can merge no mounts, so there the same
+// export has those of its root and of its tools too.
+func (s *spec) storeExports() []share.Export {
+	export := share.Export{Name: storeExport, Public: true, Only: s.Boot.Names}
+	if shell := s.Boot.Shell; shell != nil {
+		export.Path, export.Only = shell.Store, slices.Concat(export.Only, shell.Names)
+	} else if s.Boot.Root != "" {
+		export.Path = filepath.Dir(s.Boot.Root)
+	} else {
 		return nil
 	}
-	return []share.Export{{Name: shellExport, Path: s.Boot.Shell.Store, Public: true, Only: s.Boot.Shell.Names}}
+	if s.Layout != nil && !s.can().OwnKernel {
+		for _, tool := range s.Layout.Exports {
+			if filepath.Dir(tool.Path) == export.Path {
+				export.Only = append(export.Only, filepath.Base(tool.Path))
+			}
+		}
+	}
+	return []share.Export{export}
 }
 
 func (s *spec) addStore(setup *wire.Setup) {
@@ -47,8 +62,8 @@ func (s *spec) addStore(setup *wire.Setup) {
 	if !onNixOS {
 		at -= len(s.Layout.Mounts)
 	}
-	if shell != nil {
-		setup.System = slices.Insert(setup.System, at, wire.Mount{Kind: wire.Overlay, Export: shellExport, Target: shell.Store, Merge: onNixOS})
+	for _, export := range s.storeExports() {
+		setup.System = slices.Insert(setup.System, at, wire.Mount{Kind: wire.Overlay, Export: storeExport, Target: export.Path, Merge: onNixOS})
 	}
 	if shell != nil && shell.Store == store {
 		setup.Files = append(setup.Files, wire.File{Path: registrationPath, Content: []byte(shell.Registration)})

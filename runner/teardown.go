@@ -125,8 +125,9 @@ func (m *Machine) tearDown() {
 	case (cause == errStopped && !m.spare || m.inSetup) && m.shutDownGuest(), m.opts.Dir == "":
 		grace = 0
 	}
-	// The file server is gone long before QEMU's memory is, and nothing else writes to a share.
+	// The file server is gone long before a VM's memory is, and nothing else writes to a share.
 	killed, visit := make(chan struct{}), make(chan error, 1)
+	_ = m.files.server.Close() // one that never got a device ends at that
 	go func() {
 		if files := m.group.Founder(); files != nil {
 			select {
@@ -184,9 +185,7 @@ func (m *Machine) shutDownGuest() bool {
 		case <-ctx.Done():
 		}
 	}()
-	if m.paused.Load() {
-		_ = m.vm.Resume() // if it fails, so does the request
-	}
+	_ = m.Resume() // if it fails, so does the request
 	request := wire.Request{Shutdown: true}
 	if m.opts.Dir == "" { // its disk is of no further use
 		request = wire.Request{EndPrograms: true, SyncShares: true}
@@ -196,10 +195,13 @@ func (m *Machine) shutDownGuest() bool {
 		return false
 	}
 	if m.opts.Dir != "" {
+		ctx, cancel := context.WithTimeout(context.Background(), signalGrace)
+		defer cancel()
+		failure := m.vm.PowerOff(ctx) // it may end before it answers
 		select {
 		case <-m.vm.Done():
-		case <-time.After(signalGrace):
-			m.opts.Log.Warn("the guest did not power off")
+		case <-ctx.Done():
+			m.opts.Log.Warn("the guest did not power off", "error", failure)
 		}
 	}
 	return true

@@ -29,6 +29,8 @@ const hiddenDir = "hidden"
 
 // files is what a machine keeps of its shares.
 type files struct {
+	// server is where the file server waits for its device.
+	server   *os.File
 	exports  []share.Export
 	mounts   []wire.Mount
 	links    []wire.File
@@ -46,9 +48,9 @@ type files struct {
 // No machine may be running there.
 func Discard(dir string) (err error) {
 	// A clone's record goes last: while it is there, the disk counts as holding work.
-	for _, name := range []string{setupFile, DiskFile, hiddenDir, clone.DirName} {
+	for _, name := range []string{setupFile, DiskFile, diskFolder, hiddenDir, clone.DirName} {
 		if err == nil {
-			err = os.RemoveAll(filepath.Join(dir, name))
+			err = host.RemoveAll(filepath.Join(dir, name))
 		}
 	}
 	return err
@@ -86,7 +88,7 @@ func (m *Machine) prepareFiles() (err error) {
 		if err != nil {
 			return err
 		} else if s.Name == "" && s.Mode != config.Clone && layout.Cloned {
-			f.addHistory(clone.HistoryOf(s.Source, m.survey(false).Rules()))
+			m.addHistory(clone.HistoryOf(s.Source, m.survey(false).Rules()))
 		}
 	}
 	if layout.Git != nil {
@@ -126,7 +128,7 @@ func (m *Machine) addClone(s config.Share) error {
 	}
 	f.hide = s.Hide
 	f.mounts = append(f.mounts, wire.Mount{Kind: wire.OnDisk, Target: clone.GuestDir}, wire.Mount{Kind: wire.OnDisk, Target: s.Target})
-	f.addHistory(f.clone.History())
+	m.addHistory(f.clone.History())
 	return nil
 }
 
@@ -148,18 +150,20 @@ func (m *Machine) prepareClone(source string) error {
 		return err
 	}
 	dir := filepath.Join(m.Dir(), clone.DirName)
-	if _, err := os.Stat(filepath.Join(m.Dir(), DiskFile)); err != nil {
+	if !HasDisk(m.Dir()) {
 		_ = clone.Clear(dir) // a record without its disk; Prepare reports what cannot be removed
 	}
 	f.clone, err = clone.Prepare(m.life, dir, source, surveyed.Rules())
 	return err
 }
 
-func (f *files) addHistory(history map[string]string) {
+// addHistory lends it, if the guest can be shown folders. Else its clones are sent all that they need.
+func (m *Machine) addHistory(history map[string]string) {
+	f := &m.files
 	f.history = map[string]string{}
 	for _, target := range slices.Sorted(maps.Keys(history)) {
 		// If one is gone, the files on the disk can still be copied out.
-		if _, err := os.Stat(history[target]); err == nil {
+		if _, err := os.Stat(history[target]); err == nil && m.spec.can().Shares {
 			f.add(share.Export{Path: host.Resolve(history[target]), Live: true, Objects: true, ForAll: true}, target)
 			f.history[target] = history[target]
 		}
@@ -204,12 +208,13 @@ func (m *Machine) seedClone() error {
 	if m.files.clone == nil {
 		return nil
 	}
-	return m.files.clone.Seed(m.life, m.guest(false), m.files.hide)
+	return m.files.clone.Seed(m.life, m.guest(false), m.files.hide, m.spec.can().Shares)
 }
 
+// guest runs vivarium's own scripts. In a container, the one user owns all that root would.
 func (m *Machine) guest(root bool) transfer.Guest {
 	return func(ctx context.Context, args []string, stdio Stdio) (int, error) {
-		return m.Exec(ctx, Command{Args: args, Root: root, Unrecorded: true}, stdio)
+		return m.Exec(ctx, Command{Args: args, Root: root && m.spec.can().OwnKernel, Unrecorded: true}, stdio)
 	}
 }
 

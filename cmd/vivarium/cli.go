@@ -51,6 +51,7 @@ func (c *cli) configFlags(flags *pflag.FlagSet) {
 	c.selectFlags(flags)
 	flags.StringVar(&c.override.Image, "image", "", "use this `IMAGE`: auto, nixos or host")
 	flags.StringVar(&c.override.Hypervisor, "hypervisor", "", "use this `HYPERVISOR`")
+	flags.StringVar(&c.override.Isolation, "isolation", "", "use this `ISOLATION`: vm, container or gvisor")
 }
 
 const inputFlagName = "override-input"

@@ -51,6 +51,8 @@ type plannedSandbox struct {
 	Name      string              `json:"name"`
 	Action    plan.Action         `json:"action"`
 	Image     config.Image        `json:"image"`
+	Backend   string              `json:"backend"`
+	DropsDisk bool                `json:"drops_disk"`
 	FlakeHash string              `json:"flake_hash"`
 	Diff      string              `json:"diff"`
 	Grants    []plannedGrant      `json:"grants"`
@@ -73,7 +75,8 @@ func (c *cli) plan(ctx context.Context) (planResult, error) {
 		if err != nil {
 			return planned, err
 		}
-		one := plannedSandbox{Name: sandbox.Name, Action: change.Action, Image: change.Next.Image, Diff: change.Diff(), Grants: grantsOf(change), Obstacles: []config.Diagnostic{}}
+		one := plannedSandbox{Name: sandbox.Name, Action: change.Action, Image: change.Next.Image, Backend: sandbox.Backend(), DropsDisk: change.DropsDisk,
+			Diff: change.Diff(), Grants: grantsOf(change), Obstacles: []config.Diagnostic{}}
 		if one.FlakeHash, err = change.Next.Files.Flake().Hash(); err != nil {
 			return planned, err
 		}
@@ -105,8 +108,8 @@ var actionWords = map[plan.Action]string{
 	plan.Create:  "create",
 	plan.Start:   "start",
 	plan.Live:    "live change, with no restart",
-	plan.Restart: "restart, keeping its disk",
-	plan.Rebuild: "rebuild and restart, keeping its disk",
+	plan.Restart: "restart",
+	plan.Rebuild: "rebuild and restart",
 }
 
 // print puts the verdicts last, where a long diff does not scroll them away.
@@ -117,7 +120,13 @@ func (r planResult) print() {
 		}
 	}
 	for _, s := range r.Sandboxes {
-		fmt.Printf("%s: %s (%s image)\n", s.Name, actionWords[s.Action], s.Image)
+		words := actionWords[s.Action]
+		if s.DropsDisk {
+			words += ", on an empty disk"
+		} else if s.Action == plan.Restart || s.Action == plan.Rebuild {
+			words += ", keeping its disk"
+		}
+		fmt.Printf("%s: %s (%s image)\n", s.Name, words, s.Image)
 		for _, grant := range s.Grants {
 			state := "needs approval"
 			if grant.Approved {

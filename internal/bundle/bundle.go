@@ -1,5 +1,5 @@
 // Package bundle packs the supervisor for a guest: as an initramfs for the host
-// image, and as the content of a disk for the NixOS one.
+// image, as the content of a disk for the NixOS one, and as plain files for a container.
 package bundle
 
 import (
@@ -108,6 +108,30 @@ func (m member) content() ([]byte, error) {
 		return []byte(m.text), nil
 	}
 	return os.ReadFile(m.from)
+}
+
+// Files are a supervisor's, by their paths in a guest.
+type Files map[string][]byte
+
+// Read returns those that it takes to start one.
+func Read(supervisor string) (Files, error) {
+	members, err := supervisorMembers(supervisor)
+	files := Files{}
+	for _, m := range members {
+		if err == nil {
+			files[m.path], err = m.content()
+		}
+	}
+	return files, err
+}
+
+// Write puts them at those paths.
+func (f Files) Write() error {
+	err := os.MkdirAll(wire.BinDir, 0o755)
+	for path, content := range f {
+		err = errors.Join(err, os.WriteFile(path, content, 0o755))
+	}
+	return err
 }
 
 // Cmdline is what the kernel must be told to start an [Initramfs].

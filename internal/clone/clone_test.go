@@ -21,6 +21,8 @@ type fixture struct {
 	*Clone
 	dir   string
 	rules *guard.Rules
+	// unlent sends the history, as to a guest that has no shares.
+	unlent bool
 }
 
 // newFixture runs a script in an empty folder, and clones the "work" that it makes there.
@@ -38,7 +40,7 @@ func (f *fixture) seed() {
 	testenv.Shell(f, f.dir, "rm -rf guest state; mkdir guest")
 	c, err := Prepare(f.Context(), f.dir+"/state", source, f.rules)
 	testenv.Must(f, err)
-	testenv.Must(f, c.Seed(f.Context(), f.run, hide))
+	testenv.Must(f, c.Seed(f.Context(), f.run, hide, !f.unlent))
 	for inGuest, onHost := range c.History() {
 		f.guest(fmt.Sprintf("find . -name alternates -exec sed -i 's|%s|%s|' {} +", inGuest, onHost))
 	}

@@ -20,8 +20,8 @@ import (
 
 // Seed gives the guest its copy, unless it has it. The git folders are written here
 // and sent with the files, so all that the guest does is unpack. What it writes to
-// paths that hide matches, its git ignores.
-func (c *Clone) Seed(ctx context.Context, guest transfer.Guest, hide []string) error {
+// paths that hide matches, its git ignores. Unless it borrows the history, that is sent too.
+func (c *Clone) Seed(ctx context.Context, guest transfer.Guest, hide []string, borrows bool) error {
 	if c.seeded {
 		return nil
 	}
@@ -31,12 +31,15 @@ func (c *Clone) Seed(ctx context.Context, guest transfer.Guest, hide []string) e
 	}
 	defer source.Close()
 	err = guest.Send(ctx, func(a transfer.Archive) error {
-		for _, r := range c.Repos {
+		for i, r := range c.Repos {
 			head := r.Base.Head
 			if branch, err := r.Git.Run(ctx, "symbolic-ref", "--quiet", "HEAD"); err == nil {
 				head = "ref: " + branch
 			}
-			_, err := r.sendGit(ctx, a, hide, true, func(string) bool { return true })
+			refs, err := r.sendGit(ctx, a, hide, borrows, func(string) bool { return true })
+			if err == nil && !borrows {
+				err = c.sendPack(ctx, a, i, append(refs, cmp.Or(r.Base.Head, r.Base.Tree)), "--indexed-objects")
+			}
 			dir := path.Join(r.Path, ".git")
 			if err = errors.Join(err, a.Text(dir+"/HEAD", head+"\n"), sendSome(a, dir, r.Git.Dir, "index", "sharedindex.*")); err != nil {
 				return err

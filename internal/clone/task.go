@@ -177,7 +177,7 @@ func (c *Clone) CheckOut(ctx context.Context, guest transfer.Guest, dir, branch 
 	return c.save()
 }
 
-func (c *Clone) sendPack(ctx context.Context, a transfer.Archive, i int, commits []string) error {
+func (c *Clone) sendPack(ctx context.Context, a transfer.Archive, i int, commits []string, options ...string) error {
 	scratch, err := host.NewScratch()
 	if err != nil {
 		return err
@@ -186,7 +186,8 @@ func (c *Clone) sendPack(ctx context.Context, a transfer.Archive, i int, commits
 	// Git makes a pack among the objects, and then renames it.
 	packer, err := withObjects(git.Repo{Dir: c.Repos[i].Git.Dir}, scratch.Dir, c.objectsDir(i))
 	if err == nil {
-		_, err = packer.Feed(ctx, strings.Join(commits, "\n")+"\n", "pack-objects", "--quiet", "--revs", "--missing=allow-any", scratch.Dir+"/pack/pack")
+		_, err = packer.Feed(ctx, strings.Join(commits, "\n")+"\n",
+			slices.Concat([]string{"pack-objects", "--quiet", "--revs", "--missing=allow-any"}, options, []string{scratch.Dir + "/pack/pack"})...)
 	}
 	if err != nil {
 		return err

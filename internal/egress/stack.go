@@ -9,7 +9,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
-	"net"
 	"net/netip"
 	"sync"
 
@@ -147,13 +146,16 @@ func wanted(frame []byte) bool {
 }
 
 func send(ctx context.Context, card *channel.Endpoint, link io.Writer) {
-	for {
+	for frame := []byte(nil); ; {
 		packet := card.ReadContext(ctx)
 		if packet == nil {
 			return
 		}
-		parts := append(net.Buffers{binary.BigEndian.AppendUint32(nil, uint32(packet.Size()))}, packet.AsSlices()...)
-		_, err := parts.WriteTo(link)
+		frame = binary.BigEndian.AppendUint32(frame[:0], uint32(packet.Size()))
+		for _, part := range packet.AsSlices() {
+			frame = append(frame, part...)
+		}
+		_, err := link.Write(frame)
 		packet.DecRef()
 		if err != nil {
 			return

@@ -157,6 +157,9 @@ func (g *Group) await(limit time.Duration) bool {
 	return true
 }
 
+// PID returns the id of its process, which no other can have until [Group.Kill].
+func (m *Member) PID() int { return m.cmd.Process.Pid }
+
 // Signal sends one to the member alone.
 func (m *Member) Signal(sig os.Signal) error { return m.cmd.Process.Signal(sig) }
 

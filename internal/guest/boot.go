@@ -122,8 +122,8 @@ func await(what string, try func() error) error {
 
 // openDevice opens the device whose attribute, matched by a pattern of sysfs,
 // has a value. That needs no udev.
-func openDevice(pattern, value string) (device *os.File, err error) {
-	err = await(value, func() (err error) {
+func openDevice(what, pattern, value string) (device *os.File, err error) {
+	err = await(what, func() (err error) {
 		attributes, _ := filepath.Glob(pattern)
 		for _, attribute := range attributes {
 			if content, _ := os.ReadFile(attribute); strings.TrimSpace(string(content)) == value {
@@ -143,10 +143,12 @@ func hasFlag(flag string) bool {
 }
 
 func openChannel() (io.ReadWriteCloser, error) {
-	if hasFlag(wire.VsockFlag) {
+	if contained {
+		return os.Stdin, nil
+	} else if hasFlag(wire.VsockFlag) {
 		return AcceptVsock(vsock.Host)
 	}
-	return openDevice("/sys/class/virtio-ports/*/name", wire.PortName)
+	return openDevice("the channel", "/sys/class/virtio-ports/*/name", wire.PortName)
 }
 
 // AcceptVsock waits for the one connection from a context. Others are turned

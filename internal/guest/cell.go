@@ -27,26 +27,32 @@ func (s *supervisor) furnish(j *jail) error {
 			return err
 		}
 	}
-	err := errors.Join(os.MkdirAll(j.stored(), 0o700), os.MkdirAll(dir, 0o755), os.Chmod(dir, 0o700), os.Chown(dir, id, id))
+	err := errors.Join(os.MkdirAll(j.stored(), 0o700), os.MkdirAll(dir, 0o755), os.Chmod(dir, 0o700), chown(dir, id))
 	if err != nil {
 		return err
 	}
-	var owners *os.File
 	if j.Walls != nil {
-		if owners, err = s.mapOwner(id); err != nil {
-			return fmt.Errorf("making a user namespace: %w", err)
-		}
-		defer owners.Close()
 		for i, file := range j.Walls.Files {
-			err = errors.Join(err, os.WriteFile(j.ownFile(i), file.Content, 0o400), os.Chown(j.ownFile(i), id, id))
+			err = errors.Join(err, os.WriteFile(j.ownFile(i), file.Content, 0o400), chown(j.ownFile(i), id))
 		}
-	}
-	for _, path := range j.Hide {
-		err = errors.Join(err, j.whiteOut(path))
 	}
 	inherited := ""
 	if j.Inherits {
 		inherited = wire.InheritedDir
+	}
+	if contained {
+		return errors.Join(err, s.copyPart(j, "home", wire.HomeDir, j.Hide), s.copyPart(j, "work", inherited, nil), j.mountPart("tmp", "", nil))
+	}
+	var owners *os.File
+	if j.Walls != nil {
+		var failure error
+		if owners, failure = s.mapOwner(id); failure != nil {
+			return fmt.Errorf("making a user namespace: %w", failure)
+		}
+		defer owners.Close()
+	}
+	for _, path := range j.Hide {
+		err = errors.Join(err, j.whiteOut(path))
 	}
 	return errors.Join(err, j.mountPart("home", wire.HomeDir, owners), j.mountPart("work", inherited, owners), j.mountPart("tmp", "", nil))
 }
@@ -101,7 +107,7 @@ func (j *jail) whiteOut(path string) error {
 func (j *jail) mountPart(name, lower string, owners *os.File) error {
 	layers, target := j.stored()+"/"+name, wire.JailDir(j.ID)+"/"+name
 	err := errors.Join(os.MkdirAll(layers+"/upper", 0o755), os.MkdirAll(layers+"/work", 0o700), os.MkdirAll(layers+"/bottom", 0o755),
-		os.Chown(layers+"/upper", j.userID(), j.userID()), os.Mkdir(target, 0o700))
+		chown(layers+"/upper", j.userID()), os.Mkdir(target, 0o700))
 	if err != nil {
 		return err
 	} else if lower == "" {
@@ -126,6 +132,35 @@ func (j *jail) mountPart(name, lower string, owners *os.File) error {
 	return nil
 }
 
+// copyFolder copies $1 to $2.new. Like an overlay, it leaves out what is mounted inside.
+const copyFolder = `rm -rf "$2.new"; mkdir -p "$2.new"; cp --archive --one-file-system --reflink=auto "$1/." "$2.new"`
+
+// copyPart is [jail.mountPart] for a container, in which an overlay has no disk to keep its changes on.
+func (s *supervisor) copyPart(j *jail, name, from string, hide []string) error {
+	upper := j.stored() + "/" + name + "/upper"
+	if _, err := os.Stat(upper); err != nil && from != "" {
+		if err := s.runStep(wire.Step{Args: []string{"/bin/sh", "-ec", copyFolder, "sh", from, upper}}); err != nil {
+			return fmt.Errorf("copying the jail's %s: %w", name, err)
+		}
+		root, err := os.OpenRoot(upper + ".new")
+		if err != nil {
+			return err
+		}
+		defer root.Close()
+		for _, path := range hide {
+			if _, absent := root.Lstat(path); absent == nil {
+				err = errors.Join(err, root.RemoveAll(path))
+			}
+		}
+		if err != nil {
+			return err
+		} else if err := os.Rename(upper+".new", upper); err != nil {
+			return err
+		}
+	}
+	return j.mountPart(name, "", nil)
+}
+
 func (j *jail) dismantle(discard bool) (err error) {
 	dir := wire.JailDir(j.ID)
 	for _, name := range []string{"home", "work", "tmp"} {
@@ -133,7 +168,7 @@ func (j *jail) dismantle(discard bool) (err error) {
 			return failure
 		}
 	}
-	if err = errors.Join(os.RemoveAll(dir), os.RemoveAll(string(j.cgroup))); discard {
+	if err = errors.Join(os.RemoveAll(dir), j.pen.remove()); discard {
 		err = errors.Join(err, os.RemoveAll(j.stored()))
 	}
 	return err
@@ -148,9 +183,12 @@ func (j *jail) bubblewrap() []string {
 	dir, w := wire.JailDir(j.ID), j.Walls
 	// The last word of each is its place in the jail.
 	steps := [][]string{
-		{"--dev", "/dev"}, {"--proc", "/proc"}, {"--ro-bind", string(j.cgroup), string(cgroupRoot)},
+		{"--dev", "/dev"}, {"--proc", "/proc"},
 		{"--bind", dir + "/tmp", "/tmp"}, {"--symlink", "../tmp", "/var/tmp"}, {"--symlink", "../run", "/var/run"},
 		{"--bind", dir + "/home", wire.HomeDir}, {"--bind", j.Work(), j.Work()}, {"--bind", j.Work(), w.Workspace},
+	}
+	if c, own := j.pen.(cgroup); own {
+		steps = append(steps, []string{"--ro-bind", string(c), string(cgroupRoot)})
 	}
 	shown := slices.Concat(w.Show, []string{wire.BinDir, "/nix/store", "/run/current-system", "/sys/devices/system", "/var/lib"})
 	entries, _ := os.ReadDir("/")

@@ -37,7 +37,7 @@ func (s *supervisor) exec(ctx context.Context, request *wire.Exec, stdio wire.St
 		args = []string{getenv(attr.Env, "SHELL"), "-l"}
 	}
 	owner := os.Getuid()
-	if attr.Sys.Credential != nil {
+	if attr.Sys.Credential != nil { // else the command has this process's own id, under whatever number
 		owner = int(attr.Sys.Credential.Uid)
 	}
 	streams, err := openStreams(request.Terminal, owner)
@@ -84,16 +84,17 @@ func (s *supervisor) exec(ctx context.Context, request *wire.Exec, stdio wire.St
 
 func (s *supervisor) procAttr(request *wire.Exec) *syscall.ProcAttr {
 	system, user, home := s.env, wire.User, wire.HomeDir
-	var credential *syscall.Credential
+	sys := &syscall.SysProcAttr{Setsid: true}
 	switch {
 	case s.isWarder:
 		home = getenv(system, "HOME")
 	case request.Root:
-		user, home, credential = "root", "/root", &syscall.Credential{}
+		user, home = "root", "/root"
+		runAs(sys, 0, nil)
 	default:
-		credential = &syscall.Credential{Uid: wire.UserID, Gid: wire.UserID, Groups: groupsOf(wire.User)}
+		runAs(sys, wire.UserID, groupsOf(wire.User))
 	}
-	attr := &syscall.ProcAttr{Dir: home, Env: request.Env, Sys: &syscall.SysProcAttr{Setsid: true, Credential: credential}}
+	attr := &syscall.ProcAttr{Dir: home, Env: request.Env, Sys: sys}
 	for _, dir := range request.Dirs {
 		if info, err := os.Stat(dir); err == nil && info.IsDir() {
 			attr.Dir = dir

@@ -1,5 +1,5 @@
-// Package guest is the supervisor: PID 1 of the host image, and a service of the
-// NixOS one. It boots knowing nothing, and does what the host then tells it.
+// Package guest is the supervisor: PID 1 of the host image and of a container, and
+// a service of NixOS. It boots knowing nothing, and does what the host then tells it.
 //
 // Nothing here protects the host. Root in the guest can replace all of it.
 package guest
@@ -20,6 +20,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
@@ -28,6 +29,7 @@ type supervisor struct {
 	session          *wire.Session
 	jails            jails
 	children         *reaper
+	tap              *os.File
 	// These wait until the initramfs's kernel modules are loaded, if there are any.
 	rootModules, networkModules func() error
 	// env is the environment of helpers, and is set once, by setup.
@@ -36,7 +38,7 @@ type supervisor struct {
 	stop     context.CancelFunc
 }
 
-// Run serves the host until the guest powers off.
+// Run serves the host until the guest is ended.
 func Run() error {
 	// The first argument is the script that starts it.
 	switch args := slices.Concat(os.Args[min(2, len(os.Args)):], []string{""}); {
@@ -56,7 +58,11 @@ func Run() error {
 	}
 	s.children = newReaper()
 	s.stopping, s.stop = context.WithCancel(context.Background())
-	if s.isInit {
+	if contained {
+		if err := host.CloseInheritedOnExec(); err != nil {
+			return err
+		}
+	} else if s.isInit {
 		if err := mountKernelFileSystems(); err != nil {
 			return err
 		}
@@ -115,6 +121,8 @@ func (s *supervisor) handle(conn *wire.Conn) error {
 		case len(request.Wake) > 0:
 			wakeWatchers(request.Wake)
 			return conn.SendMessage(wire.Reply{})
+		case request.Frames:
+			return s.carryFrames(conn)
 		case request.MountFiles:
 			return conn.SendMessage(wire.ReplyTo(mountFiles()))
 		case request.EndPrograms, request.SyncShares:
@@ -126,7 +134,9 @@ func (s *supervisor) handle(conn *wire.Conn) error {
 			}
 			return conn.SendMessage(wire.Reply{})
 		case request.Shutdown:
-			return s.shutDown(conn)
+			s.endPrograms()
+			syncAll()
+			return conn.SendMessage(wire.Reply{})
 		case request.Heartbeat.IsZero():
 			return conn.SendMessage(wire.Reply{Error: "unknown request"})
 		}
@@ -176,9 +186,9 @@ func wakeWatchers(paths []string) {
 const clockTolerance = 500 * time.Millisecond
 
 // setClock steps the clock if it is off, as it is after a pause or the host's sleep.
-func setClock(host time.Time, tolerance time.Duration) {
-	if time.Since(host).Abs() > tolerance {
-		now := unix.NsecToTimespec(host.UnixNano())
+func setClock(to time.Time, tolerance time.Duration) {
+	if !contained && time.Since(to).Abs() > tolerance {
+		now := unix.NsecToTimespec(to.UnixNano())
 		if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
 			log.Printf("setting the clock: %v", err)
 		}
@@ -213,17 +223,20 @@ func (s *supervisor) endPrograms() {
 }
 
 // syncShares has nothing to do in a guest that has none.
-func syncShares() {
-	if root, err := os.Open(wire.FilesDir); err == nil {
+func syncShares() { syncMount(wire.FilesDir) }
+
+func syncMount(dir string) {
+	if root, err := os.Open(dir); err == nil {
 		_, _ = unix.Syncfs(int(root.Fd())), root.Close()
 	}
 }
 
-func (s *supervisor) shutDown(conn *wire.Conn) error {
-	s.endPrograms()
-	unix.Sync()
-	if conn.SendMessage(wire.Reply{}) == nil {
-		_, _, _ = conn.Receive() // the host closes the stream once it has the reply
+// syncAll, in a container, leaves the host's other file systems alone.
+func syncAll() {
+	if !contained {
+		unix.Sync()
+		return
 	}
-	return unix.Reboot(unix.LINUX_REBOOT_CMD_POWER_OFF)
+	syncShares()
+	syncMount(wire.DiskDir)
 }

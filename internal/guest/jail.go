@@ -25,7 +25,7 @@ import (
 
 type jail struct {
 	*wire.Jail
-	cgroup cgroup
+	pen pen
 
 	mu     sync.Mutex
 	warder *wire.Session // nil until it is needed
@@ -70,7 +70,7 @@ func (j *jail) userID() int {
 
 func (s *supervisor) openJail(spec *wire.Jail) (err error) {
 	j := &jail{Jail: spec, calls: map[int]string{}}
-	if j.cgroup, err = newCgroup(j.ID, j.Memory); err == nil {
+	if j.pen, err = newPen(spec); err == nil {
 		err = s.furnish(j)
 	}
 	if err != nil {
@@ -148,29 +148,21 @@ func (s *supervisor) startWarder(j *jail) error {
 		const lines = 5
 		return errors.New(cmp.Or(complaints.Tail(lines), err.Error()))
 	}
-	j.idle = len(j.cgroup.processes())
+	j.idle = j.pen.count()
 	return err
 }
 
 func (s *supervisor) spawnWarder(j *jail, channel, output *os.File) error {
-	cgroup, err := os.Open(string(j.cgroup))
-	if err != nil {
-		return err
-	}
-	defer cgroup.Close()
-	id := uint32(j.userID())
-	args, credential := []string{wire.BinDir + "/start", warderArgument}, &syscall.Credential{Uid: id, Gid: id}
+	args, sys := []string{wire.BinDir + "/start", warderArgument}, &syscall.SysProcAttr{Setsid: true}
 	env := slices.Concat(s.env, []string{"HOME=" + j.Home()})
+	var groups []uint32
 	if j.Walls != nil {
 		args = append(j.bubblewrap(), args...)
 	} else {
-		credential.Groups, env = groupsOf(wire.User), append(env, "LD_LIBRARY_PATH="+wire.BinDir)
+		groups, env = groupsOf(wire.User), append(env, "LD_LIBRARY_PATH="+wire.BinDir)
 	}
-	_, err = s.children.start(args, &syscall.ProcAttr{
-		Dir: "/", Env: env, Files: []uintptr{channel.Fd(), output.Fd(), output.Fd()},
-		Sys: &syscall.SysProcAttr{Setsid: true, Credential: credential, UseCgroupFD: true, CgroupFD: int(cgroup.Fd())},
-	})
-	if err != nil {
+	runAs(sys, j.userID(), groups)
+	if err := j.pen.start(s.children, args, &syscall.ProcAttr{Dir: "/", Env: env, Files: []uintptr{channel.Fd(), output.Fd(), output.Fd()}, Sys: sys}); err != nil {
 		return fmt.Errorf("%s: %w", args[0], err)
 	}
 	return nil
@@ -200,7 +192,7 @@ func (j *jail) clear() error {
 		_ = j.warder.Close()
 		j.warder = nil
 	}
-	return j.cgroup.kill()
+	return j.pen.kill()
 }
 
 func (s *supervisor) orderJail(order *wire.JailOrder) wire.Reply {
@@ -210,8 +202,8 @@ func (s *supervisor) orderJail(order *wire.JailOrder) wire.Reply {
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	notes := j.cgroup.notes()
-	if j.closed = order.Close; j.closed || len(j.cgroup.processes()) != j.idle {
+	notes := j.pen.notes()
+	if j.closed = order.Close; j.closed || j.idle < 0 || j.pen.count() != j.idle {
 		err = j.clear()
 	}
 	if j.closed && err == nil {
@@ -228,6 +220,8 @@ func (s *supervisor) orderJail(order *wire.JailOrder) wire.Reply {
 // killJails does not wait for their locks, which a hung one may hold.
 func (s *supervisor) killJails() {
 	for _, j := range s.jails.list() {
-		_ = j.cgroup.set("cgroup.kill", "1") // it may have just been closed
+		if c, own := j.pen.(cgroup); own { // any other ends with the rest of the guest's programs
+			_ = c.set("cgroup.kill", "1") // it may have just been closed
+		}
 	}
 }

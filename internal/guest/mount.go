@@ -27,7 +27,7 @@ func mountAt(source, target, kind string, flags uintptr, options string) error {
 }
 
 func mountDisk() error {
-	device, err := openDevice("/sys/block/*/serial", wire.DiskSerial)
+	device, err := openDevice("the disk", "/sys/block/vd*/ro", "0") // the first that is writable: Firecracker cannot name one
 	if err != nil {
 		return err
 	}
@@ -105,12 +105,15 @@ func mount(m wire.Mount) error {
 		source = filepath.Join(wire.DiskDir, "folders", cmp.Or(m.Folder, key))
 		err := makeFolderLike(source, m.Target)
 		if err == nil && m.Folder != "" {
-			err = os.Chown(source, wire.UserID, wire.UserID)
+			err = chown(source, wire.UserID)
 		}
 		if err != nil {
 			return err
 		}
 	case wire.Overlay:
+		if contained {
+			return bind(source, m.Target, true)
+		}
 		layers := filepath.Join(wire.DiskDir, "overlays", key)
 		if err := errors.Join(os.MkdirAll(layers+"/upper", 0o755), os.MkdirAll(layers+"/work", 0o755), os.MkdirAll(m.Target, 0o755)); err != nil {
 			return err
@@ -161,7 +164,15 @@ func bind(source, target string, readOnly bool) error {
 		return err
 	}
 	// The host refuses writes in any case. This lets programs see that beforehand.
-	return unix.Mount("", target, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")
+	return remount(target, true)
+}
+
+func remount(target string, readOnly bool) error {
+	flags := uintptr(unix.MS_BIND | unix.MS_REMOUNT)
+	if readOnly {
+		flags |= unix.MS_RDONLY
+	}
+	return unix.Mount("", target, "", flags, "")
 }
 
 // makeMountPoint gives the user what it makes in the user's home.
@@ -176,7 +187,7 @@ func makeMountPoint(path string, isDir bool) error {
 		err = os.WriteFile(path, nil, 0o644)
 	}
 	if err == nil && strings.HasPrefix(path, wire.HomeDir+"/") {
-		err = os.Chown(path, wire.UserID, wire.UserID)
+		err = chown(path, wire.UserID)
 	}
 	return err
 }

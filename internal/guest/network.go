@@ -18,22 +18,18 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
-func configureNetwork(link *wire.Link) error {
+func (s *supervisor) configureNetwork(link *wire.Link) error {
 	const loopbackIndex = 1
 	if err := netlink.LinkSetUp(&netlink.Device{LinkAttrs: netlink.LinkAttrs{Index: loopbackIndex}}); err != nil || link == nil {
 		return err
 	}
-	var card netlink.Link
-	err := await("the network card", func() (err error) {
-		names, _ := filepath.Glob("/sys/bus/virtio/devices/*/net/*")
-		if len(names) == 0 {
-			return os.ErrNotExist
-		}
-		card, err = netlink.LinkByName(filepath.Base(names[0]))
-		return err
-	})
+	find := findCard
+	if link.Tunnel {
+		find = s.makeTap
+	}
+	card, err := find()
 	if err != nil {
-		return err
+		return fmt.Errorf("opening the network card: %w", err)
 	}
 	err = errors.Join(netlink.LinkSetMTU(card, link.MTU), netlink.LinkSetUp(card))
 	for _, prefix := range link.Addresses {
@@ -50,6 +46,18 @@ func configureNetwork(link *wire.Link) error {
 		return fmt.Errorf("configuring the network card: %w", err)
 	}
 	return nil
+}
+
+func findCard() (card netlink.Link, err error) {
+	err = await("it to show", func() (err error) {
+		names, _ := filepath.Glob("/sys/bus/virtio/devices/*/net/*")
+		if len(names) == 0 {
+			return os.ErrNotExist
+		}
+		card, err = netlink.LinkByName(filepath.Base(names[0]))
+		return err
+	})
+	return card, err
 }
 
 // keepLease returns once the card has an address by DHCP, and renews that for good.

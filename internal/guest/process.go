@@ -160,9 +160,9 @@ func hangUpTerminals() {
 }
 
 func (s *supervisor) startHelper(args []string, stdin, output *os.File) (child, error) {
-	started, err := s.children.start(args, &syscall.ProcAttr{
-		Dir: "/", Env: s.env, Files: []uintptr{stdin.Fd(), output.Fd(), output.Fd()}, Sys: &syscall.SysProcAttr{Setsid: true},
-	})
+	sys := &syscall.SysProcAttr{Setsid: true}
+	runAs(sys, 0, nil)
+	started, err := s.children.start(args, &syscall.ProcAttr{Dir: "/", Env: s.env, Files: []uintptr{stdin.Fd(), output.Fd(), output.Fd()}, Sys: sys})
 	if err != nil {
 		return started, fmt.Errorf("starting %s: %w", args[0], err)
 	}

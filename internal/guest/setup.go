@@ -26,7 +26,21 @@ func (s *supervisor) setUp(setup *wire.Setup) error {
 	s.env = setup.Env
 	setClock(setup.Time, 0)
 	unix.Umask(0o022)
-	for _, step := range []func() error{
+	steps := s.machineSteps
+	if contained {
+		steps = s.containerSteps
+	}
+	for _, step := range append(steps(setup), func() error { return s.openGateway(setup.Gateway) }) {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	log.Printf("%s is ready", setup.Hostname)
+	return nil
+}
+
+func (s *supervisor) machineSteps(setup *wire.Setup) []func() error {
+	return []func() error{
 		func() error { return reseed(setup.Seed) },
 		func() error { return unix.Sethostname([]byte(setup.Hostname)) },
 		raiseFileLimit,
@@ -42,17 +56,10 @@ func (s *supervisor) setUp(setup *wire.Setup) error {
 		func() error {
 			var both errgroup.Group
 			both.Go(func() error { return s.loadFirewall(setup.Firewall) })
-			both.Go(func() error { return configureNetwork(setup.Link) })
+			both.Go(func() error { return s.configureNetwork(setup.Link) })
 			return both.Wait()
 		},
-		func() error { return s.openGateway(setup.Gateway) },
-	} {
-		if err := step(); err != nil {
-			return err
-		}
 	}
-	log.Printf("%s is ready", setup.Hostname)
-	return nil
 }
 
 // reseed makes the kernel's random numbers depend on the host's.
@@ -100,6 +107,8 @@ func writeFile(file wire.File) error {
 		// On NixOS it may be a link into the read-only store, or something that systemd has mounted.
 		if err = os.Remove(file.Path); errors.Is(err, unix.EBUSY) {
 			err = errors.Join(unix.Unmount(file.Path, unix.MNT_DETACH), os.Remove(file.Path))
+		} else if errors.Is(err, unix.EROFS) && contained && file.Content != nil {
+			return cover(file)
 		}
 		if err != nil {
 			return err
@@ -117,7 +126,7 @@ func writeFile(file wire.File) error {
 		return errors.Join(os.Mkdir(file.Path, 0o700), os.Chmod(file.Path, file.Mode))
 	}
 	if file.Private {
-		return errors.Join(os.WriteFile(file.Path, file.Content, 0o400), os.Chown(file.Path, wire.UserID, wire.UserID))
+		return errors.Join(os.WriteFile(file.Path, file.Content, 0o400), chown(file.Path, wire.UserID))
 	}
 	return os.WriteFile(file.Path, file.Content, cmp.Or(file.Mode, 0o644))
 }
@@ -126,7 +135,7 @@ func makeHome() error {
 	if err := os.MkdirAll(wire.HomeDir, 0o755); err != nil {
 		return err
 	}
-	return os.Chown(wire.HomeDir, wire.UserID, wire.UserID)
+	return chown(wire.HomeDir, wire.UserID)
 }
 
 func (s *supervisor) loadFirewall(steps []wire.Step) error {
@@ -141,7 +150,16 @@ func (s *supervisor) loadFirewall(steps []wire.Step) error {
 // change applies what can change in a running guest.
 func (s *supervisor) change(change *wire.Change) error {
 	setClock(change.Time, clockTolerance)
-	if err := errors.Join(s.loadFirewall(change.Firewall), writeFiles(change.Files), mountAll(change.Shares)); err != nil {
+	apply := func() error {
+		return errors.Join(s.loadFirewall(change.Firewall), writeFiles(change.Files), mountAll(change.Shares))
+	}
+	var err error
+	if contained && len(change.Shares) > 0 { // they need places in its root, and come before any program
+		err = errors.Join(remount("/", false), apply(), remount("/", true))
+	} else {
+		err = apply()
+	}
+	if err != nil {
 		return err
 	}
 	return s.startDaemons(change.Daemons)

@@ -7,6 +7,7 @@ import (
 	"net"
 	"os"
 	"runtime"
+	"slices"
 	"strings"
 	"unsafe"
 
@@ -52,12 +53,16 @@ func runWarder() error {
 // inherit. The warder's other threads need calls that a user's profile might refuse.
 func (r *reaper) confine(filter []bpf.RawInstruction) error {
 	starts, installed := make(chan func()), make(chan error)
+	var flags uintptr // gVisor has no listeners
 	listeners := make(chan uintptr, 1)
-	go func() { reportCalls(<-listeners) }()
+	if slices.Contains(filter, bpf.RawInstruction{Op: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_USER_NOTIF}) {
+		flags = unix.SECCOMP_FILTER_FLAG_NEW_LISTENER
+		go func() { reportCalls(<-listeners) }()
+	}
 	go func() {
 		runtime.LockOSThread()
 		program := unix.SockFprog{Len: uint16(len(filter)), Filter: (*unix.SockFilter)(unsafe.Pointer(&filter[0]))}
-		listener, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_NEW_LISTENER, uintptr(unsafe.Pointer(&program)))
+		listener, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, flags, uintptr(unsafe.Pointer(&program)))
 		if errno != 0 {
 			installed <- fmt.Errorf("loading the seccomp filter: %w", errno)
 			return

@@ -73,6 +73,36 @@ func Replace(dir *os.Root, name string, mode fs.FileMode, content io.Reader) (er
 	return err
 }
 
+// RemoveAll is [os.RemoveAll] for a tree in which a container may have left folders that their owner cannot change.
+func RemoveAll(path string) error {
+	if err := os.RemoveAll(path); !errors.Is(err, fs.ErrPermission) {
+		return err
+	}
+	parent, err := os.OpenRoot(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer parent.Close()
+	unlock(parent, filepath.Base(path))
+	return os.RemoveAll(path)
+}
+
+// unlock leaves it to the removal to report what fails.
+func unlock(parent *os.Root, name string) {
+	_ = parent.Chmod(name, 0o700)
+	dir, err := parent.OpenRoot(name)
+	if err != nil {
+		return
+	}
+	defer dir.Close()
+	entries, _ := fs.ReadDir(dir.FS(), ".")
+	for _, entry := range entries {
+		if entry.IsDir() {
+			unlock(dir, entry.Name())
+		}
+	}
+}
+
 // Follow resolves an absolute path as the kernel would if all of it existed. It calls visit
 // at each step, and stops if that fails.
 func Follow(path string, visit func(at string, isLink bool) error) (string, error) {

@@ -43,7 +43,7 @@ func (s *Scratch) Close() error {
 		return nil
 	}
 	defer s.lock.Close()
-	if err := os.RemoveAll(s.Dir); err != nil {
+	if err := RemoveAll(s.Dir); err != nil {
 		return err
 	}
 	return os.Remove(s.Dir + lockSuffix)

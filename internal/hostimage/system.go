@@ -54,8 +54,8 @@ var publicEtc = []string{
 	"pki/ca-trust/extracted", "pki/tls/certs", "pki/tls/cert.pem", "pki/tls/openssl.cnf", "crypto-policies/back-ends",
 }
 
-// System returns the layout of a guest with no tools added.
-func System() (*Layout, error) {
+// System returns the layout of a guest with no tools added. One that has a root user can install more.
+func System(withRoot bool) (*Layout, error) {
 	if !inSystem(host.Resolve("/bin/sh")) {
 		return nil, text.Hint(errors.New("the host image is made from /usr, and this host keeps its programs elsewhere"), `use image = "nixos"`)
 	}
@@ -72,6 +72,9 @@ func System() (*Layout, error) {
 				return nil, err
 			}
 		}
+	}
+	if !withRoot {
+		return l, nil
 	}
 	l.addSudo()
 	return l, l.addApt()

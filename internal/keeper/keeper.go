@@ -186,7 +186,7 @@ func (k *keeper) serve(ctx, booting context.Context, given orders) error {
 		k.pool.Stock(given.Blueprint)
 	}
 	k.machine.Store(machine)
-	k.log.Info("ready", "after", time.Since(k.since).Round(time.Millisecond), "accel", machine.Status().Accel)
+	k.log.Info("ready", "after", time.Since(k.since).Round(time.Millisecond), "backend", machine.Status().Backend, "accel", machine.Status().Accel)
 	_ = json.NewEncoder(os.Stdout).Encode(respond(k.status(), nil))
 	defer context.AfterFunc(ctx, func() {
 		k.ending.Store(true)

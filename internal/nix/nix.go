@@ -63,14 +63,24 @@ func checkVersion(ctx context.Context) error {
 // A Boot is the content of a flake's boot output.
 type Boot struct {
 	// Path is that of the output itself.
-	Path      string            `json:"path"`
-	Kernel    string            `json:"kernel"`
-	Initrd    string            `json:"initrd"`
-	Cmdline   string            `json:"cmdline"`
-	StoreDisk string            `json:"storeDisk"`
-	QEMU      string            `json:"qemu"`
-	Mkfs      string            `json:"mkfs"`
-	Env       map[string]string `json:"env"`
+	Path string            `json:"path"`
+	Mkfs string            `json:"mkfs"`
+	Env  map[string]string `json:"env"`
+
+	// These are for QEMU.
+	Kernel    string `json:"kernel"`
+	Initrd    string `json:"initrd"`
+	Cmdline   string `json:"cmdline"`
+	StoreDisk string `json:"storeDisk"`
+	QEMU      string `json:"qemu"`
+
+	// Runner is microvm-run, and RunnerPath the PATH that it needs.
+	Runner     string `json:"runner"`
+	RunnerPath string `json:"runnerPath"`
+
+	// Root is a container's tree of links, and Closure a file that lists the store paths that it needs.
+	Root    string `json:"root"`
+	Closure string `json:"closure"`
 }
 
 // System is the host's system, as Nix names it.
@@ -120,7 +130,7 @@ func readBoot(root string) (boot Boot, err error) {
 
 // Evaluate has Nix work out a guest's derivation without building it.
 func Evaluate(ctx context.Context, flake gen.Files, inputs Inputs) error {
-	_, err := run(ctx, flake, inputs, func(string) {}, "eval", "--json", "path:.#packages", "--apply", "all: "+forHost("all")+".default.drvPath")
+	_, err := run(ctx, flake, inputs, func(string) {}, "eval", "--json", "path:.#packages", "--apply", "all: let own = "+forHost("all")+"; in (own.boot or own.default).drvPath")
 	return err
 }
 

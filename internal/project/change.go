@@ -11,6 +11,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/ability"
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
@@ -30,6 +31,8 @@ type Change struct {
 	Blueprint  *runner.Blueprint
 	// Pending are the grants that are not approved yet.
 	Pending []trust.Grant
+	// DropsDisk says that the backend cannot open the disk, which `stop` would discard too.
+	DropsDisk bool
 	// Obstacle is why apply would fail on this host.
 	Obstacle *config.Error
 	Status   keeper.Status
@@ -50,7 +53,7 @@ func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox) (*Change, e
 		return nil, err
 	}
 	chosen := *sandbox
-	if chosen.Image == config.AutoImage && c.Last != nil {
+	if chosen.Image == config.AutoImage && c.Last != nil && ability.Of(sandbox.Backend()).HostImage {
 		chosen.Image = c.Last.Image // the choice stands until destroy
 	}
 	if c.Blueprint, err = runner.Prepare(ctx, &chosen); err != nil && !errors.As(err, &c.Obstacle) {
@@ -66,6 +69,7 @@ func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox) (*Change, e
 	if c.Pending, err = trust.Pending(p.Path, c.Blueprint.Grants()); err != nil {
 		return nil, err
 	}
+	c.DropsDisk = errors.Is(runner.CheckDisk(slot.Dir, sandbox), runner.ErrOtherDisk) && !p.isPersistent(slot)
 	c.Action, err = plan.Decide(c.Last, c.Next, c.Status.Running())
 	return c, err
 }
@@ -186,10 +190,11 @@ func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, how Restar
 }
 
 func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error) {
-	if !how.Fresh {
-		if err := runner.CheckDisk(c.Slot.Dir, c.Next.Sandbox); err != nil {
+	if err := runner.CheckDisk(c.Slot.Dir, c.Next.Sandbox); err != nil && !how.Fresh {
+		if how.Fresh = c.DropsDisk; !how.Fresh {
 			return err
 		}
+		p.Progress(fmt.Sprintf("Sandbox %q starts on an empty disk, as %v", c.Slot.Name, err))
 	}
 	if err := cmp.Or(checkPorts(c), fault.Step()); err != nil {
 		return err

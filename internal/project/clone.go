@@ -24,7 +24,7 @@ import (
 
 // HasClone reports whether a slot's disk holds a clone.
 func HasClone(slot store.Slot) bool {
-	return slot.Has(runner.DiskFile) && clone.Exists(slot.Path(clone.DirName))
+	return runner.HasDisk(slot.Dir) && clone.Exists(slot.Path(clone.DirName))
 }
 
 // unpulled returns why dropping a slot's clone could lose work, or nil. With final it

@@ -63,7 +63,8 @@ func (p *Project) standingOverride(name string) config.Override {
 		}
 	}
 	if p.Selected == "" || p.Selected == name {
-		override = config.Override{Image: cmp.Or(p.Override.Image, override.Image), Hypervisor: cmp.Or(p.Override.Hypervisor, override.Hypervisor)}
+		override = config.Override{Image: cmp.Or(p.Override.Image, override.Image), Hypervisor: cmp.Or(p.Override.Hypervisor, override.Hypervisor),
+			Isolation: cmp.Or(p.Override.Isolation, override.Isolation)}
 	}
 	return override
 }

@@ -81,8 +81,8 @@ var errPersistent = text.Hint(errors.New("its disk is persistent"), "drop it wit
 // isPersistent reports whether a slot has a disk that was ever applied as persistent, or that
 // the file now declares so, or may.
 func (p *Project) isPersistent(slot store.Slot) bool {
-	if !slot.Has(runner.DiskFile) || slot.Has(store.PersistentFile) {
-		return slot.Has(runner.DiskFile)
+	if !runner.HasDisk(slot.Dir) || slot.Has(store.PersistentFile) {
+		return runner.HasDisk(slot.Dir)
 	}
 	last, _ := slot.Applied()
 	if declared, err := p.as(slot, last).Sandbox(); err == nil {
@@ -97,7 +97,7 @@ func (p *Project) markPersistence(c *Change) error {
 	switch marker := c.Slot.Path(store.PersistentFile); {
 	case c.Next.Sandbox.Persistent:
 		return host.WriteFile(marker, nil)
-	case !c.Slot.Has(runner.DiskFile):
+	case !runner.HasDisk(c.Slot.Dir):
 		return os.RemoveAll(marker)
 	case c.Slot.Has(store.PersistentFile):
 		p.Progress(fmt.Sprintf("warning: the disk of sandbox %q was persistent, and stays so\nhint: `vivarium apply --fresh --force` drops it", c.Slot.Name))
@@ -180,7 +180,7 @@ func FindGarbage(progress func(string)) ([]Garbage, error) {
 }
 
 func holdsWork(slot store.Slot) bool {
-	return slot.Alive() || slot.Has(runner.DiskFile) || hasHeldFiles(slot) || unfinished(context.Background(), slot) != nil
+	return slot.Alive() || runner.HasDisk(slot.Dir) || hasHeldFiles(slot) || unfinished(context.Background(), slot) != nil
 }
 
 // collect judges a slot again under its lock, since the user may have been slow to answer.
@@ -207,7 +207,7 @@ func isGone(path string) bool {
 // abandoned says why no project uses a slot, or returns "".
 func abandoned(slot store.Slot, last *store.Applied) string {
 	if slot.Config == "" {
-		if slot.Has(runner.DiskFile) || last != nil {
+		if runner.HasDisk(slot.Dir) || last != nil {
 			return "" // a later vivarium's, most likely
 		}
 		return "never made"
@@ -240,7 +240,7 @@ func unusedCache(keep []string) (found []Garbage, err error) {
 				what, atOnce = "snapshot ", filepath.Ext(path) == ""
 			}
 			if err == nil && !slices.Contains(keep, path) && (atOnce || time.Since(info.ModTime()) > 24*time.Hour) {
-				found = append(found, Garbage{What: what + path, Remove: func(context.Context) error { return os.RemoveAll(path) }})
+				found = append(found, Garbage{What: what + path, Remove: func(context.Context) error { return host.RemoveAll(path) }})
 			}
 		}
 	}

@@ -23,21 +23,17 @@ var alsoRefused = []string{"ptrace", "process_vm_readv", "process_vm_writev"}
 
 // For returns the filter that an agent of a sandbox asks for, or nil if it has none.
 func For(sandbox *config.Sandbox, agent config.Agent) ([]bpf.RawInstruction, error) {
-	noCapabilities := &specs.Spec{Process: &specs.Process{Capabilities: &specs.LinuxCapabilities{}}}
 	switch agent.Seccomp {
 	case config.SeccompOff:
 		return nil, nil
 	case "", config.SeccompEnforce, config.SeccompLog:
-		profile, err := profiles.GetDefaultProfile(noCapabilities)
+		profile, err := dockerProfile(alsoRefused)
 		if err != nil {
 			return nil, err
 		}
-		for i, rule := range profile.Syscalls {
-			profile.Syscalls[i].Names = slices.DeleteFunc(rule.Names, func(name string) bool { return slices.Contains(alsoRefused, name) })
-		}
 		return compile(profile, agent.Seccomp == config.SeccompLog)
 	}
-	profile, err := profiles.LoadProfile(sandbox.Profiles[agent.Seccomp], noCapabilities)
+	profile, err := profiles.LoadProfile(sandbox.Profiles[agent.Seccomp], noCapabilities())
 	if err != nil || profile == nil {
 		return nil, cmp.Or(err, errors.New(`it has no "defaultAction"`))
 	}

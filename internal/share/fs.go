@@ -1,5 +1,5 @@
 // Package share serves folders of the host to a guest, as the subfolders of one
-// virtiofs device.
+// virtiofs device, or for a container of one FUSE mount.
 //
 // Requests come from a hostile kernel, so none is trusted to be well formed or
 // to respect a mount option. Every access resolves from the root of its export

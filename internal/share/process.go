@@ -16,6 +16,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/helper"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/survey"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/vhostuser"
@@ -56,8 +57,8 @@ type Runner struct {
 	Log  io.Writer
 }
 
-// Start runs a file server in a group, on one end of a vhost-user socket. It
-// returns once the server is confined, with the names of its walls.
+// Start runs a file server in a group, which is sent its device on a socket: one end of
+// a vhost-user connection, or a mounted /dev/fuse. It returns once the server is confined, with the names of its walls.
 func Start(g *group.Group, socket *os.File, exports []Export, runner Runner) (walls []string, err error) {
 	reports, reportEnd, err := os.Pipe()
 	if err != nil {
@@ -124,11 +125,7 @@ func serve([]string) error {
 	// It ends when the hypervisor hangs up, and a guest that is shutting down needs it till then.
 	signal.Ignore(syscall.SIGTERM)
 	const socketFD = 3
-	socket := os.NewFile(socketFD, "vhost-user")
-	conn, err := net.FileConn(socket)
-	if err = errors.Join(err, socket.Close()); err != nil {
-		return err
-	}
+	socket := os.NewFile(socketFD, "socket")
 	var given orders
 	from, to := gob.NewDecoder(os.Stdin), gob.NewEncoder(os.Stdout) // an encoder is safe for concurrent use
 	if err := from.Decode(&given); err != nil {
@@ -157,6 +154,18 @@ func serve([]string) error {
 	}
 	if fs.watcher != nil {
 		go fs.reportEdits(func(paths []string) error { return to.Encode(report{Edited: paths}) })
+	}
+	device, err := host.ReceiveFile(socket)
+	if errors.Is(err, io.EOF) { // the guest had no use for one
+		return nil
+	} else if err != nil {
+		return err
+	} else if info, err := device.Stat(); err == nil && info.Mode()&os.ModeCharDevice != 0 {
+		return serveFUSE(device, fs.handler())
+	}
+	conn, err := net.FileConn(device)
+	if err = errors.Join(err, device.Close()); err != nil {
+		return err
 	}
 	const queues = 2 // one for urgent requests and one for the rest
 	return vhostuser.Serve(conn.(*net.UnixConn), vhostuser.Device{Queues: queues, MaxMessage: maxMessage, Handle: fs.handler()})

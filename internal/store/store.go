@@ -193,7 +193,7 @@ func (s Slot) Remove(keepHeld bool) error {
 	// If this is cut short, what is left still says whose it is.
 	for _, entry := range entries {
 		if name := entry.Name(); err == nil && name != ownerFile && name != commandLock && (name != HeldDir || !keepHeld) {
-			err = os.RemoveAll(s.Path(name))
+			err = host.RemoveAll(s.Path(name))
 		}
 	}
 	if err == nil && !keepHeld {

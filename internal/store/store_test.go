@@ -38,7 +38,7 @@ func TestOpensVersion1(t *testing.T) {
 	testenv.Must(t, err)
 	s := applied.Sandbox
 	got := fmt.Sprint(applied.Image, " ", applied.Shares, applied.Override, applied.Vars, applied.Files, " ", s.Memory, s.Tools, s.Env, s.Network.Forwards[0].Guest, s.Docker.Subnet, " ", s.Agents[0].Name, " ", s.Agents[0].Kind)
-	if want := "host [{ /project /workspace read-write [] []}] {host } map[n:1] map[flake.nix:{ }] 4GiB [git] map[A:b] 3000 172.20.0.0/14 a codex"; got != want {
+	if want := "host [{ /project /workspace read-write [] []}] {host  } map[n:1] map[flake.nix:{ }] 4GiB [git] map[A:b] 3000 172.20.0.0/14 a codex"; got != want {
 		t.Errorf("got  %s\nwant %s", got, want)
 	}
 	if pending, err := trust.Pending(slot.Config, []trust.Grant{{Kind: trust.Read, Subject: "/data"}}); err != nil || len(pending) > 0 {

@@ -30,6 +30,8 @@ const (
 	Vsock  Kind = "vsock"
 	Reach  Kind = "reach" // the subject is a rule of allow_private
 	Bridge Kind = "bridge"
+	// Kernel has as its subject an isolation that is not a virtual machine.
+	Kernel Kind = "kernel"
 	// Build has as its subject Nix code that the host evaluates and builds.
 	Build Kind = "build"
 	// Secret has as its subject a source, and who gets the value.
@@ -66,6 +68,11 @@ func (g Grant) String() string {
 		what = "build " + g.Subject + ", which can run code on this machine"
 	case Secret:
 		what = "use " + g.Subject
+	case Kernel:
+		what = "run in a container, which shares the host's kernel: one flaw in that lets the guest out"
+		if g.Subject == string(config.GVisor) {
+			what = "run in a container, which shares the host's kernel through gVisor's: that is a thinner wall than a VM"
+		}
 	case Vsock:
 		what = "reach any service of the host that listens on vsock"
 	default:
@@ -143,8 +150,9 @@ func Of(sandbox *config.Sandbox, shares []config.Share) (grants []Grant) {
 			grants = append(grants, Grant{Build, fmt.Sprintf("%q, with the content %x", sandbox.Modules, sha256.Sum256(files)), "modules"})
 		}
 	}
-	// The other hypervisors that boot keep vsock in a private socket.
-	if sandbox.Channel == config.Vsock && sandbox.Hypervisor == config.QEMU {
+	if sandbox.InContainer() {
+		grants = append(grants, Grant{Kernel, string(sandbox.Isolation), "isolation"})
+	} else if sandbox.Channel == config.Vsock && sandbox.Hypervisor == config.QEMU { // the others keep vsock in a private socket
 		grants = append(grants, Grant{Kind: Vsock, For: "channel"})
 	}
 	return grants

@@ -16,7 +16,7 @@ import (
 var (
 	harmless = map[string]string{
 		"Name": "a label", "Dir": "not a setting", "File": "not a setting", "Workspace.Hide": "it only takes away", "Shares.Hide": "it only takes away", "Image": "both are confined alike",
-		"Hypervisor": "only QEMU boots", "CPUs": "bounded", "Memory": "bounded", "Disk": "bounded",
+		"Hypervisor": "each is a VM", "CPUs": "bounded", "Memory": "bounded", "Disk": "bounded",
 		"Swap": "on the disk", "Persistent": "bounded", "Pool": "bounded", "PinCPUs": "it only takes away", "Git.DeployKey": "a new key, which opens nothing until the user installs it",
 		"Setup.Command": "it runs in the guest", "Setup.Allow": "the internet", "Services.Name": "a label", "Services.Command": "it runs in the guest",
 		"Env": "text for the guest", "Git.Name": "text for the guest", "Git.Email": "text for the guest",
@@ -52,6 +52,7 @@ var (
 		"Providers.Source.Env":     {providerBlock(`from_env = "A"`), "use the variable A for calls to openai's API at https://api.openai.com (agent a)"},
 		"Providers.Source.File":    {providerBlock(`from_file = "a"`), "use the file /project/a for calls to openai's API at https://api.openai.com (agent a)"},
 		"Providers.Source.Command": {providerBlock(`from_command = ["a"]`), `use the output of ["a"] for calls to openai's API at https://api.openai.com (agent a)`},
+		"Isolation":                {`isolation = "container"`, "run in a container, which shares the host's kernel: one flaw in that lets the guest out (isolation)"},
 		"Channel":                  {`channel = "vsock"`, "reach any service of the host that listens on vsock (channel)"},
 	}
 	// These depend on files of the host, and are grants as trust.txtar, agents.txtar and nix.txtar in testdata/scripts show.

@@ -15,7 +15,7 @@ import (
 )
 
 // Version changes whenever a host and a supervisor could misread each other.
-const Version = 4
+const Version = 5
 
 // A Kind says what a frame holds.
 type Kind byte
@@ -59,6 +59,9 @@ func NewTrustedConn(stream io.ReadWriteCloser) *Conn { return &Conn{stream: stre
 
 // Close abandons the request: the peer stops whatever it was doing for it.
 func (c *Conn) Close() error { return c.stream.Close() }
+
+// Stream returns what lies under the frames, for a request that goes on without them.
+func (c *Conn) Stream() io.ReadWriteCloser { return c.stream }
 
 // Send writes one frame.
 func (c *Conn) Send(kind Kind, payload []byte) error {

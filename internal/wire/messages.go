@@ -9,11 +9,9 @@ import (
 
 // The names by which a guest finds its devices.
 const (
-	PortName         = "vivarium.control" // the virtio-serial port
-	FilesTag         = "vivarium"         // the virtiofs device
-	DiskSerial       = "vivarium-disk"
-	SupervisorSerial = "vivarium-guest" // the disk that a NixOS guest starts the supervisor from
-	VsockPort        = 1024
+	PortName  = "vivarium.control" // the virtio-serial port
+	FilesTag  = "vivarium"         // the virtiofs device
+	VsockPort = 1024
 	// VsockFlag on the kernel's command line selects vsock as the channel.
 	VsockFlag = "vivarium.channel=vsock"
 	// SettleFlag there has the supervisor load all its modules before it greets.
@@ -35,6 +33,8 @@ const (
 	DiskDir = "/run/vivarium/disk"
 	// AskArgument makes the supervisor the command by which a task asks a question.
 	AskArgument = "--ask"
+	// ContainerArgument tells it that it is in a container, with the channel as its standard input.
+	ContainerArgument = "--container"
 	// SFTPArgument makes the supervisor an SFTP server.
 	SFTPArgument = "--sftp"
 	// AgentArgument, with a path after it, makes it a relay to an SSH agent on its standard streams.
@@ -71,11 +71,13 @@ type Request struct {
 	Wake Strings `json:"wake,omitempty"`
 	// Heartbeat is the host's time. It may be repeated on the same stream.
 	Heartbeat time.Time `json:"heartbeat,omitzero"`
+	// Frames has the stream, after the reply, carry those of a [Link] that is a tunnel. Each has its length before it.
+	Frames bool `json:"frames,omitempty"`
 	// MountFiles is answered once the guest has found the virtiofs device.
 	MountFiles bool `json:"mount_files,omitempty"`
 	// EndPrograms is the first half of a shutdown, after which commands can still be run.
 	EndPrograms bool `json:"end_programs,omitempty"`
-	// Shutdown is answered once all is on disk. The guest then powers off.
+	// Shutdown is answered once all is on disk. The host then ends the guest.
 	Shutdown bool `json:"shutdown,omitempty"`
 	// SyncShares is answered once the shares have all that was written to them.
 	SyncShares bool `json:"sync_shares,omitempty"`
@@ -164,7 +166,7 @@ const (
 	// OnDisk shows a folder of the guest's disk.
 	OnDisk MountKind = "disk"
 	// Overlay shows an export, or without one what is at the target already, and
-	// keeps changes on the guest's disk.
+	// keeps changes on the guest's disk. In a container, it is read-only.
 	Overlay MountKind = "overlay"
 )
 
@@ -215,6 +217,8 @@ type Link struct {
 	MTU       int            `json:"mtu"`
 	Addresses []netip.Prefix `json:"addresses"`
 	Gateways  []netip.Addr   `json:"gateways"`
+	// Tunnel has the guest make a card of its own; see [Request.Frames].
+	Tunnel bool `json:"tunnel,omitempty"`
 	// DHCP has the guest ask for its address, gateway and resolver.
 	DHCP bool `json:"dhcp,omitempty"`
 }

@@ -14,8 +14,11 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
 
@@ -104,7 +107,8 @@ func (p Prober) trialBoot(ctx context.Context) (Accel, error) {
 		return "", err
 	}
 	var console text.Ring
-	vm, err := Start(g, Spec{Program: p.Program, Accel: KVM, CPUs: 2, MemoryMiB: 256, Kernel: p.Kernel, Console: &console, Log: io.Discard})
+	vm, err := Backend{}.Start(g, backend.Spec{Boot: backend.Boot{Boot: nix.Boot{QEMU: p.Program, Kernel: p.Kernel}, Accel: string(KVM)},
+		CPUs: 2, Memory: 256 * config.MiB, Console: &console, Log: io.Discard})
 	if err != nil {
 		return "", errors.Join(err, g.Kill(0))
 	}

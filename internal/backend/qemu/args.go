@@ -7,6 +7,8 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/policy"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
@@ -45,6 +47,11 @@ func (c *commandLine) device(description string) {
 	c.add("-device", description+",disable-legacy=on,romfile=")
 }
 
+func (c *commandLine) disk(name string, image *os.File, options string) {
+	c.add("-drive", fmt.Sprintf("if=none,id=%s,format=raw,file=%s,%s", name, c.path(image), options))
+	c.device(fmt.Sprintf("virtio-blk-pci,drive=%s,num-queues=1,serial=%[1]s", name))
+}
+
 const filesQueue = 1024
 
 // MachineArgs returns the arguments for a bare machine with its console on the first serial
@@ -80,26 +87,30 @@ func MachineArgs(accel Accel, cpus int, memoryMiB int64, memoryPath string) (arg
 
 // ends are QEMU's ends of what connects it to this process.
 type ends struct {
-	kernel, console, monitor, serial, vsock *os.File
-	contextID                               uint32
+	kernel, initrd, store, supervisor      *os.File
+	files, console, monitor, serial, vsock *os.File
+	contextID                              uint32
 }
 
-func newCommandLine(spec Spec, e ends) *commandLine {
-	c := &commandLine{emulated: spec.Accel == TCG}
+func newCommandLine(spec backend.Spec, e ends) *commandLine {
+	c := &commandLine{emulated: Accel(spec.Boot.Accel) == TCG}
 	var cmdline, memory string
-	if spec.Memory != nil {
-		memory = c.path(spec.Memory)
+	if spec.RAM != nil {
+		memory = c.path(spec.RAM)
 	}
-	c.args, cmdline = MachineArgs(spec.Accel, spec.CPUs, spec.MemoryMiB, memory)
+	c.args, cmdline = MachineArgs(Accel(spec.Boot.Accel), spec.CPUs, int64(spec.Memory/config.MiB), memory)
 	if spec.Incoming {
 		c.add("-incoming", "defer")
 	}
 	if e.vsock != nil {
 		cmdline += " " + wire.VsockFlag
 	}
-	c.add("-kernel", c.path(e.kernel), "-append", strings.TrimSpace(cmdline+" "+spec.Cmdline))
-	if spec.Initrd != nil {
-		c.add("-initrd", c.path(spec.Initrd))
+	if spec.Portable {
+		cmdline += " " + wire.SettleFlag
+	}
+	c.add("-kernel", c.path(e.kernel), "-append", strings.TrimSpace(cmdline+" "+spec.Boot.Cmdline))
+	if e.initrd != nil {
+		c.add("-initrd", c.path(e.initrd))
 	}
 	c.chardev("console", e.console)
 	c.chardev("monitor", e.monitor)
@@ -112,24 +123,20 @@ func newCommandLine(spec Spec, e ends) *commandLine {
 		c.device("virtio-serial-pci,max_ports=2")
 		c.add("-device", "virtserialport,chardev=control,name="+wire.PortName)
 	}
-	for i, disk := range spec.Disks {
-		drive := fmt.Sprintf("if=none,id=disk%d,format=raw,file=%s", i, c.path(disk.File))
-		switch {
-		case disk.ReadOnly:
-			drive += ",readonly=on,file.locking=off"
-		case disk.Scratch:
-			drive += ",discard=unmap,cache=unsafe"
-		default:
-			drive += ",discard=unmap"
-		}
-		c.add("-drive", drive)
-		c.device(fmt.Sprintf("virtio-blk-pci,drive=disk%d,num-queues=1,serial=%s", i, disk.Serial))
+	if spec.Boot.StoreDisk != "" {
+		c.disk("nix-store", e.store, "readonly=on,file.locking=off")
+		c.disk("vivarium-guest", e.supervisor, "readonly=on,file.locking=off")
+	}
+	if spec.Disk != nil && spec.Scratch {
+		c.disk("vivarium-disk", spec.Disk, "discard=unmap,cache=unsafe")
+	} else if spec.Disk != nil {
+		c.disk("vivarium-disk", spec.Disk, "discard=unmap")
 	}
 	if spec.Balloon {
 		c.device("virtio-balloon-pci,free-page-reporting=on")
 	}
 	if spec.Files != nil {
-		c.chardev("files", spec.Files)
+		c.chardev("files", e.files)
 	}
 	if spec.Portable {
 		c.add("-device", "pcie-root-port,chassis=1,id="+filesPort)

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"golang.org/x/sys/unix"
 )
 
@@ -55,7 +56,7 @@ func (m *monitor) listen(diskFull func()) {
 			m.results <- errors.New(message.Error.Desc)
 		case message.Return != nil:
 			m.results <- nil
-		case message.Event == "BLOCK_IO_ERROR" && message.Data.Nospace && diskFull != nil:
+		case message.Event == "BLOCK_IO_ERROR" && message.Data.Nospace:
 			diskFull()
 		case message.Event == "MIGRATION" && (message.Data.Status == "completed" || message.Data.Status == "failed") && len(m.migrated) == 0:
 			m.migrated <- message.Data.Status
@@ -65,7 +66,7 @@ func (m *monitor) listen(diskFull func()) {
 
 // ask takes the arguments as a JSON object.
 func (m *monitor) ask(command, arguments string, files ...*os.File) error {
-	if err := send(m.socket, fmt.Appendf(nil, `{"execute":%q,"arguments":%s}`+"\n", command, arguments), files); err != nil {
+	if err := host.Send(m.socket, fmt.Appendf(nil, `{"execute":%q,"arguments":%s}`+"\n", command, arguments), files...); err != nil {
 		return err
 	}
 	select {
@@ -80,20 +81,6 @@ func (m *monitor) ask(command, arguments string, files ...*os.File) error {
 	}
 }
 
-// send is for a message so short that an idle socket takes it whole.
-func send(socket *os.File, message []byte, files []*os.File) error {
-	var rights []byte
-	for _, file := range files {
-		rights = append(rights, unix.UnixRights(int(file.Fd()))...)
-	}
-	raw, err := socket.SyscallConn()
-	if err != nil {
-		return err
-	}
-	failure := raw.Control(func(fd uintptr) { err = unix.Sendmsg(int(fd), message, rights, nil, unix.MSG_NOSIGNAL) })
-	return errors.Join(failure, err)
-}
-
 func (m *monitor) execute(command, arguments string, files ...*os.File) error {
 	m.asking.Lock()
 	defer m.asking.Unlock()
@@ -105,15 +92,14 @@ func (m *monitor) execute(command, arguments string, files ...*os.File) error {
 
 // Pause stops the guest's CPUs and devices, and then QEMU itself, which would keep waking for
 // a timer whose clock stands still.
-func (vm *VM) Pause() error {
+func (vm *vm) Pause() error {
 	if err := vm.monitor.execute("stop", "{}"); err != nil {
 		return err
 	}
 	return vm.Signal(unix.SIGSTOP)
 }
 
-// Resume undoes [VM.Pause].
-func (vm *VM) Resume() error {
+func (vm *vm) Resume() error {
 	if err := vm.Signal(unix.SIGCONT); err != nil {
 		return err
 	}

@@ -10,36 +10,33 @@ import (
 	"strings"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
-// This file saves a machine's devices, and restores them, by QEMU's migration. Its memory is left
-// out, since the caller has that as a file. A vhost-user-fs device cannot be migrated, so it is
-// plugged in afterwards.
+// This file saves a machine's devices, and restores them, by QEMU's migration.
+// A vhost-user-fs device cannot be migrated, so it is plugged in afterwards.
 
 const filesPort = "files-port"
 
 // describesCPU matches the lines of /proc/cpuinfo that do not change as it runs, on x86_64 and on arm64.
 var describesCPU = regexp.MustCompile(`(?m)^(vendor_id|cpu family|model|model name|stepping|microcode|flags|Features|CPU \w+)\s*:.*`)
 
-// Key returns one of all that the machine's state depends on, but for what its files hold.
-func (s Spec) Key() (string, error) {
-	program, err := host.FileKey(s.Program)
+// Key implements [backend.Snapshotter].
+func (Backend) Key(s backend.Spec) (string, error) {
+	program, err := host.FileKey(s.Boot.QEMU)
 	cpus, _ := os.ReadFile("/proc/cpuinfo")
 	release, _ := os.ReadFile("/proc/sys/kernel/osrelease")
 	parts := append(slices.Compact(slices.Sorted(slices.Values(describesCPU.FindAllString(string(cpus), -1)))), program, string(release))
 	// A guest is not told how a disk is cached, and this host's clock is measured a little differently each time.
-	s.Initrd, s.Disks = nil, slices.Clone(s.Disks)
-	for i := range s.Disks {
-		s.Disks[i].Scratch = false
-	}
+	s.Scratch = false
 	args := strings.Join(newCommandLine(s, ends{}).args, "\x00")
 	return host.Key(append(parts, strings.Replace(args, fmt.Sprint("=", counterKHz()), "", 1))...), err
 }
 
 // migrate runs a command that moves the state through a socket, while transfer works the other end.
-func (vm *VM) migrate(command string, transfer func(*os.File) error) error {
+func (vm *vm) migrate(command string, transfer func(*os.File) error) error {
 	ours, theirs, err := host.SocketPair()
 	if err != nil {
 		return err
@@ -65,8 +62,7 @@ func (vm *VM) migrate(command string, transfer func(*os.File) error) error {
 	return nil
 }
 
-// Save stops a machine that was started with [Spec.Portable] for good, and returns the state of its devices.
-func (vm *VM) Save() (state []byte, err error) {
+func (vm *vm) Save() (state []byte, err error) {
 	if err := vm.monitor.execute("stop", "{}"); err != nil {
 		return nil, err
 	}
@@ -77,8 +73,7 @@ func (vm *VM) Save() (state []byte, err error) {
 	return state, err
 }
 
-// Restore has a machine that was started with [Spec.Incoming] go on from a saved state.
-func (vm *VM) Restore(state []byte) error {
+func (vm *vm) Restore(state []byte) error {
 	err := vm.migrate("migrate-incoming", func(socket *os.File) error {
 		_, err := socket.Write(state)
 		return err

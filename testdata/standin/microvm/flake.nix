@@ -11,7 +11,33 @@
     nixosModules.microvm =
       { config, pkgs, ... }:
       let
+        inherit (config) microvm;
         guest = pkgs.buildGuest config;
+        settings = pkgs.writeText "hypervisor.json" (
+          builtins.toJSON {
+            inherit (microvm)
+              hypervisor
+              kernelParams
+              mem
+              socket
+              storeDisk
+              vcpu
+              volumes
+              ;
+            inherit (microvm.vsock) cid;
+            shares = microvm.shares or [ ];
+            kernel = "${guest}/bzImage";
+            initrd = microvm.initrdPath;
+            qemu = "${pkgs.qemu_kvm}/bin/qemu-system-${pkgs.stdenv.hostPlatform.qemuArch}";
+          }
+        );
+        # As the real one does, it runs a program from PATH, and then becomes the hypervisor.
+        runner = pkgs.runCommand "microvm-run" { } ''
+          mkdir -p $out/bin
+          cp ${pkgs.standInHypervisor} $out/hypervisor
+          printf '%s\n' '#!/bin/sh -e' 'rm -f notify.vsock' "VIVARIUM_TEST_INSIDE=hypervisor exec $out/hypervisor ${settings}" >$out/bin/microvm-run
+          chmod +x $out/bin/microvm-run
+        '';
       in
       {
         system.boot.loader.kernelFile = "bzImage";
@@ -24,7 +50,7 @@
             "systemd.unit=multi-user.target"
           ];
           vmHostPackages = pkgs;
-          declaredRunner = guest;
+          declaredRunner = runner;
         };
       };
   };

@@ -37,6 +37,12 @@ case $packages in *-nix\ * | *-nix)
 	install -D "$(command -v nix)" store/usr/lib/nix/nix
 	;;
 esac
+case $packages in *-git\ * | *-git)
+	# shellcheck disable=SC2046 # a list
+	copy store $(cd /usr/bin && printf '/usr/bin/%s ' busybox bwrap cmp cp curl cut env find git grep head mktemp mv printf rm sed setsid stty tee touch tr tty unshare wc xargs yes) \
+		$(find /usr/lib -maxdepth 2 -name 'libnss_*' -o -maxdepth 2 -name 'libgcc_s.so.1')
+	;;
+esac
 mkdir -p store/usr/sw/bin "store/usr/lib/modules/$release"
 for package in $packages; do cp -P "$package"/bin/* store/usr/sw/bin; done
 for program in store/usr/bin/* store/usr/sbin/*; do ln -sf "${program#store}" store/usr/sw/bin; done
@@ -57,6 +63,7 @@ ln -s ../systemd-journald.service ../systemd-modules-load.service "$units/sysini
 tr ' ' '\n' <<<"$kernelModules" >store/etc/modules-load.d/nixos.conf
 printf 'root:x:0:0::/root:/bin/sh\nagent:x:1000:1000::/home/agent:/bin/sh\n' >store/etc/passwd
 printf 'root:x:0:\nagent:x:1000:\n' >store/etc/group
+printf 'PS1="\\u@\\h:\\w\\$ "\n' >store/etc/profile
 echo ID=standin >store/etc/os-release
 mkfs.erofs --quiet --all-root "$out/store.erofs" store
 

@@ -32,6 +32,8 @@
           // attrs
         );
       program = name: path: build name { } "mkdir -p $out/bin; ln -s ${path} $out/bin";
+      named = name: build name { } "mkdir -p $out/bin; touch $out/bin/has-${name}";
+      loader = if host.arch == "x86_64" then "/lib64/ld-linux-x86-64.so.2" else "/lib/ld-linux-aarch64.so.1";
       writeText = name: text: build name { inherit text; } ''printf %s "$text" > $out'';
 
       lines = set: concatStringsSep "\n" (attrValues (mapAttrs (k: v: "${k}=${toString v}") set));
@@ -50,7 +52,21 @@
 
       pkgs = {
         inherit writeText;
-        stdenv.hostPlatform.qemuArch = host.arch;
+        runCommand = build;
+        closureInfo =
+          { rootPaths }:
+          build "closure-info" {
+            exportReferencesGraph = [ "graph" ] ++ rootPaths;
+          } "mkdir $out; grep ^/ graph | sort -u > $out/store-paths";
+        standInHypervisor = host.hypervisor;
+        stdenv = {
+          hostPlatform = {
+            qemuArch = host.arch;
+            libDir = baseNameOf (dirOf loader);
+          };
+          cc.bintools.dynamicLinker = loader;
+        };
+        coreutils = program "coreutils" "/bin/rm";
         qemu_kvm = program "qemu" host.qemu;
         e2fsprogs = program "e2fsprogs" host.mkfs;
         nftables = program "nftables" host.nft;
@@ -60,6 +76,11 @@
           printf '#!/bin/sh\necho hello from Nix\n' > $out/bin/hello
           chmod +x $out/bin/hello
         '';
+        # build-guest.sh takes these from the host, by their names.
+        bubblewrap = named "bubblewrap";
+        busybox = named "busybox";
+        curl = named "curl";
+        git = named "git";
         broken = build "broken" { } "echo this package does not build; exit 1";
         buildGuest =
           config:
@@ -74,6 +95,23 @@
             packages = config.environment.systemPackages;
           } "bash ${./build-guest.sh}";
       };
+
+      # What NixOS's own modules would give a container.
+      base =
+        { config, ... }:
+        {
+          system.path = build "system-path" { packages = config.environment.systemPackages; } ''
+            mkdir -p $out/bin $out/lib
+            for package in $packages; do ln -s $package/bin/* $out/bin; done
+            for name in sh bash cat env id; do cp /usr/bin/$name $out/bin; done
+            cp -L $(ldd /usr/bin/bash /usr/bin/id | grep -o '=> /[^ ]*' | cut -c4- | sort -u) $out/lib
+          '';
+          environment.ldso = build "ld.so" { } "cp -L ${loader} $out";
+          environment.etc = {
+            profile.source = writeText "profile" "the profile";
+            "systemd/system".source = writeText "units" "";
+          };
+        };
 
       merge =
         values:
@@ -101,7 +139,7 @@
               [ (removeAttrs module [ "imports" ]) ] ++ concatLists (map load (module.imports or [ ]))
             else
               load (import module);
-          config = merge (concatLists (map load modules));
+          config = merge (concatLists (map load (modules ++ [ base ])));
         in
         {
           inherit config pkgs;

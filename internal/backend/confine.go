@@ -1,12 +1,12 @@
-package qemu
+package backend
 
 import (
+	"encoding/json"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"runtime"
-	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 
@@ -18,12 +18,33 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 )
 
-var confinedHelper = helper.Register("vivarium-qemu", execConfined)
+// A Confinement says what a hypervisor may use. Where the host has Landlock, it can read the system's
+// software, use the files it was handed, and beyond this nothing: no home folder, no network, no signal to another process.
+type Confinement struct {
+	// CPUs, if there are any, are the only ones of the host that it runs on.
+	CPUs []int
+	// Read lists more folders, and Write is one in which it may do anything.
+	Read  []string
+	Write string
+	// Profile is that of AppArmor which it takes, if that is loaded.
+	Profile string
+}
 
-// execConfined becomes the program in args[0], on the CPUs that args[1] lists, if any. Where the host has Landlock, that
-// program can then read the system's software, use the files it was handed, and
-// nothing else: no home folder, no network, no signal to another process.
-func execConfined(args []string) error {
+// Command returns the command that becomes a program, confined.
+func (c Confinement) Command(program string, args ...string) *exec.Cmd {
+	encoded, _ := json.Marshal(c) // it holds nothing that JSON cannot
+	return confinedHelper.Command(append([]string{string(encoded), program}, args...)...)
+}
+
+var confinedHelper = helper.Register("vivarium-vmm", func(args []string) error {
+	var c Confinement
+	if err := json.Unmarshal([]byte(args[0]), &c); err != nil {
+		return err
+	}
+	return c.exec(args[1:])
+})
+
+func (c Confinement) exec(args []string) error {
 	program := host.Resolve(args[0])
 	prefix := filepath.Dir(filepath.Dir(program))
 	software := []string{"/usr", "/bin", "/lib", "/lib64", "/nix/store", "/sys/devices/system", "/sys/kernel/mm", filepath.Dir(program)}
@@ -31,11 +52,14 @@ func execConfined(args []string) error {
 		software = append(software, filepath.Join(prefix, part))
 	}
 	rules := []landlock.Rule{
-		landlock.RODirs(software...).IgnoreIfMissing(),
+		landlock.RODirs(append(software, c.Read...)...).IgnoreIfMissing(),
 		landlock.ROFiles("/etc/ld.so.cache", "/dev/urandom", "/proc/cpuinfo", "/proc/meminfo").IgnoreIfMissing(),
 		landlock.RWFiles("/dev/null", "/dev/kvm").WithIoctlDev().IgnoreIfMissing(),
 	}
-	// QEMU opens the kernel and the disks anew, through their descriptors.
+	if c.Write != "" {
+		rules = append(rules, landlock.RWDirs(c.Write).WithResolveUnix())
+	}
+	// It opens the kernel and the disks anew, through their descriptors.
 	for fd := 3; ; fd++ {
 		var stat unix.Stat_t
 		if unix.Fstat(fd, &stat) != nil {
@@ -54,20 +78,20 @@ func execConfined(args []string) error {
 	}
 	runtime.LockOSThread() // what follows are settings of the thread
 	var pinned unix.CPUSet
-	for word := range strings.FieldsSeq(args[1]) {
-		cpu, _ := strconv.Atoi(word)
+	for _, cpu := range c.CPUs {
 		pinned.Set(cpu)
 	}
-	if args = slices.Delete(args, 1, 2); pinned.Count() > 0 {
+	if pinned.Count() > 0 {
 		if err := unix.SchedSetaffinity(0, &pinned); err != nil {
-			return fmt.Errorf("pinning QEMU: %w", err)
+			return fmt.Errorf("pinning the hypervisor: %w", err)
 		}
 	}
-	// This fails unless the generated profile is loaded.
-	_ = os.WriteFile("/proc/thread-self/attr/apparmor/exec", []byte("exec vivarium-qemu"), 0)
+	if c.Profile != "" { // this fails unless it is loaded
+		_ = os.WriteFile("/proc/thread-self/attr/apparmor/exec", []byte("exec "+c.Profile), 0)
+	}
 	if !fault.Unconfined() {
 		if err := landlock.V11.BestEffort().Restrict(rules...); err != nil {
-			return fmt.Errorf("confining QEMU: %w", err)
+			return fmt.Errorf("confining the hypervisor: %w", err)
 		}
 	}
 	return fmt.Errorf("running %s: %w", program, syscall.Exec(program, args, os.Environ()))

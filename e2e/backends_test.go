@@ -1,0 +1,235 @@
+//go:build vm
+
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/ability"
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/kernel"
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+)
+
+// This file makes a project for each backend.
+
+var containers = []string{"container", "gvisor"}
+
+func (p *project) can() ability.Set { return ability.Of(p.backend) }
+
+// newProjectOn has its sandbox run on a backend, with the host image where that can be.
+func newProjectOn(t testing.TB, backend, body string) *project {
+	can, u := ability.Of(backend), ordinary()
+	if !can.OwnKernel {
+		u = containerUser(t)
+	}
+	p := newProject(t, u, "")
+	p.backend = backend
+	switch {
+	case !can.OwnKernel:
+		p.settings = fmt.Sprintf("image = \"host\"\nisolation = %q\n", backend)
+		p.env = append(p.env, "PATH="+p.home+"/.local/bin:"+assets+"/tools/gvisor:"+systemPath())
+	case can.HostImage:
+		p.settings = "image = \"host\"\n"
+	default:
+		p = withStandIns(p).with("VIVARIUM_ACCEL=kvm")
+		p.settings = fmt.Sprintf("image = \"nixos\"\nhypervisor = %q\n", backend)
+	}
+	p.configure(body)
+	return p
+}
+
+// containerUser is an ordinary one with what a distribution gives its users: devices that
+// anyone may open, and a cgroup of their own.
+func containerUser(t testing.TB) user {
+	u := ordinary()
+	if os.Getuid() != 0 {
+		return u
+	} else if _, err := os.Stat("/sys/fs/cgroup/cgroup.controllers"); err == nil {
+		return superuser() // systemd would delegate only to a user who has logged in
+	}
+	dir := t.TempDir()
+	for _, device := range []string{"/dev/fuse", "/dev/net/tun"} {
+		var stat unix.Stat_t
+		node := filepath.Join(dir, filepath.Base(device))
+		testenv.Must(t, unix.Stat(device, &stat))
+		testenv.Must(t, unix.Mknod(node, unix.S_IFCHR, int(stat.Rdev)))
+		testenv.Must(t, os.Chmod(node, 0o666))
+		testenv.Must(t, unix.Mount(node, device, "", unix.MS_BIND, "")) // in the tests' own namespace
+		t.Cleanup(func() { testenv.Must(t, unix.Unmount(device, unix.MNT_DETACH)) })
+	}
+	var join string
+	for _, controller := range []string{"cpu", "memory", "pids"} {
+		group, err := os.MkdirTemp(cgroupOf("self", controller), "tests")
+		testenv.Must(t, err)
+		testenv.Must(t, os.Chown(group, u.uid, u.uid))
+		t.Cleanup(func() { testenv.Must(t, unix.Rmdir(group)) }) // which fails if vivarium has left one in it
+		join += "echo $$ >" + group + "/cgroup.procs; "
+	}
+	u.prefix = append([]string{"sh", "-ec", join + `exec "$@"`, "sh"}, u.prefix...)
+	return u
+}
+
+// cgroupOf returns the folder that has a controller's files for a process, in either version.
+func cgroupOf(process, controller string) string {
+	lines, _ := os.ReadFile("/proc/" + process + "/cgroup")
+	if own := regexp.MustCompile(`(?m)[:,]` + controller + `(?:,[^:]*)?:(.*)$`).FindSubmatch(lines); own != nil {
+		return filepath.Join("/sys/fs/cgroup", controller, string(own[1]))
+	}
+	return "/sys/fs/cgroup" + strings.TrimSpace(strings.TrimPrefix(string(lines), "0::"))
+}
+
+// withStandIns has real Nix build the project's flakes against testdata/standin.
+func withStandIns(p *project) *project {
+	p.Setenv("XDG_CACHE_HOME", p.root+"/cache")
+	k, err := kernel.Find()
+	testenv.Must(p, err)
+	program, err := qemu.Find()
+	testenv.Must(p, err)
+	standin := p.root + "/standin"
+	facts, err := json.Marshal(map[string]string{
+		"system": nix.System(), "arch": host.Arch(), "PATH": "/usr/bin:/bin:/usr/sbin:/sbin", "kernel": k.Image, "modules": k.Modules,
+		"qemu": program, "mkfs": testenv.Program("mkfs.ext4"), "nft": testenv.Program("nft"), "hypervisor": standin + "/hypervisor",
+	})
+	testenv.Must(p, err)
+	testenv.Must(p, os.CopyFS(standin, os.DirFS(repository+"/testdata/standin")))
+	testenv.Must(p, exec.Command("install", fmt.Sprintf("/proc/%d/exe", os.Getpid()), standin+"/hypervisor").Run())
+	testenv.WriteFiles(p, standin, map[string]string{"nixpkgs/host.json": string(facts)})
+	p = privateNix(p)
+	p.inputs = []string{"--override-input", "nixpkgs", "path:" + standin + "/nixpkgs", "--override-input", "microvm", "path:" + standin + "/microvm"}
+	return p
+}
+
+// building adds to a command's arguments what it needs to build a flake.
+func (p *project) building(args ...string) []string { return append(args, p.inputs...) }
+
+// killBackend kills the process that stands for the guest.
+func (p *project) killBackend() {
+	p.Helper()
+	if p.can().OwnKernel {
+		p.signal(qemuName, unix.SIGKILL)
+	} else {
+		p.signal("vivarium-podman", unix.SIGKILL)
+	}
+}
+
+// TestContainerWalls is for what only a container needs.
+func TestContainerWalls(t *testing.T) {
+	for _, backend := range containers {
+		t.Run(backend, func(t *testing.T) {
+			p := newProjectOn(t, backend, "disk = \"64MiB\"\ncpus = 1")
+			p.write(map[string]string{"probe.c": containerProbe})
+			p.onHost("gcc -o probe probe.c")
+			p.contains(p.ok("plan"), "needs approval: run in a container, which shares the host's kernel")
+			p.fails(1, "needs your approval", "apply")
+			p.ok("apply", "--trust")
+			testPowerless(p)
+			testLimits(p)
+		})
+	}
+}
+
+const containerProbe = `#define _GNU_SOURCE
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#define TRY(call, argument) printf(#call " %s\n", syscall(SYS_##call, argument, 0, 0, 0, 0) < 0 ? strerrorname_np(errno) : "ok")
+int main(void) { TRY(getpriority, 0); TRY(keyctl, -1); TRY(bpf, -1); TRY(perf_event_open, 0); TRY(io_uring_setup, 0); }`
+
+func testPowerless(p *project) {
+	p.fails(125, "no root user", "exec", "--root", "true")
+	p.expect(p.sh(`grep -E '^(Cap(Prm|Eff|Amb)|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2 | xargs; ./probe | xargs`),
+		"0000000000000000 0000000000000000 0000000000000000 1 2\ngetpriority ok keyctl EPERM bpf EPERM perf_event_open EPERM io_uring_setup EPERM")
+	p.expect(p.sh(`for dir in / /etc /usr /run/vivarium/bin /tmp /var/tmp ~; do touch $dir/new 2>/dev/null && echo $dir; done | xargs
+		mount -o remount,rw / 2>/dev/null || unshare -Urm mount -o remount,bind,rw / 2>/dev/null || echo locked
+		ip link set eth0 down 2>/dev/null || ls /sys/class/net /proc/1/fd/0/ 2>/dev/null || echo apart`), "/tmp /var/tmp /home/agent\nlocked\napart")
+	p.expect(p.sh("pgrep -c 'podman|conmon|keeper' || true"), "0")
+}
+
+func testLimits(p *project) {
+	const fill = `python3 -c 'kept = [b"x" * 2**20 for _ in range(%d)]'`
+	p.sh(fmt.Sprintf(fill, 300))
+	if r := p.try("exec", "sh", "-c", fmt.Sprintf(fill, 2000)); r.status == 0 {
+		p.Error("a program got twice the sandbox's memory")
+	}
+	// On gVisor that ends the whole guest, which then starts again.
+	testenv.Eventually(p, "it runs commands", func() bool { return p.try("exec", "true").status == 0 })
+	cpu := cgroupOf(fmt.Sprint(processes()["vivarium-podman"][0]), "cpu")
+	pids := cgroupOf(fmt.Sprint(processes()["vivarium-podman"][0]), "pids")
+	p.expect(testenv.Shell(p, "/", fmt.Sprintf("cat %s/cpu.{max,cfs_quota_us} %s/pids.max 2>/dev/null | cut -d' ' -f1", strings.TrimSuffix(cpu, "/guest"), strings.TrimSuffix(pids, "/guest"))), "100000\n8192")
+
+	p.sh("mkdir ~/shut; head -c 40M /dev/zero > ~/shut/one; chmod 0 ~/shut")
+	testenv.Eventually(p, "the disk is measured", func() bool { return p.status().DiskUsed >= 40<<20 })
+	p.try("exec", "sh", "-c", "head -c 40M /dev/zero > /tmp/two")
+	p.awaitFailure("more than its disk of 64MiB")
+}
+
+// Root's containers are no more root's than anybody else's.
+func TestContainerOfRoot(t *testing.T) {
+	p := newProject(t, superuser(), "image = \"host\"\nisolation = \"container\"")
+	p.expect(p.ok("exec", "--trust", "sh", "-c", "id -un; echo made > file; echo kept > ~/note"), "agent")
+	p.expect(p.read("file"), "made\n")
+	if status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", processes()["conmon"][0])); os.Getuid() == 0 && !strings.Contains(string(status), "Uid:\t1999999999\t") {
+		t.Errorf("Podman runs as:\n%s", status)
+	}
+}
+
+// One word moves a sandbox, and only a disk that stop would discard is lost by that.
+func TestChangeOfIsolation(t *testing.T) {
+	p := newProjectOn(t, "container", "")
+	p.ok("exec", "--trust", "touch", "/home/agent/note")
+	p.fails(1, "gVisor", "apply", "--isolation", "gvisor")
+	p.ok("apply", "--isolation", "gvisor", "--trust")
+	p.contains(p.sh("ls ~; cat /proc/mounts")+p.ok("status"), "note", "/workspace 9p", "host on gvisor")
+	p.contains(p.ok("plan", "--isolation", "vm"), "dev: restart, on an empty disk")
+	p.configure("persistent = true")
+	p.fails(1, "cannot open each other's disks", "apply", "--isolation", "vm")
+	p.configure("")
+	p.fails(0, "starts on an empty disk", "apply", "--isolation", "vm")
+	p.expect(p.shAsRoot("ls /home/agent; id -un"), "root")
+
+	// A backend that is missing is never replaced by another.
+	p.with("PATH="+systemPath()).fails(1, "runsc is not installed", "apply", "--isolation", "gvisor")
+	p.write(map[string]string{"../home/.local/bin/runsc": "#!/bin/sh\necho runsc version 0.0~20221219.0"})
+	p.fails(1, "is from 2022", "apply", "--isolation", "gvisor")
+	p.expect(p.status().Backend, "qemu")
+}
+
+func TestNixOSImageInAContainer(t *testing.T) {
+	p := withStandIns(newProjectOn(t, "container", ""))
+	p.settings = "image = \"nixos\"\nisolation = \"container\"\n"
+	p.write(map[string]string{"flake.nix": shellFlake, "private": ""})
+	unrelated := p.onHost("nix-store --add private")
+	// The stand-in's programs are the host's, which have no library path of their own.
+	p.configure("tools = [\"hello\"]\ndevshell = \"path:.\"\nenv = { LD_LIBRARY_PATH = \"/run/current-system/sw/lib\" }")
+	p.ok(p.building("apply", "--trust")...)
+	p.expect(p.ok("exec", "sh", "-ec", "hello; greet; id -un; cat /etc/profile; test ! -e /etc/systemd; test ! -e /usr/lib; test ! -e "+unrelated),
+		"hello from Nix\nhello from the dev shell\nagent\nthe profile")
+}
+
+func TestRealAgentsInContainers(t *testing.T) {
+	for _, backend := range containers {
+		t.Run(backend, func(t *testing.T) {
+			p, provider := agentProject(t, backend, "newest")
+			p = p.withKeys("ANTHROPIC_API_KEY")
+			p.ok("trust")
+			for _, agent := range realAgents {
+				t.Run(agent, func(t *testing.T) { doTask(p.in(t), provider, agent) })
+			}
+			converse(p, provider, "claude")
+		})
+	}
+}

@@ -1,0 +1,123 @@
+//go:build vm
+
+package e2e
+
+import (
+	"bufio"
+	"encoding/json"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// This file plays cloud-hypervisor and Firecracker, behind the microvm-run of testdata/standin. It speaks
+// their sockets as their documents give them, in front of a real guest on QEMU that has no network card.
+
+func init() { insidePrograms["hypervisor"] = playHypervisor }
+
+// standIn is what the flake gives microvm.nix.
+type standIn struct {
+	Hypervisor, QEMU, Kernel, Initrd, StoreDisk, Socket string
+	KernelParams                                        []string
+	VCPU, Mem, CID                                      int
+	Volumes                                             []struct {
+		Image    string
+		ReadOnly bool
+	}
+	Shares []struct{ Tag, Socket string }
+}
+
+func playHypervisor() error {
+	var s standIn
+	settings, err := os.ReadFile(os.Args[1])
+	testenv.Fatal(err)
+	testenv.Fatal(json.Unmarshal(settings, &s))
+	// QEMU has no vsock behind a socket, so the guest is left to use a serial port.
+	flag := slices.Index(s.KernelParams, wire.VsockFlag)
+	if flag < 0 || s.CID < 3 || s.Hypervisor == "firecracker" && len(s.Shares) > 0 {
+		return fmt.Errorf("the real one could not run this: %s", settings)
+	}
+	args, cmdline := qemu.MachineArgs(qemu.TCG, s.VCPU, int64(s.Mem), "")
+	args = append(args, "-kernel", s.Kernel, "-initrd", s.Initrd, "-append", cmdline+" "+strings.Join(slices.Delete(s.KernelParams, flag, flag+1), " "),
+		"-serial", "stdio", "-chardev", "socket,id=control,path=serial", "-device", "virtio-serial-pci,event_idx=off", "-device", "virtserialport,chardev=control,name="+wire.PortName,
+		"-drive", "if=virtio,format=raw,readonly=on,file="+s.StoreDisk)
+	for _, volume := range s.Volumes { // with no serial number
+		args = append(args, "-drive", fmt.Sprintf("if=virtio,format=raw,file.locking=off,readonly=%v,file=%s", volume.ReadOnly, volume.Image))
+	}
+	for _, share := range slices.Compact(s.Shares) {
+		args = append(args, "-chardev", "socket,id=files,path="+share.Socket, "-device", "vhost-user-fs-pci,chardev=files,tag="+share.Tag)
+	}
+	listen := func(path string) net.Listener {
+		listener, err := net.Listen("unix", path)
+		testenv.Fatal(err)
+		return listener
+	}
+	go relayVsock(listen("notify.vsock"), listen("serial"))
+	vm := exec.Command(s.QEMU, args...)
+	vm.Stdout, vm.Stderr = os.Stdout, os.Stderr
+	testenv.Fatal(vm.Start())
+	go http.Serve(listen(s.Socket), s.api(vm.Process))
+	_ = vm.Wait()
+	return nil
+}
+
+// relayVsock hangs up on the host until the guest listens.
+func relayVsock(vsock, serial net.Listener) {
+	var listening atomic.Pointer[bufio.ReadWriter]
+	go func() {
+		port, err := serial.Accept()
+		testenv.Fatal(err)
+		guest := bufio.NewReadWriter(bufio.NewReader(port), bufio.NewWriterSize(port, 1))
+		_, _ = guest.Peek(1)
+		listening.Store(guest)
+	}()
+	for {
+		conn, err := vsock.Accept()
+		testenv.Fatal(err)
+		from := bufio.NewReader(conn)
+		if line, _ := from.ReadString('\n'); line != fmt.Sprintf("CONNECT %d\n", wire.VsockPort) || listening.Load() == nil {
+			_ = conn.Close()
+			continue
+		}
+		guest := listening.Swap(nil)
+		go io.Copy(conn, io.MultiReader(strings.NewReader("OK 1073741824\n"), guest))
+		go func() {
+			for chunk := make([]byte, 1<<16); ; _ = guest.Flush() {
+				size, err := from.Read(chunk)
+				if _, _ = guest.Write(chunk[:size]); err != nil {
+					return
+				}
+			}
+		}()
+	}
+}
+
+func (s standIn) api(vm *os.Process) http.HandlerFunc {
+	calls := map[string]map[string]string{
+		"cloud-hypervisor": {"PUT /api/v1/vm.pause ": "paused", "PUT /api/v1/vm.resume ": "resumed", "PUT /api/v1/vmm.shutdown ": "powered off"},
+		"firecracker":      {`PATCH /vm {"state":"Paused"}`: "paused", `PATCH /vm {"state":"Resumed"}`: "resumed", `PUT /actions {"action_type":"SendCtrlAltDel"}`: "powered off"},
+	}[s.Hypervisor]
+	signals := map[string]syscall.Signal{"paused": syscall.SIGSTOP, "resumed": syscall.SIGCONT, "powered off": syscall.SIGKILL}
+	return func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		done := calls[fmt.Sprintf("%s %s %s", r.Method, r.URL.Path, body)]
+		if done == "" || r.TransferEncoding != nil { // their server needs a length
+			w.WriteHeader(http.StatusBadRequest)
+			return
+		}
+		fmt.Fprintln(os.Stderr, "stand-in:", done)
+		w.WriteHeader(http.StatusNoContent)
+		testenv.Fatal(vm.Signal(signals[done]))
+	}
+}

@@ -1,0 +1,70 @@
+package cgroup
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+)
+
+// This file is for hosts on which systemd owns the cgroups. It follows org.freedesktop.systemd1(5).
+
+func hasSystemd() bool { return exists("/run/systemd/system") }
+
+func checkSystemd() error {
+	uid := os.Geteuid()
+	if _, err := host.Find("busctl"); err != nil || uid == 0 {
+		return err
+	}
+	delegated := strings.Fields(read(fmt.Sprintf("%s/user.slice/user-%d.slice/user@%[2]d.service/cgroup.controllers", root, uid)))
+	if len(delegated) == 0 {
+		return text.Hint(errors.New("its memory and CPUs cannot be limited, as systemd runs no manager for you"), "run `sudo loginctl enable-linger $USER`")
+	}
+	for _, controller := range controllers {
+		if !slices.Contains(delegated, controller) {
+			return text.Hint(fmt.Errorf("systemd does not let you limit its %s", controller),
+				`run "sudo systemctl edit user@.service", add Delegate=cpu memory pids under [Service], and reboot`)
+		}
+	}
+	return nil
+}
+
+func scopeArgs(unit string, pid int, l Limits) []string {
+	properties := [][]string{
+		{"PIDs", "au", "1", strconv.Itoa(pid)},
+		{"MemoryMax", "t", fmt.Sprint(l.Memory)},
+		{"MemorySwapMax", "t", "0"},
+		{"CPUQuotaPerSecUSec", "t", fmt.Sprint(l.CPUs * int(time.Second/time.Microsecond))},
+		{"TasksMax", "t", fmt.Sprint(l.Processes)},
+		{"CollectMode", "s", "inactive-or-failed"},
+	}
+	return slices.Concat([]string{"call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager",
+		"StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", strconv.Itoa(len(properties))}, slices.Concat(properties...), []string{"0"})
+}
+
+// askSystemd returns once the kernel shows the limit: the call only queues a job.
+func (g *Group) askSystemd(ctx context.Context, name string, pid int, l Limits) error {
+	unit, bus := name+".scope", "--system"
+	if uid := os.Geteuid(); uid != 0 { // --user would need the variables of a login
+		bus = fmt.Sprintf("--address=unix:path=/run/user/%d/bus", uid)
+	}
+	if _, err := host.Run(ctx, "/", "busctl", append([]string{bus}, scopeArgs(unit, pid, l)...)...); err != nil {
+		return text.Hint(err, "on Debian and Ubuntu, the package dbus-user-session has the user's bus")
+	}
+	const patience = 30 * time.Second
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline) && ctx.Err() == nil; time.Sleep(2 * time.Millisecond) {
+		if dir := dirOf(strconv.Itoa(pid), ""); filepath.Base(dir) == unit && read(dir+"/memory.max") != "max" && exists(dir+"/memory.max") {
+			g.usage = dir + "/memory.current"
+			return nil
+		}
+	}
+	return errors.New("systemd did not start " + unit)
+}

@@ -1,0 +1,71 @@
+package guest
+
+import (
+	"os"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/wire"
+)
+
+// A pen holds a jail's processes together.
+type pen interface {
+	// start runs the first, of which all others descend.
+	start(r *reaper, args []string, attr *syscall.ProcAttr) error
+	// count returns how many there are, or -1 if it cannot tell.
+	count() int
+	// kill returns when none is left. The warder's channel is closed by then.
+	kill() error
+	notes() wire.Notes
+	remove() error
+}
+
+func newPen(j *wire.Jail) (pen, error) {
+	if contained {
+		return &namespacePen{}, nil
+	}
+	return newCgroup(j.ID, j.Memory)
+}
+
+func (c cgroup) start(r *reaper, args []string, attr *syscall.ProcAttr) error {
+	dir, err := os.Open(string(c))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	attr.Sys.UseCgroupFD, attr.Sys.CgroupFD = true, int(dir.Fd())
+	_, err = r.start(args, attr)
+	return err
+}
+
+func (c cgroup) count() int    { return len(c.processes()) }
+func (c cgroup) remove() error { return os.RemoveAll(string(c)) }
+
+// A namespacePen is for a container, which has no cgroups to hand out. The warder is the first process of
+// the jail's namespace: it ends when its channel does, the kernel then ends the rest, and bubblewrap waits for that.
+type namespacePen struct{ bubblewrap *child }
+
+func (p *namespacePen) start(r *reaper, args []string, attr *syscall.ProcAttr) error {
+	started, err := r.start(args, attr)
+	if err == nil {
+		p.bubblewrap = &started
+	}
+	return err
+}
+
+func (p *namespacePen) kill() error {
+	return await("the jail's processes to end", func() error {
+		if p.bubblewrap == nil {
+			return nil
+		} else if len(p.bubblewrap.status) == 0 {
+			return unix.EBUSY
+		}
+		p.bubblewrap = nil
+		return nil
+	})
+}
+
+func (*namespacePen) count() int        { return -1 }
+func (*namespacePen) notes() wire.Notes { return wire.Notes{} }
+func (*namespacePen) remove() error     { return nil }

@@ -1,0 +1,40 @@
+package seccomp
+
+import (
+	"encoding/json"
+	"slices"
+
+	profiles "github.com/moby/profiles/seccomp"
+	"github.com/opencontainers/runtime-spec/specs-go"
+)
+
+// forJails are the calls with which a supervisor in a container mounts the guest's system and puts up its jails.
+var forJails = []string{"chroot", "clone", "clone3", "mount", "pivot_root", "sethostname", "umount2", "unshare"}
+
+// ForContainer returns the profile of a whole container. It is Docker's, with [forJails] added:
+// Podman's own lets a program use the host's key rings and vsock, which no namespace covers.
+func ForContainer() ([]byte, error) {
+	profile, err := dockerProfile(forJails)
+	if err != nil {
+		return nil, err
+	}
+	profile.Syscalls = append(profile.Syscalls, specs.LinuxSyscall{Names: forJails, Action: specs.ActAllow})
+	return json.Marshal(profile)
+}
+
+func noCapabilities() *specs.Spec {
+	return &specs.Spec{Process: &specs.Process{Capabilities: &specs.LinuxCapabilities{}}}
+}
+
+// dockerProfile returns Docker's default one, without its rules for some calls.
+func dockerProfile(without []string) (*specs.LinuxSeccomp, error) {
+	profile, err := profiles.GetDefaultProfile(noCapabilities())
+	if err != nil {
+		return nil, err
+	}
+	for i, rule := range profile.Syscalls {
+		profile.Syscalls[i].Names = slices.DeleteFunc(rule.Names, func(name string) bool { return slices.Contains(without, name) })
+	}
+	profile.Syscalls = slices.DeleteFunc(profile.Syscalls, func(rule specs.LinuxSyscall) bool { return len(rule.Names) == 0 })
+	return profile, nil
+}

@@ -1,12 +1,14 @@
 PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
+# The supervisor runs only on Linux.
+PROGRAMS := vivarium $(if $(filter linux,$(shell go env GOOS)),vivarium-guest)
 export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
 # Its results hold paths, so checkouts cannot share them.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint
 
 .PHONY: build run install test test-quick golden lint bench soak fuzz vendor-hash clean
 
-build: ## Build both programs into bin/
-	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w' -o bin/ ./cmd/...
+build: ## Build the programs into bin/
+	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w' -o bin/ $(PROGRAMS:%=./cmd/%)
 
 run: ## Install what is missing, boot the example, and run a command in it
 	scripts/setup run
@@ -14,7 +16,8 @@ run: ## Install what is missing, boot the example, and run a command in it
 	bin/vivarium run -f vivarium.hcl.example -- sh -c 'echo "Hello from $$(id -un) on Linux $$(uname -r), in $$PWD:" && ls'
 
 install: build ## Install into PREFIX/bin
-	install -D -t "$(DESTDIR)$(PREFIX)/bin" bin/vivarium bin/vivarium-guest
+	mkdir -p "$(DESTDIR)$(PREFIX)/bin"
+	install $(PROGRAMS:%=bin/%) "$(DESTDIR)$(PREFIX)/bin"
 
 test: ## Install what is missing, and run every test
 	scripts/setup test
@@ -30,6 +33,7 @@ lint: ## Run the linters, on tests too
 	scripts/setup lint
 	go vet -tags vm ./...
 	GOARCH=arm64 go vet ./...
+	GOOS=darwin GOARCH=arm64 go vet ./cmd/vivarium
 	golangci-lint run
 	shellcheck .ci/run scripts/* internal/*/*.sh testdata/standin/*/*.sh
 

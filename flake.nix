@@ -18,11 +18,15 @@
       microvm,
     }:
     let
-      forEachSystem =
-        f:
-        nixpkgs.lib.genAttrs [ "aarch64-linux" "x86_64-linux" ] (
-          system: f system nixpkgs.legacyPackages.${system}
-        );
+      forEach =
+        systems: f: nixpkgs.lib.genAttrs systems (system: f system nixpkgs.legacyPackages.${system});
+      linux = [
+        "aarch64-linux"
+        "x86_64-linux"
+      ];
+      forLinux = forEach linux;
+      # On macOS the command checks and generates, and runs no sandbox.
+      forEachSystem = forEach (linux ++ [ "aarch64-darwin" ]);
     in
     {
       packages = forEachSystem (
@@ -41,7 +45,7 @@
         }
       );
 
-      devShells = forEachSystem (
+      devShells = forLinux (
         _: pkgs: {
           default = pkgs.mkShell {
             packages = with pkgs; [
@@ -58,7 +62,7 @@
         }
       );
 
-      checks = forEachSystem (
+      checks = forLinux (
         system: pkgs:
         import ./nix/checks.nix {
           inherit

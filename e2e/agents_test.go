@@ -221,7 +221,7 @@ func converse(p *project, provider *testenv.Provider, agent string) {
 	w.typeUntil("", testenv.LastWords)
 	w.typeUntil("\x1d", "vivarium attach")
 	p.fails(1, "--force", "stop")
-	p.shAsRoot("pkill -KILL -u agent")
+	p.sh("kill -KILL -1")
 	testenv.Eventually(p, "no agent is open", func() bool { return len(p.status().Agents) == 0 })
 	testenv.Must(p, os.Remove(p.dir+"/"+agent))
 }

@@ -199,7 +199,7 @@ func TestChangeOfIsolation(t *testing.T) {
 	p.fails(1, "cannot open each other's disks", "apply", "--isolation", "vm")
 	p.configure("")
 	p.fails(0, "starts on an empty disk", "apply", "--isolation", "vm")
-	p.expect(p.shAsRoot("ls /home/agent; id -un"), "root")
+	p.expect(p.ok("exec", "--root", "sh", "-c", "ls /home/agent; id -un"), "root")
 
 	// A backend that is missing is never replaced by another.
 	p.with("PATH="+systemPath()).fails(1, "runsc is not installed", "apply", "--isolation", "gvisor")

@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io/fs"
 	"net"
@@ -29,11 +30,10 @@ func init() {
 	beforeSealing = func() {
 		// This is the download that a user's first boot makes.
 		testenv.Fatal(os.Setenv("XDG_CACHE_HOME", repository+"/.cache/xdg"))
-		defer os.Unsetenv("XDG_CACHE_HOME")
 		k, err := kernel.Get(context.Background(), func(line string) { fmt.Println(line) })
 		testenv.Fatal(err)
 		_, err = kernel.Fast(context.Background(), k.Image)
-		testenv.Fatal(err)
+		testenv.Fatal(errors.Join(err, os.Unsetenv("XDG_CACHE_HOME"))) // each project gets a copy, which is to hold no cache of Go's
 		goCommand("build", "-tags", "faults", "-o", ".cache/faults/", "./cmd/...")
 		goCommand("test", "-c", "-o", ".cache/bin/share.test", "./internal/share")
 		goCommand("mod", "vendor", "-o", ".cache/vendored")

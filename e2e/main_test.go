@@ -50,6 +50,7 @@ func TestMain(m *testing.M) {
 	if !testenv.Sealed() {
 		// As `go install` builds them: with cgo where there is a compiler.
 		goCommand("build", "-o", cache+"/bin/", "./cmd/...")
+		goCommand("build", "-tags", "portable", "-o", cache+"/portable/", "./cmd/vivarium")
 		beforeSealing()
 	}
 	testenv.Fatal(os.Setenv("PATH", os.Getenv("PATH")+":"+cache+"/tools/bin"))

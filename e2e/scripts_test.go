@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/rogpeppe/go-internal/testscript"
+
 	"github.com/vivarium-sandbox/vivarium/internal/testenv"
 )
 
@@ -18,6 +19,8 @@ func TestScripts(t *testing.T) {
 		Setup: func(env *testscript.Env) error {
 			env.Setenv("PATH", systemPath())
 			env.Setenv("HOME", env.WorkDir+"/home")
+			env.Setenv("LINUX", assets+"/bin")
+			env.Setenv("PORTABLE", assets+"/portable")
 			env.Setenv("REPOSITORY", repository)
 			env.Setenv("ACTIONLINT", testenv.Program("actionlint"))
 			// No script boots a guest: one that gets that far stops at this.

@@ -2,6 +2,7 @@
   lib,
   buildGoModule,
   installShellFiles,
+  stdenv,
   version,
 }:
 
@@ -13,10 +14,7 @@ buildGoModule {
   # `make vendor-hash` updates this after a change of dependencies.
   vendorHash = "sha256-zBO9koX/T1gRWgdmRehu7HqKnmL+bNR2fi+P9VlWVo0=";
 
-  subPackages = [
-    "cmd/vivarium"
-    "cmd/vivarium-guest"
-  ];
+  subPackages = [ "cmd/vivarium" ] ++ lib.optional stdenv.hostPlatform.isLinux "cmd/vivarium-guest";
   env.CGO_ENABLED = 0;
   ldflags = [
     "-s"
@@ -38,6 +36,6 @@ buildGoModule {
     description = "Run coding agents in microVMs that a checked-in file declares";
     license = lib.licenses.mit;
     mainProgram = "vivarium";
-    platforms = lib.platforms.linux;
+    platforms = lib.platforms.linux ++ lib.platforms.darwin;
   };
 }

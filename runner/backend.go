@@ -10,6 +10,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/backend/microvm"
 	"github.com/vivarium-sandbox/vivarium/internal/backend/podman"
 	"github.com/vivarium-sandbox/vivarium/internal/backend/qemu"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
@@ -30,6 +31,12 @@ func (s *spec) can() ability.Set { return ability.Of(s.Sandbox.Backend()) }
 
 // chooseBackend settles the image, and says what keeps the backend from running here. No other is ever taken in its place.
 func (s *spec) chooseBackend(ctx context.Context) []config.Problem {
+	if !host.RunsGuests {
+		if s.Image = s.Sandbox.Image; s.Image == config.AutoImage {
+			s.Image = config.NixOSImage
+		}
+		return []config.Problem{{Summary: "Sandboxes run on Linux", Detail: "Here vivarium can " + host.ElsewhereHint + "."}}
+	}
 	var unfit error
 	if s.Image = s.Sandbox.Image; s.Image == config.AutoImage {
 		if s.Image, unfit = config.NixOSImage, nix.Check(ctx); unfit != nil && (s.can().HostImage || !s.can().Boots) {

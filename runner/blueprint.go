@@ -59,13 +59,26 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 	}
 	shares, problems := s.resolveShares(own)
 	s.Workspace = workspace.Of(sandbox, shares)
-	problems = slices.Concat(unfit, problems, s.Workspace.Problems(ctx), networkProblems(sandbox.Network), capacityProblems(sandbox), agentProblems(sandbox, own))
+	problems = slices.Concat(unfit, problems, s.Workspace.Problems(ctx))
 	for _, foreign := range s.Workspace.Foreign(ctx) {
 		if shares = append(shares, foreign); overlapping(foreign.Source, own) != "" {
 			problems = append(problems, config.Problem{Setting: "workspace.source", Summary: "Git folder holds vivarium's own files",
 				Detail: fmt.Sprintf("The workspace's .git leads to %s. Correct it.", text.Line(foreign.Source))})
 		}
 	}
+	if host.RunsGuests {
+		problems = append(problems, s.hostProblems(ctx, own)...)
+	}
+	chosen := *sandbox
+	chosen.Image = s.Image
+	s.Grants = trust.Sort(append(s.Grants, trust.Of(&chosen, shares)...))
+	return &Blueprint{s}, sandbox.Report(problems...)
+}
+
+// hostProblems lists what this host lacks to run the sandbox.
+func (s *spec) hostProblems(ctx context.Context, own []string) []config.Problem {
+	sandbox := s.Sandbox
+	problems := slices.Concat(networkProblems(sandbox.Network), capacityProblems(sandbox), agentProblems(sandbox, own))
 	if s.Image == config.HostImage && s.can().Boots {
 		problems = append(problems, s.layOutHostImage(ctx, own)...)
 	}
@@ -80,10 +93,7 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 			problems = append(problems, config.Problem{Setting: "devshell", Summary: "No such flake", Detail: text.Line(files[0]) + " does not exist. Name the folder that has it."})
 		}
 	}
-	chosen := *sandbox
-	chosen.Image = s.Image
-	s.Grants = trust.Sort(append(s.Grants, trust.Of(&chosen, shares)...))
-	return &Blueprint{s}, sandbox.Report(problems...)
+	return problems
 }
 
 // Image returns the image that the sandbox boots, which is never "auto".

@@ -9,8 +9,6 @@ import (
 	"os"
 	"path/filepath"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
@@ -93,7 +91,7 @@ func (s *spec) scratchDisk(ctx context.Context) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	disk, err := os.OpenFile(dir, os.O_RDWR|unix.O_TMPFILE, 0o600)
+	disk, err := os.OpenFile(dir, os.O_RDWR|host.Unnamed, 0o600)
 	if err != nil { // not every file system can do that
 		if disk, err = os.CreateTemp(dir, "disk"); err != nil {
 			return nil, err

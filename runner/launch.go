@@ -90,7 +90,9 @@ func (m *Machine) enter(ctx context.Context, admit func() error) (*Machine, erro
 	}
 	close(m.ready)
 	m.audit.Add(audit.Event{Kind: audit.Sandbox, Action: "started", Subject: m.title()})
-	go m.wakeWatchers()
+	if !m.spec.can().HoldsFiles {
+		go m.wakeWatchers()
+	}
 	m.startServices()
 	context.AfterFunc(m.life, m.tearDown)
 	return m, nil

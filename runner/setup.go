@@ -27,7 +27,7 @@ import (
 func (m *Machine) exports() []share.Export {
 	exports := slices.Concat(cmp.Or(m.spec.Layout, &hostimage.Layout{}).Exports, m.spec.storeExports(), m.files.exports)
 	for i := range exports {
-		if !m.spec.can().OwnKernel { // a container has one user
+		if exports[i].Uncached = m.spec.can().HoldsFiles; !m.spec.can().OwnKernel { // a container has one user
 			exports[i].Owner = 0
 		}
 	}

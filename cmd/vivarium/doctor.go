@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/vivarium-sandbox/vivarium/internal/doctor"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
 
@@ -21,7 +22,7 @@ var doctorCommand = command{
 		c.jsonFlag(flags)
 		return func(ctx context.Context, _ []string) (err error) {
 			var findings []doctor.Finding
-			if _, absent := c.configPath(); absent == nil {
+			if _, absent := c.configPath(); absent == nil && host.RunsGuests {
 				findings = c.checkProject(ctx) // first, as it takes the project off PATH
 			}
 			findings = append(doctor.CheckHost(ctx, progress), findings...)

@@ -18,6 +18,9 @@ type Set struct {
 	HostImage bool
 	// ReportsCalls says that a seccomp filter can report a call and let it pass.
 	ReportsCalls bool
+	// HoldsFiles says that it reaches the host's files by descriptors. It cannot try a name again when one is
+	// stale, nor be made to tell of an edit without opening the file for writing.
+	HoldsFiles bool
 	// Threads presents the CPUs in pairs, so there must be one or an even number.
 	Threads  bool
 	MostCPUs int
@@ -32,7 +35,7 @@ var sets = map[string]Set{
 	"cloud-hypervisor": {Boots: true, OwnKernel: true, Shares: true, Channel: true, ReportsCalls: true, MostCPUs: MostCPUs - 1},
 	"firecracker":      {Boots: true, OwnKernel: true, Channel: true, ReportsCalls: true, Threads: true, MostCPUs: 32},
 	"container":        {Boots: true, Shares: true, Channel: true, HostImage: true, ReportsCalls: true, MostCPUs: MostCPUs},
-	"gvisor":           {Boots: true, Shares: true, Channel: true, HostImage: true, MostCPUs: MostCPUs},
+	"gvisor":           {Boots: true, Shares: true, Channel: true, HostImage: true, HoldsFiles: true, MostCPUs: MostCPUs},
 
 	"crosvm":     {OwnKernel: true, Shares: true, Channel: true, ReportsCalls: true, MostCPUs: MostCPUs},
 	"kvmtool":    {OwnKernel: true, Channel: true, ReportsCalls: true, MostCPUs: MostCPUs},

@@ -77,12 +77,8 @@ func (c Confinement) exec(args []string) error {
 		}
 	}
 	runtime.LockOSThread() // what follows are settings of the thread
-	var pinned unix.CPUSet
-	for _, cpu := range c.CPUs {
-		pinned.Set(cpu)
-	}
-	if pinned.Count() > 0 {
-		if err := unix.SchedSetaffinity(0, &pinned); err != nil {
+	if len(c.CPUs) > 0 {
+		if err := host.Pin(c.CPUs); err != nil {
 			return fmt.Errorf("pinning the hypervisor: %w", err)
 		}
 	}

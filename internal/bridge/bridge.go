@@ -10,7 +10,6 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -47,16 +46,10 @@ func OpenTap(ctx context.Context, name string) (*os.File, error) {
 		return nil, text.Hint(fmt.Errorf("joining bridge %s: %w: %s", name, err, complaints.Tail(2)),
 			fmt.Sprintf("as root, add the line `allow %s` to /etc/qemu/bridge.conf, and run `chmod u+s %s`", name, helpers[i]))
 	}
-	const oneDescriptor = 4
-	control := make([]byte, unix.CmsgSpace(oneDescriptor))
-	_, size, _, _, err := unix.Recvmsg(int(ours.Fd()), make([]byte, 1), control, unix.MSG_CMSG_CLOEXEC|unix.MSG_DONTWAIT)
-	messages, _ := unix.ParseSocketControlMessage(control[:size])
-	if err != nil || len(messages) != 1 {
-		return nil, errors.Join(errors.New("qemu-bridge-helper sent no device"), err)
-	}
-	fds, err := unix.ParseUnixRights(&messages[0])
+	_ = theirs.Close() // or a helper that sent nothing would be waited for
+	tap, err := host.ReceiveFile(ours)
 	if err != nil {
-		return nil, err
+		return nil, fmt.Errorf("qemu-bridge-helper sent no device: %w", err)
 	}
-	return os.NewFile(uintptr(fds[0]), "tap"), nil
+	return tap, nil
 }

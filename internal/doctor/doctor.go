@@ -50,6 +50,9 @@ func Judge(check string, ifFailed Level, detail string, err error) Finding {
 
 // CheckHost runs the checks that need no project.
 func CheckHost(ctx context.Context, progress func(string)) []Finding {
+	if !host.RunsGuests {
+		return []Finding{{"system", Warning, "sandboxes run on Linux", "here vivarium can " + host.ElsewhereHint}}
+	}
 	// The nixos image brings its own programs, so with Nix none of them is a must.
 	nixErr, needed := nix.Check(ctx), Warning
 	nixFinding := Judge("nix", OK, `image "auto" is nixos`, nixErr)

@@ -44,8 +44,8 @@ type Member struct {
 // New returns an empty group. Its processes carry mark in their environment, by
 // which [Sweep] knows those that left it.
 func New(mark string) (*Group, error) {
-	var ends [2]int
-	if err := unix.Pipe2(ends[:], unix.O_CLOEXEC); err != nil {
+	ends, err := pipe()
+	if err != nil {
 		return nil, fmt.Errorf("making a lifeline: %w", err)
 	}
 	return &Group{
@@ -75,9 +75,7 @@ func (g *Group) Start(name string, cmd *exec.Cmd, log io.Writer) (*Member, error
 	go func() {
 		// Members are reaped only in Kill. Until then their ids, and the group's,
 		// cannot pass to a stranger.
-		for unix.Waitid(unix.P_PID, cmd.Process.Pid, &unix.Siginfo{}, unix.WEXITED|unix.WNOWAIT, nil) == unix.EINTR {
-			continue
-		}
+		awaitExit(cmd.Process.Pid)
 		close(m.done)
 		g.exiting.Do(func() { close(g.exited) })
 	}()
@@ -85,10 +83,8 @@ func (g *Group) Start(name string, cmd *exec.Cmd, log io.Writer) (*Member, error
 		return m, nil
 	}
 	g.id = cmd.Process.Pid
-	for _, setting := range [][2]int{{unix.F_SETOWN, -g.id}, {unix.F_SETSIG, int(unix.SIGKILL)}, {unix.F_SETFL, unix.O_ASYNC}} {
-		if _, err := unix.FcntlInt(g.lifeline.Fd(), setting[0], setting[1]); err != nil {
-			return nil, fmt.Errorf("tying %s to this process: %w", name, err)
-		}
+	if err := tie(g.lifeline, g.id); err != nil {
+		return nil, fmt.Errorf("tying %s to this process: %w", name, err)
 	}
 	return m, nil
 }

@@ -36,11 +36,9 @@ func AdoptOrphans() error {
 	children.Lock()
 	defer children.Unlock()
 	// After `server & exec vivarium run`, there are children that are not ours.
-	if unix.Waitid(unix.P_ALL, 0, &unix.Siginfo{}, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil) != unix.ECHILD {
-		return nil
-	}
-	children.adopting = true
-	return unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+	adopting, err := becomeSubreaper()
+	children.adopting = children.adopting || adopting
+	return err
 }
 
 func start(cmd *exec.Cmd) error {

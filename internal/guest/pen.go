@@ -15,7 +15,7 @@ type pen interface {
 	start(r *reaper, args []string, attr *syscall.ProcAttr) error
 	// count returns how many there are, or -1 if it cannot tell.
 	count() int
-	// kill returns when none is left. The warder's channel is closed by then.
+	// kill returns when none is left.
 	kill() error
 	notes() wire.Notes
 	remove() error
@@ -42,8 +42,8 @@ func (c cgroup) start(r *reaper, args []string, attr *syscall.ProcAttr) error {
 func (c cgroup) count() int    { return len(c.processes()) }
 func (c cgroup) remove() error { return os.RemoveAll(string(c)) }
 
-// A namespacePen is for a container, which has no cgroups to hand out. The warder is the first process of
-// the jail's namespace: it ends when its channel does, the kernel then ends the rest, and bubblewrap waits for that.
+// A namespacePen is for a container, which has no cgroups to hand out. The warder is in bubblewrap's process
+// group, and is the first process of the jail's namespace: the kernel ends all the others before it is gone.
 type namespacePen struct{ bubblewrap *child }
 
 func (p *namespacePen) start(r *reaper, args []string, attr *syscall.ProcAttr) error {
@@ -55,14 +55,16 @@ func (p *namespacePen) start(r *reaper, args []string, attr *syscall.ProcAttr) e
 }
 
 func (p *namespacePen) kill() error {
-	return await("the jail's processes to end", func() error {
-		if p.bubblewrap == nil {
-			return nil
-		} else if len(p.bubblewrap.status) == 0 {
-			return unix.EBUSY
-		}
-		p.bubblewrap = nil
+	if p.bubblewrap == nil || len(p.bubblewrap.status) > 0 { // it waits for the warder
 		return nil
+	}
+	group := -p.bubblewrap.pid
+	p.bubblewrap = nil
+	return await("the jail's processes to end", func() error {
+		if unix.Kill(group, unix.SIGKILL) == unix.ESRCH {
+			return nil
+		}
+		return unix.EBUSY
 	})
 }
 

@@ -64,7 +64,7 @@ func readVersion(dir *os.Root, name string, also io.Writer) (*version, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	v, hash := &version{mode: info.Mode(), changed: info.Sys().(*syscall.Stat_t).Ctim.Nano()}, sha256.New()
+	v, hash := &version{mode: info.Mode(), changed: changeTime(info.Sys().(*syscall.Stat_t))}, sha256.New()
 	switch v.mode.Type() {
 	case fs.ModeSymlink:
 		v.text, err = dir.Readlink(name)

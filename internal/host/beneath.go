@@ -14,15 +14,6 @@ import (
 
 // This file is for folders in which a guest can make links.
 
-// FindFolder returns an O_PATH descriptor for a folder, by a path that has no link in it.
-func FindFolder(path string) (*os.File, error) {
-	fd, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{Flags: unix.O_PATH | unix.O_DIRECTORY | unix.O_CLOEXEC, Resolve: unix.RESOLVE_NO_SYMLINKS})
-	if err != nil {
-		return nil, &fs.PathError{Op: "opening", Path: path, Err: err}
-	}
-	return os.NewFile(uintptr(fd), path), nil
-}
-
 // OpenFolder is [FindFolder] for working in it.
 func OpenFolder(path string) (*os.Root, error) {
 	found, err := FindFolder(path)

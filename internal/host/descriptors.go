@@ -1,9 +1,11 @@
 package host
 
 import (
+	"cmp"
 	"errors"
 	"io"
 	"os"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -50,22 +52,25 @@ func ReceiveFile(socket *os.File) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	var size int
 	control := make([]byte, unix.CmsgSpace(4))
+	var fds []int
 	failure := raw.Read(func(fd uintptr) bool {
+		syscall.ForkLock.RLock() // until no child can inherit the file
+		defer syscall.ForkLock.RUnlock()
+		var size int
 		for err = unix.EINTR; err == unix.EINTR; {
 			_, size, _, _, err = unix.Recvmsg(int(fd), make([]byte, 1), control, 0)
 		}
+		if messages, _ := unix.ParseSocketControlMessage(control[:max(size, 0)]); err == nil && len(messages) > 0 { // the kernel wrote them
+			fds, _ = unix.ParseUnixRights(&messages[0])
+		}
+		for _, fd := range fds {
+			unix.CloseOnExec(fd)
+		}
 		return err != unix.EAGAIN
 	})
-	if err = errors.Join(failure, err); err != nil {
-		return nil, err
+	if err = errors.Join(failure, err); err != nil || len(fds) == 0 {
+		return nil, cmp.Or(err, io.EOF)
 	}
-	messages, _ := unix.ParseSocketControlMessage(control[:size]) // the kernel wrote them
-	for i := range messages {
-		if fds, _ := unix.ParseUnixRights(&messages[i]); len(fds) > 0 {
-			return os.NewFile(uintptr(fds[0]), "received"), nil
-		}
-	}
-	return nil, io.EOF
+	return os.NewFile(uintptr(fds[0]), "received"), nil
 }

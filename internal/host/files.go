@@ -71,7 +71,7 @@ func TryLock(path string) (*os.File, error) {
 		} else if err != nil {
 			return nil, err
 		}
-		if err := unix.FcntlFlock(file.Fd(), unix.F_OFD_SETLK, &unix.Flock_t{Type: unix.F_WRLCK}); err != nil {
+		if err := takeLock(file); err != nil {
 			_ = file.Close()
 			if err == unix.EAGAIN || err == unix.EACCES {
 				return nil, ErrLocked
@@ -113,52 +113,14 @@ func IsLocked(path string) bool {
 		return false
 	}
 	defer file.Close()
-	state := unix.Flock_t{Type: unix.F_WRLCK}
-	return unix.FcntlFlock(file.Fd(), unix.F_OFD_GETLK, &state) == nil && state.Type != unix.F_UNLCK
+	return isLocked(file)
 }
-
-// MemoryFile returns a file that has no name, and so cannot be left behind.
-func MemoryFile(name string) (*os.File, error) {
-	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC)
-	if err != nil {
-		return nil, fmt.Errorf("making %s in memory: %w", name, err)
-	}
-	return os.NewFile(uintptr(fd), name), nil
-}
-
-// GuestMemory returns a file in memory whose size nobody can change, as that would crash those who map it.
-func GuestMemory(size int64) (*os.File, error) {
-	fd, err := unix.MemfdCreate("guest-memory", unix.MFD_CLOEXEC|unix.MFD_ALLOW_SEALING)
-	if err != nil {
-		return nil, fmt.Errorf("making the guest's memory: %w", err)
-	}
-	file := os.NewFile(uintptr(fd), "guest-memory")
-	if err = file.Truncate(size); err == nil {
-		_, err = unix.FcntlInt(file.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_GROW|unix.F_SEAL_SHRINK|unix.F_SEAL_SEAL)
-	}
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("making the guest's memory: %w", err), file.Close())
-	}
-	return file, nil
-}
-
-// SocketPair returns the two ends of a stream that has no name.
-func SocketPair() (a, b *os.File, err error) {
-	fds, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0)
-	if err != nil {
-		return nil, nil, fmt.Errorf("making a socket pair: %w", err)
-	}
-	return os.NewFile(uintptr(fds[0]), "socket"), os.NewFile(uintptr(fds[1]), "socket"), nil
-}
-
-// PathOf returns a name by which this process can reach an open file.
-func PathOf(file *os.File) string { return fmt.Sprintf("/proc/self/fd/%d", file.Fd()) }
 
 // CloseInheritedOnExec keeps the descriptors that this process inherited from its
 // children. A keeper that held a pipe of make's or of a shell's would hang them,
 // and a hypervisor has no business with any.
 func CloseInheritedOnExec() error {
-	entries, err := os.ReadDir("/proc/self/fd")
+	entries, err := os.ReadDir(ownDescriptors)
 	for _, entry := range entries {
 		if fd, _ := strconv.Atoi(entry.Name()); fd > unix.Stderr {
 			unix.CloseOnExec(fd)

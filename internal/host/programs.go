@@ -24,6 +24,9 @@ func Arch() string {
 	return "x86_64"
 }
 
+// ElsewhereHint completes "vivarium can", on a system that runs no guests.
+const ElsewhereHint = "check the file, and write what it generates. To run it, use a Lima VM or a Linux host over SSH: docs/hosts.md, in vivarium's source, says how"
+
 // A Family is a kind of Linux distribution.
 type Family string
 
@@ -133,7 +136,7 @@ func IsExecutable(path string) bool {
 func Command(ctx context.Context, dir, program string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, program, args...)
 	cmd.Dir = dir
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	cmd.SysProcAttr = diesWithParent()
 	cmd.Cancel = func() error { return cmd.Process.Signal(syscall.SIGTERM) }
 	cmd.WaitDelay = 2 * time.Second
 	return cmd

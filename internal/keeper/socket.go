@@ -5,8 +5,6 @@ import (
 	"net"
 	"os"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 )
@@ -68,12 +66,12 @@ func listenerPID(slot store.Slot) (int, error) {
 	if err != nil {
 		return 0, err
 	}
-	var peer *unix.Ucred
-	if failed := raw.Control(func(fd uintptr) { peer, err = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED) }); failed != nil || err != nil {
+	var peer int
+	if failed := raw.Control(func(fd uintptr) { peer, err = host.PeerOf(fd) }); failed != nil || err != nil {
 		return 0, errors.Join(failed, err)
 	}
-	if peer.Pid <= 0 {
+	if peer <= 0 {
 		return 0, errors.New("the keeper runs in another container")
 	}
-	return int(peer.Pid), nil
+	return peer, nil
 }

@@ -1,3 +1,5 @@
+//go:build linux
+
 // Package seccomp turns a profile in Docker's format into the filter of a jail. The usual
 // compiler, libseccomp, would need cgo.
 package seccomp

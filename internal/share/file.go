@@ -1,3 +1,5 @@
+//go:build linux
+
 package share
 
 import (
@@ -159,8 +161,10 @@ func (fs *fileSystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 	delete(fs.handles, in.Fh)
 	fs.listed -= len(h.listing)
 	h.node.handles = slices.DeleteFunc(h.node.handles, func(other *handle) bool { return other == h })
-	_ = h.file.Close() // the guest's close has returned already
-	if h.wrote {
+	_ = h.file.Close()                                        // the guest's close has returned already
+	if others := h.node.handles; h.wrote && len(others) > 0 { // the last to close does it
+		others[0].wrote = true
+	} else if h.wrote {
 		fs.rejoin(h.node)
 	}
 }

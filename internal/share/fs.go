@@ -1,13 +1,5 @@
-// Package share serves folders of the host to a guest, as the subfolders of one
-// virtiofs device, or for a container of one FUSE mount.
-//
-// Requests come from a hostile kernel, so none is trusted to be well formed or
-// to respect a mount option. Every access resolves from the root of its export
-// without following a link, and the server runs in a process that the host's
-// kernel shuts out of everything else.
-//
-// A live export has two private layers beside the host's folder, which take the
-// guest's writes to held and to hidden paths.
+//go:build linux
+
 package share
 
 import (
@@ -24,33 +16,6 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/survey"
 )
 
-// An Export is a folder, or a single read-only file, that the guest may see.
-type Export struct {
-	// Name is the export's name at the root of the device.
-	Name string `json:"name"`
-	// Path is absolute, and has no symbolic links in it.
-	Path     string `json:"path"`
-	Writable bool   `json:"writable,omitempty"`
-	// Owner is the user and group that own every file, as the guest sees it.
-	Owner uint32 `json:"owner"`
-	// Live says that these are the user's files: the host edits them while the guest
-	// runs, and each path is classed.
-	Live bool `json:"live,omitempty"`
-	// Objects says that it is a folder of git's objects, to which no rule of a share applies.
-	Objects bool `json:"objects,omitempty"`
-	// Held and Hidden are the folders of the private layers. A writable export has both, and Bases.
-	Held   string `json:"held,omitempty"`
-	Hidden string `json:"hidden,omitempty"`
-	// Bases is where the server notes which version of a file of the host's each held one parted from.
-	Bases string `json:"bases,omitempty"`
-	// Only, if not nil, lists the only entries of its top folder that are served.
-	Only []string `json:"only,omitempty"`
-	// Public serves only what any user of the host could read.
-	Public bool `json:"public,omitempty"`
-	// ForAll lets every user of the guest read what the owner can, whatever the host's umask.
-	ForAll bool `json:"for_all,omitempty"`
-}
-
 type export struct {
 	Export
 	roots [layers]*ref
@@ -63,12 +28,11 @@ type export struct {
 	holding func(path string)
 }
 
-// Lag is how long a guest may go on believing what it has learnt of a live file.
-const Lag = time.Second
-
 // validity is how long the guest may trust what it has learnt about a file.
 func (e *export) validity() time.Duration {
-	if e.Live {
+	if e.Live && e.Uncached {
+		return 0
+	} else if e.Live {
 		return Lag
 	}
 	return time.Hour

@@ -1,7 +1,10 @@
+//go:build linux
+
 package share
 
 import (
 	"cmp"
+
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 

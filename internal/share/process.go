@@ -1,3 +1,5 @@
+//go:build linux
+
 package share
 
 import (
@@ -24,9 +26,6 @@ import (
 
 var serverHelper = helper.Register("vivarium-files", serve)
 
-// LandlockHint says how to get Landlock.
-const LandlockHint = "use Linux 5.19 or later, with `landlock` in the kernel's lsm= list"
-
 // orders are what a server is told first on its standard input. Surveys follow.
 type orders struct {
 	Exports []Export
@@ -43,18 +42,6 @@ type report struct {
 	Edited []string
 	Held   string
 	AtOnce bool
-}
-
-// A Runner does for a server what it cannot do from behind its walls.
-type Runner struct {
-	// Survey returns the rules for the live exports; with atOnce, those of this moment.
-	Survey func(atOnce bool) survey.Result
-	// Edited is told the paths that the host has changed, from the root of the device.
-	// It must not wait for the guest.
-	Edited func(paths []string)
-	// Held is told the host's path of each write that is held.
-	Held func(path string)
-	Log  io.Writer
 }
 
 // Start runs a file server in a group, which is sent its device on a socket: one end of

@@ -1,3 +1,5 @@
+//go:build linux
+
 package share
 
 // retries are the guest's threads that were just told ESTALE. The guest's kernel

@@ -53,14 +53,6 @@ type Inode struct {
 	Born           int64
 }
 
-// InodeOf takes the result of statx with STATX_BTIME.
-func InodeOf(stat *unix.Statx_t) Inode {
-	return Inode{unix.Mkdev(stat.Dev_major, stat.Dev_minor), stat.Ino, Nanoseconds(stat.Btime)}
-}
-
-// Nanoseconds returns a time as one number.
-func Nanoseconds(t unix.StatxTimestamp) int64 { return t.Sec*1e9 + int64(t.Nsec) }
-
 // A Surveyor keeps its findings from one look to the next, so a guest gains nothing
 // by making a folder unreadable for a while.
 type Surveyor struct {
@@ -153,9 +145,8 @@ func (s *Surveyor) walk(ctx context.Context, dir string, state guard.State) {
 				s.last.Findings.Links = append(s.last.Findings.Links, guard.Alias{From: path, To: to})
 			}
 		case kind == guard.File && class == guard.Held:
-			var stat unix.Statx_t
-			if unix.Statx(unix.AT_FDCWD, path, unix.AT_SYMLINK_NOFOLLOW, unix.STATX_INO|unix.STATX_BTIME, &stat) == nil {
-				s.last.Inodes[InodeOf(&stat)] = true
+			if inode, found := inodeAt(path); found {
+				s.last.Inodes[inode] = true
 			}
 		case kind == guard.Folder && class != guard.Hidden && (!gitDir || !guard.IsGitData(name)) && ctx.Err() == nil:
 			s.walk(ctx, path, next)

@@ -1,3 +1,5 @@
+//go:build linux
+
 package podman
 
 import (
@@ -42,7 +44,10 @@ func (o orders) args(passesTap bool) []string {
 		"--cgroup-manager", "cgroupfs", "--events-backend", "none", "--hooks-dir", home + "/runtime", "--default-mounts-file", "/dev/null", "--runtime", o.Runtime,
 	}
 	if o.GVisor {
-		engine = append(engine, "--runtime-flag", "network=none", "--runtime-flag", "ignore-cgroups", "--runtime-flag", "oci-seccomp")
+		// With a cache of names it would keep files open, and the file server acts on a file's being closed.
+		for _, flag := range []string{"network=none", "ignore-cgroups", "oci-seccomp", "dcache=0"} {
+			engine = append(engine, "--runtime-flag", flag)
+		}
 	}
 	run := []string{
 		"run", "--log-driver", "passthrough", "--systemd", "false", "--http-proxy=false",

@@ -1,3 +1,5 @@
+//go:build linux
+
 package podman
 
 import (
@@ -19,14 +21,6 @@ import (
 // This file is the first process of Podman's namespaces.
 
 var launcherHelper = helper.Register("vivarium-podman", launch)
-
-// orders are what a launcher is told.
-type orders struct {
-	Podman, Runtime, Supervisor, Disk string
-	GVisor, Tunnel                    bool
-	// Stranger says that it starts as root, and is to give that up.
-	Stranger bool
-}
 
 // home is in memory, and holds all that Podman keeps. The container's three folders are below it, at their own paths.
 const home = "/run/vivarium"

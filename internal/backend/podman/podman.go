@@ -83,6 +83,14 @@ func (Backend) Complete(context.Context, *backend.Boot, *config.Sandbox, func(st
 	return nil
 }
 
+// orders are what a launcher is told.
+type orders struct {
+	Podman, Runtime, Supervisor, Disk string
+	GVisor, Tunnel                    bool
+	// Stranger says that it starts as root, and is to give that up.
+	Stranger bool
+}
+
 type container struct {
 	*group.Member
 	channel  *os.File

@@ -39,7 +39,7 @@ case $packages in *-nix\ * | *-nix)
 esac
 case $packages in *-git\ * | *-git)
 	# shellcheck disable=SC2046 # a list
-	copy store $(cd /usr/bin && printf '/usr/bin/%s ' busybox bwrap cmp cp curl cut env find git grep head mktemp mv printf rm sed setsid stty tee touch tr tty unshare wc xargs yes) \
+	copy store $(cd /usr/bin && printf '/usr/bin/%s ' busybox bwrap cmp cp curl cut echo env find git grep head mktemp mv printf rm sed setsid stty tee touch tr tty unshare wc xargs yes) \
 		$(find /usr/lib -maxdepth 2 -name 'libnss_*' -o -maxdepth 2 -name 'libgcc_s.so.1')
 	;;
 esac

@@ -1,0 +1,65 @@
+// Package share serves folders of the host to a guest, as the subfolders of one
+// virtiofs device, or for a container of one FUSE mount.
+//
+// Requests come from a hostile kernel, so none is trusted to be well formed or
+// to respect a mount option. Every access resolves from the root of its export
+// without following a link, and the server runs in a process that the host's
+// kernel shuts out of everything else.
+//
+// A live export has two private layers beside the host's folder, which take the
+// guest's writes to held and to hidden paths.
+package share
+
+import (
+	"io"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/survey"
+)
+
+// An Export is a folder, or a single read-only file, that the guest may see.
+type Export struct {
+	// Name is the export's name at the root of the device.
+	Name string `json:"name"`
+	// Path is absolute, and has no symbolic links in it.
+	Path     string `json:"path"`
+	Writable bool   `json:"writable,omitempty"`
+	// Owner is the user and group that own every file, as the guest sees it.
+	Owner uint32 `json:"owner"`
+	// Live says that these are the user's files: the host edits them while the guest
+	// runs, and each path is classed.
+	Live bool `json:"live,omitempty"`
+	// Uncached has a guest ask about live files each time, for one that does not try again when it finds one replaced.
+	Uncached bool `json:"uncached,omitempty"`
+	// Objects says that it is a folder of git's objects, to which no rule of a share applies.
+	Objects bool `json:"objects,omitempty"`
+	// Held and Hidden are the folders of the private layers. A writable export has both, and Bases.
+	Held   string `json:"held,omitempty"`
+	Hidden string `json:"hidden,omitempty"`
+	// Bases is where the server notes which version of a file of the host's each held one parted from.
+	Bases string `json:"bases,omitempty"`
+	// Only, if not nil, lists the only entries of its top folder that are served.
+	Only []string `json:"only,omitempty"`
+	// Public serves only what any user of the host could read.
+	Public bool `json:"public,omitempty"`
+	// ForAll lets every user of the guest read what the owner can, whatever the host's umask.
+	ForAll bool `json:"for_all,omitempty"`
+}
+
+// Lag is how long a guest may go on believing what it has learnt of a live file.
+const Lag = time.Second
+
+// LandlockHint says how to get Landlock.
+const LandlockHint = "use Linux 5.19 or later, with `landlock` in the kernel's lsm= list"
+
+// A Runner does for a server what it cannot do from behind its walls.
+type Runner struct {
+	// Survey returns the rules for the live exports; with atOnce, those of this moment.
+	Survey func(atOnce bool) survey.Result
+	// Edited is told the paths that the host has changed, from the root of the device.
+	// It must not wait for the guest.
+	Edited func(paths []string)
+	// Held is told the host's path of each write that is held.
+	Held func(path string)
+	Log  io.Writer
+}

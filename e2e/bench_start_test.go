@@ -152,3 +152,14 @@ func BenchmarkColdRun(b *testing.B) {
 		return cmd
 	})
 }
+
+// BenchmarkContainers has the default way to start, a VM from a snapshot, as its baseline.
+func BenchmarkContainers(b *testing.B) {
+	for _, backend := range containers {
+		b.Run(backend, func(b *testing.B) {
+			p := newProjectOn(b, backend, "")
+			p.ok("trust")
+			compare(b, p, 9, p.calling("run", "--", "true"), p.calling("run", "--isolation", "vm", "--", "true"))
+		})
+	}
+}

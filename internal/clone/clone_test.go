@@ -48,6 +48,15 @@ func (f *fixture) seed() {
 	testenv.Must(f, err)
 }
 
+// A guest that has no shares is sent all that it would borrow, what is only staged too.
+func TestSeedWithoutBorrowing(t *testing.T) {
+	f := newFixture(t, `git init -q work; cd work; echo 1 > a; commit first; git tag -am tag v1; git checkout -qb side; echo 2 > b; commit side; git checkout -q main
+		echo staged > a; git add a; echo later > a`)
+	f.unlent = true
+	f.seed()
+	testenv.Equal(t, f.guest("cat .git/objects/info/alternates; git fsck --no-dangling; git show :a side:b v1:a; cat a"), "staged\n2\n1\nlater")
+}
+
 func (f *fixture) run(ctx context.Context, args []string, stdio wire.Stdio) (int, error) {
 	for i := range args {
 		args[i] = strings.Replace(args[i], GuestDir, f.dir+"/guest", 1)

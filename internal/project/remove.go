@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/cgroup"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
@@ -125,7 +126,7 @@ func stop(ctx context.Context, slot store.Slot, discardDisk bool, progress func(
 	} else if err != nil {
 		return err
 	}
-	if !discardDisk {
+	if cgroup.Sweep(); !discardDisk {
 		return nil
 	}
 	return runner.Discard(slot.Dir)

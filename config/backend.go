@@ -3,6 +3,7 @@ package config
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/internal/ability"
 )
@@ -49,9 +50,9 @@ func (s *Sandbox) Backend() string {
 
 // backendProblems lists what s asks of its backend in vain.
 func (s *Sandbox) backendProblems() (problems []Problem) {
-	can, choice, usual := ability.Of(s.Backend()), "hypervisor", string(QEMU)
+	can, name, choice, usual := ability.Of(s.Backend()), s.Backend(), "hypervisor", string(QEMU)
 	if s.InContainer() {
-		choice, usual = "isolation", string(VM)
+		name, choice, usual = map[Isolation]string{Container: "A container", GVisor: "gVisor"}[s.Isolation], "isolation", string(VM)
 	}
 	written := func(setting string) bool {
 		_, found := s.origins[setting]
@@ -62,7 +63,7 @@ func (s *Sandbox) backendProblems() (problems []Problem) {
 			setting = choice // a default asked for it
 		}
 		if wanted {
-			problems = append(problems, Problem{setting, fmt.Sprintf("%s cannot %s", s.Backend(), what), fmt.Sprintf("%s, or use %s %q.", mend, choice, usual)})
+			problems = append(problems, Problem{setting, fmt.Sprintf("%s cannot %s", name, what), fmt.Sprintf("%s, or use %s %q.", mend, choice, usual)})
 		}
 	}
 	if !can.Shares {
@@ -86,7 +87,7 @@ func (s *Sandbox) backendProblems() (problems []Problem) {
 		return problems
 	}
 	refuse(!can.HostImage && s.Image == HostImage, "image", "boot the host image", `It starts through the flake. Use image = "nixos"`)
-	refuse(!can.Card && s.Network.Mode == Bridged, "network.bridge", "join a bridge", "It has no network card of its own. Use another mode")
+	refuse(!can.Card && s.Network.Mode == Bridged, "network.bridge", "join a bridge", "Its network always goes through vivarium. Use another mode")
 	for _, a := range s.Agents {
 		setting := "agent." + a.Name
 		refuse(!can.ReportsCalls && a.Seccomp == SeccompLog, setting+".seccomp", "log system calls", `Use "enforce", "off" or a profile`)
@@ -98,6 +99,9 @@ func (s *Sandbox) backendProblems() (problems []Problem) {
 		refuse(s.Docker != nil, "docker", "run Docker", noRoot+"Remove this block")
 		refuse(slices.Contains(s.Packages(), "nix"), "tools.nix", "run Nix", noRoot+"Remove this tool")
 		refuse(len(s.Modules) > 0, "modules", "run NixOS modules", "It has no systemd. List their packages in `tools`")
+		for _, share := range s.Mounts() {
+			refuse(strings.HasPrefix(share.Target, "/usr/"), share.Setting()+".target", "mount a share in /usr", "That is read-only. Choose another target")
+		}
 		refuse(s.Swap > 0, "swap", "have swap", "That takes a kernel of its own. Remove this line")
 		refuse(len(s.PinCPUs) > 0, "pin_cpus", "be pinned to CPUs", "Its programs could undo that. Remove this line")
 	}

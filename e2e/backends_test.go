@@ -128,7 +128,7 @@ func (p *project) killBackend() {
 func TestContainerWalls(t *testing.T) {
 	for _, backend := range containers {
 		t.Run(backend, func(t *testing.T) {
-			p := newProjectOn(t, backend, "disk = \"64MiB\"\ncpus = 1")
+			p := newProjectOn(t, backend, "disk = \"64MiB\"\ncpus = 1\n"+shellAgent("sh", ""))
 			p.write(map[string]string{"probe.c": containerProbe})
 			p.onHost("gcc -o probe probe.c")
 			p.contains(p.ok("plan"), "needs approval: run in a container, which shares the host's kernel")
@@ -142,24 +142,26 @@ func TestContainerWalls(t *testing.T) {
 
 const containerProbe = `#define _GNU_SOURCE
 #include <errno.h>
+#include <sched.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #define TRY(call, argument) printf(#call " %s\n", syscall(SYS_##call, argument, 0, 0, 0, 0) < 0 ? strerrorname_np(errno) : "ok")
-int main(void) { TRY(getpriority, 0); TRY(keyctl, -1); TRY(bpf, -1); TRY(perf_event_open, 0); TRY(io_uring_setup, 0); }`
+int main(void) { TRY(getpriority, 0); TRY(keyctl, -1); TRY(bpf, -1); TRY(perf_event_open, 0); TRY(io_uring_setup, 0); TRY(clone, CLONE_NEWUSER | CLONE_NEWNET); }`
 
 func testPowerless(p *project) {
 	p.fails(125, "no root user", "exec", "--root", "true")
 	p.expect(p.sh(`grep -E '^(Cap(Prm|Eff|Amb)|NoNewPrivs|Seccomp):' /proc/self/status | cut -f2 | xargs; ./probe | xargs`),
-		"0000000000000000 0000000000000000 0000000000000000 1 2\ngetpriority ok keyctl EPERM bpf EPERM perf_event_open EPERM io_uring_setup EPERM")
+		"0000000000000000 0000000000000000 0000000000000000 1 2\ngetpriority ok keyctl EPERM bpf EPERM perf_event_open EPERM io_uring_setup EPERM clone EPERM")
 	p.expect(p.sh(`for dir in / /etc /usr /run/vivarium/bin /tmp /var/tmp ~; do touch $dir/new 2>/dev/null && echo $dir; done | xargs
-		mount -o remount,rw / 2>/dev/null || unshare -Urm mount -o remount,bind,rw / 2>/dev/null || echo locked
+		mount -o remount,rw / 2>/dev/null || unshare -U true 2>/dev/null || echo locked
 		ip link set eth0 down 2>/dev/null || ls /sys/class/net /proc/1/fd/0/ 2>/dev/null || echo apart`), "/tmp /var/tmp /home/agent\nlocked\napart")
 	p.expect(p.sh("pgrep -c 'podman|conmon|keeper' || true"), "0")
 }
 
 func testLimits(p *project) {
+	p.expect(p.result("sh", "ulimit -Hu"), "1024")
 	const fill = `python3 -c 'kept = [b"x" * 2**20 for _ in range(%d)]'`
 	p.sh(fmt.Sprintf(fill, 300))
 	if r := p.try("exec", "sh", "-c", fmt.Sprintf(fill, 2000)); r.status == 0 {
@@ -191,11 +193,15 @@ func TestContainerOfRoot(t *testing.T) {
 func TestChangeOfIsolation(t *testing.T) {
 	p := newProjectOn(t, "container", "")
 	p.ok("exec", "--trust", "touch", "/home/agent/note")
+	p.fails(125, "runs on container, and not on gvisor", "exec", "--isolation", "gvisor", "true")
+	p.contains(p.ok("apply", "--hypervisor", "firecracker"), "dev: updated (host image, on container)")
+	p.ok("apply", "--hypervisor", "qemu")
 	p.fails(1, "gVisor", "apply", "--isolation", "gvisor")
 	p.ok("apply", "--isolation", "gvisor", "--trust")
 	p.contains(p.sh("ls ~; cat /proc/mounts")+p.ok("status"), "note", "/workspace 9p", "host on gvisor")
 	p.contains(p.ok("plan", "--isolation", "vm"), "dev: restart, on an empty disk")
 	p.configure("persistent = true")
+	p.fails(0, "apply would stop here: The disk does not fit", "plan", "--isolation", "vm")
 	p.fails(1, "cannot open each other's disks", "apply", "--isolation", "vm")
 	p.configure("")
 	p.fails(0, "starts on an empty disk", "apply", "--isolation", "vm")
@@ -206,6 +212,18 @@ func TestChangeOfIsolation(t *testing.T) {
 	p.write(map[string]string{"../home/.local/bin/runsc": "#!/bin/sh\necho runsc version 0.0~20221219.0"})
 	p.fails(1, "is from 2022", "apply", "--isolation", "gvisor")
 	p.expect(p.status().Backend, "qemu")
+}
+
+// A clone borrows its history through a share, which Firecracker does not have.
+func TestMovingACloneToFirecracker(t *testing.T) {
+	p := newProjectOn(t, "firecracker", "tools = [\"git\"]\nworkspace { mode = \"clone\" }\nnetwork { mode = \"none\" }")
+	p.commitAll()
+	p.with("VIVARIUM_ACCEL=tcg").ok(p.building("apply", "--cold", "--hypervisor", "qemu")...)
+	p.sh("echo work > file")
+	p.fails(1, "not pulled", p.building("apply", "--hypervisor", "firecracker")...)
+	p.ok("pull")
+	p.ok(p.building("apply", "--hypervisor", "firecracker")...)
+	p.expect(p.sh("git log --format=%s"), "first")
 }
 
 func TestNixOSImageInAContainer(t *testing.T) {

@@ -106,7 +106,7 @@ func conformNetwork(p *project) {
 }
 
 func conformTask(p *project) {
-	p.sh("mkdir -p ~/.claude; echo login > ~/.claude/.credentials.json")
+	p.sh("mkdir -p ~/.claude; echo login > ~/.claude/.credentials.json; busybox mkfifo ~/pipe; touch ~/shut; busybox chmod 0 ~/shut")
 	other := p.asking("sh", "echo theirs | tee mark-file ~/mark-file > /tmp/mark-file; sleep 601 &")
 	const sleeping = `grep -saPl '^sleep\x00601' /proc/[0-9]*/cmdline | wc -l`
 	id := p.add("sh", sleeping+`; find /workspace /home /tmp /run -name mark-file -o -name .credentials.json 2>/dev/null | wc -l
@@ -117,6 +117,7 @@ func conformTask(p *project) {
 	p.expect(p.task(id).Result, "0\n0\ncached\nwalled\n1")
 	p.expect(p.onHost("git show vivarium/"+id+":edit"), "work")
 	p.expect(p.sh(sleeping), "1")
+	p.openWindow("exec", "--task", other, "tty").typeUntil("", "/dev/pts/0")
 	p.release(other)
 	p.expect(p.sh(sleeping+"; cat ~/cache"), "0\ncached")
 }
@@ -135,7 +136,7 @@ func conformPool(p *project, configure func(int)) {
 	})
 	configure(0)
 	p.ok(p.building("apply")...)
-	if !p.can().HostImage {
+	if p.backend == "cloud-hypervisor" {
 		p.contains(p.ok("logs"), "stand-in: paused", "stand-in: resumed")
 	}
 }

@@ -106,7 +106,7 @@ func relayVsock(vsock, serial net.Listener) {
 func (s standIn) api(vm *os.Process) http.HandlerFunc {
 	calls := map[string]map[string]string{
 		"cloud-hypervisor": {"PUT /api/v1/vm.pause ": "paused", "PUT /api/v1/vm.resume ": "resumed", "PUT /api/v1/vmm.shutdown ": "powered off"},
-		"firecracker":      {`PATCH /vm {"state":"Paused"}`: "paused", `PATCH /vm {"state":"Resumed"}`: "resumed", `PUT /actions {"action_type":"SendCtrlAltDel"}`: "powered off"},
+		"firecracker":      {`PUT /actions {"action_type":"SendCtrlAltDel"}`: "powered off"},
 	}[s.Hypervisor]
 	signals := map[string]syscall.Signal{"paused": syscall.SIGSTOP, "resumed": syscall.SIGCONT, "powered off": syscall.SIGKILL}
 	return func(w http.ResponseWriter, r *http.Request) {

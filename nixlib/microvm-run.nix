@@ -10,6 +10,14 @@ let
     mountPoint = null;
     size = 0;
   };
+  drive = id: path: readOnly: {
+    drive_id = id;
+    path_on_host = path;
+    is_read_only = readOnly;
+    is_root_device = false;
+    cache_type = "Writeback";
+    io_engine = "Sync";
+  };
 in
 {
   microvm = {
@@ -18,6 +26,12 @@ in
     volumes = [
       (volume "supervisor.img" true)
       (volume "disk.img" false)
+    ];
+    # By default Firecracker would drop a guest's syncs, and use an engine that it calls a preview.
+    firecracker.extraConfig.drives = [
+      (drive "store" config.microvm.storeDisk true)
+      (drive "supervisor" "supervisor.img" true)
+      (drive "disk" "disk.img" false)
     ];
   };
 

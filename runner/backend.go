@@ -3,6 +3,7 @@ package runner
 import (
 	"context"
 	"fmt"
+	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/ability"
@@ -31,34 +32,42 @@ func (s *spec) can() ability.Set { return ability.Of(s.Sandbox.Backend()) }
 
 // chooseBackend settles the image, and says what keeps the backend from running here. No other is ever taken in its place.
 func (s *spec) chooseBackend(ctx context.Context) []config.Problem {
-	if !host.RunsGuests {
-		if s.Image = s.Sandbox.Image; s.Image == config.AutoImage {
-			s.Image = config.NixOSImage
-		}
-		return []config.Problem{{Summary: "Sandboxes run on Linux", Detail: "Here vivarium can " + host.ElsewhereHint + "."}}
+	s.Image = s.Sandbox.Image
+	auto, name, setting := s.Image == config.AutoImage, s.Sandbox.Backend(), "hypervisor"
+	if auto {
+		s.Image = config.NixOSImage
 	}
-	var unfit error
-	if s.Image = s.Sandbox.Image; s.Image == config.AutoImage {
-		if s.Image, unfit = config.NixOSImage, nix.Check(ctx); unfit != nil && (s.can().HostImage || !s.can().Boots) {
-			s.Image, unfit = config.HostImage, nil
-		} else if unfit != nil {
-			unfit = text.Hint(fmt.Errorf("it starts through the flake, and %w", unfit), text.HintOf(unfit)+"; or pass --hypervisor qemu")
-		}
-	}
-	problem := config.Problem{Setting: "hypervisor", Summary: "Cannot run " + s.Sandbox.Backend() + " here"}
 	if s.Sandbox.InContainer() {
-		problem.Setting = "isolation"
+		setting = "isolation"
 	}
-	if !s.can().Boots {
-		problem.Summary = "Only `vivarium gen` supports " + s.Sandbox.Backend()
-		problem.Detail = "That writes its flake. To apply the sandbox, use qemu, cloud-hypervisor or firecracker, as with --hypervisor qemu."
-		return []config.Problem{problem}
-	} else if unfit == nil {
-		unfit = s.backend().Check(ctx)
+	if !host.RunsGuests {
+		return []config.Problem{{Summary: "Sandboxes run on Linux", Detail: "Here vivarium can " + host.ElsewhereHint + "."}}
+	} else if !s.can().Boots {
+		return []config.Problem{{Setting: setting, Summary: "Only `vivarium gen` supports " + name,
+			Detail: "That writes its flake. To apply the sandbox, use qemu, cloud-hypervisor or firecracker, as with --hypervisor qemu."}}
 	}
-	if unfit == nil {
+	lacks := reasonsOf(s.backend().Check(ctx))
+	if auto {
+		if err := nix.Check(ctx); err != nil && s.can().HostImage {
+			s.Image = config.HostImage
+		} else if err != nil {
+			lacks = append(lacks, fmt.Sprintf("- it needs Nix 2.18 or later, and %v: see https://nixos.org/download, or pass --hypervisor qemu", err))
+		}
+	}
+	if len(lacks) == 0 {
 		return nil
 	}
-	problem.Detail = text.Line(fmt.Sprintf("On this host %v: %s.", unfit, text.HintOf(unfit)))
-	return []config.Problem{problem}
+	return []config.Problem{{Setting: setting, Summary: fmt.Sprintf("This host cannot run %s %q", setting, name), Detail: text.Block(strings.Join(lacks, "\n"))}}
+}
+
+// reasonsOf makes a line of each of some joined errors.
+func reasonsOf(err error) (lines []string) {
+	if joined, several := err.(interface{ Unwrap() []error }); several {
+		for _, each := range joined.Unwrap() {
+			lines = append(lines, reasonsOf(each)...)
+		}
+	} else if err != nil {
+		lines = append(lines, fmt.Sprintf("- %v: %s", err, text.HintOf(err)))
+	}
+	return lines
 }

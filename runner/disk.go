@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/ability"
 	"github.com/vivarium-sandbox/vivarium/internal/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
@@ -76,7 +77,7 @@ func (s *spec) openImage(ctx context.Context, dir string) (*os.File, error) {
 
 // CheckDisk returns an error if the disk kept in dir does not fit a sandbox.
 func CheckDisk(dir string, sandbox *config.Sandbox) error {
-	if sandbox.InContainer() && exists(dir, DiskFile) || !sandbox.InContainer() && exists(dir, diskFolder) {
+	if isImage := ability.Of(sandbox.Backend()).OwnKernel; isImage && exists(dir, diskFolder) || !isImage && exists(dir, DiskFile) {
 		return text.Hint(ErrOtherDisk, "keep the isolation, or save what you need with `vivarium cp` or `pull`, and then `vivarium apply --fresh --force`")
 	}
 	if info, err := os.Stat(filepath.Join(dir, DiskFile)); err == nil && info.Size() > int64(sandbox.Disk) {

@@ -21,6 +21,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/seccomp"
 	"github.com/vivarium-sandbox/vivarium/internal/share"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
@@ -238,7 +239,15 @@ func (m *Machine) openChannel(expected string) error {
 	return err
 }
 
-func (m *Machine) setUpGuest() error { return m.tell(wire.Request{Setup: m.setup()}) }
+func (m *Machine) setUpGuest() (err error) {
+	setup := m.setup()
+	if !m.spec.can().OwnKernel {
+		if setup.Filter, err = seccomp.ForPrograms(); err != nil {
+			return err
+		}
+	}
+	return m.tell(wire.Request{Setup: setup})
+}
 
 // admit lets the guest have its shares and its secrets.
 func (m *Machine) admit(secrets Secrets, daemons []wire.Daemon) error {

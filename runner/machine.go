@@ -119,7 +119,7 @@ type (
 // and 127 if it was not found. If ctx ends, so does the command.
 func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, error) {
 	if cmd.Root && !m.spec.can().OwnKernel {
-		return 0, text.Hint(errors.New("a container has no root user"), `list what you need in "tools", or use isolation = "vm"`)
+		return 0, errors.New(`a container has no root user: list what you need in "tools", or use isolation = "vm"`)
 	} else if cmd.Unrecorded {
 		return m.exec(ctx, cmd, stdio)
 	}

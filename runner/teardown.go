@@ -27,6 +27,7 @@ func (f guestFault) Unwrap() error { return f.error }
 
 const (
 	shutdownGrace = 20 * time.Second
+	powerOffGrace = 10 * time.Second // on Firecracker, all of NixOS shuts down
 	signalGrace   = 2 * time.Second
 )
 
@@ -195,7 +196,7 @@ func (m *Machine) shutDownGuest() bool {
 		return false
 	}
 	if m.opts.Dir != "" {
-		ctx, cancel := context.WithTimeout(context.Background(), signalGrace)
+		ctx, cancel := context.WithTimeout(context.Background(), powerOffGrace)
 		defer cancel()
 		failure := m.vm.PowerOff(ctx) // it may end before it answers
 		select {

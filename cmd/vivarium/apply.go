@@ -13,7 +13,7 @@ import (
 var applyCommand = command{
 	name: "apply", summary: "Build and boot the sandboxes",
 	details: "It returns when each guest is ready, and does nothing to one that is up to date.\n" +
-		"A restart keeps the disk. --image and --hypervisor stand until destroy.",
+		"A restart keeps the disk. --image, --hypervisor and --isolation stand until destroy.",
 	examples: []string{"vivarium apply", "vivarium apply -s dev --fresh", "vivarium apply --image nixos --override-input nixpkgs ../nixpkgs"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		var how project.Restart
@@ -56,7 +56,7 @@ func (c *cli) apply(ctx context.Context, how project.Restart) error {
 		}
 		applied.Sandboxes = append(applied.Sandboxes, appliedSandbox{change.Action, describe(change.Slot, change.Status)})
 		if !c.json {
-			fmt.Printf("%s: %s (%s image)\n", sandbox.Name, doneWords[change.Action], change.Next.Image)
+			fmt.Printf("%s: %s (%s)\n", sandbox.Name, doneWords[change.Action], platform(change.Next.Image, sandbox.Backend()))
 			for _, port := range change.Status.Ports {
 				fmt.Println("  forward " + describePort(port))
 			}

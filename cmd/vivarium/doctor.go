@@ -8,6 +8,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/doctor"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -22,10 +23,11 @@ var doctorCommand = command{
 		c.jsonFlag(flags)
 		return func(ctx context.Context, _ []string) (err error) {
 			var findings []doctor.Finding
+			forQEMU := true
 			if _, absent := c.configPath(); absent == nil && host.RunsGuests {
-				findings = c.checkProject(ctx) // first, as it takes the project off PATH
+				findings, forQEMU = c.checkProject(ctx) // first, as it takes the project off PATH
 			}
-			findings = append(doctor.CheckHost(ctx, progress), findings...)
+			findings = append(doctor.CheckHost(ctx, forQEMU, progress), findings...)
 			if c.json {
 				err = printJSON(doctorResult{findings})
 			} else {
@@ -45,21 +47,22 @@ type doctorResult struct {
 
 func (doctorResult) result() {}
 
-func (c *cli) checkProject(ctx context.Context) (findings []doctor.Finding) {
+func (c *cli) checkProject(ctx context.Context) (findings []doctor.Finding, usesQEMU bool) {
 	p, sandboxes, err := c.sandboxes(ctx)
 	if err != nil {
-		return []doctor.Finding{doctor.Judge("file", doctor.Failure, "", err)}
+		return []doctor.Finding{doctor.Judge("file", doctor.Failure, "", err)}, true
 	}
 	for _, sandbox := range sandboxes {
+		usesQEMU = usesQEMU || sandbox.Backend() == string(config.QEMU)
 		missing, err := p.Check(ctx, sandbox)
-		findings = append(findings, doctor.Judge("sandbox "+sandbox.Name, doctor.Failure, "its folders, tools and ports are there", err))
+		findings = append(findings, doctor.Judge("sandbox "+sandbox.Name, doctor.Failure, "its backend, folders, tools and ports are there", err))
 		if len(missing) > 0 {
 			findings = append(findings, doctor.Finding{Check: "agents of " + sandbox.Name, Level: doctor.Warning,
 				Detail: "they would go without " + strings.Join(missing, ", "), Hint: "install those on the host, whose programs the host image uses"})
 		}
 		findings = append(findings, doctor.CheckSecrets(sandbox)...)
 	}
-	return findings
+	return findings, usesQEMU
 }
 
 func printFindings(findings []doctor.Finding) {

@@ -12,6 +12,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/plan"
 	"github.com/vivarium-sandbox/vivarium/internal/project"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/trust"
 )
 
@@ -83,6 +84,9 @@ func (c *cli) plan(ctx context.Context) (planResult, error) {
 		if change.Obstacle != nil {
 			one.Obstacles = change.Obstacle.Diagnostics
 		}
+		if change.Misfit != nil && !change.DropsDisk {
+			one.Obstacles = append(one.Obstacles, config.Diagnostic{Summary: "The disk does not fit", Detail: fmt.Sprintf("Here %v: %s.", change.Misfit, text.HintOf(change.Misfit))})
+		}
 		planned.Sandboxes = append(planned.Sandboxes, one)
 	}
 	if c.sandbox != "" {
@@ -126,7 +130,7 @@ func (r planResult) print() {
 		} else if s.Action == plan.Restart || s.Action == plan.Rebuild {
 			words += ", keeping its disk"
 		}
-		fmt.Printf("%s: %s (%s image)\n", s.Name, words, s.Image)
+		fmt.Printf("%s: %s (%s)\n", s.Name, words, platform(s.Image, s.Backend))
 		for _, grant := range s.Grants {
 			state := "needs approval"
 			if grant.Approved {
@@ -142,4 +146,12 @@ func (r planResult) print() {
 	for _, name := range r.Undeclared {
 		fmt.Printf("%s: no longer declared; remove it with `vivarium destroy -s %[1]s`\n", name)
 	}
+}
+
+// platform names a backend unless it is the usual one.
+func platform(image config.Image, backend string) string {
+	if backend == string(config.QEMU) {
+		return fmt.Sprint(image, " image")
+	}
+	return fmt.Sprint(image, " image, on ", backend)
 }

@@ -90,15 +90,15 @@ func (r statusResult) print(withProject bool) error {
 		if !s.Responding {
 			state += ", not answering"
 		}
-		platform := s.Backend
-		if platform == string(config.QEMU) {
-			platform = s.Accel
+		on := s.Backend
+		if on == string(config.QEMU) {
+			on = s.Accel
 		}
 		var ports []string
 		for _, port := range s.Ports {
 			ports = append(ports, describePort(port))
 		}
-		row(s.Config, s.Name, state, fmt.Sprintf("%s on %s", s.Image, platform), time.Since(s.Since).Round(time.Second).String(),
+		row(s.Config, s.Name, state, fmt.Sprintf("%s on %s", s.Image, on), time.Since(s.Since).Round(time.Second).String(),
 			use(s.MemoryUsed, s.Memory), use(s.DiskUsed, s.Disk), cmp.Or(strings.Join(ports, ", "), "-"))
 	}
 	err := table.Flush()

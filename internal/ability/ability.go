@@ -1,5 +1,5 @@
 // Package ability states what each backend can do, as data. The configuration is checked against
-// it, and nothing above a backend asks which one it has.
+// it, and the runner goes by it.
 package ability
 
 // A Set is what one backend can do.

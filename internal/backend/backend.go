@@ -16,7 +16,7 @@ import (
 
 // A Backend starts guests that run the supervisor.
 type Backend interface {
-	// Check returns why this host cannot run it. It is quick, and changes nothing.
+	// Check returns, joined, each reason why this host cannot run it. It is quick, and changes nothing.
 	Check(context.Context) error
 	// Complete finds or builds what a boot still lacks.
 	Complete(ctx context.Context, boot *Boot, sandbox *config.Sandbox, progress func(string)) error

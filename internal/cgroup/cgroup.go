@@ -21,8 +21,7 @@ import (
 const (
 	root   = "/sys/fs/cgroup"
 	prefix = "vivarium-"
-	// leaf holds the processes. They own its files, and in a namespace of their own could
-	// change them, so the limits are one level up.
+	// leaf holds the processes. They own its files, so the limits are one level up.
 	leaf = "/guest"
 	// period is the span, in microseconds, over which CPU time is shared out.
 	period = 100_000
@@ -85,7 +84,7 @@ func Check() error {
 	}
 	for _, dir := range parents() {
 		if err := unix.Access(dir, unix.W_OK); err != nil {
-			return text.Hint(fmt.Errorf("its memory and CPUs cannot be limited, as you may not make a cgroup in %s", dir),
+			return text.Hint(fmt.Errorf("no limits can be set, as you may not make a cgroup in %s", dir),
 				"use a host with systemd and cgroup version 2, have that folder given to you, or run as root")
 		}
 	}
@@ -144,14 +143,18 @@ func (g *Group) join(dir string, pid int) (err error) {
 	g.made = append(g.made, dir)
 	const tries = 5
 	for range tries {
-		if err = os.MkdirAll(dir+leaf, 0o755); err == nil {
-			err = write(dir+leaf+"/cgroup.procs", int64(pid))
-		}
-		if err == nil {
+		if err = enter(dir, pid); err == nil {
 			break
 		}
 	}
 	return err
+}
+
+func enter(dir string, pid int) error {
+	if err := os.MkdirAll(dir+leaf, 0o755); err != nil {
+		return err
+	}
+	return write(dir+leaf+"/cgroup.procs", int64(pid))
 }
 
 // Memory returns how many bytes the group uses, its page cache included.

@@ -26,11 +26,11 @@ func checkSystemd() error {
 	}
 	delegated := strings.Fields(read(fmt.Sprintf("%s/user.slice/user-%d.slice/user@%[2]d.service/cgroup.controllers", root, uid)))
 	if len(delegated) == 0 {
-		return text.Hint(errors.New("its memory and CPUs cannot be limited, as systemd runs no manager for you"), "run `sudo loginctl enable-linger $USER`")
+		return text.Hint(errors.New("no limits can be set, as systemd runs no manager for you"), "run `sudo loginctl enable-linger $USER`")
 	}
 	for _, controller := range controllers {
 		if !slices.Contains(delegated, controller) {
-			return text.Hint(fmt.Errorf("systemd does not let you limit its %s", controller),
+			return text.Hint(fmt.Errorf("systemd does not delegate the %s controller to you", controller),
 				`run "sudo systemctl edit user@.service", add Delegate=cpu memory pids under [Service], and reboot`)
 		}
 	}
@@ -44,13 +44,14 @@ func scopeArgs(unit string, pid int, l Limits) []string {
 		{"MemorySwapMax", "t", "0"},
 		{"CPUQuotaPerSecUSec", "t", fmt.Sprint(l.CPUs * int(time.Second/time.Microsecond))},
 		{"TasksMax", "t", fmt.Sprint(l.Processes)},
+		{"Delegate", "b", "true"}, // or systemd would stop the scope when one program runs out of memory
 		{"CollectMode", "s", "inactive-or-failed"},
 	}
 	return slices.Concat([]string{"call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager",
 		"StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", strconv.Itoa(len(properties))}, slices.Concat(properties...), []string{"0"})
 }
 
-// askSystemd returns once the kernel shows the limit: the call only queues a job.
+// askSystemd returns once the kernel shows the limits: the call only queues a job.
 func (g *Group) askSystemd(ctx context.Context, name string, pid int, l Limits) error {
 	unit, bus := name+".scope", "--system"
 	if uid := os.Geteuid(); uid != 0 { // --user would need the variables of a login
@@ -61,10 +62,17 @@ func (g *Group) askSystemd(ctx context.Context, name string, pid int, l Limits) 
 	}
 	const patience = 30 * time.Second
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline) && ctx.Err() == nil; time.Sleep(2 * time.Millisecond) {
-		if dir := dirOf(strconv.Itoa(pid), ""); filepath.Base(dir) == unit && read(dir+"/memory.max") != "max" && exists(dir+"/memory.max") {
+		if dir := dirOf(strconv.Itoa(pid), ""); filepath.Base(dir) == unit && isLimited(dir) {
 			g.usage = dir + "/memory.current"
-			return nil
+			return enter(dir, pid)
 		}
 	}
-	return errors.New("systemd did not start " + unit)
+	return errors.New("systemd did not set the limits of " + unit)
+}
+
+func isLimited(dir string) bool {
+	return !slices.ContainsFunc(controllers, func(controller string) bool {
+		limit := read(dir + "/" + controller + ".max")
+		return limit == "" || strings.HasPrefix(limit, "max")
+	})
 }

@@ -48,8 +48,8 @@ func Judge(check string, ifFailed Level, detail string, err error) Finding {
 	return Finding{Check: check, Level: OK, Detail: detail}
 }
 
-// CheckHost runs the checks that need no project.
-func CheckHost(ctx context.Context, progress func(string)) []Finding {
+// CheckHost runs the checks that need no project. The other backends are checked with each sandbox.
+func CheckHost(ctx context.Context, forQEMU bool, progress func(string)) []Finding {
 	if !host.RunsGuests {
 		return []Finding{{"system", Warning, "sandboxes run on Linux", "here vivarium can " + host.ElsewhereHint}}
 	}
@@ -61,6 +61,9 @@ func CheckHost(ctx context.Context, progress func(string)) []Finding {
 	}
 	supervisor, err := bundle.FindSupervisor()
 	findings := []Finding{Judge("supervisor", Failure, supervisor, err), nixFinding}
+	if !forQEMU {
+		return append(findings, checkLandlock(), checkSpace())
+	}
 
 	program, version, qemuErr := findQEMU(ctx)
 	findings = append(findings, Judge("qemu", needed, version, qemuErr))
@@ -108,14 +111,14 @@ func checkAccel(ctx context.Context, prober qemu.Prober) Finding {
 	case errors.Is(err, qemu.ErrNothingToTry):
 		return Finding{Check: check, Level: OK, Detail: "/dev/kvm opens; the first boot will try it"}
 	case choice.Why != "":
-		return Finding{check, Warning, "software emulation, as " + choice.Why, choice.Hint}
+		return Finding{check, Warning, "software emulation, as " + choice.Why, choice.Hint + `; isolation = "container" or "gvisor" needs no KVM, and is a thinner wall`}
 	}
 	return Judge(check, Failure, string(choice.Accel), err)
 }
 
 func checkLandlock() Finding {
 	if share.HasLandlock() {
-		return Finding{Check: "landlock", Level: OK, Detail: "confines the file server and QEMU"}
+		return Finding{Check: "landlock", Level: OK, Detail: "confines the file server and a hypervisor"}
 	}
 	return Finding{"landlock", Warning, "not available, so the file server needs user namespaces and QEMU has only seccomp", share.LandlockHint}
 }

@@ -41,7 +41,7 @@ func (s *supervisor) furnish(j *jail) error {
 		inherited = wire.InheritedDir
 	}
 	if contained {
-		return errors.Join(err, s.copyPart(j, "home", wire.HomeDir, j.Hide), s.copyPart(j, "work", inherited, nil), j.mountPart("tmp", "", nil))
+		return errors.Join(err, s.furnishByCopies(j, inherited))
 	}
 	var owners *os.File
 	if j.Walls != nil {
@@ -132,38 +132,9 @@ func (j *jail) mountPart(name, lower string, owners *os.File) error {
 	return nil
 }
 
-// copyFolder copies $1 to $2.new. Like an overlay, it leaves out what is mounted inside.
-const copyFolder = `rm -rf "$2.new"; mkdir -p "$2.new"; cp --archive --one-file-system --reflink=auto "$1/." "$2.new"`
-
-// copyPart is [jail.mountPart] for a container, in which an overlay has no disk to keep its changes on.
-func (s *supervisor) copyPart(j *jail, name, from string, hide []string) error {
-	upper := j.stored() + "/" + name + "/upper"
-	if _, err := os.Stat(upper); err != nil && from != "" {
-		if err := s.runStep(wire.Step{Args: []string{"/bin/sh", "-ec", copyFolder, "sh", from, upper}}); err != nil {
-			return fmt.Errorf("copying the jail's %s: %w", name, err)
-		}
-		root, err := os.OpenRoot(upper + ".new")
-		if err != nil {
-			return err
-		}
-		defer root.Close()
-		for _, path := range hide {
-			if _, absent := root.Lstat(path); absent == nil {
-				err = errors.Join(err, root.RemoveAll(path))
-			}
-		}
-		if err != nil {
-			return err
-		} else if err := os.Rename(upper+".new", upper); err != nil {
-			return err
-		}
-	}
-	return j.mountPart(name, "", nil)
-}
-
 func (j *jail) dismantle(discard bool) (err error) {
 	dir := wire.JailDir(j.ID)
-	for _, name := range []string{"home", "work", "tmp"} {
+	for _, name := range []string{"home", "work", "tmp", "pts"} {
 		if failure := unix.Unmount(dir+"/"+name, unix.MNT_DETACH|unix.UMOUNT_NOFOLLOW); failure != nil && failure != unix.EINVAL && failure != unix.ENOENT {
 			return failure
 		}
@@ -189,6 +160,8 @@ func (j *jail) bubblewrap() []string {
 	}
 	if c, own := j.pen.(cgroup); own {
 		steps = append(steps, []string{"--ro-bind", string(c), string(cgroupRoot)})
+	} else {
+		steps = append(steps, []string{"--dev-bind", dir + "/pts", "/dev/pts"})
 	}
 	shown := slices.Concat(w.Show, []string{wire.BinDir, "/nix/store", "/run/current-system", "/sys/devices/system", "/var/lib"})
 	entries, _ := os.ReadDir("/")

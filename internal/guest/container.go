@@ -46,6 +46,7 @@ func (s *supervisor) containerSteps(setup *wire.Setup) []func() error {
 		makeHome,
 		func() error { return s.configureNetwork(setup.Link) },
 		func() error { return remount("/", true) },
+		func() error { return s.children.confine(setup.Filter) },
 	}
 }
 

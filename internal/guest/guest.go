@@ -59,6 +59,7 @@ func Run() error {
 	s.children = newReaper()
 	s.stopping, s.stop = context.WithCancel(context.Background())
 	if contained {
+		log.SetOutput(os.Stdout) // that is the console, and the other is for Podman's complaints
 		if err := host.CloseInheritedOnExec(); err != nil {
 			return err
 		}

@@ -157,6 +157,9 @@ func (s *supervisor) spawnWarder(j *jail, channel, output *os.File) error {
 	env := slices.Concat(s.env, []string{"HOME=" + j.Home()})
 	var groups []uint32
 	if j.Walls != nil {
+		if contained {
+			args = append(args, countedArgument)
+		}
 		args = append(j.bubblewrap(), args...)
 	} else {
 		groups, env = groupsOf(wire.User), append(env, "LD_LIBRARY_PATH="+wire.BinDir)

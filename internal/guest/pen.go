@@ -47,7 +47,7 @@ func (c cgroup) remove() error { return os.RemoveAll(string(c)) }
 type namespacePen struct{ bubblewrap *child }
 
 func (p *namespacePen) start(r *reaper, args []string, attr *syscall.ProcAttr) error {
-	started, err := r.start(args, attr)
+	started, err := r.startUnfiltered(args, attr)
 	if err == nil {
 		p.bubblewrap = &started
 	}

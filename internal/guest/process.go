@@ -71,15 +71,24 @@ func (r *reaper) reap() {
 
 // start finds a command as a shell would, by the PATH and folder in attr.
 func (r *reaper) start(args []string, attr *syscall.ProcAttr) (child, error) {
+	return r.startBy(r.forkExec, args, attr)
+}
+
+// startUnfiltered is for bubblewrap, which needs what [reaper.confine] has taken from the others.
+func (r *reaper) startUnfiltered(args []string, attr *syscall.ProcAttr) (child, error) {
+	return r.startBy(syscall.ForkExec, args, attr)
+}
+
+func (r *reaper) startBy(forkExec func(string, []string, *syscall.ProcAttr) (int, error), args []string, attr *syscall.ProcAttr) (child, error) {
 	path, err := lookPath(args[0], attr)
 	if err != nil {
 		return child{}, err
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	pid, err := r.forkExec(path, args, attr)
+	pid, err := forkExec(path, args, attr)
 	if err == unix.ENOEXEC { // a script without a first line that names its shell
-		pid, err = r.forkExec("/bin/sh", append([]string{"sh", path}, args[1:]...), attr)
+		pid, err = forkExec("/bin/sh", append([]string{"sh", path}, args[1:]...), attr)
 	}
 	if err != nil {
 		return child{}, err

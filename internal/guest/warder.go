@@ -21,6 +21,8 @@ import (
 
 const (
 	warderArgument = "--warder"
+	// countedArgument has the warder limit the jail's processes, where no cgroup does.
+	countedArgument = "--counted"
 	// callReport starts a line of the warder's output. The call's number and the program follow.
 	callReport = "call "
 )
@@ -30,6 +32,11 @@ func runWarder() error {
 	// The task has the same uid, and could otherwise open this process's descriptors and memory.
 	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
 		return err
+	}
+	if slices.Contains(os.Args, countedArgument) { // the kernel counts them for each user namespace
+		if err := unix.Setrlimit(unix.RLIMIT_NPROC, &unix.Rlimit{Cur: mostProcesses, Max: mostProcesses}); err != nil {
+			return err
+		}
 	}
 	channel, err := net.FileConn(os.Stdin)
 	if err != nil {
@@ -50,7 +57,7 @@ func runWarder() error {
 }
 
 // confine has all later children started from a thread that has a seccomp filter, which they
-// inherit. The warder's other threads need calls that a user's profile might refuse.
+// inherit. The other threads need calls that it might refuse.
 func (r *reaper) confine(filter []bpf.RawInstruction) error {
 	starts, installed := make(chan func()), make(chan error)
 	var flags uintptr // gVisor has no listeners

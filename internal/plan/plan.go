@@ -56,6 +56,9 @@ func Decide(last, next *store.Applied, running bool) (Action, error) {
 func fixed(a *store.Applied) string {
 	s := *a.Sandbox
 	s.Env, s.Network.Forwards, s.Lock, s.ForwardAgent, s.Pool = nil, nil, nil, false, 0
+	if s.InContainer() {
+		s.Hypervisor, s.Channel = "", ""
+	}
 	if s.Network.Filtered() {
 		s.Network = config.Network{Mode: config.Internet}
 	}

@@ -31,7 +31,8 @@ type Change struct {
 	Blueprint  *runner.Blueprint
 	// Pending are the grants that are not approved yet.
 	Pending []trust.Grant
-	// DropsDisk says that the backend cannot open the disk, which `stop` would discard too.
+	// Misfit is why apply would refuse the disk, unless DropsDisk says that it discards it, as `stop` would.
+	Misfit    error
 	DropsDisk bool
 	// Obstacle is why apply would fail on this host.
 	Obstacle *config.Error
@@ -69,7 +70,8 @@ func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox) (*Change, e
 	if c.Pending, err = trust.Pending(p.Path, c.Blueprint.Grants()); err != nil {
 		return nil, err
 	}
-	c.DropsDisk = errors.Is(runner.CheckDisk(slot.Dir, sandbox), runner.ErrOtherDisk) && !p.isPersistent(slot)
+	c.Misfit = runner.CheckDisk(slot.Dir, sandbox)
+	c.DropsDisk = errors.Is(c.Misfit, runner.ErrOtherDisk) && !p.isPersistent(slot)
 	c.Action, err = plan.Decide(c.Last, c.Next, c.Status.Running())
 	return c, err
 }
@@ -190,11 +192,8 @@ func (p *Project) apply(ctx context.Context, sandbox *config.Sandbox, how Restar
 }
 
 func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error) {
-	if err := runner.CheckDisk(c.Slot.Dir, c.Next.Sandbox); err != nil && !how.Fresh {
-		if how.Fresh = c.DropsDisk; !how.Fresh {
-			return err
-		}
-		p.Progress(fmt.Sprintf("Sandbox %q starts on an empty disk, as %v", c.Slot.Name, err))
+	if how.Fresh = how.Fresh || c.DropsDisk; c.Misfit != nil && !how.Fresh {
+		return c.Misfit
 	}
 	if err := cmp.Or(checkPorts(c), fault.Step()); err != nil {
 		return err
@@ -211,7 +210,7 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 		return fmt.Errorf("sandbox %q would restart, and %w", c.Slot.Name, err)
 	}
 	defer release()
-	if how.Fresh && !how.Force {
+	if (how.Fresh || c.losesHistory()) && !how.Force {
 		if err := stranded(ctx, c.Slot); err != nil {
 			return text.Hint(err, text.HintOf(err)+", and --force drops it")
 		}
@@ -220,6 +219,9 @@ func (p *Project) reboot(ctx context.Context, c *Change, how Restart) (err error
 		if err := refuseToLose(ctx, c.Slot); err != nil {
 			return err
 		}
+	}
+	if c.DropsDisk {
+		p.Progress(fmt.Sprintf("Sandbox %q starts on an empty disk, as %v", c.Slot.Name, runner.ErrOtherDisk))
 	}
 	if err := cmp.Or(stop(ctx, c.Slot, how.Fresh, p.Progress), fault.Step()); err != nil {
 		return err
@@ -251,11 +253,24 @@ func checkPorts(c *Change) error {
 	return nil
 }
 
+// checkBackend keeps a command from running behind another wall than its flags ask for.
+func (p *Project) checkBackend(slot store.Slot, running string) error {
+	if p.Override.Hypervisor+p.Override.Isolation == "" {
+		return nil
+	}
+	last, _ := slot.Applied()
+	wanted, err := p.as(slot, last).Sandbox()
+	if err != nil || wanted.Backend() == running {
+		return err
+	}
+	return text.Hint(fmt.Errorf("sandbox %q runs on %s, and not on %s", slot.Name, running, wanted.Backend()), "give the same flag to `vivarium apply` first")
+}
+
 // Wake boots a sandbox that is not running: as it was last applied, unless it
 // never was or the flags say otherwise.
 func (p *Project) Wake(ctx context.Context, slot store.Slot) error {
-	if keeper.Query(slot).Running() { // then there is no need to wait for another command
-		return nil
+	if status := keeper.Query(slot); status.Running() { // then there is no need to wait for another command
+		return p.checkBackend(slot, status.Backend)
 	}
 	lock, err := lockSlot(ctx, slot, p.Progress)
 	if err != nil {

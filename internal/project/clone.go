@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/ability"
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
@@ -68,7 +69,12 @@ func refuseToLose(ctx context.Context, slot store.Slot) error {
 // leavesClone reports whether a change would leave the guest's clone out of reach.
 func (c *Change) leavesClone() bool {
 	kept, _ := clone.Load(c.Slot.Path(clone.DirName))
-	return kept != nil && !slices.ContainsFunc(c.Next.Shares, func(s config.Share) bool { return s.Mode == config.Clone && s.Source == kept.Source })
+	return kept != nil && (c.losesHistory() || !slices.ContainsFunc(c.Next.Shares, func(s config.Share) bool { return s.Mode == config.Clone && s.Source == kept.Source }))
+}
+
+// losesHistory reports whether the clones on the disk may borrow from folders that the guest will no longer see.
+func (c *Change) losesHistory() bool {
+	return c.Last != nil && ability.Of(c.Last.Sandbox.Backend()).Shares && !ability.Of(c.Next.Sandbox.Backend()).Shares
 }
 
 // WithWork collects the work in a slot's clone, and boots the guest for that if need be.

@@ -8,6 +8,8 @@ import (
 
 	profiles "github.com/moby/profiles/seccomp"
 	"github.com/opencontainers/runtime-spec/specs-go"
+	"golang.org/x/net/bpf"
+	"golang.org/x/sys/unix"
 )
 
 // forJails are the calls with which a supervisor in a container mounts the guest's system and puts up its jails.
@@ -22,6 +24,21 @@ func ForContainer() ([]byte, error) {
 	}
 	profile.Syscalls = append(profile.Syscalls, specs.LinuxSyscall{Names: forJails, Action: specs.ActAllow})
 	return json.Marshal(profile)
+}
+
+// ForPrograms returns the filter of what a container runs outside its jails: Docker's, but for one
+// flag. The supervisor starts each in a user namespace, which is of no use without any other.
+func ForPrograms() ([]bpf.RawInstruction, error) {
+	profile, err := dockerProfile(nil)
+	if err != nil {
+		return nil, err
+	}
+	for _, rule := range profile.Syscalls {
+		if slices.Equal(rule.Names, []string{"clone"}) {
+			rule.Args[0].Value &^= unix.CLONE_NEWUSER
+		}
+	}
+	return compile(profile, false)
 }
 
 func noCapabilities() *specs.Spec {

@@ -16,5 +16,8 @@ func For(*config.Sandbox, config.Agent) ([]bpf.RawInstruction, error) {
 	return nil, errors.ErrUnsupported
 }
 
+// ForPrograms fails likewise.
+func ForPrograms() ([]bpf.RawInstruction, error) { return nil, errors.ErrUnsupported }
+
 // Name returns the number.
 func Name(number int) string { return strconv.Itoa(number) }

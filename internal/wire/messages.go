@@ -5,6 +5,8 @@ import (
 	"io/fs"
 	"net/netip"
 	"time"
+
+	"golang.org/x/net/bpf"
 )
 
 // The names by which a guest finds its devices.
@@ -141,6 +143,8 @@ type Setup struct {
 	Firewall []Step `json:"firewall"`
 	// Link is nil for a guest with no network.
 	Link *Link `json:"link,omitempty"`
+	// Filter, in a container, is for all its programs but the jails, which have their own.
+	Filter []bpf.RawInstruction `json:"filter,omitempty"`
 	// Gateway opens [GatewayAddress].
 	Gateway bool `json:"gateway,omitempty"`
 }

@@ -15,39 +15,36 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/text"
 )
 
-type call struct{ method, path, body string }
+// A call is a request to a hypervisor's socket, or where it has none a signal.
+type call struct {
+	method, path, body string
+	signal             syscall.Signal
+}
 
-// An api is what a hypervisor is asked on its socket.
 type api struct{ pause, resume, powerOff call }
 
-// These follow cloud-hypervisor's docs/api.md and Firecracker's swagger/firecracker.yaml.
-var apis = map[config.Hypervisor]api{
-	config.CloudHypervisor: {
-		pause:    call{http.MethodPut, "/api/v1/vm.pause", ""},
-		resume:   call{http.MethodPut, "/api/v1/vm.resume", ""},
-		powerOff: call{http.MethodPut, "/api/v1/vmm.shutdown", ""},
-	},
-	config.Firecracker: {
-		pause:    call{http.MethodPatch, "/vm", `{"state":"Paused"}`},
-		resume:   call{http.MethodPatch, "/vm", `{"state":"Resumed"}`},
-		powerOff: ctrlAltDel,
-	},
-}
-
-// ctrlAltDel has the guest reboot, at which Firecracker ends. On Arm it has no keyboard, and no call that ends it.
-var ctrlAltDel = call{http.MethodPut, "/actions", `{"action_type":"SendCtrlAltDel"}`}
-
-func (vm *vm) Pause() error  { return vm.ask(context.Background(), vm.api.pause) }
-func (vm *vm) Resume() error { return vm.ask(context.Background(), vm.api.resume) }
-
-func (vm *vm) PowerOff(ctx context.Context) error {
-	if vm.api.powerOff == ctrlAltDel && runtime.GOARCH == "arm64" {
-		return vm.Signal(syscall.SIGTERM)
+// apiOf follows cloud-hypervisor's docs/api.md and Firecracker's docs/api_requests/actions.md.
+func apiOf(b Backend) api {
+	put := func(path, body string) call { return call{method: http.MethodPut, path: path, body: body} }
+	if config.Hypervisor(b) == config.CloudHypervisor {
+		return api{put("/api/v1/vm.pause", ""), put("/api/v1/vm.resume", ""), put("/api/v1/vmm.shutdown", "")}
 	}
-	return vm.ask(ctx, vm.api.powerOff)
+	// The guest reboots at these keys, and Firecracker ends at that. Its own pause, in 1.16, silences vsock for good.
+	firecracker := api{call{signal: syscall.SIGSTOP}, call{signal: syscall.SIGCONT}, put("/actions", `{"action_type":"SendCtrlAltDel"}`)}
+	if runtime.GOARCH == "arm64" { // it has no keyboard there
+		firecracker.powerOff = call{signal: syscall.SIGTERM}
+	}
+	return firecracker
 }
+
+func (vm *vm) Pause() error                       { return vm.ask(context.Background(), vm.api.pause) }
+func (vm *vm) Resume() error                      { return vm.ask(context.Background(), vm.api.resume) }
+func (vm *vm) PowerOff(ctx context.Context) error { return vm.ask(ctx, vm.api.powerOff) }
 
 func (vm *vm) ask(ctx context.Context, c call) error {
+	if c.signal != 0 {
+		return vm.Signal(c.signal)
+	}
 	const patience, longestAnswer = 30 * time.Second, 1024
 	request, err := http.NewRequestWithContext(ctx, c.method, "http://localhost"+c.path, strings.NewReader(c.body))
 	if err != nil {

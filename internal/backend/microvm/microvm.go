@@ -38,7 +38,7 @@ type Backend config.Hypervisor
 // Check leaves it to the hypervisor to complain if VIVARIUM_ACCEL is "kvm".
 func (b Backend) Check(context.Context) error {
 	if err := unix.Access("/dev/kvm", unix.R_OK|unix.W_OK); err != nil && !strings.EqualFold(os.Getenv("VIVARIUM_ACCEL"), "kvm") {
-		return text.Hint(fmt.Errorf("it needs /dev/kvm: %w", err), "join the group kvm or turn virtualization on; or pass --hypervisor qemu, which can emulate")
+		return text.Hint(fmt.Errorf("it needs /dev/kvm: %w", err), "join the group kvm, or turn virtualization on. Without KVM, pass --hypervisor qemu or --isolation container")
 	}
 	return nil
 }
@@ -61,7 +61,7 @@ type vm struct {
 
 // Start runs microvm-run in a group.
 func (b Backend) Start(g *group.Group, spec backend.Spec) (_ backend.Guest, err error) {
-	vm := &vm{api: apis[config.Hypervisor(b)]}
+	vm := &vm{api: apiOf(b)}
 	var passed host.Files
 	defer func() {
 		if passed.Close(); err != nil {
@@ -137,6 +137,8 @@ func (vm *vm) connect(ctx context.Context) (net.Conn, error) {
 		return nil, err
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	const patience = 5 * time.Second // a request is lost if the guest has no driver yet
+	_ = conn.SetDeadline(time.Now().Add(patience))
 	_, err = fmt.Fprintf(conn, "CONNECT %d\n", wire.VsockPort)
 	// The guest's first bytes follow the answer at once, so that is read one byte at a time.
 	const longest = len("OK 4294967295\n")
@@ -150,7 +152,7 @@ func (vm *vm) connect(ctx context.Context) (net.Conn, error) {
 	if err != nil {
 		return nil, errors.Join(err, conn.Close())
 	}
-	return conn, nil
+	return conn, conn.SetDeadline(time.Time{})
 }
 
 func (vm *vm) Close() {

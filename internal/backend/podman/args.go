@@ -55,7 +55,7 @@ func (o orders) args(passesTap bool) []string {
 		"--network", "host", "--no-hosts", "--dns", "none",
 		"--read-only", "--read-only-tmpfs=false", "--tmpfs", "/run:exec,notmpcopyup,mode=755",
 		"--cap-drop", "all", "--cap-add", capabilities, "--security-opt", "no-new-privileges", "--security-opt", "label=disable", "--security-opt", "seccomp=" + profileFile,
-		// The kernel lets a jail have its own /proc only if this one is whole. What Podman would cover is for the host's root.
+		// The kernel lets a jail have its own /proc only if this one is whole. Of what Podman would cover, only the names in /proc/keys can be read.
 		"--security-opt", "unmask=/proc/*",
 		"--volume", wire.BinDir + ":" + wire.BinDir + ":ro", "--volume", wire.FilesDir + ":" + wire.FilesDir, "--volume", wire.DiskDir + ":" + wire.DiskDir,
 		"--env", "LD_LIBRARY_PATH=" + wire.BinDir,

@@ -14,7 +14,6 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/bundle"
 	"github.com/vivarium-sandbox/vivarium/internal/helper"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
-	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/wire"
 )
 
@@ -35,18 +34,16 @@ func launch(args []string) error {
 		return fmt.Errorf("using a mount namespace: %w; %s", err, namespacesHint())
 	}
 	tap, err := given.furnish(files)
-	if hint := text.HintOf(err); hint != "" {
-		return fmt.Errorf("%w; %s", err, hint)
-	} else if err != nil {
+	if err != nil {
 		return err
 	}
 	// Podman passes its standard streams on as they are, which every runtime can do.
-	streams := host.Files{channel, console, console}
+	streams := []*os.File{channel, console, os.Stderr}
 	if tap != nil {
 		streams = append(streams, tap)
 	}
 	podman, err := os.StartProcess(given.Podman, given.args(tap != nil), &os.ProcAttr{Dir: "/", Env: environment, Files: streams})
-	if streams.Close(); err != nil {
+	if (&host.Files{channel, console, tap}).Close(); err != nil {
 		return err
 	}
 	go reportDisk(wire.DiskDir, os.Stdout)
@@ -75,7 +72,6 @@ func (o orders) furnish(files *os.File) (tap *os.File, err error) {
 	supervisor, failures[2] = bundle.Read(o.Supervisor)
 	if o.Tunnel && !o.GVisor {
 		tap, failures[3] = os.OpenFile("/dev/net/tun", os.O_RDWR, 0)
-		failures[3] = text.Hint(failures[3], "run `sudo modprobe tun`, and `sudo chmod 666 /dev/net/tun` as distributions do")
 	}
 	if err := errors.Join(failures[:]...); err != nil {
 		return nil, err

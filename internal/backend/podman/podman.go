@@ -59,23 +59,32 @@ func (b Backend) programs() (podman, runtime string, err error) {
 // releaseYear matches the date in gVisor's own versions, and in Debian's.
 var releaseYear = regexp.MustCompile(`version \S*?(20\d\d)\d{4}\.`)
 
-// Check implements [backend.Backend].
+// Check names all that is missing at once.
 func (b Backend) Check(ctx context.Context) error {
 	_, runtime, err := b.programs()
-	if err != nil {
-		return err
-	} else if config.Isolation(b) == config.GVisor {
-		version, err := host.Run(ctx, "/", runtime, "--version")
-		if err != nil {
-			return text.Hint(err, gVisorHint)
-		} else if year := releaseYear.FindStringSubmatch(version); year != nil && year[1] < "2025" {
-			return text.Hint(fmt.Errorf("%s is from %s, and cannot nest the namespaces of a jail", runtime, year[1]), gVisorHint)
-		}
+	if config.Isolation(b) != config.GVisor {
+		return errors.Join(err, checkDevice("/dev/fuse", "fuse"), checkDevice("/dev/net/tun", "tun"), cgroup.Check())
+	} else if err == nil {
+		err = checkRunsc(ctx, runtime)
 	}
-	if err := unix.Access("/dev/fuse", unix.R_OK|unix.W_OK); err != nil {
-		return text.Hint(fmt.Errorf("its files are served through /dev/fuse: %w", err), "run `sudo modprobe fuse`, and `sudo chmod 666 /dev/fuse` as distributions do")
+	return errors.Join(err, checkDevice("/dev/fuse", "fuse"), cgroup.Check())
+}
+
+func checkRunsc(ctx context.Context, runsc string) error {
+	version, err := host.Run(ctx, "/", runsc, "--version")
+	if year := releaseYear.FindStringSubmatch(version); year != nil && year[1] < "2025" {
+		err = fmt.Errorf("%s is from %s, and cannot nest the namespaces of a jail", runsc, year[1])
 	}
-	return cgroup.Check()
+	return text.Hint(err, gVisorHint)
+}
+
+func checkDevice(path, module string) error {
+	if err := unix.Access(path, unix.R_OK|unix.W_OK); errors.Is(err, os.ErrNotExist) {
+		return text.Hint(errors.New("there is no "+path), "run `sudo modprobe "+module+"`")
+	} else if err != nil {
+		return text.Hint(errors.New("you may not open "+path), "run `sudo chmod 666 "+path+"`, as distributions do")
+	}
+	return nil
 }
 
 // Complete has nothing to fetch: the host has the kernel.
@@ -112,7 +121,8 @@ func (b Backend) Start(g *group.Group, spec backend.Spec) (_ backend.Guest, err 
 	ours, theirs, failures[4] = host.SocketPair()
 	defer func() {
 		if (&host.Files{console, channel, theirs}).Close(); err != nil {
-			_ = ours.Close() // the launcher ends at that
+			spec.Fail(err)
+			_ = ours.Close() // the launcher ends at that, which would else be taken for the cause
 			c.Close()
 		}
 	}()
@@ -154,7 +164,7 @@ func (c *container) watchDisk(sizes io.ReadCloser, spec backend.Spec) {
 		used, _ := strconv.ParseUint(lines.Text(), 10, 64)
 		if c.diskUsed.Store(used); used > uint64(spec.DiskSize) {
 			spec.Fail(text.Hint(fmt.Errorf("the container has written more than its disk of %s holds", spec.DiskSize),
-				"raise `disk`, or start on an empty one with `vivarium apply --fresh`"))
+				"raise `disk`, or start on an empty one with `vivarium apply --fresh --force`"))
 		}
 	}
 }

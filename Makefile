@@ -1,6 +1,6 @@
 PREFIX ?= $(if $(filter 0,$(shell id -u)),/usr/local,$(HOME)/.local)
 # The supervisor runs only on Linux.
-PROGRAMS := vivarium $(if $(filter linux,$(shell go env GOOS)),vivarium-guest)
+PROGRAMS := vivarium vivarium-fleet $(if $(filter linux,$(shell go env GOOS)),vivarium-guest)
 export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
 # Its results hold paths, so checkouts cannot share them.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint
@@ -33,7 +33,7 @@ lint: ## Run the linters, on tests too
 	scripts/setup lint
 	go vet -tags vm ./...
 	GOARCH=arm64 go vet ./...
-	GOOS=darwin GOARCH=arm64 go vet ./cmd/vivarium
+	GOOS=darwin GOARCH=arm64 go vet ./cmd/vivarium ./cmd/vivarium-fleet
 	golangci-lint run
 	shellcheck .ci/run scripts/* internal/*/*.sh testdata/standin/*/*.sh
 

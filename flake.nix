@@ -35,6 +35,8 @@
         }
       );
 
+      nixosModules.worker = import ./nix/worker.nix self;
+
       apps = forEachSystem (
         system: _: {
           default = {
@@ -71,6 +73,7 @@
             pkgs
             system
             ;
+          workerModule = self.nixosModules.worker;
           vivarium = self.packages.${system}.default;
         }
       );

@@ -40,6 +40,11 @@ type Override struct {
 	Isolation  string `json:"isolation,omitempty"`
 }
 
+// Over returns it, with what it leaves empty taken from another.
+func (o Override) Over(other Override) Override {
+	return Override{cmp.Or(o.Image, other.Image), cmp.Or(o.Hypervisor, other.Hypervisor), cmp.Or(o.Isolation, other.Isolation)}
+}
+
 // Find returns the path of the vivarium.hcl in dir or the nearest folder above.
 func Find(dir string) (string, error) {
 	start, err := filepath.Abs(dir)

@@ -32,6 +32,15 @@ func (s Size) String() string {
 
 var sizePattern = regexp.MustCompile(`^(\d{1,20}(?:\.\d{1,20})?)\pZ*(?:([kmgt])(?:i?b|i)?|(b))?$`)
 
+// ParseSize reads a size as the file would.
+func ParseSize(written string) (Size, error) {
+	size, complaint := parseSize(written)
+	if complaint != "" {
+		return 0, fmt.Errorf("%q is no size. %s", written, complaint)
+	}
+	return size, nil
+}
+
 // parseSize reads a size as Docker does: every unit is binary. It rounds up to
 // a mebibyte. If it cannot, it returns a sentence that says why.
 func parseSize(written string) (size Size, complaint string) {

@@ -5,6 +5,7 @@
   pkgs,
   system,
   vivarium,
+  workerModule,
 }:
 
 let
@@ -31,6 +32,24 @@ let
 in
 {
   inherit guest vivarium;
+
+  worker =
+    (nixpkgs.lib.nixosSystem {
+      modules = [
+        workerModule
+        {
+          nixpkgs.hostPlatform = system;
+          boot.isContainer = true;
+          system.stateVersion = "26.05";
+          services.vivarium-worker = {
+            enable = true;
+            address = "temporal.example.com:7233";
+            remotes = [ "git@example.com:acme/*" ];
+            labels = [ "large" ];
+          };
+        }
+      ];
+    }).config.system.build.toplevel;
 
   boot =
     pkgs.runCommand "vivarium-boots-nixos"

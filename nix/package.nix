@@ -14,12 +14,16 @@ buildGoModule {
   # `make vendor-hash` updates this after a change of dependencies.
   vendorHash = "sha256-zBO9koX/T1gRWgdmRehu7HqKnmL+bNR2fi+P9VlWVo0=";
 
-  subPackages = [ "cmd/vivarium" ] ++ lib.optional stdenv.hostPlatform.isLinux "cmd/vivarium-guest";
+  subPackages = [
+    "cmd/vivarium"
+    "cmd/vivarium-fleet"
+  ]
+  ++ lib.optional stdenv.hostPlatform.isLinux "cmd/vivarium-guest";
   env.CGO_ENABLED = 0;
   ldflags = [
     "-s"
     "-w"
-    "-X main.version=${version}"
+    "-X github.com/vivarium-sandbox/vivarium/internal/cli.version=${version}"
   ];
   # The tests need namespaces and a distribution's kernel. The flake's checks boot a guest.
   doCheck = false;

@@ -45,6 +45,7 @@ func newMachine(s spec, opts Options) (m *Machine, err error) {
 		return nil, err
 	}
 	m.live.Store(&live{sandbox: s.Sandbox})
+	m.asked, m.reading.at = time.Now(), time.Now()
 	m.life, m.end = context.WithCancelCause(context.Background())
 	m.forwards = forward.NewSet(m.connect)
 	go m.watchGroup()
@@ -94,6 +95,8 @@ func (m *Machine) enter(ctx context.Context, admit func() error) (*Machine, erro
 	if !m.spec.can().HoldsFiles {
 		go m.wakeWatchers()
 	}
+	m.measure(time.Since(m.asked), false)
+	go m.keepMeasuring()
 	m.startServices()
 	context.AfterFunc(m.life, m.tearDown)
 	return m, nil

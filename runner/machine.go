@@ -56,6 +56,9 @@ type Machine struct {
 	session    *wire.Session
 	console    text.Ring
 	audit      *audit.Log
+	reading    reading
+	// asked is when the launch began, or for a spare its second half.
+	asked time.Time
 
 	jails      sync.Map // of *Jail, by id
 	inheriting sync.Mutex

@@ -3,6 +3,7 @@ package runner
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"os"
@@ -26,6 +27,9 @@ const (
 	// setupFile, beside the disk, holds a key of the last setup that succeeded on it.
 	setupFile = "setup.done"
 )
+
+// ErrSetup is the error of a setup whose command has failed.
+var ErrSetup = errors.New("the setup ended")
 
 func (m *Machine) setupKey() string {
 	setup := m.spec.Sandbox.Setup
@@ -73,7 +77,7 @@ func (m *Machine) runSetup() error {
 		if refused := m.refusedRules(); len(refused) > 0 {
 			hint = fmt.Sprintf("the network refused it %q, which the setup's `allow` can open", refused)
 		}
-		return text.Hint(fmt.Errorf("the setup ended with status %d:\n%s", status, tail.Tail(lines)), hint)
+		return text.Hint(fmt.Errorf("%w with status %d:\n%s", ErrSetup, status, tail.Tail(lines)), hint)
 	}
 	if err == nil {
 		err = m.enforce(m.life, usual)

@@ -45,6 +45,8 @@ type Options struct {
 	DeployKey string
 	// Audit is the file to which the record of commands, network decisions and held files is added.
 	Audit string
+	// Meter is told what the machine has used: when it is ready, each minute, and at its end.
+	Meter func(Span)
 	// Log gets events, such as refused connections.
 	Log *slog.Logger
 }

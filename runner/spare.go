@@ -102,7 +102,7 @@ func (s *Spare) Start(ctx context.Context, secrets Secrets, progress func(string
 	if !s.claim() {
 		return nil, ErrStale
 	}
-	m.opts.Progress, m.files.surveyor = progress, m.newSurveyor()
+	m.opts.Progress, m.files.surveyor, m.asked = progress, m.newSurveyor(), time.Now()
 	err := m.take(ctx, m.Resume, m.openForwards, func() error {
 		if !slices.Equal(s.served, m.served()) {
 			return errors.New("a folder that it is served has been replaced")

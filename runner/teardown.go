@@ -126,6 +126,7 @@ func (m *Machine) tearDown() {
 	case (cause == errStopped && !m.spare || m.inSetup) && m.shutDownGuest(), m.opts.Dir == "":
 		grace = 0
 	}
+	m.measure(0, true)
 	// The file server is gone long before a VM's memory is, and nothing else writes to a share.
 	killed, visit := make(chan struct{}), make(chan error, 1)
 	_ = m.files.server.Close() // one that never got a device ends at that

@@ -34,13 +34,7 @@ func FindSupervisor() (string, error) {
 		}
 		return filepath.Abs(named)
 	}
-	if self, err := os.Executable(); err == nil {
-		if beside := filepath.Join(filepath.Dir(self), supervisorName); host.IsExecutable(beside) {
-			return beside, nil
-		}
-	}
-	found, err := host.Find(supervisorName)
-	return found, text.Hint(err, "it belongs beside vivarium: run `make install` or `go install ./cmd/...` in the checkout")
+	return host.FindCompanion(supervisorName)
 }
 
 // A member is a file of an archive, by its absolute path in the guest. Its

@@ -149,6 +149,11 @@ func commitTree(ctx context.Context, r git.Repo, who config.Git, message, tree, 
 	return r.With(identityEnv(who)...).Feed(ctx, strings.ReplaceAll(message, "\x00", "")+"\n", args...)
 }
 
+// CommitTree makes a commit of vivarium's own, with no parent.
+func CommitTree(ctx context.Context, r git.Repo, message, tree string) (string, error) {
+	return commitTree(ctx, r, config.Git{}, message, tree, "")
+}
+
 // check lets a pull replace only its own last result, or an earlier sandbox's that is merged.
 func (b *Branch) check(ctx context.Context) (err error) {
 	user, ref := b.from.Git, "refs/heads/"+b.Name

@@ -35,6 +35,7 @@ type Ledger struct {
 	mu sync.Mutex
 	// The two are bounded apart, so that no flood of the one pushes out the other.
 	reached, refused map[string]Entry
+	refusals         int64
 }
 
 const maxEntries = 1000
@@ -61,6 +62,8 @@ func (l *Ledger) Add(d policy.Destination, verdict policy.Verdict) Entry {
 	entries, key := l.refused, e.Protocol+" "+e.To
 	if e.Allowed {
 		entries = l.reached
+	} else {
+		l.refusals++
 	}
 	if e.Count = entries[key].Count + 1; e.Count == 1 && len(entries) >= maxEntries {
 		oldest := slices.MinFunc(slices.Collect(maps.Values(entries)), byTime)
@@ -68,6 +71,13 @@ func (l *Ledger) Add(d policy.Destination, verdict policy.Verdict) Entry {
 	}
 	entries[key] = e
 	return e
+}
+
+// Refusals returns how many there have been in all.
+func (l *Ledger) Refusals() int64 {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.refusals
 }
 
 func byTime(a, b Entry) int { return a.Last.Compare(b.Last) }

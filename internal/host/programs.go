@@ -111,6 +111,17 @@ func Find(program string) (string, error) {
 	return "", text.Hint(fmt.Errorf("%s is not installed", program), InstallHint(program))
 }
 
+// FindCompanion returns one of vivarium's other programs, beside this one or on PATH.
+func FindCompanion(name string) (string, error) {
+	if self, err := os.Executable(); err == nil {
+		if beside := filepath.Join(filepath.Dir(self), name); IsExecutable(beside) {
+			return beside, nil
+		}
+	}
+	found, err := Find(name)
+	return found, text.Hint(err, "it belongs beside vivarium: run `make install` or `go install ./cmd/...` in the checkout")
+}
+
 // DropFromPath takes all that lies in a project off this process's PATH. A virtual
 // environment or node_modules/.bin there holds whatever a clone or a guest put in it.
 func DropFromPath(project string) error {

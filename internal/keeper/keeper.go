@@ -22,6 +22,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/group"
 	"github.com/vivarium-sandbox/vivarium/internal/helper"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/meter"
 	"github.com/vivarium-sandbox/vivarium/internal/pool"
 	"github.com/vivarium-sandbox/vivarium/internal/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
@@ -150,7 +151,15 @@ func (k *keeper) run(ctx, booting context.Context, given orders) error {
 // Throwaway returns the options of a machine that runs beside a slot's own. What it writes to
 // protected paths is held with what that one writes.
 func Throwaway(slot store.Slot) runner.Options {
-	return runner.Options{Held: slot.Path(store.HeldDir), DeployKey: slot.Path(store.DeployKey), Audit: slot.Path(store.AuditFile)}
+	return runner.Options{Held: slot.Path(store.HeldDir), DeployKey: slot.Path(store.DeployKey), Audit: slot.Path(store.AuditFile), Meter: Meter(slot, "", "")}
+}
+
+// Meter records what a machine of a slot uses: one that runs a single task, or with "" any other.
+func Meter(slot store.Slot, agent, task string) func(runner.Span) {
+	return func(span runner.Span) {
+		span.Agent, span.Task = agent, task
+		meter.Add(slot.Path(store.MeterFile), span)
+	}
 }
 
 func (k *keeper) serve(ctx, booting context.Context, given orders) error {

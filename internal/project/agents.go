@@ -85,27 +85,14 @@ func quiet(ctx context.Context, slot store.Slot, force bool) (release func(), er
 	return release, err
 }
 
-// withQueue does nothing for a slot that has no queue.
-func withQueue(ctx context.Context, slot store.Slot, use func(*task.Queue) error) error {
-	if !task.Exists(slot) {
-		return nil
-	}
-	q, err := task.Open(ctx, slot)
-	if err != nil {
-		return err
-	}
-	defer q.Close()
-	return use(q)
-}
-
 // stranded returns why dropping a slot's disk could lose a task's work, or nil.
 func stranded(ctx context.Context, slot store.Slot) error {
-	return withQueue(ctx, slot, func(q *task.Queue) error { return q.Stranded(ctx) })
+	return task.With(ctx, slot, func(q *task.Queue) error { return q.Stranded(ctx) })
 }
 
 // unfinished returns why forgetting a slot would lose a task, or nil.
 func unfinished(ctx context.Context, slot store.Slot) error {
-	return withQueue(ctx, slot, func(q *task.Queue) error {
+	return task.With(ctx, slot, func(q *task.Queue) error {
 		filter := task.Unfinished()
 		filter.Limit = 1
 		tasks, _, err := q.List(ctx, filter)

@@ -3,7 +3,6 @@
 package project
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
@@ -63,8 +62,7 @@ func (p *Project) standingOverride(name string) config.Override {
 		}
 	}
 	if p.Selected == "" || p.Selected == name {
-		override = config.Override{Image: cmp.Or(p.Override.Image, override.Image), Hypervisor: cmp.Or(p.Override.Hypervisor, override.Hypervisor),
-			Isolation: cmp.Or(p.Override.Isolation, override.Isolation)}
+		override = p.Override.Over(override)
 	}
 	return override
 }

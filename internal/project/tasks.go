@@ -257,11 +257,7 @@ func (ts *Tasks) revive(ctx context.Context, q *task.Queue, tasks []Task, first 
 
 // Run runs a task in a machine of its own, which is then thrown away. It calls follow once the task is
 // stored, with a channel that is closed when it has finished. If ctx ends, the task is cancelled.
-func (ts *Tasks) Run(ctx context.Context, order task.Order, follow func(t Task, done <-chan struct{})) (t Task, err error) {
-	sandbox, err := ts.Sandbox()
-	if err != nil {
-		return t, err
-	}
+func (ts *Tasks) Run(ctx context.Context, sandbox *config.Sandbox, order task.Order, follow func(t Task, done <-chan struct{})) (t Task, err error) {
 	a, err := agent.Find(sandbox, order.Agent)
 	if err != nil {
 		return t, err
@@ -278,6 +274,8 @@ func (ts *Tasks) Run(ctx context.Context, order task.Order, follow func(t Task, 
 	if err != nil {
 		return t, err
 	}
+	order.Agent, order.ID = a.Name, cmp.Or(order.ID, task.NewID())
+	opts.Meter = keeper.Meter(c.Slot, order.Agent, order.ID)
 	machine, err := c.Blueprint.Launch(ctx, opts)
 	if err != nil {
 		return t, err
@@ -295,7 +293,6 @@ func (ts *Tasks) Run(ctx context.Context, order task.Order, follow func(t Task, 
 	if _, err := crew.Check(a.Name, true); err != nil {
 		return t, err
 	}
-	order.Agent = a.Name
 	added, lock, err := q.AddAlone(ctx, order, treeOf(ctx, sandbox, c.Next.Shares))
 	if err != nil {
 		return t, err

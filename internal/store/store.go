@@ -37,6 +37,8 @@ const (
 	PersistentFile = "persistent"
 	DeployKey      = "deploy_key"
 	AuditFile      = "audit.jsonl"
+	// MeterFile has what its machines have used of the host.
+	MeterFile = "meter.jsonl"
 	// TasksFile is the queue, and TasksDir has a folder for each task.
 	TasksFile = "tasks.db"
 	TasksDir  = "tasks"

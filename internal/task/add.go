@@ -43,6 +43,12 @@ type Order struct {
 	Priority      int
 	// Branch is by default named for the task.
 	Branch string
+
+	// The rest is for a task that has a life elsewhere. ID is by default a new one. Earlier has the
+	// prompts of the turns before this, and From is the commit that those have led to.
+	ID      string
+	Earlier []string
+	From    string
 }
 
 // A Tree is the workspace, of which a task gets a copy as it now is.
@@ -55,13 +61,13 @@ type Tree struct {
 
 // Add queues a task.
 func (q *Queue) Add(ctx context.Context, order Order, tree Tree) (*Task, error) {
-	t := &Task{ID: newID(), State: Queued}
+	t := &Task{ID: NewID(), State: Queued}
 	return t, q.add(ctx, t, order, tree)
 }
 
 // AddAlone stores a task that no keeper will take. The caller runs it, and then closes the lock.
 func (q *Queue) AddAlone(ctx context.Context, order Order, tree Tree) (t *Task, lock *os.File, err error) {
-	t = &Task{ID: newID(), State: Running, control: control{Alone: true}}
+	t = &Task{ID: cmp.Or(order.ID, NewID()), State: Running, control: control{Alone: true}}
 	if lock, err = host.TryLock(q.Path(t.ID, runLock)); err != nil {
 		return nil, nil, err
 	} else if err := q.add(ctx, t, order, tree); err != nil {
@@ -72,9 +78,12 @@ func (q *Queue) AddAlone(ctx context.Context, order Order, tree Tree) (t *Task, 
 
 func (q *Queue) add(ctx context.Context, t *Task, order Order, tree Tree) (err error) {
 	t.Agent, t.Prompt, t.Priority, t.Created, t.control.Author = order.Agent, order.Prompt, order.Priority, time.Now(), tree.Author
+	if turns := append(slices.Clip(order.Earlier), order.Prompt); len(turns) > 1 {
+		t.Prompt, t.FollowUps = turns[0], turns[1:]
+	}
 	if tree.Source != "" {
 		t.Branch = cmp.Or(order.Branch, clone.BranchPrefix+t.ID)
-		err = q.freeze(ctx, t, tree)
+		err = q.freeze(ctx, t, tree, order.From)
 	} else if order.Branch != "" {
 		err = errors.New("the sandbox has no workspace, and so its tasks have no branch")
 	}
@@ -95,7 +104,7 @@ func (q *Queue) add(ctx context.Context, t *Task, order Order, tree Tree) (err e
 	return nil
 }
 
-func (q *Queue) freeze(ctx context.Context, t *Task, tree Tree) error {
+func (q *Queue) freeze(ctx context.Context, t *Task, tree Tree, from string) error {
 	c, err := clone.Prepare(ctx, q.Path(t.ID, clone.DirName), tree.Source, tree.Rules)
 	if err == nil {
 		err = c.CheckBranch(ctx, t.Branch)
@@ -103,6 +112,7 @@ func (q *Queue) freeze(ctx context.Context, t *Task, tree Tree) error {
 	if err != nil {
 		return err
 	}
+	c.Repos[0].Start = from
 	return c.Freeze(ctx, tree.Author)
 }
 

@@ -30,12 +30,8 @@ func (p *Progress) Raw(visit func(line []byte) error) (err error) {
 // Read visits the entries that are new, as lines for people that are safe to print.
 func (p *Progress) Read(visit func(lines string) error) error {
 	return p.Raw(func(line []byte) error {
-		var e Entry
-		if json.Unmarshal(line, &e) != nil {
-			return nil
-		}
 		p.out.Reset()
-		if p.describe(e); p.out.Len() == 0 {
+		if p.describe(line); p.out.Len() == 0 {
 			return nil
 		}
 		return visit(p.out.String())
@@ -49,7 +45,20 @@ func (p *Progress) print(mark, lines string) {
 	}
 }
 
-func (p *Progress) describe(e Entry) {
+// Describe is [Progress.Read] for a whole transcript.
+func Describe(transcript string) string {
+	var p Progress
+	for line := range strings.Lines(transcript) {
+		p.describe([]byte(line))
+	}
+	return p.out.String()
+}
+
+func (p *Progress) describe(line []byte) {
+	var e Entry
+	if json.Unmarshal(line, &e) != nil {
+		return
+	}
 	if p.reader != nil && e.Type != EventEntry && e.Type != StderrEntry {
 		p.reader.Flush()
 	}

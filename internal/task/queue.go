@@ -53,6 +53,19 @@ type Queue struct {
 // Exists reports whether a slot has a queue.
 func Exists(slot store.Slot) bool { return slot.Has(store.TasksFile) }
 
+// With opens a slot's queue for use, and does nothing if there is none.
+func With(ctx context.Context, slot store.Slot, use func(*Queue) error) error {
+	if !Exists(slot) {
+		return nil
+	}
+	q, err := Open(ctx, slot)
+	if err != nil {
+		return err
+	}
+	defer q.Close()
+	return use(q)
+}
+
 // Open returns the queue of a slot that exists, and makes it if need be.
 func Open(ctx context.Context, slot store.Slot) (*Queue, error) {
 	path := slot.Path(store.TasksFile)

@@ -115,8 +115,8 @@ func (t *Task) Delivered() string {
 	return t.Branch
 }
 
-// newID returns one that no sandbox of the repository has had, since it names a branch there.
-func newID() string {
+// NewID returns one that no sandbox of the repository has had, since it names a branch there.
+func NewID() string {
 	const length = 8
 	return strings.ToLower(rand.Text()[:length])
 }

@@ -113,6 +113,16 @@ func Command(args []string) string {
 	return strings.Join(words, " ")
 }
 
+// Cell returns a field of CSV that a spreadsheet takes for text, and not for a formula, a number or a date.
+func Cell(s string) string {
+	if s = Line(s); s != "" && !readsAsText.MatchString(s) {
+		return "'" + s
+	}
+	return s
+}
+
+var readsAsText = regexp.MustCompile(`^[\pL/]`)
+
 // Summary returns the start of a text's first line, with "..." if there is more to that.
 func Summary(s string, longest int) string {
 	s, _, _ = strings.Cut(strings.TrimSpace(s), "\n")

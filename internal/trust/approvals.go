@@ -41,7 +41,7 @@ func Pending(configPath string, grants []Grant) ([]Grant, error) {
 		return nil, nil
 	}
 	_, approved, err := load(configPath)
-	return slices.DeleteFunc(slices.Clone(grants), func(g Grant) bool { return covered(approved, g) }), err
+	return slices.DeleteFunc(slices.Clone(grants), func(g Grant) bool { return Covered(approved, g) }), err
 }
 
 // Approve adds to what is approved for a file.

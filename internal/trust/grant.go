@@ -40,6 +40,9 @@ const (
 	Unprotect Kind = "unprotect"
 )
 
+// Kinds lists them.
+var Kinds = []Kind{Read, Write, Listen, Vsock, Reach, Bridge, Kernel, Build, Secret, Unprotect}
+
 // A Grant is one thing that a sandbox wants from outside its project.
 type Grant struct {
 	Kind    Kind   `json:"kind"`
@@ -199,13 +202,14 @@ func Sort(grants []Grant) []Grant {
 	slices.SortStableFunc(grants, func(a, b Grant) int { return cmp.Or(cmp.Compare(b.Kind, a.Kind), cmp.Compare(a.Subject, b.Subject)) })
 	var kept []Grant
 	for _, grant := range grants {
-		if !covered(kept, grant) {
+		if !Covered(kept, grant) {
 			kept = append(kept, grant)
 		}
 	}
 	return kept
 }
 
-func covered(by []Grant, grant Grant) bool {
+// Covered reports whether approving some grants approves another.
+func Covered(by []Grant, grant Grant) bool {
 	return slices.ContainsFunc(by, func(g Grant) bool { return g.covers(grant) })
 }

@@ -1,0 +1,13 @@
+// Command vivarium-fleet is vivarium with Temporal's SDK and Prometheus's library linked in,
+// which would slow every start. vivarium hands over to it for the commands that need them.
+package main
+
+import (
+	"github.com/vivarium-sandbox/vivarium/internal/cli"
+	"github.com/vivarium-sandbox/vivarium/internal/fleet/temporal"
+	"github.com/vivarium-sandbox/vivarium/internal/metrics"
+)
+
+func main() {
+	cli.Main(&cli.Linked{Connect: temporal.Connect, Work: temporal.Work, ServeMetrics: metrics.ServeHost})
+}

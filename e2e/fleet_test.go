@@ -1,0 +1,344 @@
+//go:build vm
+
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"runtime"
+	"slices"
+	"strings"
+	"testing"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+	"github.com/vivarium-sandbox/vivarium/internal/usage"
+)
+
+// A fleetOf is a project with a bare repository as its remote, and a Temporal server.
+type fleetOf struct {
+	*project
+	remote, address string
+	server          *exec.Cmd
+}
+
+// newFleet has containers as its sandboxes, since they start quickly.
+func newFleet(t testing.TB, body string) *fleetOf {
+	p := newProjectOn(t, "container", body)
+	f := &fleetOf{remote: p.root + "/remote.git", address: fmt.Sprint("127.0.0.1:", freePort(t))}
+	f.project = p.with("TEMPORAL_ADDRESS=" + f.address)
+	f.write(map[string]string{"source": "code-of-the-project\n"})
+	f.commitAll()
+	f.onHost("git init -q --bare " + f.remote + "; git remote add origin " + f.remote + "; git push -qu origin main")
+	f.startServer()
+	return f
+}
+
+// background runs a program until it is ended, or the test is. Its output goes to a file.
+func (p *project) background(log string, cmd *exec.Cmd) *exec.Cmd {
+	file, err := os.OpenFile(p.root+"/"+log, os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o644)
+	testenv.Must(p, err)
+	defer file.Close()
+	cmd.Stdout, cmd.Stderr = file, file
+	testenv.Must(p, cmd.Start())
+	p.Cleanup(func() {
+		if end(cmd, unix.SIGKILL); p.Failed() {
+			p.Logf("%s:\n%s", log, p.logOf(log))
+		}
+	})
+	return cmd
+}
+
+func (p *project) logOf(name string) string {
+	content, _ := os.ReadFile(p.root + "/" + name)
+	return string(content)
+}
+
+func end(cmd *exec.Cmd, sig unix.Signal) {
+	_ = cmd.Process.Signal(sig)
+	_ = cmd.Wait()
+}
+
+func (f *fleetOf) startServer() {
+	_, port, _ := strings.Cut(f.address, ":")
+	cmd := exec.Command(testenv.Program("temporal"), "server", "start-dev", "--headless", "--ip", "127.0.0.1", "--port", port, "--db-filename", f.root+"/temporal.db", "--log-level", "never")
+	cmd.Env = []string{"HOME=" + f.root}
+	f.server = f.background("temporal.log", cmd)
+	testenv.Eventually(f, "Temporal answers", func() bool { return f.try("task", "list", "--fleet").status == 0 })
+}
+
+func (f *fleetOf) startWorker(name, policy string, flags ...string) *exec.Cmd {
+	f.write(map[string]string{"../policy-" + name: policy})
+	ready := strings.Count(f.logOf(name), "msg=ready")
+	cmd := f.background(name, f.command(slices.Concat([]string{"worker", "--name", name, "--policy", "../policy-" + name, "--metrics="}, flags)...))
+	testenv.Eventually(f, "the worker is ready", func() bool { return strings.Count(f.logOf(name), "msg=ready") > ready })
+	return cmd
+}
+
+func (f *fleetOf) policy() string { return "remote " + f.root + "/*\ngrant kernel container\n" }
+
+func (f *fleetOf) send(prompt string, flags ...string) string {
+	f.Helper()
+	return f.add("sh", prompt, append(flags, "--fleet")...)
+}
+
+func (f *fleetOf) wait(status int, ids ...string) string {
+	f.Helper()
+	r := f.try(append([]string{"task", "wait", "--fleet", "--timeout=4m"}, ids...)...)
+	if r.status != status {
+		f.Fatalf("task wait ended with %d, and not %d:\n%s%s", r.status, status, r.out, r.err)
+	}
+	return r.out + r.err
+}
+
+type fleetTask struct {
+	shownTask
+	Fleet struct {
+		Worker string
+		Tries  int
+	}
+}
+
+func (f *fleetOf) list(flags ...string) []fleetTask {
+	var list struct{ Tasks []fleetTask }
+	_ = json.Unmarshal([]byte(f.try(append([]string{"task", "list", "--fleet", "--json"}, flags...)...).out), &list)
+	return list.Tasks
+}
+
+func (f *fleetOf) show(id string) (t fleetTask) {
+	f.Helper()
+	testenv.Must(f, json.Unmarshal([]byte(f.ok("task", "show", "--fleet", "--json", id)), &t))
+	return t
+}
+
+func (f *fleetOf) inRemote(script string) string { return f.onHost("cd " + f.remote + "; " + script) }
+
+// scrape returns the metrics at a port, once promtool has accepted them.
+func (p *project) scrape(port int) (page string) {
+	p.Helper()
+	testenv.Eventually(p, "the metrics are served", func() bool {
+		response, err := http.Get(fmt.Sprintf("http://127.0.0.1:%d/metrics", port))
+		if err == nil {
+			defer response.Body.Close()
+			content, _ := io.ReadAll(response.Body)
+			page = string(content)
+		}
+		return err == nil
+	})
+	check := exec.Command(testenv.Program("promtool"), "check", "metrics")
+	check.Stdin = strings.NewReader(page)
+	p.succeed(check)
+	return page
+}
+
+func TestAFleetOfTasksOutlivesAWorkerAndItsServer(t *testing.T) {
+	const tasks = 20
+	f := newFleet(t, "cpus = 1\n"+shellAgent("sh", ""))
+	f.inRemote("git config core.logAllRefUpdates always")
+	port := freePort(t)
+	doomed := f.startWorker("doomed", f.policy(), "--cpus=2")
+	survivor := f.startWorker("survivor", f.policy(), "--cpus=2", fmt.Sprint("--metrics=", port))
+	var ids []string
+	for i := range tasks {
+		ids = append(ids, f.send(fmt.Sprintf("sleep 3; echo %d > result", i), "--patience=15s"))
+	}
+	testenv.Eventually(f, "it is halfway", func() bool { return len(f.list("--state=succeeded")) >= tasks/2-2 })
+	begun := strings.Count(f.logOf("doomed"), "msg=running")
+	testenv.Eventually(f, "the worker has just begun one", func() bool { return strings.Count(f.logOf("doomed"), "msg=running") > begun })
+	end(doomed, unix.SIGKILL)
+	end(f.server, unix.SIGKILL)
+	f.startServer()
+	f.wait(0, ids...)
+
+	moved := 0
+	for i, id := range ids {
+		f.expect(f.inRemote(fmt.Sprintf("git show vivarium/%s:result; git rev-list --count main..vivarium/%[1]s; git reflog vivarium/%[1]s | wc -l", id)), fmt.Sprintf("%d\n1\n1", i))
+		if shown := f.show(id); shown.Fleet.Tries > 1 && shown.Fleet.Worker == "survivor" {
+			moved++
+		}
+	}
+	f.expect(f.inRemote("git for-each-ref refs/heads/vivarium | wc -l; git for-each-ref refs/vivarium | wc -l"), fmt.Sprintf("%d\n%[1]d", tasks))
+	if moved == 0 {
+		t.Error("no task moved to the other worker")
+	}
+	for _, name := range []string{"doomed", "survivor"} {
+		running := 0
+		for line := range strings.Lines(f.logOf(name)) {
+			if running += strings.Count(line, "msg=running") - strings.Count(line, "msg=done"); running > 2 {
+				t.Fatalf("%s ran more than fit", name)
+			}
+		}
+	}
+	f.contains(f.scrape(port), "vivarium_start_seconds_count{", "vivarium_cpu_seconds_total{repository=\""+f.remote, "vivarium_refused_connections_total{", "vivarium_worker_free_memory_bytes", "vivarium_fleet_open_tasks")
+
+	// A worker that starts again clears up after the one that was killed.
+	end(f.startWorker("doomed", f.policy()), unix.SIGTERM)
+	end(survivor, unix.SIGTERM)
+	end(f.server, unix.SIGKILL)
+	f.checkNothingRuns()
+	f.expect(f.onHost(`find "$HOME"/.local/share/vivarium/workers/*/work "$HOME"/.local/state/vivarium -mindepth 1 -type f`), "")
+}
+
+func TestFleetTasks(t *testing.T) {
+	provider := httptest.NewServer(&testenv.Provider{Key: modelKey})
+	f := newFleet(t, fmt.Sprintf("cpus = 1\nprovider \"anthropic\" {\nbase_url = %q\nprice \"*\" {\ninput = 1\noutput = 10\n}\n}\n", provider.URL)+shellAgent("sh", ""))
+	t.Cleanup(provider.Close)
+	keyed := *f
+	keyed.project = f.with("ANTHROPIC_API_KEY=" + modelKey)
+
+	// Each refusal is final, and gives the lines that would accept the task.
+	worker := keyed.startWorker("w", "remote /elsewhere/*")
+	id := f.send("echo one > file")
+	f.contains(f.wait(1, id), "worker w refused it", "remote "+f.remote)
+	end(worker, unix.SIGTERM)
+	worker = keyed.startWorker("w", f.policy())
+	f.ok("task", "retry", "--fleet", id)
+	_, grant, _ := strings.Cut(f.wait(1, id), "lacks these lines:")
+	f.expect(fmt.Sprint(strings.Count(f.logOf("w"), "has not run")), "2")
+	end(worker, unix.SIGTERM)
+	worker = keyed.startWorker("w", "\ufeff# ours\r\n"+f.policy()+grant, "--label=Big", "--cpus=2")
+	f.ok("task", "retry", "--fleet", id)
+	f.wait(0, id)
+
+	for _, test := range []struct {
+		name string
+		run  func(*fleetOf)
+	}{
+		{"turns", func(f *fleetOf) { testFleetTurns(f, id) }}, {"question", testFleetQuestion}, {"placing", testFleetPlacing}, {"delivery", testFleetDelivery},
+		{"drain", func(f *fleetOf) { testFleetDrain(f, worker) }},
+	} {
+		t.Run(test.name, func(t *testing.T) {
+			each := *f
+			each.project = f.in(t)
+			test.run(&each)
+		})
+	}
+}
+
+func testFleetTurns(f *fleetOf, id string) {
+	f.ok("task", "continue", "--fleet", id[:4], "cat file >> file2; echo hook > .envrc; echo '}' >> vivarium.hcl")
+	f.contains(f.wait(0, id), "read these before", ".envrc")
+	f.ok("task", "continue", "--fleet", id, "echo $RANDOM$RANDOM > third") // the file that the guest broke is not read
+	f.wait(0, id)
+	f.ok("task", "retry", "--fleet", id)
+	f.wait(0, id)
+	f.contains(f.ok("pull", "--fleet", id), "vivarium/"+id+": now at")
+	f.expect(f.onHost("git show vivarium/"+id+":file2; git rev-list --count main..vivarium/"+id+"; git log -1 --format=%an vivarium/"+id), "one\n3\nHost")
+	f.expect(f.inRemote("git diff --name-only vivarium/"+id+" vivarium/"+id+".run-5"), "third")
+	f.contains(f.ok("task", "log", "--fleet", id), "> echo one > file", "> cat file", "= succeeded")
+	f.ok("task", "rm", "--fleet", id)
+	f.expect(f.inRemote("git for-each-ref refs/vivarium; git rev-list --count vivarium/"+id), "4")
+}
+
+func testFleetQuestion(f *fleetOf) {
+	id := f.send(`curl -sS -H "x-api-key: $ANTHROPIC_API_KEY" -d '{"model": "=m", "stream": true, "messages": []}' $ANTHROPIC_BASE_URL/v1/messages >/dev/null
+		vivarium-ask "Is $(cat source) right?" > answer; cat source`)
+	f.contains(f.wait(3, id), "asks: Is code-of-the-project right?")
+	f.ok("task", "answer", "--fleet", id, "Quite")
+	f.wait(0, id)
+	f.expect(f.show(id).Result+f.inRemote("git show vivarium/"+id+":answer"), "code-of-the-projectQuite")
+	history := f.succeed(exec.Command(testenv.Program("temporal"), "workflow", "show", "--address", f.address, "-w", "vivarium-"+id, "--detailed"))
+	if !strings.Contains(history, "Quite") || strings.Contains(history, "code-of-the-project") || strings.Contains(history, modelKey) {
+		f.Errorf("the history is:\n%s", history)
+	}
+	testenv.Eventually(f, "its tokens are listed", func() bool {
+		return strings.Contains(f.ok("usage", "--fleet", "--csv", "--by=repository,model"), f.remote+",'=m,1,100,7,20,0,0.000190,")
+	})
+	f.contains(f.ok("task", "run", "--fleet", "vivarium-ask 'Anybody?' > answer"), "succeeded, on branch vivarium/")
+}
+
+func testFleetPlacing(f *fleetOf) {
+	other := map[bool]string{true: "arm64", false: "x86_64"}[runtime.GOARCH == "amd64"]
+	stuck := []string{f.send("true", "--label=gpu"), f.send("true", "--arch="+other)}
+	f.write(map[string]string{"large.hcl": strings.Replace(f.read("vivarium.hcl"), "cpus = 1", "cpus = 3", 1)})
+	f.onHost("git add large.hcl; git commit -qm large")
+	f.contains(f.wait(1, f.send("true")), "push it")
+	f.onHost("git push -q")
+	stuck = append(stuck, f.send("true", "--file=large.hcl"))
+	f.wait(0, f.send("true", "--label=big", "--arch="+runtime.GOARCH))
+	testenv.Eventually(f, "the large one is declined", func() bool { return strings.Contains(f.show(stuck[2]).Error, "it needs 3 CPUs") })
+	for _, id := range stuck {
+		f.expect(string(f.show(id).State)+" "+f.ok("task", "cancel", "--fleet", id), "queued "+id+": cancelled")
+	}
+	f.contains(f.wait(1, f.send("true", "--branch=main")), "has a branch main already")
+	f.fails(1, "--label needs --fleet", "task", "add", "--label=big", "true")
+
+	// A virtual machine, on the same worker.
+	f.write(map[string]string{"vm.hcl": strings.Replace(f.read("vivarium.hcl"), `"container"`, `"vm"`, 1)})
+	f.onHost("git add vm.hcl; git commit -qm vm; git push -q")
+	id := f.send("cat /sys/devices/system/cpu/possible; stat -fc %T .", "--file=vm.hcl")
+	f.wait(0, id)
+	f.expect(f.show(id).Result, "0\noverlayfs")
+}
+
+func testFleetDelivery(f *fleetOf) {
+	id := f.send("echo part > work; vivarium-ask 'Go on?'")
+	f.wait(3, id)
+	f.contains(f.ok("task", "cancel", "--fleet", id), "cancelled, on branch")
+	f.expect(f.inRemote("git show vivarium/"+id+":work"), "part")
+
+	// A branch that somebody has made meanwhile is left alone.
+	id = f.send("echo mine > work; vivarium-ask 'Go on?'", "--branch=contested")
+	f.wait(3, id)
+	f.inRemote("git branch contested main")
+	f.ok("task", "answer", "--fleet", id, "yes")
+	f.contains(f.wait(0, id), "on branch contested.run-1")
+	f.expect(f.inRemote("git diff --name-only main contested; git show contested.run-1:work"), "mine")
+}
+
+func testFleetDrain(f *fleetOf, worker *exec.Cmd) {
+	id := f.send("vivarium-ask 'Go on?' > answer")
+	f.wait(3, id)
+	testenv.Must(f, worker.Process.Signal(unix.SIGTERM))
+	testenv.Eventually(f, "it drains", func() bool { return strings.Count(f.logOf("w"), "msg=draining") == 3 })
+	later := f.send("true")
+	f.ok("task", "answer", "--fleet", id, "yes")
+	testenv.Must(f, worker.Wait())
+	f.expect(f.inRemote("git show vivarium/"+id+":answer")+" "+string(f.show(id).State)+" "+string(f.show(later).State), "yes succeeded queued")
+}
+
+func TestMetricsAndUsageOfOneHost(t *testing.T) {
+	p := newProjectOn(t, "container", "network { allow = [] }\n"+shellAgent("sh", ""))
+	p.commitAll()
+	p.ok("apply", "--trust")
+	p.ok("task", "run", "curl -s internet.test || true")
+	waiting, port := p.asking("sh", "true"), freePort(t)
+	p.background("metrics", p.command("metrics", fmt.Sprint("--listen=", port)))
+	labels := fmt.Sprintf(`{repository=%q,sandbox="dev"`, p.dir)
+	p.contains(p.scrape(port), `vivarium_sandboxes{state="running"} 1`, "vivarium_tasks"+labels+`,state="waiting"} 1`, "vivarium_start_seconds_count"+labels+"} 2", "vivarium_memory_bytes"+labels+"} 1.073741824e+09")
+	p.contains(listening(), fmt.Sprint("127.0.0.1:", port))
+	if strings.Contains(p.scrape(port), "vivarium_refused_connections_total"+labels+"} 0") {
+		t.Error("no refusal was counted")
+	}
+	p.release(waiting)
+
+	p.sh("python3 -c 'import time\nwhile time.process_time() < 2: pass'")
+	p.ok("stop")
+	var used usage.Table
+	testenv.Must(t, json.Unmarshal([]byte(p.ok("usage", "--all", "--json")), &used))
+	if len(used.Rows) != 2 || used.Rows[0].Repository != p.dir || used.Rows[0].CPUSeconds < 2 || used.Rows[1].Agent != "sh" || used.Rows[1].MemoryHours <= 0 {
+		t.Errorf("%+v", used)
+	}
+}
+
+func TestTheUnitOfAWorker(t *testing.T) {
+	unit, err := os.ReadFile(repository + "/deploy/vivarium-worker.service")
+	testenv.Must(t, err)
+	dir := t.TempDir()
+	testenv.Must(t, os.WriteFile(dir+"/worker.service", []byte(strings.ReplaceAll(string(unit), "/usr/local", assets)), 0o644))
+	testenv.Equal(t, testenv.Shell(t, dir, "systemd-analyze verify ./worker.service 2>&1 | grep worker.service || true"), "")
+}
+
+// BenchmarkFleet has the same task, run by `task run` on this host, as its baseline.
+func BenchmarkFleet(b *testing.B) {
+	f := newFleet(b, "cpus = 1\n"+shellAgent("sh", ""))
+	f.ok("trust")
+	f.startWorker("w", f.policy())
+	compare(b, f.project, 15, f.calling("task", "run", "--fleet", "echo work > file"), f.calling("task", "run", "echo work > file"))
+}

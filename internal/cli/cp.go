@@ -1,0 +1,61 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guard"
+	"github.com/vivarium-sandbox/vivarium/internal/keeper"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/transfer"
+)
+
+var cpCommand = command{
+	name: "cp", args: "SOURCE TARGET", summary: "Copy a file or folder into or out of a sandbox",
+	details: "A path of the guest starts with \":\", or with the sandbox's name and \":\", and is relative to the workspace.\n" +
+		"From a folder, hidden files are not copied in, and protected ones not out.",
+	examples: []string{"vivarium cp data.csv :/tmp", "vivarium cp :dist .", "vivarium cp dev:~/.bash_history history"},
+	define: func(c *cli, flags *pflag.FlagSet) action {
+		all := flags.Bool("all", false, "copy hidden and protected files too")
+		c.bootFlags(flags)
+		return func(ctx context.Context, args []string) error {
+			if len(args) != 2 {
+				return text.Hint(errors.New("cp takes a source and a target"), "see `vivarium help cp`")
+			}
+			return c.copy(ctx, args[0], args[1], *all)
+		}
+	},
+}
+
+// splitGuestPath reads an argument as scp does: a colon counts unless a slash comes first.
+func splitGuestPath(arg string) (sandbox, path string, inGuest bool) {
+	if sandbox, path, found := strings.Cut(arg, ":"); found && !strings.Contains(sandbox, "/") {
+		return sandbox, path, true
+	}
+	return "", arg, false
+}
+
+func (c *cli) copy(ctx context.Context, source, target string, all bool) error {
+	from, source, out := splitGuestPath(source)
+	to, target, in := splitGuestPath(target)
+	if in == out {
+		return text.Hint(errors.New("one path must be the guest's, and one the host's"), `start the guest's with ":", and a host's that has a colon with "./"`)
+	}
+	c.sandbox = cmp.Or(from, to, c.sandbox)
+	p, slot, err := c.awake(ctx)
+	if err != nil {
+		return err
+	}
+	how := transfer.Copy{Guest: keeper.Guest(slot), Rules: p.Rules(ctx, slot), All: all, Skipped: func(path string, state guard.State) {
+		progress(fmt.Sprintf("left out %s (%s); --all copies it", shownPath(path), cmp.Or(state.Why(), "hidden")))
+	}}
+	if in {
+		return how.In(ctx, source, target)
+	}
+	return how.Out(ctx, source, target)
+}

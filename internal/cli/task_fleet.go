@@ -1,0 +1,264 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/clone"
+	"github.com/vivarium-sandbox/vivarium/internal/fleet"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/project"
+	"github.com/vivarium-sandbox/vivarium/internal/task"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/usage"
+)
+
+// This file is what the task commands do with --fleet.
+
+type fleetAction func(ctx context.Context, f *fleet.Fleet, args []string) error
+
+// fleetOnly marks a flag that means nothing without --fleet.
+const fleetOnly = "with --fleet, "
+
+// either adds the flag that chooses between two actions.
+func (c *cli) either(flags *pflag.FlagSet, remote fleetAction, local taskAction) action {
+	onFleet := flags.Bool("fleet", false, "act on the fleet that Temporal's settings name")
+	return func(ctx context.Context, args []string) (err error) {
+		if *onFleet {
+			return c.withFleet(ctx, func(f *fleet.Fleet) error { return remote(ctx, f, args) })
+		}
+		flags.Visit(func(flag *pflag.Flag) {
+			if strings.HasPrefix(flag.Usage, fleetOnly) {
+				err = fmt.Errorf("--%s needs --fleet", flag.Name)
+			}
+		})
+		if err != nil {
+			return err
+		}
+		return c.withTasks(local)(ctx, args)
+	}
+}
+
+type fleetView struct {
+	fleet.Place
+	// Base is the commit that declares its sandbox.
+	Base   string `json:"base"`
+	Worker string `json:"worker,omitempty"`
+	Tries  int    `json:"tries"`
+}
+
+func viewOfRun(r fleet.Run) taskView {
+	o, s := r.Order, r.Status
+	return taskView{Task: r.Task(), Sandbox: cmp.Or(s.Sandbox, o.Sandbox), Finished: s.Finished(), Fleet: &fleetView{o.Place, o.Commit, s.Worker, s.Tries}}
+}
+
+// detailsOfRun adds what is in the run's record. Without that it shows the rest.
+func detailsOfRun(ctx context.Context, f *fleet.Fleet, r fleet.Run) taskDetails {
+	record, _, err := f.Records(ctx, r)
+	if err != nil {
+		progress(fmt.Sprint("warning: ", err))
+	}
+	d := taskDetails{viewOfRun(r), usage.Sum(r.Status.Used, nil).Total.Usage, append([]clone.Change{}, record.Changes...)}
+	if r.Status.State == task.Waiting {
+		d.Question = record.Question
+	} else if r.Status.Finished() && record.Status.Finished() {
+		d.Outcome = record.Outcome
+	}
+	return d
+}
+
+func (c *cli) checkout() fleet.Checkout {
+	if path, err := c.configPath(); err == nil {
+		return fleet.CheckoutAt(filepath.Dir(path))
+	}
+	return fleet.CheckoutAt(".")
+}
+
+// placeFlags returns a function that sends an order to the fleet.
+func (c *cli) placeFlags(flags *pflag.FlagSet) func(context.Context, *fleet.Fleet, task.Order) (fleet.Run, error) {
+	var o fleet.Order
+	flags.StringVar(&o.Remote, "remote", "", fleetOnly+"have the worker fetch from and push to this `REMOTE`, a name or a URL")
+	flags.StringVar(&o.Commit, "commit", "", fleetOnly+"start from this `COMMIT`, and not from HEAD")
+	flags.StringVar(&o.Arch, "arch", "", fleetOnly+"run only on this `ARCHITECTURE`: x86_64 or aarch64")
+	flags.StringVar(&o.Label, "label", "", fleetOnly+"run only on a worker with this `LABEL`")
+	flags.IntVar(&o.Tries, "tries", 3, fleetOnly+"let this `NUMBER` of workers begin it, if they die or cannot boot it")
+	flags.DurationVar(&o.Patience, "patience", 2*time.Minute, fleetOnly+"give it to another when its worker is silent for this `DURATION`")
+	return func(ctx context.Context, f *fleet.Fleet, order task.Order) (r fleet.Run, err error) {
+		o.Agent, o.Prompts, o.Branch, o.Priority, o.Sandbox, o.Override = order.Agent, []string{order.Prompt}, order.Branch, order.Priority, c.sandbox, c.override
+		var warnings []string
+		var failures [6]error
+		here := c.checkout()
+		o.Remote, failures[0] = here.Remote(ctx, o.Remote)
+		o.Commit, warnings, failures[1] = here.Commit(ctx, o.Commit)
+		o.Arch, failures[2] = fleet.CleanArch(o.Arch)
+		if o.Label != "" {
+			o.Label, failures[3] = fleet.CleanLabel(o.Label)
+		}
+		o.Vars, failures[4] = assignments(c.vars, "--var", "NAME=VALUE")
+		failures[5] = checkOverride(o.Override)
+		if err := cmp.Or(failures[:]...); err != nil {
+			return r, err
+		}
+		o.File, o.Author = cmp.Or(c.file, config.FileName), git.Identity(ctx, &config.Sandbox{Dir: cmp.Or(here.WorkTree, "/")})
+		if path, absent := c.configPath(); absent == nil && here.Found && host.Within(path, here.WorkTree) {
+			o.File = strings.TrimPrefix(path, here.WorkTree+"/")
+		}
+		for _, warning := range warnings {
+			progress(warning)
+		}
+		return f.Add(ctx, o)
+	}
+}
+
+func (c *cli) printRun(r fleet.Run, err error) error { return c.printView(viewOfRun(r), err) }
+
+func findRun(ctx context.Context, f *fleet.Fleet, ids []string) (fleet.Run, error) {
+	if err := justOne(ids); err != nil {
+		return fleet.Run{}, err
+	}
+	return f.Find(ctx, ids[0])
+}
+
+// pickRuns returns those that are named, or with all those of this repository that a filter picks.
+func (c *cli) pickRuns(ctx context.Context, f *fleet.Fleet, ids []string, all bool, filter task.Filter) (runs []fleet.Run, err error) {
+	if all && len(ids) > 0 {
+		return nil, errNamedAndAll
+	} else if all {
+		remote, err := c.checkout().Remote(ctx, "")
+		if err != nil {
+			return nil, text.Hint(errors.New("this folder has no git remote to tell its tasks by"), "name the tasks")
+		}
+		runs, _, err = f.List(ctx, remote, filter)
+		return runs, err
+	} else if len(ids) == 0 {
+		return nil, errNoID
+	}
+	for _, id := range ids {
+		r, err := f.Find(ctx, id)
+		if err != nil {
+			return nil, err
+		}
+		runs = append(runs, r)
+	}
+	return runs, nil
+}
+
+// listRuns shows those of this repository, or outside one those of all.
+func (c *cli) listRuns(ctx context.Context, f *fleet.Fleet, filter task.Filter) (list taskList, more bool, err error) {
+	remote, _ := c.checkout().Remote(ctx, "")
+	runs, more, err := f.List(ctx, remote, filter)
+	list.Tasks = []taskView{}
+	for _, r := range runs {
+		list.Tasks = append(list.Tasks, viewOfRun(r))
+	}
+	return list, more, err
+}
+
+func cancelRuns(ctx context.Context, f *fleet.Fleet, runs []fleet.Run) error {
+	for _, queued := range []bool{true, false} { // the queued ones would take the places of the others
+		for _, r := range runs {
+			if !r.Status.Finished() && queued == (r.Status.State == task.Queued) {
+				if err := f.Cancel(ctx, r.Order.ID); err != nil {
+					return err
+				}
+			}
+		}
+	}
+	defer time.AfterFunc(15*time.Second, func() { progress("The cancellation is stored, and waits for a worker.") }).Stop()
+	return f.Wait(ctx, runs, false)
+}
+
+// reportRuns returns the exit status of a wait.
+func (c *cli) reportRuns(ctx context.Context, f *fleet.Fleet, runs []fleet.Run) error {
+	views, changes := []taskView{}, map[string][]clone.Change{}
+	for _, r := range runs {
+		d := detailsOfRun(ctx, f, r)
+		views, changes[d.ID] = append(views, d.taskView), d.Changes
+	}
+	if c.json {
+		return cmp.Or(printJSON(taskList{Tasks: views}), statusOf(views...))
+	}
+	return cmp.Or(reportViews(os.Stdout, views, func(i int) []clone.Change { return changes[views[i].ID] }), statusOf(views...))
+}
+
+// followRun prints the transcript as the worker pushes it, and returns all of it. It calls asked at each question.
+func (c *cli) followRun(ctx context.Context, f *fleet.Fleet, r *fleet.Run, to io.Writer, follow bool, asked func()) (transcript string, err error) {
+	const refetch = 20 * time.Second
+	for shown := ""; ; {
+		if _, transcript, err = f.Records(ctx, *r); err != nil {
+			return "", err
+		}
+		if rest, grown := strings.CutPrefix(transcript, shown); c.json && to == os.Stdout {
+			err = printSafeJSON([]byte(map[bool]string{true: rest, false: transcript}[grown]))
+		} else { // after a try that was lost, the transcript starts over
+			_, err = io.WriteString(to, strings.TrimPrefix(task.Describe(transcript), task.Describe(shown)))
+		}
+		if shown = transcript; err != nil || !follow || r.Status.Finished() {
+			return transcript, err
+		} else if r.Status.State == task.Waiting && asked != nil {
+			asked()
+		}
+		runs := []fleet.Run{*r}
+		waiting, cancel := context.WithTimeoutCause(ctx, refetch, exitTimeout)
+		err = cmp.Or(task.Pause(waiting), f.Wait(waiting, runs, asked != nil))
+		cancel()
+		if *r = runs[0]; err != nil && !errors.Is(err, exitTimeout) {
+			return transcript, err
+		}
+	}
+}
+
+// accompanyRun is `task run` on a fleet. If ctx ends, the task is cancelled.
+func (c *cli) accompanyRun(ctx context.Context, f *fleet.Fleet, r fleet.Run, transcriptFile string) error {
+	progress("Running task " + r.Order.ID)
+	lasting, typed, id := context.WithoutCancel(ctx), typedLines(), r.Order.ID
+	defer context.AfterFunc(ctx, func() { _ = f.Cancel(lasting, id) })() // a second Ctrl-C leaves it running
+	transcript, err := c.followRun(lasting, f, &r, os.Stderr, true, func() {
+		answer := nobodyIsHere
+		if typed != nil {
+			select {
+			case answer = <-typed:
+			case <-time.After(time.Second):
+				return
+			}
+		}
+		_, _ = f.Reply(lasting, r, answer) // another may have been quicker
+	})
+	if err == nil && transcriptFile != "" {
+		err = os.WriteFile(transcriptFile, []byte(transcript), 0o666)
+	}
+	if err != nil {
+		return err
+	} else if !c.json {
+		return c.reportRuns(lasting, f, []fleet.Run{r})
+	}
+	d := detailsOfRun(lasting, f, r)
+	return cmp.Or(printJSON(d), statusOf(d.taskView))
+}
+
+func (c *cli) pullRun(ctx context.Context, f *fleet.Fleet, ids []string, how project.Pull) error {
+	r, err := findRun(ctx, f, ids)
+	if err != nil {
+		return err
+	} else if how.Patch != "" {
+		return errors.New("the work of a fleet's task comes as a branch: leave out --patch")
+	}
+	branch, err := c.checkout().Pull(ctx, r, how.Branch)
+	if err != nil {
+		return err
+	}
+	guarded := slices.DeleteFunc(detailsOfRun(ctx, f, r).Changes, func(c clone.Change) bool { return c.Why == "" })
+	return c.printPull(project.Pulled{Branches: []clone.Branch{branch}, Guarded: guarded})
+}

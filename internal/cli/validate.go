@@ -1,0 +1,72 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/gen"
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
+)
+
+var validateCommand = command{
+	name: "validate", summary: "Check the file, and report every mistake",
+	details:  "Whether this host has the folders and tools that it names is for plan and doctor to say.",
+	examples: []string{"vivarium validate", "vivarium validate --eval"},
+	define: func(c *cli, flags *pflag.FlagSet) action {
+		c.configFlags(flags)
+		eval := flags.Bool("eval", false, "also have Nix evaluate each flake, which finds unknown packages")
+		c.inputFlag(flags)
+		c.trustFlag(flags)
+		c.jsonFlag(flags)
+		return func(ctx context.Context, _ []string) error {
+			names, err := c.validate(ctx, *eval)
+			mistakes, invalid := errors.AsType[*config.Error](err)
+			switch {
+			case c.json && invalid:
+				return cmp.Or[error](printJSON(validateResult{false, []string{}, mistakes.Diagnostics}), exitError)
+			case err != nil:
+				return err
+			case c.json:
+				return printJSON(validateResult{true, names, []config.Diagnostic{}})
+			}
+			fmt.Printf("Valid: %s\n", strings.Join(names, ", "))
+			return nil
+		}
+	},
+}
+
+type validateResult struct {
+	Valid       bool                `json:"valid"`
+	Sandboxes   []string            `json:"sandboxes"`
+	Diagnostics []config.Diagnostic `json:"diagnostics"`
+}
+
+func (validateResult) result() {}
+
+func (c *cli) validate(ctx context.Context, eval bool) (names []string, err error) {
+	p, sandboxes, err := c.sandboxes(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, sandbox := range sandboxes {
+		files, err := gen.Generate(sandbox)
+		if err == nil && eval {
+			err = p.ConsentToEvaluate(sandbox)
+		}
+		if err == nil && eval {
+			progress(fmt.Sprintf("Evaluating sandbox %q with Nix", sandbox.Name))
+			err = nix.Blame(ctx, nix.Evaluate(ctx, files.Flake(), p.Inputs), sandbox, files.Flake(), p.Inputs)
+		}
+		if err != nil {
+			return nil, err
+		}
+		names = append(names, sandbox.Name)
+	}
+	return names, nil
+}

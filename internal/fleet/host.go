@@ -1,0 +1,116 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"log/slog"
+	"os"
+	"path/filepath"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/git"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
+	"github.com/vivarium-sandbox/vivarium/internal/project"
+	"github.com/vivarium-sandbox/vivarium/internal/store"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/internal/trust"
+)
+
+// A Host is a worker's machine, as its operator has set it up. Its folder holds:
+//
+//	mirrors/KEY   the branches and tags of each remote
+//	work/NAME     the checkout of each task that runs
+//	kept/NAME     one whose work could not be pushed
+type Host struct {
+	Name, Dir string
+	Labels    []string
+	Size      Size
+	Policy    *Policy
+	// Override goes before that of any order, and needs no grant.
+	Override config.Override
+	// Metrics is the address at which they are served, or "".
+	Metrics string
+	Log     *slog.Logger
+}
+
+// A Size is what a host has, or a sandbox takes.
+type Size struct {
+	CPUs   int         `json:"cpus"`
+	Memory config.Size `json:"memory"`
+}
+
+func (s Size) String() string { return fmt.Sprintf("%d CPUs and %s", s.CPUs, s.Memory) }
+
+// Claim locks the host's folder, and removes what a worker that was killed has left of its tasks.
+func (h *Host) Claim(ctx context.Context) (*os.File, error) {
+	lock, err := host.TryLock(filepath.Join(h.Dir, "worker.lock"))
+	if errors.Is(err, host.ErrLocked) {
+		return nil, text.Hint(fmt.Errorf("another worker uses %s", h.Dir), "give this one another --name")
+	} else if err != nil {
+		return nil, err
+	}
+	h.Dir = host.Resolve(h.Dir)
+	left, _ := os.ReadDir(h.workDir()) // it may not exist
+	for _, entry := range left {
+		err = errors.Join(err, h.remove(ctx, filepath.Join(h.workDir(), entry.Name())))
+	}
+	if err != nil {
+		return nil, errors.Join(err, lock.Close())
+	}
+	return lock, nil
+}
+
+func (h *Host) workDir() string { return filepath.Join(h.Dir, "work") }
+
+// remove destroys the sandboxes of a checkout, forgets its approvals, and deletes it.
+func (h *Host) remove(ctx context.Context, dir string) error {
+	slots, err := store.All()
+	for _, slot := range slots {
+		if host.Within(slot.Config, dir) {
+			p := &project.Project{Path: slot.Config, Progress: func(line string) { h.Log.Info(line) }}
+			err = errors.Join(err, p.Destroy(ctx, slot, true), trust.Revoke(slot.Config))
+		}
+	}
+	return errors.Join(err, host.RemoveAll(dir))
+}
+
+// clone makes a repository with all of a remote's branches and tags as they now are, and nothing checked out.
+func (h *Host) clone(ctx context.Context, remote, dir string) error {
+	mirror := git.Repo{Dir: filepath.Join(h.Dir, "mirrors", host.Key(remote))}
+	err := host.MakeOnce(ctx, mirror.Dir, func(scratch string) error {
+		_, err := git.Repo{}.Run(ctx, "clone", "--quiet", "--bare", "--no-local", "--template=", "--config", "fetch.fsckObjects=true", "--", remote, scratch)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	lock, err := host.Lock(ctx, mirror.Dir+".lock", nil)
+	if err != nil {
+		return err
+	}
+	defer lock.Close()
+	if err := removeLocks(mirror.Dir); err != nil {
+		return err
+	}
+	// A collection in the background would take files from under the clone.
+	if _, err := mirror.With("GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=gc.autoDetach", "GIT_CONFIG_VALUE_0=false").Run(ctx,
+		"fetch", "--quiet", "--prune", "--", remote, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"); err != nil {
+		return err
+	}
+	_, err = git.Repo{}.Run(ctx, "clone", "--quiet", "--no-checkout", "--template=", "--origin", "origin", "--", mirror.Dir, dir)
+	return err
+}
+
+// removeLocks clears those of a git that was killed. The caller has the only one that could run there.
+func removeLocks(dir string) error {
+	return filepath.WalkDir(dir, func(path string, entry fs.DirEntry, err error) error {
+		if err == nil && entry.Name() == "objects" {
+			return filepath.SkipDir
+		} else if err == nil && filepath.Ext(path) == ".lock" {
+			return os.Remove(path)
+		}
+		return err
+	})
+}

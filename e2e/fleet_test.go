@@ -237,7 +237,7 @@ func testFleetTurns(f *fleetOf, id string) {
 }
 
 func testFleetQuestion(f *fleetOf) {
-	id := f.send(`curl -sS -H "x-api-key: $ANTHROPIC_API_KEY" -d '{"model": "=m", "stream": true, "messages": []}' $ANTHROPIC_BASE_URL/v1/messages >/dev/null
+	id := f.send(`curl -sS -H "x-api-key: $ANTHROPIC_API_KEY" -d '{"model": "1e3", "stream": true, "messages": []}' $ANTHROPIC_BASE_URL/v1/messages >/dev/null
 		vivarium-ask "Is $(cat source) right?" > answer; cat source`)
 	f.contains(f.wait(3, id), "asks: Is code-of-the-project right?")
 	f.ok("task", "answer", "--fleet", id, "Quite")
@@ -248,7 +248,7 @@ func testFleetQuestion(f *fleetOf) {
 		f.Errorf("the history is:\n%s", history)
 	}
 	testenv.Eventually(f, "its tokens are listed", func() bool {
-		return strings.Contains(f.ok("usage", "--fleet", "--csv", "--by=repository,model"), f.remote+",'=m,1,100,7,20,0,0.000190,")
+		return strings.Contains(f.ok("usage", "--fleet", "--csv", "--by=repository,model"), f.remote+",'1e3,1,100,7,20,0,0.000190,")
 	})
 	f.contains(f.ok("task", "run", "--fleet", "vivarium-ask 'Anybody?' > answer"), "succeeded, on branch vivarium/")
 }
@@ -272,9 +272,9 @@ func testFleetPlacing(f *fleetOf) {
 	// A virtual machine, on the same worker.
 	f.write(map[string]string{"vm.hcl": strings.Replace(f.read("vivarium.hcl"), `"container"`, `"vm"`, 1)})
 	f.onHost("git add vm.hcl; git commit -qm vm; git push -q")
-	id := f.send("cat /sys/devices/system/cpu/possible; stat -fc %T .", "--file=vm.hcl")
+	id := f.send("grep -c virtiofs /proc/filesystems; cat /sys/devices/system/cpu/possible", "--file=vm.hcl")
 	f.wait(0, id)
-	f.expect(f.show(id).Result, "0\noverlayfs")
+	f.expect(f.show(id).Result, "1\n0")
 }
 
 func testFleetDelivery(f *fleetOf) {
@@ -284,12 +284,15 @@ func testFleetDelivery(f *fleetOf) {
 	f.expect(f.inRemote("git show vivarium/"+id+":work"), "part")
 
 	// A branch that somebody has made meanwhile is left alone.
-	id = f.send("echo mine > work; vivarium-ask 'Go on?'", "--branch=contested")
+	id = f.send("git checkout -qb 2; git commit -qm side --allow-empty; git checkout -q -; echo mine > work; vivarium-ask 'Go on?'", "--branch=contested")
 	f.wait(3, id)
-	f.inRemote("git branch contested main")
+	f.inRemote("git branch contested main; git branch contested.2 main")
 	f.ok("task", "answer", "--fleet", id, "yes")
 	f.contains(f.wait(0, id), "on branch contested.run-1")
-	f.expect(f.inRemote("git diff --name-only main contested; git show contested.run-1:work"), "mine")
+	f.expect(f.inRemote("git diff --name-only main contested; git rev-list main..contested.2; git show contested.run-1:work; git log -1 --format=%s contested.run-1.2"), "mine\nside")
+	f.ok("task", "retry", "--fleet", id)
+	f.wait(3, id)
+	f.contains(f.ok("task", "cancel", "--fleet", id), "on branch contested.run-1")
 }
 
 func testFleetDrain(f *fleetOf, worker *exec.Cmd) {
@@ -323,7 +326,7 @@ func TestMetricsAndUsageOfOneHost(t *testing.T) {
 	var used usage.Table
 	testenv.Must(t, json.Unmarshal([]byte(p.ok("usage", "--all", "--json")), &used))
 	if len(used.Rows) != 2 || used.Rows[0].Repository != p.dir || used.Rows[0].CPUSeconds < 2 || used.Rows[1].Agent != "sh" || used.Rows[1].MemoryHours <= 0 {
-		t.Errorf("%+v", used)
+		t.Error(p.ok("usage"))
 	}
 }
 

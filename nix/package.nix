@@ -12,7 +12,7 @@ buildGoModule {
 
   src = lib.cleanSource ../.;
   # `make vendor-hash` updates this after a change of dependencies.
-  vendorHash = "sha256-zBO9koX/T1gRWgdmRehu7HqKnmL+bNR2fi+P9VlWVo0=";
+  vendorHash = "sha256-VdkHrBraHSbaUSKt2KikluF5gYNuM1T3NYT+9tbbrRM=";
 
   subPackages = [
     "cmd/vivarium"

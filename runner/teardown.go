@@ -113,6 +113,7 @@ func (m *Machine) beat(due <-chan struct{}) error {
 func (m *Machine) tearDown() {
 	defer close(m.done)
 	cause := context.Cause(m.life)
+	m.measure(0, true)
 	var ended []*group.Member
 	grace := signalGrace
 	switch {
@@ -126,7 +127,6 @@ func (m *Machine) tearDown() {
 	case (cause == errStopped && !m.spare || m.inSetup) && m.shutDownGuest(), m.opts.Dir == "":
 		grace = 0
 	}
-	m.measure(0, true)
 	// The file server is gone long before a VM's memory is, and nothing else writes to a share.
 	killed, visit := make(chan struct{}), make(chan error, 1)
 	_ = m.files.server.Close() // one that never got a device ends at that

@@ -72,7 +72,7 @@ func detailsOfRun(ctx context.Context, f *fleet.Fleet, r fleet.Run) taskDetails 
 	}
 	d := taskDetails{viewOfRun(r), usage.Sum(r.Status.Used, nil).Total.Usage, append([]clone.Change{}, record.Changes...)}
 	if r.Status.State == task.Waiting {
-		d.Question = record.Question
+		d.Question = cmp.Or(record.Question, "(it cannot be read from the remote; the worker's log may say why)")
 	} else if r.Status.Finished() && record.Status.Finished() {
 		d.Outcome = record.Outcome
 	}
@@ -133,16 +133,17 @@ func findRun(ctx context.Context, f *fleet.Fleet, ids []string) (fleet.Run, erro
 
 // pickRuns returns those that are named, or with all those of this repository that a filter picks.
 func (c *cli) pickRuns(ctx context.Context, f *fleet.Fleet, ids []string, all bool, filter task.Filter) (runs []fleet.Run, err error) {
-	if all && len(ids) > 0 {
+	switch {
+	case all && len(ids) > 0:
 		return nil, errNamedAndAll
-	} else if all {
+	case all:
 		remote, err := c.checkout().Remote(ctx, "")
 		if err != nil {
 			return nil, text.Hint(errors.New("this folder has no git remote to tell its tasks by"), "name the tasks")
 		}
 		runs, _, err = f.List(ctx, remote, filter)
 		return runs, err
-	} else if len(ids) == 0 {
+	case len(ids) == 0:
 		return nil, errNoID
 	}
 	for _, id := range ids {

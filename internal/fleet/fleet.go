@@ -69,7 +69,7 @@ func (f *Fleet) Again(ctx context.Context, r Run, prompt string) (Run, error) {
 	case prompt != "":
 		o.Prompts, o.Continues, o.Branch = append(slices.Clip(o.Prompts), prompt), true, s.Branch
 	case s.Commit != "":
-		o.Continues, o.From = false, s.From
+		o.Continues, o.From, o.Branch = false, s.From, s.Branch
 	}
 	return f.next(ctx, o)
 }

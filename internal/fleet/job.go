@@ -11,6 +11,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -55,6 +56,9 @@ func (h *Host) Open(ctx context.Context, o Order) (*Job, error) {
 	} else if !accepted {
 		return j, Refusal{errors.New("its policy lacks this line:\nremote " + o.Remote)}
 	}
+	const patience = 30 * time.Minute // a fetch that stalls must not keep the task
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
 	dir := filepath.Join(h.workDir(), o.ID+"-"+strings.ToLower(rand.Text()[:6]))
 	j.repo = git.Repo{Dir: dir + "/.git", WorkTree: dir}
 	if err := h.clone(ctx, o.Remote, dir); err != nil {
@@ -164,7 +168,7 @@ type Line interface {
 	Answer() (Answer, error)
 }
 
-// ErrSuperseded, as the cause of a job's context, has it push nothing. With any other it pushes its work as cancelled.
+// ErrSuperseded is the cause of a job's context that has it push nothing unfinished. With any other it pushes its work as cancelled.
 var ErrSuperseded = errors.New("the task has gone to another worker")
 
 // Run runs the task as `task run` would, and pushes its result. An error is a reason to try again, unless it is a [Refusal].
@@ -180,7 +184,7 @@ func (j *Job) Run(ctx context.Context, try int, line Line) (Status, error) {
 	t, err := tasks.Run(ctx, j.sandbox, order, func(t project.Task, done <-chan struct{}) { j.follow(lasting, tasks, t, line, done) })
 	_, unfit := errors.AsType[*config.Error](err)
 	switch {
-	case errors.Is(context.Cause(ctx), ErrSuperseded):
+	case errors.Is(context.Cause(ctx), ErrSuperseded) && (t.Task == nil || t.State != task.Succeeded):
 		return *status, ErrSuperseded
 	case t.Task != nil && t.Finished() && t.State != task.Interrupted:
 		j.take(lasting, tasks, t)
@@ -195,14 +199,28 @@ func (j *Job) Run(ctx context.Context, try int, line Line) (Status, error) {
 	}
 	status.Asked, status.Ended, j.record.Question = 0, time.Now(), ""
 	used, _ := usage.Of(lasting, j.Slot, time.Time{}) // the work matters more
-	status.Used = usage.Sum(used, []string{"model"}).Rows
+	status.Used = byModel(used)
 	return j.deliver(lasting)
+}
+
+var modelPattern = regexp.MustCompile(`^[\w./:@-]{0,80}$`)
+
+// byModel bounds what a guest, which names the models, can tell the dispatcher.
+func byModel(rows []usage.Row) []usage.Row {
+	const most = 20
+	rows = usage.Sum(rows, []string{"model"}).Rows
+	for i := range rows {
+		if model := rows[i].Model; model != "" && (i >= most || !modelPattern.MatchString(model)) {
+			rows[i].Model = "other"
+		}
+	}
+	return usage.Sum(rows, []string{"model"}).Rows
 }
 
 // follow tells of each question and passes on its answer, and now and then pushes the transcript.
 func (j *Job) follow(ctx context.Context, tasks *project.Tasks, t project.Task, line Line, done <-chan struct{}) {
-	const pushEvery, askEvery = time.Minute, time.Second
-	status, told := &j.record.Status, true
+	const pushEvery, askEvery, mostFailures = time.Minute, time.Second, 5
+	status, told, failures := &j.record.Status, true, 0
 	for pushed, pause := time.Now(), task.PollInterval; ; {
 		select {
 		case <-done:
@@ -220,9 +238,11 @@ func (j *Job) follow(ctx context.Context, tasks *project.Tasks, t project.Task, 
 		}
 		asking := status.State == task.Waiting
 		if asking && !told || time.Since(pushed) > pushEvery {
-			if pushed = time.Now(); j.pushLive(ctx, t, !told) != nil && asking {
+			if pushed = time.Now(); j.pushLive(ctx, t, !told) == nil {
+				failures = 0
+			} else if failures++; asking && failures < mostFailures { // after that the user is told of it unread
 				pause = askEvery
-				continue // nobody could read the question yet
+				continue
 			}
 		}
 		if pause = task.PollInterval; !told {

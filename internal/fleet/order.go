@@ -81,7 +81,7 @@ type Status struct {
 
 // Finished reports whether the run is over.
 func (s Status) Finished() bool {
-	return s.State != task.Queued && s.State != task.Running && s.State != task.Waiting
+	return s.State != "" && s.State != task.Queued && s.State != task.Running && s.State != task.Waiting
 }
 
 // An Answer is for the question that a [Status] numbers so.

@@ -43,6 +43,9 @@ func (j *Job) deliver(ctx context.Context) (Status, error) {
 	ctx, cancel := context.WithTimeout(ctx, pushPatience)
 	defer cancel()
 	o, branch := j.Order, j.Order.Branch
+	for i, note := range j.record.Outcome.Notes {
+		j.record.Outcome.Notes[i] = strings.ReplaceAll(note, " "+o.Branch+".", " "+o.sidePrefix())
+	}
 	var err error
 	for try, pause := 1, time.Second; try <= tries; try, pause = try+1, 2*pause {
 		if err = j.push(ctx, branch); err == nil {
@@ -70,6 +73,9 @@ func (j *Job) deliver(ctx context.Context) (Status, error) {
 	return status, nil
 }
 
+// sidePrefix starts the names of a run's other branches. The guest chooses the rest.
+func (o Order) sidePrefix() string { return fmt.Sprint(o.Branch, ".run-", o.Run, ".") }
+
 func (j *Job) push(ctx context.Context, branch string) error {
 	o, status := j.Order, &j.record.Status
 	var leases, specs []string
@@ -90,7 +96,7 @@ func (j *Job) push(ctx context.Context, branch string) error {
 		}
 		for line := range strings.Lines(sides) { // the task's other branches
 			commit, ref, _ := strings.Cut(strings.TrimSpace(line), " ")
-			specs = append(specs, "+"+commit+":"+ref)
+			put(commit, strings.Replace(ref, "refs/heads/"+o.Branch+".", "refs/heads/"+o.sidePrefix(), 1), "")
 		}
 	}
 	record, err := j.record.commit(ctx, j.repo)

@@ -79,7 +79,9 @@ func runOf(info *workflowpb.WorkflowExecutionInfo) (r fleet.Run, err error) {
 }
 
 func (d *dispatcher) describe(ctx context.Context, id string) (*workflowservice.DescribeWorkflowExecutionResponse, error) {
-	described, err := d.client.DescribeWorkflowExecution(ctx, idPrefix+id, "")
+	described, err := d.client.WorkflowService().DescribeWorkflowExecution(ctx, &workflowservice.DescribeWorkflowExecutionRequest{
+		Namespace: d.namespace, Execution: &common.WorkflowExecution{WorkflowId: idPrefix + id},
+	})
 	if _, absent := errors.AsType[*serviceerror.NotFound](err); absent {
 		return nil, task.ErrNoTask
 	}

@@ -38,9 +38,21 @@ type try struct {
 	tally tally
 }
 
-const callPatience = 10 * time.Second
+const (
+	callPatience = 10 * time.Second
+	// moreLooks is how often the remote is asked whether the last try has delivered, if it does not answer.
+	moreLooks = 5
+)
 
 func (m *member) runActivity(ctx context.Context, o fleet.Order) (fleet.Status, error) {
+	status, err := m.attempt(ctx, o)
+	if failure, own := errors.AsType[*temporal.ApplicationError](err); err == nil || own && failure.NonRetryable() {
+		m.noteEnd(activity.GetInfo(ctx).WorkflowExecution)
+	}
+	return status, err
+}
+
+func (m *member) attempt(ctx context.Context, o fleet.Order) (fleet.Status, error) {
 	t := &try{member: m, order: o, info: activity.GetInfo(ctx), tally: tally{Size: smallest}}
 	// The SDK would cancel it when the server is away for a moment.
 	t.ctx, t.stop = context.WithCancelCause(context.WithoutCancel(ctx))
@@ -77,7 +89,7 @@ func (m *member) runActivity(ctx context.Context, o fleet.Order) (fleet.Status, 
 	reason, _, _ = strings.Cut(reason, ": exit status")
 	reason = fmt.Sprintf("on worker %s, whose log has more: %s", m.host.Name, reason)
 	_ = t.beat(func(tally *tally) { tally.Last = reason }) // the count is there already
-	if before.Tries+1 >= o.Tries {
+	if before.Tries+1 == o.Tries {
 		return status, spent(before.Tries+1, reason)
 	}
 	return status, temporal.NewApplicationError(reason, "")
@@ -97,7 +109,7 @@ func (t *try) run(held *fleet.Size, before tally) (fleet.Status, error) {
 	switch {
 	case job.Delivered != nil: // its worker died before it could say so
 		return *job.Delivered, nil
-	case before.Tries >= t.order.Tries:
+	case before.Tries >= t.order.Tries && (err == nil || before.Tries >= t.order.Tries+moreLooks):
 		return fleet.Status{}, spent(before.Tries, before.Last)
 	case err != nil:
 		return fleet.Status{}, err

@@ -32,6 +32,8 @@ type member struct {
 
 	jobsMu sync.Mutex
 	jobs   map[*fleet.Job]metrics.Source
+	// ended has the workflows of the last tasks that it has brought to an end.
+	ended []workflow.Execution
 }
 
 // Work takes tasks until ctx ends, and returns once those that it has are delivered.
@@ -66,6 +68,7 @@ func Work(ctx context.Context, h *fleet.Host) error {
 		return fmt.Errorf("joining namespace %s: %w", m.namespace, err)
 	}
 	defer workflows.Stop()
+	defer m.awaitWorkflows()
 	drain, err := m.poll(options)
 	defer drain()
 	if err != nil {
@@ -78,6 +81,24 @@ func Work(ctx context.Context, h *fleet.Host) error {
 	}
 	h.Log.Info("draining")
 	return err
+}
+
+func (m *member) noteEnd(execution workflow.Execution) {
+	const most = 64
+	m.jobsMu.Lock()
+	defer m.jobsMu.Unlock()
+	m.ended = append(m.ended[max(0, len(m.ended)-most):], execution)
+}
+
+// awaitWorkflows lets them store their results. There may be no other worker to do that.
+func (m *member) awaitWorkflows() {
+	ctx, cancel := context.WithTimeout(context.Background(), callPatience)
+	defer cancel()
+	m.jobsMu.Lock()
+	defer m.jobsMu.Unlock()
+	for _, execution := range m.ended {
+		_ = m.client.GetWorkflow(ctx, execution.ID, execution.RunID).Get(ctx, nil) // else the next worker does
+	}
 }
 
 // poll asks for tasks on each queue that the host suits.

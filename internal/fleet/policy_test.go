@@ -1,0 +1,40 @@
+package fleet
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+	"github.com/vivarium-sandbox/vivarium/internal/trust"
+)
+
+func policyOf(t *testing.T, text string) (*Policy, error) {
+	dir := t.TempDir()
+	testenv.WriteFiles(t, dir, map[string]string{"policy": text})
+	return ReadPolicy(dir + "/policy")
+}
+
+func TestAPolicyAcceptsOnlyWhatItLists(t *testing.T) {
+	p, err := policyOf(t, "\ufeffgrant kernel gvisor\r\n\r\n# ours\r\nRemote\thttps://example.com/acme/*\r\nremote /srv/one.git/\r\n  grant read /data  \r\nremote https://example.com/other/x")
+	testenv.Must(t, err)
+	for remote, want := range map[string]string{
+		"https://example.com/acme/app.git": "true 2", "/srv/one": "true 2", "https://example.com/other/x/": "true 1",
+		"https://example.com/acme/a/b": "false 1", "https://example.com/acme/..": "false 1", "https://example.com/acme/%2e%2e%2fx": "false 1", "https://example.com.evil/acme/app": "false 1",
+	} {
+		grants, accepted := p.grantsFor(remote)
+		testenv.Equal(t, fmt.Sprint(remote, " ", accepted, " ", len(grants)), remote+" "+want)
+	}
+	grants, _ := p.grantsFor("/srv/one")
+	testenv.Must(t, approve(grants, []trust.Grant{{Kind: trust.Read, Subject: "/data/part"}}, "/work"))
+	err = approve(grants, []trust.Grant{{Kind: trust.Write, Subject: "/data"}, {Kind: trust.Secret, Subject: "the file /work/key"}}, "/work")
+	testenv.Equal(t, fmt.Sprint(err), "its policy lacks these lines:\ngrant write /data\ngrant secret the file $CHECKOUT/key")
+}
+
+func TestMistakesInAPolicy(t *testing.T) {
+	for text, want := range map[string]string{"": "accepts no remote", "remote a\nremote [": "policy:2: ", "remote a\n\ngrant everything": "policy:3: ", "remotes a": "policy:1: "} {
+		if _, err := policyOf(t, text); !strings.Contains(fmt.Sprint(err), want) {
+			t.Errorf("%q: got %v", text, err)
+		}
+	}
+}

@@ -76,6 +76,7 @@ in
       after = [ "network-online.target" ];
       path = [
         config.nix.package
+        pkgs.bash
         pkgs.git
         pkgs.openssh
       ];
@@ -103,6 +104,7 @@ in
         KillMode = "mixed";
         TimeoutStopSec = "1h";
         OOMPolicy = "continue";
+        Delegate = "cpu memory pids";
       };
     };
   };

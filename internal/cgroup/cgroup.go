@@ -2,6 +2,7 @@
 package cgroup
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -66,10 +67,10 @@ func dirOf(process, controller string) string {
 }
 
 // parents returns the folders in which groups are made. In version 2, one that has processes
-// cannot have limited children, so that is the top.
+// cannot have limited children, so that is the top, or what was adopted.
 func parents() (dirs []string) {
 	if unified() {
-		return []string{root}
+		return []string{cmp.Or(adopted(), root)}
 	}
 	for _, controller := range controllers {
 		dirs = append(dirs, dirOf("self", controller))
@@ -79,7 +80,7 @@ func parents() (dirs []string) {
 
 // Check returns why this user cannot set limits on this host.
 func Check() error {
-	if unified() && hasSystemd() {
+	if bySystemd() {
 		return checkSystemd()
 	}
 	for _, dir := range parents() {
@@ -95,7 +96,7 @@ func Check() error {
 func Confine(ctx context.Context, pid int, limits Limits) (*Group, error) {
 	g, name := &Group{}, prefix+rand.Text()
 	var err error
-	if unified() && hasSystemd() {
+	if bySystemd() {
 		err = g.askSystemd(ctx, name, pid, limits)
 	} else {
 		err = g.make(name, pid, limits)
@@ -110,7 +111,7 @@ func (g *Group) make(name string, pid int, l Limits) error {
 	Sweep()
 	dirs := parents()
 	if unified() {
-		if err := os.WriteFile(root+"/cgroup.subtree_control", []byte("+"+strings.Join(controllers, " +")), 0); err != nil {
+		if err := os.WriteFile(dirs[0]+"/cgroup.subtree_control", []byte("+"+strings.Join(controllers, " +")), 0); err != nil {
 			return err
 		}
 	}
@@ -143,7 +144,7 @@ func (g *Group) join(dir string, pid int) (err error) {
 	g.made = append(g.made, dir)
 	const tries = 5
 	for range tries {
-		if err = enter(dir, pid); err == nil {
+		if err = enter(dir+leaf, pid); err == nil {
 			break
 		}
 	}
@@ -151,10 +152,10 @@ func (g *Group) join(dir string, pid int) (err error) {
 }
 
 func enter(dir string, pid int) error {
-	if err := os.MkdirAll(dir+leaf, 0o755); err != nil {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return err
 	}
-	return write(dir+leaf+"/cgroup.procs", int64(pid))
+	return write(dir+"/cgroup.procs", int64(pid))
 }
 
 // Memory returns how many bytes the group uses, its page cache included.

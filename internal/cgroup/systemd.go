@@ -17,22 +17,19 @@ import (
 
 // This file is for hosts on which systemd owns the cgroups. It follows org.freedesktop.systemd1(5).
 
-func hasSystemd() bool { return exists("/run/systemd/system") }
+func bySystemd() bool { return unified() && exists("/run/systemd/system") && adopted() == "" }
 
 func checkSystemd() error {
 	uid := os.Geteuid()
 	if _, err := host.Find("busctl"); err != nil || uid == 0 {
 		return err
 	}
-	delegated := strings.Fields(read(fmt.Sprintf("%s/user.slice/user-%d.slice/user@%[2]d.service/cgroup.controllers", root, uid)))
-	if len(delegated) == 0 {
+	manager := fmt.Sprintf("%s/user.slice/user-%d.slice/user@%[2]d.service", root, uid)
+	if !exists(manager) {
 		return text.Hint(errors.New("no limits can be set, as systemd runs no manager for you"), "run `sudo loginctl enable-linger $USER`")
-	}
-	for _, controller := range controllers {
-		if !slices.Contains(delegated, controller) {
-			return text.Hint(fmt.Errorf("systemd does not delegate the %s controller to you", controller),
-				`run "sudo systemctl edit user@.service", add Delegate=cpu memory pids under [Service], and reboot`)
-		}
+	} else if controller := lacks(manager); controller != "" {
+		return text.Hint(fmt.Errorf("systemd does not delegate the %s controller to you", controller),
+			`run "sudo systemctl edit user@.service", add Delegate=cpu memory pids under [Service], and reboot`)
 	}
 	return nil
 }
@@ -64,7 +61,7 @@ func (g *Group) askSystemd(ctx context.Context, name string, pid int, l Limits) 
 	for deadline := time.Now().Add(patience); time.Now().Before(deadline) && ctx.Err() == nil; time.Sleep(2 * time.Millisecond) {
 		if dir := dirOf(strconv.Itoa(pid), ""); filepath.Base(dir) == unit && isLimited(dir) {
 			g.usage = dir + "/memory.current"
-			return enter(dir, pid)
+			return enter(dir+leaf, pid)
 		}
 	}
 	return errors.New("systemd did not set the limits of " + unit)

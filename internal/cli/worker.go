@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/cgroup"
 	"github.com/vivarium-sandbox/vivarium/internal/fleet"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -43,7 +44,7 @@ var workerCommand = command{
 			}
 			h.Override = c.override
 			if h.Policy, err = fleet.ReadPolicy(*policy); err == nil {
-				err = errors.Join(nameWorker(h), sizeWorker(h, *memory), checkOverride(h.Override))
+				err = errors.Join(nameWorker(h), sizeWorker(h, *memory), checkOverride(h.Override), cgroup.Adopt())
 			}
 			if err != nil {
 				return err

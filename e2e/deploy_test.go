@@ -1,0 +1,45 @@
+//go:build vm
+
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/vivarium-sandbox/vivarium/internal/testenv"
+)
+
+func workerUnit(t *testing.T) string {
+	unit, err := os.ReadFile(repository + "/deploy/vivarium-worker.service")
+	testenv.Must(t, err)
+	return string(unit)
+}
+
+func TestSystemdAcceptsTheUnitOfAWorker(t *testing.T) {
+	dir := t.TempDir()
+	testenv.Must(t, os.WriteFile(dir+"/worker.service", []byte(strings.ReplaceAll(workerUnit(t), "/usr/local", assets)), 0o644))
+	testenv.Equal(t, testenv.Shell(t, dir, "systemd-analyze verify ./worker.service 2>&1 | grep worker.service || true"), "")
+}
+
+// The flake's check `worker` evaluates the module in real NixOS. This has only what the module itself calls.
+func TestTheModuleOfAWorkerMatchesItsUnit(t *testing.T) {
+	var service struct {
+		ServiceConfig map[string]any
+		Environment   map[string]string
+	}
+	testenv.Must(t, json.Unmarshal([]byte(testenv.Shell(t, repository,
+		"HOME="+t.TempDir()+" nix-instantiate --store dummy:// --eval --strict --json testdata/standin/worker.nix 2>/dev/null")), &service))
+	testenv.Equal(t, fmt.Sprint(service.Environment), "map[TEMPORAL_ADDRESS:temporal.test:7233 TEMPORAL_NAMESPACE:default]")
+	testenv.Equal(t, fmt.Sprintf("%q", service.ServiceConfig["ExecStart"]),
+		`["/vivarium/bin/vivarium-fleet" "worker" "--policy=remote /srv/*\ngrant kernel gvisor\n" "--label=large"]`)
+	_, settings, _ := strings.Cut(workerUnit(t), "[Service]\n")
+	settings, _, _ = strings.Cut(settings, "\n\n")
+	for line := range strings.SplitSeq(settings, "\n") {
+		if name, value, set := strings.Cut(line, "="); set && name != "ExecStart" && !strings.HasPrefix(name, "Environment") {
+			testenv.Equal(t, fmt.Sprint(name, "=", service.ServiceConfig[name]), name+"="+value)
+		}
+	}
+}

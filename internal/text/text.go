@@ -115,13 +115,19 @@ func Command(args []string) string {
 
 // Cell returns a field of CSV that a spreadsheet takes for text, and not for a formula, a number or a date.
 func Cell(s string) string {
-	if s = Line(s); s != "" && !readsAsText.MatchString(s) {
+	s = afterSemicolon.ReplaceAllString(Line(s), ";'$1")
+	if s != "" && (!startsAsText.MatchString(s) || wordWithValue.MatchString(s)) {
 		return "'" + s
 	}
 	return s
 }
 
-var readsAsText = regexp.MustCompile(`^[\pL/]`)
+var (
+	startsAsText  = regexp.MustCompile(`^[\pL/]`)
+	wordWithValue = regexp.MustCompile(`(?i)^(true|false|(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?)[-/., ]*\d[-/., \d]*)$`)
+	// Where the comma marks decimals, a spreadsheet starts a cell after each semicolon.
+	afterSemicolon = regexp.MustCompile(`;([^\pL;])`)
+)
 
 // Summary returns the start of a text's first line, with "..." if there is more to that.
 func Summary(s string, longest int) string {

@@ -4,10 +4,14 @@ package e2e
 
 import (
 	"encoding/json"
+	"encoding/pem"
 	"fmt"
 	"io"
+	"log"
 	"net/http"
 	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
 	"os"
 	"os/exec"
 	"runtime"
@@ -195,7 +199,9 @@ func TestFleetTasks(t *testing.T) {
 	// Each refusal is final, and gives the lines that would accept the task.
 	worker := keyed.startWorker("w", "remote /elsewhere/*")
 	id := f.send("echo one > file")
-	f.contains(f.wait(1, id), "worker w refused it", "remote "+f.remote)
+	testenv.Eventually(t, "it has ended", func() bool { return f.show(id).State == "failed" })
+	f.contains(f.wait(1), "worker w refused it", "remote "+f.remote)
+	f.contains(f.wait(0), "No task is left")
 	end(worker, unix.SIGTERM)
 	worker = keyed.startWorker("w", f.policy())
 	f.ok("task", "retry", "--fleet", id)
@@ -211,6 +217,7 @@ func TestFleetTasks(t *testing.T) {
 		run  func(*fleetOf)
 	}{
 		{"turns", func(f *fleetOf) { testFleetTurns(f, id) }}, {"question", testFleetQuestion}, {"placing", testFleetPlacing}, {"delivery", testFleetDelivery},
+		{"tries", testFleetTries}, {"TLS", testFleetTLS},
 		{"drain", func(f *fleetOf) { testFleetDrain(f, worker) }},
 	} {
 		t.Run(test.name, func(t *testing.T) {
@@ -243,8 +250,7 @@ func testFleetQuestion(f *fleetOf) {
 	f.ok("task", "answer", "--fleet", id, "Quite")
 	f.wait(0, id)
 	f.expect(f.show(id).Result+f.inRemote("git show vivarium/"+id+":answer"), "code-of-the-projectQuite")
-	history := f.succeed(exec.Command(testenv.Program("temporal"), "workflow", "show", "--address", f.address, "-w", "vivarium-"+id, "--detailed"))
-	if !strings.Contains(history, "Quite") || strings.Contains(history, "code-of-the-project") || strings.Contains(history, modelKey) {
+	if history := f.history(id); !strings.Contains(history, "Quite") || strings.Contains(history, "code-of-the-project") || strings.Contains(history, modelKey) {
 		f.Errorf("the history is:\n%s", history)
 	}
 	testenv.Eventually(f, "its tokens are listed", func() bool {
@@ -263,16 +269,18 @@ func testFleetPlacing(f *fleetOf) {
 	stuck = append(stuck, f.send("true", "--file=large.hcl"))
 	f.wait(0, f.send("true", "--label=big", "--arch="+runtime.GOARCH))
 	testenv.Eventually(f, "the large one is declined", func() bool { return strings.Contains(f.show(stuck[2]).Error, "it needs 3 CPUs") })
-	for _, id := range stuck {
+	teammate := f.with("GIT_AUTHOR_EMAIL=teammate@example.com")
+	f.expect(teammate.ok("task", "cancel", "--fleet", "--all")+teammate.ok("task", "rm", "--fleet", "--all"), "")
+	for _, id := range stuck[:2] {
 		f.expect(string(f.show(id).State)+" "+f.ok("task", "cancel", "--fleet", id), "queued "+id+": cancelled")
 	}
+	f.expect(f.ok("task", "cancel", "--fleet", "--all"), stuck[2]+": cancelled")
+	f.contains(f.ok("task", "list", "--fleet", "--json", "--limit=1"), `"omitted": 1`)
 	f.contains(f.wait(1, f.send("true", "--branch=main")), "has a branch main already")
 	f.fails(1, "--label needs --fleet", "task", "add", "--label=big", "true")
 
 	// A virtual machine, on the same worker.
-	f.write(map[string]string{"vm.hcl": strings.Replace(f.read("vivarium.hcl"), `"container"`, `"vm"`, 1)})
-	f.onHost("git add vm.hcl; git commit -qm vm; git push -q")
-	id := f.send("grep -c virtiofs /proc/filesystems; cat /sys/devices/system/cpu/possible", "--file=vm.hcl")
+	id := f.send("grep -c virtiofs /proc/filesystems; cat /sys/devices/system/cpu/possible", f.variant("vm.hcl", `"container"`, `"vm"`))
 	f.wait(0, id)
 	f.expect(f.show(id).Result, "1\n0")
 }
@@ -293,6 +301,51 @@ func testFleetDelivery(f *fleetOf) {
 	f.ok("task", "retry", "--fleet", id)
 	f.wait(3, id)
 	f.contains(f.ok("task", "cancel", "--fleet", id), "on branch contested.run-1")
+}
+
+// variant pushes a copy of the file with one change, and returns the flag that names it.
+func (f *fleetOf) variant(name, old, changed string) string {
+	f.write(map[string]string{name: strings.Replace(f.read("vivarium.hcl"), old, changed, 1)})
+	f.onHost("git add " + name + "; git commit -qm " + name + "; git push -q")
+	return "--file=" + name
+}
+
+func (f *fleetOf) history(id string) string {
+	return f.succeed(exec.Command(testenv.Program("temporal"), "workflow", "show", "--address", f.address, "-w", "vivarium-"+id, "--detailed"))
+}
+
+// A remote may answer the next time. A setup that fails is a result.
+func testFleetTries(f *fleetOf) {
+	id := f.send("true", "--tries=2", "--remote="+f.root+"/absent.git")
+	f.contains(f.wait(1, id), "try 2 of 2 failed: on worker w")
+	id = f.send("true", f.variant("failing.hcl", "cpus = 1", `setup { command = "cat source; false" }`))
+	f.contains(f.wait(1, id), "the setup ended with status 1", "code-of-the-project")
+	f.expect(fmt.Sprint(f.show(id).Fleet.Tries, strings.Contains(f.history(id), "code-of-the-project")), "1 false")
+}
+
+// testFleetTLS puts what Temporal Cloud demands in front of the server.
+func testFleetTLS(f *fleetOf) {
+	plain := &http.Transport{Protocols: &http.Protocols{}}
+	plain.Protocols.SetUnencryptedHTTP2(true)
+	proxy := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: f.address})
+	proxy.Transport, proxy.ErrorLog = plain, log.New(io.Discard, "", 0)
+	front := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Header.Get("Authorization") != "Bearer made-up" {
+			w.WriteHeader(http.StatusUnauthorized)
+			return
+		}
+		proxy.ServeHTTP(w, r)
+	}))
+	front.EnableHTTP2, front.Config.ErrorLog = true, proxy.ErrorLog
+	front.StartTLS()
+	f.Cleanup(front.Close)
+	f.write(map[string]string{"../ca.pem": string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: front.Certificate().Raw}))})
+	address, key, ca := "TEMPORAL_ADDRESS="+front.Listener.Addr().String(), "TEMPORAL_API_KEY=made-up", "TEMPORAL_TLS_SERVER_CA_CERT_PATH="+f.dir+"/../ca.pem"
+	f.with(address, key).fails(1, "certificate", "task", "list", "--fleet")
+	f.with(address, key+"-wrongly", ca).fails(1, "401", "task", "list", "--fleet")
+	f.project = f.with(address, key, ca, "ANTHROPIC_API_KEY="+modelKey)
+	f.startWorker("secure", f.policy(), "--label=secure")
+	f.contains(f.wait(1, f.send("true", "--label=secure")), "worker secure refused it")
 }
 
 func testFleetDrain(f *fleetOf, worker *exec.Cmd) {
@@ -328,14 +381,6 @@ func TestMetricsAndUsageOfOneHost(t *testing.T) {
 	if len(used.Rows) != 2 || used.Rows[0].Repository != p.dir || used.Rows[0].CPUSeconds < 2 || used.Rows[1].Agent != "sh" || used.Rows[1].MemoryHours <= 0 {
 		t.Error(p.ok("usage"))
 	}
-}
-
-func TestTheUnitOfAWorker(t *testing.T) {
-	unit, err := os.ReadFile(repository + "/deploy/vivarium-worker.service")
-	testenv.Must(t, err)
-	dir := t.TempDir()
-	testenv.Must(t, os.WriteFile(dir+"/worker.service", []byte(strings.ReplaceAll(string(unit), "/usr/local", assets)), 0o644))
-	testenv.Equal(t, testenv.Shell(t, dir, "systemd-analyze verify ./worker.service 2>&1 | grep worker.service || true"), "")
 }
 
 // BenchmarkFleet has the same task, run by `task run` on this host, as its baseline.

@@ -33,11 +33,15 @@ func (c *cli) withFleet(ctx context.Context, use func(*fleet.Fleet) error) error
 	if err := c.needLinked(); err != nil {
 		return err
 	}
+	untold, err := host.StateDir("untold", host.Key(c.checkout().WorkTree))
+	if err != nil {
+		return err
+	}
 	dispatcher, err := c.linked.Connect(ctx)
 	if err != nil {
 		return err
 	}
-	f := &fleet.Fleet{Dispatcher: dispatcher, Progress: progress}
+	f := &fleet.Fleet{Dispatcher: dispatcher, Progress: progress, Untold: untold}
 	defer f.Close()
 	return use(f)
 }

@@ -21,8 +21,8 @@ import (
 )
 
 var runCommand = command{
-	name: "run", args: "[--] COMMAND [ARG...]", summary: "Run a command in a fresh VM, and throw the VM away", runsInGuest: true,
-	details: "Only what the command wrote to a share, or what --pull fetches, outlives it. An applied sandbox is not touched, but lends a VM if it has a pool.\n" +
+	name: "run", args: "[--] COMMAND [ARG...]", summary: "Run a command in a fresh sandbox, and throw that away", runsInGuest: true,
+	details: "Only what the command wrote to a share, or what --pull fetches, outlives it. An applied sandbox is not touched, but lends a ready one if it has a pool.\n" +
 		"The exit status is the command's, 124 on time-out, or 125 if vivarium itself fails.",
 	examples: []string{"vivarium run -- make test", "vivarium run --timeout 10m -- ./untrusted.sh", "vivarium run --pull -- claude -p 'Fix the tests'"},
 	define: func(c *cli, flags *pflag.FlagSet) action {

@@ -243,11 +243,7 @@ var taskCancelCommand = command{
 			if err == nil {
 				err = cancelRuns(ctx, f, runs)
 			}
-			for _, r := range runs {
-				if r.Status.Finished() {
-					fmt.Println(r.Order.ID + ": " + describeEnd(r.Task()))
-				}
-			}
+			printEnds(listOfRuns(runs))
 			return err
 		}, func(ctx context.Context, tasks *project.Tasks, ids []string) error {
 			found, err := pick(ctx, tasks, ids, *all, task.Unfinished())
@@ -255,14 +251,18 @@ var taskCancelCommand = command{
 				return err
 			}
 			err = tasks.Cancel(ctx, found)
-			for _, t := range found {
-				if t.Finished() {
-					fmt.Println(t.ID + ": " + describeEnd(t.Task))
-				}
-			}
+			printEnds(listOf(found, 0))
 			return err
 		})
 	},
+}
+
+func printEnds(list taskList) {
+	for _, t := range list.Tasks {
+		if t.Finished {
+			fmt.Println(t.ID + ": " + describeEnd(t.Task))
+		}
+	}
 }
 
 // pick returns the tasks that are named, or with all those of a filter.
@@ -292,16 +292,7 @@ var taskRmCommand = command{
 			if err != nil {
 				return err
 			}
-			for _, r := range runs {
-				if *all && !r.Status.Finished() {
-					continue
-				} else if failure := f.Forget(ctx, r); failure != nil {
-					err = errors.Join(err, failure)
-				} else {
-					fmt.Println("removed " + r.Order.ID)
-				}
-			}
-			return err
+			return forgetEach(listOfRuns(runs), *all, func(i int) error { return f.Forget(ctx, runs[i]) })
 		}, func(ctx context.Context, tasks *project.Tasks, ids []string) error {
 			found, err := pick(ctx, tasks, ids, *all, task.Filter{})
 			if err == nil && *force {
@@ -310,17 +301,28 @@ var taskRmCommand = command{
 			if err != nil {
 				return err
 			}
-			for _, t := range found {
-				if *all && !t.Finished() {
-					continue
-				} else if failure := t.Queue.Remove(ctx, t.ID); failure != nil {
-					err = errors.Join(err, failure)
-				} else {
+			return forgetEach(listOf(found, 0), *all, func(i int) error {
+				t := found[i]
+				err := t.Queue.Remove(ctx, t.ID)
+				if err == nil {
 					t.Queue.Note(t.Task, "removed", "")
-					fmt.Println("removed " + t.ID)
 				}
-			}
-			return err
+				return err
+			})
 		})
 	},
+}
+
+// forgetEach goes on after a failure.
+func forgetEach(list taskList, onlyFinished bool, forget func(i int) error) (err error) {
+	for i, t := range list.Tasks {
+		if onlyFinished && !t.Finished {
+			continue
+		} else if failure := forget(i); failure != nil {
+			err = errors.Join(err, failure)
+		} else {
+			fmt.Println("removed " + t.ID)
+		}
+	}
+	return err
 }

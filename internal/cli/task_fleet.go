@@ -86,6 +86,10 @@ func (c *cli) checkout() fleet.Checkout {
 	return fleet.CheckoutAt(".")
 }
 
+func (c *cli) author(ctx context.Context) config.Git {
+	return git.Identity(ctx, &config.Sandbox{Dir: cmp.Or(c.checkout().WorkTree, "/")})
+}
+
 // placeFlags returns a function that sends an order to the fleet.
 func (c *cli) placeFlags(flags *pflag.FlagSet) func(context.Context, *fleet.Fleet, task.Order) (fleet.Run, error) {
 	var o fleet.Order
@@ -111,9 +115,15 @@ func (c *cli) placeFlags(flags *pflag.FlagSet) func(context.Context, *fleet.Flee
 		if err := cmp.Or(failures[:]...); err != nil {
 			return r, err
 		}
-		o.File, o.Author = cmp.Or(c.file, config.FileName), git.Identity(ctx, &config.Sandbox{Dir: cmp.Or(here.WorkTree, "/")})
+		o.File, o.Author = cmp.Or(c.file, config.FileName), c.author(ctx)
 		if path, absent := c.configPath(); absent == nil && here.Found && host.Within(path, here.WorkTree) {
 			o.File = strings.TrimPrefix(path, here.WorkTree+"/")
+		}
+		for _, entry := range os.Environ() {
+			variable, _, _ := strings.Cut(entry, "=")
+			if name, sets := strings.CutPrefix(variable, config.VarPrefix); sets && o.Vars[name] == "" {
+				warnings = append(warnings, fmt.Sprintf("warning: %s is not sent to the fleet; pass --var %s=VALUE, which Temporal stores", variable, name))
+			}
 		}
 		for _, warning := range warnings {
 			progress(warning)
@@ -131,7 +141,7 @@ func findRun(ctx context.Context, f *fleet.Fleet, ids []string) (fleet.Run, erro
 	return f.Find(ctx, ids[0])
 }
 
-// pickRuns returns those that are named, or with all those of this repository that a filter picks.
+// pickRuns returns those that are named, or with all the user's own for this repository that a filter picks.
 func (c *cli) pickRuns(ctx context.Context, f *fleet.Fleet, ids []string, all bool, filter task.Filter) (runs []fleet.Run, err error) {
 	switch {
 	case all && len(ids) > 0:
@@ -141,8 +151,9 @@ func (c *cli) pickRuns(ctx context.Context, f *fleet.Fleet, ids []string, all bo
 		if err != nil {
 			return nil, text.Hint(errors.New("this folder has no git remote to tell its tasks by"), "name the tasks")
 		}
+		own := c.author(ctx).Email
 		runs, _, err = f.List(ctx, remote, filter)
-		return runs, err
+		return slices.DeleteFunc(runs, func(r fleet.Run) bool { return !strings.EqualFold(r.Order.Author.Email, own) }), err
 	case len(ids) == 0:
 		return nil, errNoID
 	}
@@ -157,14 +168,22 @@ func (c *cli) pickRuns(ctx context.Context, f *fleet.Fleet, ids []string, all bo
 }
 
 // listRuns shows those of this repository, or outside one those of all.
-func (c *cli) listRuns(ctx context.Context, f *fleet.Fleet, filter task.Filter) (list taskList, more bool, err error) {
+func (c *cli) listRuns(ctx context.Context, f *fleet.Fleet, filter task.Filter) (taskList, error) {
 	remote, _ := c.checkout().Remote(ctx, "")
 	runs, more, err := f.List(ctx, remote, filter)
-	list.Tasks = []taskView{}
+	list := listOfRuns(runs)
+	if more {
+		list.Omitted = 1
+	}
+	return list, err
+}
+
+func listOfRuns(runs []fleet.Run) taskList {
+	list := taskList{Tasks: []taskView{}}
 	for _, r := range runs {
 		list.Tasks = append(list.Tasks, viewOfRun(r))
 	}
-	return list, more, err
+	return list
 }
 
 func cancelRuns(ctx context.Context, f *fleet.Fleet, runs []fleet.Run) error {
@@ -178,7 +197,37 @@ func cancelRuns(ctx context.Context, f *fleet.Fleet, runs []fleet.Run) error {
 		}
 	}
 	defer time.AfterFunc(15*time.Second, func() { progress("The cancellation is stored, and waits for a worker.") }).Stop()
+	defer told(f, runs)
 	return f.Wait(ctx, runs, false)
+}
+
+func told(f *fleet.Fleet, runs []fleet.Run) {
+	for _, r := range runs {
+		if r.Status.Finished() {
+			f.Told(r.Order.ID)
+		}
+	}
+}
+
+// waitForRuns is `task wait` on a fleet.
+func (c *cli) waitForRuns(ctx context.Context, f *fleet.Fleet, ids []string, timeout time.Duration) error {
+	runs, err := c.pickRuns(ctx, f, ids, len(ids) == 0, task.Unfinished())
+	if err == nil && len(ids) == 0 {
+		runs, err = f.WithUntold(ctx, runs)
+	}
+	if err != nil {
+		return err
+	} else if len(runs) == 0 && !c.json {
+		progress(nothingToWaitFor)
+	}
+	waiting, cancel := limited(ctx, timeout)
+	defer cancel()
+	if err = f.Wait(waiting, runs, true); err != nil && !errors.Is(err, exitTimeout) {
+		return err
+	} else if toldAll(listOfRuns(runs), err) {
+		told(f, runs)
+	}
+	return cmp.Or(err, c.reportRuns(ctx, f, runs))
 }
 
 // reportRuns returns the exit status of a wait.
@@ -237,7 +286,7 @@ func (c *cli) accompanyRun(ctx context.Context, f *fleet.Fleet, r fleet.Run, tra
 		}
 		_, _ = f.Reply(lasting, r, answer) // another may have been quicker
 	})
-	if err == nil && transcriptFile != "" {
+	if told(f, []fleet.Run{r}); err == nil && transcriptFile != "" {
 		err = os.WriteFile(transcriptFile, []byte(transcript), 0o666)
 	}
 	if err != nil {

@@ -39,7 +39,7 @@ func viewOf(t project.Task) taskView {
 
 type taskList struct {
 	Tasks []taskView `json:"tasks"`
-	// Omitted counts the older ones that the limit left out.
+	// Omitted counts the older ones that the limit left out. A fleet counts no further than 1.
 	Omitted int `json:"omitted"`
 }
 
@@ -83,54 +83,41 @@ var taskListCommand = command{
 		watch := flags.Bool("watch", false, "keep the list up to date on the terminal")
 		c.selectFlags(flags)
 		c.jsonFlag(flags)
-		choose := func() (err error) {
-			if filter.States, err = oneOfEach("state", *states, task.States()); !*all {
+		show := func(ctx context.Context, list func(task.Filter) (taskList, error)) (err error) {
+			if filter.States, err = oneOfEach("state", *states, task.States()); err != nil {
+				return err
+			} else if *watch {
+				return watchTasks(ctx, filter, list)
+			} else if !*all {
 				filter.Limit = int(*limit)
+			}
+			found, err := list(filter)
+			if err != nil {
+				return err
+			} else if c.json {
+				return printJSON(found)
+			}
+			if _, err = fmt.Print(tabulate(found.Tasks)); found.Omitted > 0 {
+				progress("Older tasks are left out; --all shows them.")
 			}
 			return err
 		}
 		return c.either(flags, func(ctx context.Context, f *fleet.Fleet, _ []string) error {
-			if err := choose(); err != nil {
-				return err
-			} else if *watch {
-				return watchTasks(ctx, filter, func(filter task.Filter) (taskList, error) {
-					list, _, err := c.listRuns(ctx, f, filter)
-					return list, err
-				})
-			}
-			list, more, err := c.listRuns(ctx, f, filter)
-			if more {
-				progress("Older tasks are left out; --all shows them.")
-			}
-			if err != nil {
-				return err
-			} else if c.json {
-				return printJSON(list)
-			}
-			_, err = fmt.Print(tabulate(list.Tasks))
-			return err
+			return show(ctx, func(filter task.Filter) (taskList, error) { return c.listRuns(ctx, f, filter) })
 		}, func(ctx context.Context, tasks *project.Tasks, _ []string) error {
-			if err := choose(); err != nil {
+			var found []project.Task
+			err := show(ctx, func(filter task.Filter) (_ taskList, err error) {
+				var omitted int
+				found, omitted, err = tasks.List(ctx, filter)
+				return listOf(found, omitted), err
+			})
+			if err != nil || c.json || *watch {
 				return err
-			} else if *watch {
-				return watchTasks(ctx, filter, func(filter task.Filter) (taskList, error) {
-					found, omitted, err := tasks.List(ctx, filter)
-					return listOf(found, omitted), err
-				})
-			}
-			found, omitted, err := tasks.List(ctx, filter)
-			if err != nil {
-				return err
-			} else if c.json {
-				return printJSON(listOf(found, omitted))
-			}
-			if _, err = fmt.Print(tabulate(listOf(found, 0).Tasks)); omitted > 0 {
-				progress(fmt.Sprintf("%d older tasks are left out; --all shows them.", omitted))
 			}
 			if i := slices.IndexFunc(found, func(t project.Task) bool { return !t.Finished() && !t.Alone() }); i >= 0 && !found[i].Queue.Slot.Alive() {
 				progress(fmt.Sprintf("Sandbox %q is not running; `vivarium task wait` starts it.", found[i].Queue.Slot.Name))
 			}
-			return err
+			return nil
 		})
 	},
 }

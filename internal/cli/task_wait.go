@@ -35,24 +35,13 @@ var taskWaitCommand = command{
 		c.bootFlags(flags)
 		c.jsonFlag(flags)
 		return c.either(flags, func(ctx context.Context, f *fleet.Fleet, ids []string) error {
-			runs, err := c.pickRuns(ctx, f, ids, len(ids) == 0, task.Unfinished())
-			if err != nil {
-				return err
-			} else if len(runs) == 0 && !c.json {
-				progress("No task is left to wait for.")
-			}
-			waiting, cancel := limited(ctx, *timeout)
-			defer cancel()
-			if err = f.Wait(waiting, runs, true); err != nil && !errors.Is(err, exitTimeout) {
-				return err
-			}
-			return cmp.Or(err, c.reportRuns(ctx, f, runs))
+			return c.waitForRuns(ctx, f, ids, *timeout)
 		}, func(ctx context.Context, tasks *project.Tasks, ids []string) error {
 			found, err := pick(ctx, tasks, ids, len(ids) == 0, task.Awaited())
 			if err != nil {
 				return err
 			} else if len(found) == 0 && !c.json {
-				progress("No task is left to wait for.")
+				progress(nothingToWaitFor)
 			}
 			if err = waitFor(ctx, tasks, found, *timeout); err != nil && !errors.Is(err, exitTimeout) {
 				return err
@@ -63,6 +52,8 @@ var taskWaitCommand = command{
 		})
 	},
 }
+
+const nothingToWaitFor = "No task is left to wait for."
 
 // limited ends with [exitTimeout], unless the time is zero.
 func limited(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
@@ -76,11 +67,20 @@ func waitFor(ctx context.Context, tasks *project.Tasks, found []project.Task, ti
 	waiting, cancel := limited(ctx, timeout)
 	defer cancel()
 	err := tasks.Wait(waiting, found, true)
-	// A wait that ends otherwise is followed by another, whose status must count these too.
-	for i := 0; err == nil && i < len(found) && statusOf(listOf(found, 0).Tasks...) != exitQuestion; i++ {
-		_, err = found[i].Queue.Change(ctx, found[i].ID, (*task.Task).See)
+	if !toldAll(listOf(found, 0), err) {
+		return err
 	}
-	return err
+	for _, t := range found {
+		if _, err := t.Queue.Change(ctx, t.ID, (*task.Task).See); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// toldAll is false for a wait that is followed by another, whose status must count the same tasks.
+func toldAll(list taskList, err error) bool {
+	return err == nil && statusOf(list.Tasks...) != exitQuestion
 }
 
 func statusOf(tasks ...taskView) error {
@@ -206,7 +206,7 @@ func followAll(ctx context.Context, tasks *project.Tasks, agent string) error {
 }
 
 var taskRunCommand = command{
-	name: "task run", args: "PROMPT", summary: "Run one task in a fresh VM, and throw the VM away",
+	name: "task run", args: "PROMPT", summary: "Run one task in a fresh sandbox, and throw that away",
 	details: "It boots, shows the progress, delivers the branch and tears down. An applied sandbox is not touched.\n" +
 		"Without a terminal, a question is told that nobody is there. The exit status is 0 only if the task succeeded.",
 	examples: []string{"vivarium task run 'Update the changelog'", "vivarium task run --trust --branch fix --transcript log.jsonl --prompt-file -"},

@@ -24,7 +24,9 @@ import (
 type Fleet struct {
 	Dispatcher
 	Progress func(string)
-	scratch  *host.Scratch
+	// Untold is a folder with an empty file for each task that a wait with no id is for.
+	Untold  string
+	scratch *host.Scratch
 }
 
 // Close may be called once.
@@ -55,7 +57,11 @@ func (f *Fleet) next(ctx context.Context, o Order) (Run, error) {
 	if err := o.check(); err != nil {
 		return Run{}, err
 	}
-	return Run{o, Status{State: task.Queued}}, f.Start(ctx, o)
+	if err := f.Start(ctx, o); err != nil {
+		return Run{}, err
+	}
+	f.await(o.ID)
+	return Run{o, Status{State: task.Queued}}, nil
 }
 
 // Again queues another run of a finished task: a follow-up, or without a prompt its last turn anew.
@@ -123,9 +129,11 @@ func (f *Fleet) List(ctx context.Context, remote string, filter task.Filter) (ru
 		}
 		return !more
 	})
-	slices.SortStableFunc(runs, func(a, b Run) int { return a.Order.Created.Compare(b.Order.Created) })
+	slices.SortStableFunc(runs, byAge)
 	return runs, more, err
 }
+
+func byAge(a, b Run) int { return a.Order.Created.Compare(b.Order.Created) }
 
 // Wait returns when the runs have all finished, or with questions when one has one. It leaves them
 // up to date, and outlasts a restart of the dispatcher.
@@ -224,7 +232,7 @@ func (f *Fleet) Records(ctx context.Context, r Run) (last Record, transcript str
 func (f *Fleet) Forget(ctx context.Context, r Run) error {
 	if !r.Status.Finished() {
 		return text.Hint(fmt.Errorf("task %s has not finished", r.Order.ID), "cancel it, or pass --force")
-	} else if r.Status.Started.IsZero() && r.Order.Run == 1 {
+	} else if f.Told(r.Order.ID); r.Status.Started.IsZero() && r.Order.Run == 1 {
 		return f.Remove(ctx, r.Order.ID)
 	}
 	repo, err := f.own(ctx, r.Order)

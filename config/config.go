@@ -221,6 +221,8 @@ type Source struct {
 	// File is cleaned but not resolved; see [Sandbox.HostPath].
 	File    string   `json:"from_file,omitempty"`
 	Command []string `json:"from_command,omitempty"`
+	// Dir, which no file can set, is where Command runs if not in the file's folder.
+	Dir string `json:"-"`
 }
 
 // Mounts returns the workspace, if there is one, and then the shares.

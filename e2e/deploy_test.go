@@ -34,7 +34,7 @@ func TestTheModuleOfAWorkerMatchesItsUnit(t *testing.T) {
 		"HOME="+t.TempDir()+" nix-instantiate --store dummy:// --eval --strict --json testdata/standin/worker.nix 2>/dev/null")), &service))
 	testenv.Equal(t, fmt.Sprint(service.Environment), "map[TEMPORAL_ADDRESS:temporal.test:7233 TEMPORAL_NAMESPACE:default]")
 	testenv.Equal(t, fmt.Sprintf("%q", service.ServiceConfig["ExecStart"]),
-		`["/vivarium/bin/vivarium-fleet" "worker" "--policy=remote /srv/*\ngrant kernel gvisor\n" "--label=large"]`)
+		`["/vivarium/bin/vivarium-fleet" "worker" "--policy=grant kernel gvisor\nremote /srv/*\n" "--label=large"]`)
 	_, settings, _ := strings.Cut(workerUnit(t), "[Service]\n")
 	settings, _, _ = strings.Cut(settings, "\n\n")
 	for line := range strings.SplitSeq(settings, "\n") {

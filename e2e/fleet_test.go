@@ -30,6 +30,8 @@ type fleetOf struct {
 	*project
 	remote, address string
 	server          *exec.Cmd
+	// grants has the lines of a policy that its agent needs.
+	grants string
 }
 
 // newFleet has containers as its sandboxes, since they start quickly.
@@ -181,11 +183,13 @@ func TestAFleetOfTasksOutlivesAWorkerAndItsServer(t *testing.T) {
 	}
 	f.contains(f.scrape(port), "vivarium_start_seconds_count{", "vivarium_cpu_seconds_total{repository=\""+f.remote, "vivarium_refused_connections_total{", "vivarium_worker_free_memory_bytes", "vivarium_fleet_open_tasks")
 
-	// A worker that starts again clears up after the one that was killed.
-	end(f.startWorker("doomed", f.policy()), unix.SIGTERM)
 	end(survivor, unix.SIGTERM)
 	end(f.server, unix.SIGKILL)
 	f.checkNothingRuns()
+
+	// A worker that starts again clears up after the one that was killed.
+	f.startServer()
+	end(f.startWorker("doomed", f.policy()), unix.SIGTERM)
 	f.expect(f.onHost(`find "$HOME"/.local/share/vivarium/workers/*/work "$HOME"/.local/state/vivarium -mindepth 1 -type f`), "")
 }
 
@@ -205,10 +209,10 @@ func TestFleetTasks(t *testing.T) {
 	end(worker, unix.SIGTERM)
 	worker = keyed.startWorker("w", f.policy())
 	f.ok("task", "retry", "--fleet", id)
-	_, grant, _ := strings.Cut(f.wait(1, id), "lacks these lines:")
+	_, f.grants, _ = strings.Cut(f.wait(1, id), "lacks these lines:")
 	f.expect(fmt.Sprint(strings.Count(f.logOf("w"), "has not run")), "2")
 	end(worker, unix.SIGTERM)
-	worker = keyed.startWorker("w", "\ufeff# ours\r\n"+f.policy()+grant, "--label=Big", "--cpus=2")
+	worker = keyed.startWorker("w", "\ufeff# ours\r\n"+f.policy()+f.grants, "--label=Big", "--cpus=2")
 	f.ok("task", "retry", "--fleet", id)
 	f.wait(0, id)
 
@@ -217,7 +221,7 @@ func TestFleetTasks(t *testing.T) {
 		run  func(*fleetOf)
 	}{
 		{"turns", func(f *fleetOf) { testFleetTurns(f, id) }}, {"question", testFleetQuestion}, {"placing", testFleetPlacing}, {"delivery", testFleetDelivery},
-		{"tries", testFleetTries}, {"TLS", testFleetTLS},
+		{"tries", testFleetTries}, {"secrets", testFleetSecrets}, {"TLS", testFleetTLS},
 		{"drain", func(f *fleetOf) { testFleetDrain(f, worker) }},
 	} {
 		t.Run(test.name, func(t *testing.T) {
@@ -269,7 +273,7 @@ func testFleetPlacing(f *fleetOf) {
 	stuck = append(stuck, f.send("true", "--file=large.hcl"))
 	f.wait(0, f.send("true", "--label=big", "--arch="+runtime.GOARCH))
 	testenv.Eventually(f, "the large one is declined", func() bool { return strings.Contains(f.show(stuck[2]).Error, "it needs 3 CPUs") })
-	teammate := f.with("GIT_AUTHOR_EMAIL=teammate@example.com")
+	teammate := f.with("GIT_AUTHOR_EMAIL=teammate@example.com", "XDG_STATE_HOME="+f.root+"/teammate")
 	f.expect(teammate.ok("task", "cancel", "--fleet", "--all")+teammate.ok("task", "rm", "--fleet", "--all"), "")
 	for _, id := range stuck[:2] {
 		f.expect(string(f.show(id).State)+" "+f.ok("task", "cancel", "--fleet", id), "queued "+id+": cancelled")
@@ -316,11 +320,25 @@ func (f *fleetOf) history(id string) string {
 
 // A remote may answer the next time. A setup that fails is a result.
 func testFleetTries(f *fleetOf) {
-	id := f.send("true", "--tries=2", "--remote="+f.root+"/absent.git")
-	f.contains(f.wait(1, id), "try 2 of 2 failed: on worker w")
+	id := f.send("true", "--tries=2", "--patience=4s", "--remote="+f.root+"/absent.git")
+	f.contains(f.wait(1, id), "is queued: on worker w", "try 2 of 2 failed: on worker w, whose log has more: it could not fetch")
 	id = f.send("true", f.variant("failing.hcl", "cpus = 1", `setup { command = "cat source; false" }`))
 	f.contains(f.wait(1, id), "the setup ended with status 1", "code-of-the-project")
 	f.expect(fmt.Sprint(f.show(id).Fleet.Tries, strings.Contains(f.history(id), "code-of-the-project")), "1 false")
+}
+
+// A worker that cannot run a task leaves it to one that can. Neither runs the commit's files to get a secret.
+func testFleetSecrets(f *fleetOf) {
+	policy := f.policy() + f.grants + "\ngrant secret the output of [\"pwd\"] inside the guest, which can send it anywhere"
+	f.startWorker("keyless", policy, "--label=secret")
+	id := f.send("echo $PLACE", "--label=secret", "--tries=2", "--patience=20s", f.variant("secret.hcl", "cpus = 1", "secret \"PLACE\" {\nfrom_command = [\"pwd\"]\nexpose = true\n}"))
+	testenv.Eventually(f, "a try has failed", func() bool { return strings.Contains(f.show(id).Error, "it has no key for anthropic") })
+	f.project = f.with("ANTHROPIC_API_KEY=" + modelKey)
+	f.startWorker("keyed", policy, "--label=secret")
+	f.wait(0, id)
+	f.expect(f.show(id).Fleet.Worker+" "+f.show(id).Result, "keyed /")
+	id = f.send("true", f.variant("script.hcl", "cpus = 1", "secret \"S\" {\nfrom_command = [\"./token\"]\nexpose = true\n}"))
+	f.contains(f.wait(1, id), "a worker runs no program of the repository")
 }
 
 // testFleetTLS puts what Temporal Cloud demands in front of the server.

@@ -12,7 +12,7 @@ let
   inherit (lib) mkOption types;
   cfg = config.services.vivarium-worker;
   policy = pkgs.writeText "vivarium-policy" (
-    lib.concatLines (map (remote: "remote ${remote}") cfg.remotes ++ map (grant: "grant ${grant}") cfg.grants)
+    lib.concatLines (map (grant: "grant ${grant}") cfg.grants ++ map (remote: "remote ${remote}") cfg.remotes)
   );
   listOf =
     description:
@@ -48,7 +48,7 @@ in
       description = "A file outside the store with the agents' keys, and TEMPORAL_API_KEY or Temporal's TLS settings.";
     };
     remotes = listOf "Patterns of the git remotes whose tasks it accepts.";
-    grants = listOf "The grants that it accepts, each as a refusal gives it, without the word `grant`.";
+    grants = listOf "The grants that it accepts for all of those, each as a refusal gives it, without the word `grant`.";
     labels = listOf "The labels that it takes tasks for.";
     extraFlags = listOf "More flags for `vivarium worker`.";
   };

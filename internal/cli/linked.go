@@ -33,15 +33,14 @@ func (c *cli) withFleet(ctx context.Context, use func(*fleet.Fleet) error) error
 	if err := c.needLinked(); err != nil {
 		return err
 	}
-	untold, err := host.StateDir("untold", host.Key(c.checkout().WorkTree))
-	if err != nil {
-		return err
-	}
 	dispatcher, err := c.linked.Connect(ctx)
 	if err != nil {
 		return err
 	}
-	f := &fleet.Fleet{Dispatcher: dispatcher, Progress: progress, Untold: untold}
+	f := &fleet.Fleet{Dispatcher: dispatcher, Progress: progress}
 	defer f.Close()
+	if f.Untold, err = host.StateDir("untold", host.Key(f.Name(), c.checkout().WorkTree)); err != nil {
+		return err
+	}
 	return use(f)
 }

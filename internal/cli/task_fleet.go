@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,7 +20,6 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/project"
 	"github.com/vivarium-sandbox/vivarium/internal/task"
-	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/usage"
 )
 
@@ -147,13 +145,12 @@ func (c *cli) pickRuns(ctx context.Context, f *fleet.Fleet, ids []string, all bo
 	case all && len(ids) > 0:
 		return nil, errNamedAndAll
 	case all:
-		remote, err := c.checkout().Remote(ctx, "")
-		if err != nil {
-			return nil, text.Hint(errors.New("this folder has no git remote to tell its tasks by"), "name the tasks")
+		remote, _ := c.checkout().Remote(ctx, "")
+		email := c.author(ctx).Email
+		if remote == "" || email == "" {
+			progress("warning: without a git remote and email here, this takes only the tasks that were sent from here and not waited for")
 		}
-		own := c.author(ctx).Email
-		runs, _, err = f.List(ctx, remote, filter)
-		return slices.DeleteFunc(runs, func(r fleet.Run) bool { return !strings.EqualFold(r.Order.Author.Email, own) }), err
+		return f.Own(ctx, remote, email, filter)
 	case len(ids) == 0:
 		return nil, errNoID
 	}
@@ -211,10 +208,7 @@ func told(f *fleet.Fleet, runs []fleet.Run) {
 
 // waitForRuns is `task wait` on a fleet.
 func (c *cli) waitForRuns(ctx context.Context, f *fleet.Fleet, ids []string, timeout time.Duration) error {
-	runs, err := c.pickRuns(ctx, f, ids, len(ids) == 0, task.Unfinished())
-	if err == nil && len(ids) == 0 {
-		runs, err = f.WithUntold(ctx, runs)
-	}
+	runs, err := c.pickRuns(ctx, f, ids, len(ids) == 0, task.Awaited())
 	if err != nil {
 		return err
 	} else if len(runs) == 0 && !c.json {
@@ -241,61 +235,6 @@ func (c *cli) reportRuns(ctx context.Context, f *fleet.Fleet, runs []fleet.Run) 
 		return cmp.Or(printJSON(taskList{Tasks: views}), statusOf(views...))
 	}
 	return cmp.Or(reportViews(os.Stdout, views, func(i int) []clone.Change { return changes[views[i].ID] }), statusOf(views...))
-}
-
-// followRun prints the transcript as the worker pushes it, and returns all of it. It calls asked at each question.
-func (c *cli) followRun(ctx context.Context, f *fleet.Fleet, r *fleet.Run, to io.Writer, follow bool, asked func()) (transcript string, err error) {
-	const refetch = 20 * time.Second
-	for shown := ""; ; {
-		if _, transcript, err = f.Records(ctx, *r); err != nil {
-			return "", err
-		}
-		if rest, grown := strings.CutPrefix(transcript, shown); c.json && to == os.Stdout {
-			err = printSafeJSON([]byte(map[bool]string{true: rest, false: transcript}[grown]))
-		} else { // after a try that was lost, the transcript starts over
-			_, err = io.WriteString(to, strings.TrimPrefix(task.Describe(transcript), task.Describe(shown)))
-		}
-		if shown = transcript; err != nil || !follow || r.Status.Finished() {
-			return transcript, err
-		} else if r.Status.State == task.Waiting && asked != nil {
-			asked()
-		}
-		runs := []fleet.Run{*r}
-		waiting, cancel := context.WithTimeoutCause(ctx, refetch, exitTimeout)
-		err = cmp.Or(task.Pause(waiting), f.Wait(waiting, runs, asked != nil))
-		cancel()
-		if *r = runs[0]; err != nil && !errors.Is(err, exitTimeout) {
-			return transcript, err
-		}
-	}
-}
-
-// accompanyRun is `task run` on a fleet. If ctx ends, the task is cancelled.
-func (c *cli) accompanyRun(ctx context.Context, f *fleet.Fleet, r fleet.Run, transcriptFile string) error {
-	progress("Running task " + r.Order.ID)
-	lasting, typed, id := context.WithoutCancel(ctx), typedLines(), r.Order.ID
-	defer context.AfterFunc(ctx, func() { _ = f.Cancel(lasting, id) })() // a second Ctrl-C leaves it running
-	transcript, err := c.followRun(lasting, f, &r, os.Stderr, true, func() {
-		answer := nobodyIsHere
-		if typed != nil {
-			select {
-			case answer = <-typed:
-			case <-time.After(time.Second):
-				return
-			}
-		}
-		_, _ = f.Reply(lasting, r, answer) // another may have been quicker
-	})
-	if told(f, []fleet.Run{r}); err == nil && transcriptFile != "" {
-		err = os.WriteFile(transcriptFile, []byte(transcript), 0o666)
-	}
-	if err != nil {
-		return err
-	} else if !c.json {
-		return c.reportRuns(lasting, f, []fleet.Run{r})
-	}
-	d := detailsOfRun(lasting, f, r)
-	return cmp.Or(printJSON(d), statusOf(d.taskView))
 }
 
 func (c *cli) pullRun(ctx context.Context, f *fleet.Fleet, ids []string, how project.Pull) error {

@@ -84,7 +84,7 @@ func (c Checkout) Pull(ctx context.Context, r Run, name string) (clone.Branch, e
 	if err = cmp.Or(err, r.Order.check()); err != nil {
 		return branch, err
 	}
-	if _, err := c.With("GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=fetch.fsckObjects", "GIT_CONFIG_VALUE_0=true").Run(ctx,
+	if _, err := c.Setting("fetch.fsckObjects=true").Run(ctx,
 		"fetch", "--no-tags", "--no-write-fetch-head", "--", r.Order.Remote, "refs/heads/"+r.Status.Branch+":"+ref); err != nil && before != "" {
 		return branch, text.Hint(err, "if your branch "+branch.Name+" is in the way, pass another name to --branch")
 	} else if err != nil {

@@ -95,11 +95,12 @@ func (h *Host) clone(ctx context.Context, remote, dir string) error {
 		return err
 	}
 	// A collection in the background would take files from under the clone.
-	if _, err := mirror.With("GIT_CONFIG_COUNT=1", "GIT_CONFIG_KEY_0=gc.autoDetach", "GIT_CONFIG_VALUE_0=false").Run(ctx,
+	if _, err := mirror.Setting("gc.autoDetach=false").Run(ctx,
 		"fetch", "--quiet", "--prune", "--", remote, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*"); err != nil {
 		return err
 	}
-	_, err = git.Repo{}.Run(ctx, "clone", "--quiet", "--no-checkout", "--template=", "--origin", "origin", "--", mirror.Dir, dir)
+	// Through a hard link, a guest could change what the next task gets.
+	_, err = git.Repo{}.Run(ctx, "clone", "--quiet", "--no-checkout", "--no-hardlinks", "--template=", "--origin", "origin", "--", mirror.Dir, dir)
 	return err
 }
 

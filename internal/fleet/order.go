@@ -99,6 +99,8 @@ type Run struct {
 
 // A Dispatcher queues runs, and has each delivered once.
 type Dispatcher interface {
+	// Name tells it from those of other fleets.
+	Name() string
 	// Start fails if a run of that task has not finished.
 	Start(context.Context, Order) error
 	// Get returns a task's last run, or [task.ErrNoTask].

@@ -39,7 +39,7 @@ func (j *Job) pushLive(ctx context.Context, t project.Task, always bool) error {
 
 // deliver tries for a while, since the work has no other copy. If all fails, that stays on this host.
 func (j *Job) deliver(ctx context.Context) (Status, error) {
-	const tries = 6
+	const leanAt, mostRejections, longestPause = 4, 8, 30 * time.Second
 	ctx, cancel := context.WithTimeout(ctx, pushPatience)
 	defer cancel()
 	o, branch := j.Order, j.Order.Branch
@@ -47,21 +47,24 @@ func (j *Job) deliver(ctx context.Context) (Status, error) {
 		j.record.Outcome.Notes[i] = strings.ReplaceAll(note, " "+o.Branch+".", " "+o.sidePrefix())
 	}
 	var err error
-	for try, pause := 1, time.Second; try <= tries; try, pause = try+1, 2*pause {
+	for rejections, pause := 0, time.Second/4; rejections < mostRejections && ctx.Err() == nil; pause = min(2*pause, longestPause) {
 		if err = j.push(ctx, branch); err == nil {
 			_, _ = j.repo.Run(ctx, "push", "--quiet", "--", o.Remote, ":"+recordsOf(o.ID)+liveRecord) // there may be none
 			return j.record.Status, nil
 		}
 		j.log.Warn("the result is not pushed", "error", err)
 		if records, _ := fetchRecords(ctx, j.repo, o); records[o.Run].Status.Finished() {
-			return records[o.Run].Status, nil
+			return records[o.Run].statusFor(o), nil
 		}
-		// Somebody has pushed to the branch meanwhile, or the remote does not let it be replaced.
-		if spare := fmt.Sprint(o.Branch, ".run-", o.Run); branch != spare && strings.Contains(err.Error(), "rejected]") {
-			branch, j.record.Outcome.Notes = spare, append(j.record.Outcome.Notes, "the remote did not take branch "+o.Branch)
-		} else if try < tries {
-			time.Sleep(pause)
+		if outcome := &j.record.Outcome; strings.Contains(err.Error(), "rejected]") {
+			switch rejections++; rejections {
+			case 1: // somebody has pushed to the branch meanwhile, or the remote does not let it be replaced
+				branch, outcome.Notes = o.spareBranch(), append(outcome.Notes, "the remote did not take branch "+o.Branch)
+			case leanAt: // it may have found a secret in the transcript
+				j.record.transcript, outcome.Notes = task.Clip(j.record.transcript, 0), append(outcome.Notes, "the remote did not take the transcript")
+			}
 		}
+		time.Sleep(pause)
 	}
 	kept := filepath.Join(j.host.Dir, "kept", filepath.Base(j.repo.WorkTree))
 	if failure := errors.Join(os.MkdirAll(filepath.Dir(kept), 0o700), os.Rename(j.repo.Dir, kept)); failure != nil {
@@ -73,8 +76,11 @@ func (j *Job) deliver(ctx context.Context) (Status, error) {
 	return status, nil
 }
 
+// spareBranch gets a run's work if its own branch cannot.
+func (o Order) spareBranch() string { return fmt.Sprint(o.Branch, ".run-", o.Run) }
+
 // sidePrefix starts the names of a run's other branches. The guest chooses the rest.
-func (o Order) sidePrefix() string { return fmt.Sprint(o.Branch, ".run-", o.Run, ".") }
+func (o Order) sidePrefix() string { return o.spareBranch() + "." }
 
 func (j *Job) push(ctx context.Context, branch string) error {
 	o, status := j.Order, &j.record.Status

@@ -5,8 +5,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
@@ -36,6 +38,18 @@ const (
 func recordsOf(id string) string { return "refs/vivarium/tasks/" + id + "/" }
 
 func finalRecord(o Order) string { return recordsOf(o.ID) + strconv.Itoa(o.Run) }
+
+// statusFor believes no more of a record than a worker could have written, as anybody who can push may have.
+func (r Record) statusFor(o Order) Status {
+	s := r.Status
+	s.Reason, s.Used = "", byModel(s.Used)
+	onBranch := (s.Branch == o.Branch || s.Branch == o.spareBranch()) && commitPattern.MatchString(s.Commit)
+	if !onBranch && s.Branch+s.Commit != "" || !slices.Contains(task.States(), s.State) || s.From != "" && !commitPattern.MatchString(s.From) ||
+		slices.ContainsFunc([]string{s.Worker, s.Sandbox, s.Agent}, func(name string) bool { return !namePattern.MatchString(name) }) {
+		return Status{State: task.Failed, Reason: "no worker wrote " + finalRecord(o) + " on the remote; retry the task", Ended: time.Now()}
+	}
+	return s
+}
 
 func (r Record) commit(ctx context.Context, repo git.Repo) (string, error) {
 	r.Version = Version

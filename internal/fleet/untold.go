@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/internal/task"
 )
@@ -29,8 +30,15 @@ func (f *Fleet) Told(id string) {
 	_ = os.Remove(filepath.Join(f.Untold, id)) // it may have been sent from elsewhere
 }
 
-// WithUntold adds to some runs those sent from here whose end the user has not been told of.
-func (f *Fleet) WithUntold(ctx context.Context, runs []Run) ([]Run, error) {
+// Own returns, of the tasks that a filter picks, those for a remote that bear an email, and those
+// sent from here whose end the user has not been told of. Without a remote or an email, it is only the latter.
+func (f *Fleet) Own(ctx context.Context, remote, email string, filter task.Filter) (runs []Run, err error) {
+	if remote != "" && email != "" {
+		if runs, _, err = f.List(ctx, remote, filter); err != nil {
+			return nil, err
+		}
+		runs = slices.DeleteFunc(runs, func(r Run) bool { return !strings.EqualFold(r.Order.Author.Email, email) })
+	}
 	entries, _ := os.ReadDir(f.Untold) // it is made for the first
 	for _, entry := range entries {
 		id := entry.Name()
@@ -40,7 +48,7 @@ func (f *Fleet) WithUntold(ctx context.Context, runs []Run) ([]Run, error) {
 			f.Told(id)
 		} else if err != nil {
 			return nil, err
-		} else {
+		} else if filter.Unseen || len(filter.States) == 0 || slices.Contains(filter.States, r.Status.State) {
 			runs = append(runs, r)
 		}
 	}

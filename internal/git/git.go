@@ -19,14 +19,20 @@ import (
 
 // A Repo is a git folder, and the working tree that belongs to it, if any.
 type Repo struct {
-	Dir      string `json:"dir"`
-	WorkTree string `json:"work_tree,omitempty"`
-	env      []string
+	Dir          string `json:"dir"`
+	WorkTree     string `json:"work_tree,omitempty"`
+	env, options []string
 }
 
 // With returns the repository with more variables for its git commands.
 func (r Repo) With(env ...string) Repo {
 	r.env = slices.Concat(r.env, env)
+	return r
+}
+
+// Setting returns the repository with one more setting, as KEY=VALUE, for its git commands.
+func (r Repo) Setting(setting string) Repo {
+	r.options = slices.Concat(r.options, []string{"-c", setting})
 	return r
 }
 
@@ -70,7 +76,7 @@ func (r Repo) Stream(ctx context.Context, stdin io.Reader, stdout io.Writer, arg
 	if r.WorkTree != "" {
 		dir, options = r.WorkTree, append(options, "--work-tree", r.WorkTree)
 	}
-	cmd := host.Command(ctx, dir, program, append(options, args...)...)
+	cmd := host.Command(ctx, dir, program, slices.Concat(options, r.options, args)...)
 	cmd.Env = append(slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		name, _, _ := strings.Cut(entry, "=")
 		return slices.Contains(redirections, name)

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"time"
 )
@@ -105,6 +106,21 @@ func (t *transcript) addLimited(e Entry) {
 	} else if t.room -= t.write(e); t.room <= 0 {
 		t.write(Entry{Type: NoteEntry, Text: "the rest of this run's output is left out, as there is over 256 MiB of it"})
 	}
+}
+
+// Clip returns a transcript's first entries, up to some size, and its end if it has one.
+func Clip(transcript string, size int) string {
+	if len(transcript) <= size {
+		return transcript
+	}
+	var last Entry
+	end := transcript[strings.LastIndexByte(strings.TrimSuffix(transcript, "\n"), '\n')+1:]
+	if json.Unmarshal([]byte(end), &last) != nil || last.Type != EndEntry {
+		end, last = "", Entry{} // so that the result stays the same as the transcript grows
+	}
+	kept := transcript[:strings.LastIndexByte(transcript[:size], '\n')+1]
+	note, _ := json.Marshal(Entry{Time: last.Time, Type: NoteEntry, Text: "the rest of this run's transcript is left out"}) // it is only text
+	return kept + string(note) + "\n" + end
 }
 
 // A lineWriter calls take for each line, and cuts up one that is very long.

@@ -115,18 +115,18 @@ func Command(args []string) string {
 
 // Cell returns a field of CSV that a spreadsheet takes for text, and not for a formula, a number or a date.
 func Cell(s string) string {
-	s = afterSemicolon.ReplaceAllString(Line(s), ";'$1")
-	if s != "" && (!startsAsText.MatchString(s) || wordWithValue.MatchString(s)) {
-		return "'" + s
+	parts := strings.Split(Line(s), ";") // where the comma marks decimals, each is a cell
+	for i, part := range parts {
+		if part != "" && (!startsAsText.MatchString(part) || wordWithValue.MatchString(part)) {
+			parts[i] = "'" + part
+		}
 	}
-	return s
+	return strings.Join(parts, ";")
 }
 
 var (
 	startsAsText  = regexp.MustCompile(`^[\pL/]`)
 	wordWithValue = regexp.MustCompile(`(?i)^(true|false|(jan(uary)?|feb(ruary)?|mar(ch)?|apr(il)?|may|june?|july?|aug(ust)?|sep(t|tember)?|oct(ober)?|nov(ember)?|dec(ember)?)[-/., ]*\d[-/., \d]*)$`)
-	// Where the comma marks decimals, a spreadsheet starts a cell after each semicolon.
-	afterSemicolon = regexp.MustCompile(`;([^\pL;])`)
 )
 
 // Summary returns the start of a text's first line, with "..." if there is more to that.

@@ -26,6 +26,7 @@ var (
 		"Agents.Command": "it runs in the guest", "Agents.Login": "it only takes away", "Agents.Model": "any is open to the token", "Agents.Concurrency": "bounded", "Agents.Memory": "bounded",
 		"Agents.Timeout": "it only takes away", "Agents.Budget.Tokens": "it only takes away", "Agents.Budget.USD": "it only takes away",
 		"Agents.NoJail": "a wall inside the guest", "Agents.Seccomp": "a wall inside the guest", "Profiles": "a wall inside the guest",
+		"Secrets.Source.Dir": "no file sets it", "Providers.Source.Dir": "no file sets it",
 	}
 	grants = map[string][2]string{
 		"Workspace.Source":         {`workspace { source = "/other" }`, "read, change and delete /other (workspace)"},

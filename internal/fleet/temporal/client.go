@@ -24,8 +24,8 @@ import (
 )
 
 type dispatcher struct {
-	client    client.Client
-	namespace string
+	client             client.Client
+	address, namespace string
 }
 
 // Connect goes by Temporal's own variables and its temporal.toml.
@@ -39,13 +39,15 @@ func dial(ctx context.Context, logger *slog.Logger, identity string) (*dispatche
 		return nil, fmt.Errorf("reading Temporal's settings: %w", err)
 	}
 	options.Logger, options.Identity = log.NewStructuredLogger(logger), identity
-	d := &dispatcher{namespace: cmp.Or(options.Namespace, client.DefaultNamespace)}
+	d := &dispatcher{address: cmp.Or(options.HostPort, client.DefaultHostPort), namespace: cmp.Or(options.Namespace, client.DefaultNamespace)}
 	if d.client, err = client.DialContext(ctx, options); err != nil {
-		return nil, text.Hint(fmt.Errorf("connecting to Temporal at %s: %w", cmp.Or(options.HostPort, client.DefaultHostPort), err),
+		return nil, text.Hint(fmt.Errorf("connecting to Temporal at %s: %w", d.address, err),
 			"set TEMPORAL_ADDRESS, and as need be TEMPORAL_NAMESPACE and TEMPORAL_API_KEY; `temporal server start-dev` runs one to try")
 	}
 	return d, nil
 }
+
+func (d *dispatcher) Name() string { return d.address + "/" + d.namespace }
 
 func (d *dispatcher) Close() { d.client.Close() }
 
@@ -98,7 +100,7 @@ func (d *dispatcher) Get(ctx context.Context, id string) (fleet.Run, error) {
 	for _, activity := range described.GetPendingActivities() {
 		if failure := activity.GetLastFailure(); failure != nil && activity.GetState() == enums.PENDING_ACTIVITY_STATE_SCHEDULED && !r.Status.Finished() {
 			if r.Status.State, r.Status.Reason = task.Queued, failure.GetMessage(); failure.GetTimeoutFailureInfo() != nil {
-				r.Status.Reason = "its worker fell silent"
+				r.Status.Reason = fellSilent
 			}
 		}
 	}

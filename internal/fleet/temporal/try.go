@@ -1,10 +1,11 @@
 package temporal
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"strings"
+	"maps"
 	"sync"
 	"time"
 
@@ -25,6 +26,10 @@ type tally struct {
 	Size  fleet.Size `json:"size"`
 	// Last says how the last of them ended, unless its worker died.
 	Last string `json:"last,omitempty"`
+	// Unsure says that one fell silent, and so may have delivered.
+	Unsure bool `json:"unsure,omitempty"`
+	// Shunned has the workers on which it has failed. Each leaves it to the others until then, by its own clock.
+	Shunned map[string]time.Time `json:"shunned,omitempty"`
 }
 
 type try struct {
@@ -40,8 +45,11 @@ type try struct {
 
 const (
 	callPatience = 10 * time.Second
+	fellSilent   = "its worker fell silent"
 	// moreLooks is how often the remote is asked whether the last try has delivered, if it does not answer.
 	moreLooks = 5
+	// retriesInPatience sets the pause after a try that failed.
+	retriesInPatience = 8
 )
 
 func (m *member) runActivity(ctx context.Context, o fleet.Order) (fleet.Status, error) {
@@ -62,6 +70,10 @@ func (m *member) attempt(ctx context.Context, o fleet.Order) (fleet.Status, erro
 			return fleet.Status{}, err
 		}
 	}
+	if time.Now().Before(t.tally.Shunned[m.host.Name]) {
+		return fleet.Status{}, decline(t.tally.Last, o.Patience/retriesInPatience)
+	}
+	t.tally.Unsure = t.tally.Unsure || t.tally.Last == fellSilent
 	var held fleet.Size
 	defer m.room.swap(&held, fleet.Size{}, 0)
 	if err := t.reserve(&held, t.tally.Size); err != nil {
@@ -69,7 +81,7 @@ func (m *member) attempt(ctx context.Context, o fleet.Order) (fleet.Status, erro
 	}
 	before, done := t.tally, make(chan struct{})
 	defer close(done)
-	if err := t.beat(func(tally *tally) { tally.Tries, tally.Last = tally.Tries+1, "its worker fell silent" }); err != nil {
+	if err := t.beat(func(tally *tally) { tally.Tries, tally.Last = tally.Tries+1, fellSilent }); err != nil {
 		return fleet.Status{}, err
 	}
 	go t.keepBeating(done)
@@ -84,15 +96,21 @@ func (m *member) attempt(ctx context.Context, o fleet.Order) (fleet.Status, erro
 	if refusal, refused := errors.AsType[fleet.Refusal](err); refused {
 		return status, final(fmt.Sprintf("worker %s refused it: %v", m.host.Name, refusal))
 	}
-	// The rest could be a guest's words, or those of a command that fetches a key.
-	reason, _, _ := strings.Cut(err.Error(), "\n")
-	reason, _, _ = strings.Cut(reason, ": exit status")
-	reason = fmt.Sprintf("on worker %s, whose log has more: %s", m.host.Name, reason)
-	_ = t.beat(func(tally *tally) { tally.Last = reason }) // the count is there already
-	if before.Tries+1 == o.Tries {
+	setback, _ := errors.AsType[fleet.Setback](err)
+	reason := fmt.Sprintf("on worker %s, whose log has more: %s", m.host.Name, cmp.Or(setback.Reason, "it could not prepare the task"))
+	shunned := map[string]time.Time{}
+	maps.Copy(shunned, before.Shunned)
+	shunned[m.host.Name] = time.Now().Add(o.Patience)
+	_ = t.beat(func(tally *tally) { tally.Last, tally.Shunned = reason, shunned }) // the count is there already
+	if before.Tries+1 == o.Tries && !before.Unsure {
 		return status, spent(before.Tries+1, reason)
 	}
-	return status, temporal.NewApplicationError(reason, "")
+	return status, temporal.NewApplicationErrorWithOptions(reason, "", temporal.ApplicationErrorOptions{NextRetryDelay: o.Patience / retriesInPatience})
+}
+
+// decline has Temporal offer the task again, and costs it no try.
+func decline(why string, delay time.Duration) error {
+	return temporal.NewApplicationErrorWithOptions(why, busyError, temporal.ApplicationErrorOptions{NextRetryDelay: delay, Category: temporal.ApplicationErrorCategoryBenign})
 }
 
 func final(reason string) error {
@@ -110,7 +128,7 @@ func (t *try) run(held *fleet.Size, before tally) (fleet.Status, error) {
 	case job.Delivered != nil: // its worker died before it could say so
 		return *job.Delivered, nil
 	case before.Tries >= t.order.Tries && (err == nil || before.Tries >= t.order.Tries+moreLooks):
-		return fleet.Status{}, spent(before.Tries, before.Last)
+		return fleet.Status{}, spent(t.order.Tries, before.Last)
 	case err != nil:
 		return fleet.Status{}, err
 	}
@@ -124,7 +142,7 @@ func (t *try) run(held *fleet.Size, before tally) (fleet.Status, error) {
 	return job.Run(t.ctx, before.Tries+1, t)
 }
 
-// reserve declines a task that does not fit, which Temporal then offers again.
+// reserve declines a task that does not fit.
 func (t *try) reserve(held *fleet.Size, size fleet.Size) error {
 	const soon, later = time.Second, 10 * time.Second
 	why, delay, rest := "", soon, later/2
@@ -134,7 +152,7 @@ func (t *try) reserve(held *fleet.Size, size fleet.Size) error {
 	if t.room.swap(held, size, rest) {
 		return nil
 	}
-	return temporal.NewApplicationErrorWithOptions(why, busyError, temporal.ApplicationErrorOptions{NextRetryDelay: delay, Category: temporal.ApplicationErrorCategoryBenign})
+	return decline(why, delay)
 }
 
 // beat also learns whether the task is cancelled, or given to another.

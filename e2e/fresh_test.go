@@ -99,8 +99,7 @@ func (p *project) awaitPool(size int) {
 }
 
 func TestPool(t *testing.T) {
-	const body = `image = "host"
-  pool { size = %d }
+	const body = `pool { size = %d }
   env = { MODE = %q }
   workspace { mode = %q }
   network { allow = ["internet.test"] }

@@ -32,7 +32,6 @@ func (s *spec) can() ability.Set { return ability.Of(s.Sandbox.Backend()) }
 
 // chooseBackend settles the image, and says what keeps the backend from running here. No other is ever taken in its place.
 func (s *spec) chooseBackend(ctx context.Context) []config.Problem {
-	s.Image = s.Sandbox.Image
 	auto, name, setting := s.Image == config.AutoImage, s.Sandbox.Backend(), "hypervisor"
 	if auto {
 		s.Image = config.NixOSImage
@@ -53,6 +52,8 @@ func (s *spec) chooseBackend(ctx context.Context) []config.Problem {
 		} else if err != nil {
 			lacks = append(lacks, fmt.Sprintf("- it needs Nix 2.18 or later, and %v: see https://nixos.org/download, or pass --hypervisor qemu", err))
 		}
+	} else if _, err := host.Find("nix"); err != nil && s.Image == config.NixOSImage && len(lacks) == 0 {
+		return []config.Problem{{Setting: "image", Summary: "The host lacks Nix", Detail: "The nixos image is built there: " + text.HintOf(err) + "."}}
 	}
 	if len(lacks) == 0 {
 		return nil

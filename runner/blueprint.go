@@ -47,11 +47,19 @@ type Grant = trust.Grant
 // lacks what a setting asks for, the error is a [*config.Error], and the
 // blueprint still describes the rest.
 func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
+	return PrepareWith(ctx, sandbox, config.AutoImage)
+}
+
+// PrepareWith is [Prepare] with the image that "auto" is to stand for, if the backend can boot that.
+func PrepareWith(ctx context.Context, sandbox *config.Sandbox, auto config.Image) (*Blueprint, error) {
 	files, err := gen.Generate(sandbox)
 	if err != nil {
 		return nil, err
 	}
-	s := spec{Sandbox: sandbox, Files: files}
+	s := spec{Sandbox: sandbox, Files: files, Image: sandbox.Image}
+	if s.Image == config.AutoImage && s.can().HostImage {
+		s.Image = auto
+	}
 	unfit := s.chooseBackend(ctx)
 	own, err := ownDirs()
 	if err != nil {

@@ -11,7 +11,6 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
-	"github.com/vivarium-sandbox/vivarium/internal/ability"
 	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
@@ -53,11 +52,11 @@ func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox) (*Change, e
 	if err != nil {
 		return nil, err
 	}
-	chosen := *sandbox
-	if chosen.Image == config.AutoImage && c.Last != nil && ability.Of(sandbox.Backend()).HostImage {
-		chosen.Image = c.Last.Image // the choice stands until destroy
+	auto := config.AutoImage
+	if c.Last != nil {
+		auto = c.Last.Image // the choice stands until destroy
 	}
-	if c.Blueprint, err = runner.Prepare(ctx, &chosen); err != nil && !errors.As(err, &c.Obstacle) {
+	if c.Blueprint, err = runner.PrepareWith(ctx, sandbox, auto); err != nil && !errors.As(err, &c.Obstacle) {
 		return nil, err
 	}
 	c.Next = &store.Applied{

@@ -293,7 +293,7 @@ func testCopy(p *project) {
 	p.ok("cp", ":~/renamed", "../out/x")
 	p.ok("cp", "--all", ":/tmp/in/sub/.", "../out")
 	p.expect(p.onHost("rm -r in; cd ../out; ls -A in/sub; stat -c %a 'in/a b'; readlink in/link; cat x .envrc"), "755\n/etc/passwd\ntextuse nix")
-	p.fails(1, "No such file", "cp", ":missing", ".")
+	p.fails(1, "there is no /workspace/missing", "cp", ":missing", ".")
 }
 
 func testTeardownKeeps(p *project) {

@@ -19,7 +19,7 @@ var cpCommand = command{
 	name: "cp", args: "SOURCE TARGET", summary: "Copy a file or folder into or out of a sandbox",
 	details: "A path of the guest starts with \":\", or with the sandbox's name and \":\", and is relative to the workspace.\n" +
 		"From a folder, hidden files are not copied in, and protected ones not out.",
-	examples: []string{"vivarium cp data.csv :/tmp", "vivarium cp :dist .", "vivarium cp dev:~/.bash_history history"},
+	examples: []string{"vivarium cp data.csv :/tmp", "vivarium cp :dist .", "vivarium cp dev:/etc/os-release guest-release"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		all := flags.Bool("all", false, "copy hidden and protected files too")
 		c.bootFlags(flags)

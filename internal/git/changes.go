@@ -28,6 +28,8 @@ type Change struct {
 	ID     string
 	Status Status
 	Kind   guard.Kind
+	// Executable is set for a file with that mode.
+	Executable bool
 }
 
 // Beyond returns the raw diffs of the commits that a revision leads to, and known ones
@@ -64,7 +66,7 @@ func ParseRaw(output string) (changes []Change) {
 		case 'D':
 			c.Status, mode = Deleted, fields[0]
 		}
-		c.Kind = KindOf(mode)
+		c.Kind, c.Executable = KindOf(mode), mode == "100755"
 		changes = append(changes, c)
 	}
 	return changes

@@ -205,6 +205,18 @@ func (s Store) isGuarded(repo git.Repo, c git.Change) bool {
 	return s.Rules.At(repo.WorkTree+"/"+c.Path, c.Kind).Class() != guard.Shared
 }
 
+// isInPlace reports whether the host's own held file is just as a commit has it, as when that is the user's uncommitted work.
+func (s Store) isInPlace(ctx context.Context, repo git.Repo, c git.Change) bool {
+	path := repo.WorkTree + "/" + c.Path
+	info, err := os.Lstat(path)
+	if err != nil || !info.Mode().IsRegular() || host.Resolve(path) != path || s.Rules.At(path, c.Kind).Class() != guard.Held ||
+		c.Kind != guard.KindOf(info.Mode()) || c.Executable != (info.Mode()&0o100 != 0) {
+		return false
+	}
+	id, _ := repo.Run(ctx, "hash-object", "--no-filters", "--", path)
+	return id == c.ID
+}
+
 // staged lists the guarded paths at which the index differs from HEAD.
 func (s Store) staged(ctx context.Context, repo git.Repo) []git.Change {
 	base, _ := repo.Resolve(ctx, "HEAD")
@@ -230,7 +242,7 @@ func (s Store) since(ctx context.Context, repo git.Repo, before []string) (found
 		last.Paths = append(last.Paths, c.Path)
 	}
 	for _, c := range git.ParseRaw(raw) {
-		if s.isGuarded(repo, c) {
+		if s.isGuarded(repo, c) && !s.isInPlace(ctx, repo, c) {
 			add(c, func() string { return repo.Subject(ctx, c.Commit) })
 		}
 	}

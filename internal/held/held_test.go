@@ -73,3 +73,18 @@ func TestNoTrickHidesACommit(t *testing.T) {
 	testenv.Equal(t, visit("git branch -qD back; ln -s a .kube; git add .kube; git commit -qm link; mv .git/HEAD HEAD"), "carrier;its history cannot b;")
 	testenv.Equal(t, visit("mv HEAD .git/HEAD"), "link;")
 }
+
+func TestACommitOfWhatTheHostHasIsNotFlagged(t *testing.T) {
+	s, dir := newStore(t, "git init -q; git commit -qm first --allow-empty; echo mine > .envrc")
+	repo, _ := git.Open(dir)
+	v, err := s.Begin(t.Context(), []git.Repo{repo})
+	testenv.Must(t, err)
+	defer v.End()
+	testenv.Shell(t, dir, `git add .envrc; git commit -qm same; git update-index --chmod=+x .envrc; git commit -qm mode
+		git update-index --cacheinfo 100644,$(echo theirs | git hash-object -w --stdin),.envrc; git commit -qm content`)
+	commits, err := s.Commits(t.Context())
+	testenv.Must(t, err)
+	if len(commits) != 2 || commits[0].Subject != "content" || commits[1].Subject != "mode" {
+		t.Errorf("got %v", commits)
+	}
+}

@@ -111,7 +111,9 @@ func (c Copy) Out(ctx context.Context, source, target string) error {
 	}
 	u.top = filepath.Join(dir, name)
 	u.builtin = guard.Compile([]guard.Root{{Path: u.top}}, guard.Findings{})
-	return c.Guest.Receive(ctx, nil, u.unpack, expandHome+`cd "$p"; tar -cf - --hard-dereference "./$2"`, source, u.theirs)
+	return c.Guest.Receive(ctx, nil, u.unpack, expandHome+`cd "$p"
+[ -e "./$2" ] || [ -L "./$2" ] || { echo "there is no ${PWD%/}/$2" >&2; exit 1; }
+tar -cf - --hard-dereference "./$2"`, source, u.theirs)
 }
 
 type unpacker struct {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path"
 	"path/filepath"
@@ -55,7 +56,7 @@ func (c *Clone) private(i int) git.Repo {
 
 // CheckBranch returns an error unless a branch of this name can be made.
 func (c *Clone) CheckBranch(ctx context.Context, name string) error {
-	if err := checkName(ctx, name); err != nil {
+	if err := CheckName(ctx, name); err != nil {
 		return err
 	} else if c.Plain && !strings.HasPrefix(name, BranchPrefix) {
 		return text.Hint(errors.New("the workspace is not the top of a repository, so its work comes as a patch"), "leave out --branch")
@@ -110,16 +111,23 @@ func (c *Clone) StartFrom(ctx context.Context, branch string) error {
 	return c.save()
 }
 
-// SetAside renames a branch that holds the work of an earlier try, and reports whether there was one.
+// SetAside renames the branches that hold the work of an earlier try, and reports whether there was one.
 func (c *Clone) SetAside(ctx context.Context, branch, name string) (moved bool, err error) {
 	for _, r := range c.Repos {
-		tip, err := r.Git.Resolve(ctx, "refs/heads/"+branch)
-		if err == nil && tip != "" && tip != r.given() && r.Pulled[branch].Commit != "" {
-			_, err = r.Git.With(identityEnv(config.Git{})...).Run(ctx, "branch", "--move", "--", branch, name)
-			moved = true
-		}
-		if err != nil {
-			return moved, err
+		for _, old := range slices.Sorted(maps.Keys(r.Pulled)) {
+			if old != branch && !strings.HasPrefix(old, branch+".") {
+				continue
+			}
+			tip, err := r.Git.Resolve(ctx, "refs/heads/"+old)
+			if err == nil && tip != "" && tip != r.given() && r.Pulled[old].Commit != "" {
+				_, err = r.Git.With(identityEnv(config.Git{})...).Run(ctx, "branch", "--move", "--", old, name+old[len(branch):])
+				moved = true
+			}
+			if err != nil {
+				return moved, err
+			} else if old != branch {
+				delete(r.Pulled, old)
+			}
 		}
 	}
 	return moved, nil

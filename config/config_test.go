@@ -76,7 +76,7 @@ func TestSpellingsAreEqual(t *testing.T) {
 		`memory = "1536MiB"`: {`memory = "1.5G"`, `memory = "1610612736b"`, `memory = "1572863k"`},
 		`cpus = 2`:           {`hypervisor = "QEMU"`, `image = " Auto"`, `network { mode = "INTERNET" }`, `cpus = "2"`, `workspace { source = "./" }`},
 		`tools = ["a", "b"]`: {`tools = ["b", "a", "b"]`, `tools = ["pkgs.a", "nixpkgs#b", null]`, `tools = toset(split(",", "b,a"))`},
-		`env = { N = "1" }`:  {`env = { N = 1, M = null }`, `env = { for k in ["n"] : upper(k) => length("x") }`, `env = { N = try(tonumber("x"), 1) }`},
+		`env = { N = "1" }`:  {`env = { N = 1, M = null }`, `env = { for k in ["n"] : upper(k) => length("x") }`, `env = { N = try(tonumber("x"), 1) }`, `env = { N = coalesce("", null, 1) }`},
 	} {
 		for _, spelling := range spellings {
 			if got, want := asJSON(mustParse(t, dev(spelling))), asJSON(mustParse(t, dev(canonical))); got != want {

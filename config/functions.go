@@ -2,6 +2,7 @@ package config
 
 import (
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -15,7 +16,7 @@ import (
 func functions(b *budget) map[string]function.Function {
 	all := map[string]function.Function{
 		"abs": stdlib.AbsoluteFunc, "ceil": stdlib.CeilFunc, "chomp": stdlib.ChompFunc, "chunklist": stdlib.ChunklistFunc,
-		"coalesce": stdlib.CoalesceFunc, "coalescelist": stdlib.CoalesceListFunc, "compact": stdlib.CompactFunc,
+		"coalesce": coalesceFunc, "coalescelist": stdlib.CoalesceListFunc, "compact": stdlib.CompactFunc,
 		"concat": stdlib.ConcatFunc, "contains": stdlib.ContainsFunc, "csvdecode": stdlib.CSVDecodeFunc,
 		"distinct": stdlib.DistinctFunc, "element": stdlib.ElementFunc, "flatten": stdlib.FlattenFunc,
 		"floor": stdlib.FloorFunc, "format": stdlib.FormatFunc, "formatdate": stdlib.FormatDateFunc,
@@ -54,6 +55,21 @@ var lengthFunc = function.New(&function.Spec{
 			return cty.NumberIntVal(int64(args[0].LengthInt())), nil
 		}
 		return stdlib.Length(args[0])
+	},
+})
+
+// coalesceFunc passes over empty strings too, as Terraform's does.
+var coalesceFunc = function.New(&function.Spec{
+	VarParam: stdlib.CoalesceFunc.VarParam(),
+	Type:     stdlib.CoalesceFunc.ReturnTypeForValues,
+	Impl: func(args []cty.Value, _ cty.Type) (cty.Value, error) {
+		args = slices.Clone(args)
+		for i, arg := range args {
+			if arg.RawEquals(cty.StringVal("")) {
+				args[i] = cty.NullVal(cty.String)
+			}
+		}
+		return stdlib.Coalesce(args...)
 	},
 })
 

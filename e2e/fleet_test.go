@@ -237,6 +237,7 @@ func testFleetTurns(f *fleetOf, id string) {
 	f.contains(f.wait(0, id), "read these before", ".envrc")
 	f.ok("task", "continue", "--fleet", id, "echo $RANDOM$RANDOM > third") // the file that the guest broke is not read
 	f.wait(0, id)
+	f.ok("pull", "--fleet", id)
 	f.ok("task", "retry", "--fleet", id)
 	f.wait(0, id)
 	f.contains(f.ok("pull", "--fleet", id), "vivarium/"+id+": now at")
@@ -272,7 +273,7 @@ func testFleetPlacing(f *fleetOf) {
 	f.onHost("git push -q")
 	stuck = append(stuck, f.send("true", "--file=large.hcl"))
 	f.wait(0, f.send("true", "--label=big", "--arch="+runtime.GOARCH))
-	testenv.Eventually(f, "the large one is declined", func() bool { return strings.Contains(f.show(stuck[2]).Error, "it needs 3 CPUs") })
+	testenv.Eventually(f, "the large one is declined", func() bool { return strings.Contains(f.show(stuck[2]).Error, "it needs cpus = 3") })
 	teammate := f.with("GIT_AUTHOR_EMAIL=teammate@example.com", "XDG_STATE_HOME="+f.root+"/teammate")
 	f.expect(teammate.ok("task", "cancel", "--fleet", "--all")+teammate.ok("task", "rm", "--fleet", "--all"), "")
 	for _, id := range stuck[:2] {
@@ -281,6 +282,9 @@ func testFleetPlacing(f *fleetOf) {
 	f.expect(f.ok("task", "cancel", "--fleet", "--all"), stuck[2]+": cancelled")
 	f.contains(f.ok("task", "list", "--fleet", "--json", "--limit=1"), `"omitted": 1`)
 	f.contains(f.wait(1, f.send("true", "--branch=main")), "has a branch main already")
+	f.fails(1, "only one label", "task", "add", "--fleet", "--label=a,b", "true")
+	f.fails(1, "cannot be the name of a branch", "task", "add", "--fleet", "--branch=a..b", "true")
+	f.fails(1, "This host cannot run", "worker", "--policy=../policy-w", "--name=unfit", "--hypervisor=firecracker")
 	f.fails(1, "--label needs --fleet", "task", "add", "--label=big", "true")
 
 	// A virtual machine, on the same worker.
@@ -302,6 +306,7 @@ func testFleetDelivery(f *fleetOf) {
 	f.ok("task", "answer", "--fleet", id, "yes")
 	f.contains(f.wait(0, id), "on branch contested.run-1")
 	f.expect(f.inRemote("git diff --name-only main contested; git rev-list main..contested.2; git show contested.run-1:work; git log -1 --format=%s contested.run-1.2"), "mine\nside")
+	f.contains(f.ok("task", "log", "--fleet", id), "more work on contested.run-1.2")
 	f.ok("task", "retry", "--fleet", id)
 	f.wait(3, id)
 	f.contains(f.ok("task", "cancel", "--fleet", id), "on branch contested.run-1")
@@ -322,6 +327,8 @@ func (f *fleetOf) history(id string) string {
 func testFleetTries(f *fleetOf) {
 	id := f.send("true", "--tries=2", "--patience=4s", "--remote="+f.root+"/absent.git")
 	f.contains(f.wait(1, id), "is queued: on worker w", "try 2 of 2 failed: on worker w, whose log has more: it could not fetch")
+	id = f.send("true", "--tries=1", f.variant("lacking.hcl", "cpus = 1", `tools = ["absent-tool"]`))
+	f.contains(f.wait(1, id), "try 1 of 1 failed", "The host lacks absent-tool")
 	id = f.send("true", f.variant("failing.hcl", "cpus = 1", `setup { command = "cat source; false" }`))
 	f.contains(f.wait(1, id), "the setup ended with status 1", "code-of-the-project")
 	f.expect(fmt.Sprint(f.show(id).Fleet.Tries, strings.Contains(f.history(id), "code-of-the-project")), "1 false")
@@ -334,6 +341,7 @@ func testFleetSecrets(f *fleetOf) {
 	id := f.send("echo $PLACE", "--label=secret", "--tries=2", "--patience=20s", f.variant("secret.hcl", "cpus = 1", "secret \"PLACE\" {\nfrom_command = [\"pwd\"]\nexpose = true\n}"))
 	testenv.Eventually(f, "a try has failed", func() bool { return strings.Contains(f.show(id).Error, "it has no key for anthropic") })
 	f.project = f.with("ANTHROPIC_API_KEY=" + modelKey)
+	testenv.Eventually(f, "its approval is gone", func() bool { return !strings.Contains(f.ok("gc", "--dry-run"), "approvals") })
 	f.startWorker("keyed", policy, "--label=secret")
 	f.wait(0, id)
 	f.expect(f.show(id).Fleet.Worker+" "+f.show(id).Result, "keyed /")

@@ -89,7 +89,7 @@ func Find(sandbox *config.Sandbox, name string) (config.Agent, error) {
 	case len(names) == 0:
 		return config.Agent{}, text.Hint(fmt.Errorf("sandbox %q has no agent", sandbox.Name), "declare one, as in agent \"claude\" { kind = \"claude-code\" }, and run `vivarium apply`")
 	case name == "":
-		return config.Agent{}, text.Hint(fmt.Errorf("sandbox %q has %d agents", sandbox.Name, len(names)), "name "+text.OneOf(names))
+		return config.Agent{}, text.Hint(fmt.Errorf("sandbox %q has %d agents", sandbox.Name, len(names)), "name "+text.OneOf(names)+", for a task with --agent")
 	}
 	return config.Agent{}, text.Hint(fmt.Errorf("sandbox %q has no agent %q", sandbox.Name, name), text.Suggest(name, names)+" One that is new in the file takes `vivarium apply`.")
 }

@@ -44,7 +44,7 @@ func shells() []string { return slices.Sorted(maps.Keys(completionScripts)) }
 func completionCommand() command {
 	return command{
 		name: "completion", args: "bash|fish|zsh", summary: "Print a script that completes commands, flags, sandboxes and tasks",
-		examples: []string{"source <(vivarium completion bash)", "vivarium completion fish > ~/.config/fish/completions/vivarium.fish"},
+		examples: []string{"source <(vivarium completion bash)", "vivarium completion fish | source"},
 		define: func(*cli, *pflag.FlagSet) action {
 			return func(_ context.Context, args []string) error {
 				script := completionScripts[strings.Join(args, " ")]

@@ -19,7 +19,7 @@ import (
 var planCommand = command{
 	name: "plan", summary: "Show what apply would do",
 	details:  "It prints a diff of the generated files against the last apply. It needs no Nix, and changes nothing.",
-	examples: []string{"vivarium plan", "vivarium plan --var memory=8GiB", "vivarium plan --detailed-exitcode >/dev/null"},
+	examples: []string{"vivarium plan", "vivarium plan --var size=large   # if the file declares that variable", "vivarium plan --detailed-exitcode >/dev/null"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.configFlags(flags)
 		c.inputFlag(flags)

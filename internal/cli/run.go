@@ -24,7 +24,7 @@ var runCommand = command{
 	name: "run", args: "[--] COMMAND [ARG...]", summary: "Run a command in a fresh sandbox, and throw that away", runsInGuest: true,
 	details: "Only what the command wrote to a share, or what --pull fetches, outlives it. An applied sandbox is not touched, but lends a ready one if it has a pool.\n" +
 		"The exit status is the command's, 124 on time-out, or 125 if vivarium itself fails.",
-	examples: []string{"vivarium run -- make test", "vivarium run --timeout 10m -- ./untrusted.sh", "vivarium run --pull -- claude -p 'Fix the tests'"},
+	examples: []string{"vivarium run -- make test", "vivarium run --timeout 10m -- ./untrusted.sh", "vivarium run --pull -- make generate"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		how := guestFlags(flags)
 		timeout := flags.Duration("timeout", 0, "end the command after this `DURATION`, such as 90s or 1h")

@@ -119,8 +119,8 @@ func orderFlags(flags *pflag.FlagSet) func(args []string) (task.Order, error) {
 
 var taskAddCommand = command{
 	name: "task add", args: "PROMPT", summary: "Queue a task, and print its id",
-	details:  "It gets the tree as it is now, with what you have not committed. A stopped sandbox is booted for it.",
-	examples: []string{"vivarium task add 'Fix the flaky login test'", "vivarium task add -a codex --priority 5 --prompt-file issue.md"},
+	details:  "It gets the tree as it is now, with what you have not committed. A stopped sandbox is booted for it.\nWith --fleet it gets a commit that you have pushed, and runs on a worker.",
+	examples: []string{"vivarium task add 'Fix the flaky login test'", "vivarium task add -a codex --priority 5 --prompt-file issue.md", "vivarium task add --fleet --label large 'Port it to arm64'"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		orderOf := orderFlags(flags)
 		priority := flags.Int("priority", 0, "start it before the agent's tasks of a lower `NUMBER`")

@@ -20,6 +20,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/project"
 	"github.com/vivarium-sandbox/vivarium/internal/task"
+	"github.com/vivarium-sandbox/vivarium/internal/text"
 	"github.com/vivarium-sandbox/vivarium/internal/usage"
 )
 
@@ -94,22 +95,27 @@ func (c *cli) placeFlags(flags *pflag.FlagSet) func(context.Context, *fleet.Flee
 	flags.StringVar(&o.Remote, "remote", "", fleetOnly+"have the worker fetch from and push to this `REMOTE`, a name or a URL")
 	flags.StringVar(&o.Commit, "commit", "", fleetOnly+"start from this `COMMIT`, and not from HEAD")
 	flags.StringVar(&o.Arch, "arch", "", fleetOnly+"run only on this `ARCHITECTURE`: x86_64 or aarch64")
-	flags.StringVar(&o.Label, "label", "", fleetOnly+"run only on a worker with this `LABEL`")
-	flags.IntVar(&o.Tries, "tries", 3, fleetOnly+"let this `NUMBER` of workers begin it, if they die or cannot boot it")
+	labels := flags.StringSlice("label", nil, fleetOnly+"run only on a worker with this `LABEL`")
+	flags.IntVar(&o.Tries, "tries", 3, fleetOnly+"begin it this `NUMBER` of times at most, if workers die or cannot boot it")
 	flags.DurationVar(&o.Patience, "patience", 2*time.Minute, fleetOnly+"give it to another when its worker is silent for this `DURATION`")
 	return func(ctx context.Context, f *fleet.Fleet, order task.Order) (r fleet.Run, err error) {
 		o.Agent, o.Prompts, o.Branch, o.Priority, o.Sandbox, o.Override = order.Agent, []string{order.Prompt}, order.Branch, order.Priority, c.sandbox, c.override
 		var warnings []string
-		var failures [6]error
+		var failures [7]error
 		here := c.checkout()
 		o.Remote, failures[0] = here.Remote(ctx, o.Remote)
 		o.Commit, warnings, failures[1] = here.Commit(ctx, o.Commit)
 		o.Arch, failures[2] = fleet.CleanArch(o.Arch)
-		if o.Label != "" {
-			o.Label, failures[3] = fleet.CleanLabel(o.Label)
+		if len(*labels) > 1 {
+			failures[3] = errors.New("a task can ask for only one label")
+		} else if len(*labels) == 1 {
+			o.Label, failures[3] = fleet.CleanLabel((*labels)[0])
 		}
 		o.Vars, failures[4] = assignments(c.vars, "--var", "NAME=VALUE")
-		failures[5] = checkOverride(o.Override)
+		_, failures[5] = leastSandbox(o.Override)
+		if o.Branch != "" {
+			failures[6] = clone.CheckName(ctx, o.Branch)
+		}
 		if err := cmp.Or(failures[:]...); err != nil {
 			return r, err
 		}
@@ -132,8 +138,12 @@ func (c *cli) placeFlags(flags *pflag.FlagSet) func(context.Context, *fleet.Flee
 
 func (c *cli) printRun(r fleet.Run, err error) error { return c.printView(viewOfRun(r), err) }
 
+var errNoRunID = text.Hint(errNoID, "`vivarium task list --fleet` shows their ids")
+
 func findRun(ctx context.Context, f *fleet.Fleet, ids []string) (fleet.Run, error) {
-	if err := justOne(ids); err != nil {
+	if len(ids) == 0 {
+		return fleet.Run{}, errNoRunID
+	} else if err := justOne(ids); err != nil {
 		return fleet.Run{}, err
 	}
 	return f.Find(ctx, ids[0])
@@ -152,7 +162,7 @@ func (c *cli) pickRuns(ctx context.Context, f *fleet.Fleet, ids []string, all bo
 		}
 		return f.Own(ctx, remote, email, filter)
 	case len(ids) == 0:
-		return nil, errNoID
+		return nil, errNoRunID
 	}
 	for _, id := range ids {
 		r, err := f.Find(ctx, id)
@@ -234,7 +244,11 @@ func (c *cli) reportRuns(ctx context.Context, f *fleet.Fleet, runs []fleet.Run) 
 	if c.json {
 		return cmp.Or(printJSON(taskList{Tasks: views}), statusOf(views...))
 	}
-	return cmp.Or(reportViews(os.Stdout, views, func(i int) []clone.Change { return changes[views[i].ID] }), statusOf(views...))
+	err := reportViews(os.Stdout, views, func(i int) []clone.Change { return changes[views[i].ID] })
+	if slices.ContainsFunc(views, func(t taskView) bool { return t.Commit != "" }) {
+		progress("hint: `vivarium pull --fleet ID` fetches a branch from the remote")
+	}
+	return cmp.Or(err, statusOf(views...))
 }
 
 func (c *cli) pullRun(ctx context.Context, f *fleet.Fleet, ids []string, how project.Pull) error {

@@ -17,6 +17,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/fleet"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
+	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
 var workerCommand = command{
@@ -44,7 +45,7 @@ var workerCommand = command{
 			}
 			h.Override = c.override
 			if h.Policy, err = fleet.ReadPolicy(*policy); err == nil {
-				err = errors.Join(nameWorker(h), sizeWorker(h, *memory), checkOverride(h.Override), cgroup.Adopt())
+				err = errors.Join(nameWorker(h), sizeWorker(h, flags.Changed("cpus"), *memory), cgroup.Adopt(), checkBackend(ctx, h.Override))
 			}
 			if err != nil {
 				return err
@@ -66,13 +67,15 @@ func nameWorker(h *fleet.Host) (err error) {
 		}
 	}
 	h.Labels = slices.Compact(slices.Sorted(slices.Values(h.Labels)))
-	h.Dir, err = host.DataDir("workers", h.Name)
+	h.Dir, err = host.WorkersDir(h.Name)
 	return err
 }
 
-func sizeWorker(h *fleet.Host, written string) (err error) {
+func sizeWorker(h *fleet.Host, cpusGiven bool, written string) (err error) {
 	memory, cpus := host.Resources()
-	if h.Size.CPUs = cmp.Or(h.Size.CPUs, len(cpus)); h.Size.CPUs < 1 {
+	if !cpusGiven {
+		h.Size.CPUs = len(cpus)
+	} else if h.Size.CPUs < 1 {
 		return errors.New("--cpus must be at least 1")
 	}
 	if h.Size.Memory = config.Size(memory/10*9) / config.MiB * config.MiB; written != "" {
@@ -81,8 +84,21 @@ func sizeWorker(h *fleet.Host, written string) (err error) {
 	return err
 }
 
-// checkOverride finds a misspelt flag before any task does. One that only some files could take is left to those.
-func checkOverride(override config.Override) error {
-	_, err := config.Parse(config.FileName, []byte(`sandbox "any" {}`), config.Options{Override: func(string) config.Override { return override }})
+// leastSandbox finds a misspelt flag before any task does. One that only some files could take is left to those.
+func leastSandbox(override config.Override) (*config.File, error) {
+	const least = "sandbox \"any\" {\nmemory = \"256MiB\"\nworkspace { mode = \"none\" }\n}"
+	return config.Parse(config.FileName, []byte(least), config.Options{Override: func(string) config.Override { return override }})
+}
+
+// checkBackend keeps a worker that could run no task from taking any.
+func checkBackend(ctx context.Context, override config.Override) error {
+	file, err := leastSandbox(override)
+	if err != nil || override.Hypervisor+override.Isolation == "" {
+		return err
+	}
+	_, err = runner.Prepare(ctx, file.Sandboxes[0])
+	if lacks, is := errors.AsType[*config.Error](err); is {
+		return errors.New(lacks.Diagnostics[0].Summary + "\n" + lacks.Diagnostics[0].Detail)
+	}
 	return err
 }

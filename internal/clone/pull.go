@@ -43,7 +43,7 @@ const reflogMessage = "vivarium pull"
 // Pull puts the guest's work on a branch of each repository that has some, and the guest's
 // other branches beside it, as NAME.OTHER. If one of those is taken, it moves none.
 func (w *Work) Pull(ctx context.Context, name string) ([]Branch, error) {
-	if err := checkName(ctx, name); err != nil {
+	if err := CheckName(ctx, name); err != nil {
 		return nil, err
 	}
 	var branches []Branch
@@ -87,7 +87,8 @@ func (w *Work) PullToSpare(ctx context.Context, wanted string) ([]Branch, string
 	}
 }
 
-func checkName(ctx context.Context, branch string) error {
+// CheckName returns an error for what git takes as no branch's name.
+func CheckName(ctx context.Context, branch string) error {
 	if _, err := (git.Repo{}).Run(ctx, "check-ref-format", "refs/heads/"+branch); err != nil || strings.HasPrefix(branch, "-") || branch == "HEAD" {
 		return fmt.Errorf("%q cannot be the name of a branch", branch)
 	}

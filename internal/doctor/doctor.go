@@ -57,7 +57,7 @@ func CheckHost(ctx context.Context, forQEMU bool, progress func(string)) []Findi
 	nixErr, needed := nix.Check(ctx), Warning
 	nixFinding := Judge("nix", OK, `image "auto" is nixos`, nixErr)
 	if nixErr != nil {
-		needed, nixFinding = Failure, Finding{Check: "nix", Level: OK, Detail: fmt.Sprintf(`image "auto" is host: %v`, nixErr), Hint: text.HintOf(nixErr)}
+		needed, nixFinding = Failure, Finding{Check: "nix", Level: OK, Detail: fmt.Sprintf(`image "auto" is host: %v`, nixErr), Hint: "for the nixos image, " + text.HintOf(nixErr)}
 	}
 	supervisor, err := bundle.FindSupervisor()
 	findings := []Finding{Judge("supervisor", Failure, supervisor, err), nixFinding}

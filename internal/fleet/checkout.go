@@ -48,7 +48,7 @@ func (c Checkout) Remote(ctx context.Context, typed string) (string, error) {
 		url, _ = filepath.Abs(filepath.Join(base, url))
 	}
 	if _, err := os.Stat(url); err != nil && !filepath.IsAbs(typed) {
-		return "", text.Hint(errors.New("there is no such git remote for the workers to fetch from"), "name one with --remote, by its name or its URL")
+		return "", text.Hint(fmt.Errorf("this folder has no git remote %q for the workers to fetch from", cmp.Or(typed, "origin")), "name one with --remote, by its name or its URL")
 	}
 	return filepath.Clean(url), nil
 }
@@ -71,7 +71,7 @@ func (c Checkout) Commit(ctx context.Context, typed string) (commit string, warn
 	return commit, warnings, nil
 }
 
-// Pull fetches a run's branch as it now is. It moves a branch of the user's only forward.
+// Pull fetches a run's branch as it now is. It moves a branch of the user's only forward, or from work that a retry has set aside.
 func (c Checkout) Pull(ctx context.Context, r Run, name string) (clone.Branch, error) {
 	branch := clone.Branch{Name: cmp.Or(name, r.Status.Branch), Repository: c.WorkTree}
 	if !r.Status.Finished() || r.Status.Commit == "" {
@@ -84,8 +84,14 @@ func (c Checkout) Pull(ctx context.Context, r Run, name string) (clone.Branch, e
 	if err = cmp.Or(err, r.Order.check()); err != nil {
 		return branch, err
 	}
+	spec := "refs/heads/" + r.Status.Branch + ":" + ref
+	if before != "" && r.Order.Run > 1 {
+		if aside, _ := c.Run(ctx, "ls-remote", "--", r.Order.Remote, "refs/heads/"+r.Status.Branch+".run-*"); strings.Contains(aside, before+"\t") {
+			spec = "+" + spec
+		}
+	}
 	if _, err := c.Setting("fetch.fsckObjects=true").Run(ctx,
-		"fetch", "--no-tags", "--no-write-fetch-head", "--", r.Order.Remote, "refs/heads/"+r.Status.Branch+":"+ref); err != nil && before != "" {
+		"fetch", "--no-tags", "--no-write-fetch-head", "--", r.Order.Remote, spec); err != nil && before != "" {
 		return branch, text.Hint(err, "if your branch "+branch.Name+" is in the way, pass another name to --branch")
 	} else if err != nil {
 		return branch, err

@@ -41,7 +41,7 @@ type Size struct {
 	Memory config.Size `json:"memory"`
 }
 
-func (s Size) String() string { return fmt.Sprintf("%d CPUs and %s", s.CPUs, s.Memory) }
+func (s Size) String() string { return fmt.Sprintf("cpus = %d and memory = %s", s.CPUs, s.Memory) }
 
 // Claim locks the host's folder, and removes what a worker that was killed has left of its tasks.
 func (h *Host) Claim(ctx context.Context) (*os.File, error) {
@@ -70,10 +70,16 @@ func (h *Host) remove(ctx context.Context, dir string) error {
 	for _, slot := range slots {
 		if host.Within(slot.Config, dir) {
 			p := &project.Project{Path: slot.Config, Progress: func(line string) { h.Log.Info(line) }}
-			err = errors.Join(err, p.Destroy(ctx, slot, true), trust.Revoke(slot.Config))
+			err = errors.Join(err, p.Destroy(ctx, slot, true))
 		}
 	}
-	return errors.Join(err, host.RemoveAll(dir))
+	approved, failure := trust.Files()
+	for _, file := range approved {
+		if host.Within(file, dir) {
+			err = errors.Join(err, trust.Revoke(file))
+		}
+	}
+	return errors.Join(err, failure, host.RemoveAll(dir))
 }
 
 // clone makes a repository with all of a remote's branches and tags as they now are, and nothing checked out.

@@ -16,6 +16,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent"
+	"github.com/vivarium-sandbox/vivarium/internal/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/nix"
@@ -77,8 +78,8 @@ func (h *Host) Open(ctx context.Context, o Order) (*Job, error) {
 // checkOut takes the order's commit even for a follow-up, since the branch may have a file that a guest wrote.
 func (j *Job) checkOut(ctx context.Context, earlier []Record) (err error) {
 	o, from := j.Order, &j.record.Status.From
-	if _, err := j.repo.Run(ctx, "check-ref-format", "refs/heads/"+o.Branch); err != nil {
-		return Refusal{fmt.Errorf("%q cannot name a branch", o.Branch)}
+	if err := clone.CheckName(ctx, o.Branch); err != nil {
+		return Refusal{err}
 	} else if j.tip, err = j.repo.Resolve(ctx, "refs/remotes/origin/"+o.Branch); err != nil {
 		return err
 	}
@@ -122,7 +123,7 @@ func (j *Job) load(ctx context.Context, accepted []trust.Grant) (err error) {
 		},
 	}
 	if j.sandbox, err = j.project.Sandbox(); err != nil {
-		return j.refusalOf(err)
+		return Refusal{errors.New(j.explain(err))}
 	}
 	s := j.sandbox
 	if own.Isolation != "" {
@@ -139,7 +140,7 @@ func (j *Job) load(ctx context.Context, accepted []trust.Grant) (err error) {
 	s.Git.Name, s.Git.Email = cmp.Or(s.Git.Name, o.Author.Name), cmp.Or(s.Git.Email, o.Author.Email)
 	a, err := agent.Find(s, o.Agent)
 	if err != nil {
-		return j.refusalOf(err)
+		return Refusal{fmt.Errorf("at commit %.12s, %w; name one of that commit's with --agent", o.Commit, err)}
 	} else if source, _ := s.HostPath(s.Workspace.Source); s.Workspace.Mode == config.NoShare || host.Resolve(source) != j.repo.WorkTree {
 		return Refusal{errors.New("a task on a fleet needs the top of the repository as its workspace")}
 	}
@@ -162,8 +163,8 @@ func sourcesOf(s *config.Sandbox) (sources []*config.Source) {
 	return sources
 }
 
-// refusalOf leaves out the lines of the file that an error quotes.
-func (j *Job) refusalOf(err error) error {
+// explain leaves out the lines of the file that an error quotes.
+func (j *Job) explain(err error) string {
 	reason := strings.TrimSpace(err.Error() + "\n" + text.HintOf(err))
 	if mistakes, ok := errors.AsType[*config.Error](err); ok {
 		var lines []string
@@ -172,7 +173,7 @@ func (j *Job) refusalOf(err error) error {
 		}
 		reason = strings.Join(lines, "\n")
 	}
-	return Refusal{errors.New(strings.ReplaceAll(reason, j.repo.WorkTree+"/", ""))}
+	return strings.ReplaceAll(reason, j.repo.WorkTree+"/", "")
 }
 
 // Close leaves nothing of the job.

@@ -45,6 +45,7 @@ func (j *Job) deliver(ctx context.Context) (Status, error) {
 	o, branch := j.Order, j.Order.Branch
 	for i, note := range j.record.Outcome.Notes {
 		j.record.Outcome.Notes[i] = strings.ReplaceAll(note, " "+o.Branch+".", " "+o.sidePrefix())
+		j.record.transcript = strings.ReplaceAll(j.record.transcript, note, j.record.Outcome.Notes[i])
 	}
 	var err error
 	for rejections, pause := 0, time.Second/4; rejections < mostRejections && ctx.Err() == nil; pause = min(2*pause, longestPause) {

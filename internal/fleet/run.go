@@ -68,8 +68,8 @@ func (j *Job) Run(ctx context.Context, try int, line Line) (Status, error) {
 		status.State = task.Cancelled
 	case errors.Is(err, runner.ErrSetup):
 		status.State, j.record.Outcome.Error = task.Failed, err.Error()
-	case unfit:
-		return *status, j.refusalOf(err)
+	case unfit: // another host may have what this one lacks
+		return *status, Setback{err, j.explain(err)}
 	default:
 		return *status, Setback{cmp.Or(err, errors.New("the sandbox ended while the task ran")), cmp.Or(j.missingSecret(), "its sandbox did not start, or ended")}
 	}

@@ -21,8 +21,10 @@ func StateDir(below ...string) (string, error) {
 // CacheDir returns a path below the folder of what can be made again.
 func CacheDir(below ...string) (string, error) { return xdgDir("XDG_CACHE_HOME", ".cache", below) }
 
-// DataDir returns a path below the folder of a worker's checkouts, which guests see.
-func DataDir(below ...string) (string, error) { return xdgDir("XDG_DATA_HOME", ".local/share", below) }
+// WorkersDir returns a path below the folder of the workers' checkouts, which guests see.
+func WorkersDir(below ...string) (string, error) {
+	return xdgDir("XDG_DATA_HOME", ".local/share", append([]string{"workers"}, below...))
+}
 
 func xdgDir(variable, fallback string, below []string) (string, error) {
 	base := os.Getenv(variable)

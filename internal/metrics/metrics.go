@@ -18,6 +18,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/meter"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
@@ -166,7 +167,7 @@ func Listen(address string) (net.Listener, error) {
 	}
 	listener, err := net.Listen("tcp", address)
 	if err != nil {
-		return nil, text.Hint(fmt.Errorf("serving metrics: %w", err), "give another port, or ADDRESS:PORT")
+		return nil, text.Hint(fmt.Errorf("serving metrics: %w", err), "give another port, or ADDRESS:PORT, with --listen or for a worker --metrics")
 	}
 	return listener, nil
 }
@@ -202,8 +203,15 @@ func ServeHost(ctx context.Context, address string, progress func(string)) error
 }
 
 func hostSources() (sources []Source, err error) {
+	workers, err := host.WorkersDir()
+	if err != nil {
+		return nil, err
+	}
 	slots, err := store.All()
 	for _, slot := range slots {
+		if host.Within(slot.Config, workers) { // a worker serves those itself
+			continue
+		}
 		from := Source{Slot: slot, Repository: filepath.Dir(slot.Config), State: keeper.Query(slot).State}
 		if last, _ := slot.Applied(); last != nil && from.State == keeper.Running {
 			from.Memory = last.Sandbox.Memory

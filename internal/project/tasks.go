@@ -85,7 +85,7 @@ func (ts *Tasks) Find(ctx context.Context, id string) (Task, error) {
 	if len(found) > 1 {
 		return Task{}, fmt.Errorf("the ids of several tasks start with %s", id)
 	} else if len(found) == 0 {
-		return Task{}, text.Hint(fmt.Errorf("there is no task %q", id), "`vivarium task list` shows them")
+		return Task{}, text.Hint(fmt.Errorf("there is no task %q", id), "`vivarium task list` shows them; one on a fleet takes --fleet")
 	}
 	return found[0], nil
 }

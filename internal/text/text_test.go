@@ -25,7 +25,7 @@ func TestEscaping(t *testing.T) {
 func TestACellStaysText(t *testing.T) {
 	for name, want := range map[string]string{
 		"": "", "dev": "dev", "/src/日本": "/src/日本", "market-2": "market-2", "may": "may", "a;b": "a;b",
-		"=1+1": "'=1+1", "-1": "'-1", "@a": "'@a", "1e3": "'1e3", " =1": "' =1", "TRUE": "'TRUE", "sept2": "'sept2", "March-1": "'March-1", "a;;=1": "a;;'=1", "a;true": "a;'true",
+		"=1+1": "'=1+1", "-1": "'-1", "@a": "'@a", "1e3": "'1e3", "+1": "'+1", "TRUE": "'TRUE", "sept2": "'sept2", "March-1": "'March-1", "a;;=1": "a;;'=1", "a;true": "a;'true",
 	} {
 		if got := Cell(name); got != want {
 			t.Errorf("%q gave %q, want %q", name, got, want)

@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"syscall"
+	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/git"
 	"github.com/vivarium-sandbox/vivarium/internal/guard"
@@ -33,6 +35,7 @@ func (c Commit) unchecked() bool { return len(c.Paths) == 0 }
 type record struct {
 	// Before has, by working tree, each object that a ref or the index named at the start.
 	Before  map[string][]string `json:"before,omitempty"`
+	Began   time.Time           `json:"began,omitzero"`
 	Flagged []Commit            `json:"flagged,omitempty"`
 	// Settled are the commits that the user has accepted.
 	Settled []string `json:"settled,omitempty"`
@@ -70,7 +73,7 @@ func (s Store) Begin(ctx context.Context, repos []git.Repo) (*Visit, error) {
 	if v.lock, err = host.TryLock(v.path + lockSuffix); err != nil {
 		return nil, err
 	}
-	r := record{Before: map[string][]string{}}
+	r := record{Before: map[string][]string{}, Began: time.Now()}
 	for _, repo := range repos {
 		if _, err := host.Find("git"); err != nil {
 			break // then nothing is checked out either
@@ -178,7 +181,7 @@ func (s Store) flagged(ctx context.Context, r record) (found []Commit, err error
 	}
 	for _, tree := range slices.Sorted(maps.Keys(r.Before)) {
 		if repo, _ := git.Open(tree); exists(repo.Dir) {
-			found = append(found, s.since(ctx, repo, r.Before[tree])...)
+			found = append(found, s.since(ctx, repo, r.Before[tree], r.Began)...)
 		}
 	}
 	return slices.DeleteFunc(found, func(c Commit) bool { return slices.Contains(r.Settled, c.ID) }), context.Cause(ctx)
@@ -205,12 +208,13 @@ func (s Store) isGuarded(repo git.Repo, c git.Change) bool {
 	return s.Rules.At(repo.WorkTree+"/"+c.Path, c.Kind).Class() != guard.Shared
 }
 
-// isInPlace reports whether the host's own held file is just as a commit has it, as when that is the user's uncommitted work.
-func (s Store) isInPlace(ctx context.Context, repo git.Repo, c git.Change) bool {
+// wasInPlace reports whether the host's own held file has been just as a commit has it since before
+// the guest began, as when that commit is of the user's uncommitted work.
+func (s Store) wasInPlace(ctx context.Context, repo git.Repo, c git.Change, began time.Time) bool {
 	path := repo.WorkTree + "/" + c.Path
 	info, err := os.Lstat(path)
 	if err != nil || !info.Mode().IsRegular() || host.Resolve(path) != path || s.Rules.At(path, c.Kind).Class() != guard.Held ||
-		c.Kind != guard.KindOf(info.Mode()) || c.Executable != (info.Mode()&0o100 != 0) {
+		c.Kind != guard.KindOf(info.Mode()) || c.Executable != (info.Mode()&0o100 != 0) || !time.Unix(0, changeTime(info.Sys().(*syscall.Stat_t))).Before(began) {
 		return false
 	}
 	id, _ := repo.Run(ctx, "hash-object", "--no-filters", "--", path)
@@ -229,7 +233,7 @@ func (s Store) staged(ctx context.Context, repo git.Repo) []git.Change {
 
 // since lists what has been committed or staged beyond some objects. A history that git
 // cannot read is flagged too: a guest could break one ref to blind the search.
-func (s Store) since(ctx context.Context, repo git.Repo, before []string) (found []Commit) {
+func (s Store) since(ctx context.Context, repo git.Repo, before []string, began time.Time) (found []Commit) {
 	raw, err := repo.Beyond(ctx, before, "--all")
 	if err != nil {
 		found = append(found, Commit{Repository: repo.WorkTree, Subject: "its history cannot be checked: " + err.Error(), Paths: []string{}})
@@ -242,7 +246,7 @@ func (s Store) since(ctx context.Context, repo git.Repo, before []string) (found
 		last.Paths = append(last.Paths, c.Path)
 	}
 	for _, c := range git.ParseRaw(raw) {
-		if s.isGuarded(repo, c) && !s.isInPlace(ctx, repo, c) {
+		if s.isGuarded(repo, c) && !s.wasInPlace(ctx, repo, c, began) {
 			add(c, func() string { return repo.Subject(ctx, c.Commit) })
 		}
 	}

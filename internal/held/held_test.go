@@ -82,9 +82,15 @@ func TestACommitOfWhatTheHostHasIsNotFlagged(t *testing.T) {
 	defer v.End()
 	testenv.Shell(t, dir, `git add .envrc; git commit -qm same; git update-index --chmod=+x .envrc; git commit -qm mode
 		git update-index --cacheinfo 100644,$(echo theirs | git hash-object -w --stdin),.envrc; git commit -qm content`)
-	commits, err := s.Commits(t.Context())
-	testenv.Must(t, err)
-	if len(commits) != 2 || commits[0].Subject != "content" || commits[1].Subject != "mode" {
-		t.Errorf("got %v", commits)
+	flagged := func() (subjects string) {
+		commits, err := s.Commits(t.Context())
+		testenv.Must(t, err)
+		for _, c := range commits {
+			subjects += c.Subject + ";"
+		}
+		return subjects
 	}
+	testenv.Equal(t, flagged(), "content;mode;")
+	testenv.Shell(t, dir, "sleep 0.05; git checkout -q .envrc") // a file's clock is coarse
+	testenv.Equal(t, flagged(), "content;mode;same;")
 }

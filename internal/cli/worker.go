@@ -45,7 +45,7 @@ var workerCommand = command{
 			}
 			h.Override = c.override
 			if h.Policy, err = fleet.ReadPolicy(*policy); err == nil {
-				err = errors.Join(nameWorker(h), sizeWorker(h, flags.Changed("cpus"), *memory), cgroup.Adopt(), checkBackend(ctx, h.Override))
+				err = errors.Join(nameWorker(h), sizeWorker(h, flags.Changed("cpus"), *memory), cgroup.Adopt(), checkBackend(ctx, h))
 			}
 			if err != nil {
 				return err
@@ -90,15 +90,19 @@ func leastSandbox(override config.Override) (*config.File, error) {
 	return config.Parse(config.FileName, []byte(least), config.Options{Override: func(string) config.Override { return override }})
 }
 
-// checkBackend keeps a worker that could run no task from taking any.
-func checkBackend(ctx context.Context, override config.Override) error {
-	file, err := leastSandbox(override)
-	if err != nil || override.Hypervisor+override.Isolation == "" {
+// checkBackend keeps a worker that could run no task from taking any. If the tasks choose the backend, it only warns.
+func checkBackend(ctx context.Context, h *fleet.Host) error {
+	file, err := leastSandbox(h.Override)
+	if err != nil {
 		return err
 	}
 	_, err = runner.Prepare(ctx, file.Sandboxes[0])
 	if lacks, is := errors.AsType[*config.Error](err); is {
-		return errors.New(lacks.Diagnostics[0].Summary + "\n" + lacks.Diagnostics[0].Detail)
+		err = errors.New(lacks.Diagnostics[0].Summary + "\n" + lacks.Diagnostics[0].Detail)
+	}
+	if err != nil && h.Override.Hypervisor+h.Override.Isolation == "" {
+		h.Log.Warn("it cannot run a task on the default backend", "error", err)
+		return nil
 	}
 	return err
 }

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -131,7 +132,7 @@ func (j *Job) load(ctx context.Context, accepted []trust.Grant) (err error) {
 	}
 	// A command is accepted by its text, so it must find no file of the commit's.
 	for _, source := range sourcesOf(s) {
-		if source.Dir = "/"; len(source.Command) > 0 && strings.Contains(source.Command[0], "/") && !filepath.IsAbs(source.Command[0]) {
+		if source.Dir = "/"; len(source.Command) > 0 && relativePattern.MatchString(source.Command[0]) {
 			return Refusal{fmt.Errorf("a worker runs no program of the repository, such as %s; name one of its own in from_command", source.Command[0])}
 		}
 	}
@@ -152,6 +153,9 @@ func (j *Job) load(ctx context.Context, accepted []trust.Grant) (err error) {
 	j.Slot = change.Slot
 	return j.project.Approve(s.Name, change.Pending)
 }
+
+// relativePattern matches a path that starts neither at the top nor in the home folder.
+var relativePattern = regexp.MustCompile(`^([^/~]|~[^/]).*/`)
 
 func sourcesOf(s *config.Sandbox) (sources []*config.Source) {
 	for i := range s.Secrets {

@@ -3,7 +3,9 @@
 package fleet
 
 import (
+	"errors"
 	"log/slog"
+	"strings"
 	"testing"
 	"time"
 
@@ -13,6 +15,7 @@ import (
 
 // newRemote returns its folder, and a function with which a worker opens a task there.
 func newRemote(t *testing.T) (string, func(worker string) *Job) {
+	firstPause = time.Millisecond
 	testenv.GitHome(t)
 	t.Setenv("XDG_STATE_HOME", "")
 	dir := t.TempDir()
@@ -48,12 +51,23 @@ func TestWorkArrivesThoughItsTranscriptIsRejected(t *testing.T) {
 	remote, open := newRemote(t)
 	testenv.WriteFiles(t, remote, map[string]string{"hooks/pre-receive": "#!/bin/sh\nwhile read old new ref; do git grep -q leaked $new && exit 1; done; exit 0"})
 	job := open("w")
-	const end = `{"type":"end","state":"succeeded"}` + "\n"
-	job.record.Status, job.record.transcript = Status{State: task.Succeeded, Commit: job.Order.Commit}, `{"type":"stdout","text":"leaked"}`+"\n"+end
+	const transcript = `{"type":"stdout","text":"leaked"}` + "\n"
+	job.record.Status, job.record.Outcome.Result, job.record.transcript = Status{State: task.Succeeded, Commit: job.Order.Commit}, "leaked", transcript
 	status, err := job.deliver(t.Context())
 	testenv.Must(t, err)
-	testenv.Equal(t, testenv.Shell(t, remote, "git rev-parse "+status.Branch), job.Order.Commit)
-	testenv.Equal(t, task.Describe(testenv.Shell(t, remote, "git show "+finalRecord(job.Order)+":transcript.jsonl")+"\n"), "! the rest of this run's transcript is left out\n= succeeded\n")
+	testenv.Equal(t, status.Branch+" "+testenv.Shell(t, remote, "git rev-parse work; cat "+job.keptPath()+".jsonl")+"\n", "work "+job.Order.Commit+"\n"+transcript)
+}
+
+func TestWorkThatNoPushDeliversIsKept(t *testing.T) {
+	remote, open := newRemote(t)
+	testenv.WriteFiles(t, remote, map[string]string{"hooks/pre-receive": "#!/bin/sh\nexit 1"})
+	job := open("w")
+	made := testenv.Shell(t, job.repo.WorkTree, "git checkout -qb work; git commit -q --allow-empty -m work; git rev-parse HEAD")
+	job.record.Status = Status{State: task.Succeeded, Commit: made}
+	status, err := job.deliver(t.Context())
+	testenv.Must(t, errors.Join(err, job.Close(t.Context())))
+	_, kept, _ := strings.Cut(status.Reason, "its repository ")
+	testenv.Equal(t, string(status.State)+" "+testenv.Shell(t, remote, "git ls-remote "+kept+" work"), "failed "+made+"\trefs/heads/work")
 }
 
 // Two workers can both believe that they have a task, and one can die between its push and its word.

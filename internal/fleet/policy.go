@@ -55,7 +55,7 @@ func (p *Policy) add(line string) error {
 	_, malformed := path.Match(rest, "")
 	switch word = strings.ToLower(word); {
 	case word == "" || strings.HasPrefix(word, "#"):
-	case strings.Contains(strings.Join(strings.Fields(rest), " "), " # "):
+	case word == "remote" && strings.Contains(strings.Join(strings.Fields(rest), " "), " # "):
 		return errors.New("put the comment on a line of its own")
 	case word == "remote" && rest != "" && malformed == nil:
 		p.entries = append(p.entries, entry{remote: plainRemote(rest)})

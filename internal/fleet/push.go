@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/internal/host"
 	"github.com/vivarium-sandbox/vivarium/internal/project"
 	"github.com/vivarium-sandbox/vivarium/internal/task"
 )
@@ -37,44 +38,77 @@ func (j *Job) pushLive(ctx context.Context, t project.Task, always bool) error {
 	return err
 }
 
+// An offer is one form in which a result is pushed.
+type offer struct {
+	// spare is for a branch that somebody has pushed to meanwhile, or that the remote does not let be replaced.
+	spare bool
+	// lean leaves out the guest's words, in which the remote may have found a secret.
+	lean bool
+}
+
+// offers are made in turn, while the remote rejects them. The first six outlast a passing fault.
+var offers = []offer{{}, {}, {}, {}, {}, {}, {spare: true}, {lean: true}, {spare: true, lean: true}}
+
+// firstPause doubles after each push that fails.
+var firstPause = time.Second / 2
+
 // deliver tries for a while, since the work has no other copy. If all fails, that stays on this host.
 func (j *Job) deliver(ctx context.Context) (Status, error) {
-	const leanAt, mostRejections, longestPause = 4, 8, 30 * time.Second
 	ctx, cancel := context.WithTimeout(ctx, pushPatience)
 	defer cancel()
-	o, branch := j.Order, j.Order.Branch
+	o, taken := j.Order, false
 	for i, note := range j.record.Outcome.Notes {
 		j.record.Outcome.Notes[i] = strings.ReplaceAll(note, " "+o.Branch+".", " "+o.sidePrefix())
 		j.record.transcript = strings.ReplaceAll(j.record.transcript, note, j.record.Outcome.Notes[i])
 	}
-	var err error
-	for rejections, pause := 0, time.Second/4; rejections < mostRejections && ctx.Err() == nil; pause = min(2*pause, longestPause) {
-		if err = j.push(ctx, branch); err == nil {
+	for left, pause := offers, firstPause; len(left) > 0 && ctx.Err() == nil; pause = min(2*pause, 64*firstPause) {
+		record, err := j.recordFor(offer{left[0].spare || taken, left[0].lean})
+		if err == nil {
+			err = j.push(ctx, record)
+		}
+		if err == nil {
 			_, _ = j.repo.Run(ctx, "push", "--quiet", "--", o.Remote, ":"+recordsOf(o.ID)+liveRecord) // there may be none
-			return j.record.Status, nil
+			return record.Status, nil
 		}
 		j.log.Warn("the result is not pushed", "error", err)
 		if records, _ := fetchRecords(ctx, j.repo, o); records[o.Run].Status.Finished() {
 			return records[o.Run].statusFor(o), nil
+		} else if taken = taken || strings.Contains(err.Error(), "(stale info)"); strings.Contains(err.Error(), "rejected]") {
+			left = left[1:]
 		}
-		if outcome := &j.record.Outcome; strings.Contains(err.Error(), "rejected]") {
-			switch rejections++; rejections {
-			case 1: // somebody has pushed to the branch meanwhile, or the remote does not let it be replaced
-				branch, outcome.Notes = o.spareBranch(), append(outcome.Notes, "the remote did not take branch "+o.Branch)
-			case leanAt: // it may have found a secret in the transcript
-				j.record.transcript, outcome.Notes = task.Clip(j.record.transcript, 0), append(outcome.Notes, "the remote did not take the transcript")
-			}
+		if len(left) > 0 {
+			time.Sleep(pause)
 		}
-		time.Sleep(pause)
 	}
-	kept := filepath.Join(j.host.Dir, "kept", filepath.Base(j.repo.WorkTree))
-	if failure := errors.Join(os.MkdirAll(filepath.Dir(kept), 0o700), os.Rename(j.repo.Dir, kept)); failure != nil {
-		return j.record.Status, errors.Join(err, failure)
+	status, kept := j.record.Status, j.keptPath()
+	if err := errors.Join(os.MkdirAll(filepath.Dir(kept), 0o700), os.Rename(j.repo.Dir, kept)); err != nil {
+		return status, Setback{err, "it could neither push the result nor keep it"}
 	}
-	status := j.record.Status
-	status.State, status.Branch, status.Commit = task.Failed, "", ""
+	status.State, status.Commit = task.Failed, ""
 	status.Reason = fmt.Sprintf("worker %s could not push the result, and its log says why; branch %s is in its repository %s", j.host.Name, o.Branch, kept)
 	return status, nil
+}
+
+func (j *Job) keptPath() string {
+	return filepath.Join(j.host.Dir, "kept", filepath.Base(j.repo.WorkTree))
+}
+
+// recordFor keeps on this host a transcript that it leaves out.
+func (j *Job) recordFor(form offer) (r Record, err error) {
+	r = j.record
+	r.Outcome.Notes = slices.Clone(r.Outcome.Notes)
+	if r.Status.Commit != "" && form.spare {
+		r.Status.Branch, r.Outcome.Notes = j.Order.spareBranch(), append(r.Outcome.Notes, "the remote did not take branch "+j.Order.Branch)
+	} else if r.Status.Commit != "" {
+		r.Status.Branch = j.Order.Branch
+	}
+	if form.lean {
+		kept := j.keptPath() + ".jsonl"
+		err = host.WriteFile(kept, []byte(r.transcript))
+		r.transcript, r.Outcome.Result, r.Outcome.Error = "", "", ""
+		r.Outcome.Notes = append(r.Outcome.Notes, fmt.Sprintf("the remote did not take the transcript, which worker %s has in %s", j.host.Name, kept))
+	}
+	return r, err
 }
 
 // spareBranch gets a run's work if its own branch cannot.
@@ -83,15 +117,14 @@ func (o Order) spareBranch() string { return fmt.Sprint(o.Branch, ".run-", o.Run
 // sidePrefix starts the names of a run's other branches. The guest chooses the rest.
 func (o Order) sidePrefix() string { return o.spareBranch() + "." }
 
-func (j *Job) push(ctx context.Context, branch string) error {
-	o, status := j.Order, &j.record.Status
+func (j *Job) push(ctx context.Context, r Record) error {
+	o, status, branch := j.Order, r.Status, r.Status.Branch
 	var leases, specs []string
 	// put sets a ref only if that is as expected, which with "" is absent.
 	put := func(commit, ref, expected string) {
 		leases, specs = append(leases, "--force-with-lease="+ref+":"+expected), append(specs, commit+":"+ref)
 	}
 	if status.Commit != "" {
-		status.Branch = branch
 		if branch != o.Branch {
 			put(status.Commit, "refs/heads/"+branch, "")
 		} else if put(status.Commit, "refs/heads/"+branch, j.tip); j.tip != "" && !o.Continues { // a retry sets the last run's work aside
@@ -106,7 +139,7 @@ func (j *Job) push(ctx context.Context, branch string) error {
 			put(commit, strings.Replace(ref, "refs/heads/"+o.Branch+".", "refs/heads/"+o.sidePrefix(), 1), "")
 		}
 	}
-	record, err := j.record.commit(ctx, j.repo)
+	record, err := r.commit(ctx, j.repo)
 	if err == nil {
 		put(record, finalRecord(o), "")
 		_, err = j.repo.Run(ctx, slices.Concat([]string{"push", "--quiet", "--atomic"}, leases, []string{"--", o.Remote}, specs)...)

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
@@ -83,10 +84,9 @@ func (j *Job) Run(ctx context.Context, try int, line Line) (Status, error) {
 func (j *Job) missingSecret() string {
 	s := j.sandbox
 	a, _ := agent.Find(s, j.Order.Agent) // it was found before
-	for _, p := range s.ProvidersOf(a) {
-		if source := secret.KeySource(p); secret.Find(s, source) != nil {
-			return fmt.Sprintf("it has no key for %s in %s", p.Name, secret.Describe(s, source))
-		}
+	providers := s.ProvidersOf(a)        // one key is enough to start
+	if len(providers) > 0 && !slices.ContainsFunc(providers, func(p config.Provider) bool { return secret.Find(s, secret.KeySource(p)) == nil }) {
+		return fmt.Sprintf("it has no key for %s in %s", providers[0].Name, secret.Describe(s, secret.KeySource(providers[0])))
 	}
 	for _, each := range s.Secrets {
 		if secret.Find(s, each.Source) != nil {
@@ -96,7 +96,7 @@ func (j *Job) missingSecret() string {
 	return ""
 }
 
-var namePattern = regexp.MustCompile(`^[\w./:@-]{0,80}$`)
+var namePattern = regexp.MustCompile(`^[\w./:@-]{0,100}$`)
 
 // byModel bounds what a guest, which names the models, can tell the dispatcher.
 func byModel(rows []usage.Row) []usage.Row {

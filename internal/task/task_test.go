@@ -144,3 +144,10 @@ func TestVersion1Opens(t *testing.T) {
 		t.Errorf("got %v", err)
 	}
 }
+
+func TestAClippedTranscriptKeepsItsEnd(t *testing.T) {
+	const line, end = `{"type":"stdout","text":"x"}` + "\n", `{"type":"end","state":"failed"}` + "\n"
+	whole := strings.Repeat(line, 9) + end
+	testenv.Equal(t, Clip(whole, len(whole)), whole)
+	testenv.Equal(t, Describe(Clip(whole, len(line)+3)), Describe(line)+"! the rest of this run's transcript is left out\n= failed\n")
+}

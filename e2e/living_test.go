@@ -89,7 +89,7 @@ func living(fetches string) string { return fmt.Sprintf(livingBody, fetches) }
 
 func TestAMachineToLiveIn(t *testing.T) {
 	p := newProject(t, ordinary(), living("forgotten.example.test"))
-	p.fails(1, `refused it ["forgotten.example.test"]`, "apply")
+	p.fails(1, `refused ["forgotten.example.test"]`, "apply")
 	p.contains(p.ok("logs", "--setup"), "Could not resolve host")
 	p.configure(living("internet.test"))
 	p.contains(p.ok("apply"), "deploy key ssh-ed25519 ")

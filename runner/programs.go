@@ -75,7 +75,7 @@ func (m *Machine) runSetup() error {
 			hint = "`vivarium logs --setup` has all that it printed; " + hint
 		}
 		if refused := m.refusedRules(); len(refused) > 0 {
-			hint = fmt.Sprintf("the network refused it %q, which the setup's `allow` can open", refused)
+			hint = fmt.Sprintf("the network refused %q; add what it needs to the setup's `allow`", refused)
 		}
 		return text.Hint(fmt.Errorf("%w with status %d:\n%s", ErrSetup, status, tail.Tail(lines)), hint)
 	}

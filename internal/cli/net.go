@@ -45,7 +45,7 @@ func (c *cli) net(ctx context.Context) error {
 	if err != nil {
 		return err
 	} else if applied == nil {
-		return text.Hint(fmt.Errorf("sandbox %q has not run", slot.Name), "start it with `vivarium apply`")
+		return text.Hint(fmt.Errorf("sandbox %q has not run", slot.Name), "start it with `vivarium apply`; if its setup failed, `vivarium audit` shows what that was refused")
 	}
 	network := applied.Sandbox.Network
 	destinations, err := keeper.Destinations(slot)
@@ -54,7 +54,7 @@ func (c *cli) net(ctx context.Context) error {
 		return err
 	case c.json:
 		return printJSON(netResult{network.Mode, append([]runner.Destination{}, destinations...)})
-	case !network.Filtered():
+	case !network.Filtered() && len(destinations) == 0: // a setup may have had some
 		progress(fmt.Sprintf("In mode %q, no traffic passes through vivarium.", network.Mode))
 		return nil
 	case len(destinations) == 0:

@@ -158,7 +158,8 @@ func (c *cli) pickRuns(ctx context.Context, f *fleet.Fleet, ids []string, all bo
 		remote, _ := c.checkout().Remote(ctx, "")
 		email := c.author(ctx).Email
 		if remote == "" || email == "" {
-			progress("warning: without a git remote and email here, this takes only the tasks that were sent from here and not waited for")
+			lacking := map[bool]string{true: "remote", false: "user.email"}[remote == ""]
+			progress("warning: git has no " + lacking + " here, so this takes only the tasks that were sent from here and not waited for")
 		}
 		return f.Own(ctx, remote, email, filter)
 	case len(ids) == 0:

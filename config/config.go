@@ -38,7 +38,9 @@ type Sandbox struct {
 	Name string `json:"name"`
 	// Dir is the folder of the file that declares the sandbox.
 	Dir string `json:"dir"`
-	// File is the name of that file.
+	// CommandDir, which no file can set, is where the command of a [Source] runs if not in Dir.
+	CommandDir string `json:"-"`
+	// File is the name of the file in Dir.
 	File       string     `json:"file,omitempty"`
 	Hypervisor Hypervisor `json:"hypervisor"`
 	Isolation  Isolation  `json:"isolation"`
@@ -221,8 +223,6 @@ type Source struct {
 	// File is cleaned but not resolved; see [Sandbox.HostPath].
 	File    string   `json:"from_file,omitempty"`
 	Command []string `json:"from_command,omitempty"`
-	// Dir, which no file can set, is where Command runs if not in the file's folder.
-	Dir string `json:"-"`
 }
 
 // Mounts returns the workspace, if there is one, and then the shares.

@@ -131,8 +131,9 @@ func (j *Job) load(ctx context.Context, accepted []trust.Grant) (err error) {
 		accepted = append(accepted, trust.Grant{Kind: trust.Kernel, Subject: string(s.Isolation)})
 	}
 	// A command is accepted by its text, so it must find no file of the commit's.
-	for _, source := range sourcesOf(s) {
-		if source.Dir = "/"; len(source.Command) > 0 && relativePattern.MatchString(source.Command[0]) {
+	s.CommandDir = "/"
+	for _, source := range s.Sources() {
+		if len(source.Command) > 0 && relativePattern.MatchString(source.Command[0]) {
 			return Refusal{fmt.Errorf("a worker runs no program of the repository, such as %s; name one of its own in from_command", source.Command[0])}
 		}
 	}
@@ -156,16 +157,6 @@ func (j *Job) load(ctx context.Context, accepted []trust.Grant) (err error) {
 
 // relativePattern matches a path that starts neither at the top nor in the home folder.
 var relativePattern = regexp.MustCompile(`^([^/~]|~[^/]).*/`)
-
-func sourcesOf(s *config.Sandbox) (sources []*config.Source) {
-	for i := range s.Secrets {
-		sources = append(sources, &s.Secrets[i].Source)
-	}
-	for i := range s.Providers {
-		sources = append(sources, &s.Providers[i].Source)
-	}
-	return sources
-}
 
 // explain leaves out the lines of the file that an error quotes.
 func (j *Job) explain(err error) string {

@@ -140,7 +140,7 @@ func fetch(ctx context.Context, sandbox *config.Sandbox, source config.Source) (
 		return nil, err
 	}
 	// What it says goes straight to the user, who may have to answer it, and into no log.
-	cmd := host.Command(ctx, cmp.Or(source.Dir, sandbox.Dir), program, source.Command[1:]...)
+	cmd := host.Command(ctx, cmp.Or(sandbox.CommandDir, sandbox.Dir), program, source.Command[1:]...)
 	cmd.Stderr = os.Stderr
 	value, err := cmd.Output()
 	if err != nil {

@@ -15,7 +15,7 @@ import (
 // that must ask for approval.
 var (
 	harmless = map[string]string{
-		"Name": "a label", "Dir": "not a setting", "File": "not a setting", "Workspace.Hide": "it only takes away", "Shares.Hide": "it only takes away", "Image": "both are confined alike",
+		"Name": "a label", "Dir": "not a setting", "CommandDir": "not a setting", "File": "not a setting", "Workspace.Hide": "it only takes away", "Shares.Hide": "it only takes away", "Image": "both are confined alike",
 		"Hypervisor": "each is a VM", "CPUs": "bounded", "Memory": "bounded", "Disk": "bounded",
 		"Swap": "on the disk", "Persistent": "bounded", "Pool": "bounded", "PinCPUs": "it only takes away", "Git.DeployKey": "a new key, which opens nothing until the user installs it",
 		"Setup.Command": "it runs in the guest", "Setup.Allow": "the internet", "Services.Name": "a label", "Services.Command": "it runs in the guest",
@@ -26,7 +26,6 @@ var (
 		"Agents.Command": "it runs in the guest", "Agents.Login": "it only takes away", "Agents.Model": "any is open to the token", "Agents.Concurrency": "bounded", "Agents.Memory": "bounded",
 		"Agents.Timeout": "it only takes away", "Agents.Budget.Tokens": "it only takes away", "Agents.Budget.USD": "it only takes away",
 		"Agents.NoJail": "a wall inside the guest", "Agents.Seccomp": "a wall inside the guest", "Profiles": "a wall inside the guest",
-		"Secrets.Source.Dir": "no file sets it", "Providers.Source.Dir": "no file sets it",
 	}
 	grants = map[string][2]string{
 		"Workspace.Source":         {`workspace { source = "/other" }`, "read, change and delete /other (workspace)"},

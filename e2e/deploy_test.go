@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"debug/buildinfo"
 	"encoding/json"
 	"fmt"
 	"os"
@@ -11,6 +12,16 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/internal/testenv"
 )
+
+func TestOnlyVivariumFleetLinksTemporal(t *testing.T) {
+	for program, want := range map[string]bool{"vivarium": false, "vivarium-guest": false, "vivarium-fleet": true} {
+		info, err := buildinfo.ReadFile(assets + "/bin/" + program)
+		testenv.Must(t, err)
+		if links := strings.Contains(info.String(), "go.temporal.io/"); links != want {
+			t.Errorf("%s links Temporal: %t", program, links)
+		}
+	}
+}
 
 func workerUnit(t *testing.T) string {
 	unit, err := os.ReadFile(repository + "/deploy/vivarium-worker.service")

@@ -32,6 +32,8 @@ type fleetOf struct {
 	server          *exec.Cmd
 	// grants has the lines of a policy that its agent needs.
 	grants string
+	// metrics is the port of its usual worker.
+	metrics int
 }
 
 // newFleet has containers as its sandboxes, since they start quickly.
@@ -212,7 +214,8 @@ func TestFleetTasks(t *testing.T) {
 	_, f.grants, _ = strings.Cut(f.wait(1, id), "lacks these lines:")
 	f.expect(fmt.Sprint(strings.Count(f.logOf("w"), "has not run")), "2")
 	end(worker, unix.SIGTERM)
-	worker = keyed.startWorker("w", "\ufeff# ours\r\n"+f.policy()+f.grants, "--label=Big", "--cpus=2")
+	f.metrics = freePort(t)
+	worker = keyed.startWorker("w", "\ufeff# ours\r\n"+f.policy()+f.grants, "--label=Big", "--cpus=2", fmt.Sprint("--metrics=", f.metrics))
 	f.ok("task", "retry", "--fleet", id)
 	f.wait(0, id)
 
@@ -261,6 +264,9 @@ func testFleetQuestion(f *fleetOf) {
 	testenv.Eventually(f, "its tokens are listed", func() bool {
 		return strings.Contains(f.ok("usage", "--fleet", "--csv", "--by=repository,model"), f.remote+",'1e3,1,100,7,20,0,0.000190,")
 	})
+	tokens := `vivarium_tokens_total{agent="sh",kind=%q,repository=%q,sandbox="dev"} %d` + "\n"
+	f.contains(f.scrape(f.metrics), fmt.Sprintf(tokens, "input", f.remote, 100), fmt.Sprintf(tokens, "output", f.remote, 7), fmt.Sprintf(tokens, "cache_read", f.remote, 20),
+		fmt.Sprintf(`vivarium_cost_dollars_total{agent="sh",repository=%q,sandbox="dev"} 0.0001`, f.remote))
 	f.contains(f.ok("task", "run", "--fleet", "vivarium-ask 'Anybody?' > answer"), "succeeded, on branch vivarium/")
 }
 

@@ -3,19 +3,20 @@
 package fleet
 
 import (
-	"errors"
 	"log/slog"
+	"os"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/task"
 	"github.com/vivarium-sandbox/vivarium/internal/testenv"
 )
 
 // newRemote returns its folder, and a function with which a worker opens a task there.
 func newRemote(t *testing.T) (string, func(worker string) *Job) {
-	firstPause = time.Millisecond
 	testenv.GitHome(t)
 	t.Setenv("XDG_STATE_HOME", "")
 	dir := t.TempDir()
@@ -29,6 +30,18 @@ func newRemote(t *testing.T) (string, func(worker string) *Job) {
 		testenv.Must(t, err)
 		return job
 	}
+}
+
+// deliver runs on a clock that skips the pauses between pushes. It says how long they would have taken.
+func deliver(t *testing.T, job *Job, meanwhile func()) (status Status, took time.Duration) {
+	synctest.Test(t, func(t *testing.T) {
+		go meanwhile()
+		start := time.Now()
+		delivered, err := job.deliver(t.Context())
+		testenv.Must(t, err)
+		status, took = delivered, time.Since(start)
+	})
+	return status, took
 }
 
 func TestACheckoutSharesNoFileWithTheMirror(t *testing.T) {
@@ -53,8 +66,7 @@ func TestWorkArrivesThoughItsTranscriptIsRejected(t *testing.T) {
 	job := open("w")
 	const transcript = `{"type":"stdout","text":"leaked"}` + "\n"
 	job.record.Status, job.record.Outcome.Result, job.record.transcript = Status{State: task.Succeeded, Commit: job.Order.Commit}, "leaked", transcript
-	status, err := job.deliver(t.Context())
-	testenv.Must(t, err)
+	status, _ := deliver(t, job, func() {})
 	testenv.Equal(t, status.Branch+" "+testenv.Shell(t, remote, "git rev-parse work; cat "+job.keptPath()+".jsonl")+"\n", "work "+job.Order.Commit+"\n"+transcript)
 }
 
@@ -64,10 +76,50 @@ func TestWorkThatNoPushDeliversIsKept(t *testing.T) {
 	job := open("w")
 	made := testenv.Shell(t, job.repo.WorkTree, "git checkout -qb work; git commit -q --allow-empty -m work; git rev-parse HEAD")
 	job.record.Status = Status{State: task.Succeeded, Commit: made}
-	status, err := job.deliver(t.Context())
-	testenv.Must(t, errors.Join(err, job.Close(t.Context())))
+	status, _ := deliver(t, job, func() {})
+	testenv.Must(t, job.Close(t.Context()))
 	_, kept, _ := strings.Cut(status.Reason, "its repository ")
 	testenv.Equal(t, string(status.State)+" "+testenv.Shell(t, remote, "git ls-remote "+kept+" work"), "failed "+made+"\trefs/heads/work")
+}
+
+func TestAPushOutlastsAnOutage(t *testing.T) {
+	remote, open := newRemote(t)
+	job := open("w")
+	job.record.Status = Status{State: task.Succeeded, Commit: job.Order.Commit}
+	testenv.Must(t, os.Rename(remote, remote+".away"))
+	if status, took := deliver(t, job, func() {
+		time.Sleep(pushPatience - time.Minute)
+		_ = os.Rename(remote+".away", remote)
+	}); status.State != task.Succeeded || took < pushPatience-time.Minute {
+		t.Errorf("got %+v after %v", status, took)
+	}
+	testenv.Equal(t, testenv.Shell(t, remote, "git rev-parse work"), job.Order.Commit)
+}
+
+func TestARemoteThatStaysAwayIsGivenUp(t *testing.T) {
+	remote, open := newRemote(t)
+	job := open("w")
+	job.record.Status = Status{State: task.Succeeded, Commit: job.Order.Commit}
+	testenv.Must(t, os.RemoveAll(remote))
+	if status, took := deliver(t, job, func() {}); !strings.HasSuffix(status.Reason, job.keptPath()) || took.Truncate(time.Minute) != pushPatience {
+		t.Errorf("got %+v after %v", status, took)
+	}
+}
+
+func TestAJobLetsGoOfItsDevShell(t *testing.T) {
+	_, open := newRemote(t)
+	t.Setenv("XDG_CACHE_HOME", t.TempDir())
+	rootOf := func(job *Job) string {
+		job.sandbox.Devshell = "."
+		root, err := nix.ShellRoot(job.sandbox.Dir, job.sandbox.Devshell)
+		testenv.Must(t, err)
+		testenv.WriteFiles(t, root, map[string]string{"profile": ""})
+		return root
+	}
+	job := open("w")
+	own, other := rootOf(job), rootOf(open("w"))
+	testenv.Must(t, job.Close(t.Context()))
+	testenv.Equal(t, testenv.Shell(t, "/", "ls -d "+own+" "+other+" 2>/dev/null || true"), other)
 }
 
 // Two workers can both believe that they have a task, and one can die between its push and its word.

@@ -50,7 +50,7 @@ type offer struct {
 var offers = []offer{{}, {}, {}, {}, {}, {}, {spare: true}, {lean: true}, {spare: true, lean: true}}
 
 // firstPause doubles after each push that fails.
-var firstPause = time.Second / 2
+const firstPause = time.Second / 2
 
 // deliver tries for a while, since the work has no other copy. If all fails, that stays on this host.
 func (j *Job) deliver(ctx context.Context) (Status, error) {

@@ -15,6 +15,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/fault"
 	"github.com/vivarium-sandbox/vivarium/internal/forward"
 	"github.com/vivarium-sandbox/vivarium/internal/keeper"
+	"github.com/vivarium-sandbox/vivarium/internal/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/plan"
 	"github.com/vivarium-sandbox/vivarium/internal/store"
 	"github.com/vivarium-sandbox/vivarium/internal/text"
@@ -91,6 +92,11 @@ func (p *Project) Check(ctx context.Context, sandbox *config.Sandbox) (missing [
 		return nil, err
 	} else if c.Obstacle != nil {
 		return nil, c.Obstacle
+	}
+	if c.Next.Image == config.NixOSImage { // a plan only looks for the program, as this takes time
+		if err := nix.Check(ctx); err != nil {
+			return nil, fmt.Errorf("the nixos image needs Nix, and %w", err)
+		}
 	}
 	return c.Next.Missing, checkPorts(c)
 }

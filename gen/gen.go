@@ -72,6 +72,9 @@ func renderJSON[View daemonConfig | manifest](files Files, path string, view Vie
 }
 
 func addAppArmor(files Files, s *config.Sandbox) error {
+	if s.InContainer() { // it has no hypervisor to confine
+		return nil
+	}
 	return render(files, "apparmor.profile", "apparmor.profile", s)
 }
 

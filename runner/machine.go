@@ -118,11 +118,14 @@ type (
 	WindowSize = wire.WindowSize
 )
 
+// ErrNoRoot is the error of a command that asks for root in a container.
+var ErrNoRoot = errors.New(`a container has no root user: list what you need in "tools", or use isolation = "vm"`)
+
 // Exec runs a command, and returns its exit status: 128+N if signal N ended it,
 // and 127 if it was not found. If ctx ends, so does the command.
 func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, error) {
 	if cmd.Root && !m.spec.can().OwnKernel {
-		return 0, errors.New(`a container has no root user: list what you need in "tools", or use isolation = "vm"`)
+		return 0, ErrNoRoot
 	} else if cmd.Unrecorded {
 		return m.exec(ctx, cmd, stdio)
 	}

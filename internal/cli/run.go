@@ -56,6 +56,8 @@ func (c *cli) runOnce(ctx context.Context, how *guestOptions, args []string, tim
 	}
 	if pull && sandbox.Workspace.Mode != config.Clone {
 		return text.Hint(errors.New("--pull has no clone to pull from"), cloneHint)
+	} else if cmd.Root && sandbox.InContainer() { // the setup may take long
+		return runner.ErrNoRoot
 	}
 	slot, err := store.For(p.Path, sandbox.Name)
 	if err != nil {

@@ -32,3 +32,22 @@ func TestKVMHostImageOnOtherHypervisors(t *testing.T) {
 		})
 	}
 }
+
+func TestKVMNixOSOnOtherHypervisors(t *testing.T) {
+	requireKVM(t)
+	// The guests share a project, so that Nix builds their packages only once.
+	p := withStandIns(newProject(t, ordinary(), ""), otherHypervisors...)
+	p.write(map[string]string{"source": "from the host\n"})
+	p.commitAll()
+	for _, hypervisor := range otherHypervisors {
+		t.Run(hypervisor, func(t *testing.T) {
+			p := p.in(t)
+			p.configure(fmt.Sprintf("image = \"nixos\"\nhypervisor = %q\ncpus = 1\ntools = [\"curl\"]", hypervisor))
+			p.ok(p.building("apply")...)
+			p.expect(p.sh("cat source /etc/os-release; curl -sS internet.test"),
+				fmt.Sprintf("from the host\nID=nixos\nhello from %s:80", testenv.Internet4))
+			p.ok("destroy", "--force")
+			p.checkNothingRuns()
+		})
+	}
+}

@@ -58,7 +58,9 @@ store = local`
 
 // withStandIns makes the real Nix build the project's flakes from the stand-ins: the small imitations of nixpkgs and
 // microvm.nix in testdata/standin, which need no downloads. It copies them to the directory "standin" in p.root.
-func withStandIns(p *project) *project {
+//
+// cloud-hypervisor and Firecracker are the fakes of standin_test.go, except for those that realHypervisors names.
+func withStandIns(p *project, realHypervisors ...string) *project {
 	p.Setenv("XDG_CACHE_HOME", p.root+"/cache")
 	k, err := kernel.Find()
 	testenv.Must(p, err)
@@ -66,7 +68,7 @@ func withStandIns(p *project) *project {
 	testenv.Must(p, err)
 	standin := p.root + "/standin"
 	toolDirs := filepath.Dir(testenv.Binary("node")) + ":" + filepath.Dir(testenv.Binary("go"))
-	facts, err := json.Marshal(map[string]string{
+	host := map[string]string{
 		"system":     nix.System(),
 		"arch":       hostinfo.Arch(),
 		"accel":      string(accel),
@@ -75,9 +77,13 @@ func withStandIns(p *project) *project {
 		"PATH":       "/usr/bin:/bin:/usr/sbin:/sbin:" + toolDirs,
 		"qemu":       program,
 		"mkfs":       testenv.Binary("mkfs.ext4"),
-		"hypervisor": standin + "/hypervisor",
+		"testBinary": standin + "/hypervisor",
 		"agents":     assets + "/tools/agents-nixpkgs",
-	})
+	}
+	for _, name := range realHypervisors {
+		host[name] = testenv.Binary(name)
+	}
+	facts, err := json.Marshal(host)
 	testenv.Must(p, err)
 	testenv.Must(p, os.CopyFS(standin, os.DirFS(repository+"/testdata/standin")))
 	testenv.Must(p, exec.Command("install", fmt.Sprintf("/proc/%d/exe", os.Getpid()), standin+"/hypervisor").Run())

@@ -78,17 +78,13 @@ func newFlakeView(s *config.Sandbox) flakeView {
 
 // backendModules returns the nixlib modules that vivarium needs in order to boot the sandbox on its backend.
 func backendModules(s *config.Sandbox) []string {
-	can := caps.Of(s.Backend())
 	switch {
 	case s.InContainer():
 		return []string{"container.nix"}
 	case s.Hypervisor == config.QEMU:
 		return []string{"qemu.nix"}
-	case can.Bootable && can.HasShares:
-		// The file-sharing device is there even if nothing is shared, because a dev shell needs it too.
-		return []string{"files.nix", "microvm-run.nix"}
-	case can.Bootable:
-		return []string{"microvm-run.nix"}
+	case caps.Of(s.Backend()).Bootable:
+		return []string{"other-hypervisor.nix"}
 	}
 	return nil
 }

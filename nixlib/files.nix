@@ -1,6 +1,6 @@
-# The one virtiofs device whose subfolders are the sandbox's shares, for the
-# hypervisors that start through microvm-run. Its names are relative to the
-# launcher's working folder, which keeps host paths out of the flake.
+# The virtiofs device whose subdirectories are the sandbox's shares, for people
+# who start the guest with microvm.nix's own launcher. Its names are relative to
+# that launcher's working directory, which keeps host paths out of the flake.
 {
   microvm.shares = [
     {

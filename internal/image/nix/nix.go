@@ -80,16 +80,14 @@ type Boot struct {
 	Mkfs string            `json:"mkfs"`
 	Env  map[string]string `json:"env"`
 
-	// These fields are set for a guest that runs on QEMU.
+	// These fields are set for a virtual machine.
 	Kernel    string `json:"kernel"`
 	Initrd    string `json:"initrd"`
 	Cmdline   string `json:"cmdline"`
 	StoreDisk string `json:"storeDisk"`
-	QEMU      string `json:"qemu"`
-
-	// Runner is the path of microvm.nix's microvm-run script, and RunnerPath is the PATH that the script needs.
-	Runner     string `json:"runner"`
-	RunnerPath string `json:"runnerPath"`
+	// QEMU is the path of QEMU, and Hypervisor is the path of cloud-hypervisor or Firecracker. At most one is set.
+	QEMU       string `json:"qemu"`
+	Hypervisor string `json:"hypervisor"`
 
 	// Root is the tree of links that forms a container's root directory.
 	// Closure is a file that lists the store paths that the container needs.

@@ -76,8 +76,6 @@ type Boot struct {
 	Supervisor string
 	// Accel is "kvm" or "tcg", and empty for a container.
 	Accel string
-	// Hypervisor is the path of cloud-hypervisor or Firecracker, for a guest that Nix has not built.
-	Hypervisor string
 	// ImageDisk is the path of the read-only disk of a container image, or "" for any other kind of image.
 	ImageDisk string
 	// HostKernel is the distribution's kernel that a VM boots. It is nil if Nix has built the guest.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/image/hostimage"
@@ -50,6 +51,14 @@ func (b *Boot) UseHostKernel(ctx context.Context, sandbox *config.Sandbox, progr
 	}
 	b.Modules, err = k.Unpacked(ctx, b.bootModules(sandbox)...)
 	return err
+}
+
+// OpenInitrd opens the initrd that Nix has built, or builds an initrd for the host's kernel.
+func (b *Boot) OpenInitrd() (*os.File, error) {
+	if b.HostKernel == nil {
+		return os.Open(b.Initrd)
+	}
+	return initramfs.Build(b.Supervisor, b.Modules)
 }
 
 // bootModules returns the names of the kernel modules that a guest loads from its initramfs.

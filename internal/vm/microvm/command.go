@@ -22,6 +22,7 @@ const (
 	initrdFile     = "initrd"
 	diskFile       = "disk.img"
 	imageFile      = "image.img"
+	storeFile      = "store.img"
 	supervisorFile = "supervisor.img"
 	settingsFile   = "firecracker.json"
 )
@@ -32,11 +33,9 @@ const guestContextID = 3
 
 // A command describes how to start a hypervisor in its working directory.
 type command struct {
-	binary string
-	args   []string
-	env    []string
-	// read lists the directories that the hypervisor may read, besides the system's.
-	read []string
+	args []string
+	// readOnlyDisks has the names of the read-only disks, in the order in which the guest sees them.
+	readOnlyDisks []string
 	// names has the name in the working directory of each of the files.
 	names []string
 	files []*os.File
@@ -62,60 +61,66 @@ func (c *command) linkFiles(dir string) error {
 
 // newCommand returns the command for a guest. It adds the files that it opens to opened, which the caller must close.
 func (b Backend) newCommand(spec backend.Spec, opened *fds.Files) (*command, error) {
-	if spec.Boot.Runner != "" {
-		return flakeCommand(spec, opened)
-	}
-
-	c := &command{binary: spec.Boot.Hypervisor, env: []string{}}
-	if err := c.passBootFiles(spec, opened); err != nil {
+	c := &command{}
+	if err := c.passKernel(spec.Boot, opened); err != nil {
 		return nil, err
 	}
+	if err := c.passReadOnlyDisks(spec.Boot, opened); err != nil {
+		return nil, err
+	}
+	c.pass(diskFile, spec.Disk)
+
 	if b.isFirecracker() {
 		return c, c.configureFirecracker(spec, opened)
 	}
-	c.args = cloudHypervisorArgs(spec)
+	c.configureCloudHypervisor(spec)
 	return c, nil
 }
 
-// flakeCommand returns the command for the nixos image, which is the microvm-run script that microvm.nix generates.
-// nixlib/microvm-run.nix gives the script the names of the files and sockets.
-func flakeCommand(spec backend.Spec, opened *fds.Files) (*command, error) {
-	supervisor, err := opened.Add(initramfs.Disk(spec.Boot.Supervisor))
-	if err != nil {
-		return nil, err
-	}
-	c := &command{
-		binary: spec.Boot.Runner,
-		env:    []string{"PATH=" + spec.Boot.RunnerPath},
-		read:   []string{filepath.Dir(spec.Boot.Path)},
-	}
-	c.pass(supervisorFile, supervisor)
-	c.pass(diskFile, spec.Disk)
-	return c, nil
-}
-
-func (c *command) passBootFiles(spec backend.Spec, opened *fds.Files) error {
-	kernel, err := opened.Add(os.Open(spec.Boot.Kernel))
+// passKernel passes the kernel and its initramfs.
+func (c *command) passKernel(boot backend.Boot, opened *fds.Files) error {
+	kernel, err := opened.Add(os.Open(boot.Kernel))
 	if err != nil {
 		return err
 	}
-	initrd, err := opened.Add(initramfs.Build(spec.Boot.Supervisor, spec.Boot.Modules))
+	initrd, err := opened.Add(boot.OpenInitrd())
 	if err != nil {
 		return err
 	}
 	c.pass(kernelFile, kernel)
 	c.pass(initrdFile, initrd)
-	c.pass(diskFile, spec.Disk)
-	if spec.Boot.ImageDisk == "" {
+	return nil
+}
+
+// passReadOnlyDisks passes the disks that hold the guest's system. The host image has none.
+func (c *command) passReadOnlyDisks(boot backend.Boot, opened *fds.Files) error {
+	if boot.ImageDisk != "" {
+		image, err := opened.Add(os.Open(boot.ImageDisk))
+		if err != nil {
+			return err
+		}
+		c.passReadOnlyDisk(imageFile, image)
+	}
+	if boot.StoreDisk == "" {
 		return nil
 	}
 
-	image, err := opened.Add(os.Open(spec.Boot.ImageDisk))
+	store, err := opened.Add(os.Open(boot.StoreDisk))
 	if err != nil {
 		return err
 	}
-	c.pass(imageFile, image)
+	supervisor, err := opened.Add(initramfs.Disk(boot.Supervisor))
+	if err != nil {
+		return err
+	}
+	c.passReadOnlyDisk(storeFile, store)
+	c.passReadOnlyDisk(supervisorFile, supervisor)
 	return nil
+}
+
+func (c *command) passReadOnlyDisk(name string, disk *os.File) {
+	c.pass(name, disk)
+	c.readOnlyDisks = append(c.readOnlyDisks, name)
 }
 
 // kernelCmdline returns the kernel's parameters for a guest whose console is the given device.
@@ -123,7 +128,8 @@ func kernelCmdline(spec backend.Spec, console string) string {
 	return fmt.Sprintf("console=%s quiet panic=-1 cryptomgr.notests %s %s", console, proto.VsockFlag, spec.Boot.Cmdline)
 }
 
-func cloudHypervisorArgs(spec backend.Spec) []string {
+// configureCloudHypervisor sets cloud-hypervisor's arguments.
+func (c *command) configureCloudHypervisor(spec backend.Spec) {
 	console := "ttyS0"
 	if runtime.GOARCH == "arm64" {
 		console = "ttyAMA0"
@@ -146,11 +152,11 @@ func cloudHypervisorArgs(spec backend.Spec) []string {
 	}
 
 	// Without image_type, cloud-hypervisor would guess the format from what the guest has written on the disk.
-	args = append(args, "--disk", "image_type=raw,path="+diskFile)
-	if spec.Boot.ImageDisk != "" {
-		args = append(args, "image_type=raw,readonly=on,path="+imageFile)
+	args = append(args, "--disk")
+	for _, name := range c.readOnlyDisks {
+		args = append(args, "image_type=raw,readonly=on,path="+name)
 	}
-	return args
+	c.args = append(args, "image_type=raw,path="+diskFile)
 }
 
 // configureFirecracker passes Firecracker its settings, in the format of its --config-file.
@@ -161,14 +167,19 @@ func (c *command) configureFirecracker(spec backend.Spec, opened *fds.Files) err
 	if spec.Scratch {
 		cache = "Unsafe"
 	}
-	drives := []object{{"drive_id": "disk", "path_on_host": diskFile, "is_root_device": false, "cache_type": cache}}
-	if spec.Boot.ImageDisk != "" {
-		image := object{"drive_id": "image", "path_on_host": imageFile, "is_root_device": false, "is_read_only": true}
-		drives = append(drives, image)
+	var drives []object
+	for i, name := range c.readOnlyDisks {
+		id := fmt.Sprint("system", i)
+		drives = append(drives, object{"drive_id": id, "path_on_host": name, "is_root_device": false, "is_read_only": true})
 	}
+	disk := object{"drive_id": "disk", "path_on_host": diskFile, "is_root_device": false, "cache_type": cache}
+	drives = append(drives, disk)
 
 	// Firecracker exits when the guest resets itself through the keyboard controller, which reboot=k selects.
-	cmdline := "reboot=k i8042.noaux i8042.nokbd " + proto.FilesFlag + " " + kernelCmdline(spec, "ttyS0")
+	cmdline := "reboot=k i8042.noaux i8042.nokbd " + kernelCmdline(spec, "ttyS0")
+	if usesHostSoftware(spec.Boot) {
+		cmdline = proto.FilesFlag + " " + cmdline
+	}
 	settings := object{
 		"boot-source":    object{"kernel_image_path": kernelFile, "initrd_path": initrdFile, "boot_args": cmdline},
 		"machine-config": object{"vcpu_count": spec.CPUs, "mem_size_mib": spec.Memory / config.MiB},

@@ -1,6 +1,6 @@
 // Package microvm is the backend that runs a guest on cloud-hypervisor or Firecracker. The hypervisor runs in a private
-// working directory, which has its disks and sockets. For the nixos image, Nix supplies the hypervisor and a script
-// that starts it. For every other image, the hypervisor comes from PATH.
+// working directory, which has its disks and sockets. For the nixos image, Nix supplies the hypervisor. For every
+// other image, the hypervisor comes from PATH.
 package microvm
 
 import (
@@ -63,17 +63,15 @@ func (b Backend) Complete(
 	ctx context.Context, boot *backend.Boot, sandbox *config.Sandbox, progress func(string),
 ) error {
 	boot.Accel = "kvm"
-	if boot.Runner != "" {
-		return nil
-	}
-
 	var err error
-	boot.Hypervisor, err = b.Find()
-	if err != nil {
-		return err
-	}
-	if err := boot.UseHostKernel(ctx, sandbox, progress); err != nil {
-		return err
+	if boot.Path == "" { // Nix did not build this guest.
+		boot.Hypervisor, err = b.Find()
+		if err != nil {
+			return err
+		}
+		if err := boot.UseHostKernel(ctx, sandbox, progress); err != nil {
+			return err
+		}
 	}
 	if !b.isFirecracker() {
 		return nil
@@ -141,10 +139,10 @@ func (vm *vm) start(g *procgroup.Group, hypervisor Backend, spec backend.Spec) e
 		return err
 	}
 
-	confinement := backend.Confinement{CPUs: spec.PinCPUs, Read: append(command.read, "/proc", "/sys"), Write: dir}
-	cmd := confinement.Command(command.binary, command.args...)
+	confinement := backend.Confinement{CPUs: spec.PinCPUs, Read: []string{"/proc", "/sys"}, Write: dir}
+	cmd := confinement.Command(spec.Boot.Hypervisor, command.args...)
 	cmd.Dir = dir
-	cmd.Env = command.env
+	cmd.Env = []string{}
 	cmd.Stdout = console
 	cmd.ExtraFiles = command.files
 	vm.Member, err = g.Start(string(hypervisor), cmd, spec.Log)
@@ -156,12 +154,16 @@ func (vm *vm) connectFiles(hypervisor Backend, spec backend.Spec) error {
 	switch {
 	case caps.Of(string(hypervisor)).HasShares:
 		return vm.listenForFiles(spec.Files)
-	case spec.Boot.Runner == "":
+	case usesHostSoftware(spec.Boot):
 		return vm.relayFiles(spec.Files)
-	default: // The nixos image has its whole system on a disk.
+	default:
 		return nil
 	}
 }
+
+// usesHostSoftware reports whether a guest reads any of its system from the file server. Only the nixos image has its
+// whole system on a disk.
+func usesHostSoftware(boot backend.Boot) bool { return boot.StoreDisk == "" }
 
 // socketPath returns a short path to a socket in the working directory.
 func (vm *vm) socketPath(socket string) string { return fds.PathOf(vm.dir) + "/" + socket }

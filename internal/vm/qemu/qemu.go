@@ -99,12 +99,8 @@ func (c *childFiles) openBootFiles(spec backend.Spec) error {
 	var kernelErr, initrdErr, storeErr, supervisorErr, imageErr error
 
 	c.kernel, kernelErr = os.Open(boot.Kernel)
-	switch {
-	case spec.Incoming: // A restored guest has already booted, so it needs no initrd.
-	case boot.HostKernel != nil:
-		c.initrd, initrdErr = initramfs.Build(boot.Supervisor, boot.Modules)
-	case boot.Initrd != "":
-		c.initrd, initrdErr = os.Open(boot.Initrd)
+	if !spec.Incoming { // A restored guest has already booted, so it needs no initrd.
+		c.initrd, initrdErr = boot.OpenInitrd()
 	}
 	if boot.StoreDisk != "" {
 		c.store, storeErr = os.Open(boot.StoreDisk)

@@ -56,6 +56,17 @@ let
 
   # These run on the host, and so need no copy.
   hostProgram = name: path: runCommand name { } "mkdir -p $out/bin; ln -s ${path} $out/bin";
+
+  # The tests' binary imitates a hypervisor, unless host.json names the real program.
+  fakeHypervisor =
+    name:
+    runCommand name { } ''
+      mkdir -p $out/bin
+      cp ${host.testBinary} $out/fake
+      printf '#!/bin/sh\nVIVARIUM_TEST_INSIDE=hypervisor exec %s "$@"\n' "$out/fake ${name} ${host.qemu} ${host.accel}" >$out/bin/${name}
+      chmod +x $out/bin/${name}
+    '';
+  hypervisor = name: if host ? ${name} then hostProgram name host.${name} else fakeHypervisor name;
 in
 plain
 // {
@@ -101,5 +112,7 @@ plain
   broken = runCommand "broken" { } "echo this package does not build; exit 1";
 
   qemu_kvm = hostProgram "qemu" host.qemu;
+  cloud-hypervisor = hypervisor "cloud-hypervisor";
+  firecracker = hypervisor "firecracker";
   e2fsprogs = hostProgram "e2fsprogs" host.mkfs;
 }

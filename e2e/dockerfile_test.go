@@ -109,7 +109,9 @@ func TestDevcontainer(t *testing.T) {
 		"devcontainer-feature.json": fmt.Sprintf(`{
 			"options": {"greeting": {"default": "hi"}, "is-loud": {"default": false}},
 			"containerEnv": {"PATH": "/opt/greet:${PATH}"},
-			"privileged": true, "mounts": [{"source": "/", "target": "/host", "type": "bind"}],
+			"privileged": true, "mounts": [
+				{"source": "/", "target": "/host", "type": "bind"},
+				{"source": "data", "target": "/var/lib/greet", "type": "volume"}],
 			"dependsOn": {%q: {}}}`, dependency),
 		"install.sh": "#!/bin/sh\necho \"$GREETING $IS_LOUD $_REMOTE_USER $_REMOTE_USER_HOME\" >> /installed",
 	})
@@ -117,7 +119,8 @@ func TestDevcontainer(t *testing.T) {
 		"../home/cache/entry": "mounted",
 		"order":               "",
 		".devcontainer/Dockerfile": "FROM " + base + "\nRUN echo dev:x:1500:1500::/home/dev:/bin/sh >> /etc/passwd && " +
-			"mkdir -p /home/dev && echo own > /home/dev/note\n",
+			"mkdir -p /home/dev && echo own > /home/dev/note\n" +
+			`LABEL devcontainer.metadata='{"capAdd": ["SYS_PTRACE"]}'`,
 		".devcontainer/local/devcontainer-feature.json": fmt.Sprintf(`{"installsAfter": [%q]}`,
 			strings.TrimSuffix(feature, ":1")),
 		".devcontainer/local/install.sh": "#!/bin/sh\necho local >> /installed",
@@ -154,7 +157,8 @@ func TestDevcontainer(t *testing.T) {
 		t.Errorf("the generated files have the value of a variable:\n%s", planned)
 	}
 
-	p.fails(0, fmt.Sprintf("Ignoring these parts of the feature %q: privileged, mounts", feature), "apply", "--trust")
+	p.fails(0, "its features ask of Docker: capAdd, privileged, the mount at /host\n", "apply", "--trust")
+	p.contains(p.ok("exec", "grep", "/var/lib/greet", "/proc/mounts"), " ext4 ")
 	p.contains(p.read(config.LockFileName), base, feature, dependency)
 	p.expect(p.ok("exec", "sh", "-ec", `cat /installed; id -un; pwd; echo $HOME $FROM_HOST $WINNER; echo more >> ~/note`),
 		"first\nit's me false dev /home/dev\nlocal\ndev\n/workspaces/project\n/home/dev from the host vivarium.hcl")

@@ -164,3 +164,18 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
+
+func TestDockerOptionsOfALabel(t *testing.T) {
+	volumes, ignored := SplitDockerOptions(ParseLabel(`[
+		{"id": "docker-in-docker", "privileged": true, "mounts": [
+			{"source": "data", "target": "/var/lib/docker/", "type": "volume"},
+			"source=/,target=/var/lib/host,type=bind",
+			"source=escape,target=/var/lib/../../usr,type=volume"]},
+		{"privileged": true, "forwardPorts": [3000], "mounts": "not a list", "remoteUser": "dev"}]`))
+	testenv.Equal(t, strings.Join(volumes, ", "), "/var/lib/docker")
+	testenv.Equal(t, strings.Join(ignored, ", "),
+		"forwardPorts, mounts, privileged, the mount at /usr, the mount at /var/lib/host")
+
+	volumes, ignored = SplitDockerOptions(ParseLabel(`{"remoteUser": "dev"}`))
+	testenv.Equal(t, len(volumes)+len(ignored), 0)
+}

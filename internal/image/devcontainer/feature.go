@@ -61,13 +61,7 @@ type Feature struct {
 	} `json:"options"`
 	DependsOn     map[string]Options `json:"dependsOn"`
 	InstallsAfter []string           `json:"installsAfter"`
-
-	// Ignored names the feature's options for Docker, which have no effect.
-	Ignored []string `json:"-"`
 }
-
-// dockerOptions are the properties with which a feature asks Docker for more than an ordinary container.
-var dockerOptions = []string{"capAdd", "init", "mounts", "privileged", "securityOpt"}
 
 // ParseFeature reads the [FeatureFile] of the feature with the given ID and options.
 func ParseFeature(id string, given Options, text string) (*Feature, error) {
@@ -79,12 +73,6 @@ func ParseFeature(id string, given Options, text string) (*Feature, error) {
 	plain := hujson.Value{Value: &hujson.Object{Members: members}}
 	if err := json.Unmarshal(plain.Pack(), feature); err != nil {
 		return nil, fmt.Errorf("%s: %w", FeatureFile, err)
-	}
-	for _, member := range members {
-		property := member.Name.Value.(hujson.Literal).String()
-		if slices.Contains(dockerOptions, property) {
-			feature.Ignored = append(feature.Ignored, property)
-		}
 	}
 	for dependency := range feature.DependsOn {
 		if err := CheckFeatureID(dependency); err != nil {

@@ -29,6 +29,9 @@ type Metadata struct {
 	PostCreate    Command `json:"postCreateCommand,omitempty"`
 	PostStart     Command `json:"postStartCommand,omitempty"`
 	PostAttach    Command `json:"postAttachCommand,omitempty"`
+
+	// DockerOptions are set only for an image or a feature.
+	DockerOptions
 }
 
 // field returns a pointer to the field for a property, or nil.

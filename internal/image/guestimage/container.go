@@ -20,6 +20,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostinfo"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 )
 
 // containerBuilder makes a container image: an image from a registry, an archive or a Dockerfile, which a devcontainer
@@ -107,6 +108,7 @@ func (containerBuilder) Build(ctx context.Context, image *Image, request BuildRe
 	userName := proto.User
 	if recipe.devcontainer != nil {
 		userName = image.applyDevcontainer(recipe, stored.Config, env)
+		image.applyDockerOptions(stored.Config, disk, request.Progress)
 	}
 	if err := image.setAccount(disk, userName, request); err != nil {
 		return err
@@ -171,9 +173,6 @@ func (i *Image) applyDevcontainer(r *recipe, stored oci.Config, env map[string]s
 
 	folder := r.variables.Substitute("${containerWorkspaceFolder}")
 	i.WorkDir = folder
-	for id := range r.devcontainer.Features {
-		i.RunsOwnDocker = i.RunsOwnDocker || strings.Contains(id, "/docker-in-docker")
-	}
 	if script := lifecycle.CreateScript(); script != "" {
 		i.CreateCommand = []string{"sh", "-c", enterFolder + script, "devcontainer", folder}
 	}
@@ -185,6 +184,17 @@ func (i *Image) applyDevcontainer(r *recipe, stored oci.Config, env map[string]s
 
 	_, remoteUser := devcontainer.Users(entries, stored.User)
 	return r.variables.Substitute(remoteUser)
+}
+
+// applyDockerOptions sets the volumes that the image's label asks for, and names the label's other options for Docker.
+func (i *Image) applyDockerOptions(stored oci.Config, disk *imagedisk.Disk, progress func(string)) {
+	volumes, ignored := devcontainer.SplitDockerOptions(devcontainer.ParseLabel(stored.Labels[devcontainer.Label]))
+	// A volume would cover the image's files. Such a directory stays in the overlay, which is on the disk too.
+	i.Volumes = slices.DeleteFunc(volumes, disk.HasContent)
+	if len(ignored) > 0 {
+		names := termtext.Line(strings.Join(ignored, ", "))
+		progress("Ignoring what the image and its features ask of Docker: " + names)
+	}
 }
 
 // enterFolder starts a script whose $1 is the workspace folder. That folder is missing if the guest has no workspace.

@@ -40,8 +40,8 @@ type Image struct {
 	WorkDir string
 	// Certificates are the CA certificates that a container image trusts and the host does not, as PEM.
 	Certificates []byte
-	// RunsOwnDocker means that a feature of the devcontainer starts a Docker daemon.
-	RunsOwnDocker bool
+	// Volumes are the directories that a devcontainer's image or features want outside the image's overlay.
+	Volumes []string
 	// RunsAsRoot means that the user's commands run as root even if they do not ask to.
 	RunsAsRoot bool
 

@@ -127,13 +127,6 @@ func (s FeatureSource) addTo(archive transfer.Archive, name string) error {
 // It returns the configuration of the result.
 func (b builder) installFeatures(ctx context.Context, base oci.Config) (oci.Config, error) {
 	f := b.Features
-	for _, feature := range f.ordered {
-		if len(feature.Ignored) > 0 {
-			parts := strings.Join(feature.Ignored, ", ")
-			b.Progress(fmt.Sprintf("Ignoring these parts of the feature %q: %s", feature.ID, parts))
-		}
-	}
-
 	metadata := devcontainer.ParseLabel(base.Labels[devcontainer.Label])
 	containerUser, remoteUser := devcontainer.Users(append(slices.Clone(metadata), f.Settings), base.User)
 
@@ -159,7 +152,7 @@ func (b builder) installFeatures(ctx context.Context, base oci.Config) (oci.Conf
 		entry.ContainerEnv = nil // The image has these variables already.
 		metadata = append(metadata, entry)
 	}
-	label, _ := json.Marshal(metadata) // Metadata holds only strings.
+	label, _ := json.Marshal(metadata) // Metadata holds only strings and valid JSON.
 	result.Labels = map[string]string{devcontainer.Label: string(label)}
 	result.User = base.User
 	return result, nil

@@ -46,6 +46,15 @@ func (d *Disk) HasFile(guestPath string) bool {
 	return err == nil && info.Mode().IsRegular()
 }
 
+// HasContent reports whether a path leads to anything other than an empty directory.
+func (d *Disk) HasContent(guestPath string) bool {
+	entries, err := fs.ReadDir(d.files, relative(guestPath))
+	if err != nil {
+		return d.Has(guestPath)
+	}
+	return len(entries) > 0
+}
+
 // ReadText returns up to the first MiB of a regular file, or "" if there is no such file.
 func (d *Disk) ReadText(guestPath string) string {
 	if !d.HasFile(guestPath) {

@@ -164,8 +164,13 @@ func (c Config) systemMounts() []proto.Mount {
 	if hasOwnNix(s) {
 		mounts = append(mounts, onDisk("/nix/var"))
 	}
-	if s.Sandbox.Docker != nil || s.Image.RunsOwnDocker { // Docker's own overlays cannot lie on another overlay
-		mounts = append(mounts, onDisk("/var/lib/docker"))
+
+	const dockerDir = "/var/lib/docker" // Docker's own overlays cannot lie on another overlay.
+	if s.Sandbox.Docker != nil && !slices.Contains(s.Image.Volumes, dockerDir) {
+		mounts = append(mounts, onDisk(dockerDir))
+	}
+	for _, volume := range s.Image.Volumes {
+		mounts = append(mounts, onDisk(volume))
 	}
 	return mounts
 }

@@ -1,0 +1,61 @@
+package devcontainer
+
+import (
+	"encoding/json"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+)
+
+// DockerOptions are the properties with which an image or a feature asks Docker for more than an ordinary container.
+// vivarium acts on none of them but volumes, because the user has not written them and cannot easily read them.
+type DockerOptions struct {
+	Mounts       json.RawMessage `json:"mounts,omitempty"`
+	CapAdd       json.RawMessage `json:"capAdd,omitempty"`
+	ForwardPorts json.RawMessage `json:"forwardPorts,omitempty"`
+	Init         json.RawMessage `json:"init,omitempty"`
+	Privileged   json.RawMessage `json:"privileged,omitempty"`
+	SecurityOpt  json.RawMessage `json:"securityOpt,omitempty"`
+}
+
+// SplitDockerOptions returns the targets of the volumes that the entries ask for, and the names of all their other
+// [DockerOptions]. A volume counts only if it is below /var/lib, where daemons keep their data. A volume elsewhere
+// could cover a part of the guest's system, or the workspace.
+func SplitDockerOptions(entries []Metadata) (volumes, ignored []string) {
+	isVolume := map[string]bool{}
+	isIgnored := map[string]bool{}
+	for _, entry := range entries {
+		for _, name := range entry.namesBesideMounts() {
+			isIgnored[name] = true
+		}
+
+		var mounts []mountOptions
+		if entry.Mounts != nil && json.Unmarshal(entry.Mounts, &mounts) != nil {
+			isIgnored["mounts"] = true
+			continue
+		}
+		for _, mount := range mounts {
+			target := path.Clean(mount.target())
+			if mount["type"] == "volume" && strings.HasPrefix(target, "/var/lib/") {
+				isVolume[target] = true
+			} else {
+				isIgnored["the mount at "+target] = true
+			}
+		}
+	}
+	return slices.Sorted(maps.Keys(isVolume)), slices.Sorted(maps.Keys(isIgnored))
+}
+
+// namesBesideMounts returns the names of the options that are set, except for "mounts".
+func (o DockerOptions) namesBesideMounts() []string {
+	values := map[string]json.RawMessage{
+		"capAdd":       o.CapAdd,
+		"forwardPorts": o.ForwardPorts,
+		"init":         o.Init,
+		"privileged":   o.Privileged,
+		"securityOpt":  o.SecurityOpt,
+	}
+	maps.DeleteFunc(values, func(_ string, value json.RawMessage) bool { return value == nil })
+	return slices.Collect(maps.Keys(values))
+}

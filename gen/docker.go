@@ -18,9 +18,9 @@ type addressPool struct {
 	Size int          `json:"size"`
 }
 
-// addDocker adds a daemon.json that makes Docker create all its networks inside the sandbox's Docker subnet, which the
-// guest's firewall accepts. The default bridge takes the first quarter of the subnet, and the address pools take the
-// rest.
+// addDocker adds a daemon.json that makes Docker create all its networks inside the sandbox's Docker subnet, because
+// the guest's firewall accepts traffic to that subnet. The default bridge takes the first quarter of the subnet, and
+// the address pools take the rest.
 func addDocker(files Files, s *config.Sandbox) error {
 	if s.Docker == nil {
 		return nil

@@ -85,7 +85,8 @@ func backendModules(s *config.Sandbox) []string {
 	case s.Hypervisor == config.QEMU:
 		return []string{"qemu.nix"}
 	case can.Bootable && can.HasShares:
-		// The file-sharing device is there even if nothing is shared, because a dev shell needs it too.
+		// files.nix adds the file-sharing device. It is included even if nothing is shared, because a dev shell also needs
+		// that device.
 		return []string{"files.nix", "microvm-run.nix"}
 	case can.Bootable:
 		return []string{"microvm-run.nix"}

@@ -59,7 +59,7 @@ func (f Files) narNodes() map[string]nar.NodeType {
 	return nodes
 }
 
-// compareByComponent orders paths as a Nix archive does, in which the entries of a directory directly follow it.
+// compareByComponent orders paths as a Nix archive does: each directory is directly followed by its entries.
 func compareByComponent(a, b string) int {
 	return slices.Compare(strings.Split(a, "/"), strings.Split(b, "/"))
 }

@@ -12,9 +12,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// Stored reads the generated files that are now in dir, for comparison with f. It reads the paths that f has, and
-// also the paths that only some sandboxes have: [DockerFile] and the user's modules. A file that does not exist is
-// left out of the result, and so is a file with any other name, since vivarium did not write it.
+// Stored reads the generated files that are now in dir, for comparison with f. It reads every path in f. It also reads
+// [DockerFile] and the user's modules, which may be left over from an earlier configuration. Missing files are left out
+// of the result. Any other file in dir is ignored, since vivarium did not write it.
 func (f Files) Stored(dir string) (Files, error) {
 	stored := Files{}
 	for _, path := range slices.Concat(f.Paths(), []string{DockerFile}, storedModules(dir)) {
@@ -44,8 +44,8 @@ func storedModules(dir string) []string {
 }
 
 // Write writes the files to dir, which it creates if necessary, and removes the generated files that f no longer has.
-// Afterwards, [Files.Stored] of dir equals f. Write refuses to replace files that vivarium did not generate, and
-// writes through no symbolic link that leads out of dir.
+// Afterwards, [Files.Stored] of dir equals f. Write refuses to replace files that vivarium did not generate, and does
+// not follow a symbolic link out of dir when it writes.
 func (f Files) Write(dir string) error {
 	stored, err := f.Stored(dir)
 	if err != nil {

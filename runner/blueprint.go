@@ -29,8 +29,8 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 	return PrepareWith(ctx, sandbox, config.AutoImage)
 }
 
-// PrepareWith is like [Prepare], but if the sandbox's image setting is "auto", it uses the image in the parameter auto,
-// unless that is a container image.
+// PrepareWith is like [Prepare], but if the sandbox's image setting is "auto", it uses the image in the parameter auto.
+// It ignores auto if auto is a container image.
 func PrepareWith(ctx context.Context, sandbox *config.Sandbox, auto config.Image) (*Blueprint, error) {
 	resolved, err := spec.Resolve(ctx, sandbox, auto)
 	if resolved == nil {
@@ -70,11 +70,11 @@ func (b *Blueprint) Build(ctx context.Context, opts Options) error {
 }
 
 // Built returns the store path of what Nix built, or the ID of a container image. It returns "" for the "host" image.
-// Before a build, it returns only the ID of a container image whose references are all pinned.
+// Before a build, it returns "" unless the sandbox has a container image and all of that image's references are pinned.
 func (b *Blueprint) Built() string { return cmp.Or(b.spec.Image.Boot.Path, b.spec.Image.ID) }
 
-// ImagePins returns the sandbox's [config.Sandbox.ImagePins], with those that a build has added. Store them in the lock
-// file, or each build asks the registries again.
+// ImagePins returns the sandbox's [config.Sandbox.ImagePins], including any pins that a build has added. Store the pins
+// in the lock file. Otherwise each build asks the registries again.
 func (b *Blueprint) ImagePins() map[string]string { return maps.Clone(b.spec.Sandbox.ImagePins) }
 
 // Secrets returns the secrets that [Blueprint.Realize] has read, or nil before that.
@@ -102,8 +102,8 @@ func (b *Blueprint) Shares() []config.Share { return slices.Clone(b.spec.Workspa
 // directory is replaced under the same path.
 func (b *Blueprint) Folders() []string { return b.spec.ShareIDs() }
 
-// Missing returns the packages that are left out of the guest because the host lacks them. A package can be left out
-// only if nothing but an agent needs it.
+// Missing returns the packages that are left out of the guest because the host lacks them. Only an agent's packages can
+// be left out, and only if nothing else needs them.
 func (b *Blueprint) Missing() []string { return slices.Sorted(maps.Keys(b.spec.Image.Tools.Missing)) }
 
 // MissingCommands maps each package of [Blueprint.Missing] to the command that the host lacks.
@@ -111,16 +111,16 @@ func (b *Blueprint) MissingCommands() map[string]string {
 	return maps.Clone(b.spec.Image.Tools.Missing)
 }
 
-// ToolWarnings returns a warning for each tool whose package name includes a version, if the guest will get another
-// version. It runs those tools on the host to ask for their versions.
+// ToolWarnings warns if a tool's package name includes a version, but the guest will get a different version. It runs
+// such tools on the host to ask for their versions.
 func (b *Blueprint) ToolWarnings(ctx context.Context) []string { return b.spec.ToolWarnings(ctx) }
 
 // ToolsCanBeAdded reports whether [Machine.AddTools] can give a running guest the agents' tools.
 // Tools that Nix built cannot be added, because they work only at their own paths in the store.
 func (b *Blueprint) ToolsCanBeAdded() bool { return b.spec.Image.Tools.Copyable }
 
-// Key returns a cache key for a built blueprint. If two blueprints have the same key, a [Spare] that was booted from
-// either can be used for the other.
+// Key returns a cache key for a built blueprint. If two blueprints have the same key, they can use each other's [Spare]
+// machines.
 func (b *Blueprint) Key() string { return b.spec.Key() }
 
 // PoolSize returns how many guests the sandbox wants booted ahead of time, each as a [Spare].

@@ -9,8 +9,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/trust"
 )
 
-// startBuilder boots the guest that builds an image from a Dockerfile, and keeps its disk in dir. The guest's grants
-// are among those of the sandbox that it builds for, so they have been approved already.
+// startBuilder boots the guest that builds an image from a Dockerfile, and keeps its disk in dir. The builder's grants
+// need no approval of their own, because they are a subset of the approved grants of the sandbox that uses the image.
 func (o Options) startBuilder(ctx context.Context, sandbox *config.Sandbox, dir string) (imagebuild.Guest, error) {
 	opts := Options{Dir: dir, Cold: o.Cold, Audit: o.Audit, Progress: o.Progress}
 	opts.Approve = func([]Grant) error { return nil }
@@ -22,8 +22,8 @@ func (o Options) startBuilder(ctx context.Context, sandbox *config.Sandbox, dir 
 	return imagebuild.Guest{AsRoot: m.executor.AsRoot(), Refused: refused, Stop: m.Stop}, nil
 }
 
-// approver returns the function that decides on a grant which a pull needs. The blueprint's own grants have been
-// approved before the build.
+// approver returns the function that is called if pulling an image needs a grant. The function asks opts.Approve,
+// unless the blueprint's own grants cover the new grant. The blueprint's grants were approved before the build.
 func (b *Blueprint) approver(opts Options) func(Grant) error {
 	return func(grant Grant) error {
 		if trust.Covered(b.spec.Grants, grant) {

@@ -89,8 +89,8 @@ func (m *Machine) runSetup() error {
 		}
 	}
 	// Tasks get a cached copy of what the setup added to the workspace. In a clone, the copy is made at once, before the
-	// user's own work can mix with the setup's output. On a live share the copy is slow, because it cannot use hard links,
-	// so it waits for the first task.
+	// user's own work can mix with the setup's output. On a live share, copying is slow because it cannot use hard links,
+	// so the copy is put off until the first task.
 	if len(m.spec.Sandbox.Agents) > 0 && m.files.IsClone() {
 		if _, err := m.files.CacheSetupOutput(ctx, m.executor.AsRoot()); err != nil {
 			return err

@@ -32,7 +32,7 @@ type Machine struct {
 	// harmless is the channel that [Machine.Harmless] returns. It is closed once the ports and shares are released.
 	harmless chan struct{}
 
-	// The launch sets the remaining fields in this order. If the launch fails, the later ones are still zero.
+	// The launch sets the remaining fields in this order. If the launch fails, the later fields are still zero.
 	scratch   *hostfs.Scratch // only for a throwaway machine
 	files     *session.Session
 	setupDue  bool
@@ -67,8 +67,8 @@ func (m *Machine) Update(ctx context.Context, sandbox *config.Sandbox, secrets S
 	return m.executor.Settings.Update(ctx, sandbox, secrets)
 }
 
-// AddTools gives the guest the tools that the agents of b need and the guest lacks. b is a prepared
-// blueprint of the same sandbox, with more agents. The caller must have approved any new grant.
+// AddTools gives the guest any missing tools that the agents of b need. b is a prepared blueprint of the same sandbox,
+// with more agents. The caller must have approved any new grant.
 func (m *Machine) AddTools(ctx context.Context, b *Blueprint) error {
 	return m.executor.Tools.Add(ctx, &b.spec, m.instance.Guest, m.executor.AsUser())
 }
@@ -105,8 +105,8 @@ func (m *Machine) Dir() string {
 // in the guest to its path on the host.
 func (m *Machine) History() map[string]string { return m.files.GitAlternates() }
 
-// Destinations returns the destinations that the guest reached, and then those that were refused.
-// What the guest's own firewall refused is reported by the guest, which may lie.
+// Destinations returns the destinations that the guest reached, followed by the destinations that were refused.
+// Refusals by the guest's own firewall are reported by the guest, which may lie.
 func (m *Machine) Destinations(ctx context.Context) []Destination {
 	return m.network.Destinations(ctx, m.executor.AsRoot())
 }

@@ -31,14 +31,14 @@ type Options struct {
 	// If Dir is empty, the machine is a throwaway: its disk has no name, and is gone when it stops.
 	Dir string
 	// Held is a private directory in which the guest's writes to protected paths wait for review.
-	// By default they are kept in Dir, and a throwaway machine's are discarded.
+	// By default those writes are kept in Dir, and a throwaway machine discards them.
 	Held string
 	// Cold boots the guest even if it could start from a snapshot.
 	Cold bool
 	// Inputs replace inputs of the flake, as Nix's --override-input does.
 	Inputs map[string]string
 	// Approve is called by [Start] with whatever the sandbox wants from outside its project.
-	// It is also called during a build, if the pull of an image turns out to need more.
+	// It is also called during a build, if the pull of an image turns out to need another grant.
 	// If Approve is nil, a sandbox that wants anything is refused.
 	Approve func([]Grant) error
 	// Progress is called with a message for each slow step and each warning. A message that starts with a carriage

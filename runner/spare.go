@@ -99,8 +99,8 @@ func (s *Spare) Start(ctx context.Context, secrets Secrets, progress func(string
 	})
 }
 
-// wake resumes the guest, opens its forwarded ports, and checks that the directories that it was booted with are still
-// the right ones.
+// wake resumes the guest, opens its forwarded ports, and checks that no shared directory has been replaced since the
+// spare booted.
 func (s *Spare) wake() error {
 	m := s.machine
 	if err := m.Resume(); err != nil {

@@ -15,8 +15,8 @@ import (
 // writes.
 const terminateGrace = 2 * time.Second
 
-// Stop shuts the guest down and ends every process of the machine. It returns nil if the machine was
-// running and nothing of it is left.
+// Stop shuts the guest down and ends every process of the machine. It returns nil if the machine was still running and
+// has been cleaned up completely.
 func (m *Machine) Stop() error {
 	m.instance.End(instance.ErrStopped)
 	return m.Wait()
@@ -31,8 +31,8 @@ func (m *Machine) Wait() error { return m.instance.Wait() }
 func (m *Machine) Harmless() <-chan struct{} { return m.harmless }
 
 // tearDown stops a machine and frees all that it holds. Every machine ends through tearDown. It runs once, after the
-// instance has ended for whatever cause, and at whatever point of the launch. The order of its steps is what ensures
-// that nothing is left behind.
+// instance has ended. That can happen for any cause, and at any point of the launch. The order of its steps is what
+// ensures that nothing is left behind.
 func (m *Machine) tearDown() {
 	inst := m.instance
 	cause := context.Cause(inst.Context())
@@ -85,9 +85,9 @@ func (m *Machine) shutDownGuest(cause error) time.Duration {
 	return terminateGrace
 }
 
-// releasePortsAndShares closes the forwarded ports and checks the guest's commits. It waits only until the file server
-// has exited or killed is closed, and not for the whole process group: only the file server writes to a share, and it
-// is gone long before the kernel has freed a VM's memory.
+// releasePortsAndShares closes the forwarded ports and checks the guest's commits. It first waits until the file server
+// has exited, or until the channel killed is closed. It need not wait for the whole process group, because only the
+// file server writes to a share. The file server is gone long before the kernel has freed a VM's memory.
 func (m *Machine) releasePortsAndShares(killed <-chan struct{}) error {
 	defer close(m.harmless)
 	if fileServer := m.instance.Procs.Leader(); fileServer != nil {
@@ -106,8 +106,8 @@ func (m *Machine) releasePortsAndShares(killed <-chan struct{}) error {
 
 func (m *Machine) auditEnd(err error) {
 	m.audit.Flush()
-	// Log nothing for an unused spare, or for a failed start from a snapshot, which a cold boot follows. The user has lost
-	// nothing in either case.
+	// Log nothing for an unused spare, or for a failed start from a snapshot, which is retried as a cold boot. The user
+	// has lost nothing in either case.
 	if m.phase == phaseSpare || m.snapshot.Suspect() {
 		return
 	}

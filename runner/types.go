@@ -27,7 +27,7 @@ const (
 )
 
 var (
-	// ErrOtherDisk is the error for a VM's disk that a container would use, or the other way round.
+	// ErrOtherDisk means that a container was asked to use a VM's disk, or a VM was asked to use a container's disk.
 	ErrOtherDisk = disk.ErrWrongKind
 	// ErrSetup is the error of a launch whose setup command has failed.
 	ErrSetup = programs.ErrSetup

@@ -1,4 +1,4 @@
-// Package ask serves the requests with which a task's agent asks the user a question and waits for the answer.
+// Package ask lets a task's agent ask the user a question and wait for the answer.
 //
 // An agent asks either with a plain HTTP request, or by calling the tool "ask" of an MCP server.
 // Every request comes from the guest, so sizes and numbers of requests are limited.

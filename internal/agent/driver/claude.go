@@ -101,7 +101,8 @@ func claudeCodeDefaultEnv(launch Launch) map[string]string {
 	// Wait for background subagents without limit. By default they are killed after ten minutes.
 	env["CLAUDE_CODE_PRINT_BG_WAIT_CEILING_MS"] = "0"
 	// The retry watchdog makes Claude Code wait until an overload or a rate limit is over. By itself, it would also retry
-	// a wrong key or address for hours, so the second variable limits those other errors to their usual number of retries.
+	// a wrong key or address for hours, so CLAUDE_CODE_MAX_RETRIES limits those other errors to their usual number of
+	// retries.
 	env["CLAUDE_CODE_RETRY_WATCHDOG"] = "1"
 	env["CLAUDE_CODE_MAX_RETRIES"] = "10"
 	return env
@@ -122,7 +123,7 @@ func readClaudeCodeEvent(r *Reader, event gjson.Result) {
 			r.step(Warning, describeClaudeCodeRetry(event))
 		}
 	case "result":
-		// Only is_error reveals a failure, because the subtype can say "success" even then.
+		// Only is_error reveals a failure, because the subtype can say "success" for a run that failed.
 		if event.Get("is_error").Bool() {
 			r.fail(cmp.Or(event.Get("result").Str, event.Get("errors.0").Str, event.Get("subtype").Str))
 			return

@@ -86,7 +86,7 @@ type Plan struct {
 }
 
 // Environment returns the variables to set for the agent, as NAME=VALUE. sandboxEnv is the sandbox's own "env" setting.
-// The result leaves out each of the plan's defaults that sandboxEnv sets.
+// If sandboxEnv sets a variable, the result leaves out the plan's default for that variable.
 func (p Plan) Environment(sandboxEnv map[string]string) []string {
 	env := slices.Clone(p.env)
 	for _, name := range slices.Sorted(maps.Keys(p.defaultEnv)) {

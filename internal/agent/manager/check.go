@@ -34,8 +34,8 @@ func FindAgent(sandbox *config.Sandbox, name string) (config.Agent, error) {
 	}
 }
 
-// RequiredPackages returns the packages that an agent needs in order to start. If forTask is true, they include those
-// that are needed only for a task.
+// RequiredPackages returns the packages that an agent needs in order to start. If forTask is true, the result also
+// includes the packages that only a task needs.
 func RequiredPackages(agent config.Agent, forTask bool) []string {
 	packages := agent.Packages()
 	if !forTask {

@@ -42,7 +42,7 @@ func ReadKeys(
 	return keys, firstErr
 }
 
-// routesOf returns a route for each of an agent's providers that the Manager has a key for.
+// routesOf returns a route for each of an agent's providers. It skips a provider if the Manager has no key for it.
 func (m *Manager) routesOf(agent config.Agent) ([]modelproxy.Route, error) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
@@ -55,16 +55,16 @@ func (m *Manager) routesOf(agent config.Agent) ([]modelproxy.Route, error) {
 		}
 	}
 
-	// One key is enough, because an agent of kind "command" gets every provider, and may use only some.
+	// One key is enough, because an agent of kind "command" gets every provider, and might use only some of them.
 	if len(routes) == 0 && len(providers) > 0 {
 		return nil, secret.MissingKey(m.sandbox, providers[0])
 	}
 	return routes, nil
 }
 
-// keyRenewals limits how often a key is renewed, which means read again from its source after the provider has rejected
-// it. Only one model call at a time may renew a key. The limits are needed because a guest can repeat a rejected call
-// at will, and each renewal may run a command on the host.
+// keyRenewals limits how often a key is renewed. To renew a key is to read it again from its source after the provider
+// has rejected it. Only one model call at a time may renew a key. The limits are needed because a guest can repeat a
+// rejected call at will, and each renewal may run a command on the host.
 type keyRenewals struct {
 	mu sync.Mutex
 	// last is when each key was last read again, by its [secret.KeyUse].
@@ -84,8 +84,8 @@ func (r *keyRenewals) allow(use string) bool {
 	return true
 }
 
-// renewKey returns the newest key for a route whose key the provider has rejected.
-// If there is no newer key, it returns the rejected key.
+// renewKey returns a route's newest key, after the provider has rejected the key in the route. If there is no newer
+// key, renewKey returns the rejected key.
 func (m *Manager) renewKey(ctx context.Context, rejected modelproxy.Route) (secret.Key, error) {
 	m.renewals.mu.Lock()
 	defer m.renewals.mu.Unlock()

@@ -37,7 +37,7 @@ type loginSyncer struct {
 	hostPath string
 	// names are the paths of the agent's login files in home.
 	names []string
-	// mayLogOut means that a file which the agent deletes is deleted from the host's login too.
+	// mayLogOut means that if the agent deletes a login file, the file is deleted from the host's login too.
 	mayLogOut bool
 	// lastSynced is what the agent's files held after the last sync. It is nil before the first sync.
 	lastSynced login
@@ -97,7 +97,7 @@ func (s *loginSyncer) syncUntil(ctx context.Context, stopping <-chan struct{}) {
 	}
 }
 
-// sync stores on the host what the agent has changed, and then gives the agent what has changed on the host.
+// sync copies the agent's changes to the host's login, and then copies the host's changes to the agent.
 func (s *loginSyncer) sync(ctx context.Context) error {
 	inGuest := login{}
 	for _, name := range s.names {
@@ -126,7 +126,7 @@ func (s *loginSyncer) sync(ctx context.Context) error {
 	return nil
 }
 
-// updateHost stores the files that the agent has changed, and returns the host's login as it then is.
+// updateHost stores the files that the agent has changed, and returns the host's updated login.
 func (s *loginSyncer) updateHost(ctx context.Context, inGuest login) (login, error) {
 	lock, err := hostfs.Lock(ctx, s.hostPath+".lock", nil)
 	if err != nil {
@@ -149,7 +149,7 @@ func (s *loginSyncer) updateHost(ctx context.Context, inGuest login) (login, err
 	}
 }
 
-// applyChanges applies to onHost what the agent has changed since the last sync, and reports whether onHost changed.
+// applyChanges updates onHost with the agent's changes since the last sync, and reports whether onHost changed.
 func (s *loginSyncer) applyChanges(onHost, inGuest login) bool {
 	const maxFileSize = 64 << 10
 	changed := false

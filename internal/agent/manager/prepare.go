@@ -11,8 +11,7 @@ import (
 )
 
 // prepare does all that has to happen before an agent starts: it issues a token for the model proxy, and sets up the
-// agent's home directory and login. It returns a copy of cmd to which the agent's arguments and variables have been
-// added.
+// agent's home directory and login. It returns a copy of cmd with the agent's arguments and variables added.
 //
 // The caller sets the Agent, Headless, Resume and Root of launch, and prepare fills in the rest. When the agent has
 // ended, the caller must call cleanup, which revokes the token and stores the agent's login.

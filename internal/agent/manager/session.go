@@ -26,8 +26,8 @@ func CanResume(sessionID, file string) bool {
 }
 
 // SaveSession copies an agent's session out of a task's jail, into the file at path. The host never looks into the
-// file. SaveSession saves nothing, and returns nil, if the kind of agent has no sessions or if an older file at path
-// cannot be removed.
+// file. If this kind of agent has no sessions, or if an older file at path cannot be removed, SaveSession saves nothing
+// and returns nil.
 func (m *Manager) SaveSession(ctx context.Context, taskID, kind, path string) error {
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return nil

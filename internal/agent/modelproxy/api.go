@@ -16,8 +16,8 @@ import (
 // An api describes one provider's HTTP API.
 type api struct {
 	// billed and free match the "METHOD /path" of the calls that the proxy forwards: billed for the calls that cost money,
-	// and free for those that do not. All other calls are refused, because a key also gives access to much else, such as
-	// files and batches.
+	// and free for the calls that cost nothing. All other calls are refused, because a key also gives access to much else,
+	// such as files and batches.
 	billed, free *regexp.Regexp
 	// urlVariable is the environment variable that points the provider's client libraries at another server.
 	urlVariable string
@@ -96,9 +96,9 @@ func tokenOf(r *http.Request) string {
 	return ""
 }
 
-// These are the only headers and query parameters of the guest that reach the provider. With any other, the guest could
-// select another project or method of the provider. If the provider is itself a proxy, the guest might even select
-// another server.
+// These are the only headers and query parameters of the guest that reach the provider. With any other header or
+// parameter, the guest could select another project or method of the provider. If the provider is itself a proxy, the
+// guest might even select another server.
 var (
 	allowedHeaders = regexp.MustCompile(`^(` +
 		`Accept|Content-Type|Content-Encoding|User-Agent|` +

@@ -15,7 +15,8 @@ import (
 const (
 	// maxRequestSize bounds one request body, and also all the request bodies of one session together.
 	maxRequestSize = 128 << 20
-	// maxRequestMemory bounds all the request bodies that a guest can make its proxy hold.
+	// maxRequestMemory bounds the total size of the request bodies that the proxy holds for one guest, across all
+	// sessions.
 	maxRequestMemory = 2 * maxRequestSize
 )
 

@@ -13,7 +13,7 @@ type BudgetError string
 
 func (e BudgetError) Error() string { return string(e) }
 
-// A cost is an amount in both of the units that a budget can have.
+// A cost is an amount in both tokens and dollars, because a budget can limit either unit.
 type cost struct {
 	tokens int64
 	usd    float64
@@ -47,8 +47,8 @@ type budget struct {
 	spent cost
 	// running holds the reservations of the calls in progress.
 	running map[*reservation]struct{}
-	// unpriced is a call that used a model with no price, or nil if there has been no such call. Once it is set, a budget
-	// in dollars allows no more calls.
+	// unpriced is a call that used a model with no price, or nil if there has been no such call. Once unpriced is set, the
+	// dollars spent are unknown, so a budget in dollars allows no more calls.
 	unpriced *Call
 	// callEnded is closed, and replaced, each time a call ends.
 	callEnded chan struct{}

@@ -40,7 +40,7 @@ func errorOf(event gjson.Result) (gjson.Result, bool) {
 	return event, event.Get("type").Str == "error"
 }
 
-// A usageReport is what one event says that its call has used so far.
+// A usageReport is a call's usage so far, as reported by one event.
 type usageReport struct {
 	Tokens
 	model string

@@ -57,8 +57,8 @@ type Call struct {
 }
 
 // A meter reads the usage from a response on its way to the guest, without delaying the response. It updates the call's
-// reservation, which is the call's part of the budget, before the guest receives the bytes, so that the guest's next
-// call finds the budget up to date.
+// reservation in the budget before the guest receives the bytes. That way, the guest's next call finds the budget up to
+// date.
 type meter struct {
 	// ReadCloser is the body of the response. It is nil until the response arrives.
 	io.ReadCloser
@@ -73,7 +73,7 @@ type meter struct {
 	call Call
 	// usage merges all the reports so far.
 	usage usageReport
-	// line holds the incomplete line of a stream, or all that has arrived of a response that is not a stream.
+	// line holds the current, incomplete line of a stream. If the response is not a stream, line holds the body so far.
 	line       []byte
 	eventCount int64
 	// hasOutput says that the model has produced something.

@@ -25,8 +25,9 @@ const statusOverloaded = 529
 var (
 	overloadStatuses = []int{http.StatusTooManyRequests, http.StatusServiceUnavailable, statusOverloaded}
 	overloadCodes    = []string{"rate_limit_exceeded", "server_is_overloaded"}
-	// permanentLimit matches the rate-limit errors that waiting does not fix. OpenAI sends them for an account without
-	// credit and for a request that exceeds the whole limit, and Google for a daily quota or a quota of zero.
+	// permanentLimit matches the rate-limit errors that waiting does not fix. OpenAI sends such an error if the account
+	// has no credit, or if one request exceeds the whole limit. Google sends such an error for a daily quota or a quota of
+	// zero.
 	permanentLimit = regexp.MustCompile(`insufficient_quota|Request too large|PerDay|Daily|limit: 0([^.\d]|$)`)
 )
 

@@ -13,8 +13,8 @@ import (
 // Change reads the task with exactly the given ID, calls edit on it, and stores and returns the result.
 // All of that is one transaction, so no other change comes between. If edit fails, nothing is stored.
 //
-// Change also stores nothing if the task awaits recovery, which means that its machine has ended and its work is still
-// on the guest's disk. Only the next keeper may change such a task.
+// Change also stores nothing if the task awaits recovery: its machine has ended, and its work is still on the guest's
+// disk. Only the next keeper may change such a task.
 func (q *Queue) Change(ctx context.Context, id string, edit func(*Task) error) (*Task, error) {
 	var t *Task
 	err := transact(ctx, q.db, func(tx *sql.Tx) error {
@@ -46,8 +46,8 @@ func (q *Queue) Change(ctx context.Context, id string, edit func(*Task) error) (
 // claim marks an agent's next queued task as running, and returns the task, or nil if the agent has no queued task.
 // The next task is the oldest task of the highest priority.
 //
-// claim skips the tasks in skipIDs. The caller lists the tasks that it is still running there, because a task can be
-// queued again while its last run is still cleaning up.
+// claim skips the tasks in skipIDs. The caller passes the IDs of the tasks that it is still running, because a task can
+// be queued again while its last run is still cleaning up.
 func (q *Queue) claim(ctx context.Context, agent string, skipIDs ...string) (*Task, error) {
 	const next = "WHERE state = ? AND agent = ? AND instr(?, id) = 0 ORDER BY priority DESC, number LIMIT 1"
 	var t *Task
@@ -67,7 +67,7 @@ func (q *Queue) claim(ctx context.Context, agent string, skipIDs ...string) (*Ta
 	return t, nil
 }
 
-// Remove deletes a finished task and its directory. The task's branch stays, and so does the record of its model calls.
+// Remove deletes a finished task and its directory. It keeps the task's branch and the record of its model calls.
 func (q *Queue) Remove(ctx context.Context, id string) error {
 	err := transact(ctx, q.db, func(tx *sql.Tx) error {
 		found, err := queryTasksTx(tx, "WHERE id = ?", id)

@@ -30,7 +30,7 @@ func (r *run) conclude(ctx context.Context, failure error) error {
 		return errMachineEnded
 	}
 
-	// Storing has a timeout of its own, because the delivery may have used up all of its time.
+	// Storing gets a separate timeout, because the delivery may have used up the whole of deliveryTimeout.
 	ctx, cancel := context.WithTimeout(ctx, storeTimeout)
 	defer cancel()
 	if err := r.storeEnd(ctx, d, failure); err != nil {
@@ -90,8 +90,8 @@ func (t *Task) finish(d delivery, failure error) {
 	t.control.Unreported = t.Finished() && !t.control.Standalone && !t.control.Cancel
 }
 
-// setFinalState sets the state in which a task ends. That is the stored verdict, which says how the agent ended. If the
-// agent never began, there is no verdict, and the state follows from failure.
+// setFinalState sets the state in which a task ends. Normally that state is the stored verdict, which says how the
+// agent ended. If the agent never began, there is no verdict, and the state follows from failure.
 func (t *Task) setFinalState(failure error) {
 	stopped, wasStopped := errors.AsType[ending](failure)
 	t.State = cmp.Or(t.control.Verdict, stopped.state, Failed)

@@ -69,8 +69,8 @@ func openDatabase(ctx context.Context, path string) (*sql.DB, error) {
 		return nil, err
 	}
 
-	// The limit is one connection, because goroutines then wait in line for it. With several connections, each would poll
-	// for SQLite's lock.
+	// With a single connection, goroutines wait in line for that connection. With several connections, each connection
+	// would poll for SQLite's lock.
 	db.SetMaxOpenConns(1)
 
 	if err := migrate(ctx, db); err != nil {
@@ -111,7 +111,8 @@ func applyNextMigration(tx *sql.Tx) error {
 	return err
 }
 
-// transact calls body in a transaction, which it commits unless body fails. Cancelling ctx does not abort it.
+// transact calls body in a transaction, which it commits unless body fails. Cancelling ctx does not abort the
+// transaction.
 func transact(ctx context.Context, db *sql.DB, body func(*sql.Tx) error) error {
 	tx, err := db.BeginTx(context.WithoutCancel(ctx), nil)
 	if err != nil {

@@ -14,8 +14,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/clone"
 )
 
-// deliveryErrorPrefix starts the part of a task's error that a later, successful delivery makes obsolete.
-// Stored errors contain the prefix, so it must not change.
+// deliveryErrorPrefix marks where a delivery's error starts within a task's error, so that a later delivery can remove
+// that part. Stored errors contain the prefix, so it must not change.
 const deliveryErrorPrefix = "delivering its work: "
 
 // A delivery is the result of bringing a task's work to the host. A delivery can fail after some of its steps have
@@ -75,9 +75,9 @@ func (r *run) tryDelivery(ctx context.Context, d *delivery) error {
 	return r.fetchWork(ctx, d) // the sandbox keeps its disk, so the user can try again later
 }
 
-// fetchWorkWithRetries is [run.fetchWork] for a standalone task, which is a task of `vivarium task run`. Its guest has
-// the only copy of the work and is about to be thrown away. While the host's disk is full, it waits and tries again,
-// unless the work has been saved.
+// fetchWorkWithRetries is [run.fetchWork] for a standalone task, which is a task of `vivarium task run`. Such a task's
+// guest has the only copy of the work, and is about to be thrown away. So if the host's disk is full and the work has
+// not been saved, fetchWorkWithRetries waits and tries again.
 func (r *run) fetchWorkWithRetries(ctx context.Context, d *delivery) error {
 	var fetchErr error
 	err := clone.RetryWhileFull(ctx, r.queue.Warn, func() error {
@@ -190,8 +190,8 @@ func (r *run) salvage(ctx context.Context, d *delivery) string {
 		return r.notRescuedHint()
 	}
 
-	// The rescued files are all that the host can get in two cases. A standalone task gets no second delivery, and no
-	// delivery can fetch work that is outside any repository.
+	// In two cases, the host can never get more than the rescued files. The task may be standalone, and so get no second
+	// delivery. Or the work may be outside any repository, where no delivery can fetch it.
 	d.salvaged = r.task.control.Standalone || errors.Is(d.err, clone.ErrNotInRepository)
 	if !d.salvaged {
 		return r.notRescuedHint() + "; meanwhile " + rescuedHint
@@ -216,7 +216,7 @@ func (r *run) shouldRescue(deliveryErr error) bool {
 	}
 }
 
-// notRescuedHint says what has become of the guest's copy of work that has not been salvaged.
+// notRescuedHint tells the user what happens to the guest's copy of the work if the work has not been salvaged.
 func (r *run) notRescuedHint() string {
 	if r.task.control.Standalone {
 		return "its files could not be copied out either"
@@ -226,8 +226,8 @@ func (r *run) notRescuedHint() string {
 		"; fix the cause, and run `vivarium pull " + id + "`"
 }
 
-// pullEarlierWork puts on the task's branch the work that the host had before this run. The run has added nothing to
-// that work, but a follow-up needs a branch to start from.
+// pullEarlierWork takes the work that the host had before this run, and puts it on the task's branch. This run has
+// added nothing to that work, but a follow-up needs a branch to start from.
 func (r *run) pullEarlierWork(ctx context.Context, d *delivery) {
 	work, err := r.clone.Delivered(ctx, r.task.Branch)
 	if err != nil {

@@ -25,7 +25,7 @@ type Spec struct {
 	// Branch is where the task's work goes. If it is "", the branch is named for the task's ID.
 	Branch string
 
-	// The fields below are for a task that has a record outside this queue, as a fleet's task has.
+	// The fields below are for a task that is also tracked outside this queue, such as a fleet's task.
 
 	// ID is the task's ID. If it is "", the task gets a new ID.
 	ID string
@@ -131,7 +131,7 @@ func releaseDraftLock(lock *os.File) {
 }
 
 // DraftIDs returns the IDs of the drafts that running commands hold.
-// It deletes each draft whose command was killed before it could store or discard the draft.
+// If a command was killed before it could store or discard its draft, DraftIDs deletes that draft.
 func (q *Queue) DraftIDs(ctx context.Context) []string {
 	entries, _ := os.ReadDir(q.draftLocksDir()) // the directory is created with the first draft
 	var ids []string

@@ -98,7 +98,7 @@ func SleepOnePoll(ctx context.Context) error {
 }
 
 // awaitTask returns a task as soon as it satisfies a condition. It fails only if ctx is cancelled. standalone is the
-// task's [Task.Standalone], and makes awaitTask poll.
+// task's [Task.Standalone]. If standalone is true, awaitTask polls every [PollInterval].
 func (q *Queue) awaitTask(ctx context.Context, id string, standalone bool, satisfies func(*Task) bool) (*Task, error) {
 	changes := q.Subscribe(func(event Event) bool { return event == Event{Type: Changed, Task: id} })
 	defer changes.Close()

@@ -11,8 +11,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 )
 
-// An agentOutput takes what the agent of a run prints. It writes the output to the transcript, and keeps the parts from
-// which [newVerdict] judges how the agent ended.
+// An agentOutput takes what the agent of a run prints. It writes the output to the transcript, and keeps the parts that
+// [newVerdict] needs to judge how the agent ended.
 type agentOutput struct {
 	run  *run
 	turn int

@@ -84,7 +84,8 @@ func (p *Progress) printEntry(line []byte) {
 		return
 	}
 
-	// An agent's message may span several events, with lines of standard error between. Any other entry ends it.
+	// An agent's message may span several events, with lines of standard error between them. Any other type of entry ends
+	// the message.
 	if p.events != nil && entry.Type != EventEntry && entry.Type != StderrEntry {
 		p.events.Flush()
 	}

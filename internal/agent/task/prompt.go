@@ -16,9 +16,11 @@ const MaxPromptSize = 1 << 20
 var errPromptTooLong = hint.Wrap(errors.New("the text is over 1 MiB"),
 	"put it in a file of the workspace, and name that file")
 
-// ReadPrompt is [CleanPrompt] for a file or a pipe. It stops reading once the text must be too long.
+// ReadPrompt is [CleanPrompt] for a file or a pipe. It stops reading once the input is too long to be a prompt in any
+// encoding.
 func ReadPrompt(r io.Reader) (string, error) {
-	// In UTF-16 with CRLF, a line feed takes four bytes. A byte order mark and a last line ending come on top.
+	// In UTF-16 with CRLF, a line feed takes four bytes. The extra 8 bytes allow for a byte order mark and a final line
+	// ending.
 	const maxFileSize = 4*MaxPromptSize + 8
 	raw, err := io.ReadAll(io.LimitReader(r, maxFileSize+1))
 	if err != nil {

@@ -44,8 +44,8 @@ type Filter struct {
 	Agent string
 	// States, unless it is empty, selects only the tasks in those states.
 	States []State
-	// Unreported also selects, in addition to the tasks in States, the finished tasks whose result no `vivarium task wait`
-	// has printed.
+	// Unreported adds to the tasks in States: it also selects a finished task if `vivarium task wait` has not yet printed
+	// the task's result.
 	Unreported bool
 	// Limit, unless it is 0, keeps only that many of the newest tasks. Running and waiting tasks are always kept.
 	Limit int
@@ -61,7 +61,7 @@ func Awaited() Filter { return Filter{States: Unfinished().States, Unreported: t
 // there is no clause at all, which lets SQLite count the tasks by the pages of an index.
 //
 // The clause leaves out the active states, Running and Waiting. A task that is stored in such a state may really be in
-// another, because the process that ran the task may have died. [Filter.matchesActive] decides about those tasks.
+// another state, because the process that ran the task may have died. [Filter.matchesActive] decides about those tasks.
 func (f Filter) where() string {
 	var conditions []string
 	if len(f.States) > 0 {
@@ -88,8 +88,8 @@ func (f Filter) where() string {
 }
 
 // matchesActive reports whether the filter selects a task that is stored as running or waiting. t is the task after
-// [Queue.reconcile] has corrected its state, and stored is its state in the database. A task whose work the next keeper
-// has yet to fetch is not finished, so it matches both states.
+// [Queue.reconcile] has corrected its state, and stored is its state in the database. If the next keeper has yet to
+// fetch the task's work, the task is not finished, so it matches both its corrected state and its stored state.
 func (f Filter) matchesActive(t *Task, stored State) bool {
 	if f.Agent != "" && t.Agent != f.Agent {
 		return false
@@ -162,7 +162,7 @@ func (q *Queue) activeTasks(ctx context.Context) ([]*Task, error) {
 	return q.queryTasks(ctx, "WHERE state IN (?, ?)", Running, Waiting)
 }
 
-// WaitingIDs returns a map in which the ID of each task that waits for an answer is true.
+// WaitingIDs returns a map from task IDs to whether the task is waiting for an answer. Only active tasks have an entry.
 func (q *Queue) WaitingIDs(ctx context.Context) (map[string]bool, error) {
 	active, err := q.activeTasks(ctx)
 	if err := causeOr(ctx, err); err != nil {

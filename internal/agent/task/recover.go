@@ -23,8 +23,8 @@ func (q *Queue) isAbandoned(t *Task) bool {
 	return !q.stateDir.KeeperAlive()
 }
 
-// reconcile gives an abandoned task its true state, which the process that ran the task had no chance to store. It
-// changes only t, and not the database. It does nothing to a task that is not abandoned.
+// reconcile corrects the state of an abandoned task, whose process ended before it could store the true state.
+// reconcile changes only t, and not the database. It does nothing to a task that is not abandoned.
 func (q *Queue) reconcile(t *Task) {
 	if !q.isAbandoned(t) {
 		return

@@ -37,13 +37,13 @@ type run struct {
 	clone *clone.Clone
 	// timer is nil if the agent has no time limit.
 	timer *workTimer
-	// verdict is nil until an agent that this run has started has ended.
+	// verdict is nil until the agent has ended. It stays nil if this run starts no agent.
 	verdict *verdict
 }
 
 // Run runs a task until the task has finished. The task must already be stored as running. If ctx is cancelled, the
-// agent is stopped, and its work is still delivered. If the task's agent has begun in an earlier run, Run only delivers
-// the work.
+// agent is stopped, and its work is still delivered. If an earlier run already started the task's agent, Run only
+// delivers the work.
 //
 // A task that fails is not an error. An error means that Run could not store how the task has ended.
 func Run(ctx context.Context, q *Queue, agents *manager.Manager, t *Task) error {

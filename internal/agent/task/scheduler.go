@@ -28,8 +28,8 @@ type Scheduler struct {
 	running map[string]context.CancelCauseFunc
 	// runningByAgent counts the running tasks by the name of their agent.
 	runningByAgent map[string]int
-	// drains counts the calls of [Scheduler.Drain] whose resume function has not been called yet. Tasks start only while
-	// the count is 0.
+	// drains goes up with each successful [Scheduler.Drain], and down when that call's resume function is called. Tasks
+	// start only while the count is 0.
 	drains int
 }
 
@@ -92,8 +92,8 @@ func (s *Scheduler) startReadyTasks(ctx context.Context) {
 	}
 }
 
-// startRedeliveriesLocked starts the tasks for which [Task.Redeliver] has requested another attempt to fetch the work.
-// Those tasks run no agent, so they do not wait for their agent's other tasks.
+// startRedeliveriesLocked starts each task that [Task.Redeliver] has marked for another delivery. Such tasks only fetch
+// their work and run no agent, so they do not wait for their agent's other tasks.
 func (s *Scheduler) startRedeliveriesLocked(ctx context.Context) {
 	active, err := s.queue.activeTasks(ctx)
 	if err != nil {

@@ -17,8 +17,8 @@ func (r *run) sessionFile(turn int) string {
 	return r.queue.Path(r.task.ID, fmt.Sprintf("session-%d.tar", turn))
 }
 
-// conversation returns the prompt for the task's current turn, and the session to resume, if the previous turn has
-// left a session. Without a session, the prompt of a follow-up repeats the earlier prompts.
+// conversation returns the prompt for the task's current turn. If the previous turn has left a session, conversation
+// also returns that session's ID and file. Without a session, the prompt of a follow-up repeats the earlier prompts.
 func (r *run) conversation() (prompt, session, sessionFile string) {
 	turn := r.task.turn()
 	prompt = r.task.currentPrompt()

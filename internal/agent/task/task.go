@@ -124,8 +124,8 @@ type control struct {
 	Undelivered bool `json:"undelivered,omitempty"`
 	// Unreported means that the task has finished, and that no `vivarium task wait` has printed its result.
 	Unreported bool `json:"unseen,omitempty"`
-	// Saved is set if a standalone task's work could not be put on a branch, and was saved in the state directory instead.
-	// It is the ID of that saved work.
+	// Saved is the ID of the task's saved work, or "". If a standalone task's work cannot be put on a branch, the work is
+	// saved in the state directory instead.
 	Saved string `json:"saved,omitempty"`
 }
 
@@ -156,7 +156,8 @@ func (t *Task) prompts() []string { return append([]string{t.Prompt}, t.FollowUp
 // currentPrompt returns the prompt of the current turn.
 func (t *Task) currentPrompt() string { return t.prompts()[t.turn()] }
 
-// DeliveredBranch returns the branch of the user's repository that has the task's work, or "" if no branch has.
+// DeliveredBranch returns the branch of the user's repository that has the task's work, or "" if the work is on no
+// branch.
 func (t *Task) DeliveredBranch() string {
 	if t.Commit == "" {
 		return ""
@@ -164,8 +165,8 @@ func (t *Task) DeliveredBranch() string {
 	return t.Branch
 }
 
-// SavedWork returns "" unless the task's work could not be put on its branch, and was saved on the host instead. It
-// then returns the ID with which [clone.FindSaved] finds that work.
+// SavedWork returns the ID of the task's saved work, for [clone.FindSaved], or "" if no work is saved. Work is saved on
+// the host if it could not be put on the task's branch.
 func (t *Task) SavedWork() string { return t.control.Saved }
 
 // CheckDelivered returns an error if the task has finished and its work is only on the guest's disk.

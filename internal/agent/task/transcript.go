@@ -85,7 +85,7 @@ func openTranscript(path string) (*transcript, error) {
 	return &transcript{file: file, remaining: maxGuestOutput}, nil
 }
 
-// terminateLastLine appends a line feed to a file whose last line a crash has cut short.
+// terminateLastLine appends a line feed if the file's last line is incomplete, as it can be after a crash.
 func terminateLastLine(file *os.File) {
 	size, _ := file.Seek(0, io.SeekEnd)
 	if size <= 0 {
@@ -100,16 +100,16 @@ func terminateLastLine(file *os.File) {
 	}
 }
 
-// add appends an entry, however large the transcript is. Use [transcript.addLimited] for the entries of which a guest
-// can cause any number.
+// add appends an entry, however large the transcript is. If the guest controls how many such entries there are, use
+// [transcript.addLimited] instead, so that the guest cannot fill the host's disk.
 func (t *transcript) add(entry Entry) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.writeLocked(entry)
 }
 
-// addLimited appends an entry of which a guest can cause any number, such as a line of output. It drops the entry once
-// such entries have used up the run's limit.
+// addLimited appends an entry, unless this run has reached its size limit. It is for entries that the guest can produce
+// endlessly, such as lines of output. Only the entries that addLimited writes count towards the limit.
 func (t *transcript) addLimited(entry Entry) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -159,8 +159,8 @@ func ClipTranscript(transcript string, size int) string {
 	}
 	head := transcript[:strings.LastIndexByte(transcript[:size], '\n')+1]
 
-	// The note gets the time of the EndEntry, or the zero time while the run goes on. With the current time, each call
-	// would give a different result for a transcript that has only grown.
+	// The note gets the time of the EndEntry, or the zero time if the run has not ended. If the note had the current time,
+	// every call would return different text, even though the entries that are kept have not changed.
 	endLine, endTime := findEndEntry(transcript)
 	note := Entry{Time: endTime, Type: NoteEntry, Text: "the rest of this run's transcript is left out"}
 	noteLine, _ := json.Marshal(note) // an entry without an event can always be encoded

@@ -89,9 +89,9 @@ func (t *Task) requeue() error {
 	return nil
 }
 
-// Redeliver makes the keeper try again to fetch the work of an undelivered task. The agent does not run again. Unless
-// branch is "", it becomes the task's branch. Redeliver does nothing unless the task has finished and its work is only
-// on the guest's disk.
+// Redeliver makes the keeper try again to fetch the work of an undelivered task. The agent does not run again. If
+// branch is not "", the work goes to that branch. Redeliver does nothing unless the task has finished and its work is
+// only on the guest's disk.
 func (t *Task) Redeliver(branch string) error {
 	if t.CheckDelivered() == nil {
 		return nil

@@ -32,7 +32,7 @@ func (u *Usage) Add(other Usage) {
 	u.Estimated += other.Estimated
 }
 
-// A ModelUsage is the usage of one model by one task. If Task is "", it is the usage by an agent's interactive runs.
+// A ModelUsage is the usage of one model by one task. If Task is "", the usage comes from an agent's interactive runs.
 type ModelUsage struct {
 	Agent, Task, Model string
 	Usage

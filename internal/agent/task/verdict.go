@@ -7,8 +7,8 @@ import (
 	"strings"
 )
 
-// An ending is the state in which an agent's run ends, with the reason. An ending is also an error, so that it can be
-// the cause with which a run's context is cancelled to stop the agent.
+// An ending is the state in which an agent's run ends, with the reason. An ending is also an error, so code that stops
+// the agent can pass an ending as the cause when it cancels the run's context.
 type ending struct {
 	state  State
 	reason string
@@ -17,7 +17,7 @@ type ending struct {
 func (e ending) Error() string { return cmp.Or(e.reason, string(e.state)) }
 
 var (
-	// ErrCancelled is the cause with which to cancel the context of [Run] so that the task ends as [Cancelled].
+	// ErrCancelled makes a task end as [Cancelled]. Pass it as the cause when cancelling the context of [Run].
 	ErrCancelled error = ending{state: Cancelled}
 	// errSandboxStopped is the cause with which [Scheduler.Drain] cancels the context of [Run].
 	errSandboxStopped error = ending{state: Interrupted, reason: "the sandbox was stopped"}

@@ -8,8 +8,8 @@ import (
 	"strings"
 )
 
-// A screen keeps enough of an application's output to bring a new terminal to the state that the last terminal was
-// in: the modes that the application has set, and the end of what it has drawn.
+// A screen keeps enough of an application's output to make a new terminal look and behave like the last terminal. It
+// keeps the modes that the application has set, and the end of what the application has drawn.
 type screen struct {
 	// tail is the end of the output.
 	tail []byte
@@ -117,8 +117,8 @@ func (s *screen) replay() []byte {
 	}
 
 	// The main and the alternate screen each have their own keyboard mode, so the switch to the alternate screen must be
-	// sent before the keyboard mode. Sorting in reverse achieves that: the switch starts with "?", which then comes before
-	// the ">" that starts a keyboard mode.
+	// sent before the keyboard mode. The switch starts with "?" and a keyboard mode starts with ">", so sorting in reverse
+	// puts the switch first.
 	setModes := slices.Sorted(maps.Values(s.modes))
 	slices.Reverse(setModes)
 

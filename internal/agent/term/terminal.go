@@ -119,8 +119,8 @@ func (t *Terminal) Write(p []byte) (int, error) {
 // Attach connects a user's terminal to the agent, and detaches any earlier viewer. If the agent ends, Attach returns
 // what was passed to [Terminal.Finish]. If the viewer leaves first, Attach returns 0 and nil.
 //
-// Attach calls start once the viewer is registered, and so will get all further output. A caller can therefore start
-// the agent in that function.
+// Attach calls start after it has registered the viewer. If start launches the agent, the viewer therefore misses none
+// of the agent's output.
 func (t *Terminal) Attach(ctx context.Context, size runner.WindowSize, stdio runner.Stdio, start func()) (int, error) {
 	const (
 		maxPendingWrites = 64
@@ -199,7 +199,7 @@ func (t *Terminal) resetModes() []byte {
 }
 
 // detachKey matches Ctrl-] in three encodings: the plain control character, kitty's keyboard protocol, and xterm's
-// modifyOtherKeys. A terminal uses the last two once an application has asked for them.
+// modifyOtherKeys. A terminal uses the last two encodings only if an application has asked for them.
 var detachKey = regexp.MustCompile(`\x1d|\x1b\[93(:\d*)*;(5|69|133|197)(:1)?u|\x1b\[27;5;93~`)
 
 // forwardInput passes a viewer's keys to the agent. It detaches the viewer at the detach key or at the end of input.

@@ -55,13 +55,13 @@ type Meter interface {
 
 // A Snapshotter is a [Backend] whose guests all implement [Saver].
 type Snapshotter interface {
-	// Key returns a cache key that covers everything on which a guest's saved state depends,
-	// except for the content of the guest's files.
+	// Key returns a cache key that covers everything that a guest's saved state depends on, except for the content of the
+	// guest's files.
 	Key(Spec) (string, error)
 }
 
 // A Saver is a [Guest] whose device state can be saved and restored. The state does not include the guest's memory,
-// because the caller supplied the file that holds the memory, [Spec.RAM], and so already has it.
+// because the caller already has the memory in the file [Spec.RAM].
 type Saver interface {
 	// Save permanently stops a guest that was started with [Spec.Portable], and returns its device state.
 	Save() ([]byte, error)
@@ -82,7 +82,7 @@ type Boot struct {
 	ImageDisk string
 	// HostKernel is the distribution's kernel that a VM boots. It is nil if Nix has built the guest.
 	HostKernel *kernel.Kernel
-	// Modules lists the kernel modules that go into the initramfs, with HostKernel. The guest loads the lists
+	// Modules lists the kernel modules that go into the initramfs if HostKernel is set. The guest loads the lists
 	// concurrently.
 	Modules [][]string
 }
@@ -103,9 +103,9 @@ type Spec struct {
 	DiskSize config.Size
 	// Scratch says that the disk will not outlive the guest, and needs no syncing.
 	Scratch bool
-	// Files is a socket to the file server, or nil. Over this socket the backend must send the descriptor on which the
-	// server will get the guest's file requests: a vhost-user socket or a mounted /dev/fuse. Files stays open while the
-	// guest runs.
+	// Files is a socket to the file server, or nil. The backend must send one descriptor over this socket: a vhost-user
+	// socket or a mounted /dev/fuse. The server reads the guest's file requests from that descriptor. Files stays open
+	// while the guest runs.
 	Files *os.File
 
 	// Network carries the Ethernet frames of the guest's network interface. It may be nil.
@@ -126,6 +126,6 @@ type Spec struct {
 
 	// Console receives the guest's console output, and Log receives what the backend itself prints.
 	Console, Log io.Writer
-	// Fail is called with the reason if a guest that is still running cannot continue.
+	// Fail is called, with the reason, if the guest is still running but cannot continue.
 	Fail func(error)
 }

@@ -23,7 +23,7 @@ import (
 // and use the files that it inherits, and nothing else: it has no home directory, no network, and no way to signal
 // another process.
 type Confinement struct {
-	// CPUs lists the host CPUs that the process may run on. If it is empty, the process may run on any.
+	// CPUs lists the host CPUs that the process may run on. If it is empty, the process may use any CPU.
 	CPUs []int
 	// Read lists further directories that the process may read.
 	Read []string

@@ -15,7 +15,7 @@ import (
 )
 
 // firewallModules are loaded from the initramfs. The guest could load them on
-// demand, but each would cost it a run of modprobe.
+// demand, but would then have to run modprobe for each module.
 var firewallModules = []string{"crc32c_generic", "nf_tables", "nft_ct", "nft_reject_inet"}
 
 // UseHostKernel fills in mkfs, a distribution's kernel and that kernel's modules, for a VM that Nix has not built.

@@ -50,7 +50,7 @@ func groupWithAccess(device string) string {
 	return group.Name
 }
 
-// forbiddenKVMHint says how to get access to /dev/kvm, given the group that may use the device, if there is a group.
+// forbiddenKVMHint says how to get access to /dev/kvm. group is the group that may use the device, or "" for none.
 func forbiddenKVMHint(group string) string {
 	if group == "" { // udev has not set the device's group, as on WSL2 without systemd.
 		return "run `sudo chgrp kvm /dev/kvm && sudo chmod g+rw /dev/kvm && sudo usermod -aG kvm $USER`, and log in again"

@@ -19,8 +19,8 @@ import (
 const CacheName = "snapshots"
 
 const (
-	// maxAge limits how long a snapshot is used, because a kernel randomises its memory layout only when it boots, so all
-	// guests that are restored from one snapshot have the same layout.
+	// maxAge limits how long a snapshot is used. The limit is needed because a kernel randomises its memory layout only
+	// when it boots, so all guests that are restored from one snapshot have the same layout.
 	maxAge = 24 * time.Hour
 	// maxCacheSize limits the total size of the snapshots, in bytes. The newest snapshot is kept even if it is larger.
 	maxCacheSize = 1 << 30

@@ -25,7 +25,7 @@ const (
 	DirName   = "disk"
 )
 
-// ErrWrongKind is the error for a VM's disk that a container would use, or the other way round.
+// ErrWrongKind means that a container was asked to use a VM's disk, or a VM was asked to use a container's disk.
 var ErrWrongKind = errors.New("a VM and a container cannot open each other's disks")
 
 // Exists reports whether dir holds a disk of either kind.

@@ -79,8 +79,8 @@ func (e *Executor) RunService(ctx context.Context, args []string, stdio proto.St
 // AsUser returns a function that runs vivarium's own scripts as the guest's ordinary user, without an audit record.
 func (e *Executor) AsUser() transfer.ExecFunc { return e.scriptRunner(false) }
 
-// AsRoot is like [Executor.AsUser], but the scripts run as root. A container has no root, so there they run as the only
-// user, who owns all that root would own in a VM.
+// AsRoot is like [Executor.AsUser], but the scripts run as root. A container has no root, so in a container the scripts
+// run as its only user. That user owns everything that root would own in a VM.
 func (e *Executor) AsRoot() transfer.ExecFunc {
 	return e.scriptRunner(e.Config.Spec.Capabilities().HasKernel)
 }
@@ -128,7 +128,7 @@ func (e *Executor) send(ctx context.Context, cmd Command, stdio proto.Stdio, end
 	if cmd.InHome {
 		place.Dirs = nil
 	}
-	// vivarium's own scripts need GNU's commands, which a container image may lack, so they use the host's.
+	// vivarium's own scripts need GNU's commands. A container image may lack them, so the scripts use the host's commands.
 	if e.Config.Spec.Image.Root != nil && transfer.IsScript(cmd.Args) {
 		script := "PATH=" + proto.ScriptPath + ":$PATH; " + cmd.Args[2]
 		cmd.Args = slices.Concat([]string{proto.HostShell, cmd.Args[1], script}, cmd.Args[3:])
@@ -181,8 +181,8 @@ func (e *Executor) placeOf(cmd Command) (Place, error) {
 // hostDir, and then the top of the workspace.
 func guestDirs(shares []config.Share, hostDir string) []string {
 	hostDir = hostfs.Resolve(hostDir)
-	// The workspace has the empty name, so it sorts first. So if hostDir is in both the workspace and another share, the
-	// path through the workspace wins.
+	// The workspace has the empty name, so it sorts first. If hostDir is in both the workspace and another share, the path
+	// through the workspace wins.
 	byName := func(a, b config.Share) int { return strings.Compare(a.Name, b.Name) }
 	shares = slices.SortedFunc(slices.Values(shares), byName)
 

@@ -16,12 +16,12 @@ type CABundle struct {
 	Paths []string
 }
 
-// LoadCABundle returns the bundle for a guest that has a network: the host's CA certificates, followed by a container
-// image's own and by the PEM certificates in extra.
+// LoadCABundle returns the bundle for a guest that has a network. The bundle holds the host's CA certificates, then the
+// certificates that a container image adds, and then the PEM certificates in extra.
 //
-// The result is the zero value if extra is empty and the image can keep its own certificates. That is so for an image
-// that uses the host's system, which already has the certificates that the host's administrator added. For any other
-// image, it is so only if the host has no bundle.
+// If neither the image nor extra adds a certificate, LoadCABundle returns the zero value in two cases. The image may
+// use the host's system, and so already have the host's certificates, including any that an administrator added. Or the
+// host may have no bundle to pass on.
 func LoadCABundle(image guestimage.Image, extra []byte) CABundle {
 	hostPath := certs.SystemPath()
 	extra = slices.Concat(image.Certificates, extra)

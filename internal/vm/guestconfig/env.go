@@ -25,8 +25,8 @@ func (c Config) systemEnv() []string {
 	return env
 }
 
-// helperEnv is the environment of the commands that the supervisor runs by itself. With a container image, those are
-// commands of the host, which must not load the image's libraries.
+// helperEnv is the environment of the commands that the supervisor runs by itself. With a container image, the
+// supervisor runs the host's binaries, which must not load the image's libraries.
 func (c Config) helperEnv() []string {
 	if c.Spec.Image.Root == nil {
 		return c.systemEnv()

@@ -16,7 +16,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/spec"
 )
 
-// These paths of the guest are in memory, so nothing at them reaches its disk.
+// These paths in the guest are in memory, so their files never reach the guest's disk.
 const (
 	// AgentCommandsDir is on the PATH of every task.
 	AgentCommandsDir = "/run/vivarium/commands"
@@ -116,7 +116,7 @@ func Daemons(s *spec.Resolved) []proto.Daemon {
 }
 
 // Exports returns every directory that the file server serves to the guest: first the image's directories, then the
-// host's Nix store if the guest needs it, and then shares, which are the exports of the user's own files.
+// host's Nix store if the guest needs it, and then the exports in shares, which hold the user's own files.
 func Exports(s *spec.Resolved, shares []proto.Export) []proto.Export {
 	capabilities := s.Capabilities()
 	exports := slices.Concat(s.Image.Exports, storeExports(s), shares)
@@ -127,7 +127,8 @@ func Exports(s *spec.Resolved, shares []proto.Export) []proto.Export {
 		if !capabilities.HasKernel { // a container has only one user
 			exports[i].Owner = 0
 		}
-		// Agents never run as root, and must be able to change the files that the user's commands have made as root.
+		// Agents never run as root, but must be able to change the files that the user's commands have made as root. Without
+		// an OwnerTable, every file belongs to the export's Owner, whoever made the file.
 		if s.Image.RunsAsRoot {
 			exports[i].OwnerTable = ""
 		}

@@ -8,8 +8,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/spec"
 )
 
-// This file gives a guest its Nix store: the host's store paths that a dev shell needs, and, if the
-// sandbox has the tool "nix", a store of its own to write to.
+// This file gives a guest its Nix store. The guest gets the host's store paths that a dev shell needs. If the sandbox
+// has the tool "nix", the guest also gets a writable store of its own.
 
 const (
 	nixStoreDir      = "/nix/store"
@@ -18,9 +18,9 @@ const (
 )
 
 // startNixScript prepares the guest's Nix database, and then starts the Nix daemon. It registers the store paths of the
-// image and of the dev shell. It makes the system and the dev shell, whose path is $1, roots for the garbage collector.
-// It then drops the paths that an earlier image registered and that no longer exist. The image's paths are listed in a
-// file that microvm.nix names, as regInfo, on the kernel's command line.
+// image and of the dev shell. It adds garbage collector roots for the system and for the dev shell, whose path is $1.
+// It then unregisters any path that is left from an earlier image and no longer exists. The image's paths are listed in
+// a file that microvm.nix names, as regInfo, on the kernel's command line.
 const startNixScript = `if [ ! -e /etc/nix/nix.conf ]; then export NIX_CONFIG='build-users-group ='; fi
 read -r words </proc/cmdline
 for word in $words; do

@@ -21,8 +21,8 @@ func (e guestError) Unwrap() error { return e.error }
 // ConnectionLost ends the instance because a connection to the guest broke, and returns err.
 //
 // A broken connection is most often the first sign that a process has died. That process's exit says more about the
-// cause, and only the first cause is kept. So ConnectionLost waits a moment for an exit to be noticed before it gives
-// err as the cause.
+// cause, and only the first cause is kept. So ConnectionLost waits a moment, and gives err as the cause only if nothing
+// else has ended the instance by then.
 func (i *Instance) ConnectionLost(err error) error {
 	select {
 	case <-i.ctx.Done():
@@ -33,7 +33,7 @@ func (i *Instance) ConnectionLost(err error) error {
 }
 
 // ExplainLostCommand returns why the guest ended, for a command that failed with [proto.ErrLost].
-// It returns lost itself if the guest is still running, or if the launch is still under way.
+// It returns the error lost unchanged if the guest is still running, or if the launch is still under way.
 func (i *Instance) ExplainLostCommand(lost error) error {
 	const noticeTimeout = 2 * time.Second
 	select {

@@ -107,7 +107,7 @@ func (i *Instance) Usage() proto.Usage {
 	return proto.Usage{Memory: memory, Disk: disk}
 }
 
-// ShutDown asks the guest to end its processes and flush its writes, and reports whether the guest did.
+// ShutDown asks the guest to end its processes and flush its writes, and reports whether that succeeded.
 // If keepDisk is false, only the writes to shares matter, and the guest is not powered off.
 func (i *Instance) ShutDown(keepDisk bool, log *slog.Logger) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), shutdownTimeout)

@@ -116,7 +116,7 @@ func (i *Instance) MarkDone(err error) {
 // Done returns a channel that is closed when the teardown has finished.
 func (i *Instance) Done() <-chan struct{} { return i.done }
 
-// Wait returns the result of the teardown, once that has finished.
+// Wait returns the result of the teardown, once the teardown has finished.
 func (i *Instance) Wait() error {
 	<-i.done
 	return i.err

@@ -39,7 +39,7 @@ type Jail struct {
 	executor *executor.Executor
 }
 
-// Open makes a jail in the guest that e runs commands in. files are that guest's shares. Nothing runs in the jail yet.
+// Open makes a jail in e's guest. files holds that guest's shares. Nothing runs in the jail yet.
 func Open(ctx context.Context, e *executor.Executor, files *session.Session, opts Options) (*Jail, error) {
 	if err := e.Tools.Require("git"); err != nil {
 		return nil, err
@@ -78,8 +78,8 @@ func Open(ctx context.Context, e *executor.Executor, files *session.Session, opt
 	return &Jail{Work: request.Work(), id: opts.ID, executor: e}, nil
 }
 
-// memoryLimit returns how much memory one task of an agent may use. That is the agent's own limit, if it sets one.
-// Otherwise it is half of the guest's memory if other tasks can run at the same time, and all of it if they cannot.
+// memoryLimit returns how much memory one task of an agent may use. If the agent sets a limit, that limit applies.
+// Otherwise a task gets all of the guest's memory, or only half if other tasks can run at the same time.
 func memoryLimit(sandbox *config.Sandbox, agent config.Agent) config.Size {
 	if agent.Memory > 0 {
 		return agent.Memory

@@ -14,8 +14,8 @@ import (
 // OpenForwards listens on the sandbox's forwarded ports.
 //
 // throwaway says that the machine is a temporary one, as for `vivarium run`. The sandbox's long-lived machine, or
-// another temporary one, may already be listening on the same ports. So a throwaway machine skips, with a warning to
-// progress, each port that another process of vivarium holds.
+// another temporary machine, may already be listening on the same ports. So if another vivarium process holds a port, a
+// throwaway machine skips that port, and passes a warning to progress.
 func (n *Network) OpenForwards(throwaway bool, progress func(string)) error {
 	wanted := slices.Clone(n.spec.Sandbox.Network.Forwards)
 	for {

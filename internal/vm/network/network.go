@@ -218,7 +218,7 @@ func (n *Network) Refusals() int64 {
 	return n.stack.Ledger.Refusals()
 }
 
-// Destinations returns the destinations that the guest reached, and then those that were refused.
+// Destinations returns the destinations that the guest reached, followed by the destinations that were refused.
 //
 // Traffic that the guest's own firewall refused never reached the host, so Destinations asks the guest to list that
 // traffic, by running a command with asRoot. A guest that hangs or lies can spoil only its own list, and not the host's
@@ -242,8 +242,8 @@ func (n *Network) Destinations(ctx context.Context, asRoot transfer.ExecFunc) []
 	return entries
 }
 
-// RefusedRules returns the entries for an `allow` list that would open what has been refused. For asRoot, see
-// [Network.Destinations].
+// RefusedRules returns the entries to add to an `allow` list so that the guest can reach the refused destinations. For
+// asRoot, see [Network.Destinations].
 func (n *Network) RefusedRules(ctx context.Context, asRoot transfer.ExecFunc) []string {
 	var rules []string
 	for _, destination := range n.Destinations(ctx, asRoot) {

@@ -67,8 +67,8 @@ func (c launchConfig) podmanArgs(passesTap bool) []string {
 		"--runtime", c.Runtime,
 	}
 	if c.GVisor {
-		// The file server acts when a file is closed, so dcache=0 turns off the dentry cache, with which gVisor would keep
-		// files open.
+		// dcache=0 turns off gVisor's dentry cache. The cache would keep files open, and the file server has work to do when
+		// a file is closed.
 		for _, flag := range []string{"network=none", "ignore-cgroups", "oci-seccomp", "dcache=0"} {
 			engine = append(engine, "--runtime-flag", flag)
 		}

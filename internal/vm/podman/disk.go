@@ -38,9 +38,9 @@ func reportDiskUsage(dir string, w io.Writer) {
 	}
 }
 
-// diskUsage returns the bytes allocated to the entry name in the directory whose descriptor is parent, and to
-// everything below the entry. seen records the inodes of files with several links, so that each such file is counted
-// once.
+// diskUsage returns the bytes allocated to a directory entry and to everything below it. name is the entry's name, and
+// parent is the descriptor of its directory. seen records the inodes of files with several links, so that each such
+// file is counted once.
 func diskUsage(parent int, name string, seen map[uint64]bool) int64 {
 	const (
 		blockSize = 512

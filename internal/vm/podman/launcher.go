@@ -81,8 +81,8 @@ func waitForPodman(podmanPID int) error {
 }
 
 // prepare mounts everything that the container gets, sends the FUSE device to the file server, and writes the
-// supervisor and Podman's settings. It returns the tap device for the container's network, or nil if the container
-// has no network or the runtime has its own device.
+// supervisor and Podman's settings. It returns the tap device for the container's network. The device is nil if the
+// container has no network, or if the runtime is gVisor, which has its own network devices.
 func (c launchConfig) prepare(fileServer *os.File) (*os.File, error) {
 	var opened fds.Files
 	defer opened.Close()

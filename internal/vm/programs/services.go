@@ -16,7 +16,8 @@ import (
 const (
 	firstRestartDelay = 500 * time.Millisecond
 	maxRestartDelay   = 30 * time.Second
-	// steadyRuntime is how long a service must run before it fails for the delay to go back to firstRestartDelay.
+	// steadyRuntime resets the delay: if a service ran for longer than this before it failed, the delay goes back to
+	// firstRestartDelay.
 	steadyRuntime = time.Minute
 )
 

@@ -33,7 +33,8 @@ const (
 var ErrSetup = errors.New("the setup ended")
 
 // SetupIsDue reports whether the sandbox's setup must run in the machine whose directory is dir. startsEmpty says that
-// the guest starts with an empty disk or a new clone, in which case SetupIsDue first forgets any earlier setup.
+// the guest starts with an empty disk or a new clone. If startsEmpty is true, SetupIsDue first deletes the record of
+// any earlier setup.
 func SetupIsDue(s *spec.Resolved, dir string, startsEmpty bool) (bool, error) {
 	marker := filepath.Join(dir, SetupMarker)
 	if startsEmpty {

@@ -95,7 +95,7 @@ func (p Prober) Choose(ctx context.Context) (Choice, error) {
 	}, nil
 }
 
-// rememberedTrial returns the result of [Prober.trialBoot] from the cache, and runs the trial if the cache has none.
+// rememberedTrial returns the result of [Prober.trialBoot] from the cache, and runs the trial if no result is cached.
 func (p Prober) rememberedTrial(ctx context.Context) (string, error) {
 	path, err := p.trialPath()
 	if err != nil {

@@ -41,7 +41,7 @@ func (c *commandLine) chardev(id string, socket *os.File) {
 func (c *commandLine) device(description string) {
 	// When QEMU emulates in a single thread, a guest's locked instructions are not memory barriers for QEMU's other
 	// threads, so a notification can be lost. With virtio's event indexes, no later notification would be sent to make up
-	// for the loss, so they are turned off.
+	// for the loss, so event indexes are turned off.
 	if c.emulated {
 		description += ",event_idx=off"
 	}
@@ -173,8 +173,8 @@ func (c *commandLine) addDisks(spec backend.Spec, child childFiles) {
 	c.disk("vivarium-disk", spec.Disk, options)
 }
 
-// addFileSharing adds the virtiofs device. QEMU cannot save that device, so a guest that may be saved
-// ([backend.Spec.Portable]) gets only an empty PCIe port, into which [vm.Restore] plugs the device.
+// addFileSharing adds the virtiofs device. QEMU cannot save that device, so if the guest may be saved
+// ([backend.Spec.Portable]), it gets only an empty PCIe port. [vm.Restore] later plugs the device into that port.
 func (c *commandLine) addFileSharing(spec backend.Spec, child childFiles) {
 	if spec.Files != nil {
 		c.chardev("files", child.files)

@@ -25,9 +25,9 @@ import (
 
 // Supported reports whether a sandbox can start from a snapshot.
 //
-// All guests of a snapshot start out identical, so a guest that needs an identity of its own while it boots cannot use
-// a snapshot. That identity may be an address on a bridge or on vsock, or something that the services of a user's NixOS
-// module generate, such as keys.
+// All guests of a snapshot start out identical, so a guest cannot use a snapshot if it needs a unique identity while it
+// boots. An address on a bridge or on vsock is such an identity. A user's NixOS module rules out snapshots too, because
+// its services may generate something unique, such as keys.
 func Supported(s *spec.Resolved) bool {
 	_, takesSnapshots := s.Backend().(backend.Snapshotter)
 	return takesSnapshots &&
@@ -124,7 +124,7 @@ func (a *Attempt) Reject(failure error, log *slog.Logger, progress func(string))
 	log.Warn("booted cold, as the snapshot failed", "error", failure)
 
 	// An older snapshot may merely be out of date, as after an upgrade of QEMU's firmware, so it is dropped and made
-	// again. If a new snapshot fails, another would fail too.
+	// again. If this launch has just made the snapshot, making it again would not help.
 	if !a.tookSnapshot {
 		a.entry.Drop()
 		return

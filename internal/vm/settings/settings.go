@@ -21,7 +21,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/spec"
 )
 
-// ErrGuestUnchanged is the error of a change that is in force on the host, but that the guest did not take.
+// ErrGuestUnchanged means that a change is in force on the host, but the guest failed to apply it.
 var ErrGuestUnchanged = errors.New("the host has made the change, but the guest has not")
 
 // Values are the settings that are in force at one moment. They are never changed, only replaced.

@@ -39,7 +39,7 @@ func backendFor(sandbox *config.Sandbox) backend.Backend {
 }
 
 // chooseImage returns the image that the sandbox boots, and the problems that keep the sandbox's backend from running
-// on this host. For auto, see [Resolve]. A backend that cannot run is never replaced by another backend.
+// on this host. [Resolve] explains the parameter auto. A backend that cannot run is never replaced by another backend.
 func chooseImage(ctx context.Context, sandbox *config.Sandbox, auto config.Image) (config.Image, []config.Problem) {
 	image := sandbox.Image
 	if image == config.AutoImage && !auto.IsContainerImage() {

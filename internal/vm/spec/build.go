@@ -80,8 +80,8 @@ func (r *Resolved) Build(ctx context.Context, request guestimage.BuildRequest) e
 	return nil
 }
 
-// addImageSettings gives the sandbox the settings that are known only once its container image is there: the pins of
-// the image, and the commands of its devcontainer.
+// addImageSettings gives the sandbox the settings that are known only after its container image has been pulled or
+// built: the pins of the image, and the commands of its devcontainer.
 func (r *Resolved) addImageSettings(image guestimage.Image) error {
 	if image.Root == nil {
 		return nil
@@ -101,8 +101,8 @@ func (r *Resolved) addImageSettings(image guestimage.Image) error {
 	return err
 }
 
-// setupWith returns the setup of a sandbox whose devcontainer has the given command, which may be nil.
-// A command that the sandbox declares itself wins.
+// setupWith combines a sandbox's declared setup with its devcontainer's command. Both may be nil. If the declared setup
+// has a command, that command wins.
 func setupWith(declared *config.Setup, command []string) *config.Setup {
 	switch {
 	case declared != nil && declared.Command != nil:

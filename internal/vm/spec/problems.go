@@ -52,8 +52,7 @@ func networkProblems(network config.Network) []config.Problem {
 	return nil
 }
 
-// certificateProblems refuses a sandbox for which the host makes HTTPS requests, if the host has no
-// CA certificates.
+// certificateProblems refuses a sandbox if the host must make HTTPS requests for it, but has no CA certificates.
 func certificateProblems(sandbox *config.Sandbox) []config.Problem {
 	setting := settingThatNeedsHTTPS(sandbox)
 	if setting == "" {
@@ -70,7 +69,7 @@ func certificateProblems(sandbox *config.Sandbox) []config.Problem {
 	}}
 }
 
-// settingThatNeedsHTTPS returns the first secret or agent on whose behalf the host makes HTTPS requests, or "".
+// settingThatNeedsHTTPS returns the first secret or agent setting that needs the host to make HTTPS requests, or "".
 func settingThatNeedsHTTPS(sandbox *config.Sandbox) string {
 	for _, secret := range sandbox.Secrets {
 		if len(secret.Hosts) > 0 {

@@ -16,8 +16,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/layout"
 )
 
-// resolveShares returns the shares that can be mounted, with their paths resolved, and a problem for each share that
-// cannot. private lists the directories that no guest may see; see [privateDirs].
+// resolveShares returns the shares that can be mounted, with their paths resolved, and a problem for each of the other
+// shares. private lists the directories that no guest may see; see [privateDirs].
 func resolveShares(sandbox *config.Sandbox, private []string) ([]config.Share, []config.Problem) {
 	var shares []config.Share
 	var problems []config.Problem
@@ -82,7 +82,8 @@ func checkShareSource(source string, private []string) *config.Problem {
 	return nil
 }
 
-// gitDirProblems refuses a git directory, named by the workspace's .git file, that would expose a private directory.
+// gitDirProblems refuses a git directory if sharing it would expose a private directory. gitDirs are the directories
+// that the workspace's .git file leads to.
 func gitDirProblems(gitDirs []config.Share, private []string) []config.Problem {
 	var problems []config.Problem
 	for _, gitDir := range gitDirs {

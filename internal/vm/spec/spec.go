@@ -35,7 +35,7 @@ type Resolved struct {
 }
 
 // Resolve checks a sandbox against the host. If the sandbox's image setting is "auto", Resolve uses the image in the
-// parameter auto, unless that is a container image. Pass [config.AutoImage] to let Resolve choose.
+// parameter auto, but ignores auto if it is a container image. Pass [config.AutoImage] to let Resolve choose.
 //
 // If the host lacks what a setting asks for, the error is a [*config.Error], and the result still
 // describes the rest of the sandbox. After any other error the result is nil.
@@ -90,8 +90,8 @@ func (r *Resolved) ShareIDs() []string {
 	return ids
 }
 
-// Key returns a cache key for a Resolved that has been built. If two keys are equal, a guest that was booted for either
-// Resolved can be used for the other.
+// Key returns a cache key for a Resolved that has been built. If two Resolved values have the same key, their booted
+// guests are interchangeable.
 func (r *Resolved) Key() string {
 	encoded, _ := json.Marshal(r) // a Resolved holds nothing that JSON cannot encode
 	parts := append(r.ShareIDs(), string(encoded))

@@ -28,8 +28,8 @@ func (r *Resolved) warnings(ctx context.Context) []string {
 	)
 }
 
-// ToolWarnings returns a warning for each tool whose package name includes a version, if the guest will get another
-// version. It also names the parts of a devcontainer that have no effect.
+// ToolWarnings warns if a tool's package name includes a version, but the guest will get a different version. It also
+// names the parts of a devcontainer that have no effect.
 func (r *Resolved) ToolWarnings(ctx context.Context) []string {
 	imageWarnings := guestimage.For(r.Image.Kind).Warnings(ctx, r.Sandbox, r.Workspace.Shares)
 	return append(imageWarnings, mountWarnings(r.Sandbox, r.Workspace.Shares)...)
@@ -49,8 +49,9 @@ func mountWarnings(sandbox *config.Sandbox, mounted []config.Share) []string {
 	return warnings
 }
 
-// gitWarnings returns a warning for each of the user's git settings that could run code that the guest wrote. The files
-// that such a setting names are held, but its command also loads other files from the workspace.
+// gitWarnings warns if one of the user's git settings could run code that the guest wrote. If the guest changes a file
+// that such a setting names, the change is held for review. That is not enough, because the setting's command also
+// loads other files from the workspace.
 func gitWarnings(sandbox *config.Sandbox, user git.UserSettings) []string {
 	if sandbox.Workspace.Mode != config.ReadWrite {
 		return nil
@@ -77,8 +78,8 @@ func cpuWarnings(sandbox *config.Sandbox) []string {
 		sandbox.CPUs, available, available, config.LocalFileName)}
 }
 
-// secretWarnings returns a warning for each network host that a secret is meant for, but that the allowlist keeps the
-// guest from reaching.
+// secretWarnings warns if a secret is meant for a network host, but the allowlist keeps the guest from reaching that
+// host.
 func secretWarnings(sandbox *config.Sandbox) []string {
 	if sandbox.Network.Mode != config.Allowlist {
 		return nil

@@ -27,8 +27,8 @@ import (
 )
 
 // copiesDir is on the guest's disk. It has a copy of each added tool, under the tool's path on the host. A tool that is
-// added to a running guest cannot be shared instead, because the file server is confined to the directories that it had
-// when it started.
+// added to a running guest must be copied and not shared, because the file server is confined to the directories that
+// it had when it started.
 const copiesDir = "/run/vivarium/added-tools"
 
 // A Set is the tools of one guest. Its methods are safe for concurrent use.
@@ -112,7 +112,7 @@ func (s *Set) Require(packages ...string) error {
 	return nil
 }
 
-// Add gives the guest the tools that next has and the guest lacks. next is the same sandbox with more agents.
+// Add gives the guest each tool of next that the guest does not have yet. next is the same sandbox with more agents.
 func (s *Set) Add(ctx context.Context, next *spec.Resolved, guest *client.Client, asUser transfer.ExecFunc) error {
 	if !s.bootImage.UsesHostSystem || !next.Image.Tools.Copyable {
 		return errors.New("this image can get more tools only by a restart")

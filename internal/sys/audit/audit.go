@@ -1,9 +1,9 @@
 // Package audit keeps a sandbox's audit log: a file of JSON lines on the host, to which any vivarium process can
 // append.
 //
-// A hostile guest could cause a flood of events in order to bury an event that matters. Two things prevent that.
-// [Log.AddLimited] limits the rate of the events that a guest can cause. And when the file grows too large, it is
-// trimmed: events are grouped by kind and action, and only the largest groups lose their oldest events.
+// A hostile guest could cause a flood of events in order to bury an event that matters. The log has two defences.
+// First, [Log.AddLimited] limits the rate of the events that a guest can cause. Second, when the file grows too large,
+// it is trimmed: events are grouped by kind and action, and only the largest groups lose their oldest events.
 package audit
 
 import (
@@ -98,8 +98,8 @@ func (l *Log) Add(e Event) {
 
 	current, err := os.Stat(l.path)
 	if err == nil && !os.SameFile(written, current) {
-		// Trimming replaces the log with a new file. Another process has just done that, so the line went to the old file,
-		// and may be missing from the new file. Append the line again.
+		// Trimming replaces the log with a new file. Another process has just trimmed the log, so the line went to the old
+		// file, and may be missing from the new file. Append the line again.
 		_, _ = appendTo(l.path, line)
 		return
 	}

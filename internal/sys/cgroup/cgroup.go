@@ -46,10 +46,10 @@ type Group struct {
 	usageFile string
 }
 
-// parentDirs returns the directories in which new groups are created: one in version 2, and one for each controller in
-// version 1. In version 2, a cgroup that contains processes cannot have children with limits, which rules out this
-// process's own cgroup. The parent is therefore the root cgroup, which is exempt, or the cgroup that [Adopt] has
-// emptied.
+// parentDirs returns the directories in which new groups are created. Version 2 of cgroups needs one directory, and
+// version 1 needs a directory for each controller. In version 2, if a cgroup contains processes, its children cannot
+// have limits, so this process's own cgroup cannot be the parent. The parent is instead the cgroup that [Adopt] has
+// emptied, or else the root cgroup, which is exempt from that rule.
 func parentDirs() []string {
 	if isV2() {
 		return []string{cmp.Or(adoptedDir(), root)}
@@ -185,8 +185,8 @@ func remove(dir string) error {
 	return unix.Rmdir(dir)
 }
 
-// Sweep removes the empty groups that killed vivarium processes have left behind. Groups that systemd created need no
-// sweep, because systemd removes them.
+// Sweep removes the empty groups that killed vivarium processes have left behind. If systemd created a group, systemd
+// also removes it, so such a group needs no sweep.
 func Sweep() {
 	for _, parent := range parentDirs() {
 		dirs, _ := filepath.Glob(parent + "/" + namePrefix + "*")

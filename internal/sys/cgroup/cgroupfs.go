@@ -37,7 +37,8 @@ func enter(dir string, pid int) error {
 	return writeInt(dir+"/cgroup.procs", int64(pid))
 }
 
-// missingController returns a required controller that the version 2 cgroup at dir cannot use, or "" if it has all.
+// missingController returns the first required controller that the version 2 cgroup at dir lacks. It returns "" if the
+// cgroup has every required controller.
 func missingController(dir string) string {
 	available := strings.Fields(readText(dir + "/cgroup.controllers"))
 	for _, controller := range controllers {

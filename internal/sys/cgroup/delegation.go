@@ -11,8 +11,8 @@ import (
 
 // This file supports running as a systemd service with Delegate=yes. It follows https://systemd.io/CGROUP_DELEGATION.
 
-// serviceLeaf is the child cgroup to which [Adopt] moves the service's own process. The service's cgroup must hold no
-// process itself, or the groups that are created in it could not have limits.
+// serviceLeaf is the child cgroup to which [Adopt] moves the service's own process. If the service's cgroup held a
+// process itself, the groups inside that cgroup could not have limits.
 const serviceLeaf = "/vivarium.self"
 
 // Adopt makes [Confine] create groups inside this process's cgroup, so that the groups end when the service does.

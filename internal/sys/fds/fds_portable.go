@@ -25,5 +25,5 @@ func SocketPair() (a, b *os.File, err error) { return nil, nil, errors.ErrUnsupp
 // descriptorDir is the directory that lists this process's descriptors.
 const descriptorDir = "/dev/fd"
 
-// PacketPair is needed only to run a guest, which takes Linux.
+// PacketPair is supported only on Linux. It is needed only to run a guest.
 func PacketPair() (a, b *os.File, err error) { return nil, nil, errors.ErrUnsupported }

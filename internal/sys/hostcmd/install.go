@@ -43,8 +43,8 @@ func parseRelease(release string) Family {
 	return ""
 }
 
-// packages maps a binary to the package that provides it, where the two names differ. The entry for the family ""
-// applies to every family that has no entry of its own.
+// packages maps a binary to the package that provides it, if the two names differ. The entry for the family "" applies
+// to every family that has no entry of its own.
 var packages = map[string]map[Family]string{
 	"qemu-system-x86_64": {
 		"":     "qemu-system-x86",

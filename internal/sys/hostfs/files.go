@@ -35,7 +35,7 @@ func WriteFile(path string, content []byte) error {
 	return nil
 }
 
-// scratchSuffix turns a path into the temporary path that [MakeOnce] builds it at.
+// scratchSuffix is appended to a path to get the temporary path at which [MakeOnce] builds.
 const scratchSuffix = ".new"
 
 // MakeOnce makes sure that a file or directory exists at path. If nothing is there, MakeOnce calls build to create it
@@ -92,13 +92,14 @@ func ReadHead(path string) string {
 	return string(content)
 }
 
-// IsBeingMade reports whether [MakeOnce] is making path. The path may also be the temporary path of that call.
+// IsBeingMade reports whether [MakeOnce] is making path. path may be the final path or MakeOnce's temporary path.
 func IsBeingMade(path string) bool {
 	return IsLocked(strings.TrimSuffix(path, scratchSuffix) + lockSuffix)
 }
 
-// RemoveMade removes what [MakeOnce] has made at path, or has left at a temporary path. It waits for a running
-// MakeOnce. Even if RemoveMade is interrupted, nothing partial stays at path.
+// RemoveMade removes a file or directory that [MakeOnce] has made. path may be the final path or MakeOnce's temporary
+// path. If MakeOnce is still running for that path, RemoveMade waits for it. Even if RemoveMade is interrupted, nothing
+// partial stays at path.
 func RemoveMade(ctx context.Context, path string) error {
 	final := strings.TrimSuffix(path, scratchSuffix)
 	lock, err := Lock(ctx, final+lockSuffix, nil)

@@ -6,7 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// FirstOverlap returns the first of dirs that contains path or lies inside path, or "" if none does.
+// FirstOverlap returns the first of dirs that contains path or lies inside path, or "" if no directory overlaps path.
 func FirstOverlap(path string, dirs []string) string {
 	for _, dir := range dirs {
 		if Within(dir, path) || Within(path, dir) {

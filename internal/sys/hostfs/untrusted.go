@@ -72,8 +72,8 @@ func create(dir *os.Root, name string, mode fs.FileMode, content io.Reader) erro
 	return errors.Join(err, file.Close())
 }
 
-// RemoveAll is like [os.RemoveAll], but also removes directories that their owner has no permission to change.
-// A container may leave such directories behind.
+// RemoveAll is like [os.RemoveAll], but also removes a directory whose owner lacks the permission to change it. A
+// container may leave such directories behind.
 func RemoveAll(path string) error {
 	err := os.RemoveAll(path)
 	if !errors.Is(err, fs.ErrPermission) {

@@ -20,8 +20,8 @@ type TimeZone struct {
 	Rule string
 }
 
-// LocalTimeZone returns the time zone that TZ names, or the system's time zone if TZ is not set. If neither exists, it
-// returns UTC with no data.
+// LocalTimeZone returns the time zone that TZ names, or the system's time zone if TZ is not set. If it finds no zone
+// file, it returns UTC with no data.
 func LocalTimeZone() TimeZone {
 	value, isSet := os.LookupEnv("TZ")
 	if !isSet {

@@ -1,5 +1,5 @@
-// Package jsonl reads files of JSON lines that other processes append to, and in which a crash may have cut a line
-// short.
+// Package jsonl reads files of JSON lines. Other processes may be appending to such a file, and a crash may have cut a
+// line short.
 package jsonl
 
 import (
@@ -12,9 +12,9 @@ import (
 	"os"
 )
 
-// Decode unmarshals a line that holds a JSON object whose first key is "version", and reports whether it succeeded. If
-// a crash cut the previous write short, that write has no line feed, so its remains are at the start of line. Decode
-// skips them by starting at the last `{"version":`.
+// Decode unmarshals a line, and reports whether it succeeded. The line must hold a JSON object whose first key is
+// "version". If a crash cut the previous write short, that write has no line feed, so its remains are at the start of
+// line. Decode skips those remains by starting at the last `{"version":`.
 func Decode(line []byte, value any) bool {
 	start := max(0, bytes.LastIndex(line, []byte(`{"version":`)))
 	return json.Unmarshal(line[start:], value) == nil

@@ -62,7 +62,7 @@ func (s *Sampler) sample(startupTime time.Duration, isLast bool) {
 
 	now := time.Now()
 	current := s.read()
-	current.CPU = max(current.CPU, s.last.CPU) // a process that ends while it is counted may be missed once
+	current.CPU = max(current.CPU, s.last.CPU) // a sample can miss a process that exits during the count
 	s.report(Span{
 		Use: Use{
 			CPUSeconds:  (current.CPU - s.last.CPU).Seconds(),

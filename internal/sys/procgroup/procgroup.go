@@ -59,8 +59,8 @@ func New(mark string) (*Group, error) {
 // Start runs cmd as a member of the group, and copies the command's standard error to log.
 //
 // The kill signal can be set up only once the group has an ID, which is the ID of its first member. If the owner died
-// just before that, the first member would survive. The first member must therefore be a command that has another pipe
-// to the owner, and exits by itself when that pipe closes.
+// just before that, the first member would survive. The first member must therefore have another pipe to the owner, and
+// must exit by itself when that pipe closes.
 func (g *Group) Start(name string, cmd *exec.Cmd, log io.Writer) (*Member, error) {
 	member := &Member{Name: name, cmd: cmd, done: make(chan struct{})}
 
@@ -155,7 +155,7 @@ func (g *Group) Kill(grace time.Duration) error {
 	return err
 }
 
-// awaitMembers waits for every member to exit, and reports whether they all did so within timeout.
+// awaitMembers waits for every member to exit, and reports whether they all exited within timeout.
 func (g *Group) awaitMembers(timeout time.Duration) bool {
 	expired := time.After(timeout)
 	for _, member := range g.members {

@@ -21,7 +21,7 @@ const (
 )
 
 // children records what this process knows about its own children. It is global, and not a field of [Group], because
-// the whole process is a subreaper or is not; see [AdoptOrphans].
+// being a subreaper is a property of the whole process; see [AdoptOrphans].
 var children struct {
 	sync.Mutex
 	// adopting is true if this process is a subreaper.
@@ -70,12 +70,12 @@ func forgetMember(pid int) {
 	children.members = slices.DeleteFunc(children.members, func(member int) bool { return member == pid })
 }
 
-// Sweep kills the processes that remain of a group after the process that created the group has died. It recognizes
-// them by the mark that was given to [New], and never by a process ID or group ID, which the kernel may have reused.
+// Sweep kills a group's leftover processes after the group's owner has died. It recognizes those processes by the mark
+// that was given to [New], and never by a process ID or group ID, which the kernel may have reused.
 func Sweep(mark string) error { return sweep(mark, 0) }
 
-// sweep kills processes until none is left that has the mark or belongs to the process group groupID. The caller must
-// keep groupID from being reused, or pass 0.
+// sweep kills every process that has the mark or belongs to the process group groupID, and repeats until no such
+// process is left. The caller must keep groupID from being reused, or pass 0.
 func sweep(mark string, groupID int) error {
 	deadline := time.Now().Add(killTimeout)
 	for {
@@ -103,8 +103,8 @@ func killLeftovers(mark string, groupID int) []int {
 		}
 
 		// The process may have exited since the check above, and its ID may have been reused. FindProcess opens a pidfd,
-		// which always refers to the same process. Checking again after that makes sure that the signal does not go to an
-		// unrelated process.
+		// which always refers to the same process. Checking again with the pidfd open makes sure that the signal does not go
+		// to an unrelated process.
 		process, err := os.FindProcess(pid)
 		if err != nil {
 			continue

@@ -14,8 +14,8 @@ import (
 type Helper string
 
 // Register makes main available as a helper with the given name. Call Register in the initializer of a package-level
-// variable, so that it runs before the binary's usual main function. In a process that [Helper.Command] has started for
-// this name, Register runs main and exits. In any other process, it just returns the Helper.
+// variable, so that it runs before the binary's usual main function. If [Helper.Command] started this process for that
+// name, Register runs main and exits. Otherwise Register just returns the Helper.
 func Register(name string, main func(args []string) error) Helper {
 	if len(os.Args) > 0 && os.Args[0] == name {
 		os.Exit(run(name, main))

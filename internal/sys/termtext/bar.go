@@ -6,7 +6,7 @@ import (
 	"sync"
 )
 
-// BarPrefix starts each message of a [Bar]. On a terminal, such a message should replace the one before it.
+// BarPrefix starts each message of a [Bar]. On a terminal, such a message should replace the previous message.
 const BarPrefix = "\r"
 
 // A Bar reports how many bytes of a transfer are done, as messages that show a progress bar. It is safe for concurrent

@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// Report compares vivarium's times, in times[0], with a baseline's times, in times[1]. It reports the median of each
-// and the ratio of the medians as metrics, and logs the range of each.
+// Report compares vivarium's times, in times[0], with a baseline's times, in times[1]. It reports the two medians and
+// their ratio as metrics, and logs the range of each list of times.
 func Report(b *testing.B, times [2][]time.Duration) {
 	ours := reportMedian(b, times[0], "ms")
 	baseline := reportMedian(b, times[1], "baseline-ms")

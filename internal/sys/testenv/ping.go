@@ -6,8 +6,9 @@ import (
 	"testing"
 )
 
-// AllowPing lets the tests open ICMP datagram sockets in the network namespace of [Seal] until the test ends, as most
-// distributions allow every user to do. If the tests run as root, the permission covers all groups from 0 to gid.
+// AllowPing lets the tests open ICMP datagram sockets in the network namespace of [Seal] until the test ends. Most
+// distributions give every user that permission. If the tests run as root, the permission covers all groups from 0 to
+// gid.
 func AllowPing(t testing.TB, gid int) {
 	const setting = "/proc/sys/net/ipv4/ping_group_range"
 	requireSealed()

@@ -96,8 +96,8 @@ func Timeout(usual time.Duration) time.Duration {
 // describe their child processes too.
 var DescribeHang = func() string { return string(stackdump.Text()) }
 
-// Eventually waits until condition returns true. Its timeout only ends a test that has already failed, and is not a
-// measure of speed. description completes the message "still waiting until".
+// Eventually waits until condition returns true. The timeout is there only to end a test that hangs, and does not
+// measure speed. description completes the message "still waiting until".
 func Eventually(t testing.TB, description string, condition func() bool) {
 	t.Helper()
 	deadline := time.Now().Add(Timeout(2 * time.Minute))

@@ -28,7 +28,8 @@ import (
 const (
 	formatVersion = 1
 
-	// DirName is the name of a clone's directory on the host, which is next to the disk that has the clone's files.
+	// DirName is the name of a clone's directory on the host. The directory is next to the guest's disk, and the disk has
+	// the clone's files.
 	DirName = "clone"
 	// GuestDir is the path at which the guest sees the clone alone, with no other share mounted inside it.
 	GuestDir = "/run/vivarium/clone"
@@ -42,12 +43,12 @@ type Clone struct {
 	ID string `json:"id"`
 	// Source is the workspace's path on the host.
 	Source string `json:"source"`
-	// Plain is true if the clone has none of the user's history, and its work comes back as a patch. That is so if Source
-	// is not the top of a repository, or if its git directory is hidden from the guest.
+	// Plain is true if the clone has none of the user's history, and its work comes back as a patch. A clone is plain if
+	// Source is not the top of a repository, or if the repository's git directory is hidden from the guest.
 	Plain bool `json:"plain,omitempty"`
 	// ForTask is true if the clone belongs to a task. A task always gets a branch, even if it changes nothing.
 	ForTask bool `json:"for_task,omitempty"`
-	// Repos lists the workspace's repositories. Each comes before the repositories that are nested in it.
+	// Repos lists the workspace's repositories. A parent comes before the repositories that are nested in it.
 	Repos []*repo `json:"repos"`
 	// PointersOnly is true if the guest lacks git-lfs, and so got pointers in place of large files.
 	PointersOnly bool `json:"pointers_only,omitempty"`
@@ -68,7 +69,7 @@ type repo struct {
 	// Git is the repository on the host.
 	Git git.Repo `json:"git"`
 	// Borrowed lists the repository's object directories on the host, which the guest uses as git alternates to read the
-	// history. The first is the repository's own.
+	// history. The first entry is the repository's own object directory.
 	Borrowed []string `json:"borrowed"`
 	// Submodule is true if the parent repository records this repository's commit in its tree.
 	Submodule bool `json:"submodule,omitempty"`
@@ -78,7 +79,7 @@ type repo struct {
 	Tips []string `json:"tips,omitempty"`
 	// Dirty is true if Base.Head is a commit that vivarium made of the user's uncommitted work, for a task.
 	Dirty bool `json:"dirty,omitempty"`
-	// Start, if it is set, is a commit later than Base.Head from which a task continues.
+	// Start is set if a task continues from a later commit than Base.Head. It is the ID of that commit.
 	Start string `json:"start,omitempty"`
 	// Pulled maps the name of a branch to what a pull last put on that branch.
 	Pulled map[string]pullRecord `json:"pulled,omitempty"`
@@ -155,7 +156,7 @@ func (c *Clone) privateRepo(i int) git.Repo {
 	return git.Repo{Dir: c.Repos[i].Git.Dir}.WithEnv("GIT_OBJECT_DIRECTORY=" + c.objectsDir(i))
 }
 
-// overlayRepo returns repository i with dir as a temporary object directory on top of the clone's own.
+// overlayRepo returns repository i with dir as a temporary object directory on top of the clone's own object directory.
 // Git sees every object that the clone has, and writes new objects only to dir.
 func (c *Clone) overlayRepo(i int, dir string) (git.Repo, error) {
 	return git.Repo{Dir: c.Repos[i].Git.Dir}.WithObjectDir(dir, c.objectsDir(i))

@@ -20,8 +20,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/transfer"
 )
 
-// This file fetches a guest's work into a quarantine, and checks it there. A quarantine is meant in git's sense:
-// a temporary object directory, which keeps unchecked objects out of the user's repository.
+// This file fetches a guest's work into a quarantine, and checks it there. "Quarantine" has git's meaning here: a
+// temporary object directory, which keeps unchecked objects out of the user's repository.
 
 // Work is what a guest had in its copy at one moment. Its git objects have been checked, and stay in temporary object
 // directories until they are pulled or saved.
@@ -105,8 +105,8 @@ func indexPack(ctx context.Context, quarantine git.Repo, pack io.Reader, limit i
 	return err
 }
 
-// checkObjects checks that each ID in the report names an object of the expected type,
-// and that every object that is reachable from those IDs is present.
+// checkObjects checks that each ID in the report names an object of the expected type. It also checks that no object
+// reachable from those IDs is missing.
 func (r *report) checkObjects(ctx context.Context) error {
 	commits := slices.Collect(maps.Values(r.sideRefs))
 	if r.current.Head != "" {
@@ -128,8 +128,8 @@ func (r *report) checkObjects(ctx context.Context) error {
 	return err
 }
 
-// Unpulled reports whether the guest has work that is nowhere on the host. If it fails, it reports true along with the
-// error.
+// Unpulled reports whether the guest has work that is nowhere on the host. If the check fails, Unpulled returns true
+// along with the error.
 func (c *Clone) Unpulled(ctx context.Context, guest transfer.ExecFunc) (bool, error) {
 	for _, r := range c.Repos {
 		result, err := c.requestReport(ctx, r, guest, GuestDir, nil)
@@ -159,8 +159,8 @@ func (r *report) hasUnpulledWork() bool {
 	return false
 }
 
-// wasPulled reports whether some branch got the given state in its last pull. A state with an empty Tree stands for
-// just the commit in Head, and also matches a pull that set a branch to that commit.
+// wasPulled reports whether the last pull to any branch brought the given state to the host. If state.Tree is empty,
+// the state stands for just the commit in state.Head, so any pull that set a branch to that commit matches too.
 func (r *repo) wasPulled(state repoState) bool {
 	for _, pulled := range r.Pulled {
 		if pulled.repoState == state || (state.Tree == "" && pulled.Commit == state.Head) {

@@ -9,8 +9,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
-// ownIdentity is the environment that makes git use vivarium's own name and email. It is for reflog entries, which
-// only vivarium reads and which must be written whether or not the user has an identity.
+// ownIdentity is the environment that makes git use vivarium's own name and email. It is for reflog entries. Only
+// vivarium reads those entries, and git must be able to write them even if the user has set no identity.
 var ownIdentity = identityEnv(config.Git{})
 
 // identityEnv returns the environment variables that make author both the author and the committer.

@@ -37,8 +37,9 @@ type gitDirOptions struct {
 	skipOwnBranches bool
 }
 
-// sendGitDir sends a git directory for r, with refs but without a HEAD, an index or any objects. It returns each
-// ref's own object ID, and sets r.Tips to the distinct IDs that the refs lead to after annotated tags are followed.
+// sendGitDir sends a git directory for r, with refs but without a HEAD, an index or any objects. It returns the object
+// ID that each ref points to directly. It also sets r.Tips to the refs' IDs, without duplicates, and with each
+// annotated tag replaced by the tag's target.
 func (c *Clone) sendGitDir(
 	ctx context.Context, archive transfer.Archive, r *repo, options gitDirOptions,
 ) ([]string, error) {
@@ -107,7 +108,7 @@ type gitRef struct {
 	peeledID string
 }
 
-// listRefs returns the refs that the guest's copy of a repository gets. The HEAD of a remote is not among them.
+// listRefs returns the refs that the guest's copy of a repository gets. It leaves out the HEAD of each remote.
 func listRefs(ctx context.Context, r git.Repo, skipOwnBranches bool) ([]gitRef, error) {
 	const format = "--format=%(objectname) %(refname) %(*objectname)"
 	listing, err := r.Run(ctx, "for-each-ref", format, "refs/heads", "refs/remotes", "refs/tags")
@@ -142,7 +143,7 @@ func (r *repo) guestExcludes(hide []string) string {
 			lines = append(lines, relative)
 		}
 	}
-	// The work in a nested repository is pulled to a branch of that repository, so it must not show up in r.
+	// The work in a nested repository is pulled to a branch of that repository, so that work must not show up in r too.
 	for _, dir := range r.nestedRepos {
 		lines = append(lines, "/"+pathrule.Literal(dir)+"/")
 	}

@@ -88,8 +88,8 @@ func (c *Clone) sendLFS(ctx context.Context, archive transfer.Archive, i int, re
 // An lfsFetcher copies Git LFS objects into a store. It skips any object that its source does not have.
 type lfsFetcher func(ctx context.Context, objects []lfs.Object, to lfs.Store) error
 
-// packLFSScript reads the paths of Git LFS objects from its standard input,
-// and writes a tar archive of the objects that the repository in $1 has.
+// packLFSScript reads the paths of Git LFS objects from its standard input, and writes a tar archive of those objects.
+// It skips an object if the repository in $1 lacks it.
 const packLFSScript = `cd "$1/.git" || exit 0
 store=$(git config lfs.storage || echo lfs)
 cd "$store" 2>/dev/null || exit 0
@@ -149,8 +149,8 @@ func lfsFromStore(from lfs.Store) lfsFetcher {
 	}
 }
 
-// missingLFS returns the Git LFS objects that the user's repository lacks, among those that the commits or trees in
-// revisions point to. If there are any such objects, it also returns that repository's store.
+// missingLFS finds the Git LFS objects that the commits or trees in revisions point to, and returns the objects that
+// the user's repository lacks. If any object is missing, it also returns that repository's store.
 func (r *report) missingLFS(ctx context.Context, revisions ...string) ([]lfs.Object, lfs.Store, error) {
 	objects, err := lfs.Referenced(ctx, r.quarantine, append(revisions, "--not", "--all")...)
 	if err != nil || len(objects) == 0 || r.fetchLFS == nil {

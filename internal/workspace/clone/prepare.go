@@ -23,8 +23,8 @@ import (
 // plainRepoName is the name, in a clone's directory, of the repository for a workspace that is not a repository.
 const plainRepoName = "plain.git"
 
-// Prepare returns the clone whose record is in dir, if that is a clone of source. Otherwise it replaces the contents of
-// dir with a new clone, whose files have yet to be sent to the guest by [Clone.Seed].
+// Prepare returns a clone of source. If dir already has the record of such a clone, Prepare returns that clone.
+// Otherwise it replaces the contents of dir with a new clone, and [Clone.Seed] must then send the files to the guest.
 func Prepare(ctx context.Context, dir, source string, rules *pathrule.Rules) (*Clone, error) {
 	existing, err := Load(dir)
 	if err != nil {
@@ -122,8 +122,8 @@ func (c *Clone) addChild(ctx context.Context, child *repo, rules *pathrule.Rules
 	}
 
 	// Only the top repository's git directory has been checked, or approved, as the user's own. The guest gets to read
-	// every object directory, so a nested repository may keep its objects only with the top repository's or in the
-	// workspace.
+	// every object directory, so a nested repository must keep its objects in the workspace, or in the top repository's
+	// git directory or object directories.
 	top := c.Repos[0]
 	trusted := append([]string{c.Source, top.Git.CommonDir()}, top.Borrowed...)
 	for _, dir := range child.Git.ObjectDirs() {
@@ -148,7 +148,7 @@ func (r *repo) openChildren(dirs []string, areSubmodules bool, rules *pathrule.R
 	return children
 }
 
-// listTracked returns every path in a repository's index, and separately the paths among them that are submodules.
+// listTracked returns every path in a repository's index. It also returns the paths of the submodules as a second list.
 func listTracked(ctx context.Context, r git.Repo) (paths, submodules []string, err error) {
 	listing, err := r.Run(ctx, "ls-files", "-z", "--stage")
 	if err != nil {
@@ -216,8 +216,8 @@ func listVisible(
 	return names, nil
 }
 
-// addPlain creates a repository in the clone's directory for a workspace that has none, and commits the workspace's
-// files to it, so that the guest's git can tell what changes.
+// addPlain handles a workspace that is not a repository. It creates a repository in the clone's directory, and commits
+// the workspace's files there, so that the guest's git can tell what changes.
 func (c *Clone) addPlain(ctx context.Context, rules *pathrule.Rules) error {
 	plain := git.Repo{Dir: filepath.Join(c.dir, plainRepoName)}
 	if _, err := plain.Run(ctx, "init", "--bare", "--quiet", "--template="); err != nil {
@@ -256,8 +256,8 @@ func (c *Clone) addPlain(ctx context.Context, rules *pathrule.Rules) error {
 }
 
 // listPlainFiles lists the files below dir for a workspace that is not a repository. The parameter plain is the
-// repository that addPlain created. It includes the files of nested repositories. It follows the ignore rules of a
-// repository that contains dir, and of each nested repository.
+// repository that addPlain created. The list includes the files of nested repositories. Each nested repository's ignore
+// rules apply, and if dir is inside a repository, that repository's ignore rules apply too.
 func listPlainFiles(ctx context.Context, plain git.Repo, dir string, rules *pathrule.Rules) ([]string, error) {
 	names, err := listVisible(ctx, repoForListing(ctx, plain, dir), dir, rules, "--cached", "--others")
 	if err != nil {
@@ -287,9 +287,9 @@ func listPlainFiles(ctx context.Context, plain git.Repo, dir string, rules *path
 	return files, nil
 }
 
-// repoForListing returns the repository whose ignore rules apply in dir. That is the repository that contains dir,
-// unless there is none or it ignores dir as a whole. In those cases the result is the repository in the parameter
-// plain, with dir as its working tree.
+// repoForListing returns the repository whose ignore rules apply in dir. That is normally the repository that contains
+// dir. If no repository contains dir, or if that repository ignores dir as a whole, the result is the parameter plain
+// with dir as its working tree.
 func repoForListing(ctx context.Context, plain git.Repo, dir string) git.Repo {
 	fallback := git.Repo{Dir: plain.Dir, WorkTree: dir}
 	enclosing, ok := git.Enclosing(dir)

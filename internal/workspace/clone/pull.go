@@ -42,8 +42,9 @@ func (e BranchTakenError) Error() string { return "branch " + e.Branch + " " + e
 const reflogMessage = "vivarium pull"
 
 // Pull puts the guest's work on the named branch, in each repository that has work. Each of the guest's other branches,
-// tags, stashes and worktrees goes to a side branch, whose name is name, a dot, and the guest's name for the ref. If
-// any of these branches must not be moved, Pull moves none, and returns a [BranchTakenError].
+// tags, stashes and worktrees goes to a side branch called "NAME.SIDE", where NAME is the parameter name and SIDE is
+// the guest's name for the ref. If any of these branches must not be moved, Pull moves none, and returns a
+// [BranchTakenError].
 func (w *Work) Pull(ctx context.Context, name string) ([]Branch, error) {
 	if err := CheckName(ctx, name); err != nil {
 		return nil, err
@@ -118,7 +119,7 @@ func (w *Work) planBranches(ctx context.Context, name string) ([]Branch, error) 
 }
 
 // treeWithSubmodules returns the current tree of r, with each submodule set to the commit that has the submodule's
-// work. It finds those commits among the planned branches that have the given name.
+// work. It takes each of those commits from the submodule's branch in planned that has the given name.
 func (w *Work) treeWithSubmodules(ctx context.Context, r *report, name string, planned []Branch) (string, error) {
 	var entries strings.Builder
 	for _, branch := range planned {
@@ -157,8 +158,9 @@ func (w *Work) parentOf(child *report) *report {
 	return parent
 }
 
-// commitFor returns a commit with the given tree, to put on branch. It prefers the guest's HEAD, and then the commit
-// that the last pull made of the same state. If neither has that tree, it creates a commit on top of the guest's HEAD.
+// commitFor returns a commit with the given tree, to put on branch. It first tries the guest's HEAD. If the guest's
+// state has not changed since the last pull, it then tries the commit from that pull. If neither commit has the tree,
+// it creates a commit on top of the guest's HEAD.
 func (w *Work) commitFor(ctx context.Context, r *report, branch, tree string) (string, error) {
 	candidates := []string{r.current.Head}
 	lastPull := r.Pulled[branch]
@@ -281,7 +283,7 @@ func (b Branch) move(ctx context.Context) error {
 }
 
 // copyNewObjects copies objects from the quarantine to the object directory dir. It copies every object that the
-// commits or trees in revisions need, except for the objects that are reachable from the user's own refs.
+// commits or trees in revisions need, unless the object is already reachable from the user's own refs.
 func (r *report) copyNewObjects(ctx context.Context, dir string, revisions ...string) error {
 	args := []string{"rev-list", "--objects", "--no-object-names", "--missing=allow-promisor"}
 	args = append(args, revisions...)

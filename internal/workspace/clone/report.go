@@ -36,14 +36,15 @@ type report struct {
 	// sideRefs maps the names of the guest's other branches, tags, stashes and worktrees to their commits.
 	// It leaves out the commits in Tips, which the guest got from the host.
 	sideRefs map[string]string
-	// strayDirs lists the directories whose work cannot come back in a git commit, relative to the workspace.
+	// strayDirs lists the directories whose work cannot come back in a git commit, such as a submodule that only the guest
+	// has checked out. The paths are relative to the workspace.
 	strayDirs []string
 	// unmerged is true if a merge, rebase or cherry-pick is under way in the guest.
 	unmerged bool
 	// quarantine is the user's repository with a temporary object directory on top, which has the guest's objects.
 	quarantine git.Repo
-	// fetchLFS fetches the work's Git LFS objects. It is nil if there is nothing to fetch, as for work that was already
-	// pulled.
+	// fetchLFS fetches the work's Git LFS objects. It is nil if there is nothing to fetch, for example because the work
+	// was already pulled.
 	fetchLFS lfsFetcher
 }
 
@@ -80,7 +81,7 @@ func (c *Clone) requestReport(
 			return nil
 		}
 		if _, err := output.Peek(1); err == io.EOF {
-			return nil // no pack follows the report on a repository that is gone
+			return nil // if the repository has lost its .git, collect.sh sends no pack after the report
 		}
 		return readPack(output)
 	}
@@ -100,6 +101,7 @@ func (r *report) parse(output *bufio.Reader) error {
 			return err
 		}
 		line := strings.TrimSuffix(string(raw), "\n")
+		// An empty line ends the report, but only once the tree is known. Before that, parseLine rejects an empty line.
 		if line == "" && r.current.Tree != "" {
 			return nil
 		}
@@ -129,13 +131,17 @@ func (r *report) parseLine(line string) error {
 	}
 }
 
-// handleGone handles the guest's statement that the repository no longer has a .git.
+// handleGone handles the line "gone", which collect.sh prints if the repository no longer has a .git. That is an error
+// for the top repository, but not for a nested repository.
 func (r *report) handleGone() error {
 	if r.Path != "" {
-		// A nested repository counts as unchanged, because the report on its parent shows that it is gone.
+		// The nested repository has no git directory left to pull from, so treat it as unchanged. Any files that remain have
+		// been reported as stray. If the guest deleted a submodule, the parent repository's tree shows the deletion.
 		r.current = r.Base
 		return nil
 	}
+	// If the directory still has files, collect.sh prints "stray ." before "gone". So if no stray directory was reported,
+	// the files are gone too.
 	if len(r.strayDirs) == 0 {
 		return ErrNothingLeft
 	}

@@ -19,8 +19,8 @@ type Change struct {
 	// Path is the file's path on the host.
 	Path   string     `json:"path"`
 	Status git.Status `json:"status"`
-	// Why is the reason that the file is protected. It is set for a file that the host would run, or read as
-	// configuration, once the file is checked out.
+	// Why is the reason that the file is protected. It is set if the host would run the file, or read the file as
+	// configuration, after a checkout.
 	Why string `json:"why,omitempty"`
 	// Branch names the guest's branch that has the change. It is empty for a change in the guest's working tree.
 	Branch string `json:"branch,omitempty"`
@@ -97,7 +97,7 @@ func (w *Work) Changed() bool {
 	})
 }
 
-// UnpullableDirs returns the host paths of the directories that have work which no pull can bring to the host.
+// UnpullableDirs returns the host paths of the directories whose work cannot be pulled.
 func (w *Work) UnpullableDirs() []string {
 	var paths []string
 	for _, r := range w.reports {
@@ -118,7 +118,8 @@ func (w *Work) StartedDirty(ctx context.Context) bool {
 // Plain reports whether the workspace is not a repository, and so has no branch to pull to.
 func (w *Work) Plain() bool { return w.clone.Plain }
 
-// MarkPatchSaved records that the patch for a workspace that is not a repository is safely on the host.
+// MarkPatchSaved records that the work's patch is safely on the host. It is for a workspace that is not a repository,
+// whose work comes back as a patch.
 func (w *Work) MarkPatchSaved() error {
 	if w.clone.ForTask {
 		return nil // a task already has its work on a branch of the clone's own repository

@@ -30,7 +30,7 @@ const (
 	savedDir  = "saved"
 	savedFile = "saved.json"
 
-	// SavedPrefix starts the ID of saved work. A task's ID never has a dash, so the two cannot be confused.
+	// SavedPrefix starts the ID of saved work. A task's ID never has a dash, so the two kinds of ID cannot be confused.
 	SavedPrefix = "run-"
 )
 
@@ -103,8 +103,8 @@ func (s *Saved) write(ctx context.Context, w *Work) error {
 	return s.save()
 }
 
-// saveObjects copies everything that the guest's work needs and the user's repository lacks.
-// Git objects go to objectsDir, and Git LFS objects go to store.
+// saveObjects copies each object that the guest's work needs, unless the user's repository already has the object. Git
+// objects go to objectsDir, and Git LFS objects go to store.
 func (r *report) saveObjects(ctx context.Context, objectsDir string, store lfs.Store) error {
 	if _, err := r.Git.WithObjectDir(objectsDir, r.Borrowed[0]); err != nil {
 		return err

@@ -20,8 +20,8 @@ const seedScript = `cd "$1"; tar -xpf -; sync -f .`
 // Seed gives the guest its copy of the workspace, unless the guest has it already. The git directories are built on
 // the host and sent along with the files, so the guest only has to unpack an archive.
 //
-// The guest's git ignores the paths that the patterns in hide match. If borrows is true, the guest reads the history
-// from the directories that [Clone.History] lists. Otherwise Seed sends the history too.
+// The guest's git ignores any path that matches a pattern in hide. If borrows is true, the guest reads the history from
+// the directories that [Clone.History] lists. Otherwise Seed sends the history too.
 func (c *Clone) Seed(ctx context.Context, guest transfer.ExecFunc, hide []string, borrows bool) error {
 	if c.seeded {
 		return nil

@@ -22,7 +22,7 @@ import (
 //
 // It runs no git filter, since the guest may have written the filter's command. A file that has a filter cannot be
 // added unfiltered either: git-crypt's plain text would end up in a commit. So the tree gets the staged version of such
-// a file. Git LFS is the exception, because package lfs does the work of that filter.
+// a file. Git LFS is the exception, because package lfs does that filter's work without running any command.
 
 // lfsFilter is the name of the Git LFS filter in git's attributes and configuration.
 const lfsFilter = "lfs"
@@ -88,13 +88,14 @@ func copyIndex(from, to string) error {
 	if err := os.WriteFile(to, content, 0o600); err != nil {
 		return err
 	}
-	// Git does not trust the index's entry for a file that was modified no earlier than the index. A copy with a later
-	// time would make git trust such entries, and miss changes.
+	// If a file's modification time is the same as the index's or later, git does not trust the file's entry in the index.
+	// If the copy of the index had a later time, git would trust such entries, and miss changes.
 	return os.Chtimes(to, info.ModTime(), info.ModTime())
 }
 
-// filtersOf maps each regular file among files that has a filter to the filter's name. As in git, a filter that the
-// configuration does not define counts as no filter. The Git LFS filter always counts.
+// filtersOf returns a map from a file's name to the name of its git filter. It covers only the regular files in files
+// that have a filter. As in git, a filter is ignored unless the configuration defines it. The Git LFS filter always
+// counts.
 func filtersOf(ctx context.Context, repo git.Repo, files []string) (map[string]string, error) {
 	answers, err := repo.RunWithInput(ctx, strings.Join(files, "\x00"), "check-attr", "-z", "--stdin", "filter")
 	if err != nil {
@@ -163,8 +164,8 @@ func stage(
 	return leftOut, nil
 }
 
-// unstagedFiles lists the files at which the working tree differs from the index.
-// changed includes the untracked files, is sorted, and has no duplicates.
+// unstagedFiles lists the files that differ between the working tree and the index. changed includes the untracked
+// files, is sorted, and has no duplicates.
 func unstagedFiles(ctx context.Context, repo git.Repo, untracked []string) (changed, deleted []string, err error) {
 	raw, err := repo.Run(ctx, "diff-files", "-z", "--raw", "--no-renames")
 	if err != nil {
@@ -239,9 +240,9 @@ func pointerEntries(ctx context.Context, repo git.Repo, files []string) ([]strin
 	return entries, nil
 }
 
-// A storedForm is a file that has a filter, in the form in which git stores it. A guest that lacks the filter gets this
-// form, because if it got the working tree's form, such as git-crypt's plain text, it would commit that form
-// unfiltered.
+// A storedForm is the content that git stores for a file that has a filter. If the guest lacks the filter, the guest
+// gets this content. Given the working tree's content instead, such as git-crypt's plain text, the guest would commit
+// that content unfiltered.
 type storedForm struct {
 	filter  string
 	content string
@@ -249,7 +250,7 @@ type storedForm struct {
 	absent bool
 }
 
-// readStoredForms reads from tree the stored form of each name in files that has an entry in filters.
+// readStoredForms reads the stored forms of files from tree. It skips a file unless the file has an entry in filters.
 func readStoredForms(
 	ctx context.Context, repo git.Repo, tree string, files []string, filters map[string]string,
 ) (map[string]storedForm, error) {

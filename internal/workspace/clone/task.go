@@ -117,8 +117,8 @@ func (c *Clone) SetAside(ctx context.Context, branch, newName string) (bool, err
 // checkOutScript unpacks git directories into the directory $1, and fills the working trees whose paths follow $1.
 //
 // Files that were in the directory already come from the sandbox's setup, and are not the task's own work, so the
-// script makes git ignore them. It lists them file by file, unless there are so many that git would become slow; it
-// then lists whole directories. The final sync makes the checkout survive a crash.
+// script makes git ignore them. The script lists those files one by one. If there are so many that git would become
+// slow, it lists whole directories instead. The final sync makes the checkout survive a crash.
 const checkOutScript = `cd "$1"; shift
 inherits=$(ls -A)
 tar -xpf -
@@ -136,8 +136,8 @@ for top; do
 done
 sync -f .`
 
-// CheckOut gives a task its files, in the guest's directory dir and on the named branch. The guest's git ignores the
-// paths that the patterns in hide match.
+// CheckOut gives a task its files, in the guest's directory dir and on the named branch. The guest's git ignores any
+// path that matches a pattern in hide.
 //
 // history lists the host's object directories that the guest can read, in the form that [Clone.History] returns.
 // If a repository needs an object directory that is not listed, CheckOut sends the repository's history as a pack.

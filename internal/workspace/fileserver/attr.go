@@ -160,8 +160,8 @@ func (fs *fileSystem) truncate(n *node, r *fileRef, in *fuse.SetAttrIn, size int
 	return unix.Ftruncate(fdOf(file), size)
 }
 
-// timeToSet returns one of the two times for utimensat. Among the request's valid bits,
-// setFlag asks for the time to be set, and nowFlag asks for the current time.
+// timeToSet returns the access time or the modification time to pass to utimensat. valid has the request's flags.
+// Unless valid has setFlag, the time stays unchanged. If valid also has nowFlag, the time is set to the current time.
 func timeToSet(valid, setFlag, nowFlag uint32, seconds uint64, nanoseconds uint32) unix.Timespec {
 	switch {
 	case valid&setFlag == 0:

@@ -13,12 +13,12 @@ const CacheTTL = time.Second
 // LandlockHint tells the user how to get a kernel with Landlock.
 const LandlockHint = "use Linux 5.19 or later, with `landlock` in the kernel's lsm= list"
 
-// Callbacks run in the runner's process. They do for a file server what the server's confinement keeps it from doing
-// itself.
+// Callbacks run in the runner's process. A file server is confined to its exports, so it relies on the callbacks for
+// anything that needs more access.
 type Callbacks struct {
 	// Scan returns the rules for the live exports. If force is set, Scan must not return a cached result.
 	Scan func(force bool) scan.Result
-	// Edited is called when the host has changed a live export, so that the supervisor has events to
+	// Edited is called when the host has changed a live export, which means that the guest's supervisor has events to
 	// replay. Edited must not wait for the guest.
 	Edited func()
 	// Held is called with the host's path of each write that is held.

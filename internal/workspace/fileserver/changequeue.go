@@ -2,7 +2,7 @@
 
 package fileserver
 
-// maxChanges bounds a changeQueue, as Linux by default bounds an inotify queue. Once the
+// maxChanges bounds the length of a changeQueue. The value is Linux's default limit for an inotify queue. Once the
 // queue is that long, the guest hears only that a directory was modified.
 const maxChanges = 16384
 
@@ -28,7 +28,7 @@ type changeQueue struct {
 	changes []*hostChange
 	// nameChanges counts the queued creations, deletions and renames at each location.
 	nameChanges map[location]int
-	// modified has the locations that already have a modification queued, so that a second one can be dropped.
+	// modified has the locations that already have a modification queued, so that a second modification can be dropped.
 	modified map[location]bool
 	// unpaired has the queued deletions that may turn out to be the first half of a rename.
 	unpaired map[moveID]*hostChange
@@ -85,8 +85,8 @@ func (q *changeQueue) addArrival(at location, isDir bool, cookie uint32) {
 		q.nameChanges[at]++
 	}
 
-	// Queue a modification even if one is queued already, so that a watcher of the file that had this name hears of the
-	// new content after the arrival.
+	// The guest may be watching the file that had this name before, and that watcher must hear of the new content after
+	// the arrival. So queue a modification even if an earlier modification is still in the queue.
 	delete(q.modified, at)
 	q.addModification(at)
 	q.addModification(location{parent: at.parent})

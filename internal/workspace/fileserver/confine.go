@@ -74,7 +74,7 @@ func confine(config serverConfig) (*fileSystem, []string, error) {
 
 // prepareMountNamespace keeps this process's mounts from propagating to the host, and reports whether the process can
 // use its mount namespace. Having the namespace is not enough: Ubuntu lets a process create a user namespace, and then
-// denies every use of it.
+// denies every use of that namespace.
 func prepareMountNamespace() bool {
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 		return false
@@ -142,9 +142,9 @@ func dropCapabilities() error {
 	return nil
 }
 
-// openRoot opens the top of a tree. It follows no symbolic link, so a link that was put on the path after the path was
-// checked cannot redirect it. If detach is set, the result is a detached mount: ".." cannot lead out of it, and the
-// kernel keeps it read-only unless writable is set.
+// openRoot opens the top of a tree. It follows no symbolic link, in case someone has put a link on the path since the
+// path was checked. If detach is set, the result is a detached mount: ".." cannot lead out of it, and the kernel keeps
+// it read-only unless writable is set.
 func openRoot(path string, writable, detach bool) (*fileRef, error) {
 	rootFD, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{
 		Flags:   unix.O_PATH | unix.O_CLOEXEC,
@@ -186,8 +186,8 @@ func detachedMount(rootFD int, writable bool) (int, error) {
 	return treeFD, nil
 }
 
-// pivotToEmptyRoot leaves nothing in the mount namespace but the list of this process's own threads, because each
-// thread must still be found and confined.
+// pivotToEmptyRoot empties the mount namespace. It keeps only the directory in /proc that lists this process's threads,
+// because each thread must still be found and confined.
 func pivotToEmptyRoot() error {
 	const newRoot = "/dev" // Any directory that is sure to exist would do.
 	if err := unix.Mount("empty", newRoot, "tmpfs", 0, ""); err != nil {

@@ -18,8 +18,8 @@ import (
 // This file copies files from one layer to another, and drops held copies that are no longer needed.
 
 // writableFile returns the entry's file in a layer where the guest may change it. If the guest sees the host's file but
-// may not change it, writableFile makes a copy in the held layer. If that file is a directory, which is never copied,
-// it returns nil and no error.
+// may not change it, writableFile makes a copy in the held layer. A directory is never copied, so in that case
+// writableFile returns nil and no error.
 func (fs *fileSystem) writableFile(e *entry) (*fileRef, error) {
 	if e.mayChangeInPlace() {
 		return e.visible.dup()
@@ -176,8 +176,8 @@ func (x *export) copyMetadata(from, to *fileRef) error {
 }
 
 // dropCopyIfUnchanged removes a node's held copy if the guest has made the copy the same as the host's file again, for
-// example by checking out another branch and then the first. If the copy stayed, it would hide the user's later edits
-// from the guest.
+// example by switching to another branch and back. If the copy stayed, it would hide the user's later edits from the
+// guest.
 func (fs *fileSystem) dropCopyIfUnchanged(n *node) {
 	if n == nil || n.layer != heldLayer || n.kind != pathrule.File || len(n.handles) > 0 {
 		return
@@ -203,8 +203,9 @@ func (fs *fileSystem) dropCopyIfUnchanged(n *node) {
 	})
 }
 
-// mayBeIdentical reports whether the host's file could stand in for a held file if their contents
-// are the same, and whether both files are small enough to compare.
+// mayBeIdentical reports whether it is worth comparing the content of a held file with the content of the host's file.
+// The host's file must be a regular file with the same executable bit, the held file must have no other hard link, and
+// both files must be small.
 func mayBeIdentical(held, host *fileRef) bool {
 	const maxSize = 1 << 20
 	if host == nil || host.kind() != pathrule.File {

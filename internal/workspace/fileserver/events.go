@@ -21,8 +21,8 @@ type event struct {
 	at    location
 	// to is the new location in a rename.
 	to location
-	// onFormer says that the call is made on the file that was at the location before the host's change, and not on
-	// whatever is there now.
+	// onFormer says that the system call acts on the former file: the file that was at the location before the host's
+	// change. Another file, or no file, may be there now.
 	onFormer bool
 }
 
@@ -78,9 +78,9 @@ func (fs *fileSystem) eventsForNameChange(change *hostChange) []event {
 // changesAgain reports whether the queue has a later creation, deletion or rename at a location.
 func (fs *fileSystem) changesAgain(at location) bool { return fs.watcher.queue.nameChanges[at] > 0 }
 
-// removalApplies reports whether the guest should hear that the host removed a name. It reports false if the guest
-// still sees a file at the location, such as its own held copy, because the guest's watchers would think that this file
-// was gone.
+// removalApplies reports whether the guest should hear that the host removed a name. The guest may still see a file at
+// the location, such as its own held copy, and its watchers must not think that this file is gone. In that case
+// removalApplies reports false, unless the queue has a later change to the same name.
 func (fs *fileSystem) removalApplies(at location) bool {
 	exists, _ := fs.exists(at)
 	return !exists || fs.changesAgain(at)
@@ -151,8 +151,9 @@ func (fs *fileSystem) withFileAt(at location, use func(*fileRef)) {
 	})
 }
 
-// formerNode returns the node that the guest knew at a location before the host deleted, renamed or replaced the node's
-// file. It returns nil if there is no such node, or if the node now stands for the file's replacement.
+// formerNode is for a location whose file the host has deleted, renamed or replaced. It returns the node that the guest
+// knew at that location before the change. It returns nil if there is no such node, or if the node now stands for the
+// file's replacement.
 func (fs *fileSystem) formerNode(at location) *node {
 	latest := fs.byLocation[at]
 	if latest == nil {
@@ -173,7 +174,8 @@ func (fs *fileSystem) formerNode(at location) *node {
 	return nil
 }
 
-// isGone reports whether the guest still knows a node whose file is no longer at the node's path.
+// isGone reports whether a node's file is no longer at the node's path. It reports false if the guest has forgotten the
+// node.
 func (fs *fileSystem) isGone(n *node) bool {
 	if fs.nodes[n.id] != n {
 		return false

@@ -22,8 +22,8 @@ type export struct {
 	state pathrule.State
 	// mayHide says that the rules have at least one pattern that hides paths.
 	mayHide bool
-	// generation is incremented whenever the server makes parent directories in a layer. An open [directory] that has an
-	// older generation knows that its path may now exist in more layers, and opens those layers.
+	// generation is incremented whenever the server makes parent directories in a layer. If an open [directory] has an
+	// older generation, its path may now exist in more layers, so the server opens the directory in those layers too.
 	generation int
 	// onHold, if set, is called with each path at which a change is about to be held.
 	onHold func(path string)

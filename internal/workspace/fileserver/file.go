@@ -57,7 +57,7 @@ func (n *node) open(r *fileRef, access int) (*os.File, error) {
 
 func (n *node) hasWriter() bool { return slices.ContainsFunc(n.handles, (*handle).isWritable) }
 
-// reopenHandles moves all the node's handles to the file r. If it fails, no handle has moved.
+// reopenHandles moves all the node's handles to the file r. If reopenHandles fails, no handle has moved.
 func (n *node) reopenHandles(r *fileRef) error {
 	files := make([]*os.File, 0, len(n.handles))
 	for _, h := range n.handles {
@@ -228,8 +228,8 @@ func (fs *fileSystem) withOpenFile(handleID uint64, want intent, operation func(
 	return toStatus(operation(file))
 }
 
-// beginIO checks that a handle may be used as the request intends, and returns the handle and
-// its present file. If beginIO succeeds, the caller must call Done on the inFlight of the handle's node.
+// beginIO checks that a handle may be used as the request intends, and returns the handle and its present file. If
+// beginIO succeeds, the caller must later call h.node.inFlight.Done on the returned handle h.
 func (fs *fileSystem) beginIO(handleID uint64, want intent) (*handle, *os.File, error) {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()

@@ -109,9 +109,9 @@ func (r *fileRef) version() version {
 // ctime returns the file's change time, in nanoseconds since the Unix epoch.
 func (r *fileRef) ctime() int64 { return scan.Nanoseconds(r.stat.Ctime) }
 
-// openBeneath opens the path that names spell out below the directory r, or r itself if there are no names. It neither
-// follows a symbolic link nor leaves r, so the server uses it for every lookup of a name. If r is nil, the error is
-// ENOENT.
+// openBeneath opens a path below the directory r. names are the path's components, and with no names it opens r itself.
+// It neither follows a symbolic link nor leaves r, so the server uses it for every lookup of a name. If r is nil, the
+// error is ENOENT.
 func (r *fileRef) openBeneath(names ...string) (*fileRef, error) {
 	if r == nil {
 		return nil, unix.ENOENT

@@ -21,8 +21,8 @@ const (
 	maxMessage = maxWrite + 8192
 )
 
-// A fileSystem answers FUSE requests. A request that it has no method for is answered with ENOSYS, which
-// makes the guest's kernel manage without that request. File locks, for example, stay inside the guest.
+// A fileSystem answers FUSE requests. If it has no method for a request, the answer is ENOSYS, and the guest's kernel
+// then manages without that request. File locks, for example, stay inside the guest.
 type fileSystem struct {
 	fuse.RawFileSystem
 	exports []*export

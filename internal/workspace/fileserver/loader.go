@@ -11,9 +11,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 )
 
-// This file implements [proto.Export.Loader].
+// This file implements [proto.Export.Loader], which makes the executables of an export name another dynamic loader.
 
-// A patch is a range of a file that the guest reads with other content than the host's.
+// A patch replaces a range of bytes in what the guest reads from a file. The host's file does not change.
 type patch struct {
 	offset  int64
 	content []byte
@@ -29,7 +29,7 @@ func (p patch) apply(data []byte, offset int64) {
 }
 
 // loaderPatch returns the patch that makes a 64-bit ELF executable name another dynamic loader. The patch is empty for
-// any other file, and for an executable that names a different loader than the host's usual one.
+// any other file, and also if the executable's loader is not loader.From.
 func loaderPatch(file io.ReaderAt, loader proto.Loader) patch {
 	const maxSegments = 64
 	var header elf.Header64

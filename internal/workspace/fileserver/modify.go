@@ -78,8 +78,9 @@ func (e *entry) clear(l layer) error {
 	return os.RemoveAll(e.dir.refs[l].procPath() + "/" + e.name)
 }
 
-// prepareFor readies the entry's name for a file that goes to the target layer, and returns the descriptor of
-// the entry's directory in that layer. A visible file in the target layer is left for the caller to replace.
+// prepareFor readies the entry's name for a file that goes to the target layer, and returns the descriptor of the
+// entry's directory in that layer. If the guest sees a file in the target layer, prepareFor leaves that file for the
+// caller to replace.
 func (e *entry) prepareFor(target layer) (dirFD int, err error) {
 	if err := e.clearPrivateLayers(target); err != nil {
 		return -1, err
@@ -114,8 +115,8 @@ func (e *entry) clearPrivateLayers(target layer) error {
 }
 
 // recordHold reports that a change to the entry is about to be held, and records the version of the host's file that
-// the change starts from. If the user edits the file in the meantime, the record shows that, and `vivarium accept`
-// refuses to overwrite the edit.
+// the change starts from. If the user edits the file while the change is held, the record reveals the edit, and
+// `vivarium accept` refuses to overwrite the edit.
 func (e *entry) recordHold() error {
 	x := e.dir.export
 	host := e.hostFile()
@@ -205,8 +206,8 @@ func (e *entry) removeFromHost() error {
 	}
 	err := unix.Unlinkat(e.dir.refs[hostLayer].fd, e.name, flags)
 	if err == unix.ENOTEMPTY || err == unix.EEXIST {
-		// The directory looks empty to the guest, so the files that remain in it on the host are hidden, or their deletion is
-		// held.
+		// The directory looks empty to the guest, but still has files on the host. Each of those files is hidden, or has a
+		// held deletion.
 		return e.holdDeletion(host)
 	}
 	return err

@@ -75,8 +75,8 @@ func (fs *fileSystem) lookupExport(name string, out *fuse.EntryOut) error {
 	return err
 }
 
-// createEntry calls create to make a file, records the guest's user who sent the request as the file's owner, and
-// describes the file in out.
+// createEntry calls create to make a file, records the file's owner, and describes the file in out. The owner is
+// normally the user in the guest who sent the request.
 func (fs *fileSystem) createEntry(
 	header *fuse.InHeader, name string, out *fuse.EntryOut, create func(*entry) error,
 ) fuse.Status {
@@ -91,8 +91,8 @@ func (fs *fileSystem) createEntry(
 			if created.visible == nil {
 				return unix.ENOENT
 			}
-			// If the guest has made a directory again whose deletion was held, the visible file is the host's own protected
-			// directory, whose owner must not change.
+			// The guest may have deleted a protected directory and then made it again. The deletion was only held, so the
+			// visible file is the host's own directory, and its owner must not change.
 			if created.mayChangeInPlace() {
 				parent.export.assignToCreator(created.visible, header.Owner, e.dir)
 			}

@@ -30,7 +30,7 @@ type node struct {
 	lookups uint64
 	// children counts the nodes whose parent is this node.
 	children int
-	// predecessor is the node that was at this node's location before it.
+	// predecessor is the previous node that had this node's location.
 	predecessor *node
 	// reported is the version of the content that the guest was last told of. It is zero after the
 	// guest's own writes.
@@ -158,9 +158,9 @@ func (fs *fileSystem) addNode(x *export, at location, r *fileRef) *node {
 	return n
 }
 
-// reconcile reports whether r, which was found at the node's path, is the node's file. If the node is a directory and r
-// is a directory in another layer, as when the host has just made or removed the directory, r counts as the same
-// directory, and the node is rebound to r.
+// reconcile reports whether r, which was found at the node's path, is the node's file. A directory can change layers,
+// for example when the host makes or removes it. So if the node is a directory and r is a directory in another layer, r
+// counts as the same directory, and the node is rebound to r.
 func (fs *fileSystem) reconcile(n *node, r *fileRef) bool {
 	if r == nil {
 		return false
@@ -172,9 +172,9 @@ func (fs *fileSystem) reconcile(n *node, r *fileRef) bool {
 	return r.inode(n.export) == n.inode
 }
 
-// adoptReplacement rebinds a node to the file r that the host has saved in place of the node's file, so that
-// the guest's watch on the node outlasts an editor's save. It reports false, and does nothing, unless both
-// are regular files and the old file is neither open nor hard-linked.
+// adoptReplacement rebinds a node to r, after the host has replaced the node's file with r, as an editor does when it
+// saves. That way the guest's watch on the node outlasts the save. adoptReplacement reports false, and does nothing,
+// unless both files are regular files and the old file is neither open nor hard-linked.
 func (fs *fileSystem) adoptReplacement(n *node, r *fileRef) bool {
 	if n.kind != pathrule.File || r.kind() != pathrule.File || n.hardLinked || len(n.handles) > 0 {
 		return false
@@ -238,8 +238,8 @@ func (fs *fileSystem) unindexInode(n *node) {
 }
 
 // restorePredecessor removes n from byLocation. If the guest still knows the node that was at n's location before n,
-// that earlier node gets the entry back. The guest may be watching the earlier node, and has yet to hear that it was
-// replaced.
+// that earlier node gets the entry back. The guest may be watching the earlier node, and has yet to hear that the
+// earlier node's file was replaced.
 func (fs *fileSystem) restorePredecessor(n *node) {
 	previous := n.predecessor
 	n.predecessor = nil
@@ -264,8 +264,9 @@ func (fs *fileSystem) Forget(id, lookups uint64) {
 	fs.dropIfUnused(n)
 }
 
-// dropIfUnused drops a node that the guest has forgotten, and then likewise its parent. A directory stays
-// while the guest knows a file in it, because a watch on that file depends on the server's watch on the directory.
+// dropIfUnused drops a node if the guest has forgotten it, and then does the same for the node's parents. A directory
+// stays while the guest knows a file in it, because a watch on that file depends on the server's watch on the
+// directory.
 func (fs *fileSystem) dropIfUnused(n *node) {
 	for n != nil && n.lookups == 0 && n.children == 0 && fs.nodes[n.id] == n {
 		if n.export.owners != nil && n.pinned != nil && n.pinned.stat.Nlink == 0 {

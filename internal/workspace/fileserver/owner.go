@@ -95,8 +95,9 @@ func (x *export) initOwner(r *fileRef, owner fuse.Owner) {
 	}
 }
 
-// assignToCreator gives a new file in the directory d to the guest's user who made the file. A file that root makes
-// goes to the export's default owner, so that a build under sudo or Docker leaves files that the agent can edit.
+// assignToCreator makes creator, a user in the guest, the owner of a new file in the directory d. If creator is root,
+// the file gets the export's default owner instead, so that a build under sudo or Docker leaves files that the agent
+// can edit.
 func (x *export) assignToCreator(r *fileRef, creator fuse.Owner, d *directory) {
 	owner := creator
 	if creator.Uid == 0 {
@@ -108,7 +109,7 @@ func (x *export) assignToCreator(r *fileRef, creator fuse.Owner, d *directory) {
 	x.initOwner(r, owner)
 }
 
-// chown changes the owner that the guest sees. The guest's own kernel decides who may do that.
+// chown changes the owner that the guest sees. The guest's own kernel decides who may change an owner.
 func (fs *fileSystem) chown(in *fuse.SetAttrIn) error {
 	n, err := fs.nodeByID(in.NodeId, toWrite)
 	if err != nil {

@@ -39,15 +39,15 @@ func (fs *fileSystem) ReadDirPlus(_ <-chan struct{}, in *fuse.ReadIn, out *fuse.
 			return false
 		}
 		if isValidName(listed.Name) {
-			// If this fails, the entry has no attributes. That is valid, and the guest then asks for them.
+			// If this fails, the entry has no attributes. Such a reply is valid, and the guest then asks for the attributes.
 			_ = fs.registerEntry(parent, d, listed.Name, entryOut)
 		}
 		return true
 	})
 }
 
-// readDir passes a directory's entries to add, from the request's offset on, until add reports that the
-// reply is full. The entries are those that the directory had when the guest last read from offset zero.
+// readDir passes a directory's entries to add, from the request's offset on, until add reports that the reply is full.
+// The entries come from a listing that was made when the guest last read from offset zero.
 func (fs *fileSystem) readDir(in *fuse.ReadIn, add func(*node, *directory, fuse.DirEntry) bool) fuse.Status {
 	return fs.locked(&in.InHeader, func() error {
 		h := fs.handles[in.Fh]
@@ -58,7 +58,7 @@ func (fs *fileSystem) readDir(in *fuse.ReadIn, add func(*node, *directory, fuse.
 			return nil
 		}
 
-		// Opening the directory by path stops the listing if the host has moved it out of the export.
+		// Open the directory by its path, so that the listing stops if the host has moved the directory out of the export.
 		parent, d, err := fs.openDirNode(h.node.id, toRead)
 		if err != nil {
 			return err
@@ -135,7 +135,7 @@ func (d *directory) list() ([]fuse.DirEntry, error) {
 	return d.appendVisible(entries, privateNames)
 }
 
-// appendVisible appends an entry for each of the names at which the guest sees a file.
+// appendVisible appends an entry for each name in names, unless the guest sees no file under that name.
 func (d *directory) appendVisible(entries []fuse.DirEntry, names []string) ([]fuse.DirEntry, error) {
 	for _, name := range names {
 		err := d.withEntry(name, func(e *entry) error {

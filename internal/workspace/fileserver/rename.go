@@ -12,8 +12,8 @@ import (
 )
 
 // This file moves entries. A file is renamed on the host only if both its old and its new path are shared, which means
-// neither held nor hidden. Any other move is a copy and a removal, which the guest cannot tell from a rename because no
-// other request runs in between.
+// neither held nor hidden. Any other move is a copy followed by a removal. No other request runs between those two
+// steps, so the guest cannot tell them from a rename.
 
 // move moves the file or directory at one entry to another entry, and replaces what was there.
 func (fs *fileSystem) move(from, to *entry) error {
@@ -81,7 +81,7 @@ func (fs *fileSystem) moveDir(from, to *entry) error {
 		return err
 	}
 	// Moving a repository of the host would put its history in the held layer, where one `vivarium reject` would destroy
-	// it. So the move is refused, with the error that moving a mount point gives.
+	// it. So the move is refused with EBUSY, the same error as for moving a mount point.
 	if tree.hasRepository {
 		return unix.EBUSY
 	}
@@ -113,8 +113,8 @@ func sameRulesBelow(a, b *entry) bool {
 	return a.stateAs(pathrule.Directory).SameRulesBelow(b.stateAs(pathrule.Directory))
 }
 
-// renameDir renames a directory in the layer where the guest sees it, and in each later layer that has it too. The
-// order of the layers is host, held, hidden.
+// renameDir renames a directory in the layer where the guest sees it. If a later layer has the directory too, it is
+// renamed there as well. The order of the layers is host, held, hidden.
 func renameDir(from, to *entry) error {
 	for l := from.visible.layer; l < numLayers; l++ {
 		if !from.refs[l].isDir() {
@@ -238,7 +238,8 @@ func exchange(a, b *entry) error {
 	return unix.Renameat2(a.dir.refs[l].fd, a.name, b.dir.refs[l].fd, b.name, unix.RENAME_EXCHANGE)
 }
 
-// checkExchange checks one direction of an exchange: that one rename in the layer l can move from's file to to's name.
+// checkExchange checks one direction of an exchange. It fails unless a single rename in the layer l can move the file
+// at the entry from to the entry to.
 func checkExchange(from, to *entry, l layer) error {
 	if !from.mayChangeInPlace() || from.visible.layer != l || to.layerFor(from.visible.kind()) != l {
 		return unix.EXDEV

@@ -42,8 +42,8 @@ func (r *replayer) isReplay(header *fuse.InHeader) bool {
 	return header.Pid != 0 && header.Pid == r.thread.Load()
 }
 
-// GetXAttr answers a request for the next event. The first thread that asks as the guest's root becomes the replay
-// thread.
+// GetXAttr answers a request for the next event. The first thread that sends such a request as the guest's root user
+// becomes the replay thread.
 func (r *replayer) GetXAttr(
 	cancel <-chan struct{}, header *fuse.InHeader, name string, buffer []byte,
 ) (uint32, fuse.Status) {
@@ -192,8 +192,8 @@ func (r *replayer) show(n *node, out *fuse.EntryOut) {
 	r.describeGone(n, &out.Attr)
 }
 
-// describeGone fills in the attributes of a node whose file is gone. It makes them up, unless
-// a process in the guest still has the file open and relies on the real attributes.
+// describeGone fills in the attributes of a node whose file is gone. It makes the attributes up, unless a process in
+// the guest still has the file open and relies on the real attributes.
 func (r *replayer) describeGone(n *node, out *fuse.Attr) {
 	if n.kind == pathrule.File && len(n.handles) > 0 {
 		file, err := r.resolve(r.thread.Load(), n, toRead)
@@ -256,8 +256,8 @@ func (r *replayer) SetAttr(cancel <-chan struct{}, in *fuse.SetAttrIn, out *fuse
 }
 
 // checkSubject fails with ESTALE if the current event is about a former file, but the guest's kernel has not looked
-// that file up. The kernel then took the name from its cache, where the name may lead to a newer file. On ESTALE, the
-// kernel looks the name up and tries again.
+// that file up. In that case the kernel has taken the name from its cache, where the name may lead to a newer file. On
+// ESTALE, the kernel looks the name up and tries again.
 func (r *replayer) checkSubject() error {
 	if r.current.onFormer && r.subject == nil {
 		return unix.ESTALE
@@ -288,8 +288,8 @@ func (r *replayer) Mkdir(cancel <-chan struct{}, in *fuse.MkdirIn, name string, 
 	return r.pretendToCreate(&in.InHeader, name, out)
 }
 
-// pretendToCreate answers the replay of a creation. It answers with the real file where
-// it can, so that a process that has already entered a new directory keeps its path.
+// pretendToCreate answers the replay of a creation. It answers with the real file if possible, because a process in the
+// guest may already have entered a new directory, and must keep its path.
 func (r *replayer) pretendToCreate(header *fuse.InHeader, name string, out *fuse.EntryOut) fuse.Status {
 	return r.locked(header, func() error {
 		if err := r.checkEvent(proto.FileCreated, header.NodeId, name); err != nil {
@@ -358,9 +358,9 @@ func (r *replayer) Rename(cancel <-chan struct{}, in *fuse.RenameIn, oldName, ne
 	})
 }
 
-// markDeleted removes from byLocation a node that the guest's kernel now believes to be deleted. That kernel never uses
-// a deleted directory again. The host may only have moved the directory, so a directory is removed from byInode too,
-// and its next lookup gets a new node.
+// markDeleted removes a node from byLocation, because the guest's kernel now believes that the node is deleted. That
+// kernel never uses a deleted directory again, but the host may merely have moved the directory. So markDeleted removes
+// a directory from byInode too, and the directory's next lookup gets a new node.
 func (r *replayer) markDeleted(n *node) {
 	r.unindexLocation(n)
 	if successor := r.byLocation[n.location]; successor != nil && successor.predecessor == n {

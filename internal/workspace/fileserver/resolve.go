@@ -95,9 +95,9 @@ func (fs *fileSystem) withNodeEntry(n *node, use func(*entry) error) error {
 	})
 }
 
-// resolveByPath returns the file at a node's path, which the caller must close. For a write to a file of the host that
-// the guest may not change, it returns a copy in the held layer. If that file is a directory, it returns nil and no
-// error.
+// resolveByPath returns the file at a node's path, which the caller must close. If the request is a write and the guest
+// may not change the host's file, resolveByPath returns a copy in the held layer. A directory is never copied, so in
+// that case it returns nil and no error.
 func (fs *fileSystem) resolveByPath(n *node, want intent) (*fileRef, error) {
 	if n.parent == nil {
 		if want == toWrite && n.export.state.Class() != pathrule.Shared {
@@ -122,8 +122,8 @@ func (fs *fileSystem) resolveByPath(n *node, want intent) (*fileRef, error) {
 	return fs.refuseHeldInode(r, want)
 }
 
-// refuseHeldInode returns r, unless the request would change a held file of the host that it has reached by an
-// unprotected name, such as a hard link. In that case refuseHeldInode closes r and fails.
+// refuseHeldInode keeps the guest from changing a held file of the host through an unprotected name, such as a hard
+// link. If the request would make such a change, refuseHeldInode closes r and fails. Otherwise it returns r.
 func (fs *fileSystem) refuseHeldInode(r *fileRef, want intent) (*fileRef, error) {
 	if r == nil || want != toWrite || r.layer != hostLayer {
 		return r, nil

@@ -67,8 +67,8 @@ func objectDirState() pathrule.State {
 }
 
 // rescanIfNewRepository forces a scan before the next write, if a file was just renamed to HEAD in the shared directory
-// d. Git does that when it makes a bare repository. The new HEAD is held, and the scan makes the rest of the repository
-// held too.
+// d. Git makes that rename when it creates a bare repository. The new HEAD is held, and the scan makes the rest of the
+// repository held too.
 func (fs *fileSystem) rescanIfNewRepository(name string, d *directory) {
 	if name == "HEAD" && !d.state.InGit() && d.state.Class() == pathrule.Shared {
 		fs.rulesExpiry = time.Time{}

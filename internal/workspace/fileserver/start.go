@@ -40,9 +40,9 @@ type report struct {
 	ForceScan bool
 }
 
-// Start runs a file server in a process group. The server waits on socket to be sent its device, which is one
-// end of a vhost-user connection or a mounted /dev/fuse. Start returns once the server is confined, with the
-// names of the mechanisms that confine it.
+// Start runs a file server in a process group. The server waits to receive its device over socket. The device is one
+// end of a vhost-user connection or a mounted /dev/fuse. Start waits until the server is confined, and returns the
+// names of the mechanisms that confine the server.
 func Start(group *procgroup.Group, socket *os.File, exports []proto.Export, callbacks Callbacks) ([]string, error) {
 	output, outputWriter, err := os.Pipe()
 	if err != nil {

@@ -27,6 +27,8 @@ func (fs *fileSystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.Cr
 		if err != nil {
 			return err
 		}
+		// The file has no path, so later requests, such as the link, reach it through the node's pinned descriptor. That must
+		// be a second descriptor, because the handle below takes over r's descriptor and closes it on release.
 		pinned, err := r.dup()
 		if err != nil {
 			r.close()
@@ -40,6 +42,8 @@ func (fs *fileSystem) Tmpfile(_ <-chan struct{}, in *fuse.CreateIn, out *fuse.Cr
 			r.close()
 			return err
 		}
+		// register has put the node in byLocation under an empty name, which every temporary file in this directory would
+		// share. Remove that entry, or register could mistake the next temporary file for a replacement of this file.
 		fs.unindexLocation(n)
 		n.pin(pinned)
 		n.temporary = true
@@ -92,7 +96,8 @@ func (fs *fileSystem) linkTemporary(n *node, e *entry) error {
 		return err
 	}
 
-	// From here on the file's name decides what the guest may do with it, even if the host renames the file at once.
+	// Unpin the node, so that it is no longer temporary and the path rules apply to later requests. The caller's
+	// registerEntry would unpin the node too, but it would not find the file if the host renamed the file first.
 	n.pin(nil)
 	return nil
 }

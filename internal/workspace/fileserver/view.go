@@ -15,7 +15,7 @@ import (
 
 // This file works out what the guest sees at a path. A hidden path shows only the hidden layer. Any other path shows
 // the held layer if that layer has something there, and otherwise the host layer. Directories with the same path are
-// merged, and the merged directory has the attributes of the host's.
+// merged, and the merged directory has the attributes of the host's directory.
 //
 // The path rules give each path a class: shared, held or hidden. No class is cached between requests, so a renamed file
 // gets the class of its new name. A nil *fileRef stands for no file, and its methods isDir and close accept nil.
@@ -28,8 +28,8 @@ type directory struct {
 	// state is the state of the path rules at the directory.
 	state pathrule.State
 	refs  [numLayers]*fileRef
-	// generation is the export's generation when refs were opened. If the export's has changed since, then a layer may
-	// have gained this directory, and refs must be opened again.
+	// generation is the export's generation when refs were opened. If the export's generation has changed since then, a
+	// layer may have gained this directory, and refs must be opened again.
 	generation int
 }
 

@@ -34,8 +34,8 @@ type watcher struct {
 	// exports has several nodes.
 	dirs       map[int32][]*node
 	maxWatches int
-	// ownNames are the names that the current request changes. Their events
-	// are ignored, because the guest's kernel has already raised them.
+	// ownNames are the names that the current request changes. The host's inotify events for these names are ignored,
+	// because the guest's kernel has already raised the same events.
 	ownNames []string
 	queue    changeQueue
 	// wake is signalled when the queue has changes.
@@ -142,7 +142,7 @@ func (fs *fileSystem) drainInotify() {
 	}
 }
 
-// queueEvents queues the host's changes among a sequence of struct inotify_event.
+// queueEvents parses a sequence of struct inotify_event, and queues the changes that the host made.
 func (fs *fileSystem) queueEvents(events []byte) {
 	w := fs.watcher
 	for len(events) > 0 {

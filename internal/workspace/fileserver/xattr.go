@@ -18,8 +18,8 @@ import (
 // maxXattrSize is Linux's limit on the size of one value, and on the size of a list of names.
 const maxXattrSize = 64 << 10
 
-// checkXattrName fails for an attribute that the guest may neither read nor write. The error is
-// EOPNOTSUPP, on which tools that copy files carry on without the attribute.
+// checkXattrName fails for an attribute that the guest may neither read nor write. The error is EOPNOTSUPP, because on
+// that error a tool that copies files carries on without the attribute.
 func checkXattrName(name string) error {
 	// Under these prefixes, vivarium, container engines, overlay file systems and rsync
 	// store a file's owner, mode or location.
@@ -44,7 +44,7 @@ func checkXattrName(name string) error {
 	return nil
 }
 
-// xattrNames lists those extended attributes of a file that the guest may know of.
+// xattrNames lists a file's extended attributes, except for the names that checkXattrName refuses.
 func (r *fileRef) xattrNames() ([]string, error) {
 	size, err := unix.Listxattr(r.procPath(), nil)
 	if err != nil || size == 0 {
@@ -60,8 +60,8 @@ func (r *fileRef) xattrNames() ([]string, error) {
 	return slices.DeleteFunc(names, func(name string) bool { return checkXattrName(name) != nil }), nil
 }
 
-// copyXattrs copies the extended attributes that the guest may know of. Like mv, it
-// skips any attribute that the target's file system cannot store.
+// copyXattrs copies the extended attributes that the guest is allowed to see. Like mv, it skips any attribute that the
+// target's file system cannot store.
 func copyXattrs(from, to *fileRef) {
 	names, _ := from.xattrNames()
 	for _, name := range names {

@@ -6,10 +6,10 @@ import (
 	"strings"
 )
 
-// This file finds the files that the user's own git would run because its configuration names them.
+// This file finds the files that are named in git's configuration, and that the user's own git would therefore run.
 
-// CommandKeys is a regular expression for the settings whose value is a command that git runs by itself.
-// Aliases do not match, since an alias runs only when the user types it.
+// CommandKeys is a regular expression for the settings that give git a command to run automatically. Aliases do not
+// match, since an alias runs only when the user types it.
 const CommandKeys = `core\.(fsmonitor|sshcommand|gitproxy|askpass|pager|editor|alternaterefscommand)` +
 	`|filter\..*\.(clean|smudge|process)` +
 	`|diff\..*\.(textconv|command)|diff\.external` +
@@ -78,9 +78,9 @@ func FilesOfCommand(command, dir string) []string {
 	return paths
 }
 
-// LoadsFromTree reports whether a command runs an interpreter that loads more code from the working directory. Holding
-// the guest's changes to the files that such a command names does not make the command safe, because the guest can
-// change the other code that the command loads.
+// LoadsFromTree reports whether a command runs an interpreter that loads more code from the working directory. Such a
+// command is not safe even if the files that it names are held, because the guest can change the other code that the
+// command loads.
 func LoadsFromTree(command string) bool {
 	words := commandWords(command)
 	isPython := slices.ContainsFunc(words, func(word string) bool { return strings.Contains(word, "python") })

@@ -87,7 +87,8 @@ func (r Repo) CommonDir() string {
 	return r.Dir
 }
 
-// LinkedTree returns the working tree that r.Dir points back to if r is a linked worktree, and "" otherwise.
+// LinkedTree returns "" unless r is a linked worktree. For a linked worktree, it returns the working tree that r.Dir
+// points back to.
 func (r Repo) LinkedTree() string {
 	if pointer := ReadPointer(r.Dir + "/gitdir"); pointer != "" {
 		return filepath.Dir(hostfs.Resolve(Join(r.Dir, pointer)))
@@ -95,8 +96,8 @@ func (r Repo) LinkedTree() string {
 	return ""
 }
 
-// OwnsWorkTree reports whether the git directory itself names r.WorkTree as its working tree.
-// Anyone can write a .git file that points at a git directory, but only the directory's owner can make it point back.
+// OwnsWorkTree reports whether the git directory itself names r.WorkTree as its working tree. Anyone can write a .git
+// file that points at a git directory, but only the directory's owner can make the git directory point back.
 func (r Repo) OwnsWorkTree(ctx context.Context) bool {
 	if r.CommonDir() != r.Dir {
 		return r.LinkedTree() == r.WorkTree && filepath.Dir(r.Dir) == r.CommonDir()+"/worktrees"

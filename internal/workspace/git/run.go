@@ -21,13 +21,14 @@ import (
 type subcommand struct {
 	// flags are always passed, ahead of the caller's arguments.
 	flags []string
-	// drivers is true for a subcommand that can start a filter or a hook that the configuration defines. Git has no
-	// switch that turns them all off, so each is looked up and turned off by name, at the cost of one more process.
+	// drivers is true for a subcommand that can start a filter or a hook that the configuration defines. Git has no switch
+	// that turns off all filters and hooks, so each one is looked up and turned off by name, at the cost of one more
+	// process.
 	drivers bool
 }
 
-// subcommands lists every git subcommand that vivarium may run. None of them merges, so none starts a merge driver.
-// `add` is absent because it runs git in each submodule, where the submodule's own filters apply.
+// subcommands lists every git subcommand that vivarium may run. No listed subcommand merges, so none starts a merge
+// driver. `add` is absent because it runs git in each submodule, where the submodule's own filters apply.
 var subcommands = map[string]subcommand{
 	"cat-file":         {},
 	"check-attr":       {},
@@ -83,16 +84,16 @@ var commonOptions = []string{
 	"-c", "core.quotePath=false",
 }
 
-// droppedVariables are the environment variables that vivarium does not pass on to git, because they would point it at
+// droppedVariables are the environment variables that vivarium does not pass on to git, because they would point git at
 // another repository or diff command. They are set when vivarium itself runs from a git hook.
 var droppedVariables = []string{
 	"GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES",
 	"GIT_COMMON_DIR", "GIT_NAMESPACE", "GIT_PREFIX", "GIT_CONFIG", "GIT_EXTERNAL_DIFF", "GIT_DIFF_OPTS",
 }
 
-// Stream runs a git command with the given standard input and output. Git starts no hook, filter, text converter,
-// diff or merge driver, file system monitor, pager or signing command. To reach a remote, git does start the user's
-// SSH command and credential helpers; package scan marks those as held if they lie in a share.
+// Stream runs a git command with the given standard input and output. Git starts no hook, filter, text converter, diff
+// or merge driver, file system monitor, pager or signing command. To reach a remote, git does start the user's SSH
+// command and credential helpers; if the files of those commands lie in a share, package scan marks the files as held.
 func (r Repo) Stream(ctx context.Context, stdin io.Reader, stdout io.Writer, args ...string) error {
 	name := args[0]
 	sub, allowed := subcommands[name]

@@ -53,7 +53,7 @@ func ReadUserSettings(ctx context.Context, sandbox *config.Sandbox) UserSettings
 }
 
 // Identity returns the name and email for the sandbox's commits. A field that the sandbox does not set gets the value
-// that git would use in the project directory. The field stays empty if git is missing or has no value for it.
+// that git would use in the project directory. The field stays empty if git is missing or has no such value.
 func Identity(ctx context.Context, sandbox *config.Sandbox) config.Git {
 	return identityOf(sandbox, settingsAt(ctx, sandbox.Dir, `^user\.(name|email)$`))
 }
@@ -81,8 +81,8 @@ func IgnoreFile(path string) string {
 	return path
 }
 
-// settingsAt returns the value that git would use in dir for each key that matches the regular expression keys.
-// If git is not installed, the map is empty.
+// settingsAt returns the settings whose keys match the regular expression keys, with the values that git would use in
+// dir. If git is not installed, the map is empty.
 func settingsAt(ctx context.Context, dir, keys string) map[string]string {
 	repo, _ := Enclosing(hostfs.Resolve(dir)) // outside a repository, the user's and the system's settings still apply
 	settings, _ := repo.Config(ctx, keys)

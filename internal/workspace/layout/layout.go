@@ -20,8 +20,8 @@ import (
 type Layout struct {
 	// Shares are the declared shares, with their source paths resolved.
 	Shares []config.Share
-	// Git is set if the workspace's git directory lies outside the workspace,
-	// as the git directory of a linked worktree or a submodule does.
+	// Git is set if the workspace's git directory lies outside the workspace, for example because the workspace is a
+	// linked worktree or a submodule.
 	Git *OutsideGit
 	// Scope says where on the host to look for files that must be held or hidden.
 	Scope scan.Scope
@@ -102,7 +102,7 @@ func dirsToScan(sandbox *config.Sandbox, shares []config.Share) []string {
 			continue
 		}
 		dirs = append(dirs, share.Source)
-		// The setting or link that makes the host run a file in a share may lie elsewhere in the project.
+		// A setting or a link elsewhere in the project may make the host run a file in this share, so scan the project too.
 		if hostfs.Within(share.Source, sandbox.Dir) {
 			dirs = append(dirs, sandbox.Dir)
 		}
@@ -128,7 +128,7 @@ func obeyedFiles(sandbox *config.Sandbox) []string {
 	return files
 }
 
-// SecretPatterns returns patterns that hide the files below dir from which the sandbox's secrets are read.
+// SecretPatterns returns a hide pattern for each file below dir that supplies one of the sandbox's secrets.
 func SecretPatterns(sandbox *config.Sandbox, dir string) []string {
 	var patterns []string
 	for _, source := range sandbox.Sources() {
@@ -142,7 +142,7 @@ func SecretPatterns(sandbox *config.Sandbox, dir string) []string {
 
 // Link returns the workspace's path in the guest, and whether that path must be a symbolic link instead of a mount. A
 // link is needed if the workspace and its outside git directory name each other by relative paths. Those paths work
-// only if the guest mounts the workspace at the same path as the host has it, so target becomes a link to that path.
+// only if the workspace is mounted at the same path in the guest as on the host, so target becomes a link to that path.
 func (l Layout) Link() (target string, linked bool) {
 	index := slices.IndexFunc(l.Shares, isWorkspace)
 	if index < 0 {
@@ -184,8 +184,8 @@ func (l Layout) isWritable(path string) bool {
 	})
 }
 
-// UnverifiedGitDirs returns the git directories and object directories that the guest would get only because a file in
-// the workspace names them. Anyone may have written such a file, so the user must approve these directories.
+// UnverifiedGitDirs returns the git directories and object directories that the user must approve. The guest would get
+// each of these directories only because a file in the workspace names it, and anyone may have written that file.
 func (l Layout) UnverifiedGitDirs(ctx context.Context) []config.Share {
 	var unverified []config.Share
 	for _, share := range l.Shares {

@@ -17,7 +17,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/scan"
 )
 
-// Warnings returns a warning for each thing that the guest can read although the user may not expect that.
+// Warnings returns warnings about data that the user may not expect the guest to be able to read.
 func (l Layout) Warnings() []string {
 	var warnings []string
 	for _, share := range l.Shares {
@@ -64,7 +64,7 @@ func (l Layout) cloneProblems() []config.Problem {
 	return problems
 }
 
-// hideProblems returns a problem for each repository that tracks a file which a share hides.
+// hideProblems returns a problem for each repository that tracks a hidden file.
 func (l Layout) hideProblems(ctx context.Context) []config.Problem {
 	if !slices.ContainsFunc(l.Shares, hidesFiles) {
 		return nil
@@ -92,8 +92,8 @@ func (l Layout) hideProblems(ctx context.Context) []config.Problem {
 
 func hidesFiles(share config.Share) bool { return len(share.Hide) > 0 }
 
-// exposesHistory reports whether a share gives the guest a repository's git directory, or a clone
-// of the repository. Without either, the guest can neither read the history nor commit.
+// exposesHistory reports whether a share gives the guest a repository's git directory, or a clone of the repository.
+// Without the git directory or a clone, the guest can neither read the history nor commit.
 func exposesHistory(share config.Share, repo git.Repo, rules *pathrule.Rules) bool {
 	if !hostfs.Within(repo.WorkTree, share.Source) {
 		return false

@@ -68,7 +68,7 @@ func Referenced(ctx context.Context, repo git.Repo, revisions ...string) ([]Obje
 	return readPointers(bufio.NewReader(reader))
 }
 
-// readPointers returns the objects that the pointers in the output of git cat-file --batch name.
+// readPointers finds the pointers in the output of git cat-file --batch, and returns the objects that they point to.
 // For each git object, that output has a line with the size, then the content, then a newline.
 func readPointers(batch *bufio.Reader) ([]Object, error) {
 	var objects []Object

@@ -57,8 +57,8 @@ func (s Store) Changes() ([]Change, error) {
 }
 
 // changesAt returns the changes that one held file stands for. The held file is the given entry of the store's
-// directory dir, and path is the corresponding path on the host. A deletion marker may stand for many changes, and a
-// file that is the same as the host's stands for none.
+// directory dir, and path is the corresponding path on the host. A deletion marker may stand for many changes. If the
+// held file is the same as the host's file, there is no change.
 func (s Store) changesAt(dir *os.Root, path string, entry fs.DirEntry) ([]Change, error) {
 	state := s.Rules.At(path, pathrule.KindOf(entry.Type()))
 	guest, err := readVersion(dir, entry.Name(), nil)

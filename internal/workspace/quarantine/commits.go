@@ -16,8 +16,8 @@ import (
 
 // This file flags the commits that change protected paths, which are the paths that are held or hidden.
 
-// A Commit is a commit that was made while a guest ran, and that changes protected paths. Its objects are already on
-// the host, so a checkout would put those files in place without the user having accepted them.
+// A Commit is a flagged commit: it was made while a guest ran, and it changes protected paths. Its objects are already
+// on the host, so a checkout would put those files in place without the user having accepted them.
 type Commit struct {
 	// Repository is the top of the working tree.
 	Repository string `json:"repository"`
@@ -120,8 +120,8 @@ func (s Store) isProtected(repo git.Repo, change git.Change) bool {
 	return s.Rules.At(repo.WorkTree+"/"+change.Path, change.Kind).Class() != pathrule.Shared
 }
 
-// hostAlreadyHad reports whether the host's own file at a held path is exactly as a commit has it, and has been so
-// since before the session began. That is the case when the guest merely commits the user's uncommitted work, which
+// hostAlreadyHad reports whether the host's own file at a held path is identical to the committed version, and has not
+// changed since before the session began. If so, the guest has merely committed the user's uncommitted work, which
 // needs no review.
 func (s Store) hostAlreadyHad(ctx context.Context, repo git.Repo, change git.Change, began time.Time) bool {
 	path := repo.WorkTree + "/" + change.Path
@@ -159,7 +159,8 @@ func (s Store) stagedProtected(ctx context.Context, repo git.Repo) []git.Change 
 // commitsSince lists the changes to protected paths that were committed or staged after a session began. known has
 // the IDs of the objects that the repository's refs and index named at that time.
 //
-// A history that git cannot read is flagged too, because a guest could break one ref to defeat the search.
+// If git cannot read the history, that failure is flagged too, because a guest could break one ref to defeat the
+// search.
 func (s Store) commitsSince(ctx context.Context, repo git.Repo, known []string, began time.Time) []Commit {
 	var commits []Commit
 	raw, err := repo.RawDiffsSince(ctx, known, "--all")
@@ -184,8 +185,9 @@ func (s Store) commitsSince(ctx context.Context, repo git.Repo, known []string, 
 	return commits
 }
 
-// addChange adds a change's path to the last of commits if the change belongs there, and to a new commit otherwise.
-// It calls subject only for a new commit, since looking up a subject runs git.
+// addChange adds a change's path to commits. If the change is from the last commit in the list, the path is added to
+// that commit. Otherwise addChange appends a new commit. It calls subject only for a new commit, since looking up a
+// subject runs git.
 func addChange(commits []Commit, repo git.Repo, change git.Change, subject func() string) []Commit {
 	if len(commits) > 0 {
 		last := &commits[len(commits)-1]

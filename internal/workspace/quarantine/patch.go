@@ -23,8 +23,8 @@ var gitBulkPattern = regexp.MustCompile(
 // Patches returns the changes as a unified diff, in which nameOf gives the name to show for each path.
 //
 // The diff leaves out the objects, index and sample hooks of a new repository, which would bury the repository's
-// settings. It does include them if any change is a symlink, because a symlink could make the host run one of those
-// files, which the user would then not have seen.
+// settings. If any change is a symlink, the diff includes those files after all. Otherwise a symlink could make the
+// host run a file that the user has not seen.
 func Patches(changes []Change, nameOf func(path string) string) string {
 	hasSymlink := slices.ContainsFunc(changes, func(c Change) bool {
 		return c.guest != nil && c.guest.mode.Type() == fs.ModeSymlink

@@ -34,8 +34,9 @@ type Store struct {
 	Rules *pathrule.Rules
 }
 
-// DeletionMarker returns the target of the symlink that stands for deleting a host file with the given change time.
-// The deletion is discarded once the file has another change time, so the user's later work is never deleted.
+// DeletionMarker returns the target for a symlink that records the guest's deletion of a host file. ctime is the change
+// time of the host's file. The deletion is discarded once the file has another change time, so the user's later work is
+// never deleted.
 func DeletionMarker(ctime int64) string { return deletionPrefix + strconv.FormatInt(ctime, 10) }
 
 // IsDeletion reports whether a symlink with this target is a [DeletionMarker], and not a symlink that the guest made.
@@ -44,8 +45,8 @@ func IsDeletion(target string) bool { return strings.HasPrefix(target, deletionP
 // FilesDir returns the directory of held files in the store at dir. Its tree mirrors the host's root directory.
 func FilesDir(dir string) string { return filepath.Join(dir, "files") }
 
-// BasesDir returns the directory of bases in the store at dir. A base is a symlink, named by [BaseName], whose target
-// is the change time that the host's file had when the guest's version diverged from it.
+// BasesDir returns the directory of bases in the store at dir. A base records which version of the host's file the
+// guest's version started from. It is a symlink, named by [BaseName], whose target is the change time of that version.
 func BasesDir(dir string) string { return filepath.Join(dir, "bases") }
 
 // BaseName returns the name of the symlink in [BasesDir] that belongs to a path of the host.

@@ -49,8 +49,8 @@ func (s Store) MarkShown(changes []Change) error {
 	return hostfs.Save(s.shownFile(), formatVersion, shown)
 }
 
-// Accept applies changes to the host's files. Unless force is true, it refuses them all if any change differs from
-// what `vivarium diff` last showed, or would replace the user's later work.
+// Accept applies changes to the host's files. If any change differs from what `vivarium diff` last showed, or would
+// replace the user's later work, Accept applies none of the changes. force turns off those two checks.
 func (s Store) Accept(changes []Change, force bool) error {
 	shown, err := hostfs.Load[shownDigests](s.shownFile(), formatVersion)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -160,8 +160,9 @@ func (s Store) resolveFile(files *os.Root, c Change, accept bool) error {
 	return files.RemoveAll(heldPath[1:])
 }
 
-// resolveNewDir removes from the store newDir, a directory that the guest added, once no file in it waits for review.
-// If accept is true, it creates the empty subdirectories on the host, because a git repository needs them.
+// resolveNewDir removes the directory newDir, which the guest added, from the store. It does nothing if a file in that
+// directory still waits for review. If accept is true, it creates the empty subdirectories on the host, because a git
+// repository needs them.
 func resolveNewDir(files *os.Root, newDir string, accept bool) error {
 	top, err := files.OpenRoot(newDir[1:])
 	if err != nil {
@@ -258,8 +259,8 @@ func removeFromHost(path string) error {
 	return errors.Join(removeErr, dir.Close())
 }
 
-// removeUnchanged removes every held file that is not among changes. Such a file does not differ from the host's,
-// and would only hide the user's later edits from the next guest.
+// removeUnchanged removes every held file that is not among changes. Such a file is the same as the host's file, and
+// would only hide the user's later edits from the next guest.
 func (s Store) removeUnchanged(changes []Change) error {
 	files, err := os.OpenRoot(FilesDir(s.Dir))
 	if err != nil {

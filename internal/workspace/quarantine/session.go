@@ -28,8 +28,8 @@ type Session struct {
 
 // A sessionRecord is the file that one [Session] leaves in the store's commits directory.
 type sessionRecord struct {
-	// Before maps each working tree to the IDs of the objects that its refs and index named when the session began.
-	// It is dropped when the session is closed.
+	// Before maps each working tree to the object IDs that were in its refs and its index when the session began. The map
+	// is dropped when the session is closed.
 	Before map[string][]string `json:"before,omitempty"`
 	Began  time.Time           `json:"began,omitzero"`
 	// Flagged has the commits that needed review when the session was closed.
@@ -82,8 +82,8 @@ func (s Store) Begin(ctx context.Context, repos []git.Repo) (*Session, error) {
 	return &Session{lock: lock}, nil
 }
 
-// knownObjects returns the IDs of the objects that a repository's refs, HEAD and staged protected files name.
-// It ignores errors, because whatever git cannot read now simply counts as new later.
+// knownObjects returns the object IDs of a repository's refs, its HEAD and its staged protected files. It ignores
+// errors, because whatever git cannot read now simply counts as new later.
 func (s Store) knownObjects(ctx context.Context, repo git.Repo) []string {
 	tips, _ := repo.Run(ctx, "for-each-ref", "--format=%(objectname)")
 	head, _ := repo.Resolve(ctx, "HEAD")
@@ -99,9 +99,9 @@ func (s Store) knownObjects(ctx context.Context, repo git.Repo) []string {
 // ends the session too.
 func (s *Session) End() error { return s.lock.Close() }
 
-// Close closes the sessions that have ended. Closing a session fixes its list of flagged commits, so that the user's
-// own later commits are not flagged. If no session is still running, it also removes the held files that need no
-// review.
+// Close closes the sessions that have ended. Closing a session makes its list of flagged commits final, so that the
+// user's own later commits are not flagged. If no session is still running, Close also removes the held files that need
+// no review.
 func (s Store) Close(ctx context.Context) error {
 	if err := s.closeEndedSessions(ctx); err != nil {
 		return err
@@ -136,7 +136,8 @@ func (s Store) closeEndedSessions(ctx context.Context) error {
 	return nil
 }
 
-// closeSession reduces the record at path to the session's flagged commits, or removes the record if there are none.
+// closeSession reduces the record at path to the session's flagged commits, or removes the record if no commit is
+// flagged.
 func (s Store) closeSession(ctx context.Context, path string) error {
 	record, err := hostfs.Load[sessionRecord](path, formatVersion)
 	if err != nil {

@@ -76,8 +76,8 @@ func (s *Scanner) holdFilesOfSetting(setting git.Setting, runDir, home string) (
 }
 
 // holdIgnoreFile holds the user's global ignore file, which may lie in a shared repository of dotfiles. Every guest
-// gets a copy of that file's content, so a guest that replaced the file with a symbolic link could read any file of the
-// user's at the next boot.
+// gets a copy of that file's content, so if a guest replaced the file with a symbolic link, it could read any of the
+// user's files at the next boot.
 func (s *Scanner) holdIgnoreFile(ctx context.Context) {
 	home, _ := os.UserHomeDir()
 	var configured string
@@ -98,8 +98,7 @@ type cachedConfig struct {
 }
 
 // readConfig returns the settings that match fileNamingKeys. file is the path of a configuration file, or
-// [globalConfig]. It reports no error, because a git that is missing, or that cannot read its configuration, runs no
-// hook either.
+// [globalConfig]. It reports no error: if git is missing or cannot read its configuration, git runs no hook either.
 func (s *Scanner) readConfig(ctx context.Context, file, home string) []git.Setting {
 	version := configVersion(file, home)
 	cached, isCached := s.configCache[file]

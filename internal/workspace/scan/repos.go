@@ -12,10 +12,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
-// inspectGitDir reports whether a directory is a git directory or the remains of one, and records it if so. A git
-// directory needs a HEAD, and any new HEAD that a guest writes is held. So a complete git directory is the user's. An
-// incomplete git directory is held as a whole, because the guest may have broken it in order to get at the remaining
-// files.
+// inspectGitDir reports whether dir is a complete or a broken git directory, and records dir if so. A complete git
+// directory must be the user's own, because it needs a HEAD, and any new HEAD that a guest writes is held. A broken git
+// directory is held as a whole, because the guest may have broken it in order to get at the remaining files.
 func (s *Scanner) inspectGitDir(ctx context.Context, dir string) bool {
 	if git.IsGitDir(dir) {
 		s.addRepo(ctx, git.Repo{Dir: dir})
@@ -55,8 +54,8 @@ func (s *Scanner) inspectWorkTree(ctx context.Context, dir string) {
 // addRepo records a repository's git directories and working tree, and holds the files that its settings name.
 func (s *Scanner) addRepo(ctx context.Context, repo git.Repo) {
 	linkedTree := repo.LinkedTree()
-	// The guest's git cannot see a worktree outside its shares, and would prune it. A git directory that is not in
-	// Findings.Git is held as a whole, so such a worktree's git directory is left out of that list.
+	// The guest's git cannot see a worktree outside the shares, and would prune that worktree. To prevent that, leave the
+	// worktree's git directory out of Findings.Git: a git directory that is not in the list is held as a whole.
 	if linkedTree != "" && !s.overlapsScope(linkedTree) {
 		return
 	}

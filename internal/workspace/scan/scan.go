@@ -1,6 +1,6 @@
-// Package scan searches shared directories for files that must be guarded, which means held or hidden, but that no
-// fixed pattern can name. It finds the git directories, the files that their settings name, the files that an .envrc
-// loads, and the targets of guarded links.
+// Package scan searches shared directories for files that must be guarded, which means held or hidden. It covers the
+// files that no fixed pattern can name: the git directories, the files that their settings name, the files that an
+// .envrc loads, and the targets of guarded links.
 package scan
 
 import (
@@ -119,7 +119,7 @@ func (s *Scanner) scanOnce(ctx context.Context) {
 	if len(s.scope.Dirs) > 0 {
 		s.holdIgnoreFile(ctx)
 	}
-	// Most findings are at the top of a directory, and making them before the walk saves a second pass.
+	// Most findings come from the top of a directory. Collecting those findings before the walk saves a second pass.
 	for _, dir := range s.scope.Dirs {
 		if repo, ok := git.Enclosing(dir); ok {
 			s.addRepo(ctx, repo)
@@ -159,7 +159,7 @@ func (s *Scanner) markSeen(keyParts ...string) bool {
 	return true
 }
 
-// hold makes the file that a path leads to a held file.
+// hold marks a file as held. It first follows any symbolic links in path.
 func (s *Scanner) hold(path, why string) {
 	s.addHeld(pathrule.Finding{Path: path, Why: why})
 }

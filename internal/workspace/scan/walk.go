@@ -21,8 +21,8 @@ import (
 // walk scans a directory and everything below it. state is the state of the rules at the directory.
 func (s *Scanner) walk(ctx context.Context, dir string, state pathrule.State) {
 	entries, err := readDir(dir)
-	// An unreadable directory of another user is harmless, because the guest cannot enter it either. If the directory is
-	// the user's own, the guest may have made it unreadable to hide files from the scan.
+	// If an unreadable directory belongs to another user, it is harmless, because the guest cannot enter it either. If the
+	// directory is the user's own, the guest may have made it unreadable to hide files from the scan.
 	if errors.Is(err, fs.ErrPermission) && isOwnedByUser(dir) {
 		err := fmt.Errorf("cannot look for files to protect in %s", dir)
 		s.unreadableErr = hint.Wrap(err, "make it readable with chmod u+rx, or hide it")

@@ -66,7 +66,7 @@ func (s *Session) GitAlternates() map[string]string { return maps.Clone(s.altern
 // NeedsSeeding reports whether the workspace is a clone whose files the guest does not have yet.
 func (s *Session) NeedsSeeding() bool { return s.clone != nil && !s.clone.Seeded() }
 
-// SeedClone gives the guest its copy of the workspace, if the guest needs one.
+// SeedClone gives the guest its copy of the workspace. It does nothing unless [Session.NeedsSeeding] is true.
 func (s *Session) SeedClone(ctx context.Context, asUser transfer.ExecFunc, progress func(string)) error {
 	if !s.NeedsSeeding() {
 		return nil

@@ -15,11 +15,12 @@ import (
 )
 
 // StartServer starts the file server in a process group, and returns a socket to the server. Over that socket, a
-// backend sends the server its device: the descriptor on which the guest's file requests arrive. exports are all that
-// the guest may see, including its image.
+// backend sends the server its device: the descriptor on which the guest's file requests arrive. exports lists
+// everything that the guest may see, including the guest's image.
 //
-// The server is started even if it has nothing to serve. It must be the first member of the group, because the group is
-// not yet set up to die with vivarium when its first member starts, and only the server would then exit by itself.
+// The server is started even if it has nothing to serve. It must be the first member of the group. The group is set up
+// to die with vivarium only after its first member has started. If vivarium died just before that, the server would
+// exit by itself, but no other member would.
 func (s *Session) StartServer(procs *procgroup.Group, exports []proto.Export, output io.Writer) (*os.File, error) {
 	serverEnd, ourEnd, err := fds.SocketPair()
 	if err != nil {
@@ -59,7 +60,8 @@ func (s *Session) noteEdit() {
 // ReplayEdits has the supervisor repeat the host's changes to the shares, which wakes the guest's file
 // watchers. It runs until ctx is cancelled.
 func (s *Session) ReplayEdits(ctx context.Context, guest *client.Client) {
-	// Such a backend (gVisor) reports an edit only if the file is really opened for writing, so it cannot replay one.
+	// A backend that shares files by descriptor, such as gVisor, raises a file event only if the file is really opened for
+	// writing. Such a backend cannot replay the host's edits.
 	if s.opts.Capabilities.SharesByFD {
 		return
 	}

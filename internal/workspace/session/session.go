@@ -28,8 +28,8 @@ import (
 const (
 	// HiddenDir is the name of the directory, next to the guest's disk, that takes the guest's writes to hidden paths.
 	HiddenDir = "hidden"
-	// ownerTableDir is the name of the directory, next to the held files, that records the owners that the guest gave to
-	// files on live shares.
+	// ownerTableDir is the name of a directory next to the held files. If the guest changes the owner of a file on a live
+	// share, the new owner may be recorded there.
 	ownerTableDir = "owners"
 )
 
@@ -97,9 +97,9 @@ func (s *Session) resetScanner() {
 	s.scanner.Store(scan.New(s.opts.Layout.Scope, quarantine.FilesDir(s.opts.HeldDir)))
 }
 
-// scan returns what is protected in the shares. If fresh is true, it does not use a cached result. It can ignore the
-// error for an unreadable directory: the scanner keeps its earlier findings, and it scanned the directory before the
-// guest could make it unreadable.
+// scan returns what is protected in the shares. If fresh is true, it does not use a cached result. The error for an
+// unreadable directory is safe to ignore. The scanner read that directory before the guest could make it unreadable,
+// and the scanner keeps its earlier findings.
 func (s *Session) scan(fresh bool) scan.Result {
 	result, _ := s.scanner.Load().Current(context.Background(), fresh)
 	return result
@@ -177,8 +177,8 @@ func (s *Session) Mounts() []proto.Mount {
 	return mounts
 }
 
-// Refresh reads the host's files again, for a guest that was booted ahead of time and has not seen them yet. It fails
-// if the workspace has changed so that its clone needs other git object directories than the guest was booted with.
+// Refresh reads the host's files again, for a guest that was booted ahead of time and has not seen those files yet. It
+// fails if the workspace's clone now needs a different set of git object directories than the guest was booted with.
 func (s *Session) Refresh(ctx context.Context) error {
 	s.resetScanner()
 	if s.clone == nil {
@@ -194,8 +194,8 @@ func (s *Session) Refresh(ctx context.Context) error {
 	return nil
 }
 
-// BeginWrites notes where the refs of the writable repositories stand, so that the guest's commits can be
-// told from the user's. Call it before the guest can write to a share.
+// BeginWrites notes where the refs of the writable repositories stand, so that the guest's commits can be told apart
+// from the user's commits. Call it before the guest can write to a share.
 func (s *Session) BeginWrites(ctx context.Context) error {
 	scanned, err := s.scanner.Load().Current(ctx, false)
 	if err != nil || !s.opts.Layout.HasWritable() {

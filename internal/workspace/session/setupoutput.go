@@ -18,8 +18,8 @@ import (
 
 // Tasks get what the sandbox's setup added to the workspace, such as node_modules. This file keeps a copy of that
 // output in [proto.InheritedDir]. The output is taken to be everything in the workspace that is not the user's own
-// source. Comparing the workspace before and after the setup would not do, because a setup that finds its work already
-// done changes nothing.
+// source. Comparing the workspace before and after the setup would miss some output, because the setup changes nothing
+// if its work is already done.
 
 const (
 	// listWorkspaceScript lists the files and empty directories in $1, unless the copy in $2 exists already.

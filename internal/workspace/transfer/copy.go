@@ -20,7 +20,8 @@ import (
 // A Copy copies files between the host and a guest in the manner of `cp -R`. If the target is a directory, the source
 // is copied into it. Otherwise the copy gets the target's name. A source of "DIR/." means the contents of DIR.
 //
-// A Copy leaves protected files out of a directory, but it copies a protected file that is itself the source.
+// If the source is a directory, a Copy leaves out the protected files inside it. If the source itself is protected, the
+// source is still copied.
 type Copy struct {
 	Exec ExecFunc
 	// Rules say which files are protected. Hidden files are not copied to the guest,

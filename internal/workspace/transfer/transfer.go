@@ -14,14 +14,14 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 )
 
-// An ExecFunc runs a command in a guest, and returns the command's exit status. Whoever makes the function chooses the
-// guest's user that commands run as.
+// An ExecFunc runs a command in a guest, and returns the command's exit status. The code that creates an ExecFunc
+// chooses which user in the guest runs the commands.
 type ExecFunc func(ctx context.Context, args []string, stdio proto.Stdio) (int, error)
 
 // scriptName is the $0 of every script that [ExecFunc.Script] runs.
 const scriptName = "vivarium"
 
-// IsScript reports whether a command comes from [ExecFunc.Script]. Its script is then args[2].
+// IsScript reports whether a command comes from [ExecFunc.Script]. If so, the script's text is args[2].
 func IsScript(args []string) bool {
 	return len(args) >= 4 && args[0] == "sh" && args[1] == "-ec" && args[3] == scriptName
 }

@@ -31,9 +31,9 @@ func (u unpacker) unpack(stream io.Reader) error {
 	}
 	archive := tar.NewReader(stream)
 
-	// The parent of each entry must be a directory that this archive has created or found, so it is never a symlink.
+	// The parent of each entry must have come earlier in this archive as a directory, so the parent is never a symlink.
 	isDir := map[string]bool{}
-	// lastSkipped is the last protected path that was left out. Its first value matches no path.
+	// lastSkipped is the last protected path that was left out. The initial value matches no path.
 	lastSkipped := "\x00"
 	var totalSize int64
 	for {

@@ -77,7 +77,7 @@ func (m memory) unmap() {
 	}
 }
 
-// ring returns size bytes at an address of the hypervisor, or nil unless they all lie in one region.
+// ring returns size bytes at an address of the hypervisor. It returns nil unless all those bytes lie in one region.
 func (m memory) ring(addr, size uint64) []byte {
 	for _, r := range m {
 		regionSize := uint64(len(r.data))
@@ -89,8 +89,8 @@ func (m memory) ring(addr, size uint64) []byte {
 	return nil
 }
 
-// buffer returns up to size bytes at an address of the guest, as many as lie in
-// one region. It returns nil if the address is in no region.
+// buffer returns size bytes at an address of the guest, or fewer bytes if the region ends first. It returns nil if the
+// address is in no region.
 func (m memory) buffer(addr, size uint64) []byte {
 	for _, r := range m {
 		regionSize := uint64(len(r.data))

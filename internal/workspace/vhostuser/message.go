@@ -95,7 +95,8 @@ func readMessage(conn *net.UnixConn) (*message, error) {
 	return m, nil
 }
 
-// receivedFiles returns the files in a socket's control messages. The kernel wrote those, so they are well formed.
+// receivedFiles returns the files in a socket's control messages. The kernel wrote the control messages, so they are
+// well formed.
 func receivedFiles(control []byte) []*os.File {
 	var files []*os.File
 	messages, _ := unix.ParseSocketControlMessage(control)

@@ -160,8 +160,8 @@ func (q *queue) waitForRequest() (uint16, error) {
 	return 0, os.ErrDeadlineExceeded
 }
 
-// popAvail takes a request from the available ring, if there is any. It returns the index
-// of the request's first descriptor, and how many requests were pending, including that request.
+// popAvail takes a request from the available ring, unless the ring is empty. It returns the index of the request's
+// first descriptor, and how many requests were pending, including that request.
 func (q *queue) popAvail() (head, pending uint16, err error) {
 	q.availMu.Lock()
 	defer q.availMu.Unlock()

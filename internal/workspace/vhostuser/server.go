@@ -82,9 +82,9 @@ func (s *server) fail(cause error) {
 	}
 }
 
-// handleNextMessage waits for a message from the hypervisor, and acts on it while no queue runs. Because the queues are
-// stopped, their settings need no locks. Stopping them also lets a hypervisor pause the guest, because no request is in
-// flight when the hypervisor asks for a queue's position.
+// handleNextMessage waits for a message from the hypervisor, and stops every queue while it acts on the message.
+// Because the queues are stopped, their settings need no locks. Stopping the queues also lets a hypervisor pause the
+// guest, because no request is in flight when the hypervisor asks for a queue's position.
 func (s *server) handleNextMessage() error {
 	m, err := readMessage(s.conn)
 	if err != nil {
@@ -159,7 +159,7 @@ func (s *server) applyToQueue(m *message) (reply uint64, hasReply bool, err erro
 	case setVringCall:
 		replaceFile(&q.call, m.takeFile())
 		// QEMU before 10.2 may have missed the server's last signal on the old descriptor, so the server signals again on the
-		// new one. A guest ignores an interrupt that it does not need.
+		// new descriptor. A guest ignores an interrupt that it does not need.
 		if q.call != nil && q.kick != nil {
 			signal(q.call)
 		}

@@ -24,7 +24,7 @@ type Client struct {
 	paused      atomic.Bool
 }
 
-// New starts a session on a channel whose supervisor is listening.
+// New starts a session on a control channel. The supervisor at the other end must already be listening.
 func New(channel io.ReadWriteCloser) (*Client, error) {
 	session, err := proto.HostSession(channel)
 	if err != nil {

@@ -83,7 +83,7 @@ func (c *Client) Paused() bool { return c.paused.Load() }
 // Responding reports whether the guest has answered a heartbeat within the last few seconds.
 func (c *Client) Responding() bool { return c.missedBeats.Load() <= toleratedBeats }
 
-// Usage returns what the guest said it uses, in its answer to the last heartbeat.
+// Usage returns the memory and disk use that the guest reported in its answer to the last heartbeat.
 func (c *Client) Usage() proto.Usage {
 	if usage := c.usage.Load(); usage != nil {
 		return *usage

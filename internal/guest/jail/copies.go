@@ -15,7 +15,8 @@ import (
 // are copies rather than overlays, because gVisor has no disk on which an overlay could keep its changes. The workspace
 // starts as a copy of inheritedDir, or empty if inheritedDir is "".
 func (j *jail) mountCopies(inheritedDir string) error {
-	// This mount becomes the jail's /dev/pts, because on gVisor the terminals that bubblewrap mounts cannot be opened.
+	// This mount becomes the jail's /dev/pts, because on gVisor no terminal can be opened in the /dev/pts that bubblewrap
+	// would mount.
 	ptsDir := proto.JailDir(j.ID) + "/pts"
 	return errors.Join(
 		pid1.MountAt("devpts", ptsDir, "devpts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=666"),

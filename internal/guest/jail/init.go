@@ -24,8 +24,8 @@ type jailInit struct {
 	launcher *pid1.Launcher
 }
 
-// RunInit runs this process as the init of a jail. It serves the supervisor on the socket that is its standard input,
-// until the supervisor closes that socket.
+// RunInit runs this process as the init of a jail. Its standard input is a socket, on which it serves the supervisor's
+// requests until the supervisor closes the socket.
 func RunInit() error {
 	// The task runs as the same user, and could otherwise open this process's descriptors and memory.
 	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {

@@ -34,7 +34,8 @@ type jail struct {
 	closed    bool
 
 	syscallsMu sync.Mutex
-	// syscalls maps the number of each system call that the init has reported to the command that made the call.
+	// syscalls holds the system calls that the init has reported. It maps each call's number to the command that made the
+	// call.
 	syscalls map[int]string
 }
 
@@ -97,7 +98,8 @@ func (j *jail) startInit() error {
 	err = j.configureInit()
 	_, refused := errors.AsType[proto.RemoteError](err)
 	if err != nil && !refused {
-		// The init did not answer. What it or bubblewrap printed explains that better than the broken connection does.
+		// The init did not answer. The output of the init or of bubblewrap explains the failure better than the connection's
+		// error does.
 		const maxLines = 5
 		_ = j.killProcesses()
 		<-outputEnded
@@ -148,8 +150,8 @@ func (j *jail) spawnInit(channel, output *os.File) error {
 	return nil
 }
 
-// readInitOutput reads what the init prints, until the output ends. It records the reports of system calls, and copies
-// all other lines, which say why the init failed, to errorOutput.
+// readInitOutput reads what the init prints, until the output ends. It records each line that reports a system call.
+// All other lines say why the init failed, and are copied to errorOutput.
 func (j *jail) readInitOutput(output io.Reader, errorOutput io.Writer) {
 	lines := bufio.NewScanner(output)
 	for lines.Scan() {
@@ -185,7 +187,8 @@ func (j *jail) stop(request *proto.StopJail) (proto.LimitReport, error) {
 	limits := j.processes.limitReport()
 	j.closed = request.Close
 
-	// Killing the processes also kills the init. Skip that if the jail stays open and is known to have no command running.
+	// Killing the processes also kills the init. So kill nothing if the jail stays open and is known to have no command
+	// running.
 	var err error
 	if j.closed || j.idleCount < 0 || j.processes.count() != j.idleCount {
 		err = j.killProcesses()

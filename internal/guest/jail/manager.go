@@ -1,8 +1,8 @@
 // Package jail owns the jails of a guest: their file systems, their resource limits and their processes. Each task runs
 // in a jail.
 //
-// The [Manager] runs in the supervisor, outside the jails. Inside each jail runs an init, which is the supervisor's
-// binary started again with no more rights than the task, and which starts the task's commands. The init answers
+// The [Manager] runs in the supervisor, outside the jails. Each jail has an init process, which starts the task's
+// commands. The init is the supervisor's binary, started again with no more rights than the task. The init answers
 // requests and never makes any, so a task has no way to reach the supervisor.
 package jail
 
@@ -54,8 +54,8 @@ func (m *Manager) Open(spec *proto.Jail) error {
 	return nil
 }
 
-// Exec passes a request to run a command on to the init of the jail that the request names, and then relays conn to
-// the init until the command ends.
+// Exec runs a command in the jail that the request names. It forwards the request to the jail's init, and then relays
+// conn to the init until the command ends.
 func (m *Manager) Exec(conn *proto.Conn, request proto.Request) error {
 	j := m.find(request.Exec.Jail)
 	if j == nil {

@@ -31,9 +31,9 @@ func newProcessSet(spec *proto.Jail) (processSet, error) {
 	return newCgroup(spec.ID, spec.Memory)
 }
 
-// A pidNamespace is the processSet of a jail in a container, which cannot create cgroups. The jail's init is in
-// bubblewrap's process group, and is the first process of the jail's PID namespace. The kernel ends all other processes
-// of the namespace before the init is gone, so killing that group is enough.
+// A pidNamespace is the processSet of a jail in a container, because a container cannot create cgroups. The jail's init
+// is in bubblewrap's process group, and is the first process of the jail's PID namespace. The kernel ends all other
+// processes of the namespace before the init is gone, so killing bubblewrap's process group is enough.
 type pidNamespace struct {
 	// bubblewrap is nil before start and after kill.
 	bubblewrap *pid1.Child

@@ -22,7 +22,8 @@ func (j *jail) storageDir() string { return proto.DiskDir + "/jails/" + j.ID }
 // overrideFile returns the path at which the content of j.Isolation.Files[i] is kept.
 func (j *jail) overrideFile(i int) string { return fmt.Sprint(proto.JailDir(j.ID), "/file-", i) }
 
-// mountRootfs mounts the jail's parts. Unless j.Fresh is set, they contain what an earlier boot left under the same ID.
+// mountRootfs mounts the jail's parts. Unless j.Fresh is set, the parts keep the files that a jail with the same ID
+// left in an earlier boot.
 func (j *jail) mountRootfs() error {
 	if j.Fresh {
 		if err := os.RemoveAll(j.storageDir()); err != nil {
@@ -132,8 +133,9 @@ func (j *jail) whiteOut(path string) error {
 	if err := upper.MkdirAll(parentPath, 0o755); err != nil {
 		return nil // A directory above the path is already hidden or replaced.
 	}
-	// A whiteout is the marker with which an overlay hides a name. An overlay shows the markers themselves in a directory
-	// that exists only in its upper layer. So also create the directory in "bottom", an extra lower layer.
+	// A whiteout is the marker with which an overlay hides a name. If a directory exists only in the upper layer, the
+	// overlay lists the whiteouts in that directory as if they were files. So also create the directory in "bottom", an
+	// extra lower layer.
 	errs := []error{os.MkdirAll(j.storageDir()+"/home/bottom/"+parentPath, 0o755)}
 	for dir := parentPath; dir != "."; dir = filepath.Dir(dir) {
 		errs = append(errs, upper.Lchown(dir, j.userID(), j.userID()))
@@ -181,8 +183,8 @@ func (j *jail) mountPart(name, lower string, idmap *os.File) error {
 	return nil
 }
 
-// mountOverlayOfTree mounts an overlay on target whose lower layer is the detached mount tree, with its owners mapped
-// by idmap unless idmap is nil.
+// mountOverlayOfTree mounts an overlay on target. The lower layer is tree, the descriptor of a detached mount. If idmap
+// is not nil, it maps the owners of the files in tree.
 func mountOverlayOfTree(tree int, idmap *os.File, layersDir, target string) error {
 	// The tree is attached only briefly, because the overlay keeps its own reference to the mount.
 	lowerMount := target + "-lower"

@@ -136,8 +136,10 @@ func (l *Launcher) procAttr(request *proto.Exec) *syscall.ProcAttr {
 	}
 
 	// Make npm install its global packages in the home directory, and add the usual bin directories of the home directory
-	// to PATH. If PATH does not end with the system's PATH, the user has chosen it, and it is left alone.
-	// nvm refuses any place for global packages but its own, which is read-only in a jail and in a container.
+	// to PATH. If PATH does not end with the system's PATH, the user has chosen that PATH, so it is left alone.
+	//
+	// nvm refuses to work if global packages go anywhere but nvm's own directory. So with nvm, npm's prefix is set only
+	// in a jail or a container, where nvm's directory is read-only.
 	if getenv(request.Env, "NVM_DIR") == "" || l.InJail || InContainer {
 		env = append(env, "NPM_CONFIG_PREFIX="+home+"/.local")
 	}

@@ -82,7 +82,8 @@ type seccompNotifResp struct {
 	flags uint32
 }
 
-// reportSyscalls lets each system call that the filter reports continue, and prints the first call of each number.
+// reportSyscalls receives the system calls that the filter reports, and lets each call continue. It prints a call only
+// the first time that it sees the call's number.
 func reportSyscalls(listener uintptr) {
 	seen := map[int32]bool{}
 	for {

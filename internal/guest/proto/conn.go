@@ -1,6 +1,6 @@
-// Package proto owns the protocol between the host and a guest's supervisor, which is also spoken between a vivarium
-// command and a keeper. Each request has a stream of its own. A stream carries frames, each of which has a kind, a
-// length and a payload.
+// Package proto owns the protocol between the host and a guest's supervisor. A vivarium command speaks the same
+// protocol to a keeper, the host process that runs a sandbox. Each request has a stream of its own. A stream carries
+// frames, each of which has a kind, a length and a payload.
 //
 // A guest is hostile, so this package trusts no length and buffers nothing without a bound.
 package proto
@@ -153,7 +153,8 @@ func (w frameWriter) Write(p []byte) (int, error) {
 	return written, nil
 }
 
-// AwaitData waits until the peer has sent something. It returns a connection from which all of that can still be read.
+// AwaitData waits until the peer has sent something. It returns a connection that reads as if nothing had been
+// consumed.
 func AwaitData(conn io.ReadWriteCloser) (io.ReadWriteCloser, error) {
 	first := make([]byte, 1)
 	if _, err := io.ReadFull(conn, first); err != nil {

@@ -47,8 +47,8 @@ type Stdio struct {
 // nothing would block the signals that are queued behind its input.
 const stdinWindow = 8
 
-// Attach is the caller's side of a command whose request was sent on c. It connects stdio to the command, returns the
-// exit status, and closes c. If ctx is cancelled first, the command is ended.
+// Attach is the caller's side of a running command. The command's request must already have been sent on c. It connects
+// stdio to the command, returns the exit status, and closes c. If ctx is cancelled first, the command is ended.
 func (c *Conn) Attach(ctx context.Context, stdio Stdio) (int, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -78,7 +78,8 @@ func (c *Conn) Attach(ctx context.Context, stdio Stdio) (int, error) {
 			default:
 			}
 		default:
-			// The peer ends a command whose stream is closed, and its status may still arrive. The cause is what matters.
+			// Cancelling ctx closes the stream, which makes the peer end the command. The command's exit status may still
+			// arrive, but the caller needs to know why ctx was cancelled.
 			if ctx.Err() != nil {
 				return 0, context.Cause(ctx)
 			}
@@ -108,8 +109,8 @@ func writeUnlessNil(w io.Writer, p []byte) error {
 }
 
 // sendStdin sends all of stdin, which may be nil, and then a KindEOF frame. Before each frame of data, it puts a token
-// into unconsumed, which blocks while [stdinWindow] frames await their acknowledgement. It ignores failures to send,
-// because [Conn.Attach] sees the same failure and reports it.
+// into unconsumed, and so blocks if [stdinWindow] frames are still unacknowledged. It ignores failures to send, because
+// [Conn.Attach] sees the same failure and reports it.
 func (c *Conn) sendStdin(ctx context.Context, stdin io.Reader, unconsumed chan<- struct{}) {
 	if stdin == nil {
 		_ = c.Send(KindEOF, nil)

@@ -9,11 +9,12 @@ import (
 
 // A hypervisor without virtiofs carries the guest's file requests over a vsock connection instead.
 const (
-	// FilesFlag, on the kernel's command line, tells the supervisor to do that.
+	// FilesFlag, on the kernel's command line, tells the supervisor to send file requests over vsock.
 	FilesFlag = "vivarium.files=vsock"
-	// FilesPort is the vsock port on which the guest waits for that connection. Each side first sends the [Greeting].
+	// FilesPort is the vsock port on which the guest waits for the file server's connection. Each side first sends the
+	// [Greeting].
 	FilesPort = 1025
-	// MaxFUSERead is the most that the guest reads in one request over that connection.
+	// MaxFUSERead is the most that the guest reads in one file request over vsock.
 	MaxFUSERead = 64 << 10
 )
 

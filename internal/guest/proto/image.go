@@ -9,7 +9,7 @@ const (
 	HostRoot = "/run/vivarium/host"
 	// HostShell is the host's POSIX shell.
 	HostShell = HostRoot + "/bin/sh"
-	// HelpersDir has the host commands that every such guest needs, such as git.
+	// HelpersDir has the host commands that every guest with a container image needs, such as git.
 	HelpersDir = "/run/vivarium/helpers"
 	// ScriptPath goes at the start of PATH in vivarium's own scripts, so that the scripts do not depend on which commands
 	// an image has.
@@ -25,7 +25,7 @@ type Root struct {
 	// ID names the overlay on the guest's disk. Each image has its own overlay, because changes that were made to one
 	// image, such as an updated package database, would corrupt another.
 	ID string `json:"id"`
-	// Files are written only when the overlay is new, so that the guest's later changes to them last.
+	// Files are written only when the overlay is new, so that a later boot does not undo the guest's changes to them.
 	Files []File `json:"files"`
 	// Account is the account that has [UserID].
 	Account Account `json:"account"`

@@ -10,7 +10,7 @@ const (
 	// so only root could take it over.
 	GatewayAddress = "127.0.0.1:986"
 	// AskVariable is the environment variable that holds the token with which a task asks questions. Its name avoids the
-	// word "token", because agents keep variables with such names from the commands that they run.
+	// word "token", because agents hide variables with such names from the commands that they run.
 	AskVariable = "VIVARIUM_ASK"
 	// InheritedDir holds the files that the sandbox's setup command added to the workspace, such as installed
 	// dependencies. A jail can start with these files; see [Jail.Inherits].
@@ -77,6 +77,7 @@ type StopJail struct {
 type LimitReport struct {
 	OutOfMemory    bool `json:"out_of_memory,omitempty"`
 	OutOfProcesses bool `json:"out_of_processes,omitempty"`
-	// Syscalls maps the number of each system call that the filter reported to the first command that made the call.
+	// Syscalls holds the system calls that the seccomp filter reported. It maps each call's number to the first command
+	// that made the call.
 	Syscalls map[int]string `json:"calls,omitempty"`
 }

@@ -35,7 +35,8 @@ const (
 	//	inherited/        the files that the setup added to the workspace
 	DiskDir = "/run/vivarium/disk"
 	// BootModulesDir, in an initramfs, holds kernel modules in subdirectories. The subdirectories load in parallel, and
-	// the modules of each load in order of name. The first subdirectory has the modules that the root needs.
+	// the modules within a subdirectory load in order of name. The first subdirectory has the modules that the root file
+	// system needs.
 	BootModulesDir = "/modules"
 )
 

@@ -9,8 +9,8 @@ import (
 	"golang.org/x/net/bpf"
 )
 
-// A Request is the first message on a stream. It sets the field of one kind of request, except that EndPrograms and
-// SyncShares may be set together.
+// A Request is the first message on a stream. Its fields select the kind of request, and only one kind may be set. The
+// exception is that EndPrograms and SyncShares may be set together.
 type Request struct {
 	Setup    *Setup    `json:"setup,omitempty"`
 	Change   *Change   `json:"change,omitempty"`
@@ -128,8 +128,9 @@ const (
 	FromHost MountKind = "host"
 	// OnDisk mounts a directory of the guest's disk.
 	OnDisk MountKind = "disk"
-	// Overlay mounts an overlay that keeps its changes on the guest's disk. The lower layer is the mount's export or,
-	// without an export, what is already at the target. In a container, the mount is read-only.
+	// Overlay mounts an overlay that keeps its changes on the guest's disk. The lower layer is the mount's export. If the
+	// mount has no export, the lower layer is the directory that is already at the target. In a container, the mount is
+	// read-only.
 	Overlay MountKind = "overlay"
 )
 
@@ -142,7 +143,7 @@ type Mount struct {
 	// Merge makes an overlay show both the export and what is already at the target.
 	Merge bool `json:"merge,omitempty"`
 	// DiskDirName, for an [OnDisk] mount, names the directory on the guest's disk, and makes the guest's user the
-	// directory's owner. If it is empty, the directory is named after the target.
+	// directory's owner. If DiskDirName is empty, the directory is named after the target.
 	DiskDirName string `json:"folder,omitempty"`
 }
 

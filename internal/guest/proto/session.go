@@ -40,7 +40,8 @@ func muxConfig() *yamux.Config {
 	config.ConnectionWriteTimeout = 365 * 24 * time.Hour
 
 	// The backlog bounds the streams that a guest has opened and the host has not yet accepted. Each such stream can make
-	// the host buffer 256 KiB. It also bounds the streams that the host has opened and the guest has not yet accepted.
+	// the host buffer 256 KiB. The backlog also bounds the streams that the host has opened and the guest has not yet
+	// accepted.
 	config.AcceptBacklog = 32
 	return config
 }

@@ -26,7 +26,8 @@ func (c *Conn) Splice(socket Socket) {
 	received := make(chan error, 2)
 	go func() {
 		received <- c.copyTo(socket)
-		// After the end of its data, the peer can only close the stream, which ends the other direction too.
+		// Once the peer has sent all its data, the only thing left for it to do is close the stream. Wait for that close,
+		// which ends the other direction too.
 		_, _, _ = c.Receive()
 		received <- io.EOF
 	}()

@@ -54,7 +54,7 @@ func ask(args []string) error {
 }
 
 // post sends an HTTP request on conn, and returns the body of a successful response. The body of any other response
-// becomes the error. This much hand-written HTTP keeps the weight of net/http out of the supervisor's binary.
+// becomes the error. post speaks HTTP itself, because importing net/http would make the supervisor's binary larger.
 func post(conn io.ReadWriter, path, token, body string) (io.Reader, error) {
 	const format = "POST %s HTTP/1.0\r\nAuthorization: Bearer %s\r\nContent-Length: %d\r\n\r\n%s"
 	if _, err := fmt.Fprintf(conn, format, path, token, len(body), body); err != nil {

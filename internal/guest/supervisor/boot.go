@@ -118,8 +118,8 @@ func acceptVsockOn(port, from uint32) (io.ReadWriteCloser, error) {
 	}
 }
 
-// openDevice waits for a device and opens it, without the help of udev. The device is the first whose sysfs attribute,
-// among the files that match pattern, has the given value. The description names the device in errors.
+// openDevice waits for a device and opens it, without the help of udev. It reads the sysfs attribute files that match
+// pattern, and picks the first device whose attribute has the given value. The description names the device in errors.
 func openDevice(description, pattern, value string) (*os.File, error) {
 	var device *os.File
 	err := pid1.Await(description, func() error {

@@ -52,7 +52,7 @@ func (s *supervisor) mountImageFiles(setup *proto.Setup) error {
 	return s.image.makeParentsWritable(slices.Concat(setup.Files, setup.Root.Files), setup.System)
 }
 
-// enterEmptyRoot replaces Podman's root, in which nothing can be created, with an empty root in memory.
+// enterEmptyRoot switches to an empty root in memory, because nothing can be created in the root that Podman provides.
 func enterEmptyRoot() error {
 	const (
 		newRoot    = "/dev/shm" // Any directory that is sure to exist would do.

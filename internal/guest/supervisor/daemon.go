@@ -10,8 +10,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 )
 
-// startDaemon starts a daemon, returns once it is ready, and restarts it whenever it exits after that. A daemon that
-// exits before it is ready would only exit again, so that is an error.
+// startDaemon starts a daemon, returns once it is ready, and restarts it whenever it exits after that. If the daemon
+// exits before it is ready, startDaemon returns an error, because a restarted daemon would only exit again.
 func (s *supervisor) startDaemon(daemon proto.Daemon) error {
 	output, err := os.OpenFile("/var/log/"+daemon.Name+".log", os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o644)
 	if err != nil {

@@ -19,7 +19,7 @@ const fileRelayArgument = "--file-relay"
 // startFileRelay mounts [proto.FilesDir], and returns the ID of the process that serves the mount.
 //
 // The relay must be a process of its own. While Go starts a command, it blocks its scheduler until the kernel has read
-// the command's file. So a supervisor that also relayed that read would wait for itself.
+// the command's file. That read may go through the relay, so a relay inside the supervisor would deadlock.
 func (s *supervisor) startFileRelay() (int, error) {
 	fd, err := syscall.Open("/dev/fuse", syscall.O_RDWR|syscall.O_CLOEXEC, 0)
 	if err != nil {
@@ -42,7 +42,8 @@ func (s *supervisor) startFileRelay() (int, error) {
 
 // relayFiles is the relay's main function.
 func relayFiles() error {
-	// Without the relay, the guest has no system. So the kernel must kill any other process first.
+	// The guest reads its system's files through the relay. So if memory runs out, the kernel must kill any other process
+	// first.
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0)
 	host, err := greetOverVsock(proto.FilesPort)
 	if err != nil {

@@ -19,7 +19,7 @@ func rootStateDir(root *proto.Root) string { return proto.DiskDir + "/roots/" + 
 
 // mountImageDisk mounts the disk of a VM's container image at [proto.ImageDir].
 func mountImageDisk() error {
-	// Firecracker cannot give a disk a name, but the image's is the only one that is read-only.
+	// Firecracker cannot give a disk a name, but the image's disk is the only read-only disk.
 	device, err := awaitDevice("the image's disk", "/sys/block/vd*/ro", "1")
 	if err != nil {
 		return err
@@ -45,8 +45,8 @@ func mountImageOverlay(layersDir, target string) error {
 	return nil
 }
 
-// copyHomeScript copies the directory $1 into $2, and gives the files to the user $3. It replaces only files that are
-// older than the image's, and keeps each of those as a backup.
+// copyHomeScript copies the directory $1 into $2, and gives the files to the user $3. It replaces a file only if the
+// file is older than the image's version, and keeps the replaced file as a backup.
 const copyHomeScript = `PATH=` + proto.ScriptPath + `
 cp --recursive --no-dereference --preserve=mode,timestamps --update --backup=numbered "$1/." "$2"
 status=$?
@@ -65,7 +65,8 @@ func (s *supervisor) adaptImage(root *proto.Root) error {
 	}
 	if isNew {
 		if err := s.copyHome(proto.ImageDir + root.Account.Home); err != nil {
-			// The user's own home may have a link where the image has a directory, which must not stop every boot.
+			// The copy fails if the user's own home has a link where the image has a directory. That failure must not stop every
+			// boot.
 			log.Printf("not all of the image's %s was copied: %v", root.Account.Home, err)
 		}
 	}
@@ -77,8 +78,8 @@ func (s *supervisor) adaptImage(root *proto.Root) error {
 	return writeFile(proto.File{Path: marker, Keep: true})
 }
 
-// copyHome copies the files that the image has in its user's home directory. The guest's own home covers that
-// directory, because a jail can start only from a home that is directly on the guest's disk.
+// copyHome copies the files that the image has in its user's home directory. The copy is needed because the guest's own
+// home is mounted over that directory: a jail can start only from a home that is directly on the guest's disk.
 func (s *supervisor) copyHome(imageHome string) error {
 	if info, err := os.Lstat(imageHome); err != nil || !info.IsDir() {
 		return nil

@@ -14,9 +14,10 @@ import (
 
 // An imageTree shows the files of a container image in a container's root, which is in memory.
 //
-// A VM uses an overlay for that. On gVisor, two processes that map one file of an overlay at the same time can crash.
-// So a container gets a read-only bind mount for each entry of the image's root. Where the supervisor must add or
-// replace a file, it first swaps the mount of that directory for a mount of each entry in the directory.
+// A VM shows the image through an overlay. But on gVisor, two processes can crash if they map the same file of an
+// overlay at the same time. So a container gets a read-only bind mount for each entry of the image's root. To add or
+// replace a file, the supervisor first unmounts the file's directory, and mounts each entry of that directory
+// separately.
 type imageTree struct {
 	// mounted has the directories that are a bind mount of the image.
 	mounted map[string]bool
@@ -27,7 +28,8 @@ func mountImageTree() (*imageTree, error) {
 	return t, t.mountEntries("/")
 }
 
-// mountEntries shows the entries of one of the image's directories, except for those whose names are taken.
+// mountEntries shows the entries of one of the image's directories in the container's root. It skips an entry if the
+// entry's path already exists there.
 func (t *imageTree) mountEntries(dir string) error {
 	entries, err := os.ReadDir(proto.ImageDir + dir)
 	if err != nil {

@@ -13,8 +13,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 )
 
-// A moduleLoader loads the kernel modules of the initramfs in the background. Waiting for either of its groups returns
-// at once in a guest that has no such modules.
+// A moduleLoader loads the kernel modules of the initramfs in the background. If the guest has no such modules,
+// root.Wait and rest.Wait return at once.
 type moduleLoader struct {
 	// root loads the first subdirectory of [proto.BootModulesDir], which has the drivers for the root file system.
 	root errgroup.Group
@@ -72,7 +72,7 @@ func loadModule(file *os.File) error {
 	defer func() { _ = unix.Munmap(image) }()
 
 	// First try to load the module with its signature marker removed, so that the kernel treats it as unsigned. Checking a
-	// signature is slow in emulation, and protects nothing in a kernel that would load the module without a signature.
+	// signature is slow in emulation, and protects nothing if the kernel would also load the module unsigned.
 	unsigned := bytes.TrimSuffix(image, []byte("~Module signature appended~\n"))
 	err = unix.InitModule(unsigned, "")
 	if err == unix.EKEYREJECTED || err == unix.EPERM {

@@ -90,7 +90,7 @@ func mountAsOverlay(m proto.Mount, lower string) error {
 }
 
 // mountFiles mounts the virtiofs device at [proto.FilesDir], unless it is mounted already. The device is mounted only
-// on first use, because a guest may not have one.
+// on first use, because some guests have no virtiofs device.
 func mountFiles() error {
 	if _, err := os.Stat(proto.FilesDir); err == nil {
 		return nil
@@ -115,7 +115,7 @@ func bindMount(source, target string, readOnly bool) error {
 	if !readOnly {
 		return nil
 	}
-	// The host refuses writes in any case. A read-only mount lets commands see that before they try.
+	// The host refuses writes in any case. A read-only mount lets commands find that out before they try to write.
 	return remountReadOnly(target)
 }
 

@@ -67,7 +67,8 @@ func configureInterface(iface netlink.Link, link *proto.Link) error {
 }
 
 // allowPing lets every user open ICMP datagram sockets. The ping command needs such sockets, because it lacks
-// CAP_NET_RAW: the host's ping gets that from a file capability, which the file server does not pass to the guest.
+// CAP_NET_RAW: on the host, ping gets CAP_NET_RAW from a file capability, which the file server does not pass to the
+// guest.
 func allowPing() {
 	groups := "0 2147483647"
 	if pid1.InContainer {

@@ -23,7 +23,8 @@ var replayRequests = sync.OnceValue(func() chan<- chan error {
 	requests := make(chan chan error)
 	go func() {
 		// The file server recognizes this thread by its ID, and ignores the thread's changes. So the thread must run nothing
-		// else. It must also never end, or its ID could go to a process whose changes would be lost.
+		// else. It must also never end, or its ID could be reused by another process, and that process's changes would be
+		// lost.
 		runtime.LockOSThread()
 		for result := range requests {
 			result <- replayWaitingEvents()

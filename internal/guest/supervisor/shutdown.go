@@ -75,7 +75,8 @@ func (s *supervisor) signalProcesses(sig syscall.Signal) bool {
 	return found
 }
 
-// listProcesses returns every user process if the supervisor is PID 1, and otherwise those of its systemd unit.
+// listProcesses returns every user process if the supervisor is PID 1. Otherwise it returns the processes of the
+// supervisor's systemd unit.
 func (s *supervisor) listProcesses() []int {
 	if !s.isPID1 {
 		membership, _ := os.ReadFile("/proc/self/cgroup")

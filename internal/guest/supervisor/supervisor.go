@@ -203,7 +203,7 @@ func serveDial(conn *proto.Conn, host string, port uint16) error {
 }
 
 // dialTCP connects to a port of the server whose name or address is host. If host is "", it tries both loopback
-// addresses, because a server that is told to listen on "localhost" may bind either.
+// addresses, because a server that is told to listen on "localhost" may bind either address.
 func dialTCP(host string, port uint16) (net.Conn, error) {
 	service := strconv.Itoa(int(port))
 	if host != "" {

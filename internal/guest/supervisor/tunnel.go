@@ -76,7 +76,7 @@ func (s *supervisor) relayFrames(conn *proto.Conn) error {
 	return receiveFrames(s.tap, stream)
 }
 
-// sendFrames copies frames from tap to stream until either fails.
+// sendFrames copies frames from tap to stream until a read or a write fails.
 func sendFrames(stream io.Writer, tap io.Reader) {
 	buf := make([]byte, frameLengthSize+maxFrameSize)
 	for {

@@ -15,8 +15,8 @@ import (
 )
 
 // Variables lists the environment variables through which various tools are given a file of CA certificates. On the
-// host, the files that they name are trusted besides the system's bundle. In the guest, vivarium points all of the
-// variables at one bundle.
+// host, vivarium trusts the files that these variables name, as well as the system's bundle. In the guest, vivarium
+// points all of the variables at one bundle.
 var Variables = []string{
 	"SSL_CERT_FILE",
 	"NIX_SSL_CERT_FILE",

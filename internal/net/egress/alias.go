@@ -15,9 +15,10 @@ const (
 	aliasesPerBlock = 254
 )
 
-// An aliasTable gives a made-up IPv4 address, called an alias, to each name whose connections the host must recognise
-// by name. The guest's DNS lookup returns the alias. When the guest connects to the alias, the host knows the name
-// whatever protocol the guest speaks, and only then looks up the real addresses. The zero value is an empty table.
+// An aliasTable gives made-up IPv4 addresses, called aliases, to DNS names. A name gets an alias if the host must know
+// which connections are for that name. The guest's DNS lookup returns the alias. When the guest connects to the alias,
+// the host knows the name whatever protocol the guest speaks, and only then looks up the real addresses. The zero value
+// is an empty table.
 type aliasTable struct {
 	mu sync.Mutex
 	// names is a ring, indexed by alias. When the ring is full, a new name replaces the oldest.

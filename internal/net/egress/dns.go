@@ -87,8 +87,9 @@ func maxUDPReplySize(query *dns.Msg) int {
 	return int(edns.UDPSize())
 }
 
-// answer returns the reply to a query. It never forwards the guest's own message, and at most puts the same question in
-// a new message. The host's name server is often on the LAN, and might obey a forwarded update or zone transfer.
+// answer returns the reply to a query. It never forwards the guest's own message. If it has to ask the host's name
+// server, it copies only the question into a new message. The host's name server is often on the LAN, and might obey a
+// forwarded update or zone transfer.
 func (s *Stack) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 	ctx, cancel := context.WithTimeout(ctx, dnsTimeout)
 	defer cancel()
@@ -143,8 +144,8 @@ func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (reco
 		return addressRecords(question, s.aliases.addrOf(name)), dns.RcodeSuccess
 
 	case aliased && (qtype == dns.TypeHTTPS || qtype == dns.TypeSVCB):
-		// Answer with no records. These records hold real addresses, with which a client would bypass the alias, and keys
-		// with which it would encrypt the server name (SNI) that the host checks.
+		// Answer with no records. HTTPS and SVCB records hold real addresses, which would let a client bypass the alias. They
+		// also hold keys, which would let a client encrypt the server name (SNI) that the host checks.
 		return nil, dns.RcodeSuccess
 
 	case wantsAddress:

@@ -9,8 +9,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
 
-// This file parses the guest's ICMP echo requests, and builds the frames that answer them. The gVisor stack cannot do
-// that, because it accepts packets for every address and so would answer every request itself.
+// This file parses the guest's ICMP echo requests, and builds the frames that answer them. The gVisor stack cannot be
+// left to answer pings, because it accepts packets for every address and so would answer every request itself.
 
 const (
 	icmpHeaderSize = 8
@@ -78,7 +78,7 @@ func parseEchoRequest(frame []byte) (echoRequest, bool) {
 
 func (r echoRequest) isIPv4() bool { return r.to.Len() == header.IPv4AddressSize }
 
-// isForGateway reports whether the request is for the guest's default gateway, for which the gVisor stack answers.
+// isForGateway reports whether the request is for the guest's default gateway. The gVisor stack answers such a request.
 func (r echoRequest) isForGateway() bool {
 	return toAddr(r.to) == netrule.Gateway4 || toAddr(r.to) == netrule.Gateway6
 }
@@ -93,12 +93,12 @@ func (r echoRequest) reply() []byte {
 	return r.frameToSender(r.to, message)
 }
 
-// prohibited returns the frame with the ICMP error that says that the policy refuses the request.
+// prohibited returns the frame with the ICMP error for a request that the policy refuses.
 func (r echoRequest) prohibited() []byte {
 	return r.unreachable(header.ICMPv4AdminProhibited, header.ICMPv6Prohibited)
 }
 
-// undeliverable returns the frame with the ICMP error that says that the host could not deliver the request.
+// undeliverable returns the frame with the ICMP error for a request that the host could not deliver.
 func (r echoRequest) undeliverable() []byte {
 	return r.unreachable(header.ICMPv4HostUnreachable, header.ICMPv6AddressUnreachable)
 }

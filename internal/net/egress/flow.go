@@ -74,7 +74,8 @@ func (f *flow) resolveAlias() {
 	}
 }
 
-// decideNewFlow is like decide, but also refuses traffic that would have to use the host's proxy and cannot.
+// decideNewFlow is like decide, but also refuses UDP and pings if they would have to go through the host's proxy, which
+// carries only TCP.
 func (s *Stack) decideNewFlow(d netrule.Destination) netrule.Verdict {
 	verdict := s.decide(d)
 	switch {
@@ -128,8 +129,9 @@ func (f *flow) hostPort() string {
 	return net.JoinHostPort(f.Name, strconv.Itoa(int(f.Port)))
 }
 
-// checkName reports whether a server name that the guest has sent inside the flow is the flow's own name, and records a
-// refusal if it is not. The field, such as "SNI", says where the guest put the name.
+// checkName reports whether requested, a server name that the guest has sent inside the flow, is the name that the
+// guest connected to. If the names differ, checkName records a refusal. The field, such as "SNI", says where the guest
+// put the name.
 func (f *flow) checkName(requested, field string) bool {
 	name, valid := netrule.CleanName(requested)
 	if valid && name == f.Name {

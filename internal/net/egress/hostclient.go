@@ -17,8 +17,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// A GuardedTransport makes the HTTP requests that the host sends because a project's files say so, such as the pull of
-// an image. Such a file must not be able to use the host as a proxy into the host's own networks. So each request,
+// A GuardedTransport sends the host's HTTP requests to URLs that come from a project's files, for example to pull an
+// image. A project's file must not be able to use the host as a proxy into the host's own networks. So each request,
 // including each redirect, needs permission to go to a private address, and uses plain HTTP only on loopback.
 type GuardedTransport struct {
 	allowPrivate    func(hostPort string) error
@@ -86,7 +86,8 @@ func (t *GuardedTransport) RoundTrip(request *http.Request) (*http.Response, err
 	if err != nil {
 		return nil, err
 	}
-	// Only the proxy can resolve a name that has no address here, so the name's form is all there is to go by.
+	// If the lookup failed, only the proxy can resolve the name. The name's form is then the only sign that its address
+	// may be private.
 	if private || lookupErr != nil && looksInternal(host) {
 		if err := t.allowPrivate(request.URL.Host); err != nil {
 			return nil, err
@@ -112,7 +113,7 @@ func anyPrivate(addrs []netip.Addr) (bool, error) {
 	return slices.ContainsFunc(addrs, func(a netip.Addr) bool { return !netrule.ClassifyAddr(a, local).Allowed }), nil
 }
 
-// IsPlainlyPrivate reports whether a host is "localhost" or a private IP address. It looks no name up.
+// IsPlainlyPrivate reports whether a host is "localhost" or a private IP address. It makes no DNS lookup.
 func IsPlainlyPrivate(host string) bool {
 	addr, err := netip.ParseAddr(host)
 	if err != nil {

@@ -74,9 +74,9 @@ func (f *flow) relayHTTP(guest, server net.Conn, r route) {
 	serveConn(relay.newServer(), guest)
 }
 
-// redialer returns a dial function that reaches only the flow's own destination, whatever address it is given. If the
-// connection first is not nil, the function returns that connection once. Each other call checks the policy again and
-// opens a new connection.
+// redialer returns a dial function that reaches only the flow's own destination, whatever address it is given. If first
+// is not nil, the function's first call returns that connection. Every other call checks the policy again and opens a
+// new connection.
 func (f *flow) redialer(first net.Conn) dialFunc {
 	var unused atomic.Pointer[net.Conn]
 	if first != nil {
@@ -151,8 +151,8 @@ func (h *httpRelay) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	h.forward(w, r)
 }
 
-// allows reports whether a request may be forwarded. It refuses a request that could make a server or a proxy serve any
-// name other than the name that the guest connected to.
+// allows reports whether a request may be forwarded. The guest connected to one name, so allows refuses a request that
+// could make a server or a proxy serve a different name.
 func (h *httpRelay) allows(r *http.Request) bool {
 	hostname := (&url.URL{Host: r.Host}).Hostname()
 	if r.Host != "" && !h.checkName(hostname, "Host") {

@@ -155,9 +155,9 @@ func (s *Stack) handleFrame(ctx context.Context, nic *channel.Endpoint, frame []
 }
 
 // isForNetstack reports whether a frame may be given to the gVisor stack. That stack answers for every address, so two
-// kinds of frame are kept from it. One is an ARP probe for the guest's own address, whose answer would say that the
-// address is taken. The other is a fragment of a ping to a remote server, which the stack would answer in the server's
-// place.
+// kinds of frame must not reach it. The first is an ARP probe for the guest's own address: the stack's answer would
+// tell the guest that the address is taken. The second is a fragment of a ping to a remote server: the stack would
+// answer in the server's place.
 func isForNetstack(frame []byte) bool {
 	if len(frame) < header.EthernetMinimumSize {
 		return false

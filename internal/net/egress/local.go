@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// localNetworks caches the host's own addresses and the prefixes on its links. Those change when a laptop joins a
-// network, so the cache lasts only one second.
+// localNetworks caches the host's own addresses and the prefixes on its links. The addresses and prefixes change when a
+// laptop joins a network, so the cache lasts only one second.
 type localNetworks struct {
 	mu       sync.Mutex
 	readAt   time.Time

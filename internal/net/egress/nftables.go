@@ -10,9 +10,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
 
-// RefusedInGuest reports the destinations that the guest's own firewall has refused, which the host never saw. The
-// firewall adds each such destination to an nft set, and listing is nft's JSON output for those sets. Each entry has
-// the reason that the host would have given. It leaves out the destinations that the host would allow.
+// RefusedInGuest reports the destinations that the guest's own firewall has refused. The host never saw those
+// connections. The firewall adds each such destination to an nft set, and listing is nft's JSON output for those sets.
+// Each entry has the reason that the host would have given. A destination is left out if the host would allow it.
 func (s *Stack) RefusedInGuest(listing io.Reader) []Entry {
 	const maxListingSize = 1 << 20
 	var table struct {

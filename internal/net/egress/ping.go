@@ -78,7 +78,7 @@ func sendEchoToFirst(addrs []netip.Addr, size int) (net.Conn, error) {
 
 // sendEcho sends an echo request of size bytes, and returns the socket on which the reply will arrive. The request
 // holds zeros in place of the guest's data. An address often serves many names, and a ping carries no name that could
-// be checked, so the data might reach someone whom the policy does not allow.
+// be checked, so the guest's data might reach a site that the policy does not allow.
 func sendEcho(to netip.Addr, size int) (net.Conn, error) {
 	conn, err := dialICMP(to)
 	if err != nil {

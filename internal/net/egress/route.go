@@ -55,9 +55,9 @@ func (f *flow) findRoute() (route, error) {
 	return r, nil
 }
 
-// decideUnresolved returns the verdict on a name that the host cannot resolve. Only a proxy can reach such a name. A
-// name that looks internal also needs a grant, because the proxy might resolve it to a private address, which the host
-// could not check.
+// decideUnresolved returns the verdict on a name that the host cannot resolve. Only a proxy can reach such a name. If
+// the name looks internal, it must also be in allow_private, because the proxy might resolve it to a private address
+// and the host could not check that address.
 func (f *flow) decideUnresolved(proxied bool) netrule.Verdict {
 	verdict := f.decide(f.Destination)
 	if !verdict.Allowed {
@@ -81,7 +81,8 @@ func (f *flow) selectAddresses(r route, candidates []netip.Addr) route {
 			r.verdict = verdict
 			r.addrs = append(r.addrs, addr)
 		case verdict.Private:
-			// A name with a granted private address counts as a private name, and its public addresses are not used.
+			// If one of a name's addresses is private and granted, the name counts as private, and its public addresses are not
+			// used.
 			r.verdict = verdict
 			r.addrs = []netip.Addr{addr}
 		}
@@ -101,7 +102,7 @@ var internalTopLevelDomains = []string{
 	"localhost", "local", "localdomain", "internal", "intranet", "corp", "lan", "home", "arpa",
 }
 
-// looksInternal reports whether a proxy would be likely to resolve a name to itself or to its own network.
+// looksInternal reports whether a proxy would be likely to resolve a name to the proxy's own machine or network.
 func looksInternal(name string) bool {
 	lastLabel := name[strings.LastIndexByte(name, '.')+1:]
 	return lastLabel == name || slices.Contains(internalTopLevelDomains, lastLabel)

@@ -12,7 +12,7 @@ import (
 )
 
 // This file inspects the start of a connection. One address often serves many names, so a guest that was allowed to
-// reach one name must not ask the server for another.
+// reach one name must not ask the server for a different name.
 
 // A readAheadConn is a connection from which some bytes have already been read. Its reader yields those bytes again,
 // and then the rest.

@@ -68,7 +68,7 @@ type Stack struct {
 	flows map[*flow]bool
 }
 
-// New returns a Stack that honours the proxy which this process's environment names.
+// New returns a Stack. If this process's environment names a proxy, the Stack uses that proxy.
 func New(settings Settings, opts Options) (*Stack, error) {
 	proxy, err := proxyFromEnvironment()
 	s := &Stack{
@@ -112,7 +112,7 @@ func (s *Stack) decide(d netrule.Destination) netrule.Verdict {
 	return s.settings.Load().Policy.Decide(d, local)
 }
 
-// record writes a verdict to the ledger and the audit log, and a refusal also to the log.
+// record writes a verdict to the ledger and the audit log. If the verdict is a refusal, record also writes it to s.Log.
 func (s *Stack) record(d netrule.Destination, verdict netrule.Verdict) {
 	entry := s.Ledger.Add(d, verdict)
 	event := audit.Event{

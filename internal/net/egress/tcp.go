@@ -144,7 +144,8 @@ func resetConn(conn net.Conn) {
 // A download is the goroutine that copies from a server to the guest.
 type download struct {
 	server net.Conn
-	// done receives one value when the copying ends: whether the server sent anything, or closed the connection.
+	// done receives one value when the copying ends. The value is true if the server sent anything or closed the
+	// connection.
 	done chan bool
 	// serverIsSSH receives one value, on a web port only: whether the server's first bytes are an SSH banner.
 	serverIsSSH chan bool
@@ -182,8 +183,8 @@ func (d download) reclaimServer() net.Conn {
 }
 
 // checkClientHello reads the guest's TLS ClientHello, and returns a connection that reads as if nothing had been
-// consumed. It reports false if the hello is unreadable or asks for another name than the flow's. A hello without a
-// name is allowed, and reaches the server's default site.
+// consumed. It reports false if the hello is unreadable, or asks for a name other than the flow's name. A hello without
+// a name is allowed, and reaches the server's default site.
 func (f *flow) checkClientHello(guest net.Conn) (net.Conn, bool) {
 	name, rewound, err := readClientHello(guest)
 	if err != nil {

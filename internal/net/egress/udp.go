@@ -65,7 +65,7 @@ func (f *flow) serveUDP(guest net.Conn) {
 }
 
 // relayDatagrams copies one direction of a flow, until reading fails or the whole flow is idle. Both directions count
-// their datagrams in the same counter, so that traffic in either direction keeps the other open.
+// their datagrams in the same counter, so that traffic in either direction keeps both directions open.
 func relayDatagrams(dst, src net.Conn, counter *atomic.Int64) {
 	defer dst.Close()
 	buf := make([]byte, maxDatagramSize)

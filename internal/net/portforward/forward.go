@@ -54,8 +54,8 @@ func (s *Set) Update(wanted []config.Forward) error {
 }
 
 // update closes the forwards that are not wanted, and opens the wanted forwards that are missing. It opens wanted[i] on
-// the address and port of listenOn[i], so that a forward which asked for any free port can be restored on the port that
-// it had. The caller holds s.mu.
+// the address and port of listenOn[i]. That lets Update restore a forward on its previous port, even if the forward
+// asked for any free port. The caller holds s.mu.
 func (s *Set) update(wanted, listenOn []config.Forward) error {
 	var kept []*openPort
 	for _, p := range s.open {
@@ -143,7 +143,7 @@ func (p *openPort) close() {
 }
 
 // listen opens the host's port of a forward. A forward without an address listens on the same port of both loopback
-// addresses, because a client that dials "localhost" may try either.
+// addresses, because a client that dials "localhost" may try either address.
 func listen(forward config.Forward) (*openPort, error) {
 	addr := forward.Address
 	if !addr.IsValid() {
@@ -168,7 +168,7 @@ func listen(forward config.Forward) (*openPort, error) {
 		return p, nil
 	case !errors.Is(err, syscall.EADDRINUSE): // The host has no IPv6.
 		return p, nil
-	case forward.Host == 0: // The port that the kernel chose is free only for IPv4, so another is tried.
+	case forward.Host == 0: // The port that the kernel chose is free only for IPv4, so try another port.
 		p.close()
 		return listen(forward)
 	default:

@@ -19,8 +19,9 @@ type Capabilities struct {
 	// SeccompNotify is true if a seccomp filter in the guest can report a system call and then let the call proceed.
 	SeccompNotify bool
 	// SharesByFD is true if the backend reaches the host's files through file descriptors. If the host replaces a file,
-	// such a backend keeps its stale descriptor, and cannot look the name up again. It also cannot cheaply tell the
-	// guest's file watchers of the host's edits: it reports an edit only if the file is opened for writing.
+	// such a backend keeps its stale descriptor, and cannot look the name up again. Such a backend also cannot cheaply
+	// tell the guest's file watchers about the host's edits, because it reports an edit only if the file is opened for
+	// writing.
 	SharesByFD bool
 	// PairsCPUs is true if the backend presents CPUs in pairs, so that their number must be one or even.
 	PairsCPUs bool
@@ -105,6 +106,6 @@ var byBackend = map[string]Capabilities{
 	},
 }
 
-// Of returns the capabilities of a backend, which is named by its hypervisor, or by the isolation "container" or
+// Of returns the capabilities of a backend. backend is the name of a hypervisor, or the isolation "container" or
 // "gvisor". An unknown backend has no capabilities.
 func Of(backend string) Capabilities { return byBackend[backend] }

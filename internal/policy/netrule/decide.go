@@ -160,7 +160,7 @@ func (p Policy) decideAddr(d Destination, nameGranted bool, local []netip.Prefix
 	return notListed
 }
 
-// withResolvedAddr adds to the reason for a refusal the address that the destination's name resolved to. It changes
+// withResolvedAddr extends a refusal's reason with the address that the destination's name resolved to. It changes
 // nothing if the guest did not ask by name.
 func withResolvedAddr(refusal Verdict, d Destination) Verdict {
 	if d.Name != "" {

@@ -32,7 +32,7 @@ type Range struct {
 	Why string
 }
 
-// privateRanges lists the ranges that a guest cannot reach without a grant.
+// privateRanges lists the ranges that a guest cannot reach without a grant, which is a rule in allow_private.
 var privateRanges = []Range{
 	{netip.MustParsePrefix("0.0.0.0/8"), "this network"},
 	{netip.MustParsePrefix("10.0.0.0/8"), "private network"},
@@ -92,13 +92,14 @@ type Verdict struct {
 	Reason  string
 	// Private is true if the destination is allowed only because of a grant.
 	Private bool
-	// Setting names the setting in which a new rule would allow the destination. It is empty if no rule would.
+	// Setting names the setting to which the user could add a rule that allows the destination. It is empty if no rule can
+	// allow the destination.
 	Setting string
 }
 
 // ClassifyAddr allows an address if it is on the internet, and refuses it otherwise. local holds the host's own
-// addresses and on-link prefixes, which are refused too. The fixed ranges would miss them in IPv6, where a LAN often
-// has global addresses.
+// addresses and on-link prefixes, which are refused too. The fixed ranges alone would miss the host's networks in IPv6,
+// where a LAN often has global addresses.
 func ClassifyAddr(addr netip.Addr, local []netip.Prefix) Verdict {
 	if !addr.IsValid() {
 		return Verdict{Reason: "not an address"}

@@ -5,9 +5,9 @@ import (
 	"slices"
 )
 
-// decidePing returns the verdict on an ICMP echo request. A ping has no port, so a rule in the allow list applies
-// whichever ports the rule names. A rule in allow_private, however, opens only the ports that it names, so no ping
-// reaches a private address.
+// decidePing returns the verdict on an ICMP echo request. A ping has no port, so a rule in the allow list covers pings
+// no matter which ports the rule names. A rule in allow_private, however, opens only the ports that it names, so no
+// ping reaches a private address.
 func (p Policy) decidePing(d Destination, local []netip.Prefix) Verdict {
 	verdict := Verdict{Allowed: true, Reason: "the name may be looked up"}
 	awaitsLookup := d.Name != "" && !d.Addr.IsValid()

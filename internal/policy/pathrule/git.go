@@ -7,8 +7,8 @@ import (
 
 // A gitPlace says where a path lies in a git directory. In a git directory that the host's git uses, the guest writes
 // directly only to the files that commits need. Those files are called shared, and writes to all other files are held
-// for review. The lists in this file name the shared files, so a file that a later version of git learns to obey is
-// held by default.
+// for review. The lists in this file name the shared files rather than the held files. So if a later version of git
+// starts to obey a new file, that file is held by default.
 type gitPlace uint8
 
 const (
@@ -68,7 +68,7 @@ func (p gitPlace) step(name string, kind Kind) gitPlace {
 	}
 
 	// Git takes a directory for a repository if it has HEAD and either "refs" or "commondir". A ref may be named HEAD, so
-	// the guest must not be able to add either of those two names next to it.
+	// the guest must not be able to add "refs" or "commondir" next to such a ref.
 	return sharedIf(name != "refs" && name != "commondir")
 }
 
@@ -83,8 +83,8 @@ func topEntryPlace(name string, kind Kind) gitPlace {
 	return sharedIf(kind == File && isSharedGitFile(name))
 }
 
-// isSharedGitFile reports whether commits need a file at the top of a git directory. A lock file counts as the file
-// that it locks.
+// isSharedGitFile reports whether name, a file at the top of a git directory, is one of the files that commits need. A
+// lock file counts as the file that it locks.
 func isSharedGitFile(name string) bool {
 	name = strings.TrimSuffix(name, ".lock")
 	if slices.Contains(sharedGitFiles, name) || strings.HasSuffix(name, "_head") {

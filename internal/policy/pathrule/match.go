@@ -9,8 +9,8 @@ type rule struct {
 	hides bool
 	// why is the reason for which the rule holds a path.
 	why string
-	// exempts is true for the rule that matches [agentWorktrees]. That directory lies among an agent's settings, which are
-	// held, but does not inherit their class. The paths below it are held only if some rule matches them.
+	// exempts is true for the rule that matches [agentWorktrees]. That directory is inside an agent's settings directory,
+	// which is held, but is not held for that reason. The paths below it are held only if some rule matches them.
 	exempts bool
 	// rank orders the rules: if two rules match, the rule with the higher rank decides. Built-in rules have rank 0.
 	rank int

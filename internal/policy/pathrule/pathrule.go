@@ -2,7 +2,7 @@
 // reach it. The package does no I/O: the caller passes in the facts about the files, as [Findings].
 //
 // Rules are keyed by the host's paths and not by share. If two shares contain the same file, the guest therefore cannot
-// use one share to bypass the hide and protect patterns of the other. A path that is [Held] or [Hidden] is called
+// use one share to bypass the hide and protect patterns of the other share. A path that is [Held] or [Hidden] is called
 // guarded.
 package pathrule
 
@@ -54,7 +54,7 @@ type Root struct {
 	Path string
 	// Hide and Protect are lines of gitignore syntax, for the paths to hide and the paths to hold.
 	Hide, Protect []string
-	// Fresh is true if the root is not held just because a directory above it is held. The project's directory is such a
+	// Fresh keeps the root from inheriting the class [Held] from a directory above it. The project's directory is a fresh
 	// root.
 	Fresh bool
 }
@@ -64,7 +64,8 @@ type Findings struct {
 	Held []Finding
 	// Links lists the host's symlinks at guarded paths. The rules for such a symlink also apply to its target.
 	Links []Symlink
-	// LinkPaths lists the paths that the symlinks in Links lead through. The guest may not put a symlink there.
+	// LinkPaths lists the paths that the symlinks in Links lead through. The guest may not put a symlink at any of these
+	// paths, because that would change where the host's symlinks lead.
 	LinkPaths []string
 	// Git lists the git directories that the host's git can use.
 	Git []string
@@ -221,8 +222,8 @@ func (n *node) inherit(link State) bool {
 		len(n.cursors) != len(before.cursors)
 }
 
-// union returns the elements of a, followed by the elements of b that a lacks. It modifies neither slice, and returns
-// one of the two without copying if it can.
+// union returns the elements of a, followed by the elements of b that a lacks. It modifies neither slice, and returns a
+// or b without copying if it can.
 func union[T *rule | cursor](a, b []T) []T {
 	if len(a) == 0 {
 		return slices.Clip(b)

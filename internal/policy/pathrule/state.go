@@ -60,8 +60,8 @@ func (s State) InGit() bool { return s.git != outsideGit }
 // IsGitDir reports whether the path is a git directory that the host's git uses.
 func (s State) IsGitDir() bool { return s.git == gitTop }
 
-// SameRulesBelow reports whether every path below the directory s is certain to have the same class as the path with
-// the same relative name below the directory other.
+// SameRulesBelow reports whether the directories s and other are certain to classify their contents alike, so that any
+// relative path has the same class below both directories.
 func (s State) SameRulesBelow(other State) bool {
 	if s.node != nil || other.node != nil {
 		return false
@@ -139,9 +139,9 @@ func (s *State) match(name string, kind Kind) matchResult {
 // git's own logs, and hiding "*.pack" does not hide git's packs. There are two exceptions below the top of a git
 // directory.
 //
-// Rules that hold files still apply, because the guest could create a file in a shared directory there, and then point
-// a symlink at that directory. Rules that hide files still apply in the held parts, because the guest can make any
-// directory count as a held repository, and must not uncover the directory's hidden files that way.
+// First, rules that hold files still apply, because the guest could create a file in a shared directory there, and then
+// point a symlink at that directory. Second, rules that hide files still apply in the held parts of a git directory.
+// The guest can make any directory count as a held repository, and that must not uncover the directory's hidden files.
 func (r *rule) appliesIn(place gitPlace) bool {
 	switch {
 	case place == outsideGit:
@@ -201,8 +201,8 @@ func (s *State) applyRule(matched *rule) {
 	}
 }
 
-// finalGitPlace returns the path's place in a git directory, taking into account the path's node and the protect rule
-// that matches the path, which may be nil.
+// finalGitPlace returns the path's place in a git directory. It takes into account n, the path's node, and matched, the
+// protect rule that matches the path. matched is nil if no rule matches.
 func (s *State) finalGitPlace(n *node, matched *rule) gitPlace {
 	switch {
 	case n.git:

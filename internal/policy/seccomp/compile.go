@@ -64,8 +64,8 @@ func compile(profile *specs.LinuxSeccomp, report bool) ([]bpf.RawInstruction, er
 
 // prologue returns the code that starts every filter, and that leaves the system call's number loaded.
 //
-// The code fails two kinds of call with ENOSYS: a call through another ABI, which numbers its calls differently, and a
-// call that is newer than table. The error is ENOSYS because a C library falls back to an older call only if the newer
+// The code fails a call with ENOSYS if the call is newer than table, or if it uses another ABI, because each ABI
+// numbers its calls differently. The error is ENOSYS because a C library falls back to an older call only if the newer
 // call seems not to exist.
 func prologue(table *arch.Info) []bpf.Instruction {
 	returnENOSYS := bpf.RetConstant{Val: unix.SECCOMP_RET_ERRNO | uint32(unix.ENOSYS)}

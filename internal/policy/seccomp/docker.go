@@ -40,7 +40,7 @@ func ForContainer(onGVisor bool) ([]byte, error) {
 //
 // gVisor needs this form. It drops the rules for calls that it does not implement, such as fchmodat2, so those calls
 // get the default action. A default refusal would fail them with EPERM. Once the filter allows them, gVisor fails them
-// with ENOSYS, which is the only error on which a C library falls back to an older call.
+// with ENOSYS, and only ENOSYS makes a C library fall back to an older call.
 //
 // A call that is newer than our table of system calls is allowed too, but the filters of [ForCommands] and of jails
 // still refuse it.
@@ -52,7 +52,7 @@ func refuseByName(profile *specs.LinuxSeccomp) error {
 
 	undecided := numbersByName(table)
 	for _, rule := range profile.Syscalls {
-		// A rule with conditions covers only some arguments. The last rule must refuse the call with any others.
+		// A rule with conditions covers only some arguments. For all other arguments, the last rule must refuse the call.
 		if len(rule.Args) > 0 {
 			continue
 		}

@@ -37,8 +37,8 @@ func wordsOf(arg string) []string {
 }
 
 // CheckUnattended checks that a source's command is safe to run without the user, at a moment that the guest chooses.
-// The command then runs in "/", so it reaches the project only through an absolute path. CheckUnattended returns an
-// error if the command names a file in the project or in a writable share.
+// An unattended command runs in "/", so it reaches the project only through an absolute path. CheckUnattended returns
+// an error if the command names a file in the project or in a writable share.
 //
 // Holding the guest's changes to that file for review would not be enough, because a script can load modules from its
 // own directory, where the guest can write.

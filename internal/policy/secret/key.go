@@ -67,8 +67,8 @@ func (k Key) IsForPublicAPI(provider string) bool {
 	return strings.TrimSuffix(k.BaseURL, "/v1") == providerDefaults[provider].url
 }
 
-// Keys maps the text that [KeyUse] returns to the key. The text names the key's source and destination, so after a
-// change to either, a lookup does not find the old key.
+// Keys holds each key under the text that [KeyUse] returns for the key. The text names the key's source and
+// destination, so if the source or the destination changes, a lookup does not find the old key.
 type Keys map[string]Key
 
 // hasSource reports whether the configuration says where a provider's key comes from.
@@ -115,8 +115,8 @@ func KeySource(p config.Provider) config.Source {
 		return p.Source
 	}
 
-	// If several variables are set, Claude Code uses this variable. It therefore holds the key that the server at the
-	// user's ANTHROPIC_BASE_URL expects.
+	// If several variables are set, Claude Code uses BearerVariable. That variable therefore holds the key that the server
+	// at the user's ANTHROPIC_BASE_URL expects.
 	if p.Name == config.Anthropic && os.Getenv(BearerVariable) != "" {
 		return config.Source{Env: BearerVariable}
 	}

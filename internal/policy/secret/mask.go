@@ -10,8 +10,8 @@ import (
 // the length of the data.
 type Mask [][]byte
 
-// With returns the mask with one more value to overwrite. It ignores a short value, which would occur by chance and
-// corrupt a download.
+// With returns the mask with one more value to overwrite. It ignores a short value, because a short value would also
+// occur by chance, and masking it would corrupt a download.
 func (m Mask) With(value string) Mask {
 	const minLength = 8
 	if len(value) < minLength {
@@ -73,8 +73,8 @@ func (m Mask) Body(body io.ReadCloser) io.ReadCloser {
 }
 
 // maxLeakedPrefix is how many bytes from the start of a secret may reach the guest unmasked, if a read ends inside the
-// secret. A read often ends by chance with a few bytes that look like the start of a secret. Withholding those until
-// more data came would stall an interactive protocol.
+// secret. A read often ends by chance with a few bytes that look like the start of a secret. Withholding those bytes
+// until more data came would stall an interactive protocol.
 const maxLeakedPrefix = 3
 
 // A maskedBody masks a stream, even if a secret is split across reads.

@@ -1,5 +1,5 @@
-// Package secret reads secrets and API keys on the host. It puts them into a guest's requests in place of the
-// placeholders that the guest holds, and masks them in the responses.
+// Package secret reads secrets and API keys on the host. The guest holds only placeholders. This package replaces the
+// placeholders in the guest's requests with the secrets, and masks the secrets in the responses.
 package secret
 
 import (
@@ -70,8 +70,8 @@ func clean(value []byte) []byte {
 }
 
 // Placeholder returns the text that the guest holds in place of a secret. The placeholder is the same at every boot, so
-// a file in which the guest has saved it stays valid. It need not be hard to guess, because it is useful only in
-// requests that pass through this sandbox's own network.
+// it stays valid if the guest saves it in a file. The placeholder need not be hard to guess, because it is useful only
+// in requests that pass through this sandbox's own network.
 func Placeholder(sandbox *config.Sandbox, name string) string {
 	return "vivarium-placeholder-" + hostfs.Key(sandbox.Name, name)
 }

@@ -40,7 +40,7 @@ func FindDotfiles(names []string) []Dotfile {
 // leads to one of its own parent directories.
 func symlinksIn(tree Dotfile, limit int) []Dotfile {
 	var links []Dotfile
-	// Errors are ignored here, because copying the files reports what cannot be read.
+	// Errors are ignored here, because an unreadable file is reported later, when the files are copied.
 	_ = filepath.WalkDir(tree.Source, func(path string, entry fs.DirEntry, _ error) error {
 		if entry == nil || entry.Type() != fs.ModeSymlink || len(links) >= limit {
 			return nil

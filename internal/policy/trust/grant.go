@@ -27,8 +27,8 @@ const (
 	Vsock Kind = "vsock"
 	// Reach lets the guest connect to the host or to a private network. The subject is a rule of allow_private.
 	Reach Kind = "reach"
-	// Pull lets the host download a container image from its own machine or a private network. The subject is a host
-	// name or address, with the port if a URL would have one.
+	// Pull lets the host download a container image from its own machine or a private network. The subject is a host name
+	// or address, followed by the port if the URL has a port.
 	Pull Kind = "pull"
 	// Bridge lets the guest join a network bridge. The subject is the bridge's name.
 	Bridge Kind = "bridge"
@@ -50,8 +50,8 @@ var Kinds = []Kind{Read, Write, Listen, Vsock, Reach, Pull, Bridge, Kernel, Buil
 type Grant struct {
 	Kind    Kind   `json:"kind"`
 	Subject string `json:"subject,omitempty"`
-	// For names the setting that asks for the grant. It is only shown to the user: an approval of the same kind and
-	// subject counts whichever setting asked for it.
+	// For names the setting that asks for the grant. For is only shown to the user. An approval covers a grant of the same
+	// kind and subject, no matter which setting asked for the grant.
 	For string `json:"for,omitempty"`
 }
 

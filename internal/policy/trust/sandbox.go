@@ -98,7 +98,8 @@ func forSecret(sandbox *config.Sandbox, s config.Secret) []Grant {
 	return grants
 }
 
-// ForExposedVariable returns the grant to pass a variable of the host into the guest. setting asks for it.
+// ForExposedVariable returns the grant to pass a variable of the host into the guest. setting names the setting that
+// asks for the grant.
 func ForExposedVariable(name, setting string) Grant {
 	grant := forSecret(nil, config.Secret{Source: config.Source{Env: name}, Expose: true})[0]
 	grant.For = setting
@@ -173,8 +174,8 @@ func DevshellHash(sandbox *config.Sandbox) string {
 	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q", contents)))
 }
 
-// ForPins returns a grant for each pin, meaning a revision of nixpkgs or microvm.nix, that is not one of vivarium's
-// built-in pins. A pin that names the upstream repository needs a grant too, because GitHub serves the commits of every
+// ForPins returns a grant for each pin that is not one of vivarium's built-in pins. A pin is a revision of nixpkgs or
+// microvm.nix. A pin that names the upstream repository needs a grant too, because GitHub serves the commits of every
 // fork under the upstream name.
 func ForPins(pins config.Pins) []Grant {
 	builtin := config.BuiltinPins()

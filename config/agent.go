@@ -67,7 +67,7 @@ type Budget struct {
 	USD    float64 `json:"usd,omitempty"`
 }
 
-// Packages returns the nixpkgs names of the agent and its own tools.
+// Packages returns the nixpkgs names of the agent and of [Agent.Tools].
 func (a Agent) Packages() []string {
 	if a.Kind == CommandAgent {
 		return slices.Clone(a.Tools)

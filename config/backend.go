@@ -49,12 +49,13 @@ func (s *Sandbox) Backend() string {
 	return string(s.Hypervisor)
 }
 
-// An unsupported is a setting that asks for something which the sandbox's backend cannot do.
+// An unsupported is a setting that the sandbox's backend does not support.
 type unsupported struct {
 	setting string
 	// action completes the sentence "BACKEND cannot ...".
 	action string
-	// fix says why not, and what to change. It has no final full stop, since an alternative is appended to it.
+	// fix says why the backend cannot do the action, and what to change. It has no final full stop, since an alternative
+	// is appended to it.
 	fix string
 }
 
@@ -154,7 +155,8 @@ func (s *Sandbox) unsupportedDevices(can caps.Capabilities) unsupportedList {
 	return found
 }
 
-// unsupportedAtRunTime lists the unsupported settings that matter only on a backend that vivarium boots itself.
+// unsupportedAtRunTime lists more settings that the backend does not support. They matter only if vivarium boots the
+// backend itself.
 func (s *Sandbox) unsupportedAtRunTime(can caps.Capabilities) unsupportedList {
 	var found unsupportedList
 	if !can.HasNIC && s.Network.Mode == Bridged {
@@ -177,7 +179,8 @@ func (s *Sandbox) unsupportedAtRunTime(can caps.Capabilities) unsupportedList {
 	return found
 }
 
-// unsupportedWithoutKernel lists the settings that need the guest to have its own kernel, if it has none.
+// unsupportedWithoutKernel lists the settings that need a guest kernel. It returns nil if the backend has a guest
+// kernel.
 func (s *Sandbox) unsupportedWithoutKernel(can caps.Capabilities) unsupportedList {
 	if can.HasKernel {
 		return nil

@@ -125,8 +125,8 @@ func (b *block) nested(kind string, labels int, usage string) []*hclsyntax.Block
 	return found
 }
 
-// merge layers each block of the local file over the block of the same name in the main file, and reports names that
-// one file uses twice. The result is sorted by name.
+// merge layers each block of the local file over the block of the same name in the main file, and reports a name if one
+// file uses it twice. The result is sorted by name.
 func (b *block) merge(kind string, found []*hclsyntax.Block) []*block {
 	byName := map[string]*block{}
 	for _, nested := range found {
@@ -162,7 +162,8 @@ func (b *block) merge(kind string, found []*hclsyntax.Block) []*block {
 
 // finish reports each setting and nested block that the decoder did not ask for.
 func (b *block) finish() {
-	// Exceeding the cost limit interrupts the decoder, so a name that it has not asked for may still be valid.
+	// Exceeding the cost limit interrupts the decoder, so a name may be valid even though the decoder has not asked for
+	// it.
 	if b.costLimit.remaining < 0 {
 		return
 	}

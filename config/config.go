@@ -44,8 +44,9 @@ type Sandbox struct {
 	Name string `json:"name"`
 	// Dir is the directory of the file that declares the sandbox.
 	Dir string `json:"dir"`
-	// CommandDir is the directory in which the command of a [Source] runs. If it is empty, the command runs in Dir.
-	// No configuration file can set CommandDir.
+	// CommandDir is the directory in which the command of a [Source] runs. If it is empty, the command runs in Dir. No
+	// configuration file can set CommandDir. Callers set it to keep the command out of a project whose files they do not
+	// trust.
 	CommandDir string `json:"-"`
 	// File is the name, within Dir, of the file that declares the sandbox.
 	File string `json:"file,omitempty"`
@@ -62,8 +63,9 @@ type Sandbox struct {
 	// ImageRefs lists what the sandbox's container image needs from registries: the image itself, the bases of its
 	// Dockerfile, and its features.
 	ImageRefs []string `json:"image_refs,omitempty"`
-	// BuiltImage is the ID of a container image that was built for the sandbox earlier. If the cache still has that
-	// image, the sandbox boots it, whatever has changed since. No configuration file can set BuiltImage.
+	// BuiltImage is the ID of a container image that was built for the sandbox earlier. If the cache still has that image,
+	// the sandbox boots it, even if the Dockerfile or the other inputs have changed since. No configuration file can set
+	// BuiltImage.
 	BuiltImage string `json:"-"`
 	// ImagePins holds the [Lock.Images] of the project, if the sandbox has a container image. See [Sandbox.ImageDigest].
 	ImagePins map[string]string `json:"image_pins,omitempty"`
@@ -79,10 +81,10 @@ type Sandbox struct {
 	Swap Size `json:"swap,omitempty"`
 	// Persistent keeps the disk when the sandbox is stopped.
 	Persistent bool `json:"persistent,omitempty"`
-	// PinCPUs lists the host CPUs that the guest may run on. If it is empty, the guest may run on any.
+	// PinCPUs lists the host CPUs that the guest may run on. If it is empty, the guest may run on any CPU.
 	PinCPUs []int `json:"pin_cpus,omitempty"`
-	// Pool is how many guests the sandbox keeps booted ahead of time once it is applied, so that `vivarium run` starts at
-	// once.
+	// Pool is the number of guests that are booted ahead of time, so that `vivarium run` starts at once. They are booted
+	// when the sandbox has been applied.
 	Pool int `json:"pool,omitempty"`
 	// Tools are the nixpkgs attribute names of the packages that the guest has.
 	Tools []string `json:"tools,omitempty"`
@@ -198,7 +200,7 @@ type NetworkMode string
 const (
 	// Internet lets the guest reach any public address.
 	Internet NetworkMode = "internet"
-	// Allowlist lets the guest reach only those public destinations that [Network.Allow] lists.
+	// Allowlist lets the guest reach a public destination only if [Network.Allow] lists it.
 	Allowlist NetworkMode = "allowlist"
 	// NoNetwork gives the guest no network.
 	NoNetwork NetworkMode = "none"
@@ -301,7 +303,7 @@ func (s *Sandbox) Files() []string {
 	files := append([]string{cmp.Or(s.File, FileName), LocalFileName, LockFileName}, s.Modules...)
 	files = append(files, slices.Sorted(maps.Keys(s.Profiles))...)
 	if s.Image == DockerfileImage {
-		// The second file overrides the .dockerignore of a context that may lie outside the project.
+		// Dockerfile.dockerignore overrides the context's .dockerignore, even if the context lies outside the project.
 		files = append(files, s.Build.Dockerfile, s.Build.Dockerfile+".dockerignore")
 	}
 	if s.Devcontainer != nil {

@@ -17,7 +17,7 @@ type costLimit struct {
 const (
 	// maxCost is what the evaluation of one configuration may cost in total.
 	maxCost = 16 << 20
-	// valueCost is the base cost of any value. A string also costs one for each of its bytes.
+	// valueCost is the base cost of any value. A string costs 1 more for each byte.
 	valueCost = 64
 )
 
@@ -119,7 +119,7 @@ func unwrap(expr hclsyntax.Expression) hclsyntax.Expression {
 }
 
 // meter returns expr wrapped in a [metered] expression, called its meter. It also rewrites the syntax tree of expr in
-// place, so that every subexpression from which a larger value is built has its own meter.
+// place, so that a subexpression gets a meter too if a larger value is built from it.
 func (b *costLimit) meter(expr hclsyntax.Expression) hclsyntax.Expression {
 	wrap := func(as cty.Type, parts ...*hclsyntax.Expression) {
 		for _, part := range parts {

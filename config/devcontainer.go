@@ -13,10 +13,10 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/caps"
 )
 
-// This file fills in a sandbox from its devcontainer.json. A setting that vivarium.hcl has always wins.
+// This file fills in a sandbox from its devcontainer.json. If both files have a setting, vivarium.hcl wins.
 //
-// The file's environment, users and lifecycle commands are not filled in here. They also depend on the image, and on
-// variables of the host that need approval, so they are worked out when the image is built.
+// The environment, users and lifecycle commands of the devcontainer.json are not filled in here. They also depend on
+// the image, and on variables of the host that need approval, so they are worked out when the image is built.
 
 // A Devcontainer is the devcontainer.json that a sandbox is based on.
 type Devcontainer struct {
@@ -31,8 +31,9 @@ type Devcontainer struct {
 }
 
 const (
-	// DirNameVariable stands for the name of [Sandbox.Dir] in a [Share.Target]. Only a devcontainer gives such a
-	// target. The name is not filled in, so that the generated files are the same in every checkout.
+	// DirNameVariable stands for the name of [Sandbox.Dir] in a [Share.Target]. The variable appears only in a target that
+	// comes from a devcontainer.json. Loading does not substitute it, so that the generated files are the same in every
+	// checkout.
 	DirNameVariable = devcontainer.DirNameVariable
 	// DevcontainerMountPrefix starts the name of each share that comes from the mounts of a devcontainer.
 	DevcontainerMountPrefix = "devcontainer-mount-"
@@ -168,7 +169,8 @@ func (s *Sandbox) usePorts(file *devcontainer.Config) {
 	slices.SortFunc(s.Network.Forwards, func(a, b Forward) int { return strings.Compare(a.Name, b.Name) })
 }
 
-// useMounts makes a share of each bind mount. A source outside the project is then a grant, as for any share.
+// useMounts makes a share of each bind mount. As with any share, the user must then approve a source that is outside
+// the project.
 func (s *Sandbox) useMounts(file *devcontainer.Config) {
 	variables := devcontainer.Variables{WorkspaceFolder: s.Workspace.Target}
 	for i, mount := range file.Mounts {
@@ -195,8 +197,8 @@ func (s *Sandbox) useMounts(file *devcontainer.Config) {
 	}
 }
 
-// Warnings returns what a user should know about a sandbox that is valid. Each warning is safe to print only after
-// its control characters have been escaped.
+// Warnings returns the warnings about a valid sandbox. Each warning is safe to print only after its control characters
+// have been escaped.
 func (s *Sandbox) Warnings() []string {
 	if s.Devcontainer == nil || len(s.Devcontainer.Ignored) == 0 {
 		return nil

@@ -61,8 +61,8 @@ func (d Diagnostic) render() string {
 	return text + termtext.Block(d.Detail)
 }
 
-// A Problem is a mistake that is identified by its setting rather than by its line. It lets a caller report what it
-// finds after loading, such as a directory that does not exist. See [Sandbox.Report].
+// A Problem is a mistake that is identified by its setting rather than by its line. It lets a caller report a mistake
+// that is found after loading, such as a directory that does not exist. See [Sandbox.Report].
 type Problem struct {
 	// Setting is a dotted path within the sandbox, such as "memory" or "share.cache.source".
 	// The path "tools.git" names one tool, whether the sandbox or an agent asked for it.

@@ -14,8 +14,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// An evaluator computes the values of expressions. An expression that fails is reported once and gets an unknown
-// value, so that the expressions which depend on it are not reported as well.
+// An evaluator computes the values of expressions. An expression that fails is reported once and gets an unknown value,
+// so that it causes no further errors in the expressions that depend on it.
 type evaluator struct {
 	*report
 	costLimit costLimit
@@ -48,8 +48,8 @@ func (e *evaluator) evaluate(expr hclsyntax.Expression) cty.Value {
 	return e.evaluated[expr]
 }
 
-// compute evaluates expr in a scope that holds only the names that expr uses. Resolving those names on demand is
-// also what evaluates the locals in the order of their dependencies.
+// compute evaluates expr in a scope that holds only the names that expr uses. It resolves each name on demand, so the
+// locals are evaluated in dependency order.
 func (e *evaluator) compute(expr hclsyntax.Expression) cty.Value {
 	scope := map[string]map[string]cty.Value{"var": {}, "local": {}}
 	allResolved := true
@@ -57,7 +57,7 @@ func (e *evaluator) compute(expr hclsyntax.Expression) cty.Value {
 		name := referencedName(reference)
 		value, ok := e.resolve(reference, name)
 		if !ok {
-			// Charge for the search that resolve made for a similar name.
+			// resolve has searched for a similar name to suggest, so charge for that search.
 			e.costLimit.spend(valueCost * (len(e.vars) + len(e.locals)))
 			allResolved = false
 			continue
@@ -142,8 +142,8 @@ func (e *evaluator) local(name string) cty.Value {
 	return e.evaluate(e.locals[name].Expr)
 }
 
-// declareLocals collects the locals of all the blocks, and evaluates each so that unused locals are checked too. A
-// local that vivarium.local.hcl declares replaces the local of the same name in vivarium.hcl.
+// declareLocals collects the locals of all the blocks, and evaluates each so that unused locals are checked too. If
+// vivarium.hcl and vivarium.local.hcl declare the same local, vivarium.local.hcl wins.
 func (e *evaluator) declareLocals(blocks []*hclsyntax.Block) {
 	for _, b := range blocks {
 		for name, attr := range b.Body.Attributes {

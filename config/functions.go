@@ -140,8 +140,8 @@ func withCost(b *costLimit, name string, f function.Function) function.Function 
 // widthPattern matches the start of a format verb, and captures its width and its precision.
 var widthPattern = regexp.MustCompile(`%[-+# 0]*(\d*)\.?(\d*)`)
 
-// extraCost returns an upper bound on the cost of calling a function whose result or running time can be far larger
-// than its arguments, and zero for any other function. size is the total cost of the arguments.
+// extraCost returns an upper bound on the cost of a call, if the function's result or running time can be far larger
+// than its arguments. For any other function it returns zero. size is the total cost of the arguments.
 func extraCost(name string, args []cty.Value, size float64) float64 {
 	switch name {
 	case "format", "formatlist":

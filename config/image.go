@@ -141,8 +141,9 @@ func parseProjectFile(written string) (file, complaint string) {
 	return file, ""
 }
 
-// chooseImage settles which of the settings image, build and devcontainer says what the guest boots. isOverridden says
-// that the image comes from a flag. Such an image, or an image in the local file, replaces whatever conflicts with it.
+// chooseImage decides what the guest boots, from the settings image, build and devcontainer, and returns a problem if
+// they conflict. There is no problem if the image comes from a flag (isOverridden), or if vivarium.local.hcl sets the
+// image but not the conflicting setting. The image then replaces that setting.
 func (s *Sandbox) chooseImage(isOverridden bool) []Problem {
 	hasDockerfile := s.Build != nil && (s.Devcontainer == nil || s.Build.Dockerfile != "")
 	if s.Image == AutoImage {
@@ -213,7 +214,7 @@ func (s *Sandbox) addImageRef(refs ...string) {
 	s.ImageRefs = slices.Compact(slices.Sorted(slices.Values(slices.Concat(s.ImageRefs, refs))))
 }
 
-// addOwnImageRef records the sandbox's own image, if that comes from a registry.
+// addOwnImageRef records the sandbox's own image, if the image comes from a registry.
 func (s *Sandbox) addOwnImageRef() {
 	if s.Image.IsContainerImage() && s.Image != DockerfileImage && s.Image.ArchivePath() == "" {
 		s.addImageRef(string(s.Image))
@@ -231,8 +232,8 @@ func (s *Sandbox) ImageDigest(ref string) string {
 	return s.ImagePins[ref]
 }
 
-// staticBuildArgs returns the build's arguments as they are known without the host's environment. Only those of a
-// devcontainer can depend on that environment.
+// staticBuildArgs returns the build's arguments as they would be if no variable were set on the host. The arguments can
+// refer to the host's variables only if the sandbox has a devcontainer.
 func (s *Sandbox) staticBuildArgs() map[string]string {
 	args := map[string]string{}
 	for argName, value := range s.Build.Args {

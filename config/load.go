@@ -52,7 +52,8 @@ func (o Override) Over(other Override) Override {
 	}
 }
 
-// Find returns the absolute path of the vivarium.hcl in dir, or in the nearest parent directory that has such a file.
+// Find returns the absolute path of the vivarium.hcl in dir, or in the nearest parent directory that has a
+// vivarium.hcl.
 func Find(dir string) (string, error) {
 	start, err := filepath.Abs(dir)
 	if err != nil {
@@ -122,7 +123,7 @@ func Load(path string, opts Options) (*File, error) {
 	return file, nil
 }
 
-// readReferencedFiles gives each sandbox the project's pins, and the text of the files that it names.
+// readReferencedFiles gives each sandbox the project's pins, and the text of the files that the sandbox names.
 func (f *File) readReferencedFiles(opts Options) error {
 	lock, err := LoadLock(filepath.Dir(f.Path))
 	if opts.NoLock {
@@ -188,8 +189,8 @@ func decodeFile(path string, main, local []byte, opts Options) (*File, error) {
 	return file, nil
 }
 
-// checkOverrides reports each sandbox that only the local file declares. Its name is most likely a misspelling,
-// which would silently leave the intended sandbox unchanged.
+// checkOverrides reports each sandbox that only the local file declares. The sandbox's name is then most likely a
+// misspelling, which would silently leave the intended sandbox unchanged.
 func (r *report) checkOverrides(base, override *hclsyntax.Body) {
 	declared := sandboxRanges(base)
 	names := slices.Sorted(maps.Keys(declared))

@@ -37,8 +37,8 @@ func decodePool(b *block) int {
 	return b.integer("size", defaultSize, 0, maxSize)
 }
 
-// decodeSetup decodes the setup block. With a devcontainer, the block needs no command, because it may only open the
-// network for the devcontainer's own commands.
+// decodeSetup decodes the setup block. With a devcontainer, the block needs no command, because its only purpose may be
+// to open the network for the devcontainer's lifecycle commands.
 func decodeSetup(b *block, hasDevcontainer bool) *Setup {
 	defer b.finish()
 	if len(b.layers) == 0 {

@@ -106,8 +106,8 @@ func decodeRules(b *block, name, example string, check func(*netrule.Rule) strin
 	return slices.Compact(rules)
 }
 
-// namesHost reports whether a rule refers to the machine on which vivarium runs, by any of the names and addresses that
-// people use for it.
+// namesHost reports whether a rule refers to the machine that vivarium runs on. It recognizes the usual names and
+// addresses of that machine, such as "localhost" and 127.0.0.1.
 func namesHost(r netrule.Rule) bool {
 	names := []string{netrule.Host, netrule.HostName, "localhost", netrule.DockerHostName}
 	loopbacks := []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
@@ -141,7 +141,8 @@ func checkPublic(r *netrule.Rule) string {
 	return ""
 }
 
-// checkPrivate gives the host its canonical name in a rule, and returns a complaint if the rule can never be granted.
+// checkPrivate returns a complaint if a rule can never be granted. If the rule refers to the host, checkPrivate
+// rewrites it to use the host's canonical name.
 func checkPrivate(r *netrule.Rule) string {
 	normalizeHost(r)
 	if r.Name == netrule.Host {

@@ -28,8 +28,8 @@ func parseDevshell(written string) (ref, complaint string) {
 	return ref, ""
 }
 
-// hidesLocalPath reports whether a flake reference names a local flake by something other than a plain path.
-// vivarium must know which files make up a local flake, so that it can hold the guest's changes to them.
+// hidesLocalPath reports whether a flake reference names a local flake by something other than a plain path. vivarium
+// must know which files make up a local flake, so that it can hold the guest's changes to those files for review.
 func hidesLocalPath(ref string) bool {
 	location, _, _ := strings.Cut(strings.TrimPrefix(ref, "path:"), "#")
 	if scheme, _, hasScheme := strings.Cut(location, ":"); hasScheme {

@@ -83,8 +83,8 @@ func matchesParts(name string, parts []string) bool {
 }
 
 // ProvidersOf returns the providers that an agent reaches through the gateway. A [CommandAgent] reaches every declared
-// provider, and an agent with [Agent.Login] set reaches none. Any other agent reaches the provider of its kind, which
-// has default settings if the sandbox does not declare it.
+// provider, and an agent with [Agent.Login] set reaches none. Any other agent reaches the provider of its kind. If the
+// sandbox does not declare that provider, the provider has default settings.
 func (s *Sandbox) ProvidersOf(a Agent) []Provider {
 	if a.Kind == CommandAgent {
 		return slices.Clone(s.Providers)

@@ -86,7 +86,8 @@ func defaultChannel(hypervisor Hypervisor) Channel {
 	return Vsock
 }
 
-// defaultWorkspaceMode returns Clone for a backend that vivarium boots but that cannot share, and else ReadWrite.
+// defaultWorkspaceMode returns Clone if vivarium boots the backend and the backend cannot share directories. Otherwise
+// it returns ReadWrite.
 func defaultWorkspaceMode(backend string) ShareMode {
 	can := caps.Of(backend)
 	if can.Bootable && !can.HasShares {
@@ -122,7 +123,7 @@ func decodeTools(b *block) []string {
 var envPattern = regexp.MustCompile(`^[A-Za-z_][A-Za-z0-9_]*$`)
 
 func decodeEnv(b *block) map[string]string {
-	// The kernel limits each string of a new process to 128 KiB, which includes the "=" and the final NUL.
+	// The kernel limits each entry in a new process's environment to 128 KiB, including the "=" and the final NUL.
 	const maxEntryLength = 128<<10 - 2
 
 	env := map[string]string{}

@@ -28,7 +28,7 @@ func decodeSecret(b *block) Secret {
 	case secret.Expose && len(secret.Hosts) > 0:
 		b.add(b.at, "Secret is both kept and exposed",
 			`With "hosts" the guest never has the value, and with "expose" it does. Remove one of the two.`)
-	// This counts the hosts as written, since secret.Hosts leaves out the invalid hosts, which are already reported.
+	// Count the hosts as written. secret.Hosts leaves out invalid hosts, and they have been reported already.
 	case !secret.Expose && len(b.items("hosts", cty.List(cty.String), "")) == 0:
 		b.add(b.at, "Secret has no use",
 			`Write hosts = ["api.example.com"] to have it put into requests there, or expose = true to give it to the guest.`)

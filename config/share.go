@@ -52,7 +52,7 @@ func decodePatterns(b *block, name, example string) []string {
 	return patterns
 }
 
-// normalizePattern checks a gitignore pattern, and rewrites the forms that Git would not read as the user meant them.
+// normalizePattern checks a gitignore pattern, and rewrites it if Git would not read it the way the user meant.
 func normalizePattern(written string) (string, error) {
 	pattern, negated := strings.CutPrefix(strings.TrimSpace(written), "!")
 	// In Git, a pattern that starts with "./" matches nothing.
@@ -112,7 +112,8 @@ func parseTarget(written string) (target, complaint string) {
 	return target, targetComplaint(target)
 }
 
-// targetComplaint says why no share can be mounted at a path in the guest. It returns "" if a share can.
+// targetComplaint says why no share can be mounted at a path in the guest. It returns "" if a share can be mounted
+// there.
 func targetComplaint(target string) string {
 	// A share may be mounted below one of systemDirs, but not below one of systemTrees.
 	systemDirs := []string{"/", "/etc", "/home", "/nix", "/run", "/usr", "/usr/bin", "/usr/lib", "/usr/sbin", "/var"}

@@ -35,7 +35,8 @@ type source struct {
 	body *hclsyntax.Body
 }
 
-// readFile reads a regular file. It stops one byte after maxFileSize, so that the caller can tell if it is too large.
+// readFile reads a regular file. It stops one byte after maxFileSize, so that the caller can tell if the file is too
+// large.
 func readFile(path string) ([]byte, error) {
 	info, err := os.Stat(path)
 	if err != nil {

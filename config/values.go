@@ -196,7 +196,7 @@ func (b *block) items(name string, want cty.Type, example string) []item {
 }
 
 // itemPositions returns the elements of a list literal, or the ranges of the keys of a map literal, so that a mistake
-// can be reported at its own item. Both results are empty if the collection is computed.
+// can be reported at the item that has it. Both results are empty if the collection is computed.
 func itemPositions(expr hclsyntax.Expression) (byIndex []hclsyntax.Expression, byKey map[string]hcl.Range) {
 	byKey = map[string]hcl.Range{}
 	switch literal := unwrap(expr).(type) {

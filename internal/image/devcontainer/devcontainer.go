@@ -32,11 +32,11 @@ type Config struct {
 	Features map[string]Options
 	// InstallOrder is overrideFeatureInstallOrder.
 	InstallOrder []string
-	// WorkspaceTarget is where the project is mounted. WorkspaceFolder is that directory or one below it.
+	// WorkspaceTarget is where the project is mounted. WorkspaceFolder is that directory or a subdirectory.
 	WorkspaceTarget, WorkspaceFolder string
 	Ports                            []uint16
 	Mounts                           []Mount
-	// Ignored names each property, or part of one, that has no effect. Some entries add the reason in parentheses.
+	// Ignored names each property, or part of a property, that has no effect. Some entries add the reason in parentheses.
 	Ignored []string
 }
 
@@ -46,13 +46,13 @@ type Build struct {
 	Args                        map[string]string
 }
 
-// A Mount is a directory of the host that the file asks for.
+// A Mount is a host directory that the devcontainer.json asks to mount.
 type Mount struct {
 	Source, Target string
 	ReadOnly       bool
 }
 
-// ignoredBecause gives the reason for ignoring a property, if users would ask for one.
+// ignoredBecause gives the reason for ignoring a property. It lists only the properties that users would ask about.
 var ignoredBecause = map[string]string{
 	"initializeCommand":   "it would run on the host",
 	"hostRequirements":    "set cpus, memory and disk in vivarium.hcl",
@@ -123,7 +123,7 @@ func describe(key string, err error) string {
 func (c *Config) set(key string, raw []byte) error {
 	switch key {
 	case "$schema", "name":
-		return nil // These are labels, which ask for nothing.
+		return nil // These properties only describe the file, so there is nothing to do.
 	case "dockerComposeFile":
 		return errors.New("vivarium boots one image, and does not run Compose files. In vivarium.hcl, " +
 			"replace devcontainer with the main service's image or build, and add a docker block to run the other services")
@@ -235,8 +235,9 @@ func (c *Config) addPorts(key string, raw []byte) error {
 func (c *Config) placeWorkspace() {
 	if c.WorkspaceTarget == "" {
 		c.WorkspaceTarget = "/workspaces/" + DirNameVariable
-		// Tools mount the project at /workspaces/NAME, so a longer path there names a directory inside the project.
-		// A path outside /workspaces would not show the project at all, unless the project is mounted there.
+		// Other devcontainer tools mount the project at /workspaces/NAME, so a workspaceFolder below that path names a
+		// directory inside the project. If workspaceFolder is outside /workspaces, the project is mounted at workspaceFolder
+		// itself, or that directory would not show the project at all.
 		if rest, ok := strings.CutPrefix(c.WorkspaceFolder, "/workspaces/"); ok && rest != "" {
 			project, _, _ := strings.Cut(rest, "/")
 			c.WorkspaceTarget = "/workspaces/" + project

@@ -21,7 +21,7 @@ type Metadata struct {
 	ContainerUser string  `json:"containerUser,omitempty"`
 	RemoteUser    string  `json:"remoteUser,omitempty"`
 
-	// Entrypoint is a shell line that a feature wants run as root at each start.
+	// Entrypoint is a feature's shell line, which runs as root each time the container starts.
 	Entrypoint string `json:"entrypoint,omitempty"`
 
 	OnCreate      Command `json:"onCreateCommand,omitempty"`
@@ -59,8 +59,8 @@ func ParseLabel(label string) []Metadata {
 	return entries
 }
 
-// Users returns the user of the container, and the user of commands. Later entries win over earlier entries, and all of
-// them win over imageUser, which is the image's USER.
+// Users returns the container's user (containerUser), and the user that commands run as (remoteUser). Later entries win
+// over earlier entries, and all of them win over imageUser, which is the image's USER.
 func Users(entries []Metadata, imageUser string) (container, remote string) {
 	container = cmp.Or(imageUser, "root")
 	for _, entry := range entries {
@@ -103,10 +103,12 @@ func (o *Options) UnmarshalJSON(raw []byte) error {
 	return nil
 }
 
-// A Command is a lifecycle command. It maps a name to each list of arguments that runs, and the lists run in parallel.
+// A Command is a lifecycle command. It maps the name of each of its parts to that part's arguments. The parts run in
+// parallel.
 type Command map[string][]string
 
-// UnmarshalJSON accepts a shell line, a list of arguments, or an object whose values are of those two kinds.
+// UnmarshalJSON accepts a shell line, a list of arguments, or an object in which each value is a shell line or a list
+// of arguments.
 func (c *Command) UnmarshalJSON(raw []byte) error {
 	var parts map[string]json.RawMessage
 	if err := json.Unmarshal(raw, &parts); err != nil {
@@ -178,8 +180,9 @@ func (l *Lifecycle) StartScript() string {
 	return strings.Join(slices.Concat(l.entrypointLines(), l.postStart, l.postAttach), "\n")
 }
 
-// entrypointLines returns the lines that run the entrypoints. Both scripts start with these lines, because the commands
-// of both may need a daemon that an entrypoint starts. A directory in /run keeps them from running twice in one boot.
+// entrypointLines returns the lines that run the entrypoints. The create script and the start script both begin with
+// these lines, because their commands may need a daemon that an entrypoint starts. A marker directory in /run keeps the
+// entrypoints from running twice in one boot.
 func (l *Lifecycle) entrypointLines() []string {
 	if len(l.entrypoints) == 0 {
 		return nil

@@ -73,8 +73,9 @@ func (c *Config) addMounts(raw []byte) error {
 	return nil
 }
 
-// sourceVariables turns the variables for the project and the home directory into the paths that vivarium.hcl uses.
-// Files that must work on Windows too write the home directory as HOME followed by USERPROFILE.
+// sourceVariables turns the variables for the project and the home directory into the paths that vivarium.hcl uses. If
+// a devcontainer.json must also work on Windows, it writes the home directory as HOME followed by USERPROFILE, so
+// USERPROFILE is replaced with nothing.
 var sourceVariables = strings.NewReplacer(
 	projectDirVariable, ".",
 	"${localEnv:HOME}", "~", "${env:HOME}", "~",
@@ -83,7 +84,7 @@ var sourceVariables = strings.NewReplacer(
 
 func hostPath(source string) string {
 	path := sourceVariables.Replace(source)
-	if strings.HasPrefix(source, "${") && strings.HasPrefix(path, "/") { // Only USERPROFILE is named.
+	if strings.HasPrefix(source, "${") && strings.HasPrefix(path, "/") { // The source has USERPROFILE but no HOME.
 		return "~" + path
 	}
 	return path

@@ -16,13 +16,14 @@ type Variables struct {
 	ProjectDir string
 	// WorkspaceFolder is [Config.WorkspaceFolder].
 	WorkspaceFolder string
-	// LocalEnv has the host's environment variables that may be used, and ContainerEnv has the guest's.
+	// LocalEnv has the host's environment variables that may be used, and ContainerEnv has the guest's variables.
 	LocalEnv, ContainerEnv map[string]string
 }
 
 var variablePattern = regexp.MustCompile(`\$\{([^}]*)\}`)
 
-// Substitute replaces the variables in text. It leaves any other ${...} alone, because a shell may be meant to read it.
+// Substitute replaces the variables in text. It leaves any other ${...} alone, because that text may be meant for a
+// shell.
 func (v Variables) Substitute(text string) string {
 	return variablePattern.ReplaceAllStringFunc(text, func(written string) string {
 		value, known := v.lookUp(written[2 : len(written)-1])

@@ -1,5 +1,5 @@
-// Package dockerfile finds out what a Dockerfile needs from the host: its base images, and the files of its context.
-// It uses BuildKit's parser and executes nothing. Package imagebuild has the Dockerfile built in a guest.
+// Package dockerfile finds out what a Dockerfile needs from the host: its base images, and the files of its context. It
+// uses BuildKit's parser and executes nothing. Package imagebuild builds the Dockerfile in a guest.
 package dockerfile
 
 import (
@@ -28,7 +28,7 @@ type File struct {
 
 	lines  []string
 	stages []*stage
-	// uses are the places where the stages that get built name an image.
+	// uses are the places where an instruction names an image. Stages that are not built are left out.
 	uses []imageUse
 }
 
@@ -142,14 +142,15 @@ func wordsOf(instruction *parser.Node) []string {
 	return words
 }
 
-// The arguments before the first FROM are expanded on the host, where a few lines such as A=$A$A must not be able to
-// use up the memory. Only references to images matter there, and those are short.
+// The arguments before the first FROM are expanded on the host. These limits keep a few lines such as A=$A$A from using
+// up the host's memory. The host needs the arguments only for image references, and references are short.
 const (
 	maxGlobals    = 1000
 	maxWordLength = 512
 )
 
-// unusable is the value of a word that is not expanded. It is not a valid reference, so a FROM that uses it is refused.
+// unusable stands in for a word that is too long or too complex to expand. It is not a valid reference, so a FROM that
+// uses it is refused.
 const unusable = "(too long or too complex)"
 
 // replacement matches the start of ${NAME/PATTERN/TEXT}, whose result can be far longer than its input.
@@ -193,7 +194,8 @@ func (a *analysis) expand(instruction *parser.Node, word string) (string, error)
 	return expanded, nil
 }
 
-// stageNamed returns the index of the stage with a name or number, among the first count stages, or -1.
+// stageNamed returns the index of the stage whose name or number is word, or -1. It searches only the first count
+// stages.
 func (a *analysis) stageNamed(word string, count int) int {
 	for i, s := range a.stages[:count] {
 		if word == strconv.Itoa(i) || s.name != "" && strings.EqualFold(s.name, word) {
@@ -267,7 +269,7 @@ func inputsOf(instruction *parser.Node) (origins, sources []string) {
 				sources = append(sources, contextPath(mount["source"]+mount["src"]))
 			}
 		}
-	case command.Onbuild: // The instruction runs in a later stage that starts from this one.
+	case command.Onbuild: // The instruction runs in a later stage that is based on this stage.
 		sources = []string{"."}
 	}
 	return origins, sources
@@ -305,8 +307,8 @@ func (f *File) Bases() []string {
 	return slices.Compact(refs)
 }
 
-// WithBases returns the Dockerfile's text with another reference in place of each base. Every instruction stays on its
-// line.
+// WithBases returns the Dockerfile's text with each base image replaced by its entry in replacements. Every instruction
+// stays on its line.
 func (f *File) WithBases(replacements map[string]string) string {
 	lines := slices.Clone(f.lines)
 	for _, use := range f.uses {

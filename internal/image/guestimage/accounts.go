@@ -13,7 +13,7 @@ import (
 
 // This file adapts a container image's own files to a guest.
 
-// essentialFiles returns what a guest needs and an image may lack, such as a distroless image.
+// essentialFiles returns files that every guest needs. Some images, such as distroless images, lack them.
 func essentialFiles() []proto.File {
 	// Debian's /etc/profile replaces PATH, which would drop the image's own directories and the sandbox's tools.
 	const restorePath = `[ -z "$` + PathVariable + `" ] || PATH=$` + PathVariable + "\n"
@@ -30,7 +30,7 @@ func essentialFiles() []proto.File {
 	}
 }
 
-// PathVariable holds a copy of PATH in a guest that boots a container image, from which a login shell restores PATH.
+// PathVariable holds a copy of PATH in a guest that boots a container image. A login shell restores PATH from the copy.
 const PathVariable = "VIVARIUM_PATH"
 
 var errNoSuchUser = errors.New("no such user")
@@ -72,8 +72,8 @@ func (t table) file(path string) proto.File {
 	return proto.File{Path: path, Content: content}
 }
 
-// newAccounts gives [proto.UserID] to the user with a name or number, because every guest's ordinary user has that ID.
-// The user [proto.User] is created if it is asked for. Any other user must exist in the image.
+// newAccounts gives [proto.UserID] to the user whose name or number is userName, because every guest's ordinary user
+// has that ID. If userName is [proto.User], that user is created. Any other user must exist in the image.
 func newAccounts(passwd, group, userName string) (accounts, error) {
 	const idField, groupField, homeField = 2, 3, 5
 	id := fmt.Sprint(proto.UserID)
@@ -112,7 +112,7 @@ func (a *accounts) joinDockerGroup() {
 	const membersField = 3
 	index := a.group.find("docker")
 	if index < 0 {
-		// Images often give the usual ID, 999, to a database.
+		// The docker group usually has the ID 999, but images often give that ID to a database.
 		a.group = append(a.group, []string{"docker", "x", "60999", a.user.Name})
 		return
 	}

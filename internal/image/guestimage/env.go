@@ -33,28 +33,30 @@ func imageEnv(entries []string) map[string]string {
 // defaultLibraryDir matches the directories in which every dynamic loader looks for libraries anyway.
 var defaultLibraryDir = regexp.MustCompile(`^(/usr)?/lib(64|/[^/]+-linux-gnu)?/?$`)
 
-// adaptEnv changes the variables of an image that would not work in a guest.
+// adaptEnv changes an image's variables where their values would not work in a guest.
 func adaptEnv(env map[string]string) {
 	env["PATH"] = hostimage.PathWithImage(env["PATH"])
-	// These variables depend on the user of each command, whatever the image says.
+	// These variables depend on which user runs a command, so the image's values are dropped.
 	maps.DeleteFunc(env, func(name, _ string) bool { return name == "HOME" || name == "USER" || name == "LOGNAME" })
 
-	// The host's commands obey this variable too, and would crash with the image's C library.
+	// The host's commands obey LD_LIBRARY_PATH too, and would crash if it led them to the image's C library. So the
+	// default library directories are removed from the list.
 	if dirs, isSet := env["LD_LIBRARY_PATH"]; isSet {
 		kept := slices.DeleteFunc(filepath.SplitList(dirs), defaultLibraryDir.MatchString)
 		env["LD_LIBRARY_PATH"] = strings.Join(kept, ":")
 	}
 }
 
-// downloadDirs lists the variables that name the directory into which a language's tool downloads packages.
-// cache is the subdirectory that has those packages, and inHome is the tool's default, in the home directory.
+// downloadDirs says where each language's tool downloads packages. variable names the tool's directory, and cache is
+// the subdirectory that has the packages. inHome is the tool's default directory, relative to the home directory.
 var downloadDirs = []struct{ variable, cache, inHome string }{
 	{"GOPATH", "pkg/mod", "go"},
 	{"CARGO_HOME", "registry", ".cargo"},
 }
 
 // moveDownloadsToHome makes Go and Cargo download into the home directory. Their official images name another
-// directory, which is read-only in a jail and in a container. A directory in which the image has packages is kept.
+// directory, which is read-only in a jail and in a container. If the image already has packages in that directory, the
+// variable is left unchanged.
 func moveDownloadsToHome(env map[string]string, disk *imagedisk.Disk) {
 	for _, dir := range downloadDirs {
 		current := env[dir.variable]

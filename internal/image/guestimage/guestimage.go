@@ -25,16 +25,17 @@ type Image struct {
 
 	// ID identifies the content of a container image. Before the build, it is "" if a reference is not pinned yet.
 	ID string
-	// Source is the resolved path of the archive or the build's context, as it was when the grants were worked out.
+	// Source is the resolved path of the archive or the build's context, as it was when the grants were worked out. The
+	// build fails if the path now resolves differently, because a guest may have replaced it with a link.
 	Source string
-	// Disk is the path of a container image's read-only disk, and Root makes that disk the guest's root directory.
-	// The build sets both, and sets neither for any other kind of image.
+	// Disk is the path of a container image's read-only disk, and Root makes that disk the guest's root directory. The
+	// build sets both fields for a container image. They are empty for any other kind of image.
 	Disk string
 	Root *proto.Root
-	// Pins are the sandbox's pins of container images, with those that the build has added.
+	// Pins are the sandbox's pins of container images, including any pins that the build has added.
 	Pins map[string]string
-	// CreateCommand and StartCommand run a devcontainer's lifecycle commands: the first as the sandbox's setup, and the
-	// second as a service. Each is nil if it would have nothing to run.
+	// CreateCommand and StartCommand run a devcontainer's lifecycle commands. CreateCommand runs as the sandbox's setup,
+	// and StartCommand as a service. Each is nil if it would have nothing to run.
 	CreateCommand, StartCommand []string
 	// WorkDir is a devcontainer's workspaceFolder, in which commands start instead of the top of the workspace.
 	WorkDir string
@@ -42,7 +43,7 @@ type Image struct {
 	Certificates []byte
 	// RunsOwnDocker means that a feature of the devcontainer starts a Docker daemon.
 	RunsOwnDocker bool
-	// RunsAsRoot means that the user's commands run as root even if they do not ask to.
+	// RunsAsRoot means that the user's commands run as root even if the user does not ask for root.
 	RunsAsRoot bool
 
 	// Boot has the guest's environment and, if Nix built the image, its kernel and disks.
@@ -79,7 +80,7 @@ type Tools struct {
 	Paths map[string][]string
 	// Links put the commands into the bin directories.
 	Links []proto.File
-	// Missing maps each optional package that the host lacks to the command that was not found.
+	// Missing lists the optional packages that the host lacks. Each maps to the command that was not found.
 	Missing map[string]string
 	// Copyable means that the agents' tools still work after being copied into a running guest.
 	Copyable bool
@@ -87,7 +88,7 @@ type Tools struct {
 
 // A Builder makes one kind of image.
 type Builder interface {
-	// Plan describes the image as far as that is possible without building. Plan is quick and changes nothing. If it finds
+	// Plan describes as much of the image as it can without building it. Plan is quick and changes nothing. If it finds
 	// problems, it still returns as much of the image as it could work out.
 	Plan(ctx context.Context, request PlanRequest) Plan
 	// Build completes a planned image. It reuses whatever was built before.
@@ -106,7 +107,7 @@ type PlanRequest struct {
 // A Plan is the result of [Builder.Plan].
 type Plan struct {
 	Image Image
-	// Grants are what the image needs the user to approve.
+	// Grants must be approved by the user before the image is used.
 	Grants   []trust.Grant
 	Problems []config.Problem
 }
@@ -121,9 +122,9 @@ type BuildRequest struct {
 	// Inputs replace inputs of the flake.
 	Inputs   map[string]string
 	Progress func(string)
-	// Approve returns an error unless the user approves a grant that a pull needs.
+	// Approve is called with each grant that a pull needs. It returns an error unless the user approves the grant.
 	Approve func(trust.Grant) error
-	// StartBuilder boots a guest with the given settings, which keeps its disk in dir.
+	// StartBuilder boots a builder guest with the given settings. The guest keeps its disk in dir.
 	StartBuilder func(ctx context.Context, sandbox *config.Sandbox, dir string) (imagebuild.Guest, error)
 }
 
@@ -139,7 +140,7 @@ func For(kind config.Image) Builder {
 	}
 }
 
-// AddKernelModules lets a guest that boots a distribution's kernel load that kernel's modules on demand.
+// AddKernelModules lets the guest load the modules of k on demand. It is for guests that boot a distribution's kernel.
 func (i *Image) AddKernelModules(k kernel.Kernel) {
 	layout := hostimage.Layout{Exports: slices.Clone(i.Exports), Mounts: slices.Clone(i.Mounts)}
 	layout.AddModules(k, i.Root != nil)

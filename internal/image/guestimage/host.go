@@ -30,7 +30,7 @@ func (hostBuilder) Plan(ctx context.Context, request PlanRequest) Plan {
 	}
 
 	capabilities := caps.Of(sandbox.Backend())
-	if !capabilities.Bootable || !hostinfo.RunsGuests { // the caller reports that
+	if !capabilities.Bootable || !hostinfo.RunsGuests { // the caller reports that no guest can boot
 		return plan
 	}
 	layout, err := hostimage.System(capabilities.HasKernel)
@@ -42,8 +42,8 @@ func (hostBuilder) Plan(ctx context.Context, request PlanRequest) Plan {
 	return plan
 }
 
-// addHostTools adds to a layout the sandbox's tools, from the software that is installed on the host. It then makes
-// that layout the image's.
+// addHostTools finds the sandbox's tools among the software that is installed on the host, and adds them to layout. It
+// then copies the layout into the plan's image.
 func (p *Plan) addHostTools(ctx context.Context, layout *hostimage.Layout, request PlanRequest) {
 	sandbox := request.Sandbox
 	missing := map[string]string{}
@@ -82,7 +82,8 @@ func (hostBuilder) Build(_ context.Context, image *Image, _ BuildRequest) error 
 	return nil
 }
 
-// Warnings starts each tool whose name asks for a version, to learn which version the host has.
+// Warnings compares the version in each tool's name, such as nodejs_22, with the host's version. It runs the host's
+// tool to learn that version.
 func (hostBuilder) Warnings(ctx context.Context, sandbox *config.Sandbox, shares []config.Share) []string {
 	const advice = `the host image uses the host's own programs; put that version first on PATH, or use image = "nixos"`
 	untrusted := []string{hostfs.Resolve(sandbox.Dir)}
@@ -107,8 +108,9 @@ type wantedTool struct {
 	// required is false for an agent's own package. A missing agent matters only when it is started.
 	required      bool
 	onlyForAgents bool
-	// isHelper means that a container image's own version of the package wins. It is false for the packages that
-	// the user has asked for, and for those that load the firewall or make a jail.
+	// isHelper means that the host's version of the package is only a fallback: if a container image has the package, the
+	// image's version wins. isHelper is false if the user asked for the package, or if the package loads the firewall or
+	// makes a jail.
 	isHelper bool
 	// isExtra means that the package is one of the [extraHelpers].
 	isExtra bool
@@ -121,13 +123,13 @@ func (t wantedTool) addTo(ctx context.Context, layout *hostimage.Layout) ([]stri
 	return layout.AddTool(ctx, t.name, t.onlyForAgents)
 }
 
-// extraHelpers returns the packages that a guest with a container image gets if the host has them. A guest of the host
-// image has these anyway.
+// extraHelpers returns optional packages for a guest that boots a container image. The guest gets each package if the
+// host has it. The host image needs no such list, because its guests see the host's whole /usr.
 func extraHelpers(sandbox *config.Sandbox) []string {
 	if !sandbox.Image.IsContainerImage() {
 		return nil
 	}
-	// Claude Code needs bash, and git needs the others for large files and for a deploy key.
+	// Claude Code needs bash, and git needs git-lfs for large files and openssh for a deploy key.
 	helpers := []string{"bash", "git", "git-lfs", "nftables", "openssh"}
 	return slices.DeleteFunc(helpers, func(name string) bool { return slices.Contains(sandbox.CommonPackages(), name) })
 }

@@ -154,7 +154,7 @@ func (r *recipe) build(
 	return imageConfig, stopErr
 }
 
-// checkUnchanged returns an error unless the recipe still makes the image with an ID.
+// checkUnchanged returns an error unless the recipe's image still has the given ID.
 func (r *recipe) checkUnchanged(ctx context.Context, id string) error {
 	current, err := r.id(ctx)
 	if err == nil && current != id {
@@ -179,7 +179,7 @@ func (r *recipe) fetchFeature(ctx context.Context, client *oci.Client, id string
 	return imagebuild.FeatureSource{Archive: archive}, err
 }
 
-// BuilderLock is the name of the lock, in a [BuilderDir], that is held while the builder runs.
+// BuilderLock is the name of a lock file in a [BuilderDir]. The lock is held while the builder runs.
 const BuilderLock = "builder.lock"
 
 // BuilderDir returns the directory that keeps the disk of a sandbox's builder guest.
@@ -192,8 +192,8 @@ func builderName(sandbox *config.Sandbox) string {
 	return hostfs.Key(sandbox.Dir, sandbox.File, sandbox.Name)
 }
 
-// builderSandbox returns the settings of the guest that builds a sandbox's image. That guest is always a VM on the
-// host image. It has the sandbox's size and network policy, and nothing else of the sandbox.
+// builderSandbox returns the settings of the guest that builds a sandbox's image. That guest is always a VM on the host
+// image. It gets the sandbox's size and network policy, but not its shares, secrets or tools.
 func builderSandbox(sandbox *config.Sandbox) *config.Sandbox {
 	builder := &config.Sandbox{
 		Name:       "builder",
@@ -223,7 +223,7 @@ func builderSandbox(sandbox *config.Sandbox) *config.Sandbox {
 	return builder
 }
 
-// addBuilder adds to a plan what the builder guest needs of the host.
+// addBuilder plans the builder guest, and adds that guest's grants and problems to p.
 func (p *Plan) addBuilder(ctx context.Context, r *recipe, privateDirs []string) {
 	if _, err := hostcmd.Find("buildah"); err != nil {
 		p.addProblem(r.setting(), "The host lacks Buildah, which builds the image in a guest", err)

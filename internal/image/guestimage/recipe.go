@@ -24,10 +24,10 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/scan"
 )
 
-// A recipe is everything that decides the content of a container image. This file reads it from the host, without the
-// network. produce.go turns it into the image.
+// A recipe is everything that decides the content of a container image. This file reads the recipe from the host,
+// without using the network. produce.go turns the recipe into the image.
 type recipe struct {
-	// sandbox is a copy, whose pins grow as references are resolved.
+	// sandbox is a copy, because pins are added to it as references are resolved.
 	sandbox *config.Sandbox
 	// devcontainer is nil if the sandbox has none.
 	devcontainer *devcontainer.Config
@@ -62,7 +62,7 @@ func newRecipe(sandbox *config.Sandbox) (*recipe, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%s: %w", sandbox.Devcontainer.Path, err)
 	}
-	// The settings may have moved the workspace, and the folder moves with it.
+	// vivarium.hcl may mount the workspace at another target. The devcontainer's workspaceFolder then moves with it.
 	target := sandbox.Workspace.Target
 	if target == config.SameTarget {
 		target = sandbox.Dir
@@ -103,12 +103,13 @@ func (r *recipe) needsBuilder() bool {
 	return r.sandbox.Image == config.DockerfileImage || r.hasFeatures()
 }
 
-// grants returns what the recipe wants from outside the project, as far as that shows without the network.
+// grants returns the grants for what the recipe uses outside the project. It does not use the network, so a pull may
+// need more grants.
 func (r *recipe) grants() []trust.Grant {
 	var grants []trust.Grant
 	for _, ref := range r.sandbox.ImageRefs {
 		for _, grant := range oci.ExpectedGrants(ref) {
-			// Nearly all features are public, even in a registry that the user is logged in to.
+			// Expect no login for a feature. Nearly all features are public, even if the user is logged in to their registry.
 			if grant.Kind != trust.Secret || !r.isFeature(ref) {
 				grants = append(grants, grant)
 			}
@@ -171,7 +172,8 @@ func (r *recipe) id(ctx context.Context) (string, error) {
 	}
 }
 
-// buildInputs returns strings that change whenever a build could give another result, apart from the digests.
+// buildInputs returns strings that change whenever a build could give a different result. It leaves out the digests of
+// the references, which the caller adds.
 func (r *recipe) buildInputs(ctx context.Context) ([]string, error) {
 	job, err := r.newJob(ctx)
 	if err != nil {
@@ -191,7 +193,7 @@ func (r *recipe) buildInputs(ctx context.Context) ([]string, error) {
 		}
 	}
 
-	// An image is not shared between sandboxes, because each has a network policy and a builder of its own.
+	// An image is not shared between sandboxes, because each sandbox builds with its own network policy and builder.
 	encoded, _ := json.Marshal(settings) // The settings hold only strings.
 	inputs := []string{builderName(r.sandbox), string(encoded)}
 	for _, files := range contexts {
@@ -215,7 +217,8 @@ func (r *recipe) dockerfileText() string {
 func (r *recipe) newJob(ctx context.Context) (imagebuild.Job, error) {
 	job := imagebuild.Job{Args: map[string]string{}}
 	selection := imagebuild.Selection{Dir: r.sandbox.Dir}
-	// The bases must be those that were pinned and approved, so no variable of the host has a say in them.
+	// The build must use the base images that were pinned and approved. So the Dockerfile is parsed with staticArgs, in
+	// which the host's variables are not substituted.
 	var staticArgs map[string]string
 	if r.sandbox.Image == config.DockerfileImage {
 		build := r.sandbox.Build
@@ -244,8 +247,7 @@ func (r *recipe) newJob(ctx context.Context) (imagebuild.Job, error) {
 	return job, nil
 }
 
-// substitute returns values with a devcontainer's variables filled in. Without a devcontainer, values have no
-// variables.
+// substitute returns values with a devcontainer's variables filled in. Without a devcontainer, it substitutes nothing.
 func (r *recipe) substitute(values map[string]string, variables devcontainer.Variables) map[string]string {
 	result := maps.Clone(values)
 	if r.devcontainer == nil {
@@ -275,10 +277,11 @@ func (r *recipe) selectFeature(ctx context.Context, dir string) (*imagebuild.Con
 	return r.selectVisible(ctx, imagebuild.Selection{Dir: resolved, Sources: []string{"."}})
 }
 
-// selectVisible lists the files of a selection, without those that a guest must not see. A guest must not get such a
-// file through its image either.
+// selectVisible lists the files of a selection, leaving out the files that are hidden from the guest. Otherwise the
+// guest could get a hidden file through its image.
 func (r *recipe) selectVisible(ctx context.Context, selection imagebuild.Selection) (*imagebuild.Context, error) {
-	// The file server removes the passwords from git's settings. A build gets no such file at all.
+	// Git's config files may hold passwords. The file server strips the passwords for a guest, but a build does not get
+	// these files at all.
 	always := []string{"**/.git/**/config", "**/.git/**/config.worktree"}
 	dirs := slices.Compact([]string{r.sandbox.Dir, selection.Dir})
 	var roots []pathrule.Root

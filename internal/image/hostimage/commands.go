@@ -11,9 +11,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostcmd"
 )
 
-// commands maps a nixpkgs package to the commands that it puts on PATH, separated by spaces. A package whose only
-// command has the package's name need not be listed. The package counts as installed if the host has its first command.
-// The other commands are optional. "a|b" means the command a, which Debian installs under the name b.
+// commands maps a nixpkgs package to the commands that it puts on PATH, separated by spaces. A package need not be
+// listed if its only command has the same name as the package. The package counts as installed if the host has its
+// first command. The other commands are optional. "a|b" means the command a, which Debian installs under the name b.
 var commands = withAgents(map[string]string{
 	"awscli":           "aws",
 	"awscli2":          "aws",
@@ -126,8 +126,8 @@ func commandList(name string) string {
 	return name
 }
 
-// PackageFor returns the well-known package that the user most likely meant by word, which may be the name of one of
-// the package's commands or a misspelling of the package's name. It returns "" if there is no such package.
+// PackageFor returns the well-known package that the user most likely meant by word. word may be one of the package's
+// commands, or a misspelling of the package's name. It returns "" if there is no such package.
 func PackageFor(word string) string {
 	names := slices.DeleteFunc(slices.Sorted(maps.Keys(commands)), func(name string) bool { return name == word })
 	for _, name := range names {

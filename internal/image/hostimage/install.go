@@ -13,7 +13,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostcmd"
 )
 
-// This file lets the guest install software. Everything that it installs goes to its own disk.
+// This file lets the guest install software. Everything that the guest installs goes to the guest's disk.
 
 //go:embed sudo.sh
 var sudoScript []byte
@@ -24,7 +24,7 @@ var commentLine = regexp.MustCompile(`(?m)^\s*#.*\n`)
 func (l *Layout) addSudo() {
 	const setpriv = "/usr/bin/setpriv"
 	script := sudoScript
-	if l.loader.From != "" { // The shell of a container image may prefer its own commands to those on PATH.
+	if l.loader.From != "" { // The shell of a container image may prefer its built-in commands to the commands on PATH.
 		script = bytes.Replace(script, []byte("/bin/sh"), []byte(proto.HostShell), 1)
 	}
 	if hostcmd.IsExecutable(setpriv) {

@@ -17,9 +17,11 @@ import (
 )
 
 // This file makes the dynamic loader of the host's commands in a guest that boots a container image. The loader is a
-// copy of glibc's, which reads a cache of its own. That cache lists the host's libraries below [proto.HostRoot].
+// copy of glibc's loader, patched to read a separate library cache. That cache lists the host's libraries below
+// [proto.HostRoot].
 
-// Each path of the guest replaces a path in a binary, and so must not be longer than that path.
+// guestLoader, guestCache and noPreloadList each overwrite a path inside a binary, so none of them may be longer than
+// the path that it overwrites.
 const (
 	guestLoader = proto.HostRoot + "/ld.so"
 
@@ -44,8 +46,8 @@ func findLoader() (string, error) {
 	return path, nil
 }
 
-// AddLoader gives the guest the loader that the commands of a layout from [ForContainerImage] need. The loader's files
-// come first among the layout's files.
+// AddLoader gives the guest the dynamic loader for the host's commands. A layout from [ForContainerImage] needs that
+// loader. The loader's files come first among the layout's files.
 func (l *Layout) AddLoader(ctx context.Context) error {
 	hostLoader, err := findLoader()
 	if err != nil {
@@ -94,8 +96,9 @@ func writeLoader(dir, hostLoader string) error {
 	return errors.Join(hostfs.WriteFile(dir+"/loader", loader), hostfs.WriteFile(dir+"/cache", cache))
 }
 
-// libraryInGuest returns the guest's path of a library of the host. An absolute link would lead into the image, so it
-// is resolved here. A link within the library's directory is kept, because it stays valid when the host is upgraded.
+// libraryInGuest returns the guest's path of a library of the host. In the guest, an absolute symbolic link would lead
+// into the container image, so such a link is resolved here. A link within the library's directory is kept, because it
+// stays valid when the host is upgraded.
 func libraryInGuest(hostPath string) string {
 	target, err := os.Readlink(hostPath)
 	if err == nil && target != filepath.Base(target) {

@@ -38,8 +38,8 @@ const (
 // Path is the guest's PATH.
 const Path = toolsDir + ":/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
-// PrivateBinDir returns the guest directory that holds the commands of a package which is kept off [Path]. attribute is
-// the package's name in nixpkgs.
+// PrivateBinDir returns the guest directory for the commands of a private package. The directory is not on [Path].
+// attribute is the package's name in nixpkgs.
 func PrivateBinDir(attribute string) string { return agentToolsDir + "/" + attribute }
 
 // ToolLinks returns the symbolic links that put the tools' commands on [Path] or in a [PrivateBinDir].
@@ -105,7 +105,7 @@ func System(withRoot bool) (*Layout, error) {
 	return l, l.addApt()
 }
 
-// mirror gives the guest its own writable version of a host path: an overlay for a directory, and a copy for a file
+// mirror gives the guest a private, writable version of a host path: an overlay for a directory, and a copy for a file
 // or a link. It skips a path that does not exist or is not world-readable.
 func (l *Layout) mirror(path string) error {
 	info, err := os.Lstat(path)
@@ -175,8 +175,8 @@ func inSystem(path string) bool {
 	return false
 }
 
-// baseFiles returns the directories and the files in /etc that every guest starts with. The files are not rewritten
-// on later boots, because packages that are installed in the guest add to them.
+// baseFiles returns the directories and the files in /etc that every guest starts with. The files are not rewritten on
+// later boots, because installing a package in the guest may add lines to them.
 func baseFiles() []proto.File {
 	shell := "/bin/sh"
 	if hostcmd.IsExecutable("/bin/bash") {

@@ -20,8 +20,8 @@ type MissingError struct{ Command string }
 
 func (e MissingError) Error() string { return fmt.Sprintf("no %q on PATH", e.Command) }
 
-// AddTool puts a package's commands on the guest's PATH, or in the package's [PrivateBinDir] if private is true.
-// It returns the files and directories outside the system directories that the guest sees as a result.
+// AddTool puts a package's commands on the guest's PATH, or in the package's [PrivateBinDir] if private is true. It
+// returns the files and directories that the package exposes to the guest, apart from the system directories.
 func (l *Layout) AddTool(ctx context.Context, attribute string, private bool) ([]string, error) {
 	binDir := toolsDir
 	if private {
@@ -261,8 +261,7 @@ func exists(path string) bool {
 }
 
 // InHome reports whether a path is in the user's home directory. A tool from the home directory needs the user's
-// approval. A tool from anywhere else needs no approval, but the guest gets only those of its files that every user of
-// the host can read.
+// approval. A tool from anywhere else needs no approval, but the guest gets only the tool's world-readable files.
 func InHome(path string) bool { return hostfs.Within(path, home()) }
 
 func home() string {

@@ -49,8 +49,8 @@ func versionInName(attribute string) string {
 }
 
 // VersionMismatch returns a warning if a package's name includes a version and the host's binary may have another
-// version. Otherwise it returns "". It runs no binary that is in one of the untrusted directories, or that is reached
-// through a link in such a directory.
+// version. Otherwise it returns "". It does not run the binary if the binary is in one of the untrusted directories, or
+// is reached through a link in one of them.
 func VersionMismatch(ctx context.Context, attribute string, untrusted []string) string {
 	wanted := versionInName(attribute)
 	command := commandsOf(attribute)[0][0]

@@ -16,9 +16,9 @@ import (
 // This file lets a guest that boots a container image run the host's commands too, whatever C library the image has.
 //
 // The guest sees the host's system directories below [proto.HostRoot]. The file server changes the name of the dynamic
-// loader in each executable that it serves from the host. The new name leads to a copy of the host's loader that
-// finds the host's libraries: see loader.go. So a host command needs no wrapper and no variable, can start itself
-// again through /proc/self/exe, and leaves the image's commands that it starts unaffected.
+// loader in each executable that it serves from the host. The new name leads to a copy of the host's loader that finds
+// the host's libraries: see loader.go. So a host command needs no wrapper and no environment variable, and can start
+// itself again through /proc/self/exe. If it starts one of the image's commands, that command is unaffected.
 
 const (
 	// kernelRoot is the directory below which modprobe finds the kernel's modules.
@@ -54,8 +54,8 @@ func ForContainerImage(withRoot bool) (*Layout, error) {
 	return l, nil
 }
 
-// PathWithImage returns the guest's PATH, given the image's. The tools that the sandbox asks for come first, and the
-// helpers come last, so that they only fill in for what the image lacks.
+// PathWithImage returns the guest's PATH, given the image's PATH. The tools that the sandbox asks for come first, and
+// the helpers come last, so that they only fill in for what the image lacks.
 func PathWithImage(imagePath string) string {
 	return toolsDir + ":" + imagePath + ":" + proto.HelpersDir
 }
@@ -65,7 +65,7 @@ func (l *Layout) AddHelper(ctx context.Context, attribute string) ([]string, err
 	return l.addPackage(ctx, attribute, proto.HelpersDir)
 }
 
-// guestPath returns the path at which the guest sees a path of the host that has no symbolic links in it.
+// guestPath returns the path at which the guest sees hostPath. hostPath must have no symbolic links in it.
 func (l *Layout) guestPath(hostPath string) string {
 	if l.loader.From != "" && inSystem(hostPath) {
 		return proto.HostRoot + hostPath
@@ -78,7 +78,7 @@ func (l *Layout) addModprobe() {
 	if err != nil {
 		return // The guest then has only the modules of its initramfs.
 	}
-	// The binary is usually kmod, which goes by the name under which it is started.
+	// The binary is usually kmod, which acts as modprobe only if it is started under that name.
 	const named = kernelRoot + "/modprobe"
 	l.Files = append(l.Files,
 		proto.File{Path: named, Link: l.guestPath(hostfs.Resolve(modprobe))},
@@ -163,14 +163,14 @@ func (l *Layout) relocationEnv(command string) []string {
 	return env
 }
 
-// dataDirs has glob patterns for the directories that a distribution's command reads at a fixed path, which no variable
-// overrides.
+// dataDirs maps a distribution's command to glob patterns for its data directories. The command reads them at fixed
+// paths, and no variable overrides those paths.
 var dataDirs = map[string][]string{
 	"node":   {"/usr/share/nodejs", "/usr/share/node[-_]*", "/usr/lib/node_modules*"},
 	"docker": {"/usr/libexec/docker/cli-plugins", "/usr/lib/docker/cli-plugins"},
 }
 
-// linkDataDirs links each of a binary's [dataDirs] to the host's, unless the image has that directory.
+// linkDataDirs links each of a binary's [dataDirs] to the host's directory, unless the image has that directory.
 func (l *Layout) linkDataDirs(binary string) {
 	if !inSystem(binary) {
 		return

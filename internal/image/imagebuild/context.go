@@ -37,7 +37,7 @@ type Selection struct {
 	Dir string
 	// Sources are the paths and patterns that the Dockerfile reads.
 	Sources []string
-	// IgnoreFiles are the candidates for the .dockerignore file. The first that exists is used.
+	// IgnoreFiles are the candidates for the .dockerignore file. The first file that exists is used.
 	IgnoreFiles []string
 	// Hidden has the hide patterns of the sandbox's shares.
 	Hidden *pathrule.Rules
@@ -81,8 +81,8 @@ func Select(selection Selection) (*Context, error) {
 	return c, err
 }
 
-// cleanSources splits each source into the names of its path. It returns one empty path, which selects everything, if
-// a source passes through a symbolic link, because the link may lead to any other file of the context.
+// cleanSources splits each source into the names of its path. If a source passes through a symbolic link, the link may
+// lead to any other file of the context. cleanSources then returns one empty path, which selects everything.
 func cleanSources(dir string, sources []string) [][]string {
 	var split [][]string
 	for _, source := range sources {

@@ -1,6 +1,6 @@
 // Package imagebuild builds a container image from a Dockerfile and from devcontainer features.
 //
-// A Dockerfile is hostile, so Buildah runs it inside a builder guest that has none of the user's shares or secrets.
+// A Dockerfile is untrusted, so Buildah runs it inside a builder guest that has none of the user's shares or secrets.
 // The host sends that guest the base images and the context, and reads the finished file system back as one layer.
 package imagebuild
 
@@ -35,7 +35,8 @@ type Guest struct {
 
 // A Job is everything that one build needs. All of it is on the host already.
 type Job struct {
-	// Name is the Dockerfile's path, for messages. It is "" if the Dockerfile only names the base of some features.
+	// Name is the Dockerfile's path, for messages. It is "" if the project has no Dockerfile, and vivarium generated a
+	// FROM line to install features on.
 	Name       string
 	Dockerfile *dockerfile.File
 	Context    *Context
@@ -43,7 +44,7 @@ type Job struct {
 	Target     string
 	// Bases maps each of the Dockerfile's bases to its directory in [oci.DownloadsDir].
 	Bases map[string]string
-	// Features is nil if there are none.
+	// Features is nil if the image has no features.
 	Features *Features
 	// CheckContext is called after files of the project have been sent. It returns an error if they have changed since
 	// the image's ID was worked out, because the image would then be cached under the wrong ID.
@@ -123,8 +124,9 @@ func (b builder) buildDockerfile(ctx context.Context) error {
 	return &config.Error{Diagnostics: []config.Diagnostic{diagnostic}}
 }
 
-// importBase gives Buildah a base image, unless it has the image from an earlier build, and returns the image's name
-// there. The guest never contacts the image's registry, so it needs neither a login nor a rule for that.
+// importBase gives Buildah a base image, unless Buildah has the image from an earlier build. It returns Buildah's name
+// for the image. The guest never contacts the image's registry, so it needs no login and no network rule for the
+// registry.
 func (b builder) importBase(ctx context.Context, ref string) (string, error) {
 	dir := b.Bases[ref]
 	localName := "localhost/vivarium-base:" + dir[strings.LastIndexByte(dir, '/')+1:]
@@ -186,7 +188,8 @@ func (b builder) build(
 	return failed, nil
 }
 
-// stepPattern matches the line with which Buildah announces a step. The stage is left out if there is only one.
+// stepPattern matches the line with which Buildah announces a step. Buildah leaves out the stage if the Dockerfile has
+// only one stage.
 var stepPattern = regexp.MustCompile(`^(?:\[(\d+)/\d+\] )?STEP (\d+)/\d+: `)
 
 // A buildLog takes whole lines of Buildah's output, passes them on, and remembers the last step and its output.
@@ -198,7 +201,7 @@ type buildLog struct {
 
 func (l *buildLog) Write(p []byte) (int, error) {
 	for line := range strings.Lines(string(p)) {
-		// The mark keeps a line of the build from passing for a message of vivarium's.
+		// The prefix keeps the build's output from being mistaken for a message from vivarium.
 		l.progress("  | " + strings.TrimSuffix(line, "\n"))
 		match := stepPattern.FindStringSubmatch(line)
 		if match == nil {

@@ -1,6 +1,6 @@
 // Package imagedisk turns the layers of a container image into one read-only disk, in Linux's EROFS format.
 //
-// Layers are hostile, so nothing in them ever becomes a file of the host. A [Writer] appends the content of each file
+// Layers are untrusted, so nothing in them ever becomes a file on the host. A [Writer] appends the content of each file
 // to the disk as the layer streams past, and keeps the directory tree in memory. It writes the tree last.
 package imagedisk
 
@@ -19,11 +19,11 @@ import (
 
 // These limits hold for all the layers of an image together, including files that a later layer deletes.
 const (
-	// MaxSize is the most bytes that the layers may have when they are unpacked.
+	// MaxSize limits the unpacked size of the layers, in bytes.
 	MaxSize = 32 << 30
-	// maxFiles is the most files, directories and links.
+	// maxFiles limits the number of files, directories and links.
 	maxFiles = 2_000_000
-	// maxText is the most bytes of names, link targets and extended attributes.
+	// maxText limits the total size of names, link targets and extended attributes, in bytes.
 	maxText = 256 << 20
 )
 
@@ -86,7 +86,7 @@ func (w *Writer) addEntries(archive *tar.Reader) error {
 }
 
 func (w *Writer) addEntry(header *tar.Header, content io.Reader) error {
-	// A sparse file is larger than the bytes that it takes in the layer, so the disk has a limit of its own.
+	// A sparse file takes more space on the disk than in the layer, so the size of the disk is checked separately.
 	if header.Size > MaxSize-w.size {
 		return ErrTooLarge
 	}
@@ -99,7 +99,7 @@ func (w *Writer) addEntry(header *tar.Header, content io.Reader) error {
 	if header.Typeflag == tar.TypeSymlink {
 		content = strings.NewReader(header.Linkname)
 	}
-	// Hiding the buffer's ReadFrom keeps small files from being written one by one.
+	// The struct hides bufio.Writer's ReadFrom method, which would write small files to the disk one by one.
 	file.size, err = io.CopyBuffer(struct{ io.Writer }{w.out}, content, w.copyBuffer)
 	w.size += file.size
 	w.padBlock()

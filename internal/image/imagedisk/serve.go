@@ -82,7 +82,8 @@ func (f *servedFile) readAttributes() error {
 	return nil
 }
 
-// fileType returns the type bits of a mode. A container can use no device of the image, so it sees each as a pipe.
+// fileType returns the type bits of a mode. A container can use no device of the image, so each device appears as a
+// pipe.
 func fileType(mode fs.FileMode) uint32 {
 	switch mode.Type() {
 	case 0:

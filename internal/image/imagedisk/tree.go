@@ -12,8 +12,8 @@ import (
 
 // This file merges the entries of layers into one tree, by the rules of the OCI image specification.
 
-// An entry whose name has whiteoutPrefix deletes a file of the lower layers. An entry named opaqueMarker deletes
-// everything that the lower layers have in its directory.
+// An entry whose name starts with whiteoutPrefix deletes a file of the lower layers. An entry named opaqueMarker
+// deletes everything that the lower layers have in its directory.
 const (
 	whiteoutPrefix = ".wh."
 	opaqueMarker   = ".wh..wh..opq"
@@ -93,7 +93,7 @@ func (t *tree) apply(header *tar.Header) (*inode, error) {
 		return nil, nil
 	}
 	dirPath, name := path.Split(path.Clean("/" + header.Name))
-	if name == "" { // The root keeps its own owner and mode, or the guest's user might be unable to enter it.
+	if name == "" { // Ignore a layer's owner and mode for the root: they could lock the guest's user out.
 		return nil, nil
 	}
 	dir, err := t.directory(dirPath, true)
@@ -117,8 +117,8 @@ func (t *tree) apply(header *tar.Header) (*inode, error) {
 	}
 }
 
-// addFile makes a file of any type, in place of whatever has its name. A directory keeps the entries of a directory
-// that it replaces.
+// addFile makes a file of any type, in place of whatever has its name. If a directory replaces another directory, it
+// keeps the old directory's entries.
 func (t *tree) addFile(dir *inode, name string, header *tar.Header) (*inode, error) {
 	fileType, known := fileTypes[header.Typeflag]
 	if !known {
@@ -183,13 +183,14 @@ func (t *tree) link(dir *inode, name string, file *inode) error {
 	if t.files > maxFiles || t.text > maxText {
 		return ErrTooLarge
 	}
-	// The copy keeps the rest of the path from staying in memory.
+	// name is a substring of the whole path, so clone it to let the path be freed.
 	dir.entries[strings.Clone(name)] = entry{inode: file, layer: t.layer}
 	return nil
 }
 
 // directory returns the directory at an absolute path. It follows symbolic links as the guest would, so no path leads
-// out of the tree. With create, it makes the missing directories, and counts the path as part of the current layer.
+// out of the tree. If create is true, it makes the missing directories, and counts the path as part of the current
+// layer.
 func (t *tree) directory(dirPath string, create bool) (*inode, error) {
 	dir := t.root
 	names := strings.Split(dirPath, "/")

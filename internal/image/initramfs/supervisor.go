@@ -107,7 +107,7 @@ func dynamicDependencies(binary string) (loader string, libraries []string, err 
 	if err != nil {
 		return "", nil, err
 	}
-	// A Go binary needs only parts of the C library, and those are in the same directory as the loader.
+	// A Go binary needs only parts of the C library, and those parts are in the same directory as the loader.
 	for _, library := range needed {
 		if library != path.Base(loader) {
 			libraries = append(libraries, filepath.Join(filepath.Dir(hostfs.Resolve(loader)), library))

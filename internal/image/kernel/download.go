@@ -24,7 +24,7 @@ type source struct {
 }
 
 var sources = map[hostcmd.Family]source{
-	// Debian's 6.12 kernel is tried first. It has most of the drivers that a guest needs built in, and so boots faster.
+	// Debian's 6.12 kernel is tried first. It boots faster, because most of the drivers that a guest needs are built in.
 	hostcmd.Debian: aptSource("linux-image-6.12-cloud-"+runtime.GOARCH, "linux-image-cloud-"+runtime.GOARCH),
 	// The default kernel of Ubuntu 22.04 is 5.15, which is too old for jails.
 	hostcmd.Ubuntu: aptSource("linux-image-virtual-hwe-22.04", "linux-image-virtual"),

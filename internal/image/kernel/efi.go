@@ -27,8 +27,8 @@ func Loadable(ctx context.Context, image string) (string, error) {
 	return path, nil
 }
 
-// unwrapEFI returns the kernel inside either or both of two EFI wrappers: a stub, which holds the kernel as a section,
-// and a zboot image, which holds it compressed. It returns any other image unchanged.
+// unwrapEFI removes the EFI wrappers around a kernel. There are two kinds, and an image may have both: a stub holds the
+// kernel as a section, and a zboot image holds the kernel compressed. An image with no wrapper is returned unchanged.
 func unwrapEFI(image []byte) ([]byte, error) {
 	image, err := unwrapStub(image)
 	if err != nil {

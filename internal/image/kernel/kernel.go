@@ -32,7 +32,7 @@ type Kernel struct {
 var ErrNotFound = errors.New("no kernel that a guest can use is installed or cached")
 
 // Find returns the kernel that VIVARIUM_KERNEL names, or else a kernel that was downloaded before, or else the newest
-// installed kernel that can run a guest. It returns a kernel that is too old for jails only if there is no other.
+// installed kernel that can run a guest. If a kernel is too old for jails, Find returns it only as a last resort.
 func Find() (Kernel, error) {
 	named := os.Getenv("VIVARIUM_KERNEL")
 	if named != "" {

@@ -78,7 +78,8 @@ func extract(image []byte) ([]byte, error) {
 	start := (int(image[setupSectors])+1)*sectorSize + int(binary.LittleEndian.Uint32(image[payloadOffset:]))
 	end := start + int(binary.LittleEndian.Uint32(image[payloadLength:]))
 
-	// The payload ends with its decompressed size. That is part of the gzip format, but not of the other formats.
+	// The payload ends with its decompressed size. The size is part of the gzip format, but must be cut off for the other
+	// formats.
 	const sizeSuffix = 4
 	if end > len(image) || end-start < sizeSuffix {
 		return nil, io.ErrUnexpectedEOF
@@ -117,7 +118,7 @@ func newDecompressor(packed []byte) (io.Reader, error) {
 	return nil, errors.ErrUnsupported
 }
 
-// hasPVHEntry reports whether an ELF kernel has the note for the PVH entry point, at which QEMU starts such a kernel.
+// hasPVHEntry reports whether an ELF kernel has the note for the PVH entry point, where QEMU starts an ELF kernel.
 func hasPVHEntry(executable []byte) bool {
 	// This is the note's type, XEN_ELFNOTE_PHYS32_ENTRY, followed by the name of its owner.
 	const pvhNote = "\x12\x00\x00\x00Xen\x00"

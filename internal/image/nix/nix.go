@@ -31,7 +31,7 @@ var versionPattern = regexp.MustCompile(`(\d+)\.(\d+)\S*\s*$`)
 
 var enableFlakes = []string{"--extra-experimental-features", "nix-command flakes"}
 
-// Check returns nil if Nix can build a guest that this host can then boot.
+// Check returns nil if Nix can build a guest, and this host can boot the result.
 func Check(ctx context.Context) error {
 	if _, err := hostcmd.Find("nix"); err != nil {
 		return err
@@ -110,8 +110,9 @@ func Root(flake gen.Files, inputs Inputs) (string, error) {
 	return hostfs.CacheDir("nix", hostfs.Key(append(inputs.args(), hash)...))
 }
 
-// Build builds a flake's boot output, and returns its content. Nix runs only if no flake with the same content has
-// been built before, or if an input is overridden, since the override may have changed.
+// Build builds a flake's boot output, and returns its content. If a flake with the same content has been built before,
+// Build reuses the result and does not run Nix. If an input is overridden, Nix always runs, since the override may have
+// changed.
 func Build(ctx context.Context, flake gen.Files, inputs Inputs, progress func(string)) (Boot, error) {
 	root, err := Root(flake, inputs)
 	if err != nil {
@@ -159,7 +160,7 @@ func Evaluate(ctx context.Context, flake gen.Files, inputs Inputs) error {
 }
 
 // forHost returns the Nix expression that selects the host's system from an attribute set. It falls back to macOS,
-// which is the only system that a flake for vfkit has.
+// because a flake for vfkit has no other system.
 func forHost(set string) string {
 	return fmt.Sprintf("(%s.%s or %[1]s.aarch64-darwin)", set, System())
 }

@@ -119,7 +119,7 @@ func openMember(archive, member string) (io.ReadCloser, error) {
 	return readCloser{Reader: content, Closer: file}, nil
 }
 
-// FindMember returns the content of the file with a name in a tar archive.
+// FindMember returns the content of the file named member in a tar archive.
 func FindMember(archive io.Reader, member string) (io.Reader, error) {
 	entries := tar.NewReader(archive)
 	for {

@@ -19,7 +19,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// This file talks to registries, and decides when that needs the user's approval.
+// This file talks to registries, and decides when a request needs the user's approval.
 
 // A Client downloads from registries. It runs one download at a time.
 type Client struct {
@@ -30,7 +30,7 @@ type Client struct {
 	mu sync.Mutex
 	// answers has the result of each call of approve, so that the user is asked only once.
 	answers map[trust.Grant]error
-	// refusal is the first of those results that is an error.
+	// refusal is the first error that approve returned.
 	refusal error
 	// downloaded is how many bytes of layers the client has set out to download. All of a build's bases and features
 	// together have the same limit as one image.
@@ -56,8 +56,8 @@ func loginGrant(repository name.Repository) trust.Grant {
 	return trust.Grant{Kind: trust.Secret, Subject: "your Docker login to pull " + repository.Name(), For: "image"}
 }
 
-// ExpectedGrants returns the grants that a pull of an image will probably need, as far as they show without the
-// network. A pull may ask for more.
+// ExpectedGrants returns the grants that a pull of an image will probably need. It does not use the network, so the
+// pull may ask for more grants.
 func ExpectedGrants(ref string) []trust.Grant {
 	parsed, err := name.ParseReference(ref)
 	if err != nil {
@@ -93,7 +93,7 @@ func (c *Client) require(grant trust.Grant) error {
 	return answer
 }
 
-// explain makes the error of a failed download fit for the user.
+// explain turns the error of a failed download into an error for the user.
 func (c *Client) explain(ctx context.Context, ref string, err error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -102,7 +102,7 @@ func (c *Client) explain(ctx context.Context, ref string, err error) error {
 		return nil
 	case ctx.Err() != nil:
 		return context.Cause(ctx)
-	case c.refusal != nil: // The library buries that error among the errors of its other attempts.
+	case c.refusal != nil: // The registry library buries the refusal among the errors of its other attempts.
 		return c.refusal
 	}
 
@@ -117,7 +117,7 @@ func (c *Client) explain(ctx context.Context, ref string, err error) error {
 	}
 }
 
-// mayNeedLogin reports whether a registry has refused a request in a way that a login might cure. Some registries deny
+// mayNeedLogin reports whether a registry has refused a request in a way that a login might fix. Some registries deny
 // that a private image exists, and Docker Hub limits the rate of anonymous pulls.
 func mayNeedLogin(err error) bool {
 	refusal, ok := errors.AsType[*transport.Error](err)

@@ -32,7 +32,7 @@ func convert(
 	}
 
 	for _, descriptor := range manifest.Layers {
-		// This wrapper tells gzip from zstd and from a plain archive.
+		// This wrapper detects whether the layer is gzip, zstd or a plain archive.
 		layer, err := partial.CompressedToLayer(storedLayer{descriptor: descriptor, open: open, bar: bar})
 		if err != nil {
 			return Config{}, err

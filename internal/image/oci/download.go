@@ -27,9 +27,9 @@ import (
 // the hexadecimal digits of its digest.
 const manifestName = "manifest.json"
 
-// Latest returns the digest that a reference stands for at present. For an image with several platforms, that is the
-// digest of their index, so a team can share it across architectures. The reference may also be the HTTPS address of a
-// feature's archive.
+// Latest returns the digest that a reference stands for at present. For an image with several platforms, Latest returns
+// the digest of the image's index, so a team can share one pin across architectures. The reference may also be the
+// HTTPS address of a feature's archive.
 func (c *Client) Latest(ctx context.Context, ref string) (string, error) {
 	if isURL(ref) {
 		digest, err := c.downloadURL(ctx, ref, io.Discard)
@@ -73,7 +73,7 @@ const (
 // maxFeatureSize limits the archive of a feature.
 const maxFeatureSize = 256 << 20
 
-// DownloadNames returns the names that [DownloadsDir] may have for a reference that is pinned to a digest.
+// DownloadNames returns the names under which [DownloadsDir] may store ref at the given digest.
 func DownloadNames(ref, digest string) []string {
 	return []string{hostfs.Key(baseKind, ref, digest), hostfs.Key(featureKind, ref, digest)}
 }
@@ -106,7 +106,8 @@ func (c *Client) Feature(ctx context.Context, ref, digest string) (string, error
 	return filepath.Join(dir, archiveName), err
 }
 
-// downloadOnce returns the directory of a download in [DownloadsDir]. If that is missing, fill must write its files.
+// downloadOnce returns the directory of a download in [DownloadsDir]. If the directory is missing, downloadOnce first
+// calls fill to write the download's files.
 func (c *Client) downloadOnce(ctx context.Context, kind, ref, digest string, fill func(string) error) (string, error) {
 	dir, err := hostfs.CacheDir(DownloadsDir, hostfs.Key(kind, ref, digest))
 	if err != nil {
@@ -124,7 +125,7 @@ func (c *Client) downloadOnce(ctx context.Context, kind, ref, digest string, fil
 	return dir, c.explain(ctx, ref, err)
 }
 
-// syncFiles keeps a power cut from leaving a download that looks complete and is not.
+// syncFiles syncs the files in dir, so that a power cut cannot leave an incomplete download that looks complete.
 func syncFiles(dir string) error {
 	entries, err := os.ReadDir(dir)
 	if err != nil {
@@ -213,8 +214,8 @@ func saveManifest(image v1.Image, dir string, maxSize int64) (*v1.Manifest, erro
 	)
 }
 
-// saveLayer downloads a layer. The library repeats a request that fails, and saveLayer repeats a download that breaks
-// off.
+// saveLayer downloads a layer. The registry library retries a failed request, and saveLayer retries a download that
+// breaks off midway.
 func saveLayer(ctx context.Context, image v1.Image, digest v1.Hash, dir string, bar *termtext.Bar) error {
 	const attempts = 3
 	layer, err := image.LayerByDigest(digest)

@@ -9,7 +9,8 @@ import (
 	"time"
 )
 
-// A limitedTransport bounds what a hostile server can do with its responses, where the registry library does not.
+// A limitedTransport limits what a hostile server can do with its responses. It adds the checks that the registry
+// library lacks.
 type limitedTransport struct{ inner http.RoundTripper }
 
 const (
@@ -47,7 +48,7 @@ func (t limitedTransport) RoundTrip(request *http.Request) (*http.Response, erro
 	return response, nil
 }
 
-// A watchedBody is a response's body that a timer closes unless it is read in time.
+// A watchedBody is a response body with a timer. The timer closes the body if no read starts for stallTimeout.
 type watchedBody struct {
 	io.ReadCloser
 	stalled *time.Timer

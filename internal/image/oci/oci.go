@@ -1,6 +1,6 @@
 // Package oci fetches container images and other artifacts, and keeps them in vivarium's cache.
 //
-// A registry, an archive and everything in them are hostile. Each download is checked against its digest, and becomes
+// A registry, an archive and everything in them are untrusted. Each download is checked against its digest, and becomes
 // visible in the cache only when it is complete. No layer is ever unpacked on the host: package imagedisk converts the
 // layers into a disk.
 package oci
@@ -26,7 +26,7 @@ import (
 const (
 	// ImagesDir has a directory for each [Image], named by its ID.
 	ImagesDir = "images"
-	// DownloadsDir has the base images and features that builds use. [DownloadNames] names them.
+	// DownloadsDir has the base images and features that builds use. [DownloadNames] returns their names.
 	DownloadsDir = "downloads"
 	// BuildersDir has the disk of each sandbox's builder guest.
 	BuildersDir = "builders"
@@ -72,7 +72,7 @@ func ReadConfig(r io.Reader) (Config, error) {
 
 var hostPlatform = v1.Platform{OS: "linux", Architecture: runtime.GOARCH}
 
-// IsCached reports whether the cache has the image with an ID.
+// IsCached reports whether the cache has the image with the given ID.
 func IsCached(id string) bool {
 	dir, err := hostfs.CacheDir(ImagesDir, id)
 	if err != nil || id == "" {
@@ -86,7 +86,7 @@ func IsCached(id string) bool {
 // It may keep temporary files in the directory scratch.
 type Filler func(disk *imagedisk.Writer, scratch string) (Config, error)
 
-// Make returns the image with an ID. If the cache lacks the image, Make first has fill produce it.
+// Make returns the image with the given ID. If the cache lacks the image, Make first calls fill to produce it.
 func Make(ctx context.Context, id string, fill Filler) (Image, error) {
 	dir, err := hostfs.CacheDir(ImagesDir, id)
 	if err != nil {
@@ -126,7 +126,8 @@ func writeImage(dir string, fill Filler) error {
 
 var errTooManyLayers = hint.Wrap(errors.New("the image has more than 256 layers"), "merge some of its layers")
 
-// checkSize refuses an image whose manifest already shows that it is past a limit, or has more than maxSize bytes.
+// checkSize refuses an image if its manifest shows too many layers, too large a configuration, or layers of more than
+// maxSize bytes in total.
 func checkSize(manifest *v1.Manifest, maxSize int64) error {
 	if len(manifest.Layers) > maxLayers {
 		return errTooManyLayers

@@ -90,7 +90,7 @@ func (p *Project) Declared() *config.Sandbox {
 	return sandbox
 }
 
-// MustApply applies the file, and returns the action that this took.
+// MustApply applies the file, and returns the action that the apply took.
 func (p *Project) MustApply(opts plan.Options) plan.Action {
 	p.t.Helper()
 	change, err := p.Apply(p.t.Context(), p.Declared(), opts)

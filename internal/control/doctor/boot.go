@@ -31,7 +31,8 @@ type Target struct {
 
 // TargetOf returns the kind of guest that a sandbox is, given the image that `apply` would boot for it.
 func TargetOf(sandbox *config.Sandbox, image config.Image) Target {
-	// A container image needs the same of the host as the host image, which can be booted without a download.
+	// The host image stands in for a container image. Both need the same things from the host, and the host image can be
+	// booted without a download.
 	if image.IsContainerImage() {
 		image = config.HostImage
 	}
@@ -60,7 +61,7 @@ const throwawayConfig = `sandbox "doctor" {
 const ReportHint = "`vivarium doctor --boot --report` prints what a bug report needs"
 
 // Boot boots a throwaway guest, which exists only for this call, in an empty directory. It checks that the guest works
-// and is confined, by running [guestChecks]. It calls report with the result of each check as soon as that is known.
+// and is confined, by running [guestChecks]. It calls report with the result of each check as soon as the check ends.
 func Boot(ctx context.Context, target Target, opts runner.Options, report func(Finding)) {
 	dir, remove, err := makeWorkDir()
 	if err != nil {
@@ -105,8 +106,8 @@ func CheckTarget(ctx context.Context, target Target) Finding {
 	if err != nil {
 		return Judge(check, Failure, "", err)
 	}
-	// If the target asks for the nixos image, prepare has only looked for the nix command. It has not checked
-	// Nix's version, store or daemon, and CheckHost treats all of those as optional.
+	// If the target asks for the nixos image, prepare has only looked for the nix command. It has not checked Nix's
+	// version, store or daemon, and CheckHost does not fail on them, because it treats Nix as optional.
 	if blueprint.Image() == config.NixOSImage {
 		if err := nix.Check(ctx); err != nil {
 			return Judge(check, Failure, "", fmt.Errorf("the nixos image needs Nix, but %w", err))
@@ -117,8 +118,8 @@ func CheckTarget(ctx context.Context, target Target) Finding {
 	return Finding{Check: check, Level: OK, Detail: detail}
 }
 
-// bootFinding turns the result of one of Boot's checks into a finding. A failure that has no hint gets [ReportHint],
-// unless the error's own text says how to fix it.
+// bootFinding turns the result of one of Boot's checks into a finding. If the failure has no hint, it gets
+// [ReportHint], unless the error's own text says how to fix it.
 func bootFinding(check, detail string, err error) Finding {
 	finding := Judge(check, Failure, detail, err)
 	if err == nil {
@@ -145,9 +146,9 @@ type guest struct {
 
 // startGuest boots a guest whose files are in dir, and returns a description of that guest.
 func startGuest(ctx context.Context, dir string, target Target, opts runner.Options) (*guest, string, error) {
-	// No approval is asked for here. The caller has already obtained the user's approval of the target. The only other
-	// grants that this sandbox can need are for tools in the user's home directory, and only doctor's own checks use those
-	// tools.
+	// No approval is asked for here. The caller has already obtained the user's approval of the target. Beyond the target,
+	// this sandbox can need grants only for tools in the user's home directory, and nothing but doctor's own checks uses
+	// those tools.
 	sandbox, blueprint, err := prepare(ctx, dir, target)
 	if err != nil {
 		return nil, "", err

@@ -12,11 +12,12 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/qemu"
 )
 
-// bootCommands are the commands, besides the hypervisor, that a VM needs unless Nix builds it.
+// bootCommands are the commands that the host needs, besides the hypervisor, to boot a VM. They are not needed if Nix
+// builds the VM.
 var bootCommands = []string{"mkfs.ext4", "nft", "depmod"}
 
-// MissingBootCommands returns a warning for each command that a sandbox needs in order to boot
-// and that the host lacks.
+// MissingBootCommands checks that the host has the commands needed to boot a sandbox. It returns a warning for each
+// missing command.
 func MissingBootCommands(sandbox *config.Sandbox, image config.Image) []string {
 	can := caps.Of(sandbox.Backend())
 	if !hostinfo.RunsGuests || image == config.NixOSImage || !can.Bootable || !can.HasKernel {

@@ -190,8 +190,8 @@ func existingStateDir() (string, error) {
 	}
 }
 
-// CheckSecrets checks that the source of each secret and of each agent's key exists.
-// It reads no secret and runs no command, because the user may not have approved vivarium.hcl.
+// CheckSecrets checks that every secret, and every agent's API key, has a source that exists. It reads no secret and
+// runs no command, because the user may not have approved vivarium.hcl.
 func CheckSecrets(sandbox *config.Sandbox) []Finding {
 	var findings []Finding
 	for _, s := range sandbox.Secrets {

@@ -27,7 +27,7 @@ var systemDirs = []string{
 
 // A Redactor removes from a text whatever identifies the user, the machine or the project.
 type Redactor struct {
-	// labels maps each path that is known to be the user's to the label that replaces it.
+	// labels maps each of the user's known paths to the label that replaces the path.
 	labels map[string]string
 	// paths is the result of [pathPattern] for the keys of labels.
 	paths *regexp.Regexp
@@ -45,8 +45,9 @@ func NewRedactor(projectDir string) Redactor {
 	return Redactor{labels: labels, paths: pathPattern(labels), names: identifyingNames()}
 }
 
-// pathPattern returns a pattern that matches an absolute path. The pattern has three groups: the text before
-// the path, the longest key of labels with which the path starts (or else "/"), and the rest of the path.
+// pathPattern returns a pattern that matches an absolute path. The pattern has three groups: the text before the path,
+// the start of the path, and the rest of the path. The start is the longest matching key of labels, or "/" if no key
+// matches.
 func pathPattern(labels map[string]string) *regexp.Regexp {
 	const (
 		before   = `(^|[\s"'(\[=` + "`" + `]|path:|file://)`

@@ -47,7 +47,7 @@ func HostFacts(ctx context.Context) []Fact {
 	}
 }
 
-// none is the value of a fact that the host does not have.
+// none is a fact's value if the host lacks the file, command or setting that the fact describes.
 const none = "(none)"
 
 // findInFile returns the first group of the first match of a pattern in a file, or none.
@@ -121,8 +121,8 @@ func pathOf(command string) string {
 	return cmp.Or(path, none)
 }
 
-// environment lists the variables that change how a guest boots.
-// It shows a variable's value only where the value is a keyword or a duration.
+// environment lists the variables that change how a guest boots. It shows a variable's value only if the value is a
+// keyword or a duration.
 func environment() string {
 	var set []string
 	for _, name := range []string{"VIVARIUM_ACCEL", "VIVARIUM_GUEST_TIMEOUT", "VIVARIUM_KVM_TIMEOUT"} {

@@ -37,7 +37,7 @@ func makeWorkDir() (dir string, remove func(), err error) {
 	return dir, remove, nil
 }
 
-// removeAbandonedWorkDirs removes the work directories of this user's runs that were killed.
+// removeAbandonedWorkDirs removes the work directories that this user's killed doctor processes left behind.
 func removeAbandonedWorkDirs() {
 	entries, _ := os.ReadDir(os.TempDir()) // MkdirTemp reports a missing directory
 	for _, entry := range entries {

@@ -58,7 +58,7 @@ func (c Checkout) Remote(ctx context.Context, typed string) (string, error) {
 
 // configuredURL returns the URL of the remote of that name, or "" if there is no such remote. An empty name stands for
 // the default remote. The user's insteadOf settings for git are not applied to the URL, because each worker applies its
-// own.
+// own insteadOf settings.
 func (c Checkout) configuredURL(ctx context.Context, name string) string {
 	if !c.Found {
 		return ""
@@ -76,8 +76,8 @@ func isURL(address string) bool {
 	return colon > 0 && !strings.Contains(address[:colon], "/")
 }
 
-// Commit resolves a revision, which by default is HEAD. It warns of uncommitted changes that the task will not get,
-// and of a commit that has not been pushed.
+// Commit resolves a revision, which by default is HEAD. It returns a warning if the task will miss uncommitted changes,
+// and another if the commit has not been pushed.
 func (c Checkout) Commit(ctx context.Context, typed string) (commit string, warnings []string, err error) {
 	typed = strings.TrimSpace(typed)
 	if commitPattern.MatchString(strings.ToLower(typed)) {
@@ -110,7 +110,8 @@ func (c Checkout) Commit(ctx context.Context, typed string) (commit string, warn
 
 // Pull fetches a run's branch from the remote into the local branch called name. If name is empty, the local branch is
 // named like the run's branch. An existing local branch is only fast-forwarded, with one exception. A retry moves the
-// earlier run's work to another branch of the remote, and a local branch that points at that work is overwritten.
+// earlier run's work to another branch of the remote. If the local branch points at that work, Pull overwrites the
+// local branch, since the remote still has the work.
 func (c Checkout) Pull(ctx context.Context, r Run, name string) (clone.Branch, error) {
 	branch := clone.Branch{Name: cmp.Or(name, r.Status.Branch), Repository: c.WorkTree}
 	if !r.Status.Finished() || r.Status.Commit == "" {
@@ -146,7 +147,8 @@ func (c Checkout) Pull(ctx context.Context, r Run, name string) (clone.Branch, e
 	return branch, err
 }
 
-// wasSetAside reports whether a commit is the work of an earlier run, which the remote keeps on a branch of its own.
+// wasSetAside reports whether a commit is the work of an earlier run that the remote keeps on a separate branch,
+// BRANCH.run-N.
 func (c Checkout) wasSetAside(ctx context.Context, r Run, commit string) bool {
 	if commit == "" || r.Order.Run <= 1 {
 		return false

@@ -127,7 +127,8 @@ func (j *Job) chooseStart(ctx context.Context, earlier []Record) error {
 func (j *Job) startCommit() string { return cmp.Or(j.record.Status.From, j.Order.Commit) }
 
 // checkOut checks out the order's commit. It does so even for a follow-up, whose agent starts from the task's branch.
-// The sandbox's settings are read from this checkout, and the task's branch may have a vivarium.hcl that a guest wrote.
+// The sandbox's settings are read from this checkout, and they must not come from the task's branch, where a guest may
+// have changed vivarium.hcl.
 func (j *Job) checkOut(ctx context.Context) error {
 	for _, commit := range []string{j.Order.Commit, j.startCommit()} {
 		if !isPushed(ctx, j.repo, commit) {
@@ -145,7 +146,7 @@ func (j *Job) checkOut(ctx context.Context) error {
 	if _, err := j.repo.Run(ctx, "remote", "set-url", "--", "origin", j.Order.Remote); err != nil {
 		return err
 	}
-	// Delete any local branch of that name, because the task creates its branch itself.
+	// Delete any local branch with the name of the order's branch, because the task creates its branch itself.
 	_, err := j.repo.Run(ctx, "update-ref", "-d", "refs/heads/"+j.Order.Branch)
 	return err
 }

@@ -16,8 +16,8 @@ import (
 // This file moves a task's Git LFS objects between the worker and the remote, with the worker's git-lfs.
 
 // lfsClient returns an empty repository in which to run git-lfs. It also returns that repository's LFS store, which
-// caches the remote's objects. git-lfs must not run in the task's checkout, because there it would obey .lfsconfig,
-// with which a commit could send the worker to any address.
+// caches the remote's objects. git-lfs must not run in the task's checkout, because there it would obey .lfsconfig. A
+// commit could use that file to send the worker to any address.
 func (j *Job) lfsClient(ctx context.Context) (git.Repo, lfs.Store, error) {
 	if _, err := hostcmd.Find("git-lfs"); err != nil {
 		return git.Repo{}, lfs.Store{}, fmt.Errorf("%w: %s", err, hint.Of(err))

@@ -20,8 +20,8 @@ import (
 
 // This file reads the sandbox that a job's commit declares, and decides whether the worker may run it.
 
-// loadSandbox reads the job's sandbox from its checkout. Before anything is built or run, it refuses a sandbox
-// that cannot run on a worker, or that needs a grant which is not among accepted.
+// loadSandbox reads the job's sandbox from its checkout. Before anything is built or run, it refuses the sandbox if the
+// sandbox cannot run on a worker, or needs a grant that is not in accepted.
 func (j *Job) loadSandbox(ctx context.Context, accepted []trust.Grant) error {
 	order := j.Order
 	path := filepath.Join(j.repo.WorkTree, order.File)
@@ -71,7 +71,8 @@ func (j *Job) loadSandbox(ctx context.Context, accepted []trust.Grant) error {
 	return j.project.Approve(sandbox.Name, change.PendingGrants)
 }
 
-// relativePathPattern matches a path that has a slash, and that starts neither at the root nor in the home directory.
+// relativePathPattern matches a relative path that has a slash, such as "./run" or "bin/run". It does not match a path
+// that starts with "/" or "~/".
 var relativePathPattern = regexp.MustCompile(`^([^/~]|~[^/]).*/`)
 
 // adaptToWorker changes the settings of a sandbox that are unsafe or useless on a worker.
@@ -97,8 +98,8 @@ func adaptToWorker(sandbox *config.Sandbox, author config.Git) error {
 	return nil
 }
 
-// describeError returns an error and its hint as a text for the dispatcher.
-// The text has neither the source lines that a configuration error quotes, nor the path of the checkout.
+// describeError returns an error and its hint as a text for the dispatcher. The text leaves out the path of the
+// checkout, and any source lines that a configuration error quotes.
 func (j *Job) describeError(err error) string {
 	text := strings.TrimSpace(err.Error() + "\n" + hint.Of(err))
 	if configErr, ok := errors.AsType[*config.Error](err); ok {

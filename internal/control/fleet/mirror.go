@@ -59,7 +59,8 @@ func updateMirror(ctx context.Context, mirror git.Repo, remote string) error {
 		return err
 	}
 
-	// Garbage is collected in the foreground, because in the background it would remove files that a clone is copying.
+	// Package git turns automatic garbage collection off, so it is turned back on for the mirror. It runs in the
+	// foreground, because a background collection would remove files while a clone is copying them.
 	mirror = mirror.
 		WithSetting("maintenance.auto=true").
 		WithSetting("gc.auto=6700").

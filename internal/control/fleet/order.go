@@ -74,10 +74,10 @@ type Status struct {
 	Reason  string `json:"reason,omitempty"`
 	Sandbox string `json:"sandbox,omitempty"`
 	Agent   string `json:"agent,omitempty"`
-	// From is the commit at which the run started, if that is not the order's commit.
+	// From is the commit at which the run started, if the run did not start at the order's commit.
 	From   string `json:"from,omitempty"`
 	Branch string `json:"branch,omitempty"`
-	// Commit is the commit at which the run left Branch.
+	// Commit is the tip of Branch at the end of the run.
 	Commit  string      `json:"commit,omitempty"`
 	Started time.Time   `json:"started,omitzero"`
 	Ended   time.Time   `json:"ended,omitzero"`
@@ -129,7 +129,7 @@ func (r Run) Task() *task.Task {
 	return t
 }
 
-// neverStarted reports whether no worker has begun any run of the task, which therefore has no records.
+// neverStarted reports whether no worker has begun any run of the task. Such a task has no records.
 func (r Run) neverStarted() bool { return r.Status.Started.IsZero() && r.Order.Run == 1 }
 
 // A Dispatcher queues runs for workers, and sees to it that each run is delivered once.
@@ -140,8 +140,8 @@ type Dispatcher interface {
 	Start(context.Context, Order) error
 	// Get returns a task's last run, or [task.ErrNoTask].
 	Get(ctx context.Context, id string) (Run, error)
-	// Each visits the runs of the tasks whose IDs start with idPrefix, newest first, until visit returns false.
-	// What it sees may lag by a moment.
+	// Each visits the runs of the tasks whose IDs start with idPrefix, newest first, until visit returns false. The runs
+	// that it visits may be slightly out of date.
 	Each(ctx context.Context, idPrefix string, onlyUnfinished bool, visit func(Run) bool) error
 	Answer(ctx context.Context, id string, answer Answer) error
 	Cancel(ctx context.Context, id string) error
@@ -149,8 +149,8 @@ type Dispatcher interface {
 	Close()
 }
 
-// maxTextSize limits an answer, and the prompts of an order together, in bytes.
-// It keeps an order well within what Temporal can store and list.
+// maxTextSize is the limit in bytes for an answer, and for the total of an order's prompts. It keeps an order well
+// within what Temporal can store and list.
 const maxTextSize = 100 << 10
 
 var (

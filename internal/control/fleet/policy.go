@@ -136,9 +136,9 @@ func normalizeRemote(url string) string {
 	return strings.TrimSuffix(strings.TrimRight(url, "/"), ".git")
 }
 
-// matchRemote reports whether a remote matches a pattern of the policy. So that a wildcard cannot lead to an unintended
-// repository, it never matches text that a server or a file system could read as a parent directory. Nor does it match
-// a character that separates the server's name from the rest of the address.
+// matchRemote reports whether a remote matches a pattern of the policy. A wildcard must not lead to an unintended
+// repository. So a wildcard never matches text such as "..", which a server or a file system could read as a parent
+// directory. Nor does a wildcard match ":" or "@", which separate the server's name from the rest of the address.
 func matchRemote(pattern, remote string) bool {
 	if pattern == remote {
 		return true

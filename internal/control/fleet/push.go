@@ -17,8 +17,8 @@ import (
 )
 
 // This file pushes a run's result to the remote. The branch and the run's [Record] go in one atomic push, which creates
-// the record's ref only if that ref does not exist. So of any number of attempts at a run, even if they run at the same
-// time, only one delivers its result.
+// the record's ref only if that ref does not exist. So only one attempt at a run can deliver its result, even if
+// several attempts run at the same time.
 
 const (
 	// deliveryTimeout is how long a worker keeps trying to push a result.
@@ -40,8 +40,8 @@ type pushVariant struct {
 	withoutGuestText bool
 }
 
-// pushVariants are tried in order. Each time that the remote rejects a push, the worker moves on to the next variant.
-// The first six are all the full result, so that a temporary fault does not make the worker settle for less.
+// pushVariants are tried in order. If the remote rejects a push, the worker moves on to the next variant. The first six
+// are all the full result, so that a temporary fault does not make the worker settle for less.
 var pushVariants = []pushVariant{
 	{}, {}, {}, {}, {}, {},
 	{toFallbackBranch: true},
@@ -53,10 +53,11 @@ var pushVariants = []pushVariant{
 func (o Order) fallbackBranch() string { return fmt.Sprint(o.Branch, ".run-", o.Run) }
 
 // sideBranchPrefix returns the prefix under which a run's side branches are pushed. Side branches are the branches that
-// the guest has made besides the task's own. The guest chooses the rest of each name.
+// the guest has made besides the task's own branch. The guest chooses the rest of each name.
 func (o Order) sideBranchPrefix() string { return o.fallbackBranch() + "." }
 
-// checkAtomicPush refuses a remote that could never take the result, before an agent is paid to produce that result.
+// checkAtomicPush refuses a remote that does not support atomic pushes. Such a remote could never take the result, so
+// the check comes before the agent spends any money.
 func (j *Job) checkAtomicPush(ctx context.Context) error {
 	refspec := j.Order.Commit + ":" + j.Order.finalRecordRef()
 	_, err := j.repo.Run(ctx, "push", "--quiet", "--atomic", "--dry-run", "--", j.Order.Remote, refspec)
@@ -140,8 +141,8 @@ func (j *Job) renameSideBranchesInNotes() {
 	}
 }
 
-// keepRepository moves the job's repository to where [Job.Close] does not remove it,
-// and returns a failed status that says where the work is.
+// keepRepository moves the job's repository out of the checkout, so that [Job.Close] does not remove it. It returns a
+// failed status that says where the work is.
 func (j *Job) keepRepository() (Status, error) {
 	const reason = "it could neither push the result nor keep it"
 	status := j.record.Status
@@ -244,7 +245,8 @@ func (j *Job) branchUpdates(status Status) []refUpdate {
 	return updates
 }
 
-// sideBranchUpdates returns the updates that create the other branches that the task has made.
+// sideBranchUpdates returns the updates that create the task's side branches on the remote. See
+// [Order.sideBranchPrefix].
 func (j *Job) sideBranchUpdates(ctx context.Context) ([]refUpdate, error) {
 	localPrefix := "refs/heads/" + j.Order.Branch + "."
 	remotePrefix := "refs/heads/" + j.Order.sideBranchPrefix()

@@ -14,8 +14,8 @@ import (
 
 // This file finds, lists and waits for a fleet's tasks.
 
-// Find returns a task's last run. The user may have typed the start of the task's ID,
-// or the task's branch if that branch is named after the ID.
+// Find returns a task's last run. typed is the task's ID, or the start of that ID. The name of the task's branch works
+// too, if the branch is named after the ID.
 func (f *Fleet) Find(ctx context.Context, typed string) (Run, error) {
 	notFound := hint.Wrap(fmt.Errorf("the fleet has no task %q", typed), "`vivarium task list --fleet` shows them")
 	id := task.CleanID(typed)
@@ -45,7 +45,7 @@ func (f *Fleet) Find(ctx context.Context, typed string) (Run, error) {
 	return f.Get(ctx, matches[0])
 }
 
-// List returns the last run of each of the newest tasks that match a filter, oldest first. It also reports
+// List finds the newest tasks that match a filter, and returns the last run of each task, oldest first. It also reports
 // whether the filter's limit left some tasks out. If remote is not empty, only that remote's tasks are listed.
 func (f *Fleet) List(ctx context.Context, remote string, filter task.Filter) (runs []Run, more bool, err error) {
 	onlyUnfinished := len(filter.States) > 0 && !slices.ContainsFunc(filter.States, isFinished)

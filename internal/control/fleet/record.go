@@ -45,7 +45,8 @@ func (o Order) liveRecordRef() string { return o.recordRefPrefix() + "live" }
 func (o Order) finalRecordRef() string { return o.recordRefPrefix() + strconv.Itoa(o.Run) }
 
 // validatedStatus returns the status in a record that was fetched from the remote. Anybody who can push may have
-// written the record, so a status that no worker could have written for the order is replaced by a failure.
+// written the record, so the status is checked against the order. If no worker could have written that status, the
+// result is a failed status instead.
 func (r Record) validatedStatus(order Order) Status {
 	status := r.Status
 	if !isPlausible(status, order) {

@@ -31,8 +31,8 @@ type Reporter interface {
 	Answer() (Answer, error)
 }
 
-// ErrSuperseded is the cause with which a job's context is cancelled when another worker has taken the task.
-// The job then pushes no unfinished work. After any other cause, the job pushes its work as cancelled.
+// ErrSuperseded means that another worker has taken the task. If a job's context is cancelled with this cause, the job
+// pushes no unfinished work. If the context is cancelled with any other cause, the job pushes its work as cancelled.
 var ErrSuperseded = errors.New("the task has gone to another worker")
 
 // startTimeout keeps a setup that never ends from holding the worker's capacity.
@@ -113,7 +113,8 @@ func (j *Job) sandboxFailure(err error) RetryableError {
 	return RetryableError{err, cmp.Or(j.describeMissingSecret(), "its sandbox did not start, or ended")}
 }
 
-// describeMissingSecret names a key or a secret that the job needs and this host lacks. It returns "" if there is none.
+// describeMissingSecret checks that this host has the job's API key and secrets. It describes the first one that is
+// missing, or returns "" if none is missing.
 func (j *Job) describeMissingSecret() string {
 	sandbox := j.sandbox
 	agent, _ := manager.FindAgent(sandbox, j.Order.Agent) // the agent was found when the job was opened
@@ -167,9 +168,9 @@ func readTranscript(t tasks.Task) string {
 // namePattern matches the names that a [Status] may carry: those of models, workers, sandboxes and agents.
 var namePattern = regexp.MustCompile(`^[\w./:@-]{0,100}$`)
 
-// sumByModel adds up usage for each model. The guest chooses the models' names, so sumByModel limits their number and
-// their form, and thereby what a guest can tell the dispatcher. A model beyond that number, or with a malformed name,
-// is counted as "other".
+// sumByModel adds up usage for each model. The guest chooses the models' names, and could use them to send text to the
+// dispatcher. So sumByModel limits the number of names and their form. If a model is over that limit or has a malformed
+// name, it is counted as "other".
 func sumByModel(rows []usage.Row) []usage.Row {
 	const maxModels = 20
 	rows = usage.Sum(rows, []string{"model"}).Rows

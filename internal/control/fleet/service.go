@@ -93,7 +93,7 @@ func (s *Service) Find(ctx context.Context, id string) (tasks.Task, error) {
 	return wrapResult(s.Fleet.Find(ctx, id))
 }
 
-// List implements [tasks.Service]. It lists the tasks for this repository, or outside a repository all tasks.
+// List implements [tasks.Service]. It lists the tasks for this repository. Outside a repository, it lists all tasks.
 func (s *Service) List(ctx context.Context, filter task.Filter) (tasks.List, error) {
 	remote, _ := s.Checkout.Remote(ctx, "")
 	runs, more, err := s.Fleet.List(ctx, remote, filter)

@@ -45,8 +45,8 @@ func (s *Service) Run(ctx context.Context, spec task.Spec, opts tasks.RunOptions
 	return wrap(r), err
 }
 
-// follow writes the transcript as the worker pushes it, and returns the run as it last was.
-// While a question is open, it keeps calling onQuestion, unless that is nil.
+// follow writes the transcript as the worker pushes it, and returns the run's latest state. While a question is open,
+// it keeps calling onQuestion, unless onQuestion is nil.
 func (s *Service) follow(ctx context.Context, r Run, opts tasks.LogOptions, onQuestion func(Run)) (Run, error) {
 	var shown, fetchedStage string
 	var fetchedAt time.Time
@@ -76,9 +76,9 @@ func (s *Service) follow(ctx context.Context, r Run, opts tasks.LogOptions, onQu
 // stageOf returns a string that changes whenever a run's record is worth fetching at once.
 func stageOf(r Run) string { return fmt.Sprint(r.Status.State, r.Status.Tries, r.Status.Asked) }
 
-// writeNewEntries fetches the transcript, and writes the part that is new. shown is the transcript as far as it has
-// been written already, and the result is the value of shown for the next call. If the transcript has started over, as
-// after an attempt that was lost, it is written in full. A failure to fetch is only a warning, unless this is the last
+// writeNewEntries fetches the transcript, and writes the part that is new. shown is the part of the transcript that
+// earlier calls have written. Pass the result as shown to the next call. If the transcript has started over, for
+// example after a lost attempt, it is written in full. A failure to fetch is only a warning, unless this is the last
 // fetch.
 func (s *Service) writeNewEntries(
 	ctx context.Context, r Run, shown string, opts tasks.LogOptions, isLast bool,

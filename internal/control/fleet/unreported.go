@@ -34,9 +34,9 @@ func (f *Fleet) MarkReported(id string) {
 	_ = os.Remove(filepath.Join(f.UnreportedDir, id)) // the task may have been sent from another host
 }
 
-// Own returns the user's own tasks that match a filter, oldest first. Those are the remote's tasks whose author
-// has that email address, and the unreported tasks that were sent from this host.
-// If remote or email is empty, Own returns only the unreported tasks.
+// Own returns the user's own tasks that match a filter, oldest first. A task is the user's own if it belongs to remote
+// and its author has the given email address. It is also the user's own if it was sent from this host and its result
+// has not been reported. If remote or email is empty, Own returns only the unreported tasks.
 func (f *Fleet) Own(ctx context.Context, remote, email string, filter task.Filter) ([]Run, error) {
 	var runs []Run
 	if remote != "" && email != "" {

@@ -15,7 +15,7 @@ const (
 	questionPollInterval = time.Second
 	// maxPushFailures is how many pushes in a row may fail before a question is reported without its text.
 	maxPushFailures = 5
-	// questionBurst is how many questions a guest may ask before it is slowed to one for each livePushInterval.
+	// questionBurst is how many questions a guest may ask before it is slowed to one question per livePushInterval.
 	questionBurst = 20
 )
 
@@ -29,7 +29,7 @@ type watcher struct {
 	// reported is true if the dispatcher has been told the job's current status.
 	reported bool
 	lastPush time.Time
-	// pushFailures counts the pushes that have failed since the last that succeeded.
+	// pushFailures counts the pushes that have failed since the last successful push.
 	pushFailures int
 }
 
@@ -111,7 +111,8 @@ func (w *watcher) pushIfDue(ctx context.Context, t tasks.Task, asking bool) erro
 	return nil
 }
 
-// reportIfChanged tells the dispatcher the job's status, unless it knows already. The next poll retries a failure.
+// reportIfChanged tells the dispatcher the job's status, unless the dispatcher already has that status. If the report
+// fails, the next poll tries again.
 func (w *watcher) reportIfChanged() {
 	if w.reported {
 		return

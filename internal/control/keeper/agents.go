@@ -20,7 +20,7 @@ import (
 var errNoAgents = errors.New("the sandbox was started with no agent")
 
 // agents holds the parts of a keeper that run agents and tasks. A keeper has them if its sandbox declares an agent, or
-// still has a task queue from when it declared one.
+// if the sandbox used to declare an agent and still has a task queue.
 type agents struct {
 	manager   *manager.Manager
 	queue     *task.Queue
@@ -127,7 +127,7 @@ func (k *keeper) handleTaskChanged(_ http.ResponseWriter, r *http.Request) error
 }
 
 func (k *keeper) handleEvents(w http.ResponseWriter, r *http.Request) error {
-	// After each batch the stream pauses, so that an agent which prints without end cannot keep its clients busy.
+	// After each batch the stream pauses, so that an agent cannot keep the stream's clients busy by printing without end.
 	const batchInterval = 20 * time.Millisecond
 	agents := k.agents.Load()
 	if agents == nil {

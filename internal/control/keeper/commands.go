@@ -8,8 +8,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 )
 
-// A commandList tracks the shells and commands that users are running in the guest,
-// so that apply can name the ones that a restart would interrupt.
+// A commandList tracks the shells and commands that users are running in the guest, so that apply can name the commands
+// that a restart would interrupt.
 type commandList struct {
 	mu      sync.Mutex
 	running []string

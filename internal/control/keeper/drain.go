@@ -6,9 +6,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/control/keeperapi"
 )
 
-// A drainable is a part of the keeper that starts work which a restart would interrupt.
+// A drainable is a part of the keeper that starts work, such as tasks or leases. A restart would interrupt that work.
 type drainable interface {
-	// CheckIdle returns an error that names the work which is running, if there is any.
+	// CheckIdle returns an error if any work is running. The error names that work.
 	CheckIdle() error
 	// Drain keeps new work from starting until resume is called. Without force, it fails if work is running, as CheckIdle
 	// does.

@@ -106,8 +106,8 @@ func (k *keeper) run(bootCtx context.Context, config Config) error {
 		return err
 	}
 
-	// The reason for a killed keeper is written in advance, because a keeper that is killed cannot write anything. Any
-	// other ending replaces or removes the file.
+	// A keeper that is killed cannot record why it ended, so that reason is written in advance. If the keeper ends in any
+	// other way, it replaces or removes the file.
 	endingFile := k.dir.Path(state.EndingFile)
 	if err := hostfs.WriteFile(endingFile, []byte("its keeper was killed, or the host restarted")); err != nil {
 		return err
@@ -222,9 +222,9 @@ func (k *keeper) thawMachine() {
 	}
 }
 
-// ThrowawayOptions returns the options for a throwaway machine, which is a temporary machine that runs next to a
-// sandbox's own machine, as for `vivarium run`. The two machines share their held files, their deploy key, their audit
-// log and their record of usage.
+// ThrowawayOptions returns the options for a throwaway machine. A throwaway is a temporary machine that runs next to a
+// sandbox's own machine, for example for `vivarium run`. The two machines share their held files, their deploy key,
+// their audit log and their record of usage.
 func ThrowawayOptions(dir state.Dir) runner.Options {
 	return runner.Options{
 		Held:      dir.Path(state.HeldDir),

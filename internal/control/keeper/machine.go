@@ -105,8 +105,8 @@ func (k *keeper) handleUpdate(w http.ResponseWriter, r *http.Request) error {
 		return keeperapi.NewError(keeperapi.CodeBadRequest, errors.New("the update has no sandbox"))
 	}
 
-	// The change is finished even if the client leaves. The timeout is a little shorter than the client's own, so that if
-	// the guest hangs, the client gets that error before it gives up.
+	// The change is finished even if the client leaves. The timeout is a little shorter than the client's timeout. So if
+	// the guest hangs, the client gets the keeper's error before it gives up.
 	ctx, cancel := context.WithTimeout(context.Background(), keeperapi.ResponseTimeout-time.Second)
 	defer cancel()
 	machine := k.machine.Load()

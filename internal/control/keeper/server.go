@@ -73,8 +73,8 @@ func (k *keeper) startServer() (shutDown func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	// The address is a path through a file descriptor that is closed by the time the listener is. So the listener cannot
-	// remove the socket, and shutDown does that instead.
+	// The address is a path through a file descriptor, and WithSocketAddress has already closed that descriptor. So the
+	// listener cannot remove the socket when it closes, and shutDown removes the socket instead.
 	listener.SetUnlinkOnClose(false)
 
 	// http.Server.Shutdown would not wait for upgraded connections, so the keeper counts its handlers itself. Each running
@@ -129,8 +129,8 @@ func readJSON[T any](r *http.Request) (*T, error) {
 	return &value, nil
 }
 
-// writeJSON sends a response with a JSON body. Like the other functions here that write, it ignores errors, which only
-// mean that the client has left.
+// writeJSON sends a response with a JSON body. Like the other writing functions in this file, it ignores errors,
+// because a write fails only if the client has left.
 func writeJSON(w http.ResponseWriter, status int, value any) {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)

@@ -67,13 +67,14 @@ func Stop(ctx context.Context, dir state.Dir) error {
 	return nil
 }
 
-// endKeeper returns once the sandbox has no keeper, and reports whether that took SIGKILL.
+// endKeeper returns once the sandbox has no keeper, and reports whether it had to send SIGKILL.
 func endKeeper(ctx context.Context, dir state.Dir) (killed bool, err error) {
 	const pollInterval = 2 * time.Millisecond
 	var process *os.Process
 	var findErr error
 	for start := time.Now(); dir.KeeperAlive(); time.Sleep(pollInterval) {
-		// A keeper cannot be found in its first and last moments, when it has no socket.
+		// The keeper's process is found through its socket. A keeper has no socket in its first and last moments, so the
+		// search is repeated until it succeeds.
 		if process == nil {
 			process, findErr = terminate(dir)
 		}
@@ -136,7 +137,7 @@ func findProcess(dir state.Dir) (*os.Process, error) {
 	return process, nil
 }
 
-// cleanUpAfterCrash removes the processes and the socket that a keeper which died may have left.
+// cleanUpAfterCrash removes any processes and any socket that a dead keeper left behind.
 func cleanUpAfterCrash(dir state.Dir) error {
 	if !dir.Has(state.EndingFile) {
 		return nil

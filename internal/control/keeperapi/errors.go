@@ -26,7 +26,7 @@ const (
 	CodeFailed Code = "failed"
 )
 
-// These errors match, with [errors.Is], every [Error] that has the same code.
+// With [errors.Is], each of these errors matches every [Error] that has the same code.
 var (
 	ErrNotRunning error = &Error{Code: CodeNotRunning, Message: "the sandbox is not running"}
 	ErrBusy       error = &Error{Code: CodeBusy, Message: "the sandbox is busy"}

@@ -41,8 +41,8 @@ const (
 	RouteRunAgent = "POST /v1/agents/run"
 	// RouteTaskChanged tells the keeper that the client has changed a task in the queue's database.
 	RouteTaskChanged = "POST /v1/tasks/{id}/changed"
-	// RouteEvents streams a line of JSON for each task.Event. With "?output=true" it includes the events that say that a
-	// transcript has grown.
+	// RouteEvents streams a line of JSON for each task.Event. With "?output=true" it also sends an event when a transcript
+	// grows.
 	RouteEvents = "GET /v1/events"
 
 	// RouteSetPoolTemplate takes a [runner.Blueprint], which describes a built sandbox. The pool then keeps machines of
@@ -51,7 +51,8 @@ const (
 	// RouteAcquire takes a [pool.Request], and streams a line of JSON for each [LeaseEvent].
 	// The lease ends with RouteRelease, or when the client closes the response.
 	RouteAcquire = "POST /v1/pool/leases"
-	// RouteRelease ends a lease. The last event of the lease follows once its ports and shares are released.
+	// RouteRelease ends a lease. The stream of RouteAcquire then sends its last event, once the machine has released its
+	// ports and shares.
 	RouteRelease = "DELETE /v1/pool/leases/{id}"
 
 	// In the remaining routes, the ID is [MainMachine] or the ID of a lease.
@@ -167,8 +168,8 @@ func (c Command) Decode() runner.Command {
 	}
 }
 
-// WithSocketAddress calls use with a short address for the keeper's socket. The kernel takes at most
-// 107 bytes, and a home directory alone can be longer. The address is valid only during the call.
+// WithSocketAddress calls use with a short address for the keeper's socket. The kernel limits a socket's path to 107
+// bytes, and the path of a home directory alone can be longer. The address is valid only during the call.
 func WithSocketAddress(dir state.Dir, use func(*net.UnixAddr) error) error {
 	opened, err := os.Open(dir.Root)
 	if err != nil {

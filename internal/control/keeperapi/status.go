@@ -38,7 +38,7 @@ type Status struct {
 	Pool  pool.Status `json:"pool,omitzero"`
 	// Commands are the shells and commands that users are running in the guest.
 	Commands []string `json:"commands,omitempty"`
-	// The embedded Status is that of the sandbox's machine. It is nil unless the sandbox is running.
+	// The embedded Status describes the sandbox's machine. It is nil unless the sandbox is running.
 	*runner.Status
 
 	// LegacyKeeper means that the keeper was started by a vivarium from before this API. Such a keeper

@@ -101,8 +101,8 @@ func (c Client) CheckIdle(ctx context.Context) error {
 
 // Drain keeps the sandbox from starting agents, tasks and leases until resume is called.
 //
-// If any are running, Drain fails with [keeperapi.ErrBusy]. With force it ends them instead, and returns
-// once the work of the interrupted tasks is delivered. ctx limits only that wait.
+// If an agent, a task or a lease is running, Drain fails with [keeperapi.ErrBusy]. With force it ends whatever is
+// running instead, and returns once the work of the interrupted tasks is delivered. ctx limits only that wait.
 func (c Client) Drain(ctx context.Context, force bool) (resume func(), err error) {
 	response, err := c.send(ctx, request{route: keeperapi.RouteDrain, body: keeperapi.DrainRequest{Force: force}})
 	if errors.Is(err, errNoHTTP) {
@@ -130,7 +130,7 @@ func (c Client) AddTools(ctx context.Context, blueprint *runner.Blueprint) error
 	return c.call(ctx, keeperapi.RouteAddTools, blueprint.WithoutSecrets(), nil)
 }
 
-// CheckAgent gives the keeper the request's keys, and returns why the agent cannot start, if it cannot.
+// CheckAgent gives the keeper the request's keys. If the agent cannot start, it returns an error that says why.
 func (c Client) CheckAgent(ctx context.Context, check keeperapi.CheckAgentRequest) error {
 	err := c.call(ctx, keeperapi.RouteCheckAgent, check, nil)
 	if errors.Is(err, errNoHTTP) {
@@ -144,7 +144,7 @@ func (c Client) RunAgent(ctx context.Context, name string, cmd runner.Command, s
 	return c.runAgent(ctx, keeperapi.RunAgentRequest{Name: name, Command: keeperapi.EncodeCommand(cmd)}, stdio)
 }
 
-// AttachAgent returns to an agent's interface that is open. An empty name means the only open interface.
+// AttachAgent returns to an agent's open interface. name may be empty if only one interface is open.
 func (c Client) AttachAgent(ctx context.Context, name string, cmd runner.Command, stdio runner.Stdio) (int, error) {
 	run := keeperapi.RunAgentRequest{Name: name, Attach: true, Command: keeperapi.EncodeCommand(cmd)}
 	return c.runAgent(ctx, run, stdio)
@@ -204,7 +204,7 @@ func (c Client) Events(ctx context.Context, withOutput bool) (<-chan task.Event,
 }
 
 // LastDestinations returns the network destinations that the guest has reached or was refused. If the sandbox is not
-// running, it returns those of the last guest that ran.
+// running, it returns the destinations of the last guest that ran.
 func (c Client) LastDestinations(ctx context.Context) ([]runner.Destination, error) {
 	destinations, err := c.destinations(ctx)
 	if errors.Is(err, keeperapi.ErrNotRunning) {

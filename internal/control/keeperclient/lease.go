@@ -12,8 +12,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// A Lease is a machine from a keeper's pool, which this process uses once and which is then discarded. The keeper tears
-// the machine down when the lease's connection closes, so the machine cannot outlive this process.
+// A Lease is a machine from a keeper's pool. This process uses the machine once, and the machine is then discarded. The
+// keeper tears the machine down when the lease's connection closes, so the machine cannot outlive this process.
 type Lease struct {
 	Machine
 	privateDir string
@@ -21,8 +21,8 @@ type Lease struct {
 	events     *json.Decoder
 }
 
-// SetPoolTemplate makes the keeper's pool keep machines booted from blueprint, on which [runner.Blueprint.Build] has
-// been called.
+// SetPoolTemplate makes the keeper's pool keep machines booted from blueprint. [runner.Blueprint.Build] must have been
+// called on blueprint.
 func (c Client) SetPoolTemplate(ctx context.Context, blueprint *runner.Blueprint) error {
 	err := c.call(ctx, keeperapi.RouteSetPoolTemplate, blueprint.WithoutSecrets(), nil)
 	if errors.Is(err, errNoHTTP) { // a legacy keeper cannot read this version's blueprints, and keeps its pool
@@ -79,7 +79,8 @@ func (l *Lease) awaitStart(ctx context.Context, dir state.Dir, progress func(str
 
 var errPoolGone = errors.New("the VM has ended with the sandbox whose pool it came from")
 
-// release asks the keeper to end the lease. If the keeper is gone, reading the next event says so.
+// release asks the keeper to end the lease. It ignores errors, because if the keeper is gone, reading the next event
+// fails too.
 func (l *Lease) release() { _ = l.call(context.Background(), keeperapi.RouteRelease, nil, nil) }
 
 // Dir returns the machine's private directory.

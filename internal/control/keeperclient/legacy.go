@@ -19,13 +19,13 @@ import (
 // has no HTTP API and hangs up on an HTTP request. Its protocol is one request on each connection, as a
 // message of package proto. The keeper answers at once, and answers again when a slow request is done.
 
-// legacyVersion is the only version that such a keeper accepts.
+// legacyVersion is the only protocol version that a keeper of the first release accepts.
 const legacyVersion = 5
 
 // A legacyRequest with no field set asks for the status.
 type legacyRequest struct {
 	Version int `json:"version"`
-	// Exec has a directory of the host as its only entry in Dirs.
+	// Exec.Dirs has a single entry, which is a directory on the host.
 	Exec         *proto.Exec             `json:"exec,omitempty"`
 	InHome       bool                    `json:"in_home,omitempty"`
 	Unrecorded   bool                    `json:"unrecorded,omitempty"`
@@ -105,8 +105,8 @@ func (k legacyKeeper) checkAgent(check keeperapi.CheckAgentRequest) error {
 	return err
 }
 
-// wakeScheduler makes the keeper read its task queue again. The old protocol has no request for that, but the keeper
-// reads its queue after any request about an agent.
+// wakeScheduler makes the keeper read its task queue again. The old protocol has no request for waking the scheduler,
+// but the keeper reads its queue after any request about an agent.
 func (k legacyKeeper) wakeScheduler() error {
 	_, err := k.call(legacyRequest{Agent: &legacyAgent{Attach: true}})
 	return err

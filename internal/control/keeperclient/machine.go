@@ -11,7 +11,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// A Machine is one of a keeper's machines. Its methods behave like those of [runner.Machine].
+// A Machine is one of a keeper's machines. Its methods behave like the methods of [runner.Machine].
 type Machine struct {
 	dir state.Dir
 	id  string

@@ -133,7 +133,8 @@ func readError(response *http.Response) error {
 	defer response.Body.Close()
 	var failure keeperapi.Error
 	if err := json.NewDecoder(response.Body).Decode(&failure); err != nil {
-		// Only the keeper's router answers without JSON, for a route that the keeper does not have.
+		// An error response lacks JSON only if it comes from the keeper's router, which means that the keeper does not have
+		// the route.
 		return hint.Wrap(
 			fmt.Errorf("the sandbox was started by another version of vivarium, which answers %q", response.Status),
 			"run `vivarium stop` once its tasks have ended, and start it again")

@@ -40,7 +40,7 @@ func sandboxLabels(extra ...string) []string {
 
 // A Set holds the metrics of some sandboxes. Its counters keep their values after a sandbox is removed.
 type Set struct {
-	// Factory registers further metrics, which are served with those of the sandboxes.
+	// Factory registers further metrics, which are served with the sandboxes' metrics.
 	promauto.Factory
 	registry *prometheus.Registry
 
@@ -125,8 +125,8 @@ func (s *Set) refresh(ctx context.Context, list func() ([]Source, error)) error 
 		s.sandboxes.WithLabelValues(string(source.State)).Inc()
 		s.memory.WithLabelValues(source.labelValues()...).Add(float64(source.Memory))
 
-		// The meter file, which records the resources that a sandbox uses, only grows. If it is shorter than what has been
-		// read, the sandbox was destroyed and made again, so counting starts over.
+		// The meter file, which records the resources that a sandbox uses, only grows. If the file is now shorter than the
+		// offset already read, the sandbox was destroyed and made again, so counting starts over.
 		if c, ok := s.cursors[source.Dir]; ok && c.meterOffset > meterSize(source.Dir) {
 			delete(s.cursors, source.Dir)
 		}

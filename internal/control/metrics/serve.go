@@ -34,8 +34,8 @@ func Listen(address string) (net.Listener, error) {
 	return listener, nil
 }
 
-// Serve answers at /metrics until ctx is cancelled. For each request, it reads the sandboxes that list returns.
-// If a sandbox cannot be read, Serve calls warn and still serves the metrics of the others.
+// Serve answers at /metrics until ctx is cancelled. For each request, it reads the sandboxes that list returns. If a
+// sandbox cannot be read, Serve calls warn and still serves the metrics of the other sandboxes.
 func (s *Set) Serve(ctx context.Context, listener net.Listener, list func() ([]Source, error), warn func(error)) error {
 	exporter := promhttp.HandlerFor(s.registry, promhttp.HandlerOpts{})
 	mux := http.NewServeMux()
@@ -70,7 +70,8 @@ func ServeHost(ctx context.Context, address string, progress func(string)) error
 	return New().Serve(ctx, listener, hostSources, warn)
 }
 
-// hostSources lists the user's sandboxes, except those of fleet workers, which serve their own metrics.
+// hostSources lists the user's sandboxes. It leaves out the sandboxes of fleet workers, because a worker serves its own
+// metrics.
 func hostSources() ([]Source, error) {
 	workersDir, err := hostfs.WorkersDir()
 	if err != nil {

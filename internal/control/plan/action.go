@@ -68,7 +68,8 @@ func needsRebuild(last, next *state.Applied) (bool, error) {
 	return last.Image != next.Image || lastHash != nextHash || !maps.Equal(last.Inputs, next.Inputs), nil
 }
 
-// changesTools reports whether the agents need anything different of the guest: a package, or the gateway.
+// changesTools reports whether the agents' needs in the guest have changed: either their packages, or whether they need
+// the gateway.
 func changesTools(last, next *state.Applied) bool {
 	hadAgents := len(last.Sandbox.Agents) > 0
 	hasAgents := len(next.Sandbox.Agents) > 0
@@ -98,8 +99,8 @@ func onlyAddsTools(last, next *state.Applied) bool {
 // bootSettings encodes the settings that cannot change while a machine runs. If the results for two applies differ, the
 // machine must restart.
 //
-// The function names only the settings to leave out. So a setting that is added to the configuration
-// restarts the machine, which is the safe default, until someone lists that setting here.
+// The function names only the settings to leave out. So if a new setting is added to the configuration, changing it
+// restarts the machine until someone lists it here. A restart is the safe default.
 func bootSettings(applied *state.Applied) string {
 	s := *applied.Sandbox
 
@@ -121,7 +122,7 @@ func bootSettings(applied *state.Applied) string {
 		s.Channel = ""
 	}
 
-	// These settings count as they were resolved against the host, and not as they are written.
+	// For these settings, compare the values that were resolved against the host, and not the values in the file.
 	s.Image = applied.Image
 	s.Tools = s.CommonPackages()
 	s.Workspace = config.Share{}

@@ -52,8 +52,8 @@ type Plan struct {
 	DiskIsWrongKind bool
 	// DropsClone means that the guest's copy of the workspace is deleted, or can no longer be reached.
 	DropsClone bool
-	// IgnoresHideList means that the workspace's list of hidden files has changed, but that the guest keeps the clone that
-	// was made with the old list.
+	// IgnoresHideList means that the workspace's list of hidden files has changed, but the change has no effect. The guest
+	// keeps its clone, which was made with the old list.
 	IgnoresHideList bool
 
 	// MustBeIdle means that apply refuses while an agent, a task or a `vivarium run` from the pool is running.
@@ -63,7 +63,7 @@ type Plan struct {
 	// MustBePulled means that apply refuses if the guest's clone has work that the user has not pulled.
 	MustBePulled bool
 
-	// refusals are the reasons to refuse that follow from the observed state alone.
+	// refusals are the reasons to refuse the plan that [Make] can find without any [Hazards].
 	refusals []Refusal
 }
 
@@ -111,8 +111,8 @@ func Make(observed Observed, next *state.Applied, opts Options) (Plan, error) {
 	return p, nil
 }
 
-// losesGitAlternates reports whether the new backend has no shares while the old backend had them.
-// The clones on the disk may borrow git objects through a share, and would then be unreadable.
+// losesGitAlternates reports whether the new backend has no shares although the old backend had shares. The clones on
+// the disk may borrow git objects through a share, and would be unreadable without that share.
 func losesGitAlternates(last, next *state.Applied) bool {
 	return last != nil && caps.Of(last.Sandbox.Backend()).HasShares && !caps.Of(next.Sandbox.Backend()).HasShares
 }

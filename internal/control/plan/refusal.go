@@ -19,7 +19,7 @@ type Refusal struct {
 }
 
 // Hazards are the things that could make a boot fail, or that a boot could destroy. Some are slow to check, so the
-// caller checks only those that the fields of the [Plan] ask for. A nil error means that there is no such hazard.
+// caller checks only the hazards that the fields of the [Plan] ask for. A nil error means that there is no such hazard.
 type Hazards struct {
 	// PortInUse names a forwarded port that stopping the old guest will not free.
 	PortInUse error

@@ -13,7 +13,7 @@ var ErrEmpty = errors.New("the pool has no such machine")
 
 var errLeased = errors.New("a `vivarium run` is using a VM from its pool")
 
-// A Request asks for a machine of the blueprint whose [runner.Blueprint.Key] is Key.
+// A Request asks for a machine from the pool. Key is the [runner.Blueprint.Key] of the wanted blueprint.
 type Request struct {
 	Key     string         `json:"key"`
 	Secrets runner.Secrets `json:"secrets,omitempty"`

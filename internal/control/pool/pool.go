@@ -56,7 +56,7 @@ func New(opts runner.Options) *Pool {
 }
 
 // SetTemplate makes the pool boot its spares from blueprint, which must have been built. The blueprint's PoolSize says
-// how many spares to keep. It discards the spares of any other blueprint.
+// how many spares to keep. SetTemplate discards the spares of any other blueprint.
 func (p *Pool) SetTemplate(blueprint *runner.Blueprint) {
 	key := blueprint.Key()
 	p.mu.Lock()

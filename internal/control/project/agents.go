@@ -79,7 +79,8 @@ func (p *Project) checkAgent(ctx context.Context, target Target, request AgentRe
 	return agent, err
 }
 
-// CheckAgentCommands returns an error that names a command which an agent needs and the guest would lack.
+// CheckAgentCommands returns an error if the guest would lack a command that an agent needs. The error names the
+// command.
 func (c *Change) CheckAgentCommands(agent config.Agent, forTask bool) error {
 	missing := c.Blueprint.MissingCommands()
 	for _, name := range manager.RequiredPackages(agent, forTask) {
@@ -94,9 +95,9 @@ func (c *Change) CheckAgentCommands(agent config.Agent, forTask bool) error {
 	return nil
 }
 
-// handOverKeys gives the keeper an agent's keys, and returns why the agent cannot start, if it cannot. Some keys come
-// from a command, which may be slow or ask for a password. So handOverKeys runs those commands only if the agent cannot
-// start with the other keys.
+// handOverKeys gives the keeper an agent's keys. If the agent cannot start, it returns an error that says why. Some
+// keys come from a command, which may be slow or ask for a password. So handOverKeys runs those commands only if the
+// agent cannot start with the other keys.
 func handOverKeys(ctx context.Context, dir state.Dir, sandbox *config.Sandbox, agent config.Agent, forTask bool) error {
 	try := func(runCommands bool) error {
 		keys, readErr := manager.ReadKeys(ctx, sandbox, []config.Agent{agent}, runCommands)

@@ -43,8 +43,8 @@ func (p *Project) Apply(ctx context.Context, sandbox *config.Sandbox, opts plan.
 	return c, p.execute(ctx, c)
 }
 
-// execute carries out an authorized change. The caller holds the sandbox's lock.
-// Everything that can fail is tried while the old machine still runs.
+// execute carries out an authorized change. The caller holds the sandbox's lock. The checks and the build come before
+// the old machine is stopped, so that machine keeps running if they fail.
 func (p *Project) execute(ctx context.Context, c *Change) error {
 	if err := p.refuse(ctx, c); err != nil {
 		return err
@@ -134,8 +134,8 @@ func (p *Project) updateLive(ctx context.Context, c *Change, realized bool) erro
 	return p.updatePool(ctx, c, realized)
 }
 
-// updatePool gives the pool of a running sandbox the settings of a change that needed no restart. built says whether
-// the change's blueprint has been built already.
+// updatePool passes the new settings to a running sandbox's pool, after a change that needed no restart. built says
+// whether the change's blueprint has been built already.
 func (p *Project) updatePool(ctx context.Context, c *Change, built bool) error {
 	if c.Next.Sandbox.Pool == 0 && c.Last.Sandbox.Pool == 0 {
 		return nil

@@ -22,7 +22,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// A Change is what apply would do to one sandbox, with everything that was read to decide that.
+// A Change is what apply would do to one sandbox. It also holds everything that was read to make the plan.
 type Change struct {
 	Dir  state.Dir
 	Plan plan.Plan
@@ -126,7 +126,8 @@ func (p *Project) newApplied(sandbox *config.Sandbox, blueprint *runner.Blueprin
 	}
 }
 
-// observe adds to the current state what the plan needs to know of the sandbox's disk.
+// observe returns the input for [plan.Make]: the current state, plus what the plan needs to know about the sandbox's
+// disk.
 func (p *Project) observe(s currentState, sandbox *config.Sandbox, opts plan.Options) plan.Observed {
 	observed := plan.Observed{
 		Applied: s.applied,
@@ -195,7 +196,7 @@ func (c *Change) Diff() string {
 	return gen.Diff(c.Dir.Name, lastFiles, c.Next.Files)
 }
 
-// MissingCommands returns the commands that the sandbox's agents need and the host lacks, in order.
+// MissingCommands returns the sorted names of the agents' commands that are missing from the host.
 func (c *Change) MissingCommands() []string {
 	return slices.Sorted(maps.Values(c.Blueprint.MissingCommands()))
 }

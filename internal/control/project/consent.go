@@ -5,8 +5,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/trust"
 )
 
-// authorize lets a change go ahead if this host can run the sandbox, and the user approves its grants.
-// Nothing of a sandbox is built or run unless its change has come through here.
+// authorize lets a change go ahead if this host can run the sandbox, and the user approves its grants. No part of a
+// sandbox is built or run until its change has passed authorize.
 func (p *Project) authorize(c *Change) error {
 	if c.HostErr != nil {
 		return c.HostErr
@@ -23,7 +23,7 @@ func (p *Project) ConsentToEvaluate(sandbox *config.Sandbox) error {
 }
 
 // ConsentToBootLike is like [Project.Consent], but for a test guest, as in `vivarium doctor --boot`. The test guest
-// takes only its image, pins, backend and channel from the sandbox, so only those need approval.
+// takes only its image, pins, backend and channel from the sandbox, so only those settings need approval.
 func (p *Project) ConsentToBootLike(sandbox *config.Sandbox, image config.Image) error {
 	bare := &config.Sandbox{
 		Image:      image,

@@ -52,8 +52,8 @@ func explainKeeperRefusal(err error) error {
 	return hint.Wrap(err, "wait for that, or interrupt it with --force, which keeps a task's work")
 }
 
-// refuseIfUnresponsive returns an error if a keeper does not answer, and may be running an agent, a task or a
-// `vivarium run` in a VM from its pool.
+// refuseIfUnresponsive returns an error if a keeper does not answer, unless the keeper cannot have any work. Work means
+// an agent, a task, or a `vivarium run` in a VM from the keeper's pool.
 func refuseIfUnresponsive(dir state.Dir, status keeperapi.Status) error {
 	if status.State != keeperapi.Unresponsive {
 		return nil

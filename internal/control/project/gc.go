@@ -188,8 +188,8 @@ func unusedCache(keep []string) ([]Garbage, error) {
 }
 
 // isCollectable reports whether a cache entry is old enough to be removed. Nix's GC roots and finished snapshots can be
-// removed at any age. Any other entry is quick to make again, but must be a day old, because a newer entry may belong
-// to a boot that is under way.
+// removed at any age. Any other entry is quick to make again, but is removed only once it is a day old, because a newer
+// entry may belong to a boot that is under way.
 func isCollectable(kind string, entry fs.DirEntry) bool {
 	const minAge = 24 * time.Hour
 	info, err := entry.Info()

@@ -52,12 +52,13 @@ func (p *Project) realize(ctx context.Context, c *Change, opts runner.Options) e
 	return nil
 }
 
-// approveDuringPull asks for grants that show only during a pull, such as for a redirect to a private address.
+// approveDuringPull asks for grants that cannot be known before an image is pulled, such as the grant for a redirect to
+// a private address.
 func (p *Project) approveDuringPull(sandboxName string, grants []trust.Grant) error {
 	return hint.Wrap(p.requireGrants(sandboxName, grants), "run this command on a terminal, or pass --trust")
 }
 
-// addPins adds to the lock file the pins that it lacks.
+// addPins adds pins to the lock file. If the file already pins a reference, that pin stays as it is.
 func (p *Project) addPins(pins map[string]string) error {
 	dir := filepath.Dir(p.Path)
 	lock, err := config.LoadLock(dir)
@@ -81,9 +82,9 @@ func (p *Project) addPins(pins map[string]string) error {
 	return nil
 }
 
-// LatestImagePins asks the registries for the present digest of each reference that the sandboxes use and that does not
-// name a digest itself. If a sandbox has a devcontainer, the rest of the current pins are kept, because they may belong
-// to features that other features depend on.
+// LatestImagePins asks the registries for the present digest of each image reference that the sandboxes use. It skips a
+// reference that already names a digest. If a sandbox has a devcontainer, the rest of the current pins are kept,
+// because they may belong to features that other features depend on.
 func (p *Project) LatestImagePins(
 	ctx context.Context, sandboxes []*config.Sandbox, current map[string]string,
 ) (map[string]string, error) {
@@ -113,7 +114,7 @@ func (p *Project) LatestImagePins(
 	return merged, nil
 }
 
-// imageCacheOf returns the paths in the cache that an applied sandbox with a container image needs.
+// imageCacheOf returns the cache paths that an applied sandbox needs for its container image.
 func imageCacheOf(applied *state.Applied) ([]string, error) {
 	image, imageErr := hostfs.CacheDir(oci.ImagesDir, applied.Built)
 	downloads, downloadsErr := hostfs.CacheDir(oci.DownloadsDir)

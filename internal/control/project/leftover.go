@@ -148,7 +148,7 @@ func WithSavedWork(id string, use func(*clone.Saved, *clone.Work) error) error {
 	return errors.Join(useErr, work.Close())
 }
 
-// RulesOfSaved returns the rules that say which files are protected in the workspace that saved work came from.
+// RulesOfSaved returns the rules for the workspace that saved work came from. The rules say which files are protected.
 func (p *Project) RulesOfSaved(ctx context.Context, saved *clone.Saved) *pathrule.Rules {
 	dirs, _ := p.StateDirs() // the built-in rules apply even if vivarium.hcl is broken
 	for _, dir := range dirs {

@@ -74,8 +74,8 @@ func (p *Project) CheckedInSandboxes() ([]*config.Sandbox, error) {
 	return selectByName(file.Sandboxes, p.Selected, sandboxName)
 }
 
-// SandboxesToPin returns every sandbox, both as this user has it and as it is checked in. It does not read the lock
-// file.
+// SandboxesToPin returns every sandbox twice: once with this user's local file and overrides, and once as it is checked
+// in. It does not read the lock file.
 func (p *Project) SandboxesToPin() ([]*config.Sandbox, error) {
 	opts := p.loadOptions()
 	opts.NoLock = true
@@ -127,8 +127,8 @@ func (p *Project) StateDirs() ([]state.Dir, error) {
 	return selectByName(slices.Concat(declared, undeclared), p.Selected, dirName)
 }
 
-// StateDir is [Project.StateDirs] for a command that acts on exactly one sandbox.
-// It considers an undeclared sandbox only if the user names it, or if the file declares none.
+// StateDir is [Project.StateDirs] for a command that acts on exactly one sandbox. It considers an undeclared sandbox
+// only if the user names it, or if the file declares no sandbox.
 func (p *Project) StateDir() (state.Dir, error) {
 	declared, loadErr := p.declaredDirs()
 	candidates, err := selectByName(declared, p.Selected, dirName)

@@ -32,7 +32,7 @@ type Pulled struct {
 	Patch    string         `json:"patch,omitempty"`
 	// Guarded are the changes to protected files, which the host could run once they are checked out.
 	Guarded []clone.Change `json:"guarded"`
-	// WithYours means that the branch also has the user's own work that was uncommitted when the clone was made.
+	// WithYours means that the branch also has the user's uncommitted changes from the time that the clone was made.
 	WithYours bool `json:"with_yours,omitempty"`
 	// Stray are the directories with work that git cannot carry.
 	Stray []string `json:"stray,omitempty"`
@@ -52,8 +52,8 @@ func (p *Project) Pull(ctx context.Context, dir state.Dir, opts PullOptions) (Pu
 	return pulled, err
 }
 
-// PullSaved pulls the saved work whose ID starts with id. If the work goes on a branch, PullSaved calls afterPull,
-// unless afterPull is nil, and passes it the branch of the workspace's top-level repository.
+// PullSaved pulls the saved work whose ID starts with id. If the work goes on a branch, PullSaved then calls afterPull
+// with the branch of the workspace's top-level repository. afterPull may be nil.
 func (p *Project) PullSaved(
 	ctx context.Context, id string, opts PullOptions, afterPull func(*clone.Work, clone.Branch) error,
 ) (Pulled, error) {

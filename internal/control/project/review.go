@@ -23,8 +23,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/scan"
 )
 
-// This file lists, accepts and rejects the guest's changes that wait for the user's review. They are the held files of
-// live shares, and the flagged commits, which would bring such files into the user's next checkout.
+// This file lists, accepts and rejects the guest's changes that wait for the user's review. There are two kinds. A held
+// file is the guest's change to a protected file in a live share. A flagged commit would bring such a change into the
+// user's next checkout.
 
 // Rules returns the rules that say which of a sandbox's files are protected.
 // It uses the sandbox as it was last applied, or as it is declared if it was never applied.
@@ -139,7 +140,7 @@ func (w Waiting) Accept(force bool) error {
 	w.waitForGuestCache()
 
 	for _, commit := range w.Commits {
-		if commit.ID == "" {
+		if commit.ID == "" { // staged changes and an unreadable history have no commit to unflag
 			continue
 		}
 		if err := w.store.Unflag(commit.ID); err != nil {
@@ -162,8 +163,8 @@ func (w Waiting) Reject() error {
 	return nil
 }
 
-// BrokenRepositories returns the git directories whose config file the guest has deleted,
-// and that git no longer recognizes as repositories.
+// BrokenRepositories returns the git directories that the guest has broken. A directory is listed if the guest has
+// deleted its config file and git no longer recognizes it as a repository.
 func (w Waiting) BrokenRepositories() []string {
 	var broken []string
 	for _, change := range w.Files {

@@ -18,8 +18,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// Stop tears a sandbox down and discards its disk. It keeps a disk that is persistent, or that has the only copy
-// of some work. Without force, Stop refuses to interrupt an agent. With force, every wait has a time limit.
+// Stop tears a sandbox down and discards its disk. It keeps the disk if the disk is persistent, or has the only copy of
+// some work. Without force, Stop refuses to interrupt an agent. With force, every wait has a time limit.
 func (p *Project) Stop(ctx context.Context, dir state.Dir, force bool) error {
 	hostfs.SweepScratch()
 	if !dir.Has("") {
@@ -117,15 +117,16 @@ func (p *Project) Destroy(ctx context.Context, dir state.Dir, force bool) error 
 // mustKeepHeld reports whether Destroy has to leave a sandbox's directory of held files in place.
 func (p *Project) mustKeepHeld(ctx context.Context, dir state.Dir, force bool) bool {
 	waiting, err := p.Waiting(ctx, dir)
-	if waiting.store.InUse() { // a temporary machine, as of `vivarium run`, still holds files there
+	if waiting.store.InUse() { // a temporary machine, such as a `vivarium run`, still holds files there
 		return true
 	}
 	mayNeedReview := err != nil || len(waiting.Files) > 0 || len(waiting.Commits) > 0
 	return mayNeedReview && !force
 }
 
-// isPersistent reports whether a sandbox has a disk that was ever applied as persistent, or that vivarium.hcl now
-// declares persistent. If the configuration does not load, any mention of "persistent" in its files counts.
+// isPersistent reports whether a sandbox has a persistent disk. A disk is persistent if it was ever applied as
+// persistent, or if vivarium.hcl now declares it persistent. If the configuration does not load, any mention of
+// "persistent" in its files counts.
 func (p *Project) isPersistent(dir state.Dir) bool {
 	if !runner.HasDisk(dir.Root) {
 		return false

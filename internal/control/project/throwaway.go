@@ -26,8 +26,8 @@ type Throwaway interface {
 
 // StartThrowaway starts a throwaway machine of a sandbox.
 //
-// A machine from the pool ends with the keeper, and the sandbox's own guest can crash the sandbox and so end that
-// keeper. Set noPool if the throwaway's work must survive such a crash.
+// A machine from the pool ends when the keeper ends, and the sandbox's own guest can end the keeper by crashing the
+// sandbox. Set noPool if the throwaway's work must survive such a crash.
 func (p *Project) StartThrowaway(ctx context.Context, sandbox *config.Sandbox, noPool bool) (Throwaway, error) {
 	c, err := p.PlanThrowaway(ctx, sandbox)
 	if err != nil {
@@ -38,7 +38,7 @@ func (p *Project) StartThrowaway(ctx context.Context, sandbox *config.Sandbox, n
 		return nil, err
 	}
 
-	// The pool has machines only of the sandbox as it was applied.
+	// The pool's machines have the settings of the last apply, so they fit only if the plan has no changes.
 	if sandbox.Pool > 0 && c.Plan.Action == plan.None && !p.Cold && !noPool {
 		client := keeperclient.For(c.Dir)
 		lease, err := client.Acquire(ctx, c.Blueprint, p.Progress)
@@ -48,8 +48,8 @@ func (p *Project) StartThrowaway(ctx context.Context, sandbox *config.Sandbox, n
 		if !errors.Is(err, keeperapi.ErrPoolEmpty) {
 			return nil, err
 		}
-		// The pool may be out of date, as after the upgrade of a tool, so it is given the current blueprint. If that fails,
-		// the only cost is that the next run gets no machine from the pool either.
+		// The pool may be out of date, for example after a tool was upgraded, so give it the current blueprint. If that call
+		// fails, the only cost is that the next run gets no machine from the pool either.
 		_ = client.SetPoolTemplate(ctx, c.Blueprint)
 	}
 

@@ -61,7 +61,7 @@ func (p *Project) EnsureRunningWithChecks(ctx context.Context, dir state.Dir, ch
 		return err
 	case current.status.Running(): // another command has booted the sandbox meanwhile
 		return p.useRunning(dir, current.status, checks)
-	case current.status.State == keeperapi.Unresponsive: // the guest may well be at work
+	case current.status.State == keeperapi.Unresponsive: // the guest may still be working, so do not boot over it
 		return hint.Wrap(errors.New(current.status.Reason), keeperclient.UnresponsiveHint)
 	default:
 		return p.bootStopped(ctx, current, checks)
@@ -85,7 +85,7 @@ func (p *Project) useRunning(dir state.Dir, status keeperapi.Status, checks Chec
 	return checks.BeforeUse(Target{Applied: applied})
 }
 
-// checkBackend keeps a command from running under another kind of isolation than its flags ask for.
+// checkBackend returns an error if the sandbox runs on a different backend than the command's flags ask for.
 func (p *Project) checkBackend(dir state.Dir, running string) error {
 	if p.Override.Hypervisor == "" && p.Override.Isolation == "" {
 		return nil
@@ -125,8 +125,8 @@ func (p *Project) bootStopped(ctx context.Context, current currentState, checks 
 	return project.execute(ctx, c)
 }
 
-// sandboxToBoot returns the last applied sandbox. It reads the configuration file only if there is no such
-// sandbox, or if the user has given flags that change what the file means.
+// sandboxToBoot returns the last applied sandbox. It reads the configuration file only if the sandbox was never
+// applied, or if the user has given flags that change what the file means.
 func (p *Project) sandboxToBoot(current currentState) (*config.Sandbox, error) {
 	hasFlags := len(p.Vars) > 0 || len(p.Inputs) > 0 || p.Override != (config.Override{})
 	if current.applied == nil || hasFlags {
@@ -144,8 +144,8 @@ func (p *Project) sandboxToBoot(current currentState) (*config.Sandbox, error) {
 	return sandbox, nil
 }
 
-// withLastInputs returns a copy of the project that selects one sandbox. Any variables and flake inputs that the user
-// has not given to this command are taken from last, the sandbox's last apply. last may be nil.
+// withLastInputs returns a copy of the project that selects one sandbox. If the user has not given a variable or the
+// flake inputs to this command, the copy takes them from last, the sandbox's last apply. last may be nil.
 func (p *Project) withLastInputs(dir state.Dir, last *state.Applied) *Project {
 	project := *p
 	project.Selected = dir.Name

@@ -72,8 +72,9 @@ func FirstFile(ctx context.Context, dir string) string {
 	return fmt.Sprintf(template, tools+blocks, "/workspace")
 }
 
-// findDevcontainer returns the path in dir of the first devcontainer.json that vivarium can use. If there is none, it
-// returns instead a file that it has skipped, if any. It looks in the places that the specification names, in order.
+// findDevcontainer returns the path in dir of the first devcontainer.json that vivarium can use. If no file is usable,
+// skipped is the last file that it rejected, or "" if it rejected none. It looks in the places that the specification
+// names, in order.
 func findDevcontainer(dir string) (usable, skipped string) {
 	named, _ := fs.Glob(os.DirFS(dir), ".devcontainer/*/devcontainer.json")
 	for _, file := range append([]string{".devcontainer/devcontainer.json", ".devcontainer.json"}, named...) {
@@ -117,7 +118,7 @@ func dockerBlock(ctx context.Context, dir string) string {
 	return "\n  # docker {} # the host image needs the host's dockerd\n"
 }
 
-// devshellSetting selects the dev shell of the repository's flake, if there is one and the host has Nix.
+// devshellSetting selects the dev shell of the repository's flake, if the flake has a dev shell and the host has Nix.
 func devshellSetting(dir string) string {
 	if !hasCommand("nix") || !hasFile(dir, "flake.nix") {
 		return ""

@@ -92,8 +92,8 @@ func (d Dir) ReadLog(ctx context.Context, name string, follow bool, w io.Writer)
 // copyLogFile copies one file of a log to w, and reports whether the log has been rotated since the file was opened.
 func (d Dir) copyLogFile(ctx context.Context, file *os.File, follow bool, w io.Writer) (rotated bool, err error) {
 	for {
-		// Whether the log has been rotated, and whether the sandbox runs, are both read before the copy. In the other order,
-		// a last line that is written between the copy and the checks would be missed.
+		// Check for rotation, and for a running keeper, before the copy. If the checks came after the copy, a last line
+		// written between the two would be missed.
 		opened, _ := file.Stat()
 		current, _ := os.Stat(file.Name())
 		rotated = !os.SameFile(opened, current)

@@ -40,8 +40,8 @@ const (
 	AuditFile      = "audit.jsonl"
 	// MeterFile records the host resources that the sandbox's machines have used.
 	MeterFile = "meter.jsonl"
-	// HeldDir has the held files of the sandbox and of its temporary machines, such as those of `vivarium run`. It can
-	// outlive `vivarium destroy`.
+	// HeldDir has the held files of the sandbox and of its temporary machines, such as the machine of a `vivarium run`. It
+	// can outlive `vivarium destroy`.
 	HeldDir = "held"
 )
 
@@ -69,11 +69,11 @@ type Applied struct {
 	Image config.Image `json:"image"`
 	// Shares have their paths resolved.
 	Shares []config.Share `json:"shares,omitempty"`
-	// BootInputs are facts outside the settings whose change needs a restart. They identify the source directory of each
-	// share, which may be replaced under the same path, then the content of the dev shell's flake, and then the files that
-	// the commands for API keys name.
+	// BootInputs are facts that are not in the settings, but that need a restart if they change. First comes the device
+	// and inode of each share's source directory, because a directory may be replaced under the same path. Next comes a
+	// hash of the dev shell's flake. Last come the files named in the commands that supply API keys.
 	BootInputs []string `json:"folders,omitempty"`
-	// Missing lists the packages that the agents need and that the host lacked.
+	// Missing lists the agents' packages that were missing from the host.
 	Missing []string `json:"missing,omitempty"`
 	// Built is the store path of what Nix built, or the ID of a container image.
 	Built string `json:"built,omitempty"`
@@ -84,8 +84,8 @@ type Applied struct {
 	Environ  []string          `json:"environ,omitempty"`
 	Inputs   map[string]string `json:"inputs,omitempty"`
 
-	// CanAddTools is true if the running guest can be given a new agent's tools without a restart. An older keeper, which
-	// cannot add tools, does not know this field, and so stores the record without it.
+	// CanAddTools is true if the running guest can be given a new agent's tools without a restart. An older keeper cannot
+	// add tools. It does not know this field either, so the field is false in any record that it stores.
 	CanAddTools bool `json:"takes_tools,omitempty"`
 }
 
@@ -207,7 +207,7 @@ func (d Dir) Remove(keepHeld bool) error {
 	return err
 }
 
-// removeFiles deletes the owner file last, so that a directory whose removal is cut short still names its sandbox.
+// removeFiles deletes the owner file last. So if the removal is cut short, the directory still names its sandbox.
 func (d Dir) removeFiles(keepHeld bool) error {
 	entries, err := os.ReadDir(d.Root)
 	if err != nil {

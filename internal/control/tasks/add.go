@@ -58,10 +58,10 @@ func checkBranchName(ctx context.Context, branch string) error {
 	return hint.Wrap(clone.CheckName(ctx, branch), "`git help check-ref-format` has the rules")
 }
 
-// workspaceOf returns the workspace of which a task gets a copy. The result is empty if the sandbox has none.
+// workspaceOf returns the workspace that is copied for a task. The result is empty if the sandbox has no workspace.
 func workspaceOf(ctx context.Context, applied *state.Applied) task.Workspace {
 	for _, share := range applied.Shares {
-		if share.Name == "" {
+		if share.Name == "" { // only the workspace has no name
 			return task.Workspace{
 				Source: share.Source,
 				Rules:  project.ScanRules(ctx, applied.Sandbox, applied.Shares, ""),

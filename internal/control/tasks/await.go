@@ -22,8 +22,8 @@ func FindAll(ctx context.Context, service Service, ids []string) ([]Task, error)
 
 // Await waits for tasks as [Service.Wait] does, and then marks them as reported.
 //
-// It does not mark them if ctx is cancelled or a task has a question. The user will then wait again, and a wait without
-// IDs skips the tasks that are marked as reported. It must find the same tasks as this wait.
+// If ctx is cancelled or a task has a question, Await marks no task. The user will then wait again, and the next wait
+// must find the same tasks. A wait without IDs would skip any task that is marked as reported.
 func Await(ctx context.Context, service Service, tasks []Task) error {
 	if err := service.Wait(ctx, tasks); err != nil {
 		return err

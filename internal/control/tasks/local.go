@@ -48,8 +48,8 @@ func (q *Queue) wrap(t *task.Task) Task {
 	}
 }
 
-// notify tells the keeper that a task has changed. It ignores errors, because the change is stored, and a keeper that
-// is not running finds it when it starts.
+// notify tells the keeper that a task has changed. It ignores errors, because the change is stored, and if no keeper is
+// running, the next keeper finds the change when it starts.
 func (q *Queue) notify(ctx context.Context, t *task.Task) {
 	if !t.Standalone() {
 		_ = keeperclient.For(q.Dir).TaskChanged(context.WithoutCancel(ctx), t.ID)
@@ -71,7 +71,7 @@ func (l *Local) Close() error {
 	return errors.Join(errs...)
 }
 
-// openQueue returns the queue of a sandbox, and creates the queue if there is none.
+// openQueue returns the queue of a sandbox, and creates the queue if it does not exist.
 func (l *Local) openQueue(ctx context.Context, dir state.Dir) (*Queue, error) {
 	if q := l.queues[dir]; q != nil {
 		return q, nil

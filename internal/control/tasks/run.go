@@ -19,7 +19,8 @@ import (
 
 // A standalone task has a throwaway machine to itself, and is run by this process instead of by a keeper.
 
-// outputBatchInterval keeps an agent that prints without end from keeping this process busy.
+// outputBatchInterval is the pause after each batch of output, so that an agent cannot keep this process busy by
+// printing without end.
 const outputBatchInterval = 20 * time.Millisecond
 
 // A FollowFunc is called once a standalone task is stored. done is closed when the task has finished.

@@ -1,6 +1,5 @@
-// Package tasks is what the task commands do. The command line and the MCP server both go through
-// [Service], which has two implementations: [Local] for the sandboxes of a project, and package fleet's
-// for tasks that run on other hosts.
+// Package tasks is what the task commands do. The command line and the MCP server both go through [Service], which has
+// two implementations: [Local] for the sandboxes of a project, and fleet.Service for tasks that run on other hosts.
 package tasks
 
 import (
@@ -26,7 +25,7 @@ type Service interface {
 	List(ctx context.Context, filter task.Filter) (List, error)
 	// ListOwn is like List, but leaves out the tasks of other users. It is for commands that act on all tasks.
 	ListOwn(ctx context.Context, filter task.Filter) ([]Task, error)
-	// Details adds a task's usage and changed files. If some cannot be read, Details warns and returns the rest.
+	// Details adds a task's usage and changed files. If some details cannot be read, Details warns and returns the rest.
 	Details(ctx context.Context, t Task) (Details, error)
 	// Transcript returns the task's whole transcript so far, as lines of JSON.
 	Transcript(ctx context.Context, t Task) ([]byte, error)
@@ -116,9 +115,8 @@ type LogOptions struct {
 type RunOptions struct {
 	// Output gets the agent's progress, as text for people. The task goes on even if writing fails.
 	Output io.Writer
-	// TypedLines is called once the task exists, and returns the lines that the user types from then on.
-	// A line answers the open question, and is ignored if there is none. If the channel is nil, every
-	// question gets [NobodyIsHere].
+	// TypedLines is called once the task exists, and returns the lines that the user types from then on. A line answers
+	// the open question, and is ignored if no question is open. If the channel is nil, every question gets [NobodyIsHere].
 	TypedLines func() <-chan string
 }
 

@@ -12,7 +12,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// maxBoots is how many times a single wait boots a sandbox before it gives up on a sandbox that keeps crashing.
+// maxBoots is how many times a single wait may boot a sandbox. If the sandbox keeps crashing, the wait then gives up.
 const maxBoots = 4
 
 // Wait implements [Service]. It boots the tasks' sandboxes if necessary, and boots them again after a crash.
@@ -91,7 +91,8 @@ func queuesOf(tasks []Task) []*Queue {
 	return queues
 }
 
-// needsKeeper reports whether any of the tasks is in q, is unfinished, and is for a keeper to run.
+// needsKeeper reports whether any of the tasks is an unfinished task of q. Standalone tasks do not count, because no
+// keeper runs them.
 func needsKeeper(ctx context.Context, q *Queue, tasks []Task) bool {
 	return slices.ContainsFunc(tasks, func(t Task) bool {
 		if QueueOf(t) != q || t.Standalone() || t.Finished {
@@ -143,8 +144,8 @@ func (l *Local) checkMayRestart(ctx context.Context, dir state.Dir, attempt int)
 	return nil
 }
 
-// AwaitJail returns a task of a [Local] once the task's agent has started, or the task is no longer running.
-// A running task has a jail only from the start of its agent.
+// AwaitJail returns a task of a [Local] once the task's agent has started, or the task is no longer running. A task can
+// be running before its agent has started, and it has no jail until then.
 func AwaitJail(ctx context.Context, t Task) (Task, error) {
 	watcher := newWatcher(ctx, false)
 	defer watcher.close()

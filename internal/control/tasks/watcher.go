@@ -12,8 +12,9 @@ import (
 
 // A watcher sleeps until a task may have changed. It listens to the event streams of the tasks' keepers.
 //
-// It polls only where there is no stream. That is the case for a task of `vivarium task run`, whose events stay inside
-// that command's process, for a sandbox that is not running, and for a keeper that is too old to have a stream.
+// It polls only if there is no stream. There is no stream if the sandbox is not running, or if its keeper is too old to
+// have one. Nor is there a stream for a task of `vivarium task run`, because that task's events stay inside the
+// command's process.
 type watcher struct {
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -53,7 +54,8 @@ func (w *watcher) awaitChange(tasks []Task) error {
 	return context.Cause(w.ctx)
 }
 
-// listenTo opens the event stream of a queue's keeper, unless it is open, and reports whether there is a stream.
+// listenTo opens the event stream of a queue's keeper, unless the stream is already open, and reports whether there is
+// a stream.
 func (w *watcher) listenTo(q *Queue) bool {
 	if _, open := w.streaming.Load(q); open {
 		return true

@@ -39,7 +39,7 @@ func (l *Local) Changes(ctx context.Context, t Task) ([]clone.Change, error) {
 	return changes, err
 }
 
-// WithWork passes a task's work to use: what the task delivered, or what it has so far if it is running.
+// WithWork calls use with the work that a task has delivered. If the task is still running, use gets its work so far.
 func (l *Local) WithWork(ctx context.Context, t Task, use func(*clone.Work) error) error {
 	if t.State == task.Interrupted && !t.Finished {
 		return hint.Wrap(fmt.Errorf("the work of task %s is not fetched yet", t.ID), "`vivarium task wait` fetches it")
@@ -153,7 +153,7 @@ func (l *Local) redeliver(ctx context.Context, t Task, branch string) (Task, err
 // checkBranchFree refuses a branch that the workspace's repository already has.
 func checkBranchFree(ctx context.Context, shares []config.Share, branch string) error {
 	for _, share := range shares {
-		if share.Name != "" || branch == "" {
+		if share.Name != "" || branch == "" { // only the workspace has no name
 			continue
 		}
 		if repo, isRepo := git.Open(share.Source); isRepo {

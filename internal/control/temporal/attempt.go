@@ -22,7 +22,8 @@ import (
 const (
 	// callTimeout limits one call to Temporal.
 	callTimeout = 10 * time.Second
-	// workerSilentReason is the reason for an attempt whose heartbeats have stopped. It is stored in heartbeats.
+	// workerSilentReason is the reason given if an attempt's heartbeats stop. The text is stored in heartbeats, as
+	// [attemptState.LastFailure].
 	workerSilentReason = "its worker fell silent"
 	// maxDeliveryChecks limits the extra attempts that a run gets after its last try. Such an attempt runs nothing, and
 	// only asks the remote whether the last try has delivered its result. It is repeated if the remote does not answer.
@@ -33,17 +34,17 @@ const (
 
 // An attemptState passes from each attempt at a run to the next, in the details of the activity's heartbeat.
 type attemptState struct {
-	// Count is the number of attempts so far, without those that a worker declined.
+	// Count is the number of attempts so far. An attempt does not count if its worker declined it.
 	Count int `json:"tries"`
 	// Size is what the run's sandbox needs, as far as that is known.
 	Size fleet.Size `json:"size"`
-	// LastFailure says how the last counted attempt ended. An attempt starts by setting it to
-	// workerSilentReason, which is what remains if its worker dies.
+	// LastFailure says how the last counted attempt ended. Each attempt first sets it to workerSilentReason, so that this
+	// reason remains if the worker dies.
 	LastFailure string `json:"last,omitempty"`
 	// MayHaveDelivered is true if the worker of some attempt fell silent, and so may have pushed the result.
 	MayHaveDelivered bool `json:"unsure,omitempty"`
-	// ExcludedUntil has a time for each worker on which the run has failed. Until its own clock reaches that time, the
-	// worker declines the run, so that other workers get to try.
+	// ExcludedUntil has a time for each worker on which the run has failed. The worker declines the run until its own
+	// clock reaches that time, so that other workers get to try.
 	ExcludedUntil map[string]time.Time `json:"shunned,omitempty"`
 }
 
@@ -76,7 +77,7 @@ func (w *worker) runActivity(ctx context.Context, order fleet.Order) (fleet.Stat
 
 // runAttempt either declines a run, or counts an attempt and carries it out.
 func (w *worker) runAttempt(activityCtx context.Context, order fleet.Order) (fleet.Status, error) {
-	// The job must not use the activity's context, which the SDK cancels when the server is away for a moment.
+	// The job must not use the activity's context, which the SDK cancels if the Temporal server is briefly unreachable.
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(activityCtx))
 	defer cancel(nil)
 
@@ -126,7 +127,8 @@ func readAttemptState(activityCtx context.Context) (attemptState, error) {
 	return state, nil
 }
 
-// runJob opens the order's job, and runs it if it fits. before is the state from before this attempt was counted.
+// runJob opens the order's job, and runs the job if it fits the worker's free capacity. before is the state from before
+// this attempt was counted.
 func (a *attempt) runJob(ctx context.Context, before attemptState) (fleet.Status, error) {
 	job, err := a.worker.host.Open(ctx, a.order)
 	defer a.worker.closeJob(job)
@@ -156,8 +158,8 @@ func (a *attempt) runJob(ctx context.Context, before attemptState) (fleet.Status
 	return job.Run(ctx, before.Count+1, a)
 }
 
-// handleFailure turns the error of a job into the error that tells Temporal whether and when to retry.
-// It never passes on the error of a [fleet.RetryableError], which may hold text from the guest.
+// handleFailure turns the error of a job into the error that tells Temporal whether and when to retry. Of a
+// [fleet.RetryableError] it passes on only the Reason, because the wrapped error may hold text from the guest.
 func (a *attempt) handleFailure(ctx context.Context, err error, before attemptState) error {
 	if _, ok := errors.AsType[*temporal.ApplicationError](err); ok {
 		return err

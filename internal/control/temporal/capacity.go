@@ -32,8 +32,8 @@ func (c *capacity) fits(size fleet.Size) bool {
 	return size.CPUs <= c.free.CPUs && size.Memory <= c.free.Memory
 }
 
-// resize gives back the size that *reserved holds, and reserves size in its place. If size does not fit,
-// resize reports false, leaves nothing reserved, and makes the worker back off for the given time.
+// resize frees the reservation in *reserved, and reserves size in its place. If size does not fit, resize reports
+// false, leaves nothing reserved, and makes the worker back off for the given time.
 func (c *capacity) resize(reserved *fleet.Size, size fleet.Size, backoff time.Duration) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -53,7 +53,7 @@ func (c *capacity) resize(reserved *fleet.Size, size fleet.Size, backoff time.Du
 	return true
 }
 
-// release gives back the size that *reserved holds.
+// release frees the reservation in *reserved.
 func (c *capacity) release(reserved *fleet.Size) { c.resize(reserved, fleet.Size{}, 0) }
 
 func (c *capacity) available() fleet.Size {

@@ -36,7 +36,8 @@ type dispatcher struct {
 	namespace string
 }
 
-// Connect connects to the server that Temporal's own environment variables and its temporal.toml name.
+// Connect connects to a Temporal server. The settings come from Temporal's own environment variables and its
+// temporal.toml.
 func Connect(ctx context.Context) (fleet.Dispatcher, error) {
 	return dial(ctx, slog.New(slog.DiscardHandler), "")
 }
@@ -93,8 +94,8 @@ func (d *dispatcher) Get(ctx context.Context, id string) (fleet.Run, error) {
 		return r, err
 	}
 
-	// The workflow is not told when an attempt fails and another is scheduled, so the status in its memo is still that of
-	// the failed attempt. The pending activity has the newer information.
+	// The workflow is not told when an attempt fails and another is scheduled, so the status in its memo is still the
+	// failed attempt's status. The pending activity has the newer information.
 	for _, activity := range described.GetPendingActivities() {
 		failure := activity.GetLastFailure()
 		if failure == nil || activity.GetState() != enums.PENDING_ACTIVITY_STATE_SCHEDULED {

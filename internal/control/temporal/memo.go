@@ -19,7 +19,7 @@ import (
 // no worker is running.
 //
 // Long texts are kept out of the memo, and are read from the workflow's history instead. With MySQL as Temporal's
-// store, a memo may have at most 64 KiB, and a workflow with a larger memo is missing from every list.
+// store, a memo may have at most 64 KiB. If a workflow's memo is larger, the workflow is missing from every list.
 
 // maxMemoEntrySize limits the JSON of an order and of an answer, in bytes. It leaves space for the status.
 const maxMemoEntrySize = 16 << 10

@@ -28,7 +28,7 @@ type worker struct {
 	mu sync.Mutex
 	// jobs has the jobs that are running.
 	jobs map[*fleet.Job]metrics.Source
-	// ended has the workflows of the last runs that this worker has brought to an end.
+	// ended has the workflows of the runs that this worker finished most recently.
 	ended []workflow.Execution
 }
 
@@ -54,8 +54,8 @@ func Work(ctx context.Context, host *fleet.Host) error {
 		jobs:       map[*fleet.Job]metrics.Source{},
 	}
 
-	// The metrics outlive ctx, so that they are still served while the worker drains, which means while it finishes its
-	// running tasks.
+	// The metrics outlive ctx, so that they are still served while the worker drains. Draining means finishing the running
+	// tasks.
 	metricsCtx, stopMetrics := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopMetrics()
 	if err := w.serveMetrics(metricsCtx); err != nil {
@@ -154,7 +154,7 @@ func drain(pollers []sdkworker.Worker) {
 	stopping.Wait()
 }
 
-// rememberEnded adds a workflow to those that [worker.awaitEndedWorkflows] waits for.
+// rememberEnded adds a workflow to the list that [worker.awaitEndedWorkflows] waits for.
 func (w *worker) rememberEnded(execution workflow.Execution) {
 	const maxEarlier = 64
 	w.mu.Lock()
@@ -163,8 +163,8 @@ func (w *worker) rememberEnded(execution workflow.Execution) {
 	w.ended = append(w.ended, execution)
 }
 
-// awaitEndedWorkflows gives the workflows of the last runs time to store their results before the worker exits, because
-// a workflow makes progress only while some worker runs it, and this may be the only worker.
+// awaitEndedWorkflows gives the workflows of the last runs time to store their results before the worker exits. A
+// workflow makes progress only while some worker runs it, and this may be the only worker.
 func (w *worker) awaitEndedWorkflows() {
 	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 	defer cancel()

@@ -25,12 +25,13 @@ const (
 	statusKey = "status"
 	answerKey = "answer"
 
-	// These are the types of the errors with which an attempt declines a run, or fails it for good.
+	// These are the types of an attempt's errors. busyErrorType declines the run, and finalErrorType fails it for good.
 	busyErrorType  = "Busy"
 	finalErrorType = "Final"
 )
 
-// activityQueue returns the task queue for runs that need an architecture and a label. Either may be "" for any.
+// activityQueue returns the task queue for runs that need an architecture and a label. An empty arch means any
+// architecture, and an empty label means that no label is needed.
 func activityQueue(arch, label string) string {
 	return fmt.Sprintf("%s/%s/%s", workflowQueue, arch, label)
 }
@@ -74,8 +75,8 @@ func runWorkflow(ctx workflow.Context, order fleet.Order) (fleet.Status, error) 
 }
 
 // activityOptions returns the options of a run's activity. They make Temporal retry the activity without a limit,
-// because a worker that lacks the capacity for a run declines it by failing the activity. The activity counts the real
-// attempts itself.
+// because not every failure is a real attempt: if a worker lacks the capacity for a run, it declines the run by failing
+// the activity. The activity counts the real attempts itself.
 func activityOptions(order fleet.Order) workflow.ActivityOptions {
 	const (
 		maxRunTime = 365 * 24 * time.Hour

@@ -115,7 +115,7 @@ type signalHistory struct {
 	terminated bool
 }
 
-// record notes a signal, and reports whether to stop waiting for the command. That is the case on the third SIGINT
+// record notes a signal, and reports whether to stop waiting for the command. It returns true on the third SIGINT
 // within two seconds, and on the second SIGTERM or SIGHUP.
 func (h *signalHistory) record(sig syscall.Signal, now time.Time) bool {
 	const (

@@ -62,8 +62,8 @@ func formatHeld(held project.Waiting) string {
 	return out.String()
 }
 
-// groupByDirectory yields each change with a name to print. The files of a new or deleted directory share one name,
-// which is yielded once with the first of their changes.
+// groupByDirectory yields each change with a name to print. The files of a new or deleted directory share one name.
+// That name is yielded only once, with the directory's first change.
 func groupByDirectory(changes []quarantine.Change) iter.Seq2[string, quarantine.Change] {
 	return func(yield func(string, quarantine.Change) bool) {
 		for rest := changes; len(rest) > 0; {

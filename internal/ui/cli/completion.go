@@ -17,8 +17,9 @@ import (
 )
 
 // completionScripts has a script for each shell. A script passes the words typed so far to `vivarium __complete`, and
-// completes file names if that prints nothing. All other logic is in vivarium, so an installed script keeps working
-// when vivarium is upgraded. For that to hold, the arguments and the output of `__complete` must never change.
+// completes file names if that command prints nothing. All other logic is in vivarium, so an installed script keeps
+// working when vivarium is upgraded. Installed scripts rely on the arguments and the output of `__complete`, so never
+// change either of them.
 var completionScripts = map[string]string{
 	"bash": `_vivarium() {
 	mapfile -t COMPREPLY < <(vivarium __complete -- "${COMP_WORDS[@]:1:COMP_CWORD}" 2>/dev/null)

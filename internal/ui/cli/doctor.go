@@ -94,7 +94,7 @@ type plannedProject struct {
 	plans   []planAttempt
 }
 
-// A planAttempt has either the change that was planned for a sandbox, or the reason why there is none.
+// A planAttempt has either the change that was planned for a sandbox, or the reason why planning failed.
 type planAttempt struct {
 	sandbox *config.Sandbox
 	change  *project.Change

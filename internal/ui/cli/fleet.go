@@ -32,7 +32,7 @@ type Linked struct {
 
 // requireLinked returns nil if c.linked is set. Otherwise it replaces this process with vivarium-fleet, which runs the
 // same command line from the start. Call requireLinked before reading any input, because the new process would not get
-// what has been read.
+// the input that this process has already read.
 func (c *cli) requireLinked() error {
 	if c.linked != nil {
 		return nil
@@ -162,8 +162,8 @@ func parseTaskLabel(labels []string) (string, error) {
 	}
 }
 
-// warnOfUnsentVariables warns about each variable of vivarium.hcl that is set in the environment and not with --var.
-// Only the values of --var, which are in sent, reach the fleet.
+// warnOfUnsentVariables warns if a variable of vivarium.hcl is set in the environment but not with --var. Only the
+// values of --var reach the fleet, and sent holds those values.
 func warnOfUnsentVariables(sent map[string]string) {
 	for _, entry := range variablesInEnvironment() {
 		envName, _, _ := strings.Cut(entry, "=")
@@ -175,8 +175,8 @@ func warnOfUnsentVariables(sent map[string]string) {
 }
 
 // minimalSandbox returns a sandbox that has the overrides and almost no other settings. Callers use it to find a
-// misspelt value of --image, --hypervisor or --isolation before any task fails on it. An override that conflicts with a
-// real sandbox's settings passes here, and is refused when the task's own vivarium.hcl is loaded.
+// misspelt value of --image, --hypervisor or --isolation before any task fails on it. If an override conflicts with a
+// real sandbox's settings, it passes here, and is refused only when the task's own vivarium.hcl is loaded.
 func minimalSandbox(override config.Override) (*config.Sandbox, error) {
 	const source = "sandbox \"any\" {\nmemory = \"256MiB\"\nworkspace { mode = \"none\" }\n}"
 	opts := config.Options{Override: func(string) config.Override { return override }}

@@ -59,7 +59,7 @@ func (c *cli) formatFiles(checkOnly bool) error {
 	return nil
 }
 
-// withLocalFile returns path, followed by the vivarium.local.hcl in the same directory if that exists.
+// withLocalFile returns path, followed by the vivarium.local.hcl in the same directory if that file exists.
 func withLocalFile(path string) []string {
 	local := filepath.Join(filepath.Dir(path), config.LocalFileName)
 	if _, err := os.Stat(local); err != nil || local == path {

@@ -69,7 +69,7 @@ func createConfig(ctx context.Context, path, projectDir string) error {
 	return nil
 }
 
-// createLock writes vivarium.lock, unless the project already has one.
+// createLock writes vivarium.lock, unless the project already has a lock file.
 func createLock(projectDir string) error {
 	path := filepath.Join(projectDir, config.LockFileName)
 	if _, err := os.Lstat(path); !errors.Is(err, fs.ErrNotExist) {

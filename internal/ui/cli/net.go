@@ -88,7 +88,7 @@ func formatDestinations(destinations []runner.Destination) string {
 	return formatTable(rows)
 }
 
-// suggestRules returns the settings that would allow the refused destinations, or "" if there are none.
+// suggestRules returns the settings that would allow the refused destinations, or "" if no setting needs to change.
 // Each setting is given whole, so that it can replace the old line.
 func suggestRules(network config.Network, destinations []runner.Destination) string {
 	var lines string
@@ -106,8 +106,8 @@ func suggestRules(network config.Network, destinations []runner.Destination) str
 	return "To allow it, put this in the sandbox's network block:\n" + lines
 }
 
-// missingRules returns the rules that must be added to the named setting to allow the destinations. It leaves out those
-// that a rule in existing already covers.
+// missingRules returns the rules that must be added to the named setting to allow the destinations. It leaves a rule
+// out if a rule in existing already covers it.
 func missingRules(setting string, existing []string, destinations []runner.Destination) []string {
 	rules := netrule.ParseAll(existing)
 	var missing []string

@@ -148,7 +148,7 @@ func formatTable(rows [][]string) string {
 	return out.String()
 }
 
-// displayPath returns a path on the host in its shorter form, absolute or relative, and safe to print.
+// displayPath returns a host path as an absolute or a relative path, whichever is shorter. The result is safe to print.
 func displayPath(path string) string {
 	workingDir, _ := os.Getwd()
 	relative, err := filepath.Rel(hostfs.Resolve(workingDir), path)
@@ -169,7 +169,7 @@ func formatForward(f config.Forward) string {
 	return fmt.Sprintf("%s %s -> %d", f.Name, address, f.Guest)
 }
 
-// formatPlatform names an image, and also the backend unless that is QEMU, the default.
+// formatPlatform names an image, and also the backend unless the backend is QEMU, the default.
 func formatPlatform(image config.Image, backend string) string {
 	platform := fmt.Sprintf("%s image", image)
 	if image.IsContainerImage() && image != config.DockerfileImage {

@@ -66,8 +66,8 @@ func (c *cli) plan(ctx context.Context, opts planOptions) error {
 	return nil
 }
 
-// makePlan plans the selected sandboxes. It also returns the [project.Change] from which each entry of the plan was
-// made, by the sandbox's name.
+// makePlan plans the selected sandboxes. It also returns a map from each sandbox's name to the [project.Change] behind
+// its entry in the plan.
 func (c *cli) makePlan(ctx context.Context, opts plan.Options) (view.Plan, map[string]*project.Change, error) {
 	p, sandboxes, err := c.sandboxes(ctx)
 	if err != nil {

@@ -101,7 +101,8 @@ func (c *cli) stateDirs(ctx context.Context) (*project.Project, []state.Dir, err
 	return p, dirs, err
 }
 
-// stateDirsOrAll returns the state directories of the selected sandboxes or, with all, of every project's sandboxes.
+// stateDirsOrAll returns the state directories of the selected sandboxes. If all is set, it returns the state
+// directories of every project's sandboxes instead.
 func (c *cli) stateDirsOrAll(ctx context.Context, all bool) ([]state.Dir, error) {
 	if all {
 		return state.All()

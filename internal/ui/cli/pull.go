@@ -55,8 +55,8 @@ var pullCommand = command{
 const cloneModeHint = `pulling needs workspace { mode = "clone" }; ` +
 	"on a live share, the guest's work is already in your directory"
 
-// namesSavedWork reports whether the arguments are a single ID that names the work that a `vivarium run` has saved, and
-// not a task.
+// namesSavedWork reports whether the arguments are a single ID, and that ID names the saved work of a `vivarium run`
+// rather than a task.
 func namesSavedWork(ids []string) bool {
 	return len(ids) == 1 && strings.HasPrefix(ids[0], clone.SavedPrefix)
 }

@@ -43,9 +43,8 @@ func (c *cli) reject(ctx context.Context, paths []string, all bool) error {
 	return nil
 }
 
-// warnOfBrokenRepositories warns about each git directory that the guest has deleted, and that is still not a
-// repository after the deletion was rejected. The user could otherwise take "rejected .git/" to mean that the
-// repository is back.
+// warnOfBrokenRepositories warns if the guest deleted a git directory, and rejecting the deletion has not made that
+// directory a repository again. The user could otherwise take "rejected .git/" to mean that the repository is back.
 func warnOfBrokenRepositories(rejected project.Waiting) {
 	const warning = "warning: %s has its settings and hooks again, but is not a repository: " +
 		"its commits, branches and index were not restored\n" +

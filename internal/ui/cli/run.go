@@ -95,8 +95,8 @@ func (c *cli) runOnce(ctx context.Context, opts runOptions, args []string) error
 }
 
 // supersede chooses which error decides the exit status, given the errors of an earlier and a later step of a run.
-// Either may be nil. The later error wins, since a script must learn that vivarium failed. If that would hide the
-// earlier error, supersede prints the earlier error to w.
+// Either error may be nil. The later error wins, since a script must learn that vivarium failed. If the later error
+// hides a different earlier error, supersede prints the earlier error to w.
 func supersede(w io.Writer, earlier, later error) error {
 	if later == nil {
 		return earlier

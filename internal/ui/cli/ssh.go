@@ -87,8 +87,8 @@ func sshHostBlock(ctx context.Context, dir state.Dir) (string, error) {
 		sshHostName(dir), proto.User, escapeProxyWord(self), proxyArguments(dir), escapeSSHValue(knownHosts)), nil
 }
 
-// stableExecutablePath returns the path of this binary. If the vivarium on PATH leads to this binary, it returns that
-// path instead, because that path stays valid after an upgrade.
+// stableExecutablePath returns the path of this binary. If the vivarium on PATH leads to this binary, it returns the
+// path found on PATH instead, because that path stays valid after an upgrade.
 func stableExecutablePath() (string, error) {
 	self, err := os.Executable()
 	if err != nil {
@@ -113,7 +113,7 @@ func sshHostName(dir state.Dir) string {
 
 // loadHostKey returns the SSH server's key (its "host key"), and the path of the known_hosts file for that key. All
 // sandboxes share the key. The SSH server is vivarium itself, so the key proves nothing. It exists only because ssh
-// insists on one.
+// insists on a host key.
 func loadHostKey(ctx context.Context) (key sshkey.Key, knownHosts string, err error) {
 	dir, err := hostfs.StateDir("ssh")
 	if err != nil {
@@ -161,7 +161,8 @@ func (c *cli) serveSSH(ctx context.Context) error {
 		return err
 	}
 
-	// Agent forwarding follows the applied settings and not vivarium.hcl, because only those have been approved.
+	// Agent forwarding follows the applied settings and not vivarium.hcl, because only the applied settings have been
+	// approved.
 	applied, _ := dir.Applied()
 	server := sshd.Server{
 		ForwardAgent: applied != nil && applied.Sandbox.ForwardAgent,

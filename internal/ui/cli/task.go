@@ -204,7 +204,7 @@ var taskRmCommand = command{
 	},
 }
 
-// removeTasks removes the tasks in found, and with skipUnfinished only those that have finished. It goes on to the
+// removeTasks removes the tasks in found. With skipUnfinished, it removes only the finished tasks. It goes on to the
 // other tasks if a task cannot be removed.
 func removeTasks(ctx context.Context, service tasks.Service, found []tasks.Task, skipUnfinished bool) error {
 	var errs []error

@@ -40,9 +40,9 @@ var taskWaitCommand = command{
 	},
 }
 
-// waitAndReport waits for the tasks with the given IDs, and prints how they ended. Without IDs, it waits for all of the
-// user's tasks that are unfinished or whose result has not been printed yet. It stops early if a task has a question,
-// or after timeout, which is zero for no limit.
+// waitAndReport waits for the tasks with the given IDs, and prints how they ended. Without IDs, it waits for each of
+// the user's tasks, unless the task has finished and its result has already been printed. It stops early if a task has
+// a question, or when timeout has passed. A timeout of zero means no limit.
 func (c *cli) waitAndReport(ctx context.Context, service tasks.Service, ids []string, timeout time.Duration) error {
 	// Without IDs, selectTasks takes every task that the filter selects.
 	found, err := selectTasks(ctx, service, ids, len(ids) == 0, task.Awaited())
@@ -92,7 +92,7 @@ func (c *cli) reportOutcomes(ctx context.Context, service tasks.Service, found [
 	for i, t := range found {
 		// The details are needed for two things. The text output warns of changes to protected files, which the JSON output
 		// does not list. And a task on a fleet lacks its result and its question until the details are fetched from the
-		// remote. So only a local task in JSON output can do without them.
+		// remote. So only a local task in JSON output can do without the details.
 		if c.json && t.Fleet == nil {
 			continue
 		}

@@ -46,12 +46,13 @@ func (c *cli) update(ctx context.Context, force bool) error {
 		return err
 	}
 	projectDir := filepath.Dir(p.Path)
-	// A damaged lock is replaced, but a lock from a later version of vivarium is not.
+	// A damaged lock is replaced, but a lock from a later version of vivarium is an error.
 	current, err := config.LoadLock(projectDir)
 	if errors.Is(err, config.ErrLaterLock) {
 		return err
 	}
-	// Nix's pins can be updated even if the project has an error. Which images the project uses is then unknown.
+	// Nix's pins can be updated even if the project has an error. The pins of images cannot be updated then, because the
+	// project's images are unknown.
 	sandboxes, loadErr := p.SandboxesToPin()
 	hasImage := func(sandbox *config.Sandbox) bool { return sandbox.Image.IsContainerImage() }
 
@@ -129,8 +130,8 @@ func formatDigestChange(ref, before, after string) string {
 	}
 }
 
-// latestPins returns a copy of pins in which each flake input is at its latest revision. An input is looked up at its
-// entry in overrides, if it has one, and otherwise upstream.
+// latestPins returns a copy of pins in which each flake input is at its latest revision. If overrides has a flake
+// reference for an input, the input is looked up there. Otherwise it is looked up upstream.
 func latestPins(ctx context.Context, pins config.Pins, overrides nix.Inputs) (config.Pins, error) {
 	latest := func(input string) (config.Pin, error) {
 		return nix.Latest(ctx, cmp.Or(overrides[input], nix.Upstream[input]), progress)
@@ -155,8 +156,8 @@ func formatPinChange(input string, before, after config.Pin) string {
 	return fmt.Sprintf("%s: %s -> %s", input, shortCommit(before.Rev), after.URL())
 }
 
-// checkPins returns an error if a sandbox that works with its present pins does not evaluate with the new pins.
-// If a sandbox cannot be evaluated for another reason, checkPins only warns.
+// checkPins returns an error if a sandbox evaluates with its present pins but not with the new pins. If a sandbox
+// cannot be evaluated for another reason, checkPins only warns.
 func checkPins(ctx context.Context, p *project.Project, pins config.Pins) error {
 	sandboxes, err := p.Sandboxes()
 	if err != nil {

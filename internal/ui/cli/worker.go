@@ -139,8 +139,8 @@ func (o workerOptions) setCapacity(host *fleet.Host) error {
 }
 
 // checkWorkerBackend returns an error if the flags force a backend that does not work on this host, because the worker
-// would then fail every task that it took. If no flag forces a backend, each task chooses its own, so a broken default
-// backend is only a warning.
+// would then fail every task that it took. If no flag forces a backend, each task chooses its own backend, so a broken
+// default backend is only a warning.
 func checkWorkerBackend(ctx context.Context, host *fleet.Host) error {
 	sandbox, err := minimalSandbox(host.Override)
 	if err != nil {

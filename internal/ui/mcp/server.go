@@ -58,7 +58,7 @@ func refuseGrants(sandbox string, pending []trust.Grant) error {
 	return errors.New(view.ApprovalRequest(sandbox, pending) + "Only the user can approve that, with `vivarium trust`.")
 }
 
-// addTools lists the tools. A tool that is named after a command returns what that command prints with --json.
+// addTools lists the tools. If a tool is named after a command, it returns what that command prints with --json.
 func (s *Server) addTools() {
 	addTool(s, "status", readOnly, listSandboxes,
 		"List the sandboxes, with their state and their agents.")

@@ -39,7 +39,7 @@ type PlannedSandbox struct {
 	Grants    []PlannedGrant `json:"grants"`
 	// Obstacles are the reasons why apply would fail.
 	Obstacles []config.Diagnostic `json:"obstacles"`
-	// Warnings name the commands that the host lacks, or has in a different version than the sandbox asks for.
+	// Warnings name each command that is missing from the host, or whose version differs from what the sandbox asks for.
 	Warnings []string `json:"warnings,omitempty"`
 }
 

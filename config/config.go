@@ -77,6 +77,8 @@ type Sandbox struct {
 	Memory Size `json:"memory"`
 	// Disk is the size of the guest's writable disk.
 	Disk Size `json:"disk"`
+	// UndoLimit is the most space that the undo history of all shares takes on the host. Zero means [DefaultUndoLimit].
+	UndoLimit Size `json:"undo_limit,omitempty"`
 	// Swap is the size of a swap file on the guest's disk, or zero for no swap.
 	Swap Size `json:"swap,omitempty"`
 	// Persistent keeps the disk when the sandbox is stopped.
@@ -183,6 +185,8 @@ type Share struct {
 	Hide []string `json:"hide,omitempty"`
 	// Protect holds gitignore patterns, in the order written, for the files whose changes are held for review.
 	Protect []string `json:"protect,omitempty"`
+	// NoUndo means that the guest's changes to the directory are not saved for `vivarium undo`.
+	NoUndo bool `json:"no_undo,omitempty"`
 }
 
 // Setting returns the dotted name of the share's block, for use as [Problem.Setting].

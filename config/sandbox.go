@@ -40,7 +40,7 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	s.Devshell = parsed(b, "devshell", "", `".#default"`, parseDevshell)
 	s.Modules = decodeModules(b)
 
-	s.Workspace = decodeWorkspace(b.single("workspace"), defaultWorkspaceMode(s.Backend()))
+	s.Workspace, s.UndoLimit = decodeWorkspace(b.single("workspace"), defaultWorkspaceMode(s.Backend()))
 	s.Shares = decodeEach(b, "share", decodeShare)
 	s.Network = decodeNetwork(b.single("network"))
 	s.Docker = decodeDocker(b.single("docker"))

@@ -13,15 +13,21 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
 )
 
-func decodeWorkspace(b *block, defaultMode ShareMode) Share {
+// DefaultUndoLimit is the limit on a sandbox's undo history if [Sandbox.UndoLimit] is zero.
+const DefaultUndoLimit = 10 * GiB
+
+// decodeWorkspace also returns the block's undo_limit, which is zero if it is not set.
+func decodeWorkspace(b *block, defaultMode ShareMode) (Share, Size) {
 	defer b.finish()
+	undoLimit := b.size("undo_limit", 0, MiB, 15*tib)
 	return Share{
 		Source:  parsed(b, "source", ".", `"."`, parseSource),
 		Target:  parsed(b, "target", "/workspace", `"/workspace"`, parseTarget),
 		Mode:    keyword(b, "mode", "", defaultMode, ReadWrite, ReadOnly, Clone, NoShare),
 		Hide:    decodePatterns(b, "hide", `[".env", "node_modules"]`),
 		Protect: decodePatterns(b, "protect", `["deploy/**"]`),
-	}
+		NoUndo:  decodeNoUndo(b),
+	}, undoLimit
 }
 
 func decodeShare(b *block) Share {
@@ -34,7 +40,13 @@ func decodeShare(b *block) Share {
 		Mode:    keyword(b, "mode", "", ReadOnly, ReadOnly, ReadWrite),
 		Hide:    decodePatterns(b, "hide", `[".env", "node_modules"]`),
 		Protect: decodePatterns(b, "protect", `["deploy/**"]`),
+		NoUndo:  decodeNoUndo(b),
 	}
+}
+
+func decodeNoUndo(b *block) bool {
+	undo, _, isSet := b.value("undo", cty.Bool, "false")
+	return isSet && undo.False()
 }
 
 // decodePatterns reads a list of gitignore patterns, and keeps their order.

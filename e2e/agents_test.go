@@ -290,5 +290,9 @@ func chatOnTerminal(p *project, provider *testenv.Provider, agent string) {
 	p.fails(1, "--force", "stop")
 	p.sh("kill -KILL -1")
 	testenv.Eventually(p, "no agent is open", func() bool { return len(p.status().Agents) == 0 })
-	testenv.Must(p, os.Remove(p.dir+"/"+agent))
+
+	// The agent's change is undone by its prompt.
+	p.expect(p.ok("undo"), fmt.Sprintf("Went back to checkpoint %d (prompt: hello there):\n  D %s",
+		p.checkpoints()[1].ID, agent))
+	p.absent(agent)
 }

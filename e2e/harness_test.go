@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/control/keeperapi"
+	"github.com/vivarium-sandbox/vivarium/internal/control/state"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostinfo"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/procgroup"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
@@ -96,7 +97,9 @@ func newProject(t testing.TB, u user, body string) *project {
 		}
 		p.ok("destroy", "--all")
 		p.checkNothingRuns()
-		if left, _ := filepath.Glob(p.home + "/.local/state/vivarium/sandboxes/*"); len(left) > 0 {
+		left, _ := filepath.Glob(p.home + "/.local/state/vivarium/sandboxes/*")
+		left = slices.DeleteFunc(left, func(root string) bool { return state.Dir{Root: root}.HasOnlyHistory() })
+		if len(left) > 0 {
 			t.Errorf("destroy left %v", left)
 		}
 		_ = exec.Command("chmod", "-R", "u+w", root).Run() // Nix's store is read-only

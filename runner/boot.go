@@ -25,6 +25,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/restore"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/settings"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/tools"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/session"
 )
 
@@ -144,6 +145,8 @@ func (m *Machine) openHostFiles() error {
 		Dir:          m.Dir(),
 		HasDisk:      hasDisk,
 		HeldDir:      cmp.Or(m.opts.Held, filepath.Join(m.Dir(), "held")),
+		History:      checkpoint.Store{Dir: m.opts.History},
+		HistoryLimit: int64(cmp.Or(m.spec.Sandbox.UndoLimit, config.DefaultUndoLimit)),
 		Audit:        m.audit,
 		Log:          m.opts.Log,
 	})

@@ -33,6 +33,9 @@ type Options struct {
 	// Held is a private directory in which the guest's writes to protected paths wait for review.
 	// By default those writes are kept in Dir, and a throwaway machine discards them.
 	Held string
+	// History is a private directory in which the guest's changes to writable shares are saved, so that they can be
+	// undone. If History is empty, they are not saved.
+	History string
 	// Cold boots the guest even if it could start from a snapshot.
 	Cold bool
 	// Inputs replace inputs of the flake, as Nix's --override-input does.

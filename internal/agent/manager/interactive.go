@@ -17,6 +17,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
@@ -123,8 +124,16 @@ func (m *Manager) execInteractive(
 		return 0, err
 	}
 
+	// A failure to make a checkpoint loses nothing: the agent's changes then belong to the checkpoint before.
+	history := m.stateDir.History()
+	_ = history.Mark(ctx, checkpoint.Agent, termtext.Command(append([]string{agent.Name}, cmd.Args...)))
+	markPrompt := func(prompt string) { _ = history.Mark(ctx, checkpoint.Prompt, prompt) }
+	if agent.Login && cmd.Terminal != nil { // The model proxy does not see the prompts of such an agent.
+		stdio.Stdin = term.WatchLines(stdio.Stdin, markPrompt)
+	}
+
 	launch := driver.Launch{Agent: agent, Root: root.Tail(1)}
-	agentCmd, cleanup, err := m.prepare(ctx, launch, cmd, modelproxy.Client{Agent: agent.Name})
+	agentCmd, cleanup, err := m.prepare(ctx, launch, cmd, modelproxy.Client{Agent: agent.Name, Prompted: markPrompt})
 	if err != nil {
 		return 0, err
 	}

@@ -20,6 +20,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/agent/term"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
@@ -54,6 +55,8 @@ type StateDir interface {
 	Has(name string) bool
 	// Audit returns the sandbox's audit log.
 	Audit() *audit.Log
+	// History returns the sandbox's undo history.
+	History() checkpoint.Store
 }
 
 // New returns a Manager that serves its agents' model calls and questions for as long as the machine runs.

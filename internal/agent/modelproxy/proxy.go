@@ -116,11 +116,16 @@ func (p *Proxy) serveCall(w http.ResponseWriter, r *http.Request, x *exchange) {
 	x.body = body
 
 	methodAndPath := r.Method + " " + x.path
-	if x.api.billed.MatchString(methodAndPath) {
-		p.serveBilledCall(w, r, x, x.api.modelOf(methodAndPath, body))
-	} else {
+	if !x.api.billed.MatchString(methodAndPath) {
 		x.forward(w, r)
+		return
 	}
+	if session.Prompted != nil {
+		if prompt := newPrompt(r.Header, body); prompt != "" {
+			session.Prompted(prompt)
+		}
+	}
+	p.serveBilledCall(w, r, x, x.api.modelOf(methodAndPath, body))
 }
 
 // serveBilledCall waits until the budget has room for a call to model, forwards the call, and charges for it.

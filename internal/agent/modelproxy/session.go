@@ -25,6 +25,8 @@ type Client struct {
 	Budget      config.Budget
 	// Spent is called each time the budget refuses a call.
 	Spent func(BudgetError)
+	// Prompted, if it is set, is called with each new prompt of the user's, before the model gets that prompt.
+	Prompted func(prompt string)
 	// RetryOverload makes the proxy retry a call that an overloaded or rate-limiting provider rejects, for up to
 	// [MaxOverloadWait]. It is for agents that would give up too soon.
 	RetryOverload bool

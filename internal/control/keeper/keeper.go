@@ -228,6 +228,7 @@ func (k *keeper) thawMachine() {
 func ThrowawayOptions(dir state.Dir) runner.Options {
 	return runner.Options{
 		Held:      dir.Path(state.HeldDir),
+		History:   dir.Path(state.HistoryDir),
 		DeployKey: dir.Path(state.DeployKey),
 		Audit:     dir.Path(state.AuditFile),
 		Meter:     Meter(dir, "", ""),

@@ -53,11 +53,15 @@ func FindGarbage(progress func(string)) ([]Garbage, error) {
 
 // sandboxGarbage lists the abandoned sandboxes. It also returns the paths in the cache that the other sandboxes need.
 func sandboxGarbage(progress func(string)) (found []Garbage, inUse []string, err error) {
-	dirs, err := state.All()
+	dirs, err := state.AllWithHistories()
 	if err != nil {
 		return nil, nil, err
 	}
 	for _, dir := range dirs {
+		if history := dir.History(); history.HasExpired() {
+			what := fmt.Sprintf("old checkpoints of sandbox %q of %s", dir.Name, dir.Config)
+			found = append(found, Garbage{What: what, Remove: history.Expire})
+		}
 		last, readErr := dir.Applied()
 		reason := abandoned(dir, last)
 		switch {
@@ -110,6 +114,7 @@ func holdsWork(dir state.Dir) bool {
 	return dir.KeeperAlive() ||
 		runner.HasDisk(dir.Root) ||
 		hasHeldFiles(dir) ||
+		hasHistory(dir) ||
 		checkTasksFinished(context.Background(), dir) != nil
 }
 
@@ -130,7 +135,7 @@ func collect(ctx context.Context, dir state.Dir, wasPrecious bool, progress func
 	if err := stop(ctx, dir, true, progress); err != nil {
 		return err
 	}
-	return dir.Remove(false)
+	return dir.Remove()
 }
 
 func isGone(path string) bool {

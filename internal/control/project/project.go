@@ -136,6 +136,9 @@ func (p *Project) StateDir() (state.Dir, error) {
 		return requireOne(candidates, dirName)
 	}
 
+	if named, err := state.For(p.Path, p.Selected); err == nil && named.History().Exists() {
+		return named, nil // The history outlives both the sandbox and its block.
+	}
 	undeclared, err := p.undeclaredDirs(declared, loadErr)
 	if err != nil {
 		return state.Dir{}, err

@@ -101,11 +101,10 @@ func (w Waiting) Select(args []string) (Waiting, error) {
 	selected := Waiting{store: w.store}
 	var paths []string
 	for _, arg := range args {
-		path, err := filepath.Abs(arg)
+		path, err := resolveParent(arg)
 		if err != nil {
 			return selected, err
 		}
-		path = filepath.Join(hostfs.Resolve(filepath.Dir(path)), filepath.Base(path))
 		if len(quarantine.Select(w.Files, []string{path})) > 0 {
 			paths = append(paths, path)
 			continue

@@ -111,7 +111,19 @@ func (p *Project) Destroy(ctx context.Context, dir state.Dir, force bool) error 
 	if err := stop(ctx, dir, true, p.Progress); err != nil {
 		return err
 	}
-	return dir.Remove(p.mustKeepHeld(ctx, dir, force))
+
+	var keep []string
+	if p.mustKeepHeld(ctx, dir, force) {
+		keep = append(keep, state.HeldDir)
+	}
+	keepsHistory, err := p.keepOrDropHistory(ctx, dir, force)
+	if err != nil {
+		return err
+	}
+	if keepsHistory {
+		keep = append(keep, state.HistoryDir)
+	}
+	return dir.Remove(keep...)
 }
 
 // mustKeepHeld reports whether Destroy has to leave a sandbox's directory of held files in place.

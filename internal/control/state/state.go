@@ -8,12 +8,15 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/gen"
 	"github.com/vivarium-sandbox/vivarium/internal/net/egress"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/failpoint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 )
 
 const formatVersion = 1
@@ -43,6 +46,8 @@ const (
 	// HeldDir has the held files of the sandbox and of its temporary machines, such as the machine of a `vivarium run`. It
 	// can outlive `vivarium destroy`.
 	HeldDir = "held"
+	// HistoryDir has the undo history of the same machines. It can outlive `vivarium destroy` too.
+	HistoryDir = "history"
 )
 
 // OutputLog returns the name of the log of a service, or of the setup.
@@ -105,6 +110,12 @@ func For(configPath, name string) (Dir, error) {
 // All returns the state directories that exist, for every project.
 // If a directory does not say which sandbox it belongs to, its Dir has only Root set.
 func All() ([]Dir, error) {
+	dirs, err := AllWithHistories()
+	return slices.DeleteFunc(dirs, Dir.HasOnlyHistory), err
+}
+
+// AllWithHistories is like [All], but includes the destroyed sandboxes of which only the undo history is left.
+func AllWithHistories() ([]Dir, error) {
 	parent, err := hostfs.StateDir("sandboxes")
 	if err != nil {
 		return nil, err
@@ -129,6 +140,21 @@ func (d Dir) Path(name string) string { return filepath.Join(d.Root, name) }
 
 // Audit opens the sandbox's audit log for appending.
 func (d Dir) Audit() *audit.Log { return audit.Open(d.Path(AuditFile)) }
+
+// History returns the sandbox's undo history.
+func (d Dir) History() checkpoint.Store {
+	return checkpoint.Store{Dir: d.Path(HistoryDir), BeforeStep: func() { _ = failpoint.Step() }}
+}
+
+// HasOnlyHistory reports whether nothing is left of the sandbox but its undo history. An undo adds to the audit log, so
+// that log does not count.
+func (d Dir) HasOnlyHistory() bool {
+	entries, _ := os.ReadDir(d.Root)
+	isOther := func(entry fs.DirEntry) bool {
+		return !slices.Contains([]string{HistoryDir, AuditFile, ownerFile, commandLock}, entry.Name())
+	}
+	return !slices.ContainsFunc(entries, isOther) && d.Has(HistoryDir)
+}
 
 // Has reports whether the directory has a file of that name. Has("") reports whether the directory itself exists.
 func (d Dir) Has(name string) bool {
@@ -199,23 +225,23 @@ func (d Dir) Destinations() ([]egress.Entry, error) {
 	return hostfs.Load[destinations](d.Path(networkFile), formatVersion)
 }
 
-// Remove deletes the directory. With keepHeld, it leaves the held files, the owner file and the lock.
+// Remove deletes the directory. If keep names any of its entries, Remove leaves those, the owner file and the lock.
 // The caller must hold the sandbox's lock, and the sandbox must have no keeper.
-func (d Dir) Remove(keepHeld bool) error {
-	err := d.removeFiles(keepHeld)
+func (d Dir) Remove(keep ...string) error {
+	err := d.removeFiles(keep)
 	_ = os.Remove(d.Root) // a command that waited for the lock may be using the directory already
 	return err
 }
 
 // removeFiles deletes the owner file last. So if the removal is cut short, the directory still names its sandbox.
-func (d Dir) removeFiles(keepHeld bool) error {
+func (d Dir) removeFiles(keep []string) error {
 	entries, err := os.ReadDir(d.Root)
 	if err != nil {
 		return err
 	}
 	for _, entry := range entries {
 		name := entry.Name()
-		if name == ownerFile || name == commandLock || (keepHeld && name == HeldDir) {
+		if name == ownerFile || name == commandLock || slices.Contains(keep, name) {
 			continue
 		}
 		if err := hostfs.RemoveAll(d.Path(name)); err != nil {
@@ -223,7 +249,7 @@ func (d Dir) removeFiles(keepHeld bool) error {
 		}
 	}
 
-	if keepHeld {
+	if len(keep) > 0 {
 		return nil
 	}
 	return errors.Join(os.RemoveAll(d.Path(ownerFile)), os.RemoveAll(d.Path(commandLock)))

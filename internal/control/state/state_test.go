@@ -65,13 +65,13 @@ func TestRemoveKeepsHeldFilesOnlyIfAsked(t *testing.T) {
 	testenv.Must(t, dir.SaveApplied(&Applied{}))
 	testenv.WriteFiles(t, dir.Root, map[string]string{HeldDir + "/file": ""})
 
-	testenv.Must(t, dir.Remove(true))
+	testenv.Must(t, dir.Remove(HeldDir))
 	testenv.Equal(t, testenv.Shell(t, dir.Root, "ls | xargs"), "command.lock held owner.json")
 	if applied, err := dir.Applied(); applied != nil || err != nil {
 		t.Errorf("got %v, %v; want no record of an apply", applied, err)
 	}
 
-	testenv.Must(t, dir.Remove(false))
+	testenv.Must(t, dir.Remove())
 	if dir.Has("") {
 		t.Error("the directory is still there")
 	}

@@ -16,6 +16,8 @@ type Export struct {
 	// gVisor: if the host replaces a cached file, that guest gets an error and does not look the name up again. Such a
 	// guest cannot replay a [FileEvent] either, so the host does not watch the export for changes.
 	Uncached bool `json:"uncached,omitempty"`
+	// Recorded makes the file server have each change to Path recorded first, so that the user can undo the change.
+	Recorded bool `json:"recorded,omitempty"`
 	// Objects says that the export is a directory of git objects. The shares' path rules do not apply to such an export.
 	Objects bool `json:"objects,omitempty"`
 	// Held and Hidden are directories on the host. They receive the guest's writes to held paths and to hidden paths,

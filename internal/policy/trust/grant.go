@@ -41,10 +41,12 @@ const (
 	// Unprotect lets the guest write to held files without review. The subject is a quoted pattern, followed by " in "
 	// and the resolved path of the pattern's share.
 	Unprotect Kind = "unprotect"
+	// NoUndo lets the guest change a share with no history. The subject is the share's resolved path.
+	NoUndo Kind = "no-undo"
 )
 
 // Kinds lists every kind of grant.
-var Kinds = []Kind{Read, Write, Listen, Vsock, Reach, Pull, Bridge, Kernel, Build, Secret, Unprotect}
+var Kinds = []Kind{Read, Write, Listen, Vsock, Reach, Pull, Bridge, Kernel, Build, Secret, Unprotect, NoUndo}
 
 // A Grant is one thing that a sandbox wants from outside its project.
 type Grant struct {
@@ -71,6 +73,8 @@ func (g Grant) action() string {
 		return "take connections from other machines on " + g.Subject
 	case Unprotect:
 		return "write, with no review, to files that the host may run: " + g.Subject
+	case NoUndo:
+		return "change and delete files in " + g.Subject + " with no way to undo that"
 	case Reach:
 		return "connect to " + g.Subject + ", on this machine or a private network"
 	case Pull:

@@ -57,6 +57,9 @@ func forShare(sandbox *config.Sandbox, share config.Share) []Grant {
 	if !hostfs.Within(share.Source, sandbox.Dir) {
 		grants = append(grants, Grant{Kind: access, Subject: share.Source, For: setting})
 	}
+	if share.NoUndo && share.Mode == config.ReadWrite {
+		grants = append(grants, Grant{Kind: NoUndo, Subject: share.Source, For: setting})
+	}
 	for _, line := range share.Protect {
 		if pattern, ok := strings.CutPrefix(line, "!"); ok {
 			subject := fmt.Sprintf("%q in %s", pattern, share.Source)

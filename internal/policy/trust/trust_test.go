@@ -36,6 +36,7 @@ var harmlessSettings = map[string]string{
 	"CPUs":                     "bounded",
 	"Memory":                   "bounded",
 	"Disk":                     "bounded",
+	"UndoLimit":                "a full history refuses the guest's changes",
 	"Swap":                     "on the disk",
 	"Persistent":               "bounded",
 	"Pool":                     "bounded",
@@ -94,6 +95,14 @@ var grantSettings = map[string]struct{ hcl, want string }{
 	"Network.Forwards.Address": {
 		hcl:  "network {\nforward \"w\" {\nguest = 1\nhost = 80\naddress = \"0.0.0.0\"\n}\n}",
 		want: "take connections from other machines on 0.0.0.0:80 (forward w)",
+	},
+	"Workspace.NoUndo": {
+		hcl:  `workspace { undo = false }`,
+		want: "change and delete files in /project with no way to undo that (workspace)",
+	},
+	"Shares.NoUndo": {
+		hcl:  "share \"s\" {\nsource = \"/project/out\"\nmode = \"read-write\"\nundo = false\n}",
+		want: "change and delete files in /project/out with no way to undo that (share s)",
 	},
 	"Workspace.Protect": {
 		hcl:  `workspace { protect = ["a", "!.envrc"] }`,

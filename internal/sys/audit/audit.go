@@ -28,11 +28,12 @@ const (
 	Model   Kind = "model"   // An agent called a model through the gateway.
 	Held    Kind = "held"    // A guest's change to a protected file was held for review, accepted or rejected.
 	Task    Kind = "task"    // Something happened to a task, or the task asked a question.
+	Undo    Kind = "undo"    // The user undid or redid changes, or a change was refused because it could not be undone.
 	Copy    Kind = "copy"    // `vivarium cp` copied files.
 )
 
 // Kinds returns every kind of event.
-func Kinds() []Kind { return []Kind{Sandbox, Command, Network, Model, Held, Task, Copy} }
+func Kinds() []Kind { return []Kind{Sandbox, Command, Network, Model, Held, Task, Copy, Undo} }
 
 const formatVersion = 1
 

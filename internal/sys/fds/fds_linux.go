@@ -5,6 +5,7 @@ package fds
 import (
 	"errors"
 	"fmt"
+	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
@@ -77,4 +78,39 @@ func PacketPair() (a, b *os.File, err error) {
 	}
 	_ = unix.SetNonblock(ends[0], true) // This cannot fail for a new socket.
 	return os.NewFile(uintptr(ends[0]), "socket"), os.NewFile(uintptr(ends[1]), "socket"), nil
+}
+
+// SendPacket sends one message, and copies of some descriptors, over a blocking socket from [PacketPair].
+func SendPacket(socket int, message []byte, descriptors ...int) error {
+	var rights []byte
+	if len(descriptors) > 0 {
+		rights = unix.UnixRights(descriptors...)
+	}
+	for {
+		if err := unix.Sendmsg(socket, message, rights, nil, unix.MSG_NOSIGNAL); err != unix.EINTR {
+			return err
+		}
+	}
+}
+
+// ReceivePacket waits for one message from [SendPacket], and reads it into buffer. file is the first descriptor that
+// came with the message, or nil. The error is [io.EOF] if the peer has closed the socket.
+func ReceivePacket(socket int, buffer []byte) (message []byte, file *os.File, err error) {
+	const descriptorSize = 4
+	control := make([]byte, unix.CmsgLen(descriptorSize)) // The kernel closes any descriptor that does not fit.
+	size, controlSize, _, _, err := unix.Recvmsg(socket, buffer, control, unix.MSG_CMSG_CLOEXEC)
+	for err == unix.EINTR {
+		size, controlSize, _, _, err = unix.Recvmsg(socket, buffer, control, unix.MSG_CMSG_CLOEXEC)
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+
+	if received := parseDescriptors(control[:controlSize]); len(received) > 0 {
+		file = os.NewFile(uintptr(received[0]), "received")
+	}
+	if size == 0 && file == nil {
+		return nil, nil, io.EOF
+	}
+	return buffer[:size], file, nil
 }

@@ -27,3 +27,9 @@ const descriptorDir = "/dev/fd"
 
 // PacketPair is supported only on Linux. It is needed only to run a guest.
 func PacketPair() (a, b *os.File, err error) { return nil, nil, errors.ErrUnsupported }
+
+// SendPacket is supported only on Linux.
+func SendPacket(int, []byte, ...int) error { return errors.ErrUnsupported }
+
+// ReceivePacket is supported only on Linux.
+func ReceivePacket(int, []byte) ([]byte, *os.File, error) { return nil, nil, errors.ErrUnsupported }

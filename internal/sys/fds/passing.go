@@ -73,14 +73,20 @@ func receiveDescriptors(socket int) ([]int, error) {
 		return nil, err
 	}
 
-	// The kernel wrote the control messages, so they are well formed.
-	messages, _ := unix.ParseSocketControlMessage(control[:controlSize])
-	if len(messages) == 0 {
-		return nil, nil
-	}
-	received, _ := unix.ParseUnixRights(&messages[0])
+	received := parseDescriptors(control[:controlSize])
 	for _, fd := range received {
 		unix.CloseOnExec(fd)
 	}
 	return received, nil
+}
+
+// parseDescriptors returns the descriptors in the control data of a received message.
+func parseDescriptors(control []byte) []int {
+	// The kernel wrote the control messages, so they are well formed.
+	messages, _ := unix.ParseSocketControlMessage(control)
+	if len(messages) == 0 {
+		return nil
+	}
+	received, _ := unix.ParseUnixRights(&messages[0])
+	return received
 }

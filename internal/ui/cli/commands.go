@@ -56,6 +56,9 @@ func commandGroups() []commandGroup {
 		{"Review and fetch the guest's work", []command{
 			diffCommand, acceptCommand, rejectCommand, pullCommand, cpCommand,
 		}},
+		{"Undo the guest's changes to your files", []command{
+			historyCommand, undoCommand, redoCommand, checkpointCommand,
+		}},
 		{"See what a sandbox has done", []command{
 			logsCommand, consoleCommand, netCommand, auditCommand, usageCommand, tmuxCommand,
 		}},

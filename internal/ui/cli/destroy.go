@@ -16,7 +16,7 @@ var destroyCommand = command{
 	details: "destroy deletes the sandbox's disk, logs, tasks and audit log, and forgets the overrides given to " +
 		"apply. It does not touch shared directories or branches.\n" +
 		"Without --force, it refuses to delete a persistent disk, an unfinished task or a clone's unpulled work, " +
-		"and it keeps the files that are held for review.",
+		"and it keeps the files that are held for review and the undo history.",
 	examples: []string{
 		"vivarium destroy",
 		"vivarium destroy -s dev",
@@ -25,7 +25,7 @@ var destroyCommand = command{
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		all := flags.Bool("all", false, "destroy every sandbox of this vivarium.hcl")
 		force := flags.Bool("force", false,
-			"also delete a persistent disk, unfinished tasks, a clone's unpulled work and held files")
+			"also delete a persistent disk, unfinished tasks, a clone's unpulled work, held files and the undo history")
 		c.selectFlags(flags)
 		return func(ctx context.Context, _ []string) error { return c.destroy(ctx, *all, *force) }
 	},
@@ -42,7 +42,7 @@ func (c *cli) destroy(ctx context.Context, all, force bool) error {
 
 	return tearDownEach(ctx, p, dirs, func(dir state.Dir) (string, error) {
 		outcome := "nothing to destroy"
-		if dir.Has("") {
+		if dir.Has("") && (force || !dir.HasOnlyHistory()) {
 			outcome = "destroyed"
 		}
 		return outcome, p.Destroy(ctx, dir, force)

@@ -15,21 +15,29 @@ import (
 
 var diffCommand = command{
 	name:    "diff",
-	args:    "[TASK | RUN]",
+	args:    "[TASK | RUN | --since ID [PATH...]]",
 	summary: "Show the guest's work that is waiting for your review",
 	details: "diff shows the guest's held changes to protected files, and its commits that contain such files. " +
 		"In clone mode it shows all the guest's changes, and boots a stopped sandbox to read them.\n" +
 		"With a task's ID, diff shows that task's changes, even while the task is running. " +
-		"With the ID that `vivarium run` printed, it shows the work that the run saved.",
+		"With the ID that `vivarium run` printed, it shows the work that the run saved.\n" +
+		"With --since, diff shows what `vivarium undo --to ID` would take back.",
 	examples: []string{
 		"vivarium diff",
 		"vivarium diff k3xq",
+		"vivarium diff --since 12 src",
 		"vivarium diff --json | jq '.held[].path'",
 	},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.bootFlags(flags)
 		c.jsonFlag(flags)
-		return c.diff
+		since := flags.String("since", "", "show what the guest has changed in your files since checkpoint `ID`")
+		return func(ctx context.Context, args []string) error {
+			if flags.Changed("since") {
+				return c.diffSince(ctx, *since, args)
+			}
+			return c.diff(ctx, args)
+		}
 	},
 }
 

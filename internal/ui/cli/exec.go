@@ -11,6 +11,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/control/state"
 	"github.com/vivarium-sandbox/vivarium/internal/control/tasks"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
@@ -64,6 +66,11 @@ func (c *cli) exec(ctx context.Context, opts guestOptions, args []string) error 
 		return err
 	}
 	p.WarnIfOutdated(dir)
+	cause := checkpoint.Exec
+	if len(args) == 0 {
+		cause = checkpoint.Shell
+	}
+	p.MarkCheckpoint(ctx, dir, cause, termtext.Command(args))
 	return c.execIn(ctx, dir, cmd)
 }
 

@@ -49,7 +49,7 @@ func warnOfBrokenRepositories(rejected project.Waiting) {
 	const warning = "warning: %s has its settings and hooks again, but is not a repository: " +
 		"its commits, branches and index were not restored\n" +
 		"hint: those are not held on a live share, so the guest's deletion reached your disk; " +
-		`clone again or restore a backup, and use workspace { mode = "clone" } to prevent this`
+		"`vivarium undo` brings them back"
 	for _, dir := range rejected.BrokenRepositories() {
 		progressf(warning, displayPath(dir))
 	}

@@ -17,6 +17,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/control/state"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/procgroup"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
@@ -79,6 +81,7 @@ func (c *cli) runOnce(ctx context.Context, opts runOptions, args []string) error
 	}
 	defer remindOfHeldWork(ctx, t.project, t.dir)
 
+	t.project.MarkCheckpoint(ctx, t.dir, checkpoint.Run, termtext.Command(args))
 	err = c.execWithTimeout(ctx, t.machine, cmd, opts.timeout)
 	if err != nil {
 		t.suggestNetworkRules(ctx)

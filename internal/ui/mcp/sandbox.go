@@ -11,6 +11,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/control/tasks"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 	"github.com/vivarium-sandbox/vivarium/internal/ui/view"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
@@ -81,6 +82,8 @@ func execCommand(ctx context.Context, local *tasks.Local, in execInput) (ExecRes
 	if err := local.Project().EnsureRunning(ctx, dir); err != nil {
 		return ExecResult{}, err
 	}
+
+	local.Project().MarkCheckpoint(ctx, dir, checkpoint.Exec, in.Command)
 
 	ctx, cancel := withTimeout(ctx, cmp.Or(in.Timeout, defaultExecSeconds))
 	defer cancel()

@@ -10,6 +10,10 @@ package view
 type Result interface{ result() }
 
 func (Apply) result()       {}
+func (Checkpoint) result()  {}
+func (DiffSince) result()   {}
+func (History) result()     {}
+func (Undo) result()        {}
 func (Diff) result()        {}
 func (Doctor) result()      {}
 func (GC) result()          {}

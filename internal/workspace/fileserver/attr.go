@@ -72,7 +72,20 @@ func (fs *fileSystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 		return fs.GetAttr(nil, &fuse.GetAttrIn{InHeader: in.InHeader}, out)
 	}
 	return fs.replyWithAttr(&in.InHeader, toWrite, out, func(n *node, r *fileRef) error {
-		return fs.applyAttr(n, r, in)
+		fs.expectOwnChange(n.name)
+		if in.Valid&fuse.FATTR_SIZE == 0 || n.kind != pathrule.File {
+			return n.changeAttributes(r, func() error { return fs.applyAttr(n, r, in) })
+		}
+
+		if err := n.beginWrites(r.fd); err != nil {
+			return err
+		}
+		err := fs.applyAttr(n, r, in)
+		n.noteWrite()
+		if !n.hasWriter() {
+			n.endWrites(r.fd)
+		}
+		return err
 	})
 }
 
@@ -109,8 +122,6 @@ func (fs *fileSystem) replyWithAttr(
 
 // applyAttr sets the mode, the size and the times that a request asks for.
 func (fs *fileSystem) applyAttr(n *node, r *fileRef, in *fuse.SetAttrIn) error {
-	fs.expectOwnChange(n.name)
-
 	if mode, ok := in.GetMode(); ok {
 		if err := n.chmod(r, mode); err != nil {
 			return err

@@ -4,6 +4,7 @@ import (
 	"io"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/scan"
 )
 
@@ -23,6 +24,8 @@ type Callbacks struct {
 	Edited func()
 	// Held is called with the host's path of each write that is held.
 	Held func(path string)
+	// History records the changes to the exports that ask for that. It is nil if none does.
+	History *checkpoint.Connection
 	// Log receives the server's standard error.
 	Log io.Writer
 }

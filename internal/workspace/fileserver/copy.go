@@ -5,13 +5,12 @@ package fileserver
 import (
 	"bytes"
 	"crypto/rand"
-	"errors"
-	"io"
 	"os"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/quarantine"
 )
 
@@ -119,39 +118,11 @@ func copyRegularFile(from *fileRef, dirFD int, name string) error {
 		return err
 	}
 	target := os.NewFile(uintptr(fd), "")
-	if err := copySparse(target, source); err != nil {
+	if err := hostfs.CopyContent(target, source); err != nil {
 		_ = target.Close()
 		return err
 	}
 	return target.Close()
-}
-
-// copySparse copies the content of source to target, and keeps the holes.
-func copySparse(target, source *os.File) error {
-	size, err := source.Seek(0, io.SeekEnd)
-	if err != nil {
-		return err
-	}
-
-	var end int64
-	for {
-		start, err := source.Seek(end, unix.SEEK_DATA)
-		if errors.Is(err, unix.ENXIO) { // No data is left.
-			return target.Truncate(size)
-		}
-		if err != nil {
-			return err
-		}
-		end, err = source.Seek(start, unix.SEEK_HOLE)
-		if err != nil {
-			return err
-		}
-
-		_, err = io.Copy(io.NewOffsetWriter(target, start), io.NewSectionReader(source, start, end-start))
-		if err != nil {
-			return err
-		}
-	}
 }
 
 // copyMetadata gives a new file the extended attributes, mode, owner and times of another file.

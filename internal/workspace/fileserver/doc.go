@@ -42,6 +42,7 @@
 //     ESTALE, on which the guest's kernel looks the path up again and retries once (retry.go).
 //  7. The operation runs on the descriptor that was checked. modify.go creates and removes entries, copy.go
 //     copies a file to another layer, rename.go moves entries, and owner.go records the guest's owners.
+//     Before anything in the host layer changes, history.go has package checkpoint save its state for an undo.
 //
 // Opening a file yields a handle (file.go). Reads, writes and syncs use the handle, and resolve no path.
 // They hold the lock only while they find the handle and check it.

@@ -27,6 +27,8 @@ type export struct {
 	generation int
 	// onHold, if set, is called with each path at which a change is about to be held.
 	onHold func(path string)
+	// history is nil unless the changes to the host layer are recorded.
+	history *history
 }
 
 // cacheTTL returns how long the guest may cache what it has learnt about a file in the export.

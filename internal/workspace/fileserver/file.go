@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 )
 
 // This file answers the requests that open, read, write and close files.
@@ -168,6 +169,7 @@ func (fs *fileSystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 			return err
 		}
 		fs.addHandle(n, os.NewFile(uintptr(r.fd), ""), access, &out.OpenOut)
+		n.takeLastLease()
 		return nil
 	})
 }
@@ -175,7 +177,8 @@ func (fs *fileSystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 // createAndOpen makes a regular file at the entry. The descriptor in the result is open with the given access.
 func (e *entry) createAndOpen(access int, mode uint32) (*fileRef, error) {
 	var r *fileRef
-	err := e.create(pathrule.File, func(target layer, dirFD int) error {
+	change := checkpoint.Change{Op: checkpoint.Create, StaysOpen: true}
+	err := e.createAs(change, pathrule.File, func(target layer, dirFD int) error {
 		// With O_EXCL, the call follows no symbolic link and opens nothing that was there before.
 		flags := access | unix.O_CREAT | unix.O_EXCL | unix.O_CLOEXEC
 		fd, err := unix.Openat(dirFD, e.name, flags, allowedMode(target, pathrule.File, mode))
@@ -202,6 +205,9 @@ func (fs *fileSystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 	}
 
 	n := h.node
+	if h.isWritable() || len(n.handles) == 1 {
+		n.endWrites(fdOf(h.file))
+	}
 	delete(fs.handles, in.Fh)
 	fs.listedEntries -= len(h.listing)
 	n.handles = slices.DeleteFunc(n.handles, func(other *handle) bool { return other == h })
@@ -225,6 +231,9 @@ func (fs *fileSystem) withOpenFile(handleID uint64, want intent, operation func(
 		return toStatus(err)
 	}
 	defer h.node.inFlight.Done()
+	if want == toWrite {
+		defer h.node.noteWrite()
+	}
 	return toStatus(operation(file))
 }
 
@@ -246,6 +255,9 @@ func (fs *fileSystem) beginIO(handleID uint64, want intent) (*handle, *os.File, 
 		}
 		if fs.lastScan.Inodes[n.Inode] {
 			return nil, nil, unix.EPERM
+		}
+		if err := n.beginWrites(fdOf(h.file)); err != nil {
+			return nil, nil, err
 		}
 		n.reported = version{}
 		h.wrote = true

@@ -6,11 +6,11 @@ import (
 	"errors"
 	"os"
 	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/quarantine"
 )
 
@@ -41,8 +41,8 @@ func (d *directory) ensureIn(l layer) (int, error) {
 	if err != nil {
 		return -1, err
 	}
-	for _, name := range d.names {
-		next, err := current.ensureSubdir(name)
+	for i := range d.names {
+		next, err := d.export.ensureSubdir(current, d.names[:i+1])
 		current.close()
 		if err != nil {
 			return -1, err
@@ -55,13 +55,18 @@ func (d *directory) ensureIn(l layer) (int, error) {
 	return current.fd, nil
 }
 
-// ensureSubdir opens a name in the directory r, after making a directory there if the name is free.
-func (r *fileRef) ensureSubdir(name string) (*fileRef, error) {
-	err := unix.Mkdirat(r.fd, name, 0o755)
+// ensureSubdir opens a path in the layer of its parent, after making a directory there if the path's name is free.
+func (x *export) ensureSubdir(parent *fileRef, path []string) (*fileRef, error) {
+	name := path[len(path)-1]
+	if existing, err := parent.openChild(name); existing != nil || err != nil {
+		return existing, err
+	}
+	change := checkpoint.Change{Op: checkpoint.Create, Path: x.hostPath(path)}
+	err := x.record(parent.layer, change, noFile, func() error { return unix.Mkdirat(parent.fd, name, 0o755) })
 	if err != nil && err != unix.EEXIST {
 		return nil, err
 	}
-	return r.openBeneath(name)
+	return parent.openBeneath(name)
 }
 
 // clear removes the entry's file from l, which must be the held or the hidden layer. It removes a directory with
@@ -120,7 +125,7 @@ func (e *entry) clearPrivateLayers(target layer) error {
 func (e *entry) recordHold() error {
 	x := e.dir.export
 	host := e.hostFile()
-	path := x.Path + "/" + strings.Join(e.path(), "/")
+	path := e.hostPath()
 	if x.onHold != nil {
 		x.onHold(path)
 	}
@@ -135,6 +140,13 @@ func (e *entry) recordHold() error {
 
 // create chooses the layer for a new file of some kind at the entry, and calls makeFile to make the file there.
 func (e *entry) create(kind pathrule.Kind, makeFile func(target layer, dirFD int) error) error {
+	return e.createAs(checkpoint.Change{Op: checkpoint.Create}, kind, makeFile)
+}
+
+// createAs is like create, but the history gets the given change.
+func (e *entry) createAs(
+	change checkpoint.Change, kind pathrule.Kind, makeFile func(target layer, dirFD int) error,
+) error {
 	if e.visible != nil {
 		return unix.EEXIST
 	}
@@ -144,7 +156,7 @@ func (e *entry) create(kind pathrule.Kind, makeFile func(target layer, dirFD int
 		return err
 	}
 
-	err = makeFile(target, dirFD)
+	err = e.record(target, change, func() error { return makeFile(target, dirFD) })
 	if err != nil && e.deleted && target == heldLayer {
 		_ = e.removeFromHost() // This puts back the held deletion that prepareFor cleared.
 	}
@@ -204,7 +216,9 @@ func (e *entry) removeFromHost() error {
 	if host.isDir() {
 		flags = unix.AT_REMOVEDIR
 	}
-	err := unix.Unlinkat(e.dir.refs[hostLayer].fd, e.name, flags)
+	err := e.record(hostLayer, checkpoint.Change{Op: checkpoint.Remove}, func() error {
+		return unix.Unlinkat(e.dir.refs[hostLayer].fd, e.name, flags)
+	})
 	if err == unix.ENOTEMPTY || err == unix.EEXIST {
 		// The directory looks empty to the guest, but still has files on the host. Each of those files is hidden, or has a
 		// held deletion.
@@ -251,6 +265,8 @@ func (fs *fileSystem) displace(e *entry, change func() error) error {
 	}
 	n := fs.byInode[e.visible.inode(e.dir.export)]
 	staysOnHost := e.visible.layer == hostLayer && !e.mayChangeHost()
+	// The history may keep a link to the file, so the number of links afterwards does not show that the last name went.
+	wasLastName := e.visible.stat.Nlink == 1
 	displaced, _ := e.visible.dup() // Without a descriptor, the change still goes ahead.
 
 	err := change()
@@ -264,7 +280,7 @@ func (fs *fileSystem) displace(e *entry, change func() error) error {
 		return nil
 	}
 	err = displaced.refresh()
-	if err == nil && (displaced.stat.Nlink == 0 || staysOnHost) {
+	if err == nil && (displaced.stat.Nlink == 0 || wasLastName || staysOnHost) {
 		n.pin(displaced)
 	} else {
 		displaced.close()

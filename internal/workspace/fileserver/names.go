@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/quarantine"
 )
 
@@ -171,7 +172,8 @@ func (fs *fileSystem) link(old *node, e *entry) error {
 		defer r.close()
 
 		fs.expectOwnChange(old.name)
-		return e.create(old.kind, func(_ layer, dirFD int) error { return r.linkAt(dirFD, e.name) })
+		change := checkpoint.Change{Op: checkpoint.Link, Other: source.hostPath()}
+		return e.createAs(change, old.kind, func(_ layer, dirFD int) error { return r.linkAt(dirFD, e.name) })
 	})
 }
 

@@ -5,6 +5,7 @@ package fileserver
 import (
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -44,6 +45,9 @@ type node struct {
 	handles []*handle
 	// inFlight counts the reads and writes that are running outside the file system's lock.
 	inFlight sync.WaitGroup
+	// lease is nil unless the history expects writes to the file. lastWrite is the time of the last such write.
+	lease     *lease
+	lastWrite atomic.Int64
 	// watchID is the inotify watch on the directory, or zero.
 	watchID int32
 	layer   layer
@@ -193,6 +197,7 @@ func (fs *fileSystem) rebind(n *node, r *fileRef) {
 	n.inode = r.inode(n.export)
 	n.layer = r.layer
 	n.ownerCtime = 0
+	n.lease = nil
 
 	fs.byInode[n.inode] = n
 	fs.watch(n, r)

@@ -143,7 +143,7 @@ func (fs *fileSystem) chown(in *fuse.SetAttrIn) error {
 		return n.export.owners.set(r, owner)
 	}
 	fs.expectOwnChange(n.name)
-	return n.export.setOwner(r, owner)
+	return n.changeAttributes(r, func() error { return n.export.setOwner(r, owner) })
 }
 
 // isGuardedOnHost reports whether a node's file r is a file of the host that the guest may not change in place.

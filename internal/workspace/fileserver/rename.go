@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 )
 
 // This file moves entries. A file is renamed on the host only if both its old and its new path are shared, which means
@@ -50,9 +51,11 @@ func (fs *fileSystem) moveFile(from, to *entry) error {
 			return err
 		}
 		if !canRename {
-			return fs.copyTo(from.dir.export, from.visible, target, dirFD, to.name)
+			return to.record(target, checkpoint.Change{Op: checkpoint.Create}, func() error {
+				return fs.copyTo(from.dir.export, from.visible, target, dirFD, to.name)
+			})
 		}
-		return unix.Renameat(from.dir.refs[source].fd, from.name, dirFD, to.name)
+		return renameIn(target, from, to, dirFD)
 	})
 	if err != nil {
 		return err
@@ -67,6 +70,13 @@ func (fs *fileSystem) moveFile(from, to *entry) error {
 	default:
 		return errors.Join(from.clear(heldLayer), from.removeFromHost())
 	}
+}
+
+// renameIn renames an entry within one layer. dirFD is the directory of the entry to in that layer.
+func renameIn(l layer, from, to *entry, dirFD int) error {
+	return to.record(l, checkpoint.Change{Op: checkpoint.Rename, Other: from.hostPath()}, func() error {
+		return unix.Renameat(from.dir.refs[l].fd, from.name, dirFD, to.name)
+	})
 }
 
 func (fs *fileSystem) moveDir(from, to *entry) error {
@@ -124,7 +134,7 @@ func renameDir(from, to *entry) error {
 		if err := errors.Join(err, to.clear(heldLayer), to.clear(hiddenLayer)); err != nil {
 			return err
 		}
-		if err := unix.Renameat2(from.dir.refs[l].fd, from.name, dirFD, to.name, 0); err != nil {
+		if err := renameIn(l, from, to, dirFD); err != nil {
 			return err
 		}
 	}
@@ -156,7 +166,9 @@ func (fs *fileSystem) moveChildren(from, to *entry) error {
 	}
 	// A directory that the host already had keeps its own metadata.
 	if newDir.layer != hostLayer || to.refs[hostLayer] == nil {
-		_ = x.copyMetadata(from.visible, newDir) // The move is done, with or without the metadata.
+		// The move is done, with or without the metadata.
+		change := checkpoint.Change{Op: checkpoint.SetAttributes, Path: to.hostPath()}
+		_ = x.record(newDir.layer, change, newDir.fd, func() error { return x.copyMetadata(from.visible, newDir) })
 	}
 
 	return from.dir.withEntry(from.name, func(emptied *entry) error {
@@ -235,7 +247,9 @@ func exchange(a, b *entry) error {
 	if err := checkExchange(b, a, l); err != nil {
 		return err
 	}
-	return unix.Renameat2(a.dir.refs[l].fd, a.name, b.dir.refs[l].fd, b.name, unix.RENAME_EXCHANGE)
+	return a.record(l, checkpoint.Change{Op: checkpoint.Exchange, Other: b.hostPath()}, func() error {
+		return unix.Renameat2(a.dir.refs[l].fd, a.name, b.dir.refs[l].fd, b.name, unix.RENAME_EXCHANGE)
+	})
 }
 
 // checkExchange checks one direction of an exchange. It fails unless a single rename in the layer l can move the file

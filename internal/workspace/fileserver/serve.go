@@ -17,6 +17,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/reexec"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/scan"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/vhostuser"
 )
@@ -32,7 +33,7 @@ func serve([]string) error {
 	// hypervisor hangs up.
 	signal.Ignore(syscall.SIGTERM)
 
-	const socketFD = 3
+	const socketFD, historySocketFD, historyHeadFD = 3, 4, 5
 	socket := os.NewFile(socketFD, "socket")
 	fromRunner := gob.NewDecoder(os.Stdin)
 	toRunner := gob.NewEncoder(os.Stdout) // An encoder is safe for concurrent use.
@@ -57,6 +58,9 @@ func serve([]string) error {
 		return nil
 	}
 	fs.connectToRunner(toRunner, fromRunner)
+	if config.HasHistory {
+		fs.recordChanges(checkpoint.NewClient(os.NewFile(historySocketFD, "history"), os.NewFile(historyHeadFD, "head")))
+	}
 
 	device, err := fds.ReceiveFile(socket)
 	if errors.Is(err, io.EOF) { // The socket was closed without a device, so there is nothing to serve.

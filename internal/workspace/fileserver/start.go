@@ -23,6 +23,8 @@ type serverConfig struct {
 	Exports []proto.Export
 	// Namespace says that the server was started in a mount namespace of its own.
 	Namespace bool
+	// HasHistory says that the server has inherited the files of a [checkpoint.Connection].
+	HasHistory bool
 }
 
 // A report is a message on a server's standard output. The first report sets Confinement or Error.
@@ -49,12 +51,17 @@ func Start(group *procgroup.Group, socket *os.File, exports []proto.Export, call
 		return nil, err
 	}
 
+	files := []*os.File{socket}
+	if callbacks.History != nil {
+		files = append(files, callbacks.History.Socket, callbacks.History.Head)
+	}
+
 	// A host may forbid namespaces. If the first attempt fails, the second starts the server without them.
-	config := serverConfig{Exports: exports, Namespace: true}
-	input, err := startProcess(group, namespaceAttr(), socket, outputWriter, callbacks.Log)
+	config := serverConfig{Exports: exports, Namespace: true, HasHistory: callbacks.History != nil}
+	input, err := startProcess(group, namespaceAttr(), files, outputWriter, callbacks.Log)
 	if err != nil {
 		config.Namespace = false
-		input, err = startProcess(group, nil, socket, outputWriter, callbacks.Log)
+		input, err = startProcess(group, nil, files, outputWriter, callbacks.Log)
 	}
 	if err := errors.Join(err, outputWriter.Close()); err != nil {
 		_ = output.Close()
@@ -78,11 +85,11 @@ func Start(group *procgroup.Group, socket *os.File, exports []proto.Export, call
 
 // startProcess starts a server process, and returns the process's standard input.
 func startProcess(
-	group *procgroup.Group, attr *syscall.SysProcAttr, socket, stdout *os.File, log io.Writer,
+	group *procgroup.Group, attr *syscall.SysProcAttr, files []*os.File, stdout *os.File, log io.Writer,
 ) (io.Writer, error) {
 	cmd := serverCommand.Command()
 	cmd.Stdout = stdout
-	cmd.ExtraFiles = []*os.File{socket}
+	cmd.ExtraFiles = files
 	cmd.SysProcAttr = attr
 	stdin, err := cmd.StdinPipe()
 	if err != nil {

@@ -103,7 +103,10 @@ func (fs *fileSystem) withXattrFile(header *fuse.InHeader, want intent, operatio
 			return unix.EOPNOTSUPP
 		}
 		defer r.close()
-		return operation(r)
+		if want == toRead {
+			return operation(r)
+		}
+		return n.changeAttributes(r, func() error { return operation(r) })
 	})
 }
 

@@ -74,7 +74,7 @@ func findOutsideGit(share config.Share) *OutsideGit {
 		return nil
 	}
 	return &OutsideGit{
-		Share:    config.Share{Source: repo.CommonDir(), Mode: share.Mode},
+		Share:    config.Share{Source: repo.CommonDir(), Mode: share.Mode, NoUndo: share.NoUndo},
 		WorkTree: share.Source,
 		Relative: !filepath.IsAbs(git.ReadPointer(share.Source + "/.git")),
 	}
@@ -168,6 +168,21 @@ func (l Layout) Targets(share config.Share) []string {
 // HasWritable reports whether the guest can write to any directory of the host.
 func (l Layout) HasWritable() bool {
 	return slices.ContainsFunc(l.Shares, func(share config.Share) bool { return share.Mode == config.ReadWrite })
+}
+
+// WritableDirs returns the directories of the host that the guest can write to.
+func (l Layout) WritableDirs() []string {
+	shares := l.Shares
+	if l.Git != nil {
+		shares = append(slices.Clip(shares), l.Git.Share)
+	}
+	var dirs []string
+	for _, share := range shares {
+		if share.Mode == config.ReadWrite {
+			dirs = append(dirs, share.Source)
+		}
+	}
+	return dirs
 }
 
 // WritableRepos returns the repositories among repos in which the guest can commit.

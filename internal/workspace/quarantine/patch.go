@@ -1,16 +1,13 @@
 package quarantine
 
 import (
-	"fmt"
 	"io/fs"
-	"os"
 	"regexp"
 	"slices"
 	"strings"
 
-	"github.com/aymanbagabas/go-udiff"
-
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
 // This file formats held changes as a unified diff.
@@ -30,42 +27,21 @@ func Patches(changes []Change, nameOf func(path string) string) string {
 		return c.guest != nil && c.guest.mode.Type() == fs.ModeSymlink
 	})
 
+	const caveat = ", but the host may still run it"
 	var out strings.Builder
 	for _, c := range changes {
 		isGitBulk := c.Why == pathrule.WhyGit && c.Group != "" && gitBulkPattern.MatchString(c.Path)
 		if hasSymlink || !isGitBulk {
-			out.WriteString(c.patch(nameOf(c.Path)))
+			out.WriteString(git.FormatPatch(nameOf(c.Path), c.host.forPatch(), c.guest.forPatch(), caveat))
 		}
 	}
 	return out.String()
 }
 
-// patch returns the change as a diff in git's format, with name as the file's name.
-func (c Change) patch(name string) string {
-	oldLabel := "a/" + name
-	newLabel := "b/" + name
-	header := "diff --git " + oldLabel + " " + newLabel + "\n"
-	switch {
-	case c.host == nil:
-		header += "new file mode " + gitMode(c.guest.mode) + "\n"
-		oldLabel = os.DevNull
-	case c.guest == nil:
-		header += "deleted file mode " + gitMode(c.host.mode) + "\n"
-		newLabel = os.DevNull
-	case gitMode(c.host.mode) != gitMode(c.guest.mode):
-		header += "old mode " + gitMode(c.host.mode) + "\nnew mode " + gitMode(c.guest.mode) + "\n"
+// forPatch returns nil if v is nil.
+func (v *version) forPatch() *git.PatchFile {
+	if v == nil {
+		return nil
 	}
-
-	var texts [2]string // the old text and the new text
-	for i, v := range []*version{c.host, c.guest} {
-		if v == nil {
-			continue
-		}
-		if v.size > maxText || strings.ContainsRune(v.text, 0) {
-			const notShown = "Not shown: the file is binary or over 1 MiB (%d bytes), but the host may still run it\n"
-			return header + fmt.Sprintf(notShown, v.size)
-		}
-		texts[i] = v.text
-	}
-	return header + udiff.Unified(oldLabel, newLabel, texts[0], texts[1])
+	return &git.PatchFile{Mode: v.mode, Size: v.size, Text: v.text}
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
@@ -107,6 +108,32 @@ func headsLast(changes []Change) []Change {
 
 // Reject discards changes. The guest then sees the host's files again.
 func (s Store) Reject(changes []Change) error { return s.resolve(changes, false) }
+
+// DiscardDeletions discards the held deletions that the guest has made since a time, at the paths that selects
+// accepts. That loses nothing: the host still has the files, and the guest sees them again.
+func (s Store) DiscardDeletions(since time.Time, selects func(path string) bool) error {
+	const clockTick = 10 * time.Millisecond // A file's time comes from a clock that lags by up to this much.
+	files, err := os.OpenRoot(FilesDir(s.Dir))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	defer files.Close()
+
+	return walk(files, "", func(dir *os.Root, path string, entry fs.DirEntry) error {
+		target, _ := dir.Readlink(entry.Name()) // Anything but a link has no target.
+		if !IsDeletion(target) || !selects(path) {
+			return nil
+		}
+		info, err := dir.Lstat(entry.Name())
+		if err != nil || info.ModTime().Before(since.Add(-clockTick)) {
+			return err
+		}
+		return dir.Remove(entry.Name())
+	})
+}
 
 // resolve removes changes from the store. If accept is true, it applies each change to the host before removing it.
 func (s Store) resolve(changes []Change, accept bool) error {

@@ -15,10 +15,11 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
 // maxText is the number of bytes of each file that are kept in memory to show in a diff.
-const maxText = 1 << 20
+const maxText = git.MaxPatchFileSize
 
 // A version is a file as it was at one moment.
 type version struct {
@@ -122,20 +123,5 @@ func readContent(dir *os.Root, name string, expected fs.FileInfo, w io.Writer) (
 
 // digest identifies a version of a file. Like git, it counts only the type, the content and the executable bit.
 func digest(mode fs.FileMode, contentHash [sha256.Size]byte) string {
-	return gitMode(mode) + ":" + hex.EncodeToString(contentHash[:])
-}
-
-// gitMode returns a file's mode as git writes it. Special files, which git cannot store, get the mode of a pipe.
-func gitMode(mode fs.FileMode) string {
-	switch {
-	case mode.IsRegular() && mode&0o111 != 0:
-		return "100755"
-	case mode.IsRegular():
-		return "100644"
-	case mode.Type() == fs.ModeSymlink:
-		return "120000"
-	case mode.IsDir():
-		return "040000"
-	}
-	return "010000"
+	return git.FormatMode(mode) + ":" + hex.EncodeToString(contentHash[:])
 }

@@ -2,6 +2,7 @@ package session
 
 import (
 	"context"
+	"fmt"
 	"io"
 	"os"
 	"strings"
@@ -29,11 +30,20 @@ func (s *Session) StartServer(procs *procgroup.Group, exports []proto.Export, ou
 	defer serverEnd.Close()
 	s.serverSocket = ourEnd
 
+	history, err := s.connectHistory()
+	if err != nil {
+		return nil, fmt.Errorf("opening the undo history: %w", err)
+	}
+	if history != nil {
+		defer history.Close()
+	}
+
 	confinement, err := fileserver.Start(procs, serverEnd, exports, fileserver.Callbacks{
-		Scan:   s.scan,
-		Edited: s.noteEdit,
-		Held:   s.noteHeld,
-		Log:    output,
+		Scan:    s.scan,
+		Edited:  s.noteEdit,
+		Held:    s.noteHeld,
+		History: history,
+		Log:     output,
 	})
 	if err != nil {
 		return nil, err

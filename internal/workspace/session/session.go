@@ -19,6 +19,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/caps"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/clone"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/layout"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/quarantine"
@@ -42,8 +43,11 @@ type Options struct {
 	HasDisk bool
 	// HeldDir is where the guest's writes to protected paths wait for review.
 	HeldDir string
-	Audit   *audit.Log
-	Log     *slog.Logger
+	// History takes the changes to writable shares, within HistoryLimit bytes. If it has no Dir, nothing is recorded.
+	History      checkpoint.Store
+	HistoryLimit int64
+	Audit        *audit.Log
+	Log          *slog.Logger
 }
 
 // A Session is the shares of one guest.
@@ -65,6 +69,8 @@ type Session struct {
 	edits chan struct{}
 	// commitWatch is nil until [Session.BeginWrites], and stays nil if no share is writable.
 	commitWatch *quarantine.Session
+	// recorderDone is closed when the guest's last change is in the history. It is nil if no change is recorded.
+	recorderDone <-chan struct{}
 
 	setupOutput setupOutput
 }
@@ -126,6 +132,7 @@ func (s *Session) addLiveShare(share config.Share, targets ...string) error {
 		return nil
 	}
 
+	export.Recorded = s.opts.History.Dir != "" && !share.NoUndo
 	export.Held = quarantine.FilesDir(s.opts.HeldDir) + share.Source
 	export.Hidden = filepath.Join(s.opts.Dir, HiddenDir, share.Source)
 	export.Bases = quarantine.BasesDir(s.opts.HeldDir)
@@ -201,6 +208,7 @@ func (s *Session) BeginWrites(ctx context.Context) error {
 	if err != nil || !s.opts.Layout.HasWritable() {
 		return err
 	}
+	s.markBoot(ctx)
 	store := quarantine.Store{Dir: s.opts.HeldDir, Rules: scanned.Rules()}
 	s.commitWatch, err = store.Begin(ctx, s.opts.Layout.WritableRepos(scanned.Repos))
 	return err
@@ -212,6 +220,7 @@ func (s *Session) EndWrites() error {
 	if s.commitWatch == nil {
 		return nil
 	}
+	s.awaitRecorder()
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 

@@ -1,0 +1,46 @@
+package hostfs
+
+import (
+	"errors"
+	"io"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+// CopyContent copies the content of source to the empty file target, and keeps the holes. On Linux, io.CopyN uses
+// copy_file_range, which makes a reflink if the file system has them.
+func CopyContent(target, source *os.File) error {
+	size, err := source.Seek(0, io.SeekEnd)
+	if err != nil {
+		return err
+	}
+
+	for end := int64(0); end < size; {
+		start, err := source.Seek(end, unix.SEEK_DATA)
+		if errors.Is(err, unix.ENXIO) { // The file ends in a hole.
+			return target.Truncate(size)
+		}
+		if err != nil {
+			return err
+		}
+		end, err = source.Seek(start, unix.SEEK_HOLE)
+		if err != nil {
+			return err
+		}
+		if err := copyRange(target, source, start, end); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func copyRange(target, source *os.File, start, end int64) error {
+	_, sourceErr := source.Seek(start, io.SeekStart)
+	_, targetErr := target.Seek(start, io.SeekStart)
+	if err := errors.Join(sourceErr, targetErr); err != nil {
+		return err
+	}
+	_, err := io.CopyN(target, source, end-start)
+	return err
+}

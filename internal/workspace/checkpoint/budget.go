@@ -1,0 +1,140 @@
+package checkpoint
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// This file decides what a [Recorder] does when the history is full. prune.go does the dropping.
+
+const (
+	// minJournalLimit lets a guest make ordinary changes however small the limit on the history is.
+	minJournalLimit = 8 << 20
+	// maxJournalLimit bounds the memory that reading a history takes. It is enough for about a million changed paths.
+	maxJournalLimit = 256 << 20
+)
+
+// A budget has the limits, and remembers the last attempts to make room. Each attempt reads the whole history, so it
+// must not be repeated for every change of a guest that keeps writing.
+type budget struct {
+	journalLimit, savedLimit int64
+
+	// expiredAt is when old checkpoints were last removed.
+	expiredAt time.Time
+	// compactedAt is when the journals were last rewritten without making enough room.
+	compactedAt time.Time
+
+	// guestVersions has the files whose content the guest wrote before the checkpoint with the ID versionsFor.
+	guestVersions map[fileID]*change
+	versionsFor   int64
+	// hasGuestVersions is false if that checkpoint and all earlier checkpoints have none of those files left to drop.
+	hasGuestVersions bool
+	// isCrowded means that the user's versions leave little room for any others.
+	isCrowded bool
+}
+
+// newBudget sets an eighth of a limit aside for the journals, and leaves the rest for the saved files.
+func newBudget(limit int64) budget {
+	setAside := min(limit/8, maxJournalLimit)
+	return budget{journalLimit: max(setAside, minJournalLimit), savedLimit: limit - setAside}
+}
+
+// makeRoomForRecords removes old checkpoints, and rewrites the journals if they have reached their limit.
+func (r *Recorder) makeRoomForRecords() error {
+	const (
+		expiryInterval = time.Hour
+		retryInterval  = time.Minute
+	)
+	if time.Since(r.budget.expiredAt) > expiryInterval {
+		r.budget.expiredAt = time.Now()
+		if err := errors.Join(r.store.expire(), r.catchUp()); err != nil {
+			return err
+		}
+	}
+
+	limit := r.budget.journalLimit
+	if r.store.head.JournalSize < limit {
+		return nil
+	}
+	if time.Since(r.budget.compactedAt) > retryInterval {
+		if err := errors.Join(r.store.compact(limit*3/4), r.catchUp()); err != nil {
+			return err
+		}
+		if r.store.head.JournalSize > limit*7/8 {
+			r.budget.compactedAt = time.Now()
+		}
+	}
+	if r.store.head.JournalSize >= limit {
+		return fmt.Errorf("the history has as many changes as undo_limit allows: %w", unix.ENOSPC)
+	}
+	return nil
+}
+
+// saveWithinLimit calls save to save a file whose state is s. If there is no room, it drops versions that the guest
+// wrote. If there is still no room, it succeeds only if the guest wrote this version too.
+func (r *Recorder) saveWithinLimit(s state, save func() error) error {
+	err := r.saveIfItFits(s, save)
+	if !isNoSpace(err) {
+		return err
+	}
+
+	if r.budget.versionsFor != r.store.head.Current {
+		h, err := r.store.load()
+		if err != nil {
+			return err
+		}
+		r.budget.guestVersions = h.guestVersionsBefore(len(h.checkpoints) - 1)
+		r.budget.versionsFor = r.store.head.Current
+		r.budget.hasGuestVersions = true
+		r.budget.isCrowded = false
+	}
+	version := r.budget.guestVersions[s.ID]
+	isGuests := version != nil && version.explainsFile(s)
+
+	canEverFit := s.DiskSize <= r.budget.savedLimit
+	isWorthDropping := r.budget.hasGuestVersions && (!isGuests || !r.budget.isCrowded)
+	if canEverFit && isWorthDropping {
+		if err := r.dropGuestVersions(s.DiskSize, err != errOverLimit); err != nil {
+			return err
+		}
+		err = r.saveIfItFits(s, save)
+	}
+	if isGuests && isNoSpace(err) {
+		return markDropped(r.savedPath(s.ID, copySuffix))
+	}
+	return err
+}
+
+var errOverLimit = fmt.Errorf("your version of the file does not fit within undo_limit: %w", unix.ENOSPC)
+
+func (r *Recorder) saveIfItFits(s state, save func() error) error {
+	if r.store.head.SavedSize+s.DiskSize > r.budget.savedLimit {
+		return errOverLimit
+	}
+	if err := save(); err != nil {
+		return fmt.Errorf("saving the file in %s: %w", r.store.dir, err)
+	}
+	r.budget.hasGuestVersions = r.budget.hasGuestVersions || r.budget.guestVersions[s.ID] != nil
+	return nil
+}
+
+func isNoSpace(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) }
+
+// dropGuestVersions makes room for size bytes, and for a tenth of the limit besides. If the disk itself is full, it
+// drops all that it may.
+func (r *Recorder) dropGuestVersions(size int64, isDiskFull bool) error {
+	goal := r.budget.savedLimit - r.budget.savedLimit/10 - size
+	if isDiskFull {
+		goal = 0
+	}
+	if err := r.store.dropGuestVersions(goal); err != nil {
+		return err
+	}
+	reachedGoal := r.store.head.SavedSize <= goal
+	r.budget.hasGuestVersions = reachedGoal
+	r.budget.isCrowded = !reachedGoal
+	return nil
+}

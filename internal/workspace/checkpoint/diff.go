@@ -1,0 +1,94 @@
+package checkpoint
+
+import (
+	"context"
+	"io"
+	"io/fs"
+	"os"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
+)
+
+// A Diff says what the guest has changed since a checkpoint.
+type Diff struct {
+	Since   Checkpoint   `json:"checkpoint"`
+	Changes []FileChange `json:"changes"`
+	// Edited are the changed paths that the user has changed too. The patch includes the user's edits of them.
+	Edited []Problem `json:"edited"`
+	// Skipped are the changed paths whose earlier state cannot be shown.
+	Skipped []Problem `json:"skipped"`
+	// Patch is a unified diff of the files, apart from those in a .git directory.
+	Patch string `json:"diff"`
+}
+
+// Diff compares the paths of a request with the checkpoint request.To. nameOf gives the name to show for each path.
+func (s Store) Diff(ctx context.Context, request Request, nameOf func(path string) string) (Diff, error) {
+	request.Protection = func(func(string) bool) Protection { return nothingIsProtected } // Reading runs nothing.
+	diff := Diff{Changes: []FileChange{}, Edited: []Problem{}, Skipped: []Problem{}}
+	_, err := s.withHistory(ctx, func(store *openStore, h *history, t *tree) (Result, error) {
+		p, err := store.planUndo(h, t, request)
+		if err != nil {
+			return Result{}, err
+		}
+		diff.Since = h.checkpoints[p.target].summary()
+		diff.Skipped = append(diff.Skipped, p.skipped...)
+		return Result{}, diff.addSteps(p, nameOf)
+	})
+	return diff, err
+}
+
+func (d *Diff) addSteps(p *plan, nameOf func(path string) string) error {
+	var patch strings.Builder
+	for _, s := range p.activeSteps() {
+		d.Changes = append(d.Changes, changeBetween(s.path, s.want, s.have))
+		if why := p.whyConflict(s); why != "" {
+			d.Edited = append(d.Edited, Problem{Path: s.path, Why: why})
+		}
+		if strings.Contains(s.path, "/.git/") {
+			continue
+		}
+
+		oldContent := s.path
+		if s.file != nil {
+			oldContent = s.file.content
+		}
+		oldFile, err := p.tree.readForPatch(oldContent, s.want)
+		if err != nil {
+			return err
+		}
+		newFile, err := p.tree.readForPatch(s.path, s.have)
+		if err != nil {
+			return err
+		}
+		if oldFile != nil || newFile != nil {
+			patch.WriteString(git.FormatPatch(nameOf(s.path), oldFile, newFile, ""))
+		}
+	}
+	d.Patch = patch.String()
+	return nil
+}
+
+// readForPatch returns a file in the state s, whose content is at the given path. It returns nil for anything but a
+// regular file or a symbolic link.
+func (t *tree) readForPatch(content string, s state) (*git.PatchFile, error) {
+	if s.isSymlink() {
+		return &git.PatchFile{Mode: fs.ModeSymlink, Size: s.Size, Text: s.data}, nil
+	}
+	if !s.isFile() {
+		return nil, nil
+	}
+
+	result := &git.PatchFile{Mode: fs.FileMode(s.permissions()).Perm(), Size: s.Size}
+	if s.Size > git.MaxPatchFileSize {
+		return result, nil
+	}
+	file, err := t.openContent(content, os.O_RDONLY)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, git.MaxPatchFileSize))
+	result.Text = string(text)
+	return result, err
+}

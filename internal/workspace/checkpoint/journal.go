@@ -1,0 +1,208 @@
+package checkpoint
+
+import (
+	"encoding/binary"
+	"maps"
+	"slices"
+)
+
+// This file defines the records of a checkpoint's journal, and sums them up in a [changeSet].
+
+// A record is one entry of a journal.
+type record struct {
+	flags recordFlags
+	// path is "" if the record is only about a regular file, and not about any of the file's names.
+	path  string
+	state state
+	// until is a time in nanoseconds since the Unix epoch, or zero. The guest may change the file until then with no
+	// further record. Before a change, it covers a crash in the middle of that change. After a change, it covers the
+	// writes through an open file.
+	until int64
+}
+
+type recordFlags uint32
+
+const (
+	// isAfter marks the state that a change has left. Any other record has the state before a change.
+	isAfter recordFlags = 1 << iota
+	// isWritten says that the change creates the file or writes to it.
+	isWritten
+	// setsUntil says that a record with isAfter replaces the time until which the file may be written.
+	setsUntil
+)
+
+// A recordHeader starts each record in the journal. The path and the state's data follow.
+type recordHeader struct {
+	PathSize, DataSize uint32
+	Flags              recordFlags
+	Until              int64
+	State              fixedState
+}
+
+// headerSize is the size of an encoded recordHeader.
+var headerSize = binary.Size(recordHeader{})
+
+func encodeRecords(records []record) []byte {
+	var encoded []byte
+	for _, r := range records {
+		header := recordHeader{
+			PathSize: uint32(len(r.path)),
+			DataSize: uint32(len(r.state.data)),
+			Flags:    r.flags,
+			Until:    r.until,
+			State:    r.state.fixedState,
+		}
+		encoded, _ = binary.Append(encoded, binary.LittleEndian, &header) // The header has a fixed size.
+		encoded = append(encoded, r.path...)
+		encoded = append(encoded, r.state.data...)
+	}
+	return encoded
+}
+
+// A changeSet sums up the changes in one checkpoint.
+type changeSet struct {
+	names map[string]*change
+	files map[fileID]*change
+}
+
+// A change is the first and the last state of one name or one regular file in a checkpoint.
+type change struct {
+	// For a file, before is the zero state if the guest created the file, or has only closed it in this checkpoint.
+	before, after state
+	// until is as in [record].
+	until int64
+	// written says that the file was created or written to.
+	written bool
+}
+
+func newChangeSet() *changeSet {
+	return &changeSet{names: map[string]*change{}, files: map[fileID]*change{}}
+}
+
+// read adds the records at the start of a journal, and returns their size. A crash may have cut the last record short,
+// and that record is left unread.
+func (set *changeSet) read(journal []byte) int {
+	size := 0
+	for {
+		var header recordHeader
+		if _, err := binary.Decode(journal[size:], binary.LittleEndian, &header); err != nil {
+			return size
+		}
+		rest := journal[size+headerSize:]
+		textSize := int(header.PathSize) + int(header.DataSize)
+		if textSize > len(rest) {
+			return size
+		}
+
+		set.add(record{
+			flags: header.Flags,
+			path:  string(rest[:header.PathSize]),
+			state: state{fixedState: header.State, data: string(rest[header.PathSize:textSize])},
+			until: header.Until,
+		})
+		size += headerSize + textSize
+	}
+}
+
+func (set *changeSet) add(r record) {
+	if r.path != "" {
+		set.addToName(r)
+	}
+	if r.state.isFile() {
+		set.addToFile(r)
+	}
+}
+
+func (set *changeSet) addToName(r record) {
+	name := set.names[r.path]
+	if name == nil {
+		name = &change{before: r.state, after: r.state}
+		set.names[r.path] = name
+	}
+	if r.flags&isAfter == 0 {
+		name.until = r.until
+		return
+	}
+	name.after = r.state
+	name.until = 0
+}
+
+func (set *changeSet) addToFile(r record) {
+	file := set.files[r.state.ID]
+	if file == nil {
+		file = &change{after: r.state}
+		set.files[r.state.ID] = file
+	}
+	if r.flags&isAfter == 0 {
+		if !file.before.exists() && !file.written {
+			file.before = r.state
+		}
+		return
+	}
+
+	file.after = r.state
+	file.written = file.written || r.flags&isWritten != 0
+	if r.flags&setsUntil != 0 {
+		file.until = r.until
+	}
+}
+
+// records returns the fewest records that give the same change set again.
+func (set *changeSet) records() []record {
+	var fileStarts, names, fileEnds []record
+	for _, file := range set.files {
+		end := record{flags: isAfter | setsUntil, state: file.after, until: file.until}
+		if file.written {
+			end.flags |= isWritten
+		}
+		start := record{state: file.before}
+		if !file.before.exists() {
+			start = end
+		}
+		fileStarts = append(fileStarts, start)
+		fileEnds = append(fileEnds, end)
+	}
+
+	for _, path := range slices.Sorted(maps.Keys(set.names)) {
+		name := set.names[path]
+		names = append(names, record{path: path, state: name.before}, record{flags: isAfter, path: path, state: name.after})
+		if name.until != 0 {
+			names = append(names, record{path: path, state: name.after, until: name.until})
+		}
+	}
+	return slices.Concat(fileStarts, names, fileEnds)
+}
+
+// explainsName reports whether the guest can have left a name in the given state. If not, the host has changed it.
+func (name *change) explainsName(s state) bool {
+	wasCutShort := name.until != 0 && s.Changed <= name.until
+	return wasCutShort || name.after.sameName(s)
+}
+
+// explainsFile reports whether the guest can have left a file in the given state. If not, the host has changed it.
+func (file *change) explainsFile(s state) bool {
+	return s.Changed <= file.until || file.after.sameVersion(s)
+}
+
+// explains reports whether the change set accounts for the state of a path, or knows nothing of it.
+func (set *changeSet) explains(path string, s state) bool {
+	name := set.names[path]
+	if name != nil && !name.explainsName(s) {
+		return false
+	}
+	file := set.files[s.ID]
+	return !s.isFile() || file == nil || file.explainsFile(s)
+}
+
+// changesPath reports whether a path is different at the end of the checkpoint. A new timestamp is no difference.
+func (set *changeSet) changesPath(path string) bool {
+	name := set.names[path]
+	switch {
+	case name.until != 0 || !name.before.sameName(name.after):
+		return true
+	case !name.before.isFile():
+		return !name.before.sameAttributes(name.after)
+	}
+	file := set.files[name.before.ID]
+	return file.written || !file.before.sameAttributes(file.after)
+}

@@ -1,0 +1,51 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
+)
+
+// Mark starts a checkpoint, unless the sandbox has no history. It takes the same time in a tree of any size. label is a
+// command line or a prompt, of which only the start is kept.
+//
+// If Mark fails, nothing is lost: the guest's changes are saved under the checkpoint before.
+func (s Store) Mark(ctx context.Context, cause Cause, label string) error {
+	const (
+		maxLabelLength = 72
+		// A process that is stopped may be holding the lock, and the caller's command must still run.
+		timeout = 10 * time.Second
+	)
+	if !s.Exists() {
+		return nil
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, errors.New("another process is using the history"))
+	defer cancel()
+
+	words := strings.Fields(label[:min(len(label), 16*maxLabelLength)])
+	label = termtext.Summary(strings.Join(words, " "), maxLabelLength)
+	return s.withLock(ctx, func(store *openStore) error { return store.mark(description{Cause: cause, Label: label}) })
+}
+
+var validName = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_./ -]{0,63}$`)
+
+// MarkNamed starts a checkpoint that the user can refer to by name, and returns the checkpoint's ID.
+func (s Store) MarkNamed(ctx context.Context, name string) (int64, error) {
+	if !validName.MatchString(name) || strings.Trim(name, "0123456789") == "" {
+		return 0, hint.Wrap(fmt.Errorf("%q cannot be the name of a checkpoint", name),
+			`use up to 64 letters, digits, spaces and "-_./", such as before-refactor; a number would look like an ID`)
+	}
+	var id int64
+	err := s.withLock(ctx, func(store *openStore) error {
+		err := store.mark(description{Cause: Manual, Names: []string{name}})
+		id = store.head.Current
+		return err
+	})
+	return id, err
+}

@@ -1,0 +1,334 @@
+package checkpoint
+
+import (
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
+)
+
+// This file works out the steps that take paths back to a checkpoint. planfiles.go does the part for regular files.
+
+// A plan has the steps that take the selected paths back to the checkpoint with the index target.
+type plan struct {
+	history *history
+	target  int
+	tree    *tree
+	saved   savedIndex
+	scope   scope
+
+	// steps has an entry for each path that has been touched since the target, and for their missing parents.
+	steps map[string]*step
+	// files has the regular files that the selected paths must lead to.
+	files []*wantedFile
+	// skipped has the selected paths that cannot be restored.
+	skipped []Problem
+}
+
+// A scope limits a plan.
+type scope struct {
+	// selects reports whether a path should be restored.
+	selects     func(path string) bool
+	isProtected Protection
+	// untouchable has the paths that must not be replaced even to make a directory for a selected path.
+	untouchable map[string]bool
+	// roots are the directories in which to search for the other names of a hard-linked file.
+	roots []string
+}
+
+// A Protection reports whether the guest's writes to a path would now be held or hidden.
+type Protection func(path string, kind pathrule.Kind) bool
+
+func nothingIsProtected(string, pathrule.Kind) bool { return false }
+
+// A step takes one path from the state that it has to the state that it had at the target.
+type step struct {
+	path       string
+	have, want state
+	// events are the path's changes since the target.
+	events timeline
+	action action
+	// file is set if want is a regular file that can be restored.
+	file *wantedFile
+}
+
+// An action is what a step does at its path.
+type action uint8
+
+const (
+	// leave does nothing.
+	leave action = iota
+	// update keeps what is at the path, and changes its attributes or its content.
+	update
+	// replace removes what is at the path, if anything, and puts what is wanted there, if anything.
+	replace
+)
+
+// newPlan works out a plan. Its only effect is that t unlocks directories which the guest has made unreadable.
+func (s *openStore) newPlan(h *history, target int, t *tree, within scope) (*plan, error) {
+	saved, err := s.indexSaved(h.checkpoints[target:])
+	if err != nil {
+		return nil, err
+	}
+	p := &plan{history: h, target: target, tree: t, saved: saved, scope: within, steps: map[string]*step{}}
+	p.unlockDirs()
+	steps, err := p.readTouchedPaths()
+	if err != nil {
+		return nil, err
+	}
+
+	var fileSteps []*step
+	for _, s := range steps {
+		switch {
+		case !within.selects(s.path) || p.isAsTheGuestFoundIt(s):
+		case p.wouldBypassReview(s.path, s.want):
+			p.skip(s, whyProtected)
+		case s.want.isFile():
+			fileSteps = append(fileSteps, s)
+		case s.want.isDir() && s.have.isDir() && !s.want.sameAttributes(s.have):
+			s.action = update
+		case !s.want.sameAttributes(s.have):
+			s.action = replace
+		}
+	}
+	if err := p.planFiles(fileSteps, steps); err != nil {
+		return nil, err
+	}
+
+	for _, s := range steps {
+		if err := p.planParents(s); err != nil {
+			return nil, err
+		}
+	}
+	return p, p.keepOccupiedDirs(steps)
+}
+
+// The reasons for skipping a path.
+const (
+	whyProtected = "the path is protected now, and the guest wrote that version"
+	whyDropped   = "that version is no longer in the history"
+	whyOccupied  = "the directory there has files that the guest did not make"
+	whyNoParent  = "its directory was a file at that checkpoint"
+)
+
+func (p *plan) skip(s *step, why string) {
+	s.action = leave
+	p.skipped = append(p.skipped, Problem{Path: s.path, Why: why})
+}
+
+// unlockDirs unlocks the directories that the guest has left without the permissions to list and enter them.
+func (p *plan) unlockDirs() {
+	const needed = 0o500
+	var locked []string
+	for path, events := range p.history.names {
+		last := events.last()
+		if last.after.isDir() && (last.after.permissions()&needed != needed || last.until != 0) {
+			locked = append(locked, path)
+		}
+	}
+	slices.Sort(locked)
+	for _, dir := range locked {
+		p.tree.unlockDir(dir, needed)
+	}
+}
+
+// readTouchedPaths adds a step that does nothing for each path that was touched since the target. It returns those
+// steps in the order of their paths, so that a directory comes before its content.
+func (p *plan) readTouchedPaths() ([]*step, error) {
+	var steps []*step
+	for _, path := range slices.Sorted(maps.Keys(p.history.names)) {
+		events := p.history.names[path].since(p.target)
+		if len(events) == 0 {
+			continue
+		}
+		have, err := p.tree.stat(path)
+		if err != nil {
+			return nil, err
+		}
+		s := &step{path: path, have: have, want: p.withFirstAttributes(events[0].before), events: events}
+		p.steps[path] = s
+		steps = append(steps, s)
+	}
+	return steps, nil
+}
+
+// withFirstAttributes returns the earliest state of a regular file since the target. That state is earlier than s if
+// the guest first reached the file by another name.
+func (p *plan) withFirstAttributes(s state) state {
+	if !s.isFile() {
+		return s
+	}
+	for _, e := range p.history.files[s.ID].since(p.target) {
+		if e.before.exists() {
+			return e.before
+		}
+	}
+	return s
+}
+
+// isAsTheGuestFoundIt reports whether the guest's changes to a path cancel out, as they do for a lock file. Whatever is
+// at such a path now is the user's.
+func (p *plan) isAsTheGuestFoundIt(s *step) bool {
+	last := s.events.last()
+	if last.until != 0 || !last.after.sameName(s.want) || p.lastHostEdit(s) != none {
+		return false
+	}
+	if !s.want.isFile() {
+		return last.after.sameAttributes(s.want)
+	}
+	events := p.history.files[s.want.ID].since(p.target)
+	wasWritten := slices.ContainsFunc(events, func(e event) bool { return e.written })
+	return !wasWritten && events.last().after.sameAttributes(s.want)
+}
+
+// wouldBypassReview reports whether putting the wanted state at a path would put the guest's work at a protected path.
+// That can happen if the path was not protected when the guest wrote there.
+func (p *plan) wouldBypassReview(path string, want state) bool {
+	if !want.exists() || want.isDir() || !p.wasMadeByGuest(path, want, p.target) {
+		return false
+	}
+	kind := pathrule.Special
+	if want.isFile() {
+		kind = pathrule.File
+	} else if want.isSymlink() {
+		kind = pathrule.Link
+	}
+	return p.scope.isProtected(path, kind)
+}
+
+// wasMadeByGuest reports whether the guest may have had a hand in the state s that a path had at a checkpoint.
+func (p *plan) wasMadeByGuest(path string, s state, index int) bool {
+	isGuestsWrite := func(e event) bool { return e.written && !p.history.checkpoints[e.index].isRestore() }
+	if s.isFile() && slices.ContainsFunc(p.history.files[s.ID].before(index), isGuestsWrite) {
+		return true
+	}
+
+	earlier := p.history.names[path].before(index)
+	if len(earlier) == 0 {
+		return false
+	}
+	c := p.history.checkpoints[earlier.last().index]
+	restored := p.history.indexOf(c.Target)
+	if !c.isRestore() || restored == none {
+		return true
+	}
+	// An undo has put back what the path had at an earlier checkpoint.
+	return p.wasMadeByGuest(path, p.history.names[path].since(restored)[0].before, restored)
+}
+
+// planParents makes sure that the directories above a step's path will exist, if the step puts anything there.
+func (p *plan) planParents(s *step) error {
+	if s.action != replace || !s.want.exists() {
+		return nil
+	}
+	path := filepath.Dir(s.path)
+	parent := p.steps[path]
+	if parent == nil {
+		have, err := p.tree.stat(path)
+		if err != nil {
+			return err
+		}
+		parent = &step{path: path, have: have}
+		p.steps[path] = parent
+	}
+
+	willBeReplaced := parent.action == replace
+	switch {
+	case willBeReplaced && parent.want.isDir(), !willBeReplaced && parent.have.isDir():
+		return nil
+	case willBeReplaced && parent.want.exists(), p.scope.untouchable[path]:
+		p.skip(s, whyNoParent)
+		return nil
+	case parent.have.isDir(): // The user has put the file into a directory that the guest made.
+		parent.action = leave
+		return nil
+	}
+
+	if !parent.want.isDir() {
+		parent.want = defaultDir
+	}
+	parent.action = replace
+	parent.file = nil
+	return p.planParents(parent)
+}
+
+// keepOccupiedDirs cancels the removal of each directory that will not be empty. steps are sorted by path.
+func (p *plan) keepOccupiedDirs(steps []*step) error {
+	for _, s := range slices.Backward(steps) {
+		if s.action != replace || !s.have.isDir() {
+			continue
+		}
+		entries, err := p.tree.list(s.path)
+		if err != nil {
+			return err
+		}
+		isOccupied := false
+		for _, entry := range entries {
+			child := p.steps[filepath.Join(s.path, entry.Name())]
+			isOccupied = isOccupied || child == nil || child.action != replace || child.want.exists()
+		}
+
+		switch {
+		case isOccupied && s.want.exists():
+			p.skip(s, whyOccupied)
+		case isOccupied:
+			s.action = leave
+		}
+	}
+	return nil
+}
+
+// activeSteps returns the steps that do something, in the order of their paths.
+func (p *plan) activeSteps() []*step {
+	var active []*step
+	for _, path := range slices.Sorted(maps.Keys(p.steps)) {
+		if s := p.steps[path]; s.action != leave {
+			active = append(active, s)
+		}
+	}
+	return active
+}
+
+// lastHostEdit returns the index of the last checkpoint that started with a version of the user's, which the user made
+// after a change since the target. It returns none if there is no such checkpoint.
+func (p *plan) lastHostEdit(s *step) int {
+	last := none
+	for i, e := range s.events {
+		if i > 0 && !s.events[i-1].explainsName(e.before) {
+			last = e.index
+		}
+		if !e.before.isFile() {
+			continue
+		}
+		previous := p.history.files[e.before.ID].since(p.target).lastBefore(e.index)
+		first := p.history.checkpoints[e.index].files[e.before.ID].before
+		if previous != nil && first.exists() && !previous.explainsFile(first) {
+			last = e.index
+		}
+	}
+	return last
+}
+
+// whyConflict returns the reason why a step would replace the user's own work, or "" if it would not.
+func (p *plan) whyConflict(s *step) string {
+	const changedSince = "you have changed it since the guest did"
+	if len(s.events) == 0 {
+		if s.action == replace { // The step makes a parent directory that the guest never touched.
+			return "you have removed or replaced this directory"
+		}
+		return ""
+	}
+	if !s.events.last().explainsName(s.have) {
+		return changedSince
+	}
+	fileEvents := p.history.files[s.have.ID]
+	if s.have.isFile() && len(fileEvents) > 0 && !fileEvents.last().explainsFile(s.have) {
+		return changedSince
+	}
+	if edit := p.lastHostEdit(s); edit != none {
+		return fmt.Sprintf("you changed it in between, and checkpoint %d has your version", p.history.checkpoints[edit].id)
+	}
+	return ""
+}

@@ -1,0 +1,235 @@
+package checkpoint
+
+import (
+	"bytes"
+	"io"
+	"os"
+	"slices"
+	"sync"
+)
+
+// This file decides where each wanted regular file comes from. There are three sources, in order of preference:
+//
+//  1. A file in the tree is kept, and gets any names that it lacks.
+//  2. The parked file is moved back, which takes no time and no space.
+//  3. A new file is made from saved content.
+
+// A wantedFile is a regular file that one or more paths must lead to.
+type wantedFile struct {
+	want  state
+	steps []*step
+	// isHardLinked means that the file had several names. The original file must then come back if it still exists, even
+	// if its content has to be rewritten, or its names would lead to different files.
+	isHardLinked bool
+	// kept is the step of a path whose file is kept, or nil.
+	kept *step
+	// original is a path that leads to the original file now, or "". content is a path that has the wanted content.
+	original, content string
+	// needsRewrite means that the original file comes back, and has the wrong content.
+	needsRewrite bool
+}
+
+// planFiles plans the steps that want a regular file. all has the steps of every touched path.
+func (p *plan) planFiles(steps, all []*step) error {
+	byID := map[fileID]*wantedFile{}
+	for _, s := range steps {
+		file := byID[s.want.ID]
+		if file == nil {
+			file = &wantedFile{want: s.want}
+			byID[s.want.ID] = file
+			p.files = append(p.files, file)
+		}
+		file.steps = append(file.steps, s)
+		file.isHardLinked = s.want.Links > 1 || len(file.steps) > 1
+		s.file = file
+		s.action = replace
+	}
+
+	finder := fileFinder{plan: p, wanted: byID, touched: map[fileID][]*step{}}
+	finder.untouched = sync.OnceValue(func() map[fileID][]string { return p.tree.findNames(p.scope.roots, 1) })
+	for _, s := range all {
+		if s.have.isFile() {
+			finder.touched[s.have.ID] = append(finder.touched[s.have.ID], s)
+		}
+	}
+	for _, file := range p.files {
+		if err := finder.chooseSource(file); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// A fileFinder finds the files that are in the tree now.
+type fileFinder struct {
+	*plan
+	wanted map[fileID]*wantedFile
+	// touched has the steps of the paths that lead to each file.
+	touched map[fileID][]*step
+	// untouched returns the names of every file in the shares. It is slow, and is needed only for hard links.
+	untouched func() map[fileID][]string
+}
+
+// chooseSource decides where a file comes from, and sets the actions of its steps.
+func (f fileFinder) chooseSource(file *wantedFile) error {
+	id := file.want.ID
+	savedCopy, hasCopy := f.saved.copies[id]
+	if savedCopy.isDropped {
+		f.skipFile(file, whyDropped)
+		return nil
+	}
+	if file.isHardLinked || !hasCopy {
+		if err := f.keepOriginal(file); err != nil {
+			return err
+		}
+	}
+
+	file.original = f.pathOfOriginal(file)
+	file.content = file.original
+	if hasCopy {
+		file.content = savedCopy.path
+	}
+	if file.content == "" {
+		f.skipFile(file, whyDropped)
+		return nil
+	}
+
+	if file.isHardLinked && file.original != "" {
+		file.needsRewrite = hasCopy && !f.tree.sameContent(file.original, file.content)
+	} else if file.kept == nil {
+		f.keepEqualFile(file)
+	}
+	if file.kept == nil {
+		return nil
+	}
+
+	// Other names of the kept file may be protected.
+	if file.needsRewrite && f.wouldBypassReview(file.kept.path, file.want) {
+		f.skipFile(file, whyProtected)
+		return nil
+	}
+	f.updateKeptFile(file)
+	return nil
+}
+
+func (f fileFinder) skipFile(file *wantedFile, why string) {
+	for _, s := range file.steps {
+		f.skip(s, why)
+	}
+	file.kept = nil
+	file.needsRewrite = false
+}
+
+// keepOriginal sets file.kept if the original file is in the tree under a name that it will keep.
+func (f fileFinder) keepOriginal(file *wantedFile) error {
+	id := file.want.ID
+	for _, s := range f.touched[id] {
+		if s.file == file || (file.isHardLinked && s.action == leave && file.kept == nil) {
+			file.kept = s
+		}
+	}
+	if file.kept != nil || !file.isHardLinked || f.isParkedUnchanged(file) {
+		return nil
+	}
+
+	for _, path := range f.untouched()[id] {
+		if f.steps[path] != nil {
+			continue
+		}
+		have, err := f.tree.stat(path)
+		file.kept = &step{path: path, have: have, want: file.want, file: file}
+		f.steps[path] = file.kept
+		return err
+	}
+	return nil
+}
+
+// isParkedUnchanged reports whether the original file is parked just as it is wanted. Moving it back then changes
+// nothing at its other names, so they need not be found.
+func (f fileFinder) isParkedUnchanged(file *wantedFile) bool {
+	parked := f.saved.parked[file.want.ID]
+	if _, hasCopy := f.saved.copies[file.want.ID]; hasCopy || len(parked) == 0 {
+		return false
+	}
+	s, _ := f.tree.stat(parked[0])
+	return s.sameAttributes(file.want)
+}
+
+// pathOfOriginal returns a path that leads to the original file now, or "".
+func (f fileFinder) pathOfOriginal(file *wantedFile) string {
+	id := file.want.ID
+	switch {
+	case file.kept != nil:
+		return file.kept.path
+	case len(f.saved.parked[id]) > 0:
+		return f.saved.parked[id][0]
+	case len(f.touched[id]) > 0:
+		return f.touched[id][0].path
+	default:
+		return ""
+	}
+}
+
+// keepEqualFile sets file.kept if a wanted path leads to another file with the right content, as it does after an
+// earlier undo. That file must have no names besides the wanted paths, and must not be wanted elsewhere.
+func (f fileFinder) keepEqualFile(file *wantedFile) {
+	for _, s := range file.steps {
+		if !s.have.isFile() || s.have.Size != file.want.Size {
+			continue
+		}
+		names := f.touched[s.have.ID]
+		belongsElsewhere := slices.ContainsFunc(names, func(name *step) bool { return name.file != file })
+		owner := f.wanted[s.have.ID]
+		if belongsElsewhere || int(s.have.Links) != len(names) || (owner != nil && owner != file) {
+			continue
+		}
+		if f.tree.sameContent(s.path, file.content) {
+			file.kept = s
+			return
+		}
+	}
+}
+
+// updateKeptFile sets the actions of the paths that lead to the kept file already.
+func (f fileFinder) updateKeptFile(file *wantedFile) {
+	keptAction := leave
+	if file.needsRewrite || !file.kept.have.sameAttributes(file.want) {
+		keptAction = update
+	}
+	for _, s := range file.steps {
+		if s.have.isFile() && s.have.ID == file.kept.have.ID {
+			s.action = keptAction
+		}
+	}
+	if keptAction == update { // The kept path may be a name that was not selected.
+		*file.kept = step{
+			path: file.kept.path, have: file.kept.have, want: file.want, events: file.kept.events, action: update, file: file,
+		}
+	}
+}
+
+// sameContent reports whether two regular files can both be read, and have the same content.
+func (t *tree) sameContent(pathA, pathB string) bool {
+	const chunkSize = 64 << 10
+	a, err := t.openContent(pathA, os.O_RDONLY)
+	if err != nil {
+		return false
+	}
+	defer a.Close()
+	b, err := t.openContent(pathB, os.O_RDONLY)
+	if err != nil {
+		return false
+	}
+	defer b.Close()
+
+	for {
+		chunkA, errA := io.ReadAll(io.LimitReader(a, chunkSize))
+		chunkB, errB := io.ReadAll(io.LimitReader(b, chunkSize))
+		if errA != nil || errB != nil || !bytes.Equal(chunkA, chunkB) {
+			return false
+		}
+		if len(chunkA) == 0 {
+			return true
+		}
+	}
+}

@@ -1,0 +1,325 @@
+package checkpoint
+
+import (
+	"context"
+	"errors"
+	"io/fs"
+	"maps"
+	"os"
+	"slices"
+	"time"
+)
+
+// This file keeps a history within its bounds. Only age ever removes a version that the user wrote, so a guest cannot
+// push such a version out.
+
+// MaxAge is how long a checkpoint is kept after the last change in it.
+const MaxAge = 30 * 24 * time.Hour
+
+// HasExpired reports whether any checkpoint is older than [MaxAge].
+func (s Store) HasExpired() bool {
+	expired, _ := (&openStore{dir: s.Dir}).expiredIDs()
+	return len(expired) > 0
+}
+
+// Expire removes the checkpoints that are older than [MaxAge].
+func (s Store) Expire(ctx context.Context) error { return s.withLock(ctx, (*openStore).expire) }
+
+// Clear removes every checkpoint.
+func (s Store) Clear(ctx context.Context) error {
+	if !s.Exists() {
+		return nil
+	}
+	return s.withLock(ctx, func(store *openStore) error {
+		ids, err := store.checkpointIDs()
+		if err != nil {
+			return err
+		}
+		return store.remove(ids)
+	})
+}
+
+// expiredIDs returns the oldest checkpoints, up to the last checkpoint that has changes and is older than MaxAge.
+func (s *openStore) expiredIDs() ([]int64, error) {
+	ids, err := s.checkpointIDs()
+	count := 0
+	for i, id := range ids {
+		journal, err := os.Stat(s.path(id, journalFile))
+		if err != nil || journal.Size() == 0 {
+			continue
+		}
+		if time.Since(journal.ModTime()) < MaxAge {
+			break
+		}
+		count = i + 1
+	}
+	return ids[:count], err
+}
+
+func (s *openStore) expire() error {
+	ids, err := s.expiredIDs()
+	if err != nil || len(ids) == 0 {
+		return err
+	}
+	return s.remove(ids)
+}
+
+// remove removes the oldest checkpoints. It goes from old to new, because a checkpoint needs all later checkpoints.
+func (s *openStore) remove(ids []int64) error {
+	if slices.Contains(ids, s.head.Current) {
+		if err := s.startCheckpoint(description{Cause: Background}); err != nil {
+			return err
+		}
+	}
+	for _, id := range ids {
+		// Without its description, a checkpoint that is half removed cannot be the target of an undo.
+		if err := ignoreNotExist(os.Remove(s.path(id, descriptionFile))); err != nil {
+			return err
+		}
+		if err := os.RemoveAll(s.path(id, "")); err != nil {
+			return err
+		}
+	}
+	return s.measure()
+}
+
+// measure sets the sizes in the head from the files themselves.
+func (s *openStore) measure() error {
+	ids, err := s.checkpointIDs()
+	if err != nil {
+		return err
+	}
+	s.head.SavedSize = 0
+	s.head.JournalSize = 0
+	for _, id := range ids {
+		saved, err := s.listSaved(id)
+		if err != nil {
+			return err
+		}
+		for _, file := range saved {
+			s.head.SavedSize += file.diskSize()
+		}
+
+		s.head.JournalSize += checkpointOverhead
+		if journal, err := os.Stat(s.path(id, journalFile)); err == nil {
+			s.head.JournalSize += journal.Size()
+		}
+	}
+	return s.writeHead()
+}
+
+// guestVersionsBefore returns the files whose content was the guest's when the checkpoint with the given index started.
+// Each change has the state in which the guest left the file.
+func (h *history) guestVersionsBefore(index int) map[fileID]*change {
+	versions := map[fileID]*change{}
+	for _, c := range h.checkpoints[:index] {
+		c.updateGuestVersions(versions)
+	}
+	return versions
+}
+
+// updateGuestVersions changes the result of guestVersionsBefore for c into the result for the checkpoint after c.
+func (c *checkpoint) updateGuestVersions(versions map[fileID]*change) {
+	for id, file := range c.files {
+		isGuests := c.startsWithGuestVersion(id, versions)
+		if file.written {
+			isGuests = !c.isRestore()
+		}
+		if isGuests {
+			versions[id] = file
+		} else {
+			delete(versions, id)
+		}
+	}
+}
+
+// startsWithGuestVersion reports whether the guest wrote the content that a file had before its changes in c.
+func (c *checkpoint) startsWithGuestVersion(id fileID, versions map[fileID]*change) bool {
+	file, version := c.files[id], versions[id]
+	return file != nil && version != nil && (!file.before.exists() || version.explainsFile(file.before))
+}
+
+// dropGuestVersions drops saved files whose content the guest wrote, oldest first, until the saved files take at most
+// goal bytes or no such file is left.
+func (s *openStore) dropGuestVersions(goal int64) error {
+	if err := s.measure(); err != nil {
+		return err
+	}
+	h, err := s.load()
+	if err != nil {
+		return err
+	}
+
+	versions := map[fileID]*change{}
+	for _, c := range h.checkpoints {
+		saved, err := s.listSaved(c.id)
+		if err != nil {
+			return err
+		}
+		for _, file := range saved {
+			if s.head.SavedSize <= goal || file.isDropped || !c.startsWithGuestVersion(file.id, versions) {
+				continue
+			}
+			s.head.SavedSize -= file.diskSize()
+			if err := file.drop(); err != nil {
+				return err
+			}
+		}
+		c.updateGuestVersions(versions)
+	}
+	return s.writeHead()
+}
+
+// compact shrinks the journals until they take at most goal bytes, if it can. It rewrites each journal without
+// repetitions and temporary files. If that is not enough, it merges checkpoints, oldest first.
+func (s *openStore) compact(goal int64) error {
+	h, err := s.load()
+	if err != nil {
+		return err
+	}
+	s.head.Generation++ // Every writer must open its journal again.
+	if err := s.writeHead(); err != nil {
+		return err
+	}
+	for _, c := range h.checkpoints {
+		if err := s.rewriteJournal(c, c.id); err != nil {
+			return err
+		}
+	}
+	if err := s.measure(); err != nil {
+		return err
+	}
+
+	// A merge saves only the paths that both checkpoints have, so it is not known beforehand how many merges are needed.
+	for s.head.JournalSize > goal {
+		merged, err := s.mergeOlderHalf(h)
+		if err != nil || !merged {
+			return err
+		}
+		h, err = s.load()
+		if err := errors.Join(err, s.measure()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// rewriteJournal replaces a checkpoint's journal with the fewest records that an undo needs. The new journal gets the
+// age of the journal of the checkpoint ageOf.
+func (s *openStore) rewriteJournal(c *checkpoint, ageOf int64) error {
+	old, err := os.Stat(s.path(ageOf, journalFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		old, err = os.Stat(s.path(ageOf, ""))
+	}
+	if err != nil {
+		return err
+	}
+
+	maps.DeleteFunc(c.names, func(_ string, name *change) bool {
+		return !name.before.exists() && !name.after.exists() && name.until == 0
+	})
+	isNamed := map[fileID]bool{}
+	for _, name := range c.names {
+		isNamed[name.before.ID] = true
+		isNamed[name.after.ID] = true
+	}
+	maps.DeleteFunc(c.files, func(id fileID, file *change) bool {
+		return !isNamed[id] && !file.before.exists() && file.written
+	})
+
+	path := s.path(c.id, journalFile)
+	if err := replaceFile(path, encodeRecords(c.records())); err != nil {
+		return err
+	}
+	return os.Chtimes(path, time.Time{}, old.ModTime())
+}
+
+// mergeOlderHalf merges the older half of the checkpoints that can be merged, each into the checkpoint before it. It
+// reports whether there was any.
+func (s *openStore) mergeOlderHalf(h *history) (bool, error) {
+	var candidates []int
+	for i := 1; i < len(h.checkpoints)-1; i++ {
+		if h.canMerge(i) {
+			candidates = append(candidates, i)
+		}
+	}
+	candidates = candidates[:(len(candidates)+1)/2]
+
+	for rest := candidates; len(rest) > 0; {
+		count := 1
+		for count < len(rest) && rest[count] == rest[0]+count {
+			count++
+		}
+		if err := s.merge(h.checkpoints[rest[0]-1], h.checkpoints[rest[0]:rest[0]+count]); err != nil {
+			return false, err
+		}
+		rest = rest[count:]
+	}
+	return len(candidates) > 0, nil
+}
+
+// canMerge reports whether the checkpoint with the given index can be merged into the checkpoints before it. It cannot
+// if it starts with an edit of the user's to something that the guest had changed, because that version would be lost.
+func (h *history) canMerge(index int) bool {
+	c := h.checkpoints[index]
+	if len(c.Names) > 0 || c.isRestore() || h.checkpoints[index-1].isRestore() {
+		return false
+	}
+	for path, name := range c.names {
+		if previous := h.names[path].lastBefore(index); previous != nil && !previous.explainsName(name.before) {
+			return false
+		}
+	}
+	for id, file := range c.files {
+		previous := h.files[id].lastBefore(index)
+		if previous != nil && file.before.exists() && !previous.explainsFile(file.before) {
+			return false
+		}
+	}
+	return true
+}
+
+// merge adds the changes of the later checkpoints to the checkpoint into, and removes the later checkpoints.
+func (s *openStore) merge(into *checkpoint, later []*checkpoint) error {
+	for _, c := range later {
+		if err := ignoreNotExist(os.Remove(s.path(c.id, descriptionFile))); err != nil {
+			return err
+		}
+		if err := s.moveSaved(c, into); err != nil {
+			return err
+		}
+		for _, r := range c.records() {
+			into.add(r)
+		}
+	}
+
+	if err := s.rewriteJournal(into, later[len(later)-1].id); err != nil {
+		return err
+	}
+	for _, c := range later {
+		if err := os.RemoveAll(s.path(c.id, "")); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// moveSaved moves the saved files of one checkpoint to an earlier checkpoint. It leaves out the files that the guest
+// wrote in the earlier checkpoint, which has saved their earlier content already.
+func (s *openStore) moveSaved(from, to *checkpoint) error {
+	saved, err := s.listSaved(from.id)
+	if err != nil {
+		return err
+	}
+	for _, file := range saved {
+		if earlier := to.files[file.id]; earlier != nil && earlier.written {
+			continue
+		}
+		// A link fails if the earlier checkpoint has saved the file too, and its version is the one to keep.
+		err := linkSaved(file.path, s.path(to.id, file.name()))
+		if err != nil && !errors.Is(err, fs.ErrExist) {
+			return err
+		}
+	}
+	return nil
+}

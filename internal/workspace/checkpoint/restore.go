@@ -1,0 +1,266 @@
+package checkpoint
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
+)
+
+// This file carries out a plan. Whatever the plan would destroy is saved first, so an undo can be stopped at any point,
+// and then be finished by planning it again.
+
+// A restorer carries out one plan, and records that in the store's current checkpoint.
+type restorer struct {
+	*plan
+	writer
+	active []*step
+	// writableDir is the directory that was last made writable.
+	writableDir string
+}
+
+func newRestorer(store *openStore, p *plan) *restorer {
+	return &restorer{plan: p, writer: writer{store: store}, active: p.activeSteps()}
+}
+
+// restore starts a checkpoint with the description d, and carries out a plan in it.
+func (s *openStore) restore(p *plan, d description) error {
+	s.head.Undo = undoSaving
+	if err := s.startCheckpoint(d); err != nil {
+		return err
+	}
+	r := newRestorer(s, p)
+	defer r.close()
+
+	if err := r.saveCurrentState(); err != nil {
+		return errors.Join(err, s.dropUndo())
+	}
+	s.beforeStep()
+	s.head.Undo = undoChanging
+	if err := s.writeHead(); err != nil {
+		return err
+	}
+	return r.finish()
+}
+
+// dropUndo removes the current checkpoint, which is an undo that has changed no file.
+func (s *openStore) dropUndo() error {
+	if err := os.RemoveAll(s.path(s.head.Current, "")); err != nil {
+		return err
+	}
+	return errors.Join(s.endUndo(), s.measure())
+}
+
+func (s *openStore) endUndo() error {
+	s.head.Undo = noUndo
+	return s.startCheckpoint(description{Cause: Background})
+}
+
+// saveCurrentState records the state of every path that the plan changes, and saves the content that it destroys. The
+// limit on the history's size does not apply, so that a full history cannot block an undo.
+func (r *restorer) saveCurrentState() error {
+	if err := r.catchUp(); err != nil {
+		return err
+	}
+	staysInTree := map[fileID]bool{}
+	for _, s := range r.steps {
+		staysInTree[s.have.ID] = staysInTree[s.have.ID] || s.action != replace
+	}
+
+	var records []record
+	until := leaseEnd()
+	for _, s := range r.active {
+		records = append(records, record{path: s.path, state: s.have, until: until})
+		if s.action == replace && s.have.isFile() && !staysInTree[s.have.ID] {
+			r.store.beforeStep()
+			if err := r.saveBeforeRemoval(r.tree, s.path, s.have); err != nil {
+				return fmt.Errorf("saving %s: %w", s.path, err)
+			}
+		}
+	}
+
+	for _, file := range r.files {
+		// An undo that is finished after a crash knows only the paths in its journal.
+		if file.kept != nil && file.kept.action == leave && slices.ContainsFunc(file.steps, (*step).isReplaced) {
+			records = append(records, record{path: file.kept.path, state: file.kept.have, until: until})
+		}
+		if !file.needsRewrite {
+			continue
+		}
+		original, err := r.saveOriginal(file)
+		if err != nil {
+			return err
+		}
+		records = append(records, record{state: original}, record{flags: isAfter | isWritten, state: original})
+	}
+	return r.append(records...)
+}
+
+func (s *step) isReplaced() bool { return s.action == replace }
+
+// saveOriginal saves the content of a hard-linked file that is about to be rewritten, and returns the file's state.
+func (r *restorer) saveOriginal(file *wantedFile) (state, error) {
+	original, err := r.tree.stat(file.original)
+	if err != nil {
+		return original, err
+	}
+	r.store.beforeStep()
+	return original, r.copyPath(r.tree, file.original, original)
+}
+
+// finish changes the files, records the result, and ends the undo's checkpoint. It ends that checkpoint even if a step
+// fails, so that the failure does not block every later command.
+func (r *restorer) finish() error {
+	changeErr := r.changeFiles()
+	recordErr := r.recordResult()
+	r.store.beforeStep()
+	err := errors.Join(changeErr, recordErr, r.tree.close())
+	if err != nil {
+		err = errors.Join(err, r.store.markUndoFailed())
+		err = hint.Wrap(err, "some files may have been restored; remove the cause, and run the command again")
+	}
+
+	r.store.beforeStep()
+	return errors.Join(err, r.store.endUndo())
+}
+
+func (s *openStore) markUndoFailed() error {
+	d, err := s.readDescription(s.head.Current)
+	if err != nil {
+		return err
+	}
+	d.Failed = true
+	return s.describe(s.head.Current, d)
+}
+
+func (r *restorer) changeFiles() error {
+	// The files that have just been saved may be needed at other paths.
+	justSaved, err := r.store.indexSaved([]*checkpoint{{id: r.store.head.Current}})
+	if err != nil {
+		return err
+	}
+
+	for _, s := range slices.Backward(r.active) {
+		if s.action == replace && s.have.exists() {
+			if err := r.remove(s); err != nil {
+				return fmt.Errorf("removing %s: %w", s.path, err)
+			}
+		}
+	}
+	for _, s := range r.active {
+		if s.file == nil && s.want.exists() && (s.action == replace || s.want.isDir()) {
+			if err := r.restoreOther(s); err != nil {
+				return fmt.Errorf("restoring %s: %w", s.path, err)
+			}
+		}
+	}
+	for _, file := range r.files {
+		if err := r.restoreFile(file, justSaved); err != nil {
+			return fmt.Errorf("restoring %s: %w", file.steps[0].path, err)
+		}
+	}
+	return nil
+}
+
+// locateForChange is like [tree.locate], but first makes sure that the directory can be changed.
+func (r *restorer) locateForChange(path string) (dirFD int, name string, err error) {
+	r.store.beforeStep()
+	if dir := filepath.Dir(path); dir != r.writableDir {
+		r.tree.unlockDir(dir, 0o700)
+		r.writableDir = dir
+	}
+	return r.tree.locate(path)
+}
+
+func (r *restorer) remove(s *step) error {
+	dirFD, name, err := r.locateForChange(s.path)
+	if err != nil {
+		return err
+	}
+	if !s.have.isDir() {
+		return unix.Unlinkat(dirFD, name, 0)
+	}
+	delete(r.tree.realPermissions, s.path)
+	return unix.Unlinkat(dirFD, name, unix.AT_REMOVEDIR)
+}
+
+// restoreOther restores anything but a regular file.
+func (r *restorer) restoreOther(s *step) error {
+	have := s.have
+	if s.action == replace {
+		if err := r.makeOther(s); err != nil {
+			return err
+		}
+		have = state{}
+	}
+	switch {
+	case s.want.isSymlink():
+		return nil
+	case !s.want.isDir():
+		return r.tree.chmod(s.path, s.want.permissions())
+	}
+
+	// A directory must stay writable until it has been filled.
+	r.tree.setPermissionsLater(s.path, s.want.permissions())
+	writable := s.want
+	writable.Mode |= 0o700
+	return r.setAttributes(s.path, have, writable)
+}
+
+func (r *restorer) makeOther(s *step) error {
+	dirFD, name, err := r.locateForChange(s.path)
+	switch {
+	case err != nil:
+		return err
+	case s.want.isDir():
+		return unix.Mkdirat(dirFD, name, s.want.permissions()|0o700)
+	case s.want.isSymlink():
+		return unix.Symlinkat(s.want.data, dirFD, name)
+	default:
+		return makeSpecial(dirFD, name, s.want.Mode)
+	}
+}
+
+// setAttributes changes the permissions and the extended attributes of a regular file or a directory.
+func (r *restorer) setAttributes(path string, have, want state) error {
+	r.store.beforeStep()
+	if have.data != want.data {
+		// Only a file that its owner may write to takes new attributes.
+		if err := r.tree.chmod(path, 0o700); err != nil {
+			return err
+		}
+		file, err := r.tree.open(path)
+		if err != nil {
+			return err
+		}
+		defer file.Close()
+		have, _ = statFile(file) // The attributes of an unreadable file were not known.
+		replaceXattrs(file, have.data, want.data)
+	}
+	return r.tree.chmod(path, want.permissions())
+}
+
+// recordResult records the state of each path that is in the undo's journal, apart from those that were left as the
+// user has changed them.
+func (r *restorer) recordResult() error {
+	r.tree.forgetDir()
+	var records []record
+	for _, path := range slices.Sorted(maps.Keys(r.set.names)) {
+		if r.scope.untouchable[path] {
+			continue
+		}
+		s, err := r.tree.stat(path)
+		if err != nil {
+			return err
+		}
+		records = append(records, record{flags: isAfter, path: path, state: s})
+	}
+	r.store.beforeStep()
+	return r.append(records...)
+}

@@ -1,0 +1,177 @@
+package checkpoint
+
+import (
+	"errors"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
+)
+
+// This file puts regular files back, from the sources that planfiles.go has chosen.
+
+// temporaryName is the name of a new file until the file is complete.
+const temporaryName = ".vivarium-undo"
+
+// restoreFile gives a file its names, its content and its attributes. justSaved has the files that the undo has saved.
+func (r *restorer) restoreFile(file *wantedFile, justSaved savedIndex) error {
+	missing := slices.DeleteFunc(slices.Clone(file.steps), func(s *step) bool { return !s.isReplaced() || s.file == nil })
+	var path string
+	switch {
+	case file.kept != nil && (file.kept.action == update || len(missing) > 0):
+		path = file.kept.path
+	case len(missing) > 0:
+		path = missing[0].path
+		if err := r.bringBack(file, missing[0], justSaved); err != nil {
+			return err
+		}
+		missing = missing[1:]
+	default:
+		return nil
+	}
+
+	for _, s := range missing {
+		if err := r.link(path, s.path); err != nil {
+			return err
+		}
+	}
+	have, err := r.tree.stat(path)
+	if err != nil {
+		return err
+	}
+	if have.ID == file.want.ID {
+		r.removeParked(file, justSaved)
+	}
+	if file.needsRewrite && have.ID == file.want.ID {
+		if err := r.rewrite(path, file.content); err != nil {
+			return err
+		}
+		have.Mode = 0 // The write may have cleared a setuid bit.
+	}
+	if have.sameAttributes(file.want) {
+		return nil
+	}
+	return r.setAttributes(path, have, file.want)
+}
+
+// bringBack puts a file at the path of a step: the parked original if that will do, and otherwise a new file.
+func (r *restorer) bringBack(file *wantedFile, s *step, justSaved savedIndex) error {
+	id := file.want.ID
+	_, hasCopy := r.saved.copies[id]
+	parked := slices.Concat(r.saved.parked[id], justSaved.parked[id])
+	if len(parked) > 0 && (file.isHardLinked || !hasCopy) {
+		return r.unpark(parked[0], s)
+	}
+
+	content := file.content
+	if copied, wasJustCopied := justSaved.copies[id]; wasJustCopied && !hasCopy { // The original is no longer there.
+		content = copied.path
+	}
+	return r.create(s, content)
+}
+
+// removeParked removes the parked names of a file that is back in the tree, where the file will be saved again before
+// it changes.
+func (r *restorer) removeParked(file *wantedFile, justSaved savedIndex) {
+	for _, path := range slices.Concat(r.saved.parked[file.want.ID], justSaved.parked[file.want.ID]) {
+		if unix.Unlink(path) == nil { // A name that stays only takes up space.
+			r.store.head.SavedSize = max(0, r.store.head.SavedSize-file.want.DiskSize)
+		}
+	}
+}
+
+// unpark makes the path of a step a name of a parked file.
+func (r *restorer) unpark(parked string, s *step) error {
+	dirFD, name, err := r.locateForChange(s.path)
+	if err != nil {
+		return err
+	}
+	// Unlike a rename, a link cannot replace a file that the user has just made.
+	if err := unix.Linkat(unix.AT_FDCWD, parked, dirFD, name, 0); err != nil {
+		return err
+	}
+
+	// Build tools go by the time to notice that a path has new content.
+	if s.have.isFile() && s.want.Links == 1 {
+		now := unix.NsecToTimespec(time.Now().UnixNano())
+		_ = unix.UtimesNanoAt(dirFD, name, []unix.Timespec{now, now}, unix.AT_SYMLINK_NOFOLLOW)
+	}
+	return nil
+}
+
+// create makes a new file at the path of a step, with the content of the file at the path content.
+func (r *restorer) create(s *step, content string) error {
+	source, err := r.tree.openContent(content, os.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+
+	dirFD, name, err := r.locateForChange(s.path)
+	if err != nil {
+		return err
+	}
+	_ = unix.Unlinkat(dirFD, temporaryName, 0) // A crash may have left the file.
+	fd, err := unix.Openat(dirFD, temporaryName, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	if err != nil {
+		return err
+	}
+	target := os.NewFile(uintptr(fd), s.path)
+	fillErr := fill(target, source, s)
+	if err := errors.Join(fillErr, target.Close()); err != nil {
+		_ = unix.Unlinkat(dirFD, temporaryName, 0)
+		return err
+	}
+	r.store.beforeStep()
+	return unix.Renameat(dirFD, temporaryName, dirFD, name)
+}
+
+// fill gives a new file the content of source. A file that was deleted gets its old time back too. A file that
+// replaces other content keeps the present time, so that build tools notice the change.
+func fill(target, source *os.File, s *step) error {
+	if err := hostfs.CopyContent(target, source); err != nil {
+		return err
+	}
+	if s.have.isFile() {
+		return nil
+	}
+	return os.Chtimes(fds.PathOf(target), time.Time{}, time.Unix(0, s.want.Modified))
+}
+
+// link makes newPath another name of the regular file at path.
+func (r *restorer) link(path, newPath string) error {
+	file, err := r.tree.open(path)
+	if err != nil {
+		return err
+	}
+	defer file.Close()
+
+	dirFD, name, err := r.locateForChange(newPath)
+	if err != nil {
+		return err
+	}
+	// The flag makes the call follow only the link in /proc, which leads to the open file.
+	return unix.Linkat(unix.AT_FDCWD, fds.PathOf(file), dirFD, name, unix.AT_SYMLINK_FOLLOW)
+}
+
+// rewrite replaces the content of the file at path, and so changes the content at all the file's names.
+func (r *restorer) rewrite(path, content string) error {
+	source, err := r.tree.openContent(content, os.O_RDONLY)
+	if err != nil {
+		return err
+	}
+	defer source.Close()
+
+	r.store.beforeStep()
+	target, err := r.tree.openContent(path, os.O_WRONLY|os.O_TRUNC)
+	if err != nil {
+		return err
+	}
+	r.store.beforeStep()
+	copyErr := hostfs.CopyContent(target, source)
+	return errors.Join(copyErr, target.Close())
+}

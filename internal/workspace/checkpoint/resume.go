@@ -1,0 +1,119 @@
+package checkpoint
+
+import (
+	"errors"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// This file finishes or drops an undo that was killed.
+
+// Resume deals with an undo that was killed halfway. It returns "finished" or "rolled back", or "" if there was no such
+// undo. It does not wait for the store's lock, because whoever takes the lock deals with such an undo first.
+func (s Store) Resume() (outcome string, err error) {
+	if !s.Exists() {
+		return "", nil
+	}
+	store, err := s.open()
+	if err != nil {
+		return "", err
+	}
+	defer store.file.Close()
+	h, _, err := readHead(store.file)
+	if err != nil || h.Undo == noUndo {
+		return "", err
+	}
+
+	switch err := store.lock(unix.LOCK_NB); {
+	case err == unix.EWOULDBLOCK:
+		return "", nil
+	case err != nil:
+		return "", err
+	case h.Undo == undoSaving:
+		return "rolled back", nil
+	default:
+		return "finished", nil
+	}
+}
+
+// resumeUndo plans the undo of the current checkpoint again, and carries out the steps that are left. The undo's
+// journal names its paths. Whatever was at those paths has been saved, and the user has agreed to replace it.
+func (s *openStore) resumeUndo() error {
+	if s.head.Undo == undoSaving {
+		return s.dropUndo()
+	}
+	h, err := s.load()
+	if err != nil {
+		return err
+	}
+	undo := h.checkpoints[len(h.checkpoints)-1]
+	target := h.indexOf(undo.Target)
+	if target == none { // Somebody has removed files from the store.
+		return s.endUndo()
+	}
+
+	var t tree
+	defer t.close()
+	within := scope{isProtected: nothingIsProtected, untouchable: map[string]bool{}}
+	wasSelected := h.selection(undo.description, target)
+	within.selects = func(path string) bool {
+		return wasSelected(path) && undo.names[path] != nil && !within.untouchable[path]
+	}
+	removeTemporaryFiles(&t, undo)
+	p, err := s.newPlan(h, target, &t, within)
+	if err != nil {
+		return errors.Join(err, s.markUndoFailed(), s.endUndo())
+	}
+
+	// The user may have edited files since the undo was killed. Those edits have not been saved, so they are left alone.
+	for _, step := range p.activeSteps() {
+		var saved state
+		if name := undo.names[step.path]; name != nil {
+			saved = name.before
+		}
+		if wasEditedSinceKill(step, saved) {
+			within.untouchable[step.path] = true
+		}
+	}
+	if len(within.untouchable) > 0 {
+		p, err = s.newPlan(h, target, &t, within)
+		if err != nil {
+			return errors.Join(err, s.markUndoFailed(), s.endUndo())
+		}
+	}
+
+	r := newRestorer(s, p)
+	defer r.close()
+	if err := r.catchUp(); err != nil {
+		return err
+	}
+	return r.finish()
+}
+
+// wasEditedSinceKill reports whether a step would destroy something other than saved, which is what the undo found at
+// the step's path.
+func wasEditedSinceKill(s *step, saved state) bool {
+	if s.action != replace || !s.have.exists() || s.have.isDir() {
+		return false
+	}
+	if s.have.fileType() == s.want.fileType() && !s.have.isFile() && !s.have.isSymlink() { // It lacks only its mode.
+		return false
+	}
+	return !saved.sameName(s.have) || (s.have.isFile() && !saved.sameVersion(s.have))
+}
+
+// removeTemporaryFiles removes the file that the undo may have been writing.
+func removeTemporaryFiles(t *tree, undo *checkpoint) {
+	isDone := map[string]bool{}
+	for path := range undo.names {
+		dir := filepath.Dir(path)
+		if isDone[dir] {
+			continue
+		}
+		isDone[dir] = true
+		if dirFD, name, err := t.locate(filepath.Join(dir, temporaryName)); err == nil {
+			_ = unix.Unlinkat(dirFD, name, 0) // Most directories have no such file.
+		}
+	}
+}

@@ -1,0 +1,90 @@
+package checkpoint
+
+import (
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// A savedFile is a copy or a parked file in a checkpoint's directory.
+type savedFile struct {
+	id       fileID
+	path     string
+	isParked bool
+	// isDropped means that only a marker is left of a copy.
+	isDropped bool
+}
+
+// listSaved returns the saved files of one checkpoint.
+func (s *openStore) listSaved(checkpointID int64) ([]savedFile, error) {
+	dir, err := os.Open(s.path(checkpointID, ""))
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	entries, err := dir.ReadDir(-1)
+
+	var saved []savedFile
+	for _, entry := range entries {
+		digits, suffix, _ := strings.Cut(entry.Name(), ".")
+		id, err := strconv.ParseUint(digits, 16, 64)
+		if err != nil || ("."+suffix != copySuffix && "."+suffix != parkedSuffix) {
+			continue
+		}
+		saved = append(saved, savedFile{
+			id:        fileID(id),
+			path:      dir.Name() + "/" + entry.Name(),
+			isParked:  "."+suffix == parkedSuffix,
+			isDropped: !entry.Type().IsRegular(),
+		})
+	}
+	return saved, err
+}
+
+func (f savedFile) name() string { return filepath.Base(f.path) }
+
+func (f savedFile) diskSize() int64 {
+	s, _ := statAt(unix.AT_FDCWD, f.path) // A file that is gone takes no space.
+	return s.DiskSize
+}
+
+// drop removes the file's content from the history.
+func (f savedFile) drop() error {
+	if f.isParked {
+		return os.Remove(f.path)
+	}
+	return markDropped(f.path)
+}
+
+// linkSaved gives a saved file a second name. Unlike os.Link on some systems, it does not follow a marker.
+func linkSaved(from, to string) error { return unix.Linkat(unix.AT_FDCWD, from, unix.AT_FDCWD, to, 0) }
+
+// A savedIndex has the saved files of a checkpoint and of all later checkpoints.
+type savedIndex struct {
+	// copies has the earliest copy of each file.
+	copies map[fileID]savedFile
+	// parked has the paths under which each file is parked.
+	parked map[fileID][]string
+}
+
+func (s *openStore) indexSaved(checkpoints []*checkpoint) (savedIndex, error) {
+	index := savedIndex{copies: map[fileID]savedFile{}, parked: map[fileID][]string{}}
+	for _, c := range checkpoints {
+		saved, err := s.listSaved(c.id)
+		if err != nil {
+			return index, err
+		}
+		for _, file := range saved {
+			_, hasEarlierCopy := index.copies[file.id]
+			if file.isParked {
+				index.parked[file.id] = append(index.parked[file.id], file.path)
+			} else if !hasEarlierCopy {
+				index.copies[file.id] = file
+			}
+		}
+	}
+	return index, nil
+}

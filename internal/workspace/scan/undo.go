@@ -1,0 +1,33 @@
+package scan
+
+import (
+	"path/filepath"
+	"slices"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
+)
+
+// WithRepairedRepositories returns the result as it would be if the guest had not broken any git directory. A scan
+// holds a broken git directory as a whole, which would keep an undo from putting back its refs and its index.
+//
+// A directory counts as one of the host's git directories if it has a HEAD, or if wasShared says that the guest could
+// once change a HEAD there. Any other HEAD that a guest writes is held.
+func (r Result) WithRepairedRepositories(wasShared func(path string) bool) Result {
+	r.Findings.Git = slices.Clone(r.Findings.Git)
+	r.Findings.Held = slices.DeleteFunc(slices.Clone(r.Findings.Held), func(finding pathrule.Finding) bool {
+		hadHead := git.HasHead(finding.Path) || wasShared(filepath.Join(finding.Path, "HEAD"))
+		if finding.Why != pathrule.WhyGit || !hadHead {
+			return false
+		}
+		r.Findings.Git = append(r.Findings.Git, finding.Path)
+		return true
+	})
+	return r
+}
+
+// HoldsFileAt reports whether the file at a path is a held file, which it can be under another of its names.
+func (r Result) HoldsFileAt(path string) bool {
+	inode, exists := inodeAt(path)
+	return exists && r.Inodes[inode]
+}

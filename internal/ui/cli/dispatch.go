@@ -119,6 +119,9 @@ func (c *cli) invoke(ctx context.Context, cmd command, args []string) error {
 		}
 		return hint.Wrap(err, seeHelpHint(cmd.name))
 	}
+	if err := c.dropProjectFromPath(); err != nil {
+		return err
+	}
 	return act(ctx, flags.Args())
 }
 

@@ -33,10 +33,9 @@ func (c *cli) configPath() (string, error) {
 	return config.Canonical(c.file)
 }
 
-// project returns the project that the flags select. It also removes the project's directories from PATH, because a
-// guest can write to them. So call this method before looking for any command on the host.
+// project returns the project that the flags select.
 func (c *cli) project(ctx context.Context) (*project.Project, error) {
-	path, pathErr := c.secureConfigPath()
+	path, pathErr := c.configPath()
 	vars, varsErr := c.variables()
 	inputs, inputsErr := c.flakeInputs()
 	if err := errors.Join(pathErr, varsErr, inputsErr); err != nil {
@@ -61,13 +60,14 @@ func (c *cli) project(ctx context.Context) (*project.Project, error) {
 	}, nil
 }
 
-// secureConfigPath is [cli.configPath], but also removes the project's directories from PATH.
-func (c *cli) secureConfigPath() (string, error) {
+// dropProjectFromPath removes the project's directories from PATH, because a guest can write to them. It runs before
+// every command, so that no command can look for a binary too early.
+func (c *cli) dropProjectFromPath() error {
 	path, err := c.configPath()
-	if err != nil {
-		return "", err
+	if err != nil { // There is no project here. A command that needs a project reports that.
+		return nil
 	}
-	return path, hostcmd.DropFromPath(filepath.Dir(path))
+	return hostcmd.DropFromPath(filepath.Dir(path))
 }
 
 // variablesInEnvironment returns the entries of the environment that set a variable of vivarium.hcl.
@@ -98,6 +98,9 @@ func (c *cli) stateDirs(ctx context.Context) (*project.Project, []state.Dir, err
 		return nil, nil, err
 	}
 	dirs, err := p.StateDirs()
+	for _, dir := range dirs {
+		p.ResumeUndo(dir)
+	}
 	return p, dirs, err
 }
 
@@ -118,7 +121,11 @@ func (c *cli) stateDir(ctx context.Context) (*project.Project, state.Dir, error)
 		return nil, state.Dir{}, err
 	}
 	dir, err := p.StateDir()
-	return p, dir, err
+	if err != nil {
+		return nil, state.Dir{}, err
+	}
+	p.ResumeUndo(dir)
+	return p, dir, nil
 }
 
 // ensureRunning is like [cli.stateDir], but also boots the sandbox if it is not running.

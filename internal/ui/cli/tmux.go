@@ -11,6 +11,7 @@ import (
 
 	"github.com/spf13/pflag"
 
+	"github.com/vivarium-sandbox/vivarium/internal/control/keeperapi"
 	"github.com/vivarium-sandbox/vivarium/internal/control/state"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostcmd"
 )
@@ -75,6 +76,10 @@ func ensureTmuxSession(ctx context.Context, tmux, session string, dir state.Dir)
 	applied, err := dir.Applied()
 	if err != nil {
 		return err
+	}
+
+	if applied == nil { // the sandbox has just been destroyed
+		return keeperapi.ErrNotRunning
 	}
 
 	panes := []tmuxPane{

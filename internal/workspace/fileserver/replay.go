@@ -252,7 +252,13 @@ func (r *replayer) SetAttr(cancel <-chan struct{}, in *fuse.SetAttrIn, out *fuse
 	if !status.Ok() {
 		return status
 	}
-	return r.GetAttr(cancel, &fuse.GetAttrIn{InHeader: in.InHeader}, out)
+	status = r.GetAttr(cancel, &fuse.GetAttrIn{InHeader: in.InHeader}, out)
+
+	// The guest's kernel drops a file's cached content when it learns of a new modification time, but not if it learns the
+	// time from this reply. So the reply has a time that is slightly wrong, and that the kernel must ask for again.
+	out.Mtimensec ^= 1
+	out.SetTimeout(0)
+	return status
 }
 
 // checkSubject fails with ESTALE if the current event is about a former file, but the guest's kernel has not looked

@@ -4,14 +4,17 @@ package e2e
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/control/doctor"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
 )
 
@@ -139,4 +142,33 @@ func TestDoctorReportKeepsTheUserOut(t *testing.T) {
 	p.write(map[string]string{"vivarium.local.hcl": "private mistake"})
 	check("1 of its checks failed")
 	testenv.Must(t, os.Remove(p.dir+"/vivarium.local.hcl"))
+}
+
+// TestOtherHostSettings runs vivarium under bubblewrap, which replaces some of this machine's files.
+func TestOtherHostSettings(t *testing.T) {
+	p := newProject(t, ordinary(), `image = "host"`)
+	runWith := func(replacements []string, args ...string) result {
+		return p.run(p.program("bwrap", slices.Concat([]string{"--dev-bind", "/", "/"}, replacements, args)...))
+	}
+	emptied := func(dirs ...string) (args []string) {
+		for _, dir := range dirs {
+			if _, err := os.Stat(dir); err == nil {
+				args = append(args, "--tmpfs", dir)
+			}
+		}
+		return args
+	}
+
+	inTokyo := []string{"--ro-bind", "/usr/share/zoneinfo/Asia/Tokyo", hostfs.Resolve("/etc/localtime")}
+	p.expect(runWith(inTokyo, "vivarium", "run", "date", "+%z").out, "+0900\n")
+
+	p.write(map[string]string{"../os-release": "ID=arch\n"})
+	archWithoutKernel := append(emptied("/boot", "/usr/lib/modules", p.root+"/cache"),
+		"--ro-bind", p.dir+"/../os-release", hostfs.Resolve("/etc/os-release"))
+	r := runWith(archWithoutKernel, "vivarium", "doctor")
+	p.contains(fmt.Sprintf("status %d: %s", r.status, r.out), "status 1:", "cannot download one", "pacman -S linux")
+
+	p.configure("image = \"host\"\nsecret \"T\" {\nfrom_env = \"HOME\"\nhosts = [\"example.test\"]\n}")
+	p.ok("plan")
+	p.contains(runWith(emptied("/etc/ssl", "/etc/pki"), "vivarium", "plan").err, "The host lacks CA certificates")
 }

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
 )
 
@@ -251,6 +252,16 @@ func testTaskRun(p *project) {
 	p.contains(r.err, "? Well?", "= succeeded")
 	p.contains(p.read("../log.jsonl"), `"type":"answer"`)
 	p.contains(p.onHost(fmt.Sprintf("git --work-tree=. apply %q; cat edit", t.Patch)), "Nobody is here")
+
+	// A CI job's time limit ends `task run` with SIGTERM, and the work so far must reach the branch.
+	p.onHost("mv ../aside .git")
+	cmd = p.command("task", "run", "-a", "sh", "--branch", "cut-short", "echo begun > edit; echo working; sleep 600")
+	cmd.Stderr = &termtext.Ring{}
+	testenv.Must(p, cmd.Start())
+	testenv.Eventually(p, "the agent is at work", func() bool { return strings.Count(stderrTail(cmd), "working") > 1 })
+	testenv.Must(p, cmd.Process.Signal(unix.SIGTERM))
+	_ = cmd.Wait()
+	p.expect(p.onHost("git show cut-short:edit"), "begun")
 }
 
 var taskCount = flag.Int("tasks", 18, "number of tasks in TestManyTasksAndAKill")

@@ -55,7 +55,10 @@ func copySession(file io.Writer, archive io.Reader) error {
 	if err == io.EOF {
 		return nil
 	}
-	return errors.Join(err, errors.New("it is over 256 MiB"))
+	if err != nil {
+		return err
+	}
+	return errors.New("it is over 256 MiB")
 }
 
 // restoreSession unpacks a job's saved session into the home directory of the job's jail.

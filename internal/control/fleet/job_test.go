@@ -208,11 +208,14 @@ func TestOnlyAHarmlessFlawInTheHistoryIsAccepted(t *testing.T) {
 		git update-ref HEAD $flawed
 		git commit -qm next --allow-empty
 		git push -qf origin main`
-	_, open := newRemote(t)
-	_, err := reopen(t, open("w"), fmt.Sprintf(editCommit, `s/ [-+][0-9]*$/ +051800/`))
-	testenv.Must(t, err)
+	const badTimezone, missingSpaceBeforeDate = `s/ [-+][0-9]*$/ +051800/`, `/^author/s/> />/`
+	for _, flaw := range []string{badTimezone, missingSpaceBeforeDate} {
+		_, open := newRemote(t)
+		_, err := reopen(t, open("w"), fmt.Sprintf(editCommit, flaw))
+		testenv.Must(t, err)
+	}
 
-	_, open = newRemote(t)
+	_, open := newRemote(t)
 	if _, err := reopen(t, open("w"), fmt.Sprintf(editCommit, `s/<.*>/no-address/`)); err == nil {
 		t.Error("a commit with no email address was accepted")
 	}

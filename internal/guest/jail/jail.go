@@ -185,7 +185,7 @@ func (j *jail) stop(request *proto.StopJail) (proto.LimitReport, error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	limits := j.processes.limitReport()
-	j.closed = request.Close
+	j.closed = j.closed || request.Close
 
 	// Killing the processes also kills the init. So kill nothing if the jail stays open and is known to have no command
 	// running.
@@ -193,7 +193,7 @@ func (j *jail) stop(request *proto.StopJail) (proto.LimitReport, error) {
 	if j.closed || j.idleCount < 0 || j.processes.count() != j.idleCount {
 		err = j.killProcesses()
 	}
-	if j.closed && err == nil {
+	if request.Close && err == nil {
 		err = j.tearDown(request.Discard)
 	}
 

@@ -177,5 +177,5 @@ func TestDockerOptionsOfALabel(t *testing.T) {
 		"forwardPorts, mounts, privileged, the mount at /usr, the mount at /var/lib/host")
 
 	volumes, ignored = SplitDockerOptions(ParseLabel(`{"remoteUser": "dev"}`))
-	testenv.Equal(t, len(volumes)+len(ignored), 0)
+	testenv.Equal(t, strings.Join(append(volumes, ignored...), ", "), "")
 }

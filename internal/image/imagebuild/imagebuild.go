@@ -223,5 +223,6 @@ func (b builder) inspect(ctx context.Context) (oci.Config, error) {
 		imageConfig, err = oci.ReadConfig(r)
 		return err
 	}
-	return imageConfig, b.guest.AsRoot.Receive(ctx, nil, read, call("print_config"))
+	err := b.guest.AsRoot.Receive(ctx, nil, read, call("print_config"))
+	return imageConfig, err
 }

@@ -101,7 +101,8 @@ func Make(ctx context.Context, id string, fill Filler) (Image, error) {
 	if err != nil {
 		return Image{}, hint.Wrap(err, "delete "+dir+", and try again")
 	}
-	return image, json.Unmarshal(content, &image.Config)
+	err = json.Unmarshal(content, &image.Config)
+	return image, err
 }
 
 func writeImage(dir string, fill Filler) error {

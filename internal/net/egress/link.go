@@ -187,6 +187,9 @@ func isForNetstack(frame []byte) bool {
 		}
 		isICMP := ip.NextHeader() == uint8(header.ICMPv6ProtocolNumber)
 		isPing := isICMP && header.ICMPv6Type(ip[header.IPv6MinimumSize]) == header.ICMPv6EchoRequest
+		// A fragment header starts with the protocol of the packet that was split.
+		isFragment := ip.NextHeader() == header.IPv6FragmentHeader
+		isPing = isPing || (isFragment && ip[header.IPv6MinimumSize] == uint8(header.ICMPv6ProtocolNumber))
 		return !isPing || toAddr(ip.DestinationAddress()) == netrule.Gateway6
 
 	default:

@@ -114,11 +114,15 @@ func (r *report) checkNesting(tokens hclsyntax.Tokens) bool {
 		top := len(chains) - 1
 		switch token.Type {
 		case hclsyntax.TokenOBrack:
+			// "[" opens a level, and also counts as an operator because it may be an index. In a[i][j][k], each index
+			// wraps the expression before it, so the syntax tree gets deeper although the brackets do not nest.
 			chains[top]++
 			push()
 		case hclsyntax.TokenOBrace, hclsyntax.TokenOParen, hclsyntax.TokenTemplateInterp:
 			push()
 		case hclsyntax.TokenTemplateControl:
+			// Every "%{" opens a level, and its "}" closes one. "if" and "for" open a second level, which stays open
+			// for their body. "endif" and "endfor" close one extra level, which balances that second push.
 			push()
 			switch string(tokens[i+1].Bytes) { // The index is valid, because the last token is always the end of the file.
 			case "if", "for":

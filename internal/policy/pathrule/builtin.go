@@ -71,8 +71,8 @@ var builtin = []builtinRow{
 	},
 	{
 		why: whyShell,
-		reason: "A shell runs these as it starts, and ripgrep takes a preprocessor from its file, if the directory is or " +
-			"links to a home directory",
+		reason: "The directory may be, or link to, a home directory. There, a shell runs its startup files, and " +
+			"ripgrep runs the preprocessor that `.ripgreprc` names",
 		patterns: ".profile .bashrc .bash_profile .bash_login .bash_logout .bash_aliases .zshrc .zshenv .zprofile .zlogin " +
 			".zlogout .config/fish .ripgreprc",
 	},
@@ -117,8 +117,8 @@ var builtin = []builtinRow{
 // direnvNix lists the files that are also held if [Findings.DirenvUsesNix] is set.
 var direnvNix = builtinRow{
 	why: WhyDirenv,
-	reason: "Only if an `.envrc` has `use flake`, `use nix` or `use devenv`: direnv runs what Nix makes of these at " +
-		"your next prompt",
+	reason: "Held only if an `.envrc` has `use flake`, `use nix` or `use devenv`. At your next prompt, direnv has " +
+		"Nix evaluate these files, and runs the resulting shell code",
 	patterns: "*.nix flake.lock devenv.lock devenv.yaml devenv.local.yaml .devenv npins nix/sources.json",
 }
 

@@ -46,10 +46,13 @@ type Group struct {
 	usageFile string
 }
 
-// parentDirs returns the directories in which new groups are created. Version 2 of cgroups needs one directory, and
-// version 1 needs a directory for each controller. In version 2, if a cgroup contains processes, its children cannot
-// have limits, so this process's own cgroup cannot be the parent. The parent is instead the cgroup that [Adopt] has
-// emptied, or else the root cgroup, which is exempt from that rule.
+// parentDirs returns the directories of the parent cgroups, in which new groups are created.
+//
+// In version 1 of cgroups, each controller has its own parent: this process's cgroup for that controller.
+//
+// In version 2, there is one parent: the cgroup that [Adopt] has emptied, or the root cgroup if there is none. This
+// process's own cgroup will not do, because version 2 allows no limits on the children of a non-root cgroup that
+// contains processes.
 func parentDirs() []string {
 	if isV2() {
 		return []string{cmp.Or(adoptedDir(), root)}

@@ -6,7 +6,7 @@ import (
 	"strings"
 )
 
-// LogWriter returns a writer for [Spec.Log] that logs whatever a helper process prints as a warning.
+// LogWriter returns a writer for [Spec.Log] that sends all of a helper process's output to log, at warning level.
 func LogWriter(log *slog.Logger) io.Writer { return logWriter{log} }
 
 type logWriter struct{ log *slog.Logger }

@@ -151,7 +151,8 @@ type Mount struct {
 type File struct {
 	Path    string `json:"path"`
 	Content []byte `json:"content,omitempty"`
-	// CopyOf, if set, is the path of a file in the guest to copy. The copy belongs to the user's group.
+	// CopyOf, if set, is the path of a file in the guest to copy. Content is then appended to the copy. The copy belongs
+	// to the user's group.
 	CopyOf string `json:"copy_of,omitempty"`
 	// Link, if set, makes the file a symbolic link to that target.
 	Link string      `json:"link,omitempty"`

@@ -81,7 +81,7 @@ func copyFile(file proto.File) error {
 	if err != nil {
 		return err
 	}
-	if err := os.WriteFile(file.Path, content, 0o700); err != nil {
+	if err := os.WriteFile(file.Path, append(content, file.Content...), 0o700); err != nil {
 		return err
 	}
 	if !pid1.InContainer { // A container has only one group.

@@ -16,6 +16,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/image/hostimage"
 	"github.com/vivarium-sandbox/vivarium/internal/image/imagedisk"
 	"github.com/vivarium-sandbox/vivarium/internal/image/oci"
+	"github.com/vivarium-sandbox/vivarium/internal/net/certs"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/caps"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
@@ -115,6 +116,7 @@ func (containerBuilder) Build(ctx context.Context, image *Image, request BuildRe
 	}
 	image.Tools.Missing = stillMissing(image.Tools.Missing, disk, env["PATH"])
 	image.Certificates = ownCertificates(env, disk)
+	image.exportHostCertificates()
 	hasReadOnlyImage := len(request.Sandbox.Agents) > 0 || request.Sandbox.InContainer()
 	if hasReadOnlyImage && !image.RunsAsRoot {
 		moveDownloadsToHome(env, disk)
@@ -126,6 +128,16 @@ func (containerBuilder) Build(ctx context.Context, image *Image, request BuildRe
 
 func (containerBuilder) Warnings(ctx context.Context, sandbox *config.Sandbox, shares []config.Share) []string {
 	return slices.Concat(sandbox.Warnings(), hostBuilder{}.Warnings(ctx, sandbox, shares))
+}
+
+// exportHostCertificates lets the guest read the host's CA certificates from the file server. Sending them over the
+// control channel would slow down every start.
+func (i *Image) exportHostCertificates() {
+	const name = "certificates"
+	if path := certs.SystemPath(); path != "" {
+		i.Exports = append(i.Exports, proto.Export{Name: name, Path: hostfs.Resolve(path)})
+		i.HostCertificates = proto.FilesDir + "/" + name
+	}
 }
 
 // stillMissing returns the packages of missing whose command the image lacks too.

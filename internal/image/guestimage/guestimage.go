@@ -41,6 +41,8 @@ type Image struct {
 	WorkDir string
 	// Certificates are the CA certificates that a container image trusts and the host does not, as PEM.
 	Certificates []byte
+	// HostCertificates is the path at which a container image's guest can read the host's CA certificates, or "".
+	HostCertificates string
 	// Volumes are the directories that a devcontainer's image or features want outside the image's overlay.
 	Volumes []string
 	// RunsAsRoot means that the user's commands run as root even if the user does not ask for root.

@@ -10,7 +10,9 @@ import (
 
 // A CABundle replaces the CA certificates of a guest's image. The zero value leaves them alone.
 type CABundle struct {
-	PEM []byte
+	// The bundle has the content of the guest's file at CopyOf, if that is set, and then PEM.
+	CopyOf string
+	PEM    []byte
 	// Paths are where the bundle is written in the guest. Environment variables point to the first path. The other paths
 	// are for software that ignores those variables.
 	Paths []string
@@ -30,8 +32,12 @@ func LoadCABundle(image guestimage.Image, extra []byte) CABundle {
 	}
 
 	bundle := CABundle{
-		PEM:   slices.Concat(certs.System(), []byte("\n"), extra),
-		Paths: []string{CABundlePath, certs.DefaultBundlePath},
+		CopyOf: image.HostCertificates,
+		PEM:    slices.Concat([]byte("\n"), extra),
+		Paths:  []string{CABundlePath, certs.DefaultBundlePath},
+	}
+	if bundle.CopyOf == "" {
+		bundle.PEM = slices.Concat(certs.System(), bundle.PEM)
 	}
 	if image.UsesHostSystem && hostPath != "" {
 		// On Fedora and Arch, several symbolic links lead to one bundle, so the file that they lead to is replaced too.

@@ -39,7 +39,7 @@ func (c Config) systemFiles(entropy Entropy) []proto.File {
 		timeZoneFiles(s.Built.User.Zone),
 	)
 	for _, path := range c.CABundle.Paths {
-		files = append(files, proto.File{Path: path, Content: c.CABundle.PEM})
+		files = append(files, proto.File{Path: path, CopyOf: c.CABundle.CopyOf, Content: c.CABundle.PEM, Mode: 0o644})
 	}
 	if s.Sandbox.Docker != nil {
 		files = append(files, TextFile("/etc/docker/daemon.json", s.Files[gen.DockerFile]))

@@ -52,6 +52,8 @@ func TestUndo(t *testing.T) {
 		{"an edit of the same size", testGuestSeesAnEditOfTheSameSize},
 		{"open files", testUndoOfOpenFiles},
 		{"the user's edits", testUndoKeepsTheUsersEdits},
+		{"the user's git", testUndoBesideTheUsersGit},
+		{"locked directories", testUndoBehindALockedDirectory},
 		{"held files", testUndoAndHeldFiles},
 		{"kills", testKilledUndo},
 		{"lifetime", testHistoryOutlivesTheGuest},
@@ -143,15 +145,38 @@ func testUndoKeepsTheUsersEdits(p *project) {
 	p.expect(p.read("src/b.go"), "theirs\nmine\n")
 }
 
+func testUndoBesideTheUsersGit(p *project) {
+	p.sh("echo three > src/b.go; git commit -qam third")
+	p.onHost("touch src/a.go; git status; git branch keep")
+	p.sh("touch src/a.go; git status")
+	p.contains(p.ok("undo"), "git commit -qam third")
+	p.expect(p.onHost("git fsck --strict 2>&1; git log -1 --format=%s; git show keep:src/b.go"), "second\nthree")
+}
+
+// testUndoBehindALockedDirectory writes through an open file whose name is out of date and out of reach.
+func testUndoBehindALockedDirectory(p *project) {
+	p.onHost("mkdir locked; echo mine > locked/file")
+	before := p.readTree()
+	p.sh("ln locked/file other; exec 3<>other; rm other; chmod 0 locked; echo evil >&3")
+	p.ok("undo")
+	p.requireTree("after the undo", before)
+}
+
 func testUndoAndHeldFiles(p *project) {
 	p.sh("mkdir hooks; echo evil > hooks/pre-commit")
 	p.sh("rm hooks/pre-commit; echo evil > .envrc")
 	p.onHost("git config core.hooksPath hooks")
-	p.fails(0, "hooks/pre-commit: the path is protected now", "undo", "--force")
+	p.fails(1, "hooks/pre-commit: the path is protected now", "undo", "--force")
 	p.absent("hooks/pre-commit", ".envrc")
 	p.contains(p.ok("diff"), "A .envrc")
 	p.ok("reject", "--all")
 	p.onHost("git config --unset core.hooksPath")
+
+	// A held deletion is a change set too, so this undo must not reach the command before it.
+	p.sh("echo good > work")
+	p.sh("rm -r .vscode")
+	p.fails(0, "are discarded", "undo")
+	p.expect(p.sh("cat work .vscode/tasks.json"), "good\n{}")
 }
 
 // testKilledUndo kills a real undo at each of its steps. The next command must finish the undo or roll it back.

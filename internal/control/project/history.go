@@ -70,9 +70,10 @@ func (p *Project) Undo(ctx context.Context, dir state.Dir, opts UndoOptions) (ch
 	defer announce(dir, "undone", result)
 
 	held := quarantine.Store{Dir: dir.Path(state.HeldDir)}
-	return result, held.DiscardDeletions(result.Target.Time, func(path string) bool {
+	result.HeldDeletions, err = held.DiscardDeletions(result.Target.Time, func(path string) bool {
 		return len(request.Paths) == 0 || hostfs.FirstOverlap(path, request.Paths) != ""
 	})
+	return result, err
 }
 
 // Redo takes back a sandbox's latest undo.
@@ -111,8 +112,11 @@ func (p *Project) undoRequest(ctx context.Context, dir state.Dir, opts UndoOptio
 	request.Roots = shares.WritableDirs()
 	request.Protection = func(wasShared func(string) bool) checkpoint.Protection {
 		scanner := scan.New(shares.Scope, quarantine.FilesDir(dir.Path(state.HeldDir)))
-		result, _ := scanner.Current(ctx, true) // after an error, the result still covers all that could be read
-		return protectionOf(result.WithRepairedRepositories(wasShared))
+		result, err := scanner.Current(ctx, true)
+		if err != nil { // If the rules are not known, every path counts as protected.
+			return func(string, pathrule.Kind) bool { return true }
+		}
+		return protectionOf(result.WithRepairedRepositories(wasShared), request.Roots)
 	}
 	return request, nil
 }
@@ -130,12 +134,16 @@ func resolveParent(path string) (string, error) {
 	return filepath.Join(hostfs.Resolve(filepath.Dir(absolute)), filepath.Base(absolute)), nil
 }
 
-func protectionOf(scanned scan.Result) checkpoint.Protection {
+// protectionOf applies the rules of a scan. Nothing is known of a path outside the shares, so it counts as protected.
+func protectionOf(scanned scan.Result, shares []string) checkpoint.Protection {
 	rules := scanned.Rules()
 	// An undo asks about the files of one directory in a row.
 	var lastDir string
 	var dirState pathrule.State
 	return func(path string, kind pathrule.Kind) bool {
+		if !slices.ContainsFunc(shares, func(share string) bool { return hostfs.Within(path, share) }) {
+			return true
+		}
 		if dir := filepath.Dir(path); dir != lastDir {
 			lastDir = dir
 			dirState = rules.At(dir, pathrule.Directory)
@@ -180,9 +188,22 @@ func (p *Project) keepOrDropHistory(ctx context.Context, dir state.Dir, force bo
 		p.Progress("Dropping " + what + ".")
 		return isInUse, dir.History().Clear(ctx)
 	}
-	p.Progress(fmt.Sprintf("Keeping %s for up to %d days; `vivarium history --clear` drops it now.",
+	p.Progress(fmt.Sprintf("Keeping %s for %d days; `vivarium history --clear` drops it now.",
 		what, checkpoint.MaxAge/(24*time.Hour)))
 	return true, nil
+}
+
+// expireDestroyedHistories removes the old checkpoints of destroyed sandboxes, which have no guest to do that. It is
+// only housekeeping, so it gives up soon, and leaves any error to `vivarium gc`.
+func expireDestroyedHistories(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	dirs, _ := state.AllWithHistories()
+	for _, dir := range dirs {
+		if dir.HasOnlyHistory() && dir.History().HasExpired() {
+			_ = dir.History().Expire(ctx)
+		}
+	}
 }
 
 // hasHistory reports whether a sandbox has changes that can be undone. If it cannot tell, it returns true.

@@ -22,6 +22,7 @@ import (
 // some work. Without force, Stop refuses to interrupt an agent. With force, every wait has a time limit.
 func (p *Project) Stop(ctx context.Context, dir state.Dir, force bool) error {
 	hostfs.SweepScratch()
+	expireDestroyedHistories(ctx)
 	if !dir.Has("") {
 		return nil
 	}
@@ -82,6 +83,7 @@ func (p *Project) reportKeptDisk(dir state.Dir, reason string) {
 // a persistent disk, a task or a clone's work, and it keeps the files and commits that wait for review.
 func (p *Project) Destroy(ctx context.Context, dir state.Dir, force bool) error {
 	hostfs.SweepScratch()
+	expireDestroyedHistories(ctx)
 	if !dir.Has("") {
 		return nil
 	}

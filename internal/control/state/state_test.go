@@ -42,7 +42,7 @@ func TestOpensVersion1(t *testing.T) {
 	applied, err := dir.Applied()
 	testenv.Must(t, err)
 	testenv.Equal(t, string(applied.Image), "host")
-	testenv.Equal(t, fmt.Sprint(applied.Shares), "[{ /project /workspace read-write [] []}]")
+	testenv.Equal(t, fmt.Sprint(applied.Shares), "[{ /project /workspace read-write [] [] false}]")
 	testenv.Equal(t, fmt.Sprint(applied.Override, applied.Vars, applied.Files), "{host  } map[n:1] map[flake.nix:{ }]")
 	sandbox := applied.Sandbox
 	testenv.Equal(t, fmt.Sprint(sandbox.Memory, sandbox.Tools, sandbox.Env), "4GiB [git] map[A:b]")

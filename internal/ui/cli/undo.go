@@ -95,11 +95,14 @@ func (c *cli) restore(ctx context.Context, opts project.UndoOptions, restore res
 		printRestored(result, hasConflict)
 	}
 	if hasConflict {
-		return hint.Wrap(fmt.Errorf("%w:\n%s", err, strings.TrimSuffix(formatProblems(result.Conflicts, ""), "\n")),
+		return hint.Wrap(fmt.Errorf("%w:\n%s", err, formatProblems(result.Conflicts, "")),
 			"name only the other paths, or pass --force, which saves the newer work in the history first")
 	}
 	if result.Applied {
 		remindOfHeldWork(ctx, p, dir)
+	}
+	if len(result.Skipped) > 0 {
+		return fmt.Errorf("these paths cannot be restored:\n%s", formatProblems(result.Skipped, ""))
 	}
 	return nil
 }
@@ -117,12 +120,14 @@ func printRestored(result checkpoint.Result, hasConflict bool) {
 	if !hasConflict {
 		printProblems("--force replaces newer work at these paths:", result.Conflicts)
 	}
-	printProblems("warning: these paths cannot be restored:", result.Skipped)
+	if result.HeldDeletions > 0 {
+		progress("The guest's deletions of protected files, which were held for review, are discarded.")
+	}
 }
 
 func printProblems(title string, problems []checkpoint.Problem) {
 	if len(problems) > 0 {
-		progress(title + "\n" + strings.TrimSuffix(formatProblems(problems, "  "), "\n"))
+		progress(title + "\n" + formatProblems(problems, "  "))
 	}
 }
 
@@ -136,7 +141,7 @@ func formatProblems(problems []checkpoint.Problem, indent string) string {
 	if len(problems) > maxLines {
 		fmt.Fprintf(&out, "%sand %d more, which --json lists\n", indent, len(problems)-maxLines)
 	}
-	return out.String()
+	return strings.TrimSuffix(out.String(), "\n")
 }
 
 // formatFileChanges returns an indented line for each change. A directory that is added or deleted as a whole gets only

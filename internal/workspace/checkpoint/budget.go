@@ -30,7 +30,7 @@ type budget struct {
 	// guestVersions has the files whose content the guest wrote before the checkpoint with the ID versionsFor.
 	guestVersions map[fileID]*change
 	versionsFor   int64
-	// hasGuestVersions is false if that checkpoint and all earlier checkpoints have none of those files left to drop.
+	// hasGuestVersions is false once nothing is left to drop.
 	hasGuestVersions bool
 	// isCrowded means that the user's versions leave little room for any others.
 	isCrowded bool
@@ -92,12 +92,13 @@ func (r *Recorder) saveWithinLimit(s state, save func() error) error {
 		r.budget.isCrowded = false
 	}
 	version := r.budget.guestVersions[s.ID]
-	isGuests := version != nil && version.explainsFile(s)
+	isGuests := version != nil && version.matchesGuestFile(s)
 
 	canEverFit := s.DiskSize <= r.budget.savedLimit
 	isWorthDropping := r.budget.hasGuestVersions && (!isGuests || !r.budget.isCrowded)
 	if canEverFit && isWorthDropping {
-		if err := r.dropGuestVersions(s.DiskSize, err != errOverLimit); err != nil {
+		isDiskFull := err != errOverLimit
+		if err := r.dropGuestVersions(s.DiskSize, isDiskFull); err != nil {
 			return err
 		}
 		err = r.saveIfItFits(s, save)

@@ -125,6 +125,9 @@ func sendReply(socket int, r reply) {
 // A Client is the file server's end of the connection to a [Recorder]. It is not safe for concurrent use.
 type Client struct {
 	socket, headFile *os.File
+	// generation and allowedAt are from the last change that the Recorder allowed.
+	generation int64
+	allowedAt  time.Time
 }
 
 // NewClient returns a Client that uses the files from [Recorder.Connect].
@@ -139,7 +142,7 @@ func (c *Client) Generation() int64 {
 
 // Record has a change recorded, and calls apply to make it. If the change cannot be recorded, Record does not call
 // apply, and returns the errno for the guest. fd is the descriptor for [Change.File], or -1.
-func (c *Client) Record(change Change, fd int, apply func(generation int64) error) error {
+func (c *Client) Record(change Change, fd int, apply func() error) error {
 	if err := c.Send(change, fd); err != nil {
 		return err
 	}
@@ -159,7 +162,14 @@ func (c *Client) Record(change Change, fd int, apply func(generation int64) erro
 	if change.Op != Write {
 		defer func() { _ = fds.SendPacket(socket, []byte{0}) }() // If the runner is gone, so is this process soon.
 	}
-	return apply(answer.Generation)
+	c.generation = answer.Generation
+	c.allowedAt = time.Now()
+	return apply()
+}
+
+// Lease returns the generation and the end of the lease that came with the last change.
+func (c *Client) Lease() (generation int64, end time.Time) {
+	return c.generation, c.allowedAt.Add(WriteLease)
 }
 
 // Send sends a request and does not wait, which is all that [EndWrites] needs.

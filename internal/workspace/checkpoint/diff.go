@@ -18,7 +18,7 @@ type Diff struct {
 	Edited []Problem `json:"edited"`
 	// Skipped are the changed paths whose earlier state cannot be shown.
 	Skipped []Problem `json:"skipped"`
-	// Patch is a unified diff of the files, apart from those in a .git directory.
+	// Patch is a unified diff of the files, apart from those in a .git directory. It ends after about 64 MiB.
 	Patch string `json:"diff"`
 }
 
@@ -39,13 +39,14 @@ func (s Store) Diff(ctx context.Context, request Request, nameOf func(path strin
 }
 
 func (d *Diff) addSteps(p *plan, nameOf func(path string) string) error {
+	const maxPatchSize = 64 << 20
 	var patch strings.Builder
 	for _, s := range p.activeSteps() {
 		d.Changes = append(d.Changes, changeBetween(s.path, s.want, s.have))
 		if why := p.whyConflict(s); why != "" {
 			d.Edited = append(d.Edited, Problem{Path: s.path, Why: why})
 		}
-		if strings.Contains(s.path, "/.git/") {
+		if strings.Contains(s.path, "/.git/") || patch.Len() > maxPatchSize {
 			continue
 		}
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -129,7 +130,7 @@ func (h *history) find(idOrName string) (int, error) {
 
 // countChanges returns the number of changed files in the checkpoint. A directory counts only if nothing in it does.
 func (c *checkpoint) countChanges() int {
-	changed := map[string]bool{}
+	changed := maps.Clone(c.held)
 	for path := range c.names {
 		if c.changesPath(path) {
 			changed[path] = true
@@ -153,7 +154,7 @@ func (c *checkpoint) hasChanges() bool {
 			return true
 		}
 	}
-	return false
+	return len(c.held) > 0
 }
 
 // A position says where undo and redo lead, as in an editor: each undo goes one change set further back, and each redo

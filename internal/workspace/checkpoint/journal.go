@@ -29,6 +29,8 @@ const (
 	isWritten
 	// setsUntil says that a record with isAfter replaces the time until which the file may be written.
 	setsUntil
+	// isHeld marks a record that has only a path, whose deletion is held for review.
+	isHeld
 )
 
 // A recordHeader starts each record in the journal. The path and the state's data follow.
@@ -63,6 +65,8 @@ func encodeRecords(records []record) []byte {
 type changeSet struct {
 	names map[string]*change
 	files map[fileID]*change
+	// held has the paths whose deletion was held.
+	held map[string]bool
 }
 
 // A change is the first and the last state of one name or one regular file in a checkpoint.
@@ -72,11 +76,12 @@ type change struct {
 	// until is as in [record].
 	until int64
 	// written says that the file was created or written to.
-	written bool
+	written    bool
+	isGitIndex bool
 }
 
 func newChangeSet() *changeSet {
-	return &changeSet{names: map[string]*change{}, files: map[fileID]*change{}}
+	return &changeSet{names: map[string]*change{}, files: map[fileID]*change{}, held: map[string]bool{}}
 }
 
 // read adds the records at the start of a journal, and returns their size. A crash may have cut the last record short,
@@ -105,6 +110,10 @@ func (set *changeSet) read(journal []byte) int {
 }
 
 func (set *changeSet) add(r record) {
+	if r.flags&isHeld != 0 {
+		set.held[r.path] = true
+		return
+	}
 	if r.path != "" {
 		set.addToName(r)
 	}
@@ -116,7 +125,7 @@ func (set *changeSet) add(r record) {
 func (set *changeSet) addToName(r record) {
 	name := set.names[r.path]
 	if name == nil {
-		name = &change{before: r.state, after: r.state}
+		name = &change{before: r.state, after: r.state, isGitIndex: isGitIndex(r.path)}
 		set.names[r.path] = name
 	}
 	if r.flags&isAfter == 0 {
@@ -170,36 +179,41 @@ func (set *changeSet) records() []record {
 			names = append(names, record{path: path, state: name.after, until: name.until})
 		}
 	}
+	for path := range set.held {
+		names = append(names, record{flags: isHeld, path: path})
+	}
 	return slices.Concat(fileStarts, names, fileEnds)
 }
 
-// explainsName reports whether the guest can have left a name in the given state. If not, the host has changed it.
-func (name *change) explainsName(s state) bool {
+// matchesGuestName reports whether the guest can have left a name in the given state. If not, the host has changed it.
+func (name *change) matchesGuestName(s state) bool {
 	wasCutShort := name.until != 0 && s.Changed <= name.until
-	return wasCutShort || name.after.sameName(s)
+	return wasCutShort || name.after.sameName(s) || name.isRefresh(name.after, s)
 }
 
-// explainsFile reports whether the guest can have left a file in the given state. If not, the host has changed it.
-func (file *change) explainsFile(s state) bool {
+// matchesGuestFile reports whether the guest can have left a file in the given state. If not, the host has changed it.
+func (file *change) matchesGuestFile(s state) bool {
 	return s.Changed <= file.until || file.after.sameVersion(s)
 }
 
-// explains reports whether the change set accounts for the state of a path, or knows nothing of it.
-func (set *changeSet) explains(path string, s state) bool {
+// matchesGuestState reports whether the change set accounts for the state of a path, or knows nothing of it.
+func (set *changeSet) matchesGuestState(path string, s state) bool {
 	name := set.names[path]
-	if name != nil && !name.explainsName(s) {
+	if name != nil && !name.matchesGuestName(s) {
 		return false
 	}
 	file := set.files[s.ID]
-	return !s.isFile() || file == nil || file.explainsFile(s)
+	return !s.isFile() || file == nil || file.matchesGuestFile(s)
 }
 
 // changesPath reports whether a path is different at the end of the checkpoint. A new timestamp is no difference.
 func (set *changeSet) changesPath(path string) bool {
 	name := set.names[path]
 	switch {
-	case name.until != 0 || !name.before.sameName(name.after):
+	case name.until != 0:
 		return true
+	case !name.before.sameName(name.after):
+		return !name.isRefresh(name.before, name.after)
 	case !name.before.isFile():
 		return !name.before.sameAttributes(name.after)
 	}

@@ -82,7 +82,7 @@ func (s *openStore) newPlan(h *history, target int, t *tree, within scope) (*pla
 	var fileSteps []*step
 	for _, s := range steps {
 		switch {
-		case !within.selects(s.path) || p.isAsTheGuestFoundIt(s):
+		case !within.selects(s.path) || p.changesCancelOut(s):
 		case p.wouldBypassReview(s.path, s.want):
 			p.skip(s, whyProtected)
 		case s.want.isFile():
@@ -96,6 +96,7 @@ func (s *openStore) newPlan(h *history, target int, t *tree, within scope) (*pla
 	if err := p.planFiles(fileSteps, steps); err != nil {
 		return nil, err
 	}
+	p.keepObjectsInUse(steps)
 
 	for _, s := range steps {
 		if err := p.planParents(s); err != nil {
@@ -120,17 +121,16 @@ func (p *plan) skip(s *step, why string) {
 
 // unlockDirs unlocks the directories that the guest has left without the permissions to list and enter them.
 func (p *plan) unlockDirs() {
-	const needed = 0o500
 	var locked []string
 	for path, events := range p.history.names {
 		last := events.last()
-		if last.after.isDir() && (last.after.permissions()&needed != needed || last.until != 0) {
+		if last.after.isDir() && (last.after.permissions()&canList != canList || last.until != 0) {
 			locked = append(locked, path)
 		}
 	}
 	slices.Sort(locked)
 	for _, dir := range locked {
-		p.tree.unlockDir(dir, needed)
+		p.tree.unlockDir(dir, canList)
 	}
 }
 
@@ -168,9 +168,9 @@ func (p *plan) withFirstAttributes(s state) state {
 	return s
 }
 
-// isAsTheGuestFoundIt reports whether the guest's changes to a path cancel out, as they do for a lock file. Whatever is
+// changesCancelOut reports whether the guest's changes to a path cancel out, as they do for a lock file. Whatever is
 // at such a path now is the user's.
-func (p *plan) isAsTheGuestFoundIt(s *step) bool {
+func (p *plan) changesCancelOut(s *step) bool {
 	last := s.events.last()
 	if last.until != 0 || !last.after.sameName(s.want) || p.lastHostEdit(s) != none {
 		return false
@@ -203,6 +203,9 @@ func (p *plan) wasMadeByGuest(path string, s state, index int) bool {
 	isGuestsWrite := func(e event) bool { return e.written && !p.history.checkpoints[e.index].isRestore() }
 	if s.isFile() && slices.ContainsFunc(p.history.files[s.ID].before(index), isGuestsWrite) {
 		return true
+	}
+	if events := p.history.files[s.ID]; s.isFile() && isGuestsWrite(events[0]) && !events[0].before.exists() {
+		return true // The guest created the file.
 	}
 
 	earlier := p.history.names[path].before(index)
@@ -291,12 +294,12 @@ func (p *plan) activeSteps() []*step {
 	return active
 }
 
-// lastHostEdit returns the index of the last checkpoint that started with a version of the user's, which the user made
-// after a change since the target. It returns none if there is no such checkpoint.
+// lastHostEdit looks for an edit of the user's that came between two changes of a path since the target. It returns
+// the index of the checkpoint that saved the last such edit, or none.
 func (p *plan) lastHostEdit(s *step) int {
 	last := none
 	for i, e := range s.events {
-		if i > 0 && !s.events[i-1].explainsName(e.before) {
+		if i > 0 && !s.events[i-1].matchesGuestName(e.before) {
 			last = e.index
 		}
 		if !e.before.isFile() {
@@ -304,28 +307,36 @@ func (p *plan) lastHostEdit(s *step) int {
 		}
 		previous := p.history.files[e.before.ID].since(p.target).lastBefore(e.index)
 		first := p.history.checkpoints[e.index].files[e.before.ID].before
-		if previous != nil && first.exists() && !previous.explainsFile(first) {
+		if previous != nil && first.exists() && !previous.matchesGuestFile(first) {
 			last = e.index
 		}
 	}
 	return last
 }
 
+// isAsTheGuestLeftIt reports whether the last of a path's events accounts for the state s that the path has now.
+func (p *plan) isAsTheGuestLeftIt(events timeline, s state) bool {
+	return events.last().matchesGuestName(s) && p.isFileAsTheGuestLeftIt(s)
+}
+
+func (p *plan) isFileAsTheGuestLeftIt(s state) bool {
+	events := p.history.files[s.ID]
+	return !s.isFile() || len(events) == 0 || events.last().matchesGuestFile(s)
+}
+
 // whyConflict returns the reason why a step would replace the user's own work, or "" if it would not.
 func (p *plan) whyConflict(s *step) string {
-	const changedSince = "you have changed it since the guest did"
 	if len(s.events) == 0 {
 		if s.action == replace { // The step makes a parent directory that the guest never touched.
 			return "you have removed or replaced this directory"
 		}
 		return ""
 	}
-	if !s.events.last().explainsName(s.have) {
-		return changedSince
+	if !p.isAsTheGuestLeftIt(s.events, s.have) {
+		return "you have changed it since the guest did"
 	}
-	fileEvents := p.history.files[s.have.ID]
-	if s.have.isFile() && len(fileEvents) > 0 && !fileEvents.last().explainsFile(s.have) {
-		return changedSince
+	if s.file != nil && s.file.isEditedElsewhere {
+		return "the guest moved it, and you have changed it since"
 	}
 	if edit := p.lastHostEdit(s); edit != none {
 		return fmt.Sprintf("you changed it in between, and checkpoint %d has your version", p.history.checkpoints[edit].id)

@@ -27,6 +27,8 @@ type wantedFile struct {
 	original, content string
 	// needsRewrite means that the original file comes back, and has the wrong content.
 	needsRewrite bool
+	// isEditedElsewhere means that the content comes from the original file, which the user has edited at another path.
+	isEditedElsewhere bool
 }
 
 // planFiles plans the steps that want a regular file. all has the steps of every touched path.
@@ -46,7 +48,7 @@ func (p *plan) planFiles(steps, all []*step) error {
 	}
 
 	finder := fileFinder{plan: p, wanted: byID, touched: map[fileID][]*step{}}
-	finder.untouched = sync.OnceValue(func() map[fileID][]string { return p.tree.findNames(p.scope.roots, 1) })
+	finder.untouched = sync.OnceValue(func() map[fileID][]string { return p.tree.findNames(p.scope.roots) })
 	for _, s := range all {
 		if s.have.isFile() {
 			finder.touched[s.have.ID] = append(finder.touched[s.have.ID], s)
@@ -92,6 +94,9 @@ func (f fileFinder) chooseSource(file *wantedFile) error {
 	if file.content == "" {
 		f.skipFile(file, whyDropped)
 		return nil
+	}
+	if moved := f.touched[id]; len(moved) > 0 && !hasCopy {
+		file.isEditedElsewhere = !f.isFileAsTheGuestLeftIt(moved[0].have)
 	}
 
 	if file.isHardLinked && file.original != "" {
@@ -209,7 +214,15 @@ func (f fileFinder) updateKeptFile(file *wantedFile) {
 }
 
 // sameContent reports whether two regular files can both be read, and have the same content.
-func (t *tree) sameContent(pathA, pathB string) bool {
+func (t *tree) sameContent(pathA, pathB string) bool { return t.compare(pathA, pathB, bytes.Equal) }
+
+// startsWith reports whether the content of one regular file starts with the content of another.
+func (t *tree) startsWith(path, prefixPath string) bool {
+	return t.compare(path, prefixPath, bytes.HasPrefix)
+}
+
+// compare reports whether two regular files can both be read, and matches accepts each pair of their chunks.
+func (t *tree) compare(pathA, pathB string, matches func(a, b []byte) bool) bool {
 	const chunkSize = 64 << 10
 	a, err := t.openContent(pathA, os.O_RDONLY)
 	if err != nil {
@@ -225,10 +238,10 @@ func (t *tree) sameContent(pathA, pathB string) bool {
 	for {
 		chunkA, errA := io.ReadAll(io.LimitReader(a, chunkSize))
 		chunkB, errB := io.ReadAll(io.LimitReader(b, chunkSize))
-		if errA != nil || errB != nil || !bytes.Equal(chunkA, chunkB) {
+		if errA != nil || errB != nil || !matches(chunkA, chunkB) {
 			return false
 		}
-		if len(chunkA) == 0 {
+		if len(chunkB) == 0 {
 			return true
 		}
 	}

@@ -66,10 +66,10 @@ func (s *openStore) expire() error {
 
 // remove removes the oldest checkpoints. It goes from old to new, because a checkpoint needs all later checkpoints.
 func (s *openStore) remove(ids []int64) error {
-	if slices.Contains(ids, s.head.Current) {
-		if err := s.startCheckpoint(description{Cause: Background}); err != nil {
-			return err
-		}
+	// The disk may be full, so nothing is made until the space is free.
+	s.head.Generation++
+	if err := s.writeHead(); err != nil {
+		return err
 	}
 	for _, id := range ids {
 		// Without its description, a checkpoint that is half removed cannot be the target of an undo.
@@ -77,6 +77,11 @@ func (s *openStore) remove(ids []int64) error {
 			return err
 		}
 		if err := os.RemoveAll(s.path(id, "")); err != nil {
+			return err
+		}
+	}
+	if slices.Contains(ids, s.head.Current) {
+		if err := s.startCheckpoint(description{Cause: Background}); err != nil {
 			return err
 		}
 	}
@@ -136,7 +141,7 @@ func (c *checkpoint) updateGuestVersions(versions map[fileID]*change) {
 // startsWithGuestVersion reports whether the guest wrote the content that a file had before its changes in c.
 func (c *checkpoint) startsWithGuestVersion(id fileID, versions map[fileID]*change) bool {
 	file, version := c.files[id], versions[id]
-	return file != nil && version != nil && (!file.before.exists() || version.explainsFile(file.before))
+	return file != nil && version != nil && (!file.before.exists() || version.matchesGuestFile(file.before))
 }
 
 // dropGuestVersions drops saved files whose content the guest wrote, oldest first, until the saved files take at most
@@ -266,13 +271,13 @@ func (h *history) canMerge(index int) bool {
 		return false
 	}
 	for path, name := range c.names {
-		if previous := h.names[path].lastBefore(index); previous != nil && !previous.explainsName(name.before) {
+		if previous := h.names[path].lastBefore(index); previous != nil && !previous.matchesGuestName(name.before) {
 			return false
 		}
 	}
 	for id, file := range c.files {
 		previous := h.files[id].lastBefore(index)
-		if previous != nil && file.before.exists() && !previous.explainsFile(file.before) {
+		if previous != nil && file.before.exists() && !previous.matchesGuestFile(file.before) {
 			return false
 		}
 	}

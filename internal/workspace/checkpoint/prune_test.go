@@ -128,3 +128,16 @@ func TestOldCheckpointsExpire(t *testing.T) {
 	g.undo(Request{})
 	g.expect("a=1")
 }
+
+func TestAParkedFileCannotGrowInTheHistory(t *testing.T) {
+	const limit = 2 * mebibyte
+	g := newGuest(t, limit, map[string]string{"a": "mine"})
+	testenv.Must(t, os.Link(g.at("a"), g.at("b")))
+	g.remove("a")
+	g.exec("grow")
+	g.write("b", filled("theirs", 2*limit))
+	g.remove("b")
+	g.requireWithin(limit)
+	g.undo(Request{To: "1"})
+	g.expect("a=mine b=mine")
+}

@@ -29,16 +29,19 @@ const (
 	Rename
 	// Exchange swaps Path and Other.
 	Exchange
+	// HoldDeletion changes nothing on the host. The guest has deleted Path, and that deletion waits for review.
+	HoldDeletion
 	// SetAttributes changes the mode, the times or the extended attributes of File.
 	SetAttributes
 	// Write allows any number of writes to File, for [WriteLease] or until a new checkpoint starts.
 	Write
-	// EndWrites says that the writes to File have ended, and that the last write was at Time.
+	// EndWrites says that the writes to File have ended. The guest made every change of File up to Time. If the host has
+	// edited the file during the lease, Time is the Unix epoch.
 	EndWrites
 )
 
-// WriteLease is how long the file server may write to a file before it asks again. While the lease lasts, the history
-// cannot tell the guest's writes from the host's, so the lease is short.
+// WriteLease is how long the file server may write to a file before it asks again. If the server dies, every change of
+// the file during the rest of the lease counts as the guest's, so the lease is short.
 const WriteLease = time.Second
 
 // A Change describes one change that the file server makes to the host's files.
@@ -48,7 +51,7 @@ type Change struct {
 	Path, Other string
 	// File is a descriptor of any kind. Path is then only the name that the file had when the guest last looked.
 	File *os.File
-	// ReplacesOpenFile says that the guest has the file at Path open for writing.
+	// ReplacesOpenFile says that the guest has the file at Path open.
 	ReplacesOpenFile bool
 	// StaysOpen says that the guest gets a lease to write to the file that it creates.
 	StaysOpen bool
@@ -124,6 +127,13 @@ func (r *Recorder) record(c Change, apply func(generation int64)) error {
 	if err := r.makeRoomForRecords(); err != nil {
 		return err
 	}
+	if c.Op == HoldDeletion {
+		if err := r.append(record{flags: isHeld, path: c.Path}); err != nil {
+			return err
+		}
+		apply(r.generation)
+		return nil
+	}
 
 	before, err := r.statesBefore(c)
 	if err != nil {
@@ -171,7 +181,8 @@ func (r *Recorder) statesBefore(c Change) ([]record, error) {
 		if err != nil {
 			return nil, err
 		}
-		return []record{r.locateFile(c.Path, s)}, nil
+		located := r.locateFile(c.Path, s)
+		return []record{located}, r.tree.close()
 	}
 
 	paths, err := r.touchedPaths(c)
@@ -216,22 +227,26 @@ func (r *Recorder) touchedPaths(c Change) ([]string, error) {
 
 // locateFile returns the record of an open file whose state is s, under the name that the file has now. The host may
 // have moved the file away from lastPath, or the guest may have removed that name and left another hard link. The
-// record has no path if the file has no name in the shares.
+// record has no path if the file has no name in the shares. The caller must close the tree.
 func (r *Recorder) locateFile(lastPath string, s state) record {
 	if s.Links == 0 {
 		return record{state: s}
 	}
 	atPath, err := r.tree.stat(lastPath)
+	if errors.Is(err, unix.EACCES) { // The guest has locked a directory, and can still write through its open file.
+		r.tree.unlockParents(lastPath)
+		atPath, _ = r.tree.stat(lastPath)
+	}
 	switch {
 	case !s.isFile() && atPath.fileType() == s.fileType():
 		return record{path: lastPath, state: atPath}
-	case s.isFile() && (atPath.ID == s.ID || errors.Is(err, unix.EACCES)): // The guest may have locked the directory.
+	case s.isFile() && atPath.ID == s.ID:
 		return record{path: lastPath, state: s}
 	case !s.isFile() || r.hasWritten(s.ID): // A file that was written before has been searched for already.
 		return record{state: s}
 	}
 
-	if names := r.tree.findNames(r.Roots, 1)[s.ID]; len(names) > 0 {
+	if names := r.tree.findNames(r.Roots)[s.ID]; len(names) > 0 {
 		return record{path: names[0], state: s}
 	}
 	return record{state: s}
@@ -239,7 +254,7 @@ func (r *Recorder) locateFile(lastPath string, s state) record {
 
 // keepHostEdits starts a checkpoint if the host has changed any of the paths since the guest did.
 func (r *Recorder) keepHostEdits(before []record) error {
-	edited := slices.IndexFunc(before, func(b record) bool { return !r.set.explains(b.path, b.state) })
+	edited := slices.IndexFunc(before, func(b record) bool { return !r.set.matchesGuestState(b.path, b.state) })
 	if edited < 0 {
 		return nil
 	}
@@ -257,7 +272,12 @@ func (r *Recorder) saveContent(c Change, target record) error {
 	}
 	switch {
 	case c.Op == Write:
-		return r.saveWithinLimit(s, func() error { return r.copyFile(c.File, s) })
+		err := r.saveWithinLimit(s, func() error { return r.copyFile(c.File, s) })
+		if mayBeParked := s.Links > 1 || target.path == ""; err != nil || !mayBeParked {
+			return err
+		}
+		// The copy replaces any parked name, through which the file could grow in the history without limit.
+		return r.store.removeParked(s)
 	case c.Op != Create && c.Op != Remove && c.Op != Rename:
 		return nil
 	case c.ReplacesOpenFile: // A parked file has a name, and programs expect a file that they have deleted to have none.

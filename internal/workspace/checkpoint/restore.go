@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"maps"
@@ -21,21 +22,44 @@ type restorer struct {
 	*plan
 	writer
 	active []*step
+	// stayingNames has a name that the undo does not remove, for each file that has one. Such a file needs no saving.
+	stayingNames map[fileID]string
 	// writableDir is the directory that was last made writable.
 	writableDir string
+	// temporaryName is the name of a new file until the file is complete.
+	temporaryName string
+	// mayDrop lets the undo go on if there is no room to save a version that the guest wrote.
+	mayDrop bool
 }
 
-func newRestorer(store *openStore, p *plan) *restorer {
-	return &restorer{plan: p, writer: writer{store: store}, active: p.activeSteps()}
+func newRestorer(store *openStore, p *plan, d description) *restorer {
+	stayingNames := map[fileID]string{}
+	for _, s := range p.steps {
+		if s.have.isFile() && s.action != replace {
+			stayingNames[s.have.ID] = s.path
+		}
+	}
+	return &restorer{
+		plan:          p,
+		writer:        writer{store: store},
+		active:        p.activeSteps(),
+		stayingNames:  stayingNames,
+		temporaryName: d.temporaryName(),
+	}
 }
 
-// restore starts a checkpoint with the description d, and carries out a plan in it.
-func (s *openStore) restore(p *plan, d description) error {
+// temporaryName returns a file name that belongs to one undo, and that a guest cannot have taken beforehand.
+func (d description) temporaryName() string { return ".vivarium-" + d.Token }
+
+// restore starts a checkpoint with the description d, and carries out a plan in it. For force, see restorer.mayDrop.
+func (s *openStore) restore(p *plan, d description, force bool) error {
+	d.Token = rand.Text()
 	s.head.Undo = undoSaving
 	if err := s.startCheckpoint(d); err != nil {
 		return err
 	}
-	r := newRestorer(s, p)
+	r := newRestorer(s, p, d)
+	r.mayDrop = force
 	defer r.close()
 
 	if err := r.saveCurrentState(); err != nil {
@@ -68,18 +92,13 @@ func (r *restorer) saveCurrentState() error {
 	if err := r.catchUp(); err != nil {
 		return err
 	}
-	staysInTree := map[fileID]bool{}
-	for _, s := range r.steps {
-		staysInTree[s.have.ID] = staysInTree[s.have.ID] || s.action != replace
-	}
-
 	var records []record
 	until := leaseEnd()
 	for _, s := range r.active {
 		records = append(records, record{path: s.path, state: s.have, until: until})
-		if s.action == replace && s.have.isFile() && !staysInTree[s.have.ID] {
+		if s.action == replace && s.have.isFile() && r.stayingNames[s.have.ID] == "" {
 			r.store.beforeStep()
-			if err := r.saveBeforeRemoval(r.tree, s.path, s.have); err != nil {
+			if err := r.saveRemoved(s); err != nil {
 				return fmt.Errorf("saving %s: %w", s.path, err)
 			}
 		}
@@ -100,6 +119,24 @@ func (r *restorer) saveCurrentState() error {
 		records = append(records, record{state: original}, record{flags: isAfter | isWritten, state: original})
 	}
 	return r.append(records...)
+}
+
+// saveRemoved saves the regular file that a step removes. A guest must not be able to block an undo by writing more
+// than the history's disk can take, so the user may choose to drop such a file.
+func (r *restorer) saveRemoved(s *step) error {
+	err := r.saveBeforeRemoval(r.tree, s.path, s.have)
+	if !isNoSpace(err) {
+		return err
+	}
+	isWritten := func(e event) bool { return e.written && !r.history.checkpoints[e.index].isRestore() }
+	wasWritten := slices.ContainsFunc(r.history.files[s.have.ID].since(r.target), isWritten)
+	if !wasWritten || !r.isFileAsTheGuestLeftIt(s.have) {
+		return err
+	}
+	if !r.mayDrop {
+		return hint.Wrap(err, "free some space, or pass --force, after which redo cannot bring the guest's file back")
+	}
+	return markDropped(r.savedPath(s.have.ID, copySuffix))
 }
 
 func (s *step) isReplaced() bool { return s.action == replace }
@@ -246,8 +283,8 @@ func (r *restorer) setAttributes(path string, have, want state) error {
 	return r.tree.chmod(path, want.permissions())
 }
 
-// recordResult records the state of each path that is in the undo's journal, apart from those that were left as the
-// user has changed them.
+// recordResult records the state of each path in the undo's journal, except the paths that the user edited after the
+// undo was killed.
 func (r *restorer) recordResult() error {
 	r.tree.forgetDir()
 	var records []record

@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"cmp"
 	"errors"
 	"os"
 	"slices"
@@ -13,9 +14,6 @@ import (
 )
 
 // This file puts regular files back, from the sources that planfiles.go has chosen.
-
-// temporaryName is the name of a new file until the file is complete.
-const temporaryName = ".vivarium-undo"
 
 // restoreFile gives a file its names, its content and its attributes. justSaved has the files that the undo has saved.
 func (r *restorer) restoreFile(file *wantedFile, justSaved savedIndex) error {
@@ -67,11 +65,11 @@ func (r *restorer) bringBack(file *wantedFile, s *step, justSaved savedIndex) er
 		return r.unpark(parked[0], s)
 	}
 
-	content := file.content
-	if copied, wasJustCopied := justSaved.copies[id]; wasJustCopied && !hasCopy { // The original is no longer there.
-		content = copied.path
+	if hasCopy {
+		return r.create(s, file.content)
 	}
-	return r.create(s, content)
+	// The original is in the tree, unless the undo has just copied it and removed it.
+	return r.create(s, cmp.Or(r.stayingNames[id], justSaved.copies[id].path))
 }
 
 // removeParked removes the parked names of a file that is back in the tree, where the file will be saved again before
@@ -115,19 +113,18 @@ func (r *restorer) create(s *step, content string) error {
 	if err != nil {
 		return err
 	}
-	_ = unix.Unlinkat(dirFD, temporaryName, 0) // A crash may have left the file.
-	fd, err := unix.Openat(dirFD, temporaryName, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
+	fd, err := unix.Openat(dirFD, r.temporaryName, unix.O_WRONLY|unix.O_CREAT|unix.O_EXCL|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return err
 	}
 	target := os.NewFile(uintptr(fd), s.path)
 	fillErr := fill(target, source, s)
 	if err := errors.Join(fillErr, target.Close()); err != nil {
-		_ = unix.Unlinkat(dirFD, temporaryName, 0)
+		_ = unix.Unlinkat(dirFD, r.temporaryName, 0)
 		return err
 	}
 	r.store.beforeStep()
-	return unix.Renameat(dirFD, temporaryName, dirFD, name)
+	return unix.Renameat(dirFD, r.temporaryName, dirFD, name)
 }
 
 // fill gives a new file the content of source. A file that was deleted gets its old time back too. A file that

@@ -72,7 +72,7 @@ func (s *openStore) resumeUndo() error {
 		if name := undo.names[step.path]; name != nil {
 			saved = name.before
 		}
-		if wasEditedSinceKill(step, saved) {
+		if wasEditedSinceKill(&t, step, saved) {
 			within.untouchable[step.path] = true
 		}
 	}
@@ -83,7 +83,7 @@ func (s *openStore) resumeUndo() error {
 		}
 	}
 
-	r := newRestorer(s, p)
+	r := newRestorer(s, p, undo.description)
 	defer r.close()
 	if err := r.catchUp(); err != nil {
 		return err
@@ -93,7 +93,11 @@ func (s *openStore) resumeUndo() error {
 
 // wasEditedSinceKill reports whether a step would destroy something other than saved, which is what the undo found at
 // the step's path.
-func wasEditedSinceKill(s *step, saved state) bool {
+func wasEditedSinceKill(t *tree, s *step, saved state) bool {
+	if s.action == update && s.file != nil && s.file.needsRewrite {
+		isHalfWritten := t.startsWith(s.file.content, s.path)
+		return !isHalfWritten && saved.ID == s.have.ID && !saved.sameVersion(s.have)
+	}
 	if s.action != replace || !s.have.exists() || s.have.isDir() {
 		return false
 	}
@@ -112,7 +116,7 @@ func removeTemporaryFiles(t *tree, undo *checkpoint) {
 			continue
 		}
 		isDone[dir] = true
-		if dirFD, name, err := t.locate(filepath.Join(dir, temporaryName)); err == nil {
+		if dirFD, name, err := t.locate(filepath.Join(dir, undo.temporaryName())); err == nil {
 			_ = unix.Unlinkat(dirFD, name, 0) // Most directories have no such file.
 		}
 	}

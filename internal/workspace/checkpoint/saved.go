@@ -1,6 +1,7 @@
 package checkpoint
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -88,3 +89,16 @@ func (s *openStore) indexSaved(checkpoints []*checkpoint) (savedIndex, error) {
 	}
 	return index, nil
 }
+
+// removeParked removes the parked names of a regular file from every checkpoint.
+func (s *openStore) removeParked(file state) error {
+	ids, err := s.checkpointIDs()
+	for _, id := range ids {
+		if unix.Unlink(s.path(id, savedName(file.ID, parkedSuffix))) == nil {
+			s.head.SavedSize = max(0, s.head.SavedSize-file.DiskSize)
+		}
+	}
+	return err
+}
+
+func savedName(id fileID, suffix string) string { return fmt.Sprintf("%016x%s", id, suffix) }

@@ -96,6 +96,8 @@ type description struct {
 	Target int64 `json:"target,omitempty"`
 	// Paths are the paths that an undo is limited to. They are bytes, because a path need not be UTF-8.
 	Paths [][]byte `json:"paths,omitempty"`
+	// Token is random text, which an undo or a redo uses in the names of its temporary files.
+	Token string `json:"token,omitempty"`
 	// Failed means that an undo or a redo stopped at an error.
 	Failed bool `json:"failed,omitempty"`
 }

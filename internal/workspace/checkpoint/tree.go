@@ -165,19 +165,34 @@ func (t *tree) walk(dir string, visit func(path string)) error {
 	return firstErr
 }
 
-// findNames returns the paths of the regular files below some directories that have at least minLinks names.
-func (t *tree) findNames(dirs []string, minLinks uint32) map[fileID][]string {
+// findNames returns the paths of the regular files below some directories. It unlocks directories on its way, and
+// leaves out any that it still cannot list.
+func (t *tree) findNames(dirs []string) map[fileID][]string {
 	names := map[fileID][]string{}
 	for _, dir := range dirs {
-		// A name that cannot be reached is left out.
+		t.unlockDir(dir, canList)
 		_ = t.walk(dir, func(path string) {
 			s, _ := t.stat(path)
-			if s.isFile() && s.Links >= minLinks {
+			switch {
+			case s.isFile():
 				names[s.ID] = append(names[s.ID], path)
+			case s.isDir():
+				t.unlockDir(path, canList)
 			}
 		})
 	}
 	return names
+}
+
+// canList has the permissions that a directory's owner needs to list and enter it.
+const canList = 0o500
+
+// unlockParents unlocks the directories above a path, from the top down.
+func (t *tree) unlockParents(path string) {
+	if dir := filepath.Dir(path); dir != "/" {
+		t.unlockParents(dir)
+		t.unlockDir(dir, canList)
+	}
 }
 
 func (t *tree) chmod(path string, permissions uint32) error {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
@@ -38,6 +39,8 @@ type Result struct {
 	Conflicts []Problem `json:"conflicts"`
 	// Skipped are the paths that cannot be restored.
 	Skipped []Problem `json:"skipped"`
+	// HeldDeletions is the number of held deletions that were discarded. The caller of [Store.Undo] sets it.
+	HeldDeletions int `json:"held_deletions"`
 	// Applied is true if the files have been changed.
 	Applied bool `json:"applied"`
 }
@@ -167,24 +170,37 @@ func (s *openStore) planUndo(h *history, t *tree, request Request) (*plan, error
 	position := h.position()
 	for target := position.undoTargetAt(len(h.checkpoints)); target != none; target = position.undoTargetAt(target) {
 		p, err := s.newPlan(h, target, t, within)
-		if err != nil || len(p.activeSteps())+len(p.skipped) > 0 {
+		if err != nil || len(p.activeSteps())+len(p.skipped) > 0 || p.startsWithHeldDeletion() {
 			return p, err
 		}
 	}
 	return nil, ErrNothingToUndo
 }
 
+// startsWithHeldDeletion reports whether the target's change set has a held deletion of a selected path.
+func (p *plan) startsWithHeldDeletion() bool {
+	for i, c := range p.history.checkpoints[p.target:] {
+		if i > 0 && c.Cause != HostEdit {
+			break
+		}
+		if slices.ContainsFunc(slices.Collect(maps.Keys(c.held)), p.scope.selects) {
+			return true
+		}
+	}
+	return false
+}
+
 // checkPaths refuses a path at and below which the guest has changed nothing, since that is most likely a mistake.
 func (h *history) checkPaths(paths []string) error {
+	if len(paths) == 0 {
+		return nil
+	}
+	known := slices.Collect(maps.Keys(h.names))
+	for _, c := range h.checkpoints {
+		known = slices.AppendSeq(known, maps.Keys(c.held))
+	}
 	for _, wanted := range paths {
-		isKnown := len(h.names[wanted]) > 0
-		for path := range h.names {
-			if isKnown {
-				break
-			}
-			isKnown = hostfs.Within(path, wanted)
-		}
-		if !isKnown {
+		if !slices.ContainsFunc(known, func(path string) bool { return hostfs.Within(path, wanted) }) {
 			return hint.Wrap(fmt.Errorf("the history has no change of %s", wanted),
 				"`vivarium diff --since ID` lists what the guest has changed")
 		}
@@ -218,7 +234,7 @@ func (s *openStore) carryOut(p *plan, d description, request Request, whyConflic
 		}
 	}
 
-	isIdle := len(result.Changes)+len(result.Skipped) == 0 && d.Cause == Undo
+	isIdle := len(result.Changes)+len(result.Skipped) == 0 && d.Cause == Undo && !p.startsWithHeldDeletion()
 	switch {
 	case len(result.Conflicts) > 0 && !request.Force:
 		return result, ErrConflict
@@ -226,7 +242,7 @@ func (s *openStore) carryOut(p *plan, d description, request Request, whyConflic
 		return result, nil
 	}
 	d.Target = target.id
-	err := s.restore(p, d)
+	err := s.restore(p, d, request.Force)
 	result.Applied = err == nil
 	return result, err
 }

@@ -281,3 +281,12 @@ func TestALaterFormatIsRefused(t *testing.T) {
 	testenv.ErrorContains(t, errors.Join(err, g.tryWrite("a", "2")), "later vivarium")
 	g.expect("a=1")
 }
+
+func TestAFileThatWasMovedAndThenEditedIsAConflict(t *testing.T) {
+	g := newGuest(t, 100*mebibyte, map[string]string{"notes": "0"})
+	g.rename("notes", "moved")
+	g.hostWrites("moved", "other")
+	result, err := g.tryUndo(Request{Paths: []string{g.at("notes")}})
+	testenv.ErrorIs(t, err, ErrConflict)
+	testenv.Equal(t, g.problems(result.Conflicts), "notes: the guest moved it, and you have changed it since")
+}

@@ -2,7 +2,6 @@ package checkpoint
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"os"
 
@@ -55,6 +54,11 @@ func (w *writer) catchUp() error {
 
 func (w *writer) openJournal() error {
 	w.close()
+	if _, err := os.Stat(w.store.path(w.store.head.Current, "")); err != nil { // A crash has cut a removal short.
+		if err := w.store.startCheckpoint(description{Cause: Background}); err != nil {
+			return err
+		}
+	}
 	journal, err := os.OpenFile(w.store.path(w.store.head.Current, journalFile), os.O_RDWR|os.O_CREATE, 0o600)
 	if err != nil {
 		return err
@@ -92,7 +96,7 @@ func (w *writer) hasWritten(id fileID) bool {
 
 // savedPath returns the path under which the current checkpoint saves a file.
 func (w *writer) savedPath(id fileID, suffix string) string {
-	return w.store.path(w.store.head.Current, fmt.Sprintf("%016x%s", id, suffix))
+	return w.store.path(w.store.head.Current, savedName(id, suffix))
 }
 
 // saveBeforeRemoval saves the regular file at a path whose name is about to go. It parks the file if it can, and

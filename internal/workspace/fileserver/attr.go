@@ -77,11 +77,12 @@ func (fs *fileSystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 			return n.changeAttributes(r, func() error { return fs.applyAttr(n, r, in) })
 		}
 
-		if err := n.beginWrites(r.fd); err != nil {
+		written, err := n.beginWrite(r.fd)
+		if err != nil {
 			return err
 		}
-		err := fs.applyAttr(n, r, in)
-		n.noteWrite()
+		err = fs.applyAttr(n, r, in)
+		written(r.fd)
 		if !n.hasWriter() {
 			n.endWrites(r.fd)
 		}

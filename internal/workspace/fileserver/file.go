@@ -169,7 +169,7 @@ func (fs *fileSystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 			return err
 		}
 		fs.addHandle(n, os.NewFile(uintptr(r.fd), ""), access, &out.OpenOut)
-		n.takeLastLease()
+		n.startLease(r.fd)
 		return nil
 	})
 }
@@ -226,52 +226,57 @@ func (fs *fileSystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 
 // withOpenFile runs an operation on the file of a handle, outside the file system's lock.
 func (fs *fileSystem) withOpenFile(handleID uint64, want intent, operation func(*os.File) error) fuse.Status {
-	h, file, err := fs.beginIO(handleID, want)
+	_, file, done, err := fs.beginIO(handleID, want)
 	if err != nil {
 		return toStatus(err)
 	}
-	defer h.node.inFlight.Done()
-	if want == toWrite {
-		defer h.node.noteWrite()
-	}
+	defer done()
 	return toStatus(operation(file))
 }
 
 // beginIO checks that a handle may be used as the request intends, and returns the handle and its present file. If
-// beginIO succeeds, the caller must later call h.node.inFlight.Done on the returned handle h.
-func (fs *fileSystem) beginIO(handleID uint64, want intent) (*handle, *os.File, error) {
+// beginIO succeeds, the caller must call done when the read or write is over.
+func (fs *fileSystem) beginIO(handleID uint64, want intent) (h *handle, file *os.File, done func(), err error) {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()
 
-	h := fs.handles[handleID]
+	h = fs.handles[handleID]
 	if h == nil || (want == toWrite && !h.isWritable()) {
-		return nil, nil, unix.EBADF
+		return nil, nil, nil, unix.EBADF
 	}
-	n := h.node
-	if want == toWrite {
-		// The host may have renamed or linked the file to a protected path since the guest opened the file.
-		if err := fs.refreshRules(n.export, want); err != nil {
-			return nil, nil, err
-		}
-		if fs.lastScan.Inodes[n.Inode] {
-			return nil, nil, unix.EPERM
-		}
-		if err := n.beginWrites(fdOf(h.file)); err != nil {
-			return nil, nil, err
-		}
-		n.reported = version{}
-		h.wrote = true
+	n, file := h.node, h.file
+	if want == toRead {
+		n.inFlight.Add(1)
+		return h, file, n.inFlight.Done, nil
 	}
+
+	// The host may have renamed or linked the file to a protected path since the guest opened the file.
+	if err := fs.refreshRules(n.export, want); err != nil {
+		return nil, nil, nil, err
+	}
+	if fs.lastScan.Inodes[n.Inode] {
+		return nil, nil, nil, unix.EPERM
+	}
+	fd := fdOf(file)
+	written, err := n.beginWrite(fd)
+	if err != nil {
+		return nil, nil, nil, err
+	}
+	n.reported = version{}
+	h.wrote = true
 	n.inFlight.Add(1)
-	return h, h.file, nil
+	return h, file, func() {
+		written(fd) // A release waits for this call before it closes the descriptor.
+		n.inFlight.Done()
+	}, nil
 }
 
 func (fs *fileSystem) Read(_ <-chan struct{}, in *fuse.ReadIn, buffer []byte) (fuse.ReadResult, fuse.Status) {
-	h, file, err := fs.beginIO(in.Fh, toRead)
+	h, file, done, err := fs.beginIO(in.Fh, toRead)
 	if err != nil {
 		return fuse.ReadResultData(nil), toStatus(err)
 	}
-	defer h.node.inFlight.Done()
+	defer done()
 
 	size, err := file.ReadAt(buffer, int64(in.Offset))
 	if err == io.EOF {

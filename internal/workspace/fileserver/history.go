@@ -4,30 +4,35 @@ package fileserver
 
 import (
 	"path/filepath"
+	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 )
 
 // This file has each change to the host layer recorded before the change is made, so that the user can undo it. If a
 // change cannot be recorded, the guest's request fails. The held and the hidden layer are not the user's files, so
-// their changes are not recorded.
+// their changes are not recorded. Unless a comment says otherwise, the functions here need the file system's lock.
 
-// A history records the changes to the exports that have one. All its methods need the file system's lock.
+// A history records the changes to the exports that have one.
 type history struct {
 	client *checkpoint.Client
 	fs     *fileSystem
-	// lastLease is the lease that came with the last change, if that change was of a kind that has a lease.
-	lastLease lease
 }
 
-// A lease lets the server write to a file without asking again.
+// A lease lets the server write to one file without asking the history again.
 type lease struct {
 	generation int64
 	end        time.Time
+	// writing counts the writes that are running outside the file system's lock. There is at most one.
+	writing sync.WaitGroup
+	// left is the version in which the server's last change left the file. Any other version is an edit of the host's.
+	left version
 }
 
-// recordChanges gives the exports that ask for it a history.
+// recordChanges gives a history to each export that asks for one.
 func (fs *fileSystem) recordChanges(client *checkpoint.Client) {
 	h := &history{client: client, fs: fs}
 	for _, x := range fs.exports {
@@ -44,18 +49,15 @@ func (x *export) hostPath(names []string) string {
 
 func (x *export) isRecorded(l layer) bool { return x.history != nil && l == hostLayer }
 
+const noFile = -1
+
 // record calls apply to make a change in a layer. fd is the descriptor for [checkpoint.Change.File], or noFile.
 func (x *export) record(l layer, change checkpoint.Change, fd int, apply func() error) error {
 	if !x.isRecorded(l) {
 		return apply()
 	}
-	return x.history.client.Record(change, fd, func(generation int64) error {
-		x.history.lastLease = lease{generation: generation, end: time.Now().Add(checkpoint.WriteLease)}
-		return apply()
-	})
+	return x.history.client.Record(change, fd, apply)
 }
-
-const noFile = -1
 
 // record calls apply to make a change at the entry's name in a layer. It fills in what the entry knows of the change.
 func (e *entry) record(l layer, change checkpoint.Change, apply func() error) error {
@@ -65,8 +67,10 @@ func (e *entry) record(l layer, change checkpoint.Change, apply func() error) er
 	}
 	change.Path = e.hostPath()
 	if replaced := e.refs[hostLayer]; replaced != nil {
-		n := x.history.fs.byInode[replaced.inode(x)]
-		change.ReplacesOpenFile = n != nil && n.hasWriter()
+		if n := x.history.fs.byInode[replaced.inode(x)]; n != nil {
+			n.endWrites(replaced.fd)
+			change.ReplacesOpenFile = len(n.handles) > 0
+		}
 	}
 	return x.record(l, change, noFile, apply)
 }
@@ -79,50 +83,76 @@ func (n *node) lastKnownPath() string {
 	return n.export.hostPath(names)
 }
 
-// takeLastLease gives the node the lease that came with the last change, which has made or written the node's file.
-func (n *node) takeLastLease() {
-	if n.export.isRecorded(n.layer) {
-		n.lease = new(n.export.history.lastLease)
-		n.noteWrite()
+// startLease gives the node a lease. Call it right after a change that comes with one. fd is any descriptor of the
+// file.
+func (n *node) startLease(fd int) {
+	if !n.export.isRecorded(n.layer) {
+		return
 	}
+	generation, end := n.export.history.client.Lease()
+	n.lease = &lease{generation: generation, end: end, left: versionOf(fd)}
 }
 
-func (n *node) hasValidLease() bool {
-	return n.lease != nil && time.Now().Before(n.lease.end) && n.lease.generation == n.export.history.client.Generation()
+func versionOf(fd int) version {
+	var stat unix.Stat_t
+	_ = unix.Fstat(fd, &stat) // After an error, the zero version counts as an edit of the host's.
+	return version{mtime: stat.Mtim.Nano(), size: uint64(stat.Size)}
 }
 
-// noteWrite records that the server has just changed the node's file. It does not need the file system's lock.
-func (n *node) noteWrite() { n.lastWrite.Store(time.Now().UnixNano()) }
+// isUnedited reports whether the leased file is as the server's last change left it.
+func (l *lease) isUnedited(fd int) bool {
+	l.writing.Wait()
+	return l.left == versionOf(fd)
+}
 
-// beginWrites must succeed before the content of the node's file changes. fd is any descriptor of that file.
-func (n *node) beginWrites(fd int) error {
-	if !n.export.isRecorded(n.layer) || n.hasValidLease() {
-		return nil
+func (n *node) hasValidLease(fd int) bool {
+	l := n.lease
+	return l != nil && time.Now().Before(l.end) && l.generation == n.export.history.client.Generation() && l.isUnedited(fd)
+}
+
+// beginWrite must succeed before the content of the node's file changes. The caller must call done after the change,
+// with a descriptor of the file. done does not need the file system's lock.
+func (n *node) beginWrite(fd int) (done func(fd int), err error) {
+	if !n.export.isRecorded(n.layer) {
+		return func(int) {}, nil
 	}
-	n.endWrites(fd)
-	change := checkpoint.Change{Op: checkpoint.Write, Path: n.lastKnownPath()}
-	return n.export.record(n.layer, change, fd, func() error {
-		n.takeLastLease()
-		return nil
-	})
+	if !n.hasValidLease(fd) {
+		n.endWrites(fd)
+		change := checkpoint.Change{Op: checkpoint.Write, Path: n.lastKnownPath()}
+		if err := n.export.record(n.layer, change, fd, func() error { return nil }); err != nil {
+			return nil, err
+		}
+		n.startLease(fd)
+	}
+
+	l := n.lease
+	l.writing.Add(1)
+	return func(fd int) {
+		l.left = versionOf(fd)
+		l.writing.Done()
+	}, nil
 }
 
 // endWrites gives up the node's lease, so that any later change of the file counts as the host's.
 func (n *node) endWrites(fd int) {
-	if n.lease == nil {
+	l := n.lease
+	if l == nil {
 		return
 	}
 	n.lease = nil
-	n.inFlight.Wait()
-	change := checkpoint.Change{Op: checkpoint.EndWrites, Path: n.export.Path, Time: time.Unix(0, n.lastWrite.Load())}
+	change := checkpoint.Change{Op: checkpoint.EndWrites, Path: n.export.Path, Time: time.Unix(0, 0)}
+	if l.isUnedited(fd) {
+		change.Time = time.Now()
+	}
 	_ = n.export.history.client.Send(change, fd) // If this fails, the lease runs out by itself.
 }
 
 // changeAttributes calls apply to change the mode, the times or the extended attributes of the node's file r.
 func (n *node) changeAttributes(r *fileRef, apply func() error) error {
-	if n.hasValidLease() { // The history gets the file's state when the lease ends.
-		defer n.noteWrite()
-		return apply()
+	if n.hasValidLease(r.fd) { // The history gets the file's state when the lease ends.
+		err := apply()
+		n.lease.left = versionOf(r.fd)
+		return err
 	}
 	n.endWrites(r.fd)
 	return n.export.record(r.layer, checkpoint.Change{Op: checkpoint.SetAttributes, Path: n.lastKnownPath()}, r.fd, apply)

@@ -35,7 +35,13 @@ type undoModel struct {
 	beforeUndo testenv.Tree
 }
 
-func newUndoModel(t *rapid.T, dir, historyDir string) *undoModel {
+// A cleaner is a test or one case of a property test.
+type cleaner interface {
+	testenv.Failer
+	Cleanup(func())
+}
+
+func newUndoModel(t cleaner, dir, historyDir string) *undoModel {
 	top := dir + "/rw"
 	testenv.WriteFiles(t, top, map[string]string{"a": "a", "b": "b", "d/a": "da", "d/d/a": "dda", "e/b": "eb"})
 	testenv.Must(t, os.Link(top+"/b", top+"/d/b"))
@@ -62,11 +68,12 @@ func newUndoModel(t *rapid.T, dir, historyDir string) *undoModel {
 	})
 	m.exports[0].Recorded = true
 	m.recordChanges(checkpoint.NewClient(connection.Socket, connection.Head))
-	m.mark(t)
+	m.mark(nil)
 	return m
 }
 
-func (m *undoModel) mark(t *rapid.T) {
+func (m *undoModel) mark(*rapid.T) {
+	t := m.t
 	id, err := m.store.MarkNamed(context.Background(), "mark")
 	testenv.Must(t, err)
 	m.copies[id] = testenv.ReadTree(t, m.top)
@@ -319,6 +326,9 @@ func (m *undoModel) killUndo(t *rapid.T) {
 	request.To = fmt.Sprint(id)
 	before := testenv.ReadTree(t, m.top)
 
+	// This request waits for the recorder's backlog. The recorder would otherwise finish a killed undo by itself.
+	m.must(m.setAttr(fuse.SetAttrInCommon{InHeader: on(m.nodeAt("rw")), Valid: fuse.FATTR_MTIME}))
+
 	for step := 0; ; step++ {
 		var result checkpoint.Result
 		var err error
@@ -348,33 +358,62 @@ func (m *undoModel) killUndo(t *rapid.T) {
 
 func TestUndoAgreesWithFullCopies(t *testing.T) {
 	t.Parallel()
-	// In the second case the history is on another file system, so it cannot keep a file by a hard link.
-	memory := testenv.MemoryDir(t)
-	for name, historyBase := range map[string]string{"links": memory, "copies": t.TempDir()} {
+	memory, disk := testenv.MemoryDir(t), t.TempDir()
+	testenv.Check(t, func(t *rapid.T) {
+		// On the disk, the history is on another file system than the tree, so it cannot keep a file by a hard link.
+		historyBase := memory
+		if rapid.IntRange(0, 2).Draw(t, "file system") == 2 {
+			historyBase = disk
+		}
+		dir, dirErr := os.MkdirTemp(memory, "")
+		historyDir, historyErr := os.MkdirTemp(historyBase, "")
+		testenv.Must(t, errors.Join(dirErr, historyErr))
+		m := newUndoModel(t, dir, historyDir)
+
+		actions := map[string]func(*rapid.T){"undo": m.undo, "undo a path": m.undoPath, "redo": m.redo}
+		actions["checkpoint"] = m.mark
+		actions["another checkpoint"] = m.mark
+		for name, act := range m.guestActions() {
+			actions[name] = func(t *rapid.T) {
+				act(t)
+				m.beforeUndo = nil
+			}
+		}
+		t.Repeat(actions)
+
+		if rapid.IntRange(0, 9).Draw(t, "kill") == 9 {
+			m.killUndo(t)
+		}
+		m.undo(t)
+		m.undo(t)
+	})
+}
+
+func TestAnOpenFileDoesNotMakeTheUsersEditTheGuests(t *testing.T) {
+	for name, destroy := range map[string]func(m *undoModel, handle uint64){
+		"write": func(m *undoModel, handle uint64) {
+			_, status := m.Write(nil, &fuse.WriteIn{Fh: handle}, []byte("gone"))
+			m.must(status)
+		},
+		"unlink": func(m *undoModel, _ uint64) { m.must(m.Unlink(nil, new(on(m.nodeAt("rw"))), "a")) },
+	} {
 		t.Run(name, func(t *testing.T) {
-			testenv.Check(t, func(t *rapid.T) {
-				dir, dirErr := os.MkdirTemp(memory, "")
-				historyDir, historyErr := os.MkdirTemp(historyBase, "")
-				testenv.Must(t, errors.Join(dirErr, historyErr))
-				m := newUndoModel(t, dir, historyDir)
+			m := newUndoModel(t, t.TempDir(), t.TempDir())
+			var out fuse.OpenOut
+			m.must(m.Open(nil, &fuse.OpenIn{InHeader: on(m.nodeAt("rw/a")), Flags: unix.O_RDWR}, &out))
+			m.openFiles = append(m.openFiles, out.Fh)
+			_, status := m.Write(nil, &fuse.WriteIn{Fh: out.Fh}, nil)
+			m.must(status)
+			testenv.Must(t, os.WriteFile(m.top+"/a", []byte("mine"), 0))
+			destroy(m, out.Fh)
 
-				actions := map[string]func(*rapid.T){"undo": m.undo, "undo a path": m.undoPath, "redo": m.redo}
-				actions["checkpoint"] = m.mark
-				actions["another checkpoint"] = m.mark
-				for name, act := range m.guestActions() {
-					actions[name] = func(t *rapid.T) {
-						act(t)
-						m.beforeUndo = nil
-					}
-				}
-				t.Repeat(actions)
-
-				if rapid.IntRange(0, 4).Draw(t, "kill") == 4 {
-					m.killUndo(t)
-				}
-				m.undo(t)
-				m.undo(t)
-			})
+			request := m.request()
+			_, err := m.store.Undo(t.Context(), request)
+			testenv.ErrorIs(t, err, checkpoint.ErrConflict)
+			request.To = "2"
+			_, err = m.store.Undo(t.Context(), request)
+			testenv.Must(t, err)
+			testenv.Equal(t, testenv.ReadTree(t, m.top)["a"].Content, "mine")
 		})
 	}
 }

@@ -237,7 +237,9 @@ func (e *entry) holdDeletion(host *fileRef) error {
 	if recordErr != nil {
 		return recordErr
 	}
-	return unix.Symlinkat(quarantine.DeletionMarker(host.ctime()), dirFD, e.name)
+	return e.record(hostLayer, checkpoint.Change{Op: checkpoint.HoldDeletion}, func() error {
+		return unix.Symlinkat(quarantine.DeletionMarker(host.ctime()), dirFD, e.name)
+	})
 }
 
 // remove removes a file, or a directory that looks empty to the guest.

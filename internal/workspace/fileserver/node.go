@@ -5,7 +5,6 @@ package fileserver
 import (
 	"slices"
 	"sync"
-	"sync/atomic"
 
 	"github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
@@ -45,9 +44,8 @@ type node struct {
 	handles []*handle
 	// inFlight counts the reads and writes that are running outside the file system's lock.
 	inFlight sync.WaitGroup
-	// lease is nil unless the history expects writes to the file. lastWrite is the time of the last such write.
-	lease     *lease
-	lastWrite atomic.Int64
+	// lease is nil unless the history expects writes to the file.
+	lease *lease
 	// watchID is the inotify watch on the directory, or zero.
 	watchID int32
 	layer   layer

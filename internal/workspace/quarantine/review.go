@@ -111,18 +111,18 @@ func (s Store) Reject(changes []Change) error { return s.resolve(changes, false)
 
 // DiscardDeletions discards the held deletions that the guest has made since a time, at the paths that selects
 // accepts. That loses nothing: the host still has the files, and the guest sees them again.
-func (s Store) DiscardDeletions(since time.Time, selects func(path string) bool) error {
+func (s Store) DiscardDeletions(since time.Time, selects func(path string) bool) (count int, err error) {
 	const clockTick = 10 * time.Millisecond // A file's time comes from a clock that lags by up to this much.
 	files, err := os.OpenRoot(FilesDir(s.Dir))
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil
+		return 0, nil
 	}
 	if err != nil {
-		return err
+		return 0, err
 	}
 	defer files.Close()
 
-	return walk(files, "", func(dir *os.Root, path string, entry fs.DirEntry) error {
+	err = walk(files, "", func(dir *os.Root, path string, entry fs.DirEntry) error {
 		target, _ := dir.Readlink(entry.Name()) // Anything but a link has no target.
 		if !IsDeletion(target) || !selects(path) {
 			return nil
@@ -131,8 +131,10 @@ func (s Store) DiscardDeletions(since time.Time, selects func(path string) bool)
 		if err != nil || info.ModTime().Before(since.Add(-clockTick)) {
 			return err
 		}
+		count++
 		return dir.Remove(entry.Name())
 	})
+	return count, err
 }
 
 // resolve removes changes from the store. If accept is true, it applies each change to the host before removing it.

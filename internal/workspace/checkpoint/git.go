@@ -1,0 +1,59 @@
+package checkpoint
+
+import (
+	"path/filepath"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
+)
+
+// This file has the two exceptions that an undo makes for git, which the user and the guest run side by side.
+
+// isGitIndex reports whether a path is the index of a working tree.
+func isGitIndex(path string) bool {
+	return strings.HasSuffix(path, "/index") && strings.Contains(path, "/.git/")
+}
+
+// isRefresh reports whether two states of a name look like the same git index. `git status` rewrites the index with new
+// timestamps, and editors run it all the time, so such a rewrite must not count as anybody's change.
+func (name *change) isRefresh(a, b state) bool {
+	return name.isGitIndex && a.isFile() && b.isFile() && a.Size == b.Size && a.ID != b.ID
+}
+
+// keepObjectsInUse cancels the removal of the guest's git objects from each repository in which the user has moved a
+// ref since the target. The user's ref may lead to those objects, and an object that nothing needs does no harm.
+func (p *plan) keepObjectsInUse(steps []*step) {
+	isInUse := map[string]bool{}
+	for _, s := range steps {
+		end := strings.LastIndex(s.path, "/objects/")
+		if end < 0 || s.action != replace || s.want.exists() || !s.have.isFile() {
+			continue
+		}
+		gitDir := strings.TrimSuffix(s.path[:end], "/lfs")
+		if _, isKnown := isInUse[gitDir]; !isKnown {
+			isInUse[gitDir] = git.HasHead(gitDir) && p.hasUsersNewRef(gitDir)
+		}
+		if isInUse[gitDir] {
+			s.action = leave
+		}
+	}
+}
+
+// hasUsersNewRef reports whether the host has written a ref or a reflog of a git directory since the target.
+func (p *plan) hasUsersNewRef(gitDir string) bool {
+	since := p.history.checkpoints[p.target].Time.UnixNano()
+	found := false
+	check := func(path string) {
+		s, _ := p.tree.stat(path)
+		events := p.history.names[path]
+		isGuests := len(events) > 0 && p.isAsTheGuestLeftIt(events, s)
+		found = found || (s.isFile() && s.Modified > since && !isGuests)
+	}
+
+	check(filepath.Join(gitDir, "HEAD"))
+	check(filepath.Join(gitDir, "packed-refs"))
+	for _, name := range []string{"refs", "reftable", "logs", "worktrees"} {
+		_ = p.tree.walk(filepath.Join(gitDir, name), check) // A repository lacks some of these directories.
+	}
+	return found
+}

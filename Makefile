@@ -5,7 +5,7 @@ export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
 # Its results hold paths, so checkouts cannot share them.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint
 
-.PHONY: build run install test test-quick test-long cover test-upgrade test-kvm test-hosts golden record-nixos lint bench soak fuzz vendor-hash clean
+.PHONY: build run install test test-quick test-long cover released test-upgrade bench-release test-kvm test-hosts golden record-nixos lint bench soak fuzz vendor-hash clean
 
 build: ## Build the programs into bin/
 	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w' -o bin/ $(PROGRAMS:%=./cmd/%)
@@ -34,8 +34,9 @@ test: ## Install what is missing, run the quick tests, and test each promise on 
 	$(E2E) -skip '^TestLong'
 
 # Go reruns only the packages that a change affects. It cannot see that e2e builds the programs, so e2e always runs.
+# With -short, the property tests try fewer cases.
 test-quick: ## Run the tests that boot no VM
-	@go test -vet off $(filter-out %/e2e,$(shell go list ./...))
+	@go test -short -vet off -p $(JOBS) $(filter-out %/e2e,$(shell go list ./...))
 	go test -vet off -count 1 ./e2e
 
 test-long: ## Repeat the tests of real guests with the remaining backends and agents, and test Docker
@@ -50,13 +51,18 @@ cover: ## Print the statement coverage of the quick tests
 # RELEASE is the commit of the last release.
 RELEASE := e2412b1
 
-test-upgrade: ## Start a sandbox with the last release, and manage it with today's code
+released:
 	scripts/setup test
 	rm -rf .cache/released .cache/released-source
 	mkdir -p .cache/released-source
 	git archive $(RELEASE) | tar -x -C .cache/released-source
 	go -C .cache/released-source build -buildvcs=false -o ../released/ ./cmd/vivarium ./cmd/vivarium-guest
+
+test-upgrade: released ## Start a sandbox with the last release, and manage it with today's code
 	go test -tags vm,upgrade -count 1 -v -run '^TestUpgrade$$' ./e2e
+
+bench-release: released ## Compare the speed of today's code with the last release
+	go test -tags vm,upgrade -run '^$$' -bench '^BenchmarkRelease$$' -benchtime 1x -timeout 30m ./e2e
 
 # The tests of these two targets have the tag "hosts".
 KVM_TESTS := -test.v -test.timeout 4h -test.run '^TestKVM|^TestReadme'

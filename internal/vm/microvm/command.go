@@ -156,7 +156,8 @@ func (c *command) configureCloudHypervisor(spec backend.Spec) {
 	for _, name := range c.readOnlyDisks {
 		args = append(args, "image_type=raw,readonly=on,path="+name)
 	}
-	c.args = append(args, "image_type=raw,path="+diskFile)
+	args = append(args, "image_type=raw,path="+diskFile)
+	c.args = args
 }
 
 // configureFirecracker passes Firecracker its settings, in the format of its --config-file.

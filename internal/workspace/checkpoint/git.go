@@ -16,8 +16,8 @@ func isGitIndex(path string) bool {
 
 // isRefresh reports whether two states of a name look like the same git index. `git status` rewrites the index with new
 // timestamps, and editors run it all the time, so such a rewrite must not count as anybody's change.
-func (name *change) isRefresh(a, b state) bool {
-	return name.isGitIndex && a.isFile() && b.isFile() && a.Size == b.Size && a.ID != b.ID
+func (c *change) isRefresh(a, b state) bool {
+	return c.isGitIndex && a.isFile() && b.isFile() && a.Size == b.Size && a.ID != b.ID
 }
 
 // keepObjectsInUse cancels the removal of the guest's git objects from each repository in which the user has moved a

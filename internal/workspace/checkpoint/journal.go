@@ -186,14 +186,14 @@ func (set *changeSet) records() []record {
 }
 
 // matchesGuestName reports whether the guest can have left a name in the given state. If not, the host has changed it.
-func (name *change) matchesGuestName(s state) bool {
-	wasCutShort := name.until != 0 && s.Changed <= name.until
-	return wasCutShort || name.after.sameName(s) || name.isRefresh(name.after, s)
+func (c *change) matchesGuestName(s state) bool {
+	wasCutShort := c.until != 0 && s.Changed <= c.until
+	return wasCutShort || c.after.sameName(s) || c.isRefresh(c.after, s)
 }
 
 // matchesGuestFile reports whether the guest can have left a file in the given state. If not, the host has changed it.
-func (file *change) matchesGuestFile(s state) bool {
-	return s.Changed <= file.until || file.after.sameVersion(s)
+func (c *change) matchesGuestFile(s state) bool {
+	return s.Changed <= c.until || c.after.sameVersion(s)
 }
 
 // matchesGuestState reports whether the change set accounts for the state of a path, or knows nothing of it.

@@ -356,7 +356,7 @@ func (r *Recorder) shortenLease(id fileID, end time.Time) error {
 // Close ends the leases that the file server has left open. Call it once the server can write no more.
 func (r *Recorder) Close() error {
 	defer r.store.file.Close()
-	defer r.writer.close()
+	defer r.close()
 	if len(r.leased) == 0 {
 		return nil
 	}

@@ -54,7 +54,7 @@ func (s *openStore) resumeUndo() error {
 	}
 
 	var t tree
-	defer t.close()
+	defer func() { _ = t.close() }() // Unless planning fails, the restorer has closed the tree already.
 	within := scope{isProtected: nothingIsProtected, untouchable: map[string]bool{}}
 	wasSelected := h.selection(undo.description, target)
 	within.selects = func(path string) bool {

@@ -99,7 +99,8 @@ func (c *childFiles) openBootFiles(spec backend.Spec) error {
 	var kernelErr, initrdErr, storeErr, supervisorErr, imageErr error
 
 	c.kernel, kernelErr = os.Open(boot.Kernel)
-	if !spec.Incoming { // A restored guest has already booted, so it needs no initrd.
+	// A restored guest has already booted, so it needs no initrd. The trial of KVM boots a kernel alone.
+	if hasInitrd := boot.HostKernel != nil || boot.Initrd != ""; hasInitrd && !spec.Incoming {
 		c.initrd, initrdErr = boot.OpenInitrd()
 	}
 	if boot.StoreDisk != "" {

@@ -20,6 +20,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 )
 
 const (
@@ -118,6 +119,8 @@ type Sandbox struct {
 	Services []Service `json:"services,omitempty"`
 	// Secrets are the credentials that the guest may use.
 	Secrets []Secret `json:"secrets,omitempty"`
+	// Dotenvs are the .env files that the guest sees without their secrets.
+	Dotenvs []Dotenv `json:"dotenvs,omitempty"`
 	// Agents are the coding agents that are installed in the guest.
 	Agents []Agent `json:"agents,omitempty"`
 	// Providers are the model providers that the configuration declares. See [Sandbox.ProvidersOf].
@@ -216,11 +219,15 @@ const (
 type Network struct {
 	// Mode says how the guest is connected.
 	Mode NetworkMode `json:"mode"`
-	// Allow lists the public destinations that are open, in canonical form. It is empty unless Mode is [Allowlist].
+	// Allow lists the public destinations that are open, in canonical form. It is empty unless Mode is [Allowlist]. An
+	// entry that starts with "@" is a preset; see [Sandbox.Presets].
 	Allow []string `json:"allow,omitempty"`
 	// AllowPrivate lists the destinations on the host and on private networks that are open, in canonical form.
 	// It is empty unless the network is [Network.Filtered].
 	AllowPrivate []string `json:"allow_private,omitempty"`
+	// AskTimeout is how long a connection to an unlisted name waits for the user's decision. It is zero if the user is
+	// not asked.
+	AskTimeout time.Duration `json:"ask_timeout_ns,omitempty"`
 	// Bridge is the name of a bridge on the host. It is empty unless Mode is [Bridged].
 	Bridge string `json:"bridge,omitempty"`
 	// Forwards are the ports of the guest that are reachable on the host.
@@ -229,6 +236,9 @@ type Network struct {
 
 // Filtered reports whether the guest's traffic passes through vivarium's network stack.
 func (n Network) Filtered() bool { return n.Mode == Internet || n.Mode == Allowlist }
+
+// Asks reports whether a connection to an unlisted name waits for the user's decision.
+func (n Network) Asks() bool { return n.AskTimeout > 0 }
 
 // A Forward makes a TCP port of the guest reachable on the host.
 type Forward struct {
@@ -281,6 +291,10 @@ type Secret struct {
 	Hosts []string `json:"hosts,omitempty"`
 	// Expose gives the guest the real value rather than a placeholder. Hosts is then empty.
 	Expose bool `json:"expose,omitempty"`
+	// GitPush, if it is not empty, lists the only "REPOSITORY:BRANCH" patterns that the secret may push to. The secret may
+	// then write with no other request, unless a rule in AllowWrites picks that request.
+	GitPush     []string `json:"git_push,omitempty"`
+	AllowWrites []string `json:"allow_writes,omitempty"`
 }
 
 // A Source says where the host finds a secret or a provider's key. At most one of its fields is set.
@@ -333,11 +347,14 @@ func (s *Sandbox) DevshellFiles() []string {
 	return []string{filepath.Join(dir, "flake.nix"), filepath.Join(dir, "flake.lock")}
 }
 
-// Sources returns where the sandbox's secrets and the keys of its providers come from.
+// Sources returns where the sandbox's secrets, including its .env files, and the keys of its providers come from.
 func (s *Sandbox) Sources() []Source {
 	var sources []Source
 	for _, secret := range s.Secrets {
 		sources = append(sources, secret.Source)
+	}
+	for _, dotenv := range s.Dotenvs {
+		sources = append(sources, Source{File: dotenv.Path})
 	}
 	for _, provider := range s.Providers {
 		sources = append(sources, provider.Source)

@@ -119,7 +119,7 @@ func decodeBuild(b *block) *Build {
 		Dockerfile: parsed(b, "dockerfile", "", `"Dockerfile"`, parseProjectFile),
 		Context:    parsed(b, "context", "", `"."`, parseSource),
 		Target:     b.line("target", `"dev"`),
-		Allow:      decodeRules(b, netrule.AllowSetting, `["deb.debian.org"]`, checkPublic),
+		Allow:      decodeRules(b, netrule.AllowSetting, `["deb.debian.org"]`, netrule.ParsePublic),
 		Args:       map[string]string{},
 	}
 	for _, arg := range b.items("args", cty.Map(cty.String), `{ VERSION = "22" }`) {

@@ -49,7 +49,7 @@ func decodeSetup(b *block, hasDevcontainer bool) *Setup {
 	}
 	return &Setup{
 		Command: b.command("command", `["npm", "ci"]`),
-		Allow:   decodeRules(b, netrule.AllowSetting, `["packages.example.com"]`, checkPublic),
+		Allow:   decodeRules(b, netrule.AllowSetting, `["packages.example.com"]`, netrule.ParsePublic),
 	}
 }
 

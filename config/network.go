@@ -6,6 +6,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/zclconf/go-cty/cty"
 
@@ -15,16 +16,17 @@ import (
 func decodeNetwork(b *block) Network {
 	defer b.finish()
 	network := Network{
-		Allow:        decodeRules(b, netrule.AllowSetting, `["github.com"]`, checkPublic),
-		AllowPrivate: decodeRules(b, netrule.PrivateSetting, `["host:5432"]`, checkPrivate),
+		Allow:        decodeRules(b, netrule.AllowSetting, `["github.com"]`, netrule.ParsePublic),
+		AllowPrivate: decodeRules(b, netrule.PrivateSetting, `["host:5432"]`, parsePrivateRule),
 		Bridge:       parsed(b, "bridge", "", `"br0"`, parseBridge),
+		AskTimeout:   decodeAsk(b),
 	}
 
 	impliedMode := Internet
 	switch {
 	case network.Bridge != "":
 		impliedMode = Bridged
-	case b.isSet(netrule.AllowSetting):
+	case b.isSet(netrule.AllowSetting) || network.Asks():
 		impliedMode = Allowlist
 	}
 	network.Mode = keyword(b, "mode", "", impliedMode, Internet, Allowlist, NoNetwork, Bridged)
@@ -63,6 +65,11 @@ func dropUnusedSettings(b *block, network Network) Network {
 	case Allowlist: // This mode uses both lists.
 	}
 
+	if network.Mode != Allowlist && network.Asks() {
+		refuse("ask", "Only an allowlist has unlisted names to ask about.")
+		network.AskTimeout = 0
+	}
+
 	if network.Mode == Bridged {
 		b.require("bridge", `"br0"`)
 		return network
@@ -70,6 +77,24 @@ func dropUnusedSettings(b *block, network Network) Network {
 	refuse("bridge", "The guest would not be on it.")
 	network.Bridge = ""
 	return network
+}
+
+// decodeAsk returns how long a connection waits for the user's decision, or zero if the user is not asked.
+func decodeAsk(b *block) time.Duration {
+	const defaultTimeout = 2 * time.Minute
+	timeout := parsed(b, "ask_timeout", defaultTimeout, `"2m"`, parseAskTimeout)
+	if !b.boolean("ask") {
+		return 0
+	}
+	return timeout
+}
+
+func parseAskTimeout(written string) (timeout time.Duration, complaint string) {
+	timeout, err := time.ParseDuration(strings.ReplaceAll(written, " ", ""))
+	if err != nil || timeout < time.Second || timeout > 24*time.Hour {
+		return 0, `Give a time from "1s" to "24h", such as "2m".`
+	}
+	return timeout, ""
 }
 
 var bridgePattern = regexp.MustCompile(`^[A-Za-z0-9_][A-Za-z0-9_.-]{0,14}$`)
@@ -82,77 +107,59 @@ func parseBridge(written string) (name, complaint string) {
 	return name, ""
 }
 
-// decodeRules reads a list of destinations, and returns them sorted and in canonical form.
-// check may rewrite a rule, and returns a complaint if the setting does not allow the rule.
-func decodeRules(b *block, name, example string, check func(*netrule.Rule) string) []string {
+// decodeRules reads a list of destinations, and returns them sorted and in canonical form. parse returns the canonical
+// form of one entry, or an error that is a sentence for the user.
+func decodeRules(b *block, name, example string, parse func(string) (string, error)) []string {
 	var rules []string
 	for _, item := range b.items(name, cty.List(cty.String), example) {
-		rule, err := netrule.Parse(item.value)
+		rule, err := parse(item.value)
 		if err != nil {
 			b.add(item.at, "Invalid destination", err.Error())
 			continue
 		}
-
-		complaint := check(&rule)
-		if complaint != "" {
-			b.add(item.at, "Invalid destination", complaint)
-			continue
-		}
-
-		rules = append(rules, rule.String())
-		b.origins[b.path+name+"."+rule.String()] = b.place(item.at)
+		rules = append(rules, rule)
+		b.origins[b.path+name+"."+rule] = b.place(item.at)
 	}
 	slices.Sort(rules)
 	return slices.Compact(rules)
 }
 
-// namesHost reports whether a rule refers to the machine that vivarium runs on. It recognizes the usual names and
-// addresses of that machine, such as "localhost" and 127.0.0.1.
-func namesHost(r netrule.Rule) bool {
-	names := []string{netrule.Host, netrule.HostName, "localhost", netrule.DockerHostName}
-	loopbacks := []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.IPv6Loopback()}
-	return slices.Contains(names, r.Name) || (r.Prefix.IsSingleIP() && slices.Contains(loopbacks, r.Prefix.Addr()))
+// parsePrivateRule parses an entry of allow_private, and refuses a rule that can never be granted.
+func parsePrivateRule(text string) (string, error) {
+	rule, err := netrule.Parse(text)
+	if err != nil {
+		return "", err
+	}
+	if rule.NamesHost() {
+		return netrule.Rule{Name: netrule.Host, Ports: rule.Ports}.String(), nil
+	}
+	if ungrantable, ok := netrule.EnclosingRange(rule.Prefix, netrule.Ungrantable()); ok {
+		return "", netrule.ParseError(fmt.Sprintf(
+			`No address in %s can be opened. For a service of the host, write "host:PORT".`, ungrantable.Prefix))
+	}
+	return rule.String(), nil
 }
 
-// normalizeHost rewrites a rule that refers to the host so that it uses the host's canonical name.
-func normalizeHost(r *netrule.Rule) {
-	if namesHost(*r) {
-		*r = netrule.Rule{Name: netrule.Host, Ports: r.Ports}
+// InspectsRequests reports whether the host may have to read the guest's HTTPS requests to apply its network policy:
+// the sandbox has a rule with a method, or asks the user about unlisted names.
+func (s *Sandbox) InspectsRequests() bool {
+	entries := slices.Concat(s.Network.Allow, s.Network.AllowPrivate)
+	if s.Setup != nil && s.Network.Mode != Internet {
+		entries = append(entries, s.Setup.Allow...)
 	}
+	return s.Network.Asks() || slices.ContainsFunc(netrule.ParseAll(entries), netrule.Rule.IsRequestRule)
 }
 
-// enclosingRange returns the first of ranges that contains all of prefix.
-func enclosingRange(prefix netip.Prefix, ranges []netrule.Range) (netrule.Range, bool) {
-	for _, r := range ranges {
-		if prefix.IsValid() && r.Prefix.Bits() <= prefix.Bits() && r.Prefix.Contains(prefix.Addr()) {
-			return r, true
-		}
+// Presets maps each preset that one of the sandbox's allow lists names, such as "@npm", to its rules.
+func (s *Sandbox) Presets() map[string][]string {
+	lists := [][]string{s.Network.Allow}
+	if s.Setup != nil {
+		lists = append(lists, s.Setup.Allow)
 	}
-	return netrule.Range{}, false
-}
-
-// checkPublic returns a complaint if a rule refers to the host or to a private network.
-func checkPublic(r *netrule.Rule) string {
-	normalizeHost(r)
-	_, private := enclosingRange(r.Prefix, netrule.Private())
-	if private || r.Name == netrule.Host {
-		return fmt.Sprintf("That is not on the internet. To open it, write %s = [%q].", netrule.PrivateSetting, r)
+	if s.Build != nil {
+		lists = append(lists, s.Build.Allow)
 	}
-	return ""
-}
-
-// checkPrivate returns a complaint if a rule can never be granted. If the rule refers to the host, checkPrivate
-// rewrites it to use the host's canonical name.
-func checkPrivate(r *netrule.Rule) string {
-	normalizeHost(r)
-	if r.Name == netrule.Host {
-		return ""
-	}
-	if ungrantable, ok := enclosingRange(r.Prefix, netrule.Ungrantable()); ok {
-		return fmt.Sprintf(`No address in %s can be opened. For a service of the host, write "host:PORT".`,
-			ungrantable.Prefix)
-	}
-	return ""
+	return netrule.PresetsIn(lists...)
 }
 
 // networkProblems lists the grants and secrets that conflict with the rest of the sandbox.

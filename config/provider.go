@@ -36,6 +36,8 @@ type Provider struct {
 	Headers map[string]string `json:"headers,omitempty"`
 	// Bearer sends the key as "Authorization: Bearer", in place of the API's own header.
 	Bearer bool `json:"bearer,omitempty"`
+	// NoHostedTools removes from each call the tools with which the provider would reach the network for the guest.
+	NoHostedTools bool `json:"no_hosted_tools,omitempty"`
 }
 
 // A Price gives the cost, in US dollars, of a million tokens of each kind.
@@ -116,6 +118,8 @@ func decodeProvider(b *block) Provider {
 		Source:  decodeSource(b, false),
 		Headers: decodeHeaders(b),
 		Bearer:  b.boolean("bearer"),
+
+		NoHostedTools: b.isSet("hosted_tools") && !b.boolean("hosted_tools"),
 	}
 
 	// b.labelled would refuse the "*" and "." that the label of a price may contain.

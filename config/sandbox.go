@@ -50,6 +50,7 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	s.Setup = decodeSetup(b.single("setup"), s.Devcontainer != nil)
 	s.Services = decodeEach(b, "service", decodeService)
 	s.Secrets = decodeEach(b, "secret", decodeSecret)
+	s.Dotenvs = decodeDotenvs(b)
 	s.Agents = decodeEach(b, "agent", decodeAgent)
 	s.Providers = decodeEach(b, "provider", decodeProvider)
 	b.finish()
@@ -63,6 +64,7 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 		s.targetProblems(),
 		s.forwardProblems(),
 		s.networkProblems(),
+		s.dotenvProblems(),
 		s.machineProblems(),
 		s.agentProblems(),
 	)

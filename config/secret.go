@@ -7,6 +7,7 @@ import (
 
 	"github.com/zclconf/go-cty/cty"
 
+	"github.com/vivarium-sandbox/vivarium/internal/policy/gitpush"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
 
@@ -21,8 +22,12 @@ func decodeSecret(b *block) Secret {
 		Name:   b.name,
 		Source: decodeSource(b, true),
 		Expose: b.boolean("expose"),
-		Hosts:  decodeRules(b, "hosts", `["api.github.com"]`, checkSecretHost),
+		Hosts:  decodeRules(b, "hosts", `["api.github.com"]`, parseSecretHost),
+
+		GitPush:     decodeRules(b, "git_push", `["me/repo:vivarium/*"]`, parsePushTarget),
+		AllowWrites: decodeRules(b, "allow_writes", `["POST https://api.github.com/repos/me/repo/pulls"]`, parseWriteRule),
 	}
+	checkPushSettings(b, secret)
 
 	switch {
 	case secret.Expose && len(secret.Hosts) > 0:
@@ -36,13 +41,51 @@ func decodeSecret(b *block) Secret {
 	return secret
 }
 
-// checkSecretHost returns a complaint unless a rule names a server whose certificate can be verified.
-func checkSecretHost(r *netrule.Rule) string {
-	if namesHost(*r) || r.Name == "" {
-		return "A secret goes only to a server with a certificate for its name. " +
-			"Give that name, and not an address or the host."
+// parseSecretHost parses a rule that must name a server whose certificate can be verified.
+func parseSecretHost(text string) (string, error) {
+	rule, err := netrule.Parse(text)
+	switch {
+	case err != nil:
+		return "", err
+	case rule.NamesHost() || rule.Name == "":
+		return "", netrule.ParseError("A secret goes only to a server with a certificate for its name. " +
+			"Give that name, and not an address or the host.")
+	case rule.Requests != nil:
+		return "", netrule.ParseError("Give only the server's name here. To limit its requests, put this rule in allow.")
 	}
-	return ""
+	return rule.String(), nil
+}
+
+func parsePushTarget(text string) (string, error) {
+	target, err := gitpush.ParseTarget(text)
+	return target.String(), err
+}
+
+func parseWriteRule(text string) (string, error) {
+	rule, err := netrule.Parse(text)
+	if err != nil {
+		return "", err
+	}
+	if rule.Requests == nil {
+		return "", netrule.ParseError(`Give methods and a URL, as in "POST https://api.github.com/repos/me/repo/pulls".`)
+	}
+	return rule.String(), nil
+}
+
+// checkPushSettings reports a git_push or an allow_writes that would limit nothing.
+func checkPushSettings(b *block, secret Secret) {
+	limitsPushes := b.isSet("git_push")
+	switch {
+	case limitsPushes && secret.Expose:
+		b.add(b.attribute("git_push").NameRange, "Cannot limit an exposed secret",
+			`The guest could use the real value as it likes. Replace "expose" with "hosts".`)
+	case limitsPushes && len(b.items("git_push", cty.List(cty.String), `["me/repo:vivarium/*"]`)) == 0:
+		b.add(b.attribute("git_push").NameRange, "Nothing to push to",
+			`List a repository and a branch. For a token that only reads, use read-only rules in allow, such as "@github-read".`)
+	case !limitsPushes && len(secret.AllowWrites) > 0:
+		b.add(b.attribute("allow_writes").NameRange, `"allow_writes" needs "git_push"`,
+			`Without "git_push", the secret may be sent with every request. Add "git_push", or remove this.`)
+	}
 }
 
 // decodeSource reads the from_env, from_file and from_command settings. If vivarium.local.hcl sets any of the three,

@@ -98,26 +98,28 @@ func addAppArmor(files Files, s *config.Sandbox) error {
 // A manifest holds the settings that reach a guest at run time, and so are not in its flake.
 // It is generated so that a change to those settings shows in `vivarium plan`.
 type manifest struct {
-	Isolation    config.Isolation  `json:"isolation"`
-	Image        config.Image      `json:"image"`
-	System       *imageManifest    `json:"system,omitempty"`
-	Channel      config.Channel    `json:"channel"`
-	Disk         string            `json:"disk"`
-	Swap         config.Size       `json:"swap_bytes,omitempty"`
-	Persistent   bool              `json:"persistent,omitempty"`
-	PinCPUs      []int             `json:"pin_cpus,omitempty"`
-	Pool         int               `json:"pool,omitempty"`
-	Mounts       []config.Share    `json:"mounts,omitempty"`
-	Network      config.Network    `json:"network"`
-	Env          map[string]string `json:"env,omitempty"`
-	Devshell     string            `json:"devshell,omitempty"`
-	Git          config.Git        `json:"git,omitzero"`
-	ForwardAgent bool              `json:"forward_agent,omitempty"`
-	Setup        *config.Setup     `json:"setup,omitempty"`
-	Services     []config.Service  `json:"services,omitempty"`
-	Secrets      []config.Secret   `json:"secrets,omitempty"`
-	Agents       []config.Agent    `json:"agents,omitempty"`
-	Providers    []config.Provider `json:"providers,omitempty"`
+	Isolation    config.Isolation    `json:"isolation"`
+	Image        config.Image        `json:"image"`
+	System       *imageManifest      `json:"system,omitempty"`
+	Channel      config.Channel      `json:"channel"`
+	Disk         string              `json:"disk"`
+	Swap         config.Size         `json:"swap_bytes,omitempty"`
+	Persistent   bool                `json:"persistent,omitempty"`
+	PinCPUs      []int               `json:"pin_cpus,omitempty"`
+	Pool         int                 `json:"pool,omitempty"`
+	Mounts       []config.Share      `json:"mounts,omitempty"`
+	Network      config.Network      `json:"network"`
+	Presets      map[string][]string `json:"presets,omitempty"`
+	Env          map[string]string   `json:"env,omitempty"`
+	Devshell     string              `json:"devshell,omitempty"`
+	Git          config.Git          `json:"git,omitzero"`
+	ForwardAgent bool                `json:"forward_agent,omitempty"`
+	Setup        *config.Setup       `json:"setup,omitempty"`
+	Services     []config.Service    `json:"services,omitempty"`
+	Secrets      []config.Secret     `json:"secrets,omitempty"`
+	Dotenvs      []config.Dotenv     `json:"dotenvs,omitempty"`
+	Agents       []config.Agent      `json:"agents,omitempty"`
+	Providers    []config.Provider   `json:"providers,omitempty"`
 }
 
 // addManifest adds sandbox.json, and a copy of each of the agents' seccomp profiles.
@@ -137,6 +139,7 @@ func addManifest(files Files, s *config.Sandbox) error {
 		Pool:         s.Pool,
 		Mounts:       s.Mounts(),
 		Network:      s.Network,
+		Presets:      s.Presets(),
 		Env:          s.Env,
 		Devshell:     s.Devshell,
 		Git:          s.Git,
@@ -144,6 +147,7 @@ func addManifest(files Files, s *config.Sandbox) error {
 		Setup:        s.Setup,
 		Services:     s.Services,
 		Secrets:      s.Secrets,
+		Dotenvs:      s.Dotenvs,
 		Agents:       s.Agents,
 		Providers:    s.Providers,
 	})

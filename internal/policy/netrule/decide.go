@@ -11,6 +11,8 @@ type Policy struct {
 	Allowlist bool
 	// Allow holds the rules of the setting allow, and Private holds the rules of allow_private.
 	Allow, Private []Rule
+	// Denied holds the rules for the names that the user has denied while the guest runs. They override Allow.
+	Denied []Rule
 }
 
 // The names of the settings that hold a policy's two lists of rules.
@@ -55,11 +57,20 @@ func (d Destination) Rule() Rule {
 	return rule
 }
 
-// matchesName reports whether any of the rules covers a DNS name on a port. A rule for [Host] covers no DNS name.
+// rulesFor returns the rules that cover a DNS name on a port. A rule for [Host] covers no DNS name.
+func rulesFor(rules []Rule, name string, port uint16) []Rule {
+	var found []Rule
+	for _, r := range rules {
+		if r.Ports.Has(port) && r.Name != Host && r.HasName(name) {
+			found = append(found, r)
+		}
+	}
+	return found
+}
+
+// matchesName reports whether any of the rules covers a DNS name on a port.
 func matchesName(rules []Rule, name string, port uint16) bool {
-	return slices.ContainsFunc(rules, func(r Rule) bool {
-		return r.Ports.Has(port) && r.Name != Host && r.HasName(name)
-	})
+	return rulesFor(rules, name, port) != nil
 }
 
 // matchesAddr reports whether any of the rules covers an address on a port.
@@ -80,6 +91,11 @@ func (p Policy) HasName(name string) bool {
 	return slices.ContainsFunc(p.Allow, coversName) || slices.ContainsFunc(p.Private, coversName)
 }
 
+// Denies reports whether the user has denied a name, which holds for all of its ports.
+func (p Policy) Denies(name string) bool {
+	return slices.ContainsFunc(p.Denied, func(r Rule) bool { return r.HasName(name) })
+}
+
 // The verdicts that several decisions share.
 var (
 	granted   = Verdict{Allowed: true, Private: true, Reason: "in " + PrivateSetting}
@@ -87,10 +103,15 @@ var (
 	notListed = Verdict{Reason: "not in " + AllowSetting, Setting: AllowSetting}
 )
 
+// Denied is the verdict on a name that the user has denied.
+var Denied = Verdict{Reason: "denied by the user"}
+
 // Decide returns the verdict on a destination. local holds the host's own addresses and on-link prefixes, as for
 // [ClassifyAddr].
 func (p Policy) Decide(d Destination, local []netip.Prefix) Verdict {
 	switch {
+	case p.Denies(d.Name):
+		return Denied
 	case d.Ping:
 		return p.decidePing(d, local)
 	case d.Name != "":
@@ -119,6 +140,9 @@ func (p Policy) decideName(d Destination, local []netip.Prefix) Verdict {
 
 	nameGranted := matchesName(p.Private, d.Name, d.Port)
 	if p.Allowlist && !nameGranted && !matchesName(p.Allow, d.Name, d.Port) {
+		if !p.HasName(d.Name) {
+			return notListed
+		}
 		return Verdict{Reason: "this port is not allowed", Setting: AllowSetting}
 	}
 	if !d.Addr.IsValid() {

@@ -40,7 +40,19 @@ func parseErrorf(format string, args ...any) error {
 
 // Parse reads a rule as people type it, which may be in the form of a URL. Any error is a [ParseError].
 func Parse(text string) (Rule, error) {
-	rest := strings.TrimSpace(text)
+	text = strings.TrimSpace(text)
+	if IsPreset(text) {
+		return Rule{}, ParseError("A preset can be used only in allow. Name the server itself here.")
+	}
+	if match := requestRulePattern.FindStringSubmatch(text); match != nil {
+		return parseRequestRule(match[1], match[2])
+	}
+	return parseHostRule(text)
+}
+
+// parseHostRule reads a rule that opens whole servers.
+func parseHostRule(text string) (Rule, error) {
+	rest := text
 
 	// The scheme or a user name may imply a port.
 	impliedPort := ""
@@ -80,15 +92,18 @@ func Parse(text string) (Rule, error) {
 	return rule, err
 }
 
-// ParseAll reads rules that have already been validated. It leaves out any rule that is invalid.
+// ParseAll reads entries that have already been validated, and expands the presets among them. It leaves out any entry
+// that is invalid.
 func ParseAll(list []string) []Rule {
 	var rules []Rule
 	for _, text := range list {
-		rule, err := Parse(text)
-		if err != nil {
-			continue
+		for _, rule := range ParseAll(presets[text]) {
+			rule.Preset = text
+			rules = append(rules, rule)
 		}
-		rules = append(rules, rule)
+		if rule, err := Parse(text); err == nil {
+			rules = append(rules, rule)
+		}
 	}
 	return rules
 }
@@ -125,7 +140,8 @@ func parseTarget(target string, withPath bool) (Rule, error) {
 	}
 
 	if withPath {
-		return Rule{}, ParseError("A rule cannot be narrowed to a path. Leave the path out, which opens the whole host.")
+		return Rule{}, ParseError(`A rule with a path starts with its methods, as in "GET https://example.com/docs/**" ` +
+			`or "GIT-FETCH https://github.com/me/repo". To open the whole host, leave the path out.`)
 	}
 	name, err := parseName(target)
 	return Rule{Name: name}, err

@@ -7,11 +7,16 @@ import (
 )
 
 // A Rule is one entry of allow or allow_private. It has either a name or a range of addresses, and a range of ports.
+// A rule with a name may be a request rule, which allows only some HTTP requests.
 type Rule struct {
 	// Name is in lower-case ASCII. A name such as "*.example.com" stands for every name below example.com.
 	Name   string
 	Prefix netip.Prefix
 	Ports  Ports
+	// Requests is nil unless the rule is a request rule.
+	Requests *Requests
+	// Preset names the preset that the rule comes from, if there is one.
+	Preset string
 }
 
 // Ports is an inclusive range of ports. The zero value stands for the two ports 80 and 443.
@@ -58,12 +63,20 @@ func (r Rule) HasName(name string) bool {
 }
 
 // Covers reports whether r allows everything that other allows. other must be a rule for a single name or address.
+// A request rule is taken to cover nothing.
 func (r Rule) Covers(other Rule) bool {
+	if r.Requests != nil {
+		return false
+	}
 	return r.Ports.covers(other.Ports) && (r.HasName(other.Name) || r.Prefix.Contains(other.Prefix.Addr()))
 }
 
 // String returns the canonical spelling of the rule, which [Parse] can read back.
 func (r Rule) String() string {
+	if r.Requests != nil {
+		return r.Requests.format(r.Name, r.Ports)
+	}
+
 	target := r.Name
 	switch {
 	case r.Prefix.IsSingleIP():

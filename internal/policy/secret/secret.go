@@ -15,8 +15,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
 
-// Values maps the names of secrets to their values. The values are byte slices, because JSON encoding would alter a
-// string that is not valid UTF-8.
+// Values maps the names of secrets to their values, and also holds the text of each .env file. The values are byte
+// slices, because JSON encoding would alter a string that is not valid UTF-8.
 type Values map[string][]byte
 
 // maxSize is the largest size of a secret. It is below the kernel's limit for one environment variable.
@@ -31,6 +31,13 @@ func Read(ctx context.Context, sandbox *config.Sandbox) (Values, error) {
 			return nil, fmt.Errorf("secret %q: %w", s.Name, err)
 		}
 		values[s.Name] = value
+	}
+	for _, dotenv := range sandbox.Dotenvs {
+		text, err := readDotenv(sandbox, dotenv)
+		if err != nil {
+			return nil, fmt.Errorf("dotenv %q: %w", dotenv.Path, err)
+		}
+		values[dotenvName(dotenv)] = text
 	}
 	return values, nil
 }

@@ -2,11 +2,13 @@ package secret
 
 import (
 	"encoding/base64"
+	"maps"
 	"net/http"
 	"slices"
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/gitpush"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
 
@@ -16,6 +18,8 @@ type Swap struct {
 	Placeholder, Value string
 	// Hosts lists the destinations that may receive the real value.
 	Hosts []netrule.Rule
+	// Limits is nil unless the secret has git_push.
+	Limits *gitpush.Limits
 }
 
 // Swaps is a list of secrets to swap in, either for a whole sandbox or for one destination.
@@ -32,7 +36,11 @@ func SwapsOf(sandbox *config.Sandbox, values Values) Swaps {
 			Placeholder: Placeholder(sandbox, s.Name),
 			Value:       string(values[s.Name]),
 			Hosts:       netrule.ParseAll(s.Hosts),
+			Limits:      gitpush.NewLimits(s.Name, s.GitPush, s.AllowWrites),
 		})
+	}
+	for _, dotenv := range sandbox.Dotenvs {
+		swaps = append(swaps, dotenvSwaps(sandbox, dotenv, values)...)
 	}
 	return swaps
 }
@@ -42,6 +50,22 @@ func SwapsOf(sandbox *config.Sandbox, values Values) Swaps {
 func (swaps Swaps) For(name string, port uint16) Swaps {
 	allows := func(r netrule.Rule) bool { return r.HasName(name) && (port == 0 || r.Ports.Has(port)) }
 	return slices.DeleteFunc(slices.Clone(swaps), func(s Swap) bool { return !slices.ContainsFunc(s.Hosts, allows) })
+}
+
+// LimitsOn returns the limits of each secret that [Swaps.Apply] would put into a request with the given header.
+func (swaps Swaps) LimitsOn(header http.Header) []*gitpush.Limits {
+	var limits []*gitpush.Limits
+	for _, s := range swaps {
+		if s.Limits == nil {
+			continue
+		}
+		swapped := header.Clone()
+		Swaps{s}.Apply(swapped)
+		if !maps.EqualFunc(header, swapped, slices.Equal) {
+			limits = append(limits, s.Limits)
+		}
+	}
+	return limits
 }
 
 // Apply replaces the placeholders in a request's headers with the real values. The returned mask covers every secret in
@@ -70,12 +94,14 @@ func (swaps Swaps) Apply(header http.Header) Mask {
 	return mask
 }
 
-// replace returns text with the real value in place of each placeholder.
+// replace returns text with the real value in place of each placeholder. It makes a single pass, so the guest cannot
+// assemble one placeholder from pieces around another.
 func (swaps Swaps) replace(text string) string {
+	var pairs []string
 	for _, s := range swaps {
-		text = strings.ReplaceAll(text, s.Placeholder, s.Value)
+		pairs = append(pairs, s.Placeholder, s.Value)
 	}
-	return text
+	return strings.NewReplacer(pairs...).Replace(text)
 }
 
 // replaceInBase64 is like replace, for text that is encoded in base64. It returns false if it has replaced nothing.

@@ -4,7 +4,9 @@ import (
 	"crypto/sha256"
 	"encoding/json"
 	"fmt"
+	"maps"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -25,6 +27,9 @@ func ForSandbox(sandbox *config.Sandbox, shares []config.Share) []Grant {
 	grants = append(grants, forNetwork(sandbox.Network)...)
 	for _, s := range sandbox.Secrets {
 		grants = append(grants, forSecret(sandbox, s)...)
+	}
+	for _, dotenv := range sandbox.Dotenvs {
+		grants = append(grants, forDotenv(sandbox, dotenv)...)
 	}
 	for _, agent := range sandbox.Agents {
 		grants = append(grants, ForAgent(sandbox, agent)...)
@@ -96,7 +101,43 @@ func forSecret(sandbox *config.Sandbox, s config.Secret) []Grant {
 		grants = append(grants, Grant{Kind: Secret, Subject: subject, For: setting})
 	}
 	for _, host := range s.Hosts {
-		grants = append(grants, Grant{Kind: Secret, Subject: source + " in requests to " + host, For: setting})
+		subject := source + " in requests to " + host + describeLimits(s)
+		grants = append(grants, Grant{Kind: Secret, Subject: subject, For: setting})
+	}
+	return grants
+}
+
+// limitsPrefix starts the part of a secret's grant that says what git_push allows.
+const limitsPrefix = ", only to read and to push to "
+
+// describeLimits returns the end of a secret's grant. The limits are part of the grant, so that a change of the
+// checked-in file cannot widen or remove them without a new approval.
+func describeLimits(s config.Secret) string {
+	if len(s.GitPush) == 0 {
+		return ""
+	}
+	if len(s.AllowWrites) == 0 {
+		return fmt.Sprintf("%s%q", limitsPrefix, s.GitPush)
+	}
+	return fmt.Sprintf("%s%q, and for %q", limitsPrefix, s.GitPush, s.AllowWrites)
+}
+
+// forDotenv returns the grants for the secrets of a .env file. The rest of the file needs a grant only if it lies
+// outside the project, for example behind a symbolic link.
+func forDotenv(sandbox *config.Sandbox, dotenv config.Dotenv) []Grant {
+	file := secret.Path(sandbox, config.Source{File: dotenv.Path})
+	setting := "dotenv " + dotenv.Path
+
+	var grants []Grant
+	if !hostfs.Within(file, sandbox.Dir) {
+		subject := fmt.Sprintf("the keys of the file %s, and the values of %q, inside the guest", file, dotenv.Expose)
+		grants = append(grants, Grant{Kind: Secret, Subject: subject, For: setting})
+	}
+	for _, key := range slices.Sorted(maps.Keys(dotenv.Secrets)) {
+		for _, host := range dotenv.Secrets[key] {
+			subject := fmt.Sprintf("%s of the file %s in requests to %s", key, file, host)
+			grants = append(grants, Grant{Kind: Secret, Subject: subject, For: setting})
+		}
 	}
 	return grants
 }

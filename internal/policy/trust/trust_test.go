@@ -17,6 +17,9 @@ import (
 
 // harmlessSettings maps each setting that needs no approval to the reason.
 var harmlessSettings = map[string]string{
+	"Network.AskTimeout":       "only the user can answer",
+	"Dotenvs.Expose":           "a file outside the project needs a grant, which names these keys",
+	"Providers.NoHostedTools":  "it only takes something away",
 	"Name":                     "a label",
 	"Dir":                      "not a setting",
 	"BuiltImage":               "not a setting",
@@ -183,6 +186,25 @@ var grantSettings = map[string]struct{ hcl, want string }{
 	"Providers.Source.Command": {
 		hcl:  providerBlock(`from_command = ["a"]`),
 		want: `use the output of ["a"] for calls to openai's API at https://api.openai.com (agent a)`,
+	},
+	"Secrets.GitPush": {
+		hcl:  secretBlock(`from_env = "A"`, "hosts = [\"a.test\"]\ngit_push = [\"me/r:x\"]"),
+		want: `use the variable A in requests to a.test, only to read and to push to ["me/r:x"] (secret S)`,
+	},
+	"Secrets.AllowWrites": {
+		hcl: secretBlock(`from_env = "A"`,
+			"hosts = [\"a.test\"]\ngit_push = [\"me/r:x\"]\nallow_writes = [\"POST a.test/p\"]"),
+		want: `use the variable A in requests to a.test, only to read and to push to ["me/r:x"], ` +
+			`and for ["POST a.test/p"] (secret S)`,
+	},
+	"Dotenvs.Secrets": {
+		hcl:  `dotenv ".env" { secrets = { KEY = ["a.test"] } }`,
+		want: "use KEY of the file /project/.env in requests to a.test (dotenv .env)",
+	},
+	"Dotenvs.Path": {
+		hcl: "workspace {\nsource = \"..\"\nmode = \"read-only\"\n}\ndotenv \"../.env\" {}",
+		want: "read / (workspace) " +
+			"use the keys of the file /.env, and the values of [], inside the guest (dotenv ../.env)",
 	},
 	"Isolation": {
 		hcl:  `isolation = "container"`,

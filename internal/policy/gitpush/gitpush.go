@@ -1,0 +1,157 @@
+// Package gitpush decides what a token may do if its secret has the setting git_push. It does no I/O of its own.
+//
+// Such a token may read, and may push to the listed branches. A forge's API can move a branch too, so the token may
+// send no other request that writes, unless the user lists that request.
+package gitpush
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
+)
+
+// A Target is one entry of git_push: the repositories, and the refs in them, to which a token may push.
+type Target struct {
+	text      string
+	repo, ref *regexp.Regexp
+}
+
+var (
+	validRepo = regexp.MustCompile(`^[\w.~*-]+(/[\w.~*-]+)*$`)
+	// invalidRef matches what git-check-ref-format(1) forbids, apart from "*".
+	invalidRef = regexp.MustCompile(`[\x00-\x20\x7f~^:?\[\\]|\.\.|@\{|//|/\.|\.lock(/|$)|[/.]$`)
+)
+
+// ParseTarget reads "REPOSITORY:BRANCH". The error is a sentence that says how to fix the text.
+func ParseTarget(text string) (Target, error) {
+	const maxLength = 500
+	repo, ref, _ := strings.Cut(strings.TrimSpace(text), ":")
+	repo = strings.TrimSuffix(strings.Trim(repo, "/"), ".git")
+	fullRef := ref
+	if !strings.HasPrefix(ref, "refs/") {
+		fullRef = "refs/heads/" + ref
+	}
+
+	isValid := len(text) <= maxLength && validRepo.MatchString(repo) && !invalidRef.MatchString(fullRef)
+	if !isValid || strings.ToValidUTF8(ref, "") != ref {
+		return Target{}, netrule.ParseError(`Give the repository's path with no server, a colon, and a branch, ` +
+			`as in "me/repo:vivarium/*". For tags, write "me/repo:refs/tags/v*".`)
+	}
+	return Target{
+		text: repo + ":" + ref,
+		// Forges ignore the case of a repository's name.
+		repo: regexp.MustCompile(`(?i)^/` + strings.ReplaceAll(regexp.QuoteMeta(repo), `\*`, `[^/]*`) + `$`),
+		// As in a refspec, "*" in a ref matches slashes too.
+		ref: regexp.MustCompile(`^` + strings.ReplaceAll(regexp.QuoteMeta(fullRef), `\*`, `.*`) + `$`),
+	}, nil
+}
+
+// String returns the canonical spelling of the target.
+func (t Target) String() string { return t.text }
+
+// Limits say what one token may do.
+type Limits struct {
+	// Secret is the name of the token's secret.
+	Secret  string
+	Targets []Target
+	// Writes are the rules for the other requests that the token may write with.
+	Writes []netrule.Rule
+}
+
+// NewLimits returns the limits for lists that have already been validated, or nil if there are no targets.
+func NewLimits(secret string, targets, writes []string) *Limits {
+	if len(targets) == 0 {
+		return nil
+	}
+	limits := &Limits{Secret: secret, Writes: netrule.ParseAll(writes)}
+	for _, text := range targets {
+		if target, err := ParseTarget(text); err == nil {
+			limits.Targets = append(limits.Targets, target)
+		}
+	}
+	return limits
+}
+
+// An Approval is the result of [Limits.CheckRequest] for a request that may go on.
+type Approval struct {
+	// Path is the escaped path to send to the server.
+	Path string
+	// PushesTo is set if the request is a push to that repository. Its body must then pass [Limits.CheckPush].
+	PushesTo string
+}
+
+// CheckRequest returns an error, which is meant for the guest's user to read, if the token may not send a request.
+func (l *Limits) CheckRequest(request netrule.Request, port uint16) (Approval, error) {
+	if err := request.CheckOverrides(); err != nil {
+		return Approval{}, fmt.Errorf("the request is ambiguous: %w", err)
+	}
+	isRead := (request.Method == http.MethodGet || request.Method == http.MethodHead) && !request.Upgrades()
+	path, err := netrule.NormalizePath(request.Path)
+	if err != nil && isRead {
+		return Approval{Path: request.Path}, nil
+	}
+	if err != nil {
+		return Approval{}, fmt.Errorf("the path is ambiguous: %w", err)
+	}
+
+	call := netrule.ClassifyGit(request, path)
+	switch {
+	case call.Kind == netrule.NotGit && isRead:
+		return Approval{Path: request.Path}, nil
+	case call.Kind == netrule.NotGit:
+		return Approval{Path: path.Escaped}, l.checkWrite(request, port, path)
+	case call.Kind == netrule.GitRead:
+		return Approval{Path: path.Escaped}, nil
+	case !slices.ContainsFunc(l.Targets, func(t Target) bool { return t.repo.MatchString(call.Repo) }):
+		return Approval{}, l.errNotATarget()
+	case call.Kind == netrule.GitPush:
+		return Approval{Path: path.Escaped, PushesTo: call.Repo}, nil
+	}
+	return Approval{Path: path.Escaped}, nil
+}
+
+// checkWrite returns an error unless allow_writes lists a request.
+func (l *Limits) checkWrite(request netrule.Request, port uint16, path netrule.Path) error {
+	// A server may accept a push in a form that git would not send, and whose commands are therefore not read.
+	if strings.Contains(strings.ToLower(path.Loose), "git-receive-pack") {
+		return errors.New("the push is not in the form that git sends")
+	}
+	for _, rule := range l.Writes {
+		if rule.HasName(request.Host) && rule.Ports.Has(port) && rule.Requests.Match(request, path) {
+			return nil
+		}
+	}
+	return fmt.Errorf("%s has git_push, so it may only read and push; "+
+		"the user can list this request in the secret's allow_writes", l.Secret)
+}
+
+// CheckPush returns an error if the token may not make a push to a repository.
+func (l *Limits) CheckPush(repo string, push Push) error {
+	// On GitLab, a push option can open a merge request and merge it.
+	if slices.Contains(push.capabilities, "push-options") {
+		return fmt.Errorf("%s may not send push options", l.Secret)
+	}
+	for _, command := range push.Commands {
+		if command.Deletes {
+			return fmt.Errorf("%s may not delete %s", l.Secret, command.Ref)
+		}
+		allows := func(t Target) bool { return t.repo.MatchString(repo) && t.ref.MatchString(command.Ref) }
+		if !slices.ContainsFunc(l.Targets, allows) {
+			return l.errNotATarget()
+		}
+	}
+	return nil
+}
+
+func (l *Limits) errNotATarget() error {
+	var texts []string
+	for _, target := range l.Targets {
+		texts = append(texts, target.text)
+	}
+	return fmt.Errorf("%s may push only to %s", l.Secret, strings.Join(texts, ", "))
+}

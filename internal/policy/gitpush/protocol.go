@@ -1,0 +1,139 @@
+package gitpush
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+)
+
+// This file reads and writes the few messages of gitprotocol-pack(5) that a verdict on a push needs.
+
+const (
+	// maxCommandBytes bounds the commands of one push, which the host holds in memory.
+	maxCommandBytes = 256 << 10
+	// A packet starts with its own length, as this many hexadecimal digits. The packet "0000" ends a list.
+	lengthSize  = 4
+	flushPacket = "0000"
+)
+
+// A Push is the start of the body of a request to git-receive-pack.
+type Push struct {
+	// Commands is empty in the probe that git sends before a large push.
+	Commands []Command
+	// Raw holds every byte that was read.
+	Raw          []byte
+	capabilities []string
+}
+
+// A Command asks the server to move one ref.
+type Command struct {
+	Ref     string
+	Deletes bool
+}
+
+var (
+	commandLine = regexp.MustCompile(`^(?:[0-9a-f]{40} ([0-9a-f]{40})|[0-9a-f]{64} ([0-9a-f]{64})) (refs/[^*]+)$`)
+	shallowLine = regexp.MustCompile(`^shallow (?:[0-9a-f]{40}|[0-9a-f]{64})$`)
+
+	errMalformed = errors.New("the push is not in the form that git sends")
+)
+
+// ReadPush reads the commands of a push from a request's body, and not a byte more. It refuses any line that it does
+// not fully understand, because the server might take that line for a command.
+func ReadPush(body io.Reader) (Push, error) {
+	var push Push
+	for {
+		packet, err := readPacket(body)
+		if err != nil {
+			return Push{}, err
+		}
+		push.Raw = append(push.Raw, packet...)
+		if len(push.Raw) > maxCommandBytes {
+			return Push{}, errors.New("the push has over 256 KiB of commands; push fewer refs at once")
+		}
+		if string(packet) == flushPacket {
+			return push, nil
+		}
+		if err := push.addLine(string(packet[lengthSize:])); err != nil {
+			return Push{}, err
+		}
+	}
+}
+
+// readPacket returns one packet, including its length.
+func readPacket(body io.Reader) ([]byte, error) {
+	header := make([]byte, lengthSize)
+	if _, err := io.ReadFull(body, header); err != nil {
+		return nil, errMalformed
+	}
+	if string(header) == flushPacket {
+		return header, nil
+	}
+	size, err := strconv.ParseUint(string(header), 16, 16)
+	if err != nil || size <= lengthSize {
+		return nil, errMalformed
+	}
+
+	payload := make([]byte, size-lengthSize)
+	if _, err := io.ReadFull(body, payload); err != nil {
+		return nil, errMalformed
+	}
+	return append(header, payload...), nil
+}
+
+func (p *Push) addLine(line string) error {
+	line, capabilities, _ := strings.Cut(strings.TrimSuffix(line, "\n"), "\x00")
+	p.capabilities = append(p.capabilities, strings.Fields(capabilities)...)
+	if line == "push-cert" {
+		return errors.New("a signed push cannot be checked; push without --signed")
+	}
+	if shallowLine.MatchString(line) {
+		return nil
+	}
+
+	match := commandLine.FindStringSubmatch(line)
+	if match == nil || invalidRef.MatchString(match[3]) || strings.Contains(capabilities, "\x00") {
+		return errMalformed
+	}
+	newID := match[1] + match[2]
+	p.Commands = append(p.Commands, Command{Ref: match[3], Deletes: strings.Trim(newID, "0") == ""})
+	return nil
+}
+
+// WantsReport reports whether the client understands the result of [Push.Rejection].
+func (p Push) WantsReport() bool {
+	return slices.Contains(p.capabilities, "report-status") || slices.Contains(p.capabilities, "report-status-v2")
+}
+
+// Rejection returns the body of a response that rejects every command of the push. Git prints the reason after each
+// ref.
+func (p Push) Rejection(reason string) []byte {
+	const (
+		dataBand = "\x01"
+		// maxPayload keeps a packet far below the protocol's limit.
+		maxPayload = 8000
+	)
+	report := packet("unpack ok\n")
+	for _, command := range p.Commands {
+		line := "ng " + command.Ref + " " + reason
+		report = append(report, packet(line[:min(len(line), maxPayload)]+"\n")...)
+	}
+	report = append(report, flushPacket...)
+	if !slices.Contains(p.capabilities, "side-band-64k") {
+		return report
+	}
+
+	var multiplexed []byte
+	for chunk := range slices.Chunk(report, maxPayload) {
+		multiplexed = append(multiplexed, packet(dataBand+string(chunk))...)
+	}
+	return append(multiplexed, flushPacket...)
+}
+
+func packet(payload string) []byte {
+	return fmt.Appendf(nil, "%04x%s", lengthSize+len(payload), payload)
+}

@@ -1,0 +1,89 @@
+package netrule
+
+import (
+	"net/http"
+	"regexp"
+	"strings"
+)
+
+// This file recognizes the requests of git's smart HTTP protocol and of Git LFS.
+
+// A GitKind says what a request does to a repository.
+type GitKind int
+
+// The kinds of git request.
+const (
+	NotGit GitKind = iota
+	// GitRead is a request of a clone or a fetch.
+	GitRead
+	// GitPushStart asks for the refs, which is the first request of a push.
+	GitPushStart
+	// GitPush carries the commands and the objects of a push.
+	GitPush
+	// GitLFSWrite uploads a large file, or asks about locks.
+	GitLFSWrite
+)
+
+// A GitCall is a request as git sees it.
+type GitCall struct {
+	Kind GitKind
+	// Repo is the repository's decoded path, with a slash before it and no ".git" after it.
+	Repo string
+	// Prefix is the repository's path as the request has it.
+	Prefix string
+}
+
+// gitRoutes lists the requests of git and Git LFS. The first match counts.
+var gitRoutes = []struct {
+	kind GitKind
+	// line matches "METHOD PATH?QUERY". Its group is the repository.
+	line        *regexp.Regexp
+	contentType string
+}{
+	{GitRead, regexp.MustCompile(`^GET (/.+)/info/refs\?service=git-upload-pack$`), ""},
+	{GitRead, regexp.MustCompile(`^POST (/.+)/git-upload-pack\?$`), "application/x-git-upload-pack-request"},
+	{GitPushStart, regexp.MustCompile(`^GET (/.+)/info/refs\?service=git-receive-pack$`), ""},
+	{GitPush, regexp.MustCompile(`^POST (/.+)/git-receive-pack\?$`), "application/x-git-receive-pack-request"},
+	// A batch request only asks for URLs. An upload then needs a request of its own.
+	{GitRead, regexp.MustCompile(`^POST (/.+\.git)/info/lfs/objects/batch\?$`), ""},
+	{GitRead, regexp.MustCompile(`^GET (/.+\.git)/(?:info/lfs|gitlab-lfs)/objects/[^?]+\?$`), ""},
+	{GitLFSWrite, regexp.MustCompile(`^PUT (/.+\.git)/(?:info/lfs|gitlab-lfs)/objects/[^?]+\?$`), ""},
+	{GitLFSWrite, regexp.MustCompile(`^POST (/.+\.git)/info/lfs/(?:locks/verify|verify)\?$`), ""},
+}
+
+// apiPaths matches the paths at which the common forges have their APIs and web pages. There, the end of a path can be
+// the name of a file to create, which the guest could choose to look like a request of git.
+var apiPaths = regexp.MustCompile(`(?i)^/(api|rest)/|/(-|_apis)/`)
+
+// ClassifyGit says what a request, whose normalized path is path, does to a git repository.
+func ClassifyGit(request Request, path Path) GitCall {
+	isAPI := strings.HasPrefix(request.Host, "api.") || apiPaths.MatchString(path.Loose)
+	if isAPI || request.Upgrades() || path.Strict != path.Loose {
+		return GitCall{}
+	}
+
+	method := request.Method
+	if method == http.MethodHead {
+		method = http.MethodGet
+	}
+	line := method + " " + path.Strict + "?" + request.Query
+	for _, route := range gitRoutes {
+		match := route.line.FindStringSubmatch(line)
+		// A query can contain a "?" too, so the repository must come from the path.
+		if match == nil || strings.Contains(match[1], "?") {
+			continue
+		}
+		if route.contentType == "" || request.Header.Get("Content-Type") == route.contentType {
+			return GitCall{Kind: route.kind, Repo: trimGitSuffix(match[1]), Prefix: match[1]}
+		}
+	}
+	return GitCall{}
+}
+
+// trimGitSuffix removes what a repository's URL may have after the repository's name.
+func trimGitSuffix(path string) string {
+	if path == "/" {
+		return path
+	}
+	return strings.TrimSuffix(strings.TrimSuffix(path, "/"), ".git")
+}

@@ -1,0 +1,199 @@
+package secret
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"os"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/joho/godotenv"
+	"golang.org/x/net/http/httpguts"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/textfile"
+)
+
+// This file gives the guest a .env file without the secrets in it.
+
+// dummyValue replaces each value that is neither exposed nor a secret.
+const dummyValue = "vivarium-dummy"
+
+// An assignment is one key of a .env file.
+type assignment struct {
+	key, value string
+	// text holds the whole lines on which the file makes the assignment.
+	text string
+}
+
+var validKey = regexp.MustCompile(`^[A-Za-z_][\w.]*$`)
+
+// dollarStandIn is a character for private use. It replaces "$" during parsing, so that the library expands no
+// variables: they could copy a secret into another value, and loaders do not agree on them.
+const dollarStandIn = "\uE000"
+
+// parseDotenv returns the assignments of a .env file, in order. Its errors never quote the file.
+//
+// The library returns only a map, so parseDotenv gives it one assignment at a time. An assignment takes several lines
+// if the library finds that its quotes are still open.
+func parseDotenv(text string) ([]assignment, error) {
+	var assignments []assignment
+	var pending strings.Builder
+	var line, firstLine int
+	for next := range strings.Lines(text) {
+		line++
+		if pending.Len() == 0 {
+			firstLine = line
+		}
+		pending.WriteString(next)
+		if firstLine < line && !strings.ContainsAny(next, `"'`) {
+			continue
+		}
+
+		parsed, err := godotenv.Unmarshal(strings.ReplaceAll(pending.String(), "$", dollarStandIn))
+		if err != nil {
+			continue
+		}
+		for key, value := range parsed {
+			if len(parsed) > 1 || !validKey.MatchString(key) {
+				return nil, malformedLineError(firstLine)
+			}
+			value = strings.ReplaceAll(value, dollarStandIn, "$")
+			assignments = append(assignments, assignment{key: key, value: value, text: pending.String()})
+		}
+		pending.Reset()
+	}
+	if pending.Len() > 0 {
+		return nil, malformedLineError(firstLine)
+	}
+	return assignments, nil
+}
+
+func malformedLineError(line int) error {
+	return hint.Wrap(fmt.Errorf("line %d is not one KEY=VALUE", line),
+		`name the key with letters, digits and "_", and put a value of several lines in quotes`)
+}
+
+// dotenvName returns the name under which [Values] holds the text of a .env file. No secret can have that name.
+func dotenvName(dotenv config.Dotenv) string { return "dotenv:" + dotenv.Path }
+
+// readDotenv returns the checked text of a .env file. The text is empty if there is no such file, as in a fresh clone.
+func readDotenv(sandbox *config.Sandbox, dotenv config.Dotenv) ([]byte, error) {
+	file := Path(sandbox, config.Source{File: dotenv.Path})
+	info, err := os.Stat(file)
+	if errors.Is(err, fs.ErrNotExist) {
+		return []byte{}, nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() || info.Size() > maxSize {
+		return nil, hint.Wrap(errors.New("it is not a regular file of at most 64 KiB"), "check the block's path")
+	}
+	raw, err := readFile(file)
+	if err != nil {
+		return nil, err
+	}
+
+	text := textfile.Decode(raw)
+	assignments, err := parseDotenv(string(text))
+	if err != nil {
+		return nil, err
+	}
+	for _, a := range assignments {
+		if dotenv.Secrets[a.key] != nil && !httpguts.ValidHeaderFieldValue(a.value) {
+			err := fmt.Errorf("%s has several lines or a control character, so it cannot be an HTTP header", a.key)
+			return nil, hint.Wrap(err, "take it out of the block's secrets")
+		}
+	}
+	return text, nil
+}
+
+// assignmentsOf returns the assignments of a .env file that [Read] has read and checked.
+func assignmentsOf(dotenv config.Dotenv, values Values) []assignment {
+	assignments, _ := parseDotenv(string(values[dotenvName(dotenv)]))
+	return assignments
+}
+
+func dotenvPlaceholder(sandbox *config.Sandbox, dotenv config.Dotenv, key string) string {
+	return Placeholder(sandbox, dotenvName(dotenv)+":"+key)
+}
+
+// dotenvSwaps returns a Swap for each secret of a .env file. If a key is set twice, the last value counts.
+func dotenvSwaps(sandbox *config.Sandbox, dotenv config.Dotenv, values Values) Swaps {
+	byKey := map[string]string{}
+	for _, a := range assignmentsOf(dotenv, values) {
+		byKey[a.key] = a.value
+	}
+
+	var swaps Swaps
+	for _, key := range slices.Sorted(maps.Keys(dotenv.Secrets)) {
+		swaps = append(swaps, Swap{
+			Placeholder: dotenvPlaceholder(sandbox, dotenv, key),
+			Value:       byKey[key],
+			Hosts:       netrule.ParseAll(dotenv.Secrets[key]),
+		})
+	}
+	return swaps
+}
+
+// GuestDotenvs maps the path of each .env file that exists to the text that the guest gets in its place. The paths are
+// relative to the workspace. The text has none of the file's comment lines, which often hold old secrets.
+func GuestDotenvs(sandbox *config.Sandbox, values Values) map[string]string {
+	files := map[string]string{}
+	for _, dotenv := range sandbox.Dotenvs {
+		if len(values[dotenvName(dotenv)]) == 0 {
+			continue
+		}
+		var text strings.Builder
+		for _, a := range assignmentsOf(dotenv, values) {
+			text.WriteString(guestAssignment(sandbox, dotenv, a))
+		}
+		files[sandbox.PathInWorkspace(dotenv.Path)] = text.String()
+	}
+	return files
+}
+
+func guestAssignment(sandbox *config.Sandbox, dotenv config.Dotenv, a assignment) string {
+	matchesKey := func(pattern string) bool {
+		matches, _ := path.Match(pattern, a.key) // The pattern has been validated.
+		return matches
+	}
+	switch {
+	case a.value == "": // Apps take an empty value to mean that a feature is off.
+		return a.key + "=\n"
+	case dotenv.Secrets[a.key] != nil:
+		return a.key + "=" + dotenvPlaceholder(sandbox, dotenv, a.key) + "\n"
+	case slices.ContainsFunc(dotenv.Expose, matchesKey):
+		return a.text
+	}
+	return a.key + "=" + dummyValue + "\n"
+}
+
+// DotenvWarnings names each .env file that does not exist, and each secret that its file lacks.
+func DotenvWarnings(sandbox *config.Sandbox) []string {
+	var warnings []string
+	for _, dotenv := range sandbox.Dotenvs {
+		text, err := readDotenv(sandbox, dotenv)
+		if err != nil { // [Read] reports the error.
+			continue
+		}
+		if len(text) == 0 {
+			warnings = append(warnings, fmt.Sprintf("warning: %q does not exist, so the guest gets no such file", dotenv.Path))
+			continue
+		}
+		assignments, _ := parseDotenv(string(text))
+		for _, key := range slices.Sorted(maps.Keys(dotenv.Secrets)) {
+			if !slices.ContainsFunc(assignments, func(a assignment) bool { return a.key == key }) {
+				warnings = append(warnings, fmt.Sprintf("warning: %q has no key %s", dotenv.Path, key))
+			}
+		}
+	}
+	return warnings
+}

@@ -10,6 +10,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
+	"github.com/vivarium-sandbox/vivarium/internal/net/approval"
 	"github.com/vivarium-sandbox/vivarium/internal/net/sshkey"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
@@ -182,7 +183,11 @@ func (m *Machine) startProcesses() error {
 		return err
 	}
 
-	nic, err := m.network.Start(network.StartOptions{Dir: m.Dir(), RunsSetup: m.setupDue, Audit: m.audit})
+	link := network.StartOptions{Dir: m.Dir(), RunsSetup: m.setupDue, Audit: m.audit}
+	if m.opts.Approvals != "" {
+		link.Approvals = approval.NewQueue(m.opts.Asked)
+	}
+	nic, err := m.network.Start(link)
 	devices = append(devices, nic.Frames, nic.Tap)
 	if err := inst.Check(err); err != nil {
 		return err
@@ -209,14 +214,16 @@ func (m *Machine) setUpGuest() error {
 		return err
 	}
 
+	bundle, err := m.network.CABundle()
+	if err != nil {
+		return err
+	}
 	guest := guestconfig.Config{
 		Spec:         m.spec,
 		Link:         m.network.Link,
+		CABundle:     bundle,
 		DeployKey:    m.deployKey.File,
 		FromSnapshot: m.snapshot != nil,
-	}
-	if guest.Link != nil {
-		guest.CABundle = guestconfig.LoadCABundle(m.spec.Image, m.network.ExtraCAs)
 	}
 	m.executor = &executor.Executor{
 		Instance: inst,

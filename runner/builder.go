@@ -7,19 +7,24 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/image/imagebuild"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/trust"
+	"github.com/vivarium-sandbox/vivarium/internal/vm/guestconfig"
 )
 
 // startBuilder boots the guest that builds an image from a Dockerfile, and keeps its disk in dir. The builder's grants
 // need no approval of their own, because they are a subset of the approved grants of the sandbox that uses the image.
 func (o Options) startBuilder(ctx context.Context, sandbox *config.Sandbox, dir string) (imagebuild.Guest, error) {
-	opts := Options{Dir: dir, Cold: o.Cold, Audit: o.Audit, Progress: o.Progress}
+	opts := Options{Dir: dir, Cold: o.Cold, Audit: o.Audit, Progress: o.Progress, Approvals: o.Approvals, Asked: o.Asked}
 	opts.Approve = func([]Grant) error { return nil }
 	m, err := Start(ctx, sandbox, opts)
 	if err != nil {
 		return imagebuild.Guest{}, err
 	}
 	refused := func(ctx context.Context) []string { return m.network.RefusedRules(ctx, m.executor.AsRoot()) }
-	return imagebuild.Guest{AsRoot: m.executor.AsRoot(), Refused: refused, Stop: m.Stop}, nil
+	guest := imagebuild.Guest{AsRoot: m.executor.AsRoot(), Refused: refused, Stop: m.Stop}
+	if sandbox.InspectsRequests() {
+		guest.CABundle = guestconfig.CABundlePath
+	}
+	return guest, nil
 }
 
 // approver returns the function that is called if pulling an image needs a grant. The function asks opts.Approve,

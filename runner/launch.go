@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/guestconfig"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/instance"
@@ -42,6 +43,12 @@ func (m *Machine) activate(ctx context.Context, requested time.Time, mount func(
 		if err := inst.Check(m.files.SeedClone(inst.Context(), m.executor.AsUser(), m.opts.Progress)); err != nil {
 			return err
 		}
+		if err := inst.Check(m.placeDotenvs(inst.Context())); err != nil {
+			return err
+		}
+		if err := m.network.ListenForDecisions(m.opts.Approvals, m.executor.Settings); err != nil {
+			return err
+		}
 		return inst.Check(m.runSetup())
 	})
 	if err != nil {
@@ -68,6 +75,12 @@ func (m *Machine) mountShares(secrets Secrets, daemons []proto.Daemon) error {
 		Shares:  m.files.Mounts(),
 		Daemons: daemons,
 	}})
+}
+
+// placeDotenvs gives the guest its version of each .env file.
+func (m *Machine) placeDotenvs(ctx context.Context) error {
+	current := m.executor.Settings.Current()
+	return m.files.PlaceStandIns(ctx, m.executor.AsUser(), secret.GuestDotenvs(current.Sandbox, current.Secrets))
 }
 
 func (m *Machine) runSetup() error {

@@ -2,6 +2,7 @@ package runner
 
 import (
 	"context"
+	"fmt"
 	"net"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -64,7 +65,13 @@ func (m *Machine) Gateway() net.Listener { return m.instance.Guest.Listener() }
 // may reach, its agents, and the environment of later commands. secrets may have new values for the
 // secrets that the machine was started with. The caller must have approved any new grant.
 func (m *Machine) Update(ctx context.Context, sandbox *config.Sandbox, secrets Secrets) error {
-	return m.executor.Settings.Update(ctx, sandbox, secrets)
+	if err := m.executor.Settings.Update(ctx, sandbox, secrets); err != nil {
+		return err
+	}
+	if err := m.placeDotenvs(ctx); err != nil {
+		return fmt.Errorf("%w: %w", ErrGuestUnchanged, err)
+	}
+	return nil
 }
 
 // AddTools gives the guest any missing tools that the agents of b need. b is a prepared blueprint of the same sandbox,
@@ -110,6 +117,9 @@ func (m *Machine) History() map[string]string { return m.files.GitAlternates() }
 func (m *Machine) Destinations(ctx context.Context) []Destination {
 	return m.network.Destinations(ctx, m.executor.AsRoot())
 }
+
+// ListeningPorts returns the TCP ports on which the guest listens. The guest reports them, and may lie.
+func (m *Machine) ListeningPorts(ctx context.Context) []uint16 { return m.network.ListeningPorts(ctx) }
 
 // Status returns the machine's current status.
 func (m *Machine) Status() Status {

@@ -36,6 +36,12 @@ type Options struct {
 	// History is a private directory in which the guest's changes to writable shares are saved, so that they can be
 	// undone. If History is empty, they are not saved.
 	History string
+	// Approvals is a private directory in which the machine listens for `vivarium net allow` and `vivarium net deny`.
+	// If Approvals is empty, nobody can be asked, and an unlisted name is refused even if the sandbox has ask = true.
+	Approvals string
+	// Asked is called, in a goroutine of its own, when the guest begins to wait for the user's approval of a name. If the
+	// guest asks for many names, Asked is called for only a few.
+	Asked func(HostRequest)
 	// Cold boots the guest even if it could start from a snapshot.
 	Cold bool
 	// Inputs replace inputs of the flake, as Nix's --override-input does.
@@ -64,6 +70,9 @@ type Options struct {
 func (o Options) withDefaults() Options {
 	if o.Progress == nil {
 		o.Progress = func(string) {}
+	}
+	if o.Asked == nil {
+		o.Asked = func(HostRequest) {}
 	}
 	if o.Console == nil {
 		o.Console = io.Discard

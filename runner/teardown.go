@@ -97,7 +97,7 @@ func (m *Machine) releasePortsAndShares(killed <-chan struct{}) error {
 		}
 	}
 
-	portsErr := m.network.CloseForwards()
+	portsErr := m.network.CloseListeners()
 	if m.files == nil {
 		return portsErr
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
+	"github.com/vivarium-sandbox/vivarium/internal/net/approval"
 	"github.com/vivarium-sandbox/vivarium/internal/net/egress"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/trust"
@@ -59,6 +60,8 @@ type (
 	Conn = proto.Conn
 	// A Destination is an address that the guest has reached or was refused, with how often and why.
 	Destination = egress.Entry
+	// A HostRequest is a server that the guest waits to reach, until the user decides.
+	HostRequest = approval.Request
 	// A Span is what a machine has used of the host since the previous span, as measured by the host.
 	Span = meter.Span
 )

@@ -49,6 +49,9 @@ func claudeCodeArgs(launch Launch) []string {
 	if launch.Network == config.Allowlist {
 		settings = append(settings, `"skipWebFetchPreflight":true`)
 	}
+	if launch.lacksHostedTools() {
+		settings = append(settings, `"permissions":{"deny":["WebSearch"]}`)
+	}
 	if len(settings) > 0 {
 		args = append(args, "--settings={"+strings.Join(settings, ",")+"}")
 	}

@@ -58,6 +58,9 @@ func codexSettings(launch Launch) []string {
 			modelproxy.BaseURL(config.OpenAI))
 		settings = append(settings, "model_provider=vivarium", "model_providers.vivarium="+provider)
 	}
+	if launch.lacksHostedTools() {
+		settings = append(settings, `web_search="disabled"`)
+	}
 	if !launch.Headless {
 		return append(settings, fmt.Sprintf(`projects={%s={trust_level="trusted"}}`, quote(launch.Root)))
 	}

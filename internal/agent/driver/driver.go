@@ -141,3 +141,9 @@ func optionalFlag(flag, value string) []string {
 	}
 	return []string{flag + "=" + value}
 }
+
+// lacksHostedTools reports whether the model proxy removes the provider's web search from the agent's calls. The agent
+// should then not offer that tool, because the model would answer a search from memory.
+func (l Launch) lacksHostedTools() bool {
+	return slices.ContainsFunc(l.Routes, func(route modelproxy.Route) bool { return route.NoHostedTools })
+}

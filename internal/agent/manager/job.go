@@ -78,7 +78,7 @@ func (m *Manager) execJob(ctx context.Context, job Job, cmd runner.Command) (int
 	defer stop()
 
 	askToken := m.questions.Register(processCtx, job.Ask)
-	cmd.Env = append(cmd.Env, "VIVARIUM_TASK="+job.Task, proto.AskVariable+"="+askToken)
+	cmd.Env = append(cmd.Env, proto.TaskVariable+"="+job.Task, proto.AskVariable+"="+askToken)
 	stdio := runner.Stdio{
 		Stdin:   strings.NewReader(escapePrompt(job.Agent.Kind, job.Prompt) + "\n"),
 		Stdout:  job.Stdout,

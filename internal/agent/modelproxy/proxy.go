@@ -113,6 +113,13 @@ func (p *Proxy) serveCall(w http.ResponseWriter, r *http.Request, x *exchange) {
 		return
 	}
 	defer release()
+	if x.route.NoHostedTools {
+		body, err = removeHostedTools(x.route.Name, x.path, r.Header, body)
+		if err != nil {
+			p.refuse(w, r, session.Client, http.StatusForbidden, err.Error())
+			return
+		}
+	}
 	x.body = body
 
 	methodAndPath := r.Method + " " + x.path

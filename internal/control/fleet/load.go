@@ -93,6 +93,9 @@ func adaptToWorker(sandbox *config.Sandbox, author config.Git) error {
 	sandbox.PinCPUs = nil
 	sandbox.Pool = 0
 
+	// Nobody is at a worker to approve a name.
+	sandbox.Network.AskTimeout = 0
+
 	sandbox.Git.Name = cmp.Or(sandbox.Git.Name, author.Name)
 	sandbox.Git.Email = cmp.Or(sandbox.Git.Email, author.Email)
 	return nil

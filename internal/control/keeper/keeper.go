@@ -9,10 +9,12 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -21,6 +23,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/control/keeperapi"
 	"github.com/vivarium-sandbox/vivarium/internal/control/pool"
 	"github.com/vivarium-sandbox/vivarium/internal/control/state"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/desktop"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/failpoint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/meter"
@@ -44,9 +47,10 @@ type keeper struct {
 	// ctx is cancelled when the keeper is told to stop.
 	ctx context.Context
 
-	// machine is nil until the guest is ready. pool is set before machine.
-	machine atomic.Pointer[runner.Machine]
-	pool    *pool.Pool
+	// machine is nil until the guest is ready. pool and forwards are set before machine.
+	machine  atomic.Pointer[runner.Machine]
+	pool     *pool.Pool
+	forwards *extraForwards
 	// agents is nil until the sandbox has an agent.
 	agents atomic.Pointer[agents]
 	// stopping is set once the machine is being torn down.
@@ -142,6 +146,8 @@ func (k *keeper) serve(bootCtx context.Context, config Config) error {
 	if config.Blueprint.PoolSize() > 0 {
 		k.pool.SetTemplate(config.Blueprint)
 	}
+	k.forwards = newExtraForwards(machine)
+	defer func() { _ = k.forwards.set.Update(nil) }() // Closing ports cannot fail.
 	k.machine.Store(machine)
 
 	status := k.status()
@@ -206,6 +212,7 @@ func (k *keeper) status() keeperapi.Status {
 
 	status.State = keeperapi.Running
 	status.Status = new(machine.Status())
+	status.Ports = append(status.Ports, k.forwards.set.Ports()...)
 	status.Pool = k.pool.Status()
 	status.Commands = k.commands.list()
 	if agents := k.agents.Load(); agents != nil {
@@ -232,7 +239,18 @@ func ThrowawayOptions(dir state.Dir) runner.Options {
 		DeployKey: dir.Path(state.DeployKey),
 		Audit:     dir.Path(state.AuditFile),
 		Meter:     Meter(dir, "", ""),
+		Approvals: dir.Path(state.ApprovalsDir),
+		Asked:     func(request runner.HostRequest) { notifyOfRequest(dir, request) },
 	}
+}
+
+// notifyOfRequest tells the user's desktop that a guest waits to reach a server. The title has the registered part of
+// the name, because a desktop cuts long text short, and the guest chooses the rest of the name.
+func notifyOfRequest(dir state.Dir, request runner.HostRequest) {
+	title := "A sandbox wants to reach " + request.Site
+	body := fmt.Sprintf("Sandbox %s of %s waits for %s. To decide, run there: vivarium net --watch",
+		dir.Name, filepath.Dir(dir.Config), request.Rule)
+	_ = desktop.Notify(context.Background(), title, body) // `vivarium net --pending` lists the request anyway.
 }
 
 // Meter returns a function that records what a machine of a sandbox uses.

@@ -34,6 +34,8 @@ func (k *keeper) routes() http.Handler {
 		keeperapi.RouteDrain:           k.handleDrain,
 		keeperapi.RouteUpdate:          k.handleUpdate,
 		keeperapi.RouteAddTools:        k.handleAddTools,
+		keeperapi.RouteForward:         k.handleForward,
+		keeperapi.RouteListening:       k.handleListening,
 		keeperapi.RouteCheckAgent:      k.handleCheckAgent,
 		keeperapi.RouteRunAgent:        k.handleRunAgent,
 		keeperapi.RouteTaskChanged:     k.handleTaskChanged,

@@ -34,6 +34,10 @@ const (
 	RouteUpdate = "PUT /v1/settings"
 	// RouteAddTools takes a [runner.Blueprint], and copies the tools of its agents into the guest.
 	RouteAddTools = "POST /v1/tools"
+	// RouteForward takes a [ForwardRequest], and returns the config.Forward that is open.
+	RouteForward = "POST /v1/forwards"
+	// RouteListening returns the list of TCP ports on which the guest listens.
+	RouteListening = "GET /v1/listening"
 
 	// RouteCheckAgent takes a [CheckAgentRequest], and fails if the agent cannot start.
 	RouteCheckAgent = "POST /v1/agents/check"
@@ -87,6 +91,15 @@ type UpdateRequest struct {
 	Applied *state.Applied `json:"applied"`
 	Secrets runner.Secrets `json:"secrets,omitempty"`
 	Keys    secret.Keys    `json:"keys,omitempty"`
+}
+
+// A ForwardRequest is the body of [RouteForward].
+type ForwardRequest struct {
+	Guest uint16 `json:"guest"`
+	// Host is the port on the host's loopback. If it is 0, the keeper chooses.
+	Host uint16 `json:"host,omitempty"`
+	// Remove closes the forwards to Guest instead of opening one.
+	Remove bool `json:"remove,omitempty"`
 }
 
 // A CheckAgentRequest is the body of [RouteCheckAgent].

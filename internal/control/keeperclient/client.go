@@ -9,10 +9,12 @@ import (
 	"os"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
 	"github.com/vivarium-sandbox/vivarium/internal/control/keeperapi"
 	"github.com/vivarium-sandbox/vivarium/internal/control/state"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
@@ -211,4 +213,29 @@ func (c Client) LastDestinations(ctx context.Context) ([]runner.Destination, err
 		return c.dir.Destinations()
 	}
 	return destinations, err
+}
+
+// errOldKeeper is the error of a request that a keeper from before the HTTP API cannot serve.
+var errOldKeeper = hint.Wrap(errors.New("the sandbox was started by an older vivarium, which cannot do this"),
+	"restart it with `vivarium stop` and `vivarium apply`")
+
+// Forward opens or closes a port of the host that leads to the guest.
+func (c Client) Forward(ctx context.Context, request keeperapi.ForwardRequest) (config.Forward, error) {
+	var forward config.Forward
+	var result any = &forward
+	if request.Remove {
+		result = nil
+	}
+	err := c.call(ctx, keeperapi.RouteForward, request, result)
+	if errors.Is(err, errNoHTTP) {
+		return forward, errOldKeeper
+	}
+	return forward, err
+}
+
+// ListeningPorts returns the TCP ports on which the guest says that it listens, or nil if the keeper cannot tell.
+func (c Client) ListeningPorts(ctx context.Context) []uint16 {
+	var ports []uint16
+	_ = c.call(ctx, keeperapi.RouteListening, nil, &ports)
+	return ports
 }

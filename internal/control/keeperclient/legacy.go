@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/control/keeperapi"
 	"github.com/vivarium-sandbox/vivarium/internal/control/state"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
@@ -96,6 +97,10 @@ func (k legacyKeeper) drain(ctx context.Context, force bool) (resume func(), err
 }
 
 func (k legacyKeeper) update(update keeperapi.UpdateRequest) (keeperapi.Status, error) {
+	// This keeper would ignore hosted_tools = false, and so leave the tools on.
+	if slices.ContainsFunc(update.Applied.Sandbox.Providers, func(p config.Provider) bool { return p.NoHostedTools }) {
+		return keeperapi.Status{}, errOldKeeper
+	}
 	response, err := k.call(legacyRequest{Update: update.Applied, Secrets: update.Secrets, Keys: update.Keys})
 	return response.Status, err
 }

@@ -91,5 +91,17 @@ func (p *Project) RealizeThrowaway(ctx context.Context, c *Change) (runner.Optio
 	opts.Inputs = p.withLastInputs(c.Dir, c.Last).Inputs
 	opts.Progress = p.Progress
 	opts.Cold = p.Cold
+	opts = p.askingOnTerminal(c.Dir, opts)
 	return opts, p.realize(ctx, c, opts)
+}
+
+// askingOnTerminal returns options with which a machine of this process can ask the user about unlisted names.
+func (p *Project) askingOnTerminal(dir state.Dir, opts runner.Options) runner.Options {
+	usual := keeper.ThrowawayOptions(dir)
+	opts.Approvals = usual.Approvals
+	opts.Asked = func(request runner.HostRequest) {
+		p.Progress("vivarium: the guest waits to reach " + request.Rule + "; to decide, run `vivarium net --watch`")
+		usual.Asked(request)
+	}
+	return opts
 }

@@ -40,7 +40,32 @@ var setupCommands = []struct{ file, command string }{
 	{"Cargo.toml", "cargo fetch"},
 }
 
-// template is the format of the new file. Its arguments are further settings, and a name for the workspace.
+// presetsByFile maps a file at the top of a repository to the preset from which its dependencies come.
+var presetsByFile = map[string]string{
+	"package-lock.json": "@npm",
+	"yarn.lock":         "@npm",
+	"pnpm-lock.yaml":    "@npm",
+	"bun.lock":          "@npm",
+	"package.json":      "@npm",
+	"uv.lock":           "@pypi",
+	"poetry.lock":       "@pypi",
+	"Pipfile.lock":      "@pypi",
+	"pyproject.toml":    "@pypi",
+	"requirements.txt":  "@pypi",
+	"go.sum":            "@go",
+	"go.mod":            "@go",
+	"Cargo.lock":        "@crates",
+	"Cargo.toml":        "@crates",
+	"gradle.lockfile":   "@maven",
+	"build.gradle":      "@maven",
+	"build.gradle.kts":  "@maven",
+	"pom.xml":           "@maven",
+	"Gemfile.lock":      "@rubygems",
+	"flake.lock":        "@nix",
+}
+
+// template is the format of the new file. Its arguments are further settings, a name for the workspace, and the entries
+// of an allow list.
 const template = `# vivarium plan shows what this makes, and vivarium apply boots it.
 # Settings that are yours alone go in an untracked vivarium.local.hcl.
 sandbox "dev" {
@@ -48,7 +73,11 @@ sandbox "dev" {
   memory = "4GiB"
 %s
   # This directory is the guest's %s. The guest reaches the internet, and not your LAN.
+  # To narrow that, use this allowlist. You are asked about any other host.
   # network {
+  #   allow = [%s]
+  #   ask   = true
+  #
   #   forward "web" { guest = 3000 }
   # }
 
@@ -61,7 +90,7 @@ func FirstFile(ctx context.Context, dir string) string {
 	file, skipped := findDevcontainer(dir)
 	if file != "" {
 		setting := fmt.Sprintf("\n  devcontainer = %q\n", file)
-		return fmt.Sprintf(template, setting+workspaceBlock(ctx, dir), "workspace")
+		return fmt.Sprintf(template, setting+workspaceBlock(ctx, dir), "workspace", presetList(dir))
 	}
 	tools := fmt.Sprintf("  tools  = [%s] # nixpkgs attribute names\n", toolList(dir))
 	blocks := dockerBlock(ctx, dir) + devshellSetting(dir) + workspaceBlock(ctx, dir) + setupBlock(dir)
@@ -69,7 +98,7 @@ func FirstFile(ctx context.Context, dir string) string {
 		blocks += "\n  # vivarium cannot use this file. If you uncomment the line, `vivarium validate` says why.\n"
 		blocks += fmt.Sprintf("  # devcontainer = %q\n", skipped)
 	}
-	return fmt.Sprintf(template, tools+blocks, "/workspace")
+	return fmt.Sprintf(template, tools+blocks, "/workspace", presetList(dir))
 }
 
 // findDevcontainer returns the path in dir of the first devcontainer.json that vivarium can use. If no file is usable,
@@ -106,10 +135,29 @@ func toolList(dir string) string {
 	return strings.Join(slices.Compact(quoted), ", ")
 }
 
+// presetList returns the quoted names of the presets that fit the repository, sorted and separated by commas.
+func presetList(dir string) string {
+	var quoted []string
+	for file, preset := range presetsByFile {
+		if hasFile(dir, file) {
+			quoted = append(quoted, strconv.Quote(preset))
+		}
+	}
+	if usesDocker(dir) {
+		quoted = append(quoted, `"@docker"`)
+	}
+	slices.Sort(quoted)
+	return strings.Join(slices.Compact(quoted), ", ")
+}
+
+func usesDocker(dir string) bool {
+	return slices.ContainsFunc(dockerFiles, func(file string) bool { return hasFile(dir, file) })
+}
+
 // dockerBlock enables Docker for a repository that uses it. If neither dockerd nor Nix is available, the first apply
 // would fail, so the block is commented out.
 func dockerBlock(ctx context.Context, dir string) string {
-	if !slices.ContainsFunc(dockerFiles, func(file string) bool { return hasFile(dir, file) }) {
+	if !usesDocker(dir) {
 		return ""
 	}
 	if hasCommand("dockerd") || nix.Check(ctx) == nil {
@@ -129,12 +177,20 @@ func devshellSetting(dir string) string {
 	return "\n  devshell = \".\"\n"
 }
 
-// workspaceBlock hides an untracked .env file from the guest.
+// workspaceBlock hides an untracked .env file from the guest, and offers a dotenv block for it in a comment.
 func workspaceBlock(ctx context.Context, dir string) string {
 	if !hasFile(dir, ".env") || isTracked(ctx, dir, ".env") {
 		return ""
 	}
-	return "\n  workspace { hide = [\".env\"] }\n"
+	return `
+  workspace { hide = [".env"] }
+
+  # If your app needs its .env, this block gives the guest the same keys, without the secrets.
+  # dotenv ".env" {
+  #   secrets = { API_KEY = ["api.example.com"] } # placeholders, swapped on the way to those hosts
+  #   expose  = ["PORT", "LOG_*"]                 # real values; all other keys get dummies
+  # }
+`
 }
 
 // setupBlock suggests, in a comment, a command that fetches the repository's dependencies.

@@ -14,6 +14,8 @@ func TestFirstFileFitsTheRepository(t *testing.T) {
 		"Makefile Cargo.toml":             `["cargo", "gcc", "gnumake", "rustc"]`,
 		"pyproject.toml requirements.txt": `["python3"]`,
 		"go.mod package-lock.json":        `# setup { command = "npm ci" }`,
+		"uv.lock yarn.lock Dockerfile":    `allow = ["@docker", "@npm", "@pypi"]`,
+		".env go.sum":                     `# dotenv ".env" {`,
 		"compose.yaml":                    "docker {}",
 		".env":                            `workspace { hide = [".env"] }`,
 	} {

@@ -48,6 +48,8 @@ const (
 	HeldDir = "held"
 	// HistoryDir has the undo history of the same machines. It can outlive `vivarium destroy` too.
 	HistoryDir = "history"
+	// ApprovalsDir has a socket for each of those machines, which takes the user's decisions about the network.
+	ApprovalsDir = "approvals"
 )
 
 // OutputLog returns the name of the log of a service, or of the setup.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
@@ -157,12 +158,30 @@ func (l *Local) List(ctx context.Context, filter task.Filter) (List, error) {
 		if err != nil {
 			return list, err
 		}
+		waitingFor := q.pendingHosts(found)
 		for _, t := range found {
-			list.Tasks = append(list.Tasks, q.wrap(t))
+			listed := q.wrap(t)
+			listed.WaitingFor = waitingFor[t.ID]
+			list.Tasks = append(list.Tasks, listed)
 		}
 		list.Omitted += omitted
 	}
 	return list, nil
+}
+
+// pendingHosts maps the ID of each running task to the servers that it waits for the user to approve.
+func (q *Queue) pendingHosts(listed []*task.Task) map[string][]string {
+	if !slices.ContainsFunc(listed, func(t *task.Task) bool { return t.State == task.Running }) {
+		return nil
+	}
+	requests, _ := project.Approvals(q.Dir).Pending() // The list is useful without them.
+	hosts := map[string][]string{}
+	for _, request := range requests {
+		for _, id := range request.Tasks {
+			hosts[id] = append(hosts[id], request.Rule)
+		}
+	}
+	return hosts
 }
 
 // ListOwn implements [Service]. Every local task is the user's own.

@@ -63,6 +63,8 @@ type Task struct {
 	Finished bool `json:"finished"`
 	// Transcript is the path of the transcript. It is empty for a task on a fleet.
 	Transcript string `json:"transcript"`
+	// WaitingFor lists the servers that the task waits to reach, until the user decides. Only [Service.List] sets it.
+	WaitingFor []string `json:"waiting_for,omitempty"`
 	// Fleet is nil for a local task.
 	Fleet *FleetInfo `json:"fleet,omitempty"`
 

@@ -29,6 +29,8 @@ type Request struct {
 	// Frames is for a guest that has [Link.Tunnel] set. After the reply, the stream carries the Ethernet frames of the
 	// guest's network interface. Each Ethernet frame has its length before it.
 	Frames bool `json:"frames,omitempty"`
+	// ListSockets is answered with [Reply.Sockets].
+	ListSockets bool `json:"list_sockets,omitempty"`
 	// MountFiles is answered once the guest has found the virtiofs device.
 	MountFiles bool `json:"mount_files,omitempty"`
 	// EndPrograms ends the guest's processes. It is the first half of a shutdown, and new commands can still be run.
@@ -49,6 +51,8 @@ type Reply struct {
 	Usage Usage `json:"usage,omitzero"`
 	// Limits answers a [StopJail].
 	Limits LimitReport `json:"notes,omitzero"`
+	// Sockets answers [Request.ListSockets].
+	Sockets Sockets `json:"sockets,omitzero"`
 }
 
 // Message implements [Message].

@@ -160,6 +160,8 @@ func (s *supervisor) handle(conn *proto.Conn) error {
 			return serveDial(conn, request.DialHost, request.Dial)
 		case request.ReplayEvents:
 			return reply(conn, replayEvents())
+		case request.ListSockets:
+			return conn.SendMessage(proto.Reply{Sockets: listSockets()})
 		case request.Frames:
 			return s.relayFrames(conn)
 		case request.MountFiles:

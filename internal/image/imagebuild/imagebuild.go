@@ -21,6 +21,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/image/dockerfile"
 	"github.com/vivarium-sandbox/vivarium/internal/image/imagedisk"
 	"github.com/vivarium-sandbox/vivarium/internal/image/oci"
+	"github.com/vivarium-sandbox/vivarium/internal/net/certs"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/transfer"
 )
@@ -31,6 +32,21 @@ type Guest struct {
 	// Refused returns a rule for each destination that the guest's network has refused.
 	Refused func(context.Context) []string
 	Stop    func() error
+	// CABundle is the guest's path of the certificates that a build's steps must trust, or "" if the image's own will do.
+	CABundle string
+}
+
+// trustFlags returns the flags with which Buildah lends the guest's certificates to each step, and leaves nothing of
+// them in the image.
+func (g Guest) trustFlags() []string {
+	if g.CABundle == "" {
+		return nil
+	}
+	flags := []string{"--volume=" + g.CABundle + ":" + g.CABundle + ":ro"}
+	for _, name := range certs.Variables {
+		flags = append(flags, "--env="+name+"="+g.CABundle, "--unsetenv="+name)
+	}
+	return flags
 }
 
 // A Job is everything that one build needs. All of it is on the host already.
@@ -173,7 +189,7 @@ func (b builder) build(
 
 	log := &buildLog{progress: b.Progress, tail: &termtext.Ring{}}
 	lines := termtext.NewPlainWriter(log)
-	args := slices.Concat([]string{"sh", "-ec", call("build"), "vivarium"}, flags)
+	args := slices.Concat([]string{"sh", "-ec", call("build"), "vivarium"}, flags, b.guest.trustFlags())
 	status, err := b.guest.AsRoot(ctx, args, proto.Stdio{Stdout: lines, Stderr: io.Discard})
 	_ = lines.Close()
 	if err != nil || status == 0 {

@@ -132,6 +132,13 @@ func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (reco
 		s.record(netrule.Destination{Name: name}, netrule.Verdict{Reason: "in the guest, the host is " + netrule.HostName})
 		return nil, dns.RcodeNameError
 
+	case settings.Policy.Allowlist && !listed && s.mayAskAbout(name):
+		// The user is asked once the guest connects. Until then, the name has an alias and no other record.
+		return addressRecords(question, s.aliases.addrOf(name)), dns.RcodeSuccess
+
+	case settings.Policy.Denies(name) && !wantsAddress:
+		return nil, dns.RcodeSuccess
+
 	case settings.Policy.Allowlist && !listed:
 		// Clients ask for A and AAAA records together, and the pair should count as one refusal.
 		if valid && qtype != dns.TypeAAAA {

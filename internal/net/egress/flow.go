@@ -24,6 +24,10 @@ type flow struct {
 	cancel context.CancelFunc
 	// dialled lists the real addresses that the flow has been routed to. It is guarded by the Stack's mutex.
 	dialled []netip.Addr
+	// unread means that the flow's bytes are relayed without being read as requests, and upgrade is the last request that
+	// asked to switch to another protocol. Both are guarded by the Stack's mutex.
+	unread  bool
+	upgrade *netrule.Request
 	// slots is the Stack's semaphore in which the flow holds a token.
 	slots chan struct{}
 }
@@ -31,7 +35,7 @@ type flow struct {
 // newFlow checks a new flow against the policy, as far as that is possible without a DNS lookup. It records a refusal
 // and returns nil if the flow is refused. Otherwise the caller must close the flow.
 func (s *Stack) newFlow(ctx context.Context, to netrule.Destination) *flow {
-	f := &flow{Stack: s, Destination: to}
+	f := &flow{Stack: s, Destination: s.resolveAlias(to)}
 	switch {
 	case f.isDNS():
 		f.slots = s.dnsSlots
@@ -42,7 +46,6 @@ func (s *Stack) newFlow(ctx context.Context, to netrule.Destination) *flow {
 	default:
 		f.slots = s.tcpSlots
 	}
-	f.resolveAlias()
 
 	// Update stores new settings, and then takes this lock to check every open flow again. So either the check below uses
 	// the new settings, or Update finds the flow in s.flows.
@@ -65,13 +68,13 @@ func (s *Stack) newFlow(ctx context.Context, to netrule.Destination) *flow {
 	return f
 }
 
-// resolveAlias replaces the flow's address with a name, if the address is the alias of a name.
-func (f *flow) resolveAlias() {
-	name := f.aliases.nameOf(f.Addr)
-	if name != "" {
-		f.Name = name
-		f.Addr = netip.Addr{}
+// resolveAlias returns a destination with a name in place of its address, if the address is the alias of a name.
+func (s *Stack) resolveAlias(to netrule.Destination) netrule.Destination {
+	if name := s.aliases.nameOf(to.Addr); name != "" {
+		to.Name = name
+		to.Addr = netip.Addr{}
 	}
+	return to
 }
 
 // decideNewFlow is like decide, but also refuses UDP and pings if they would have to go through the host's proxy, which
@@ -99,7 +102,7 @@ func (f *flow) findRefusal() (netrule.Verdict, bool) {
 			return verdict, true
 		}
 	}
-	return netrule.Verdict{}, false
+	return netrule.Verdict{}, f.escapesRequestRules()
 }
 
 // decideAt returns the policy's verdict on reaching the flow's destination at a particular address.

@@ -18,8 +18,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
 )
 
-// An httpRelay forwards the HTTP requests on one connection of the guest. It is used in two cases. For plain HTTP, it
-// checks the Host header of each request. For HTTPS to a server that receives a secret, it also inserts the secret.
+// An httpRelay forwards the HTTP requests on one connection of the guest. It checks the Host header of each request,
+// and applies the request rules. It serves all plain HTTP, and HTTPS to a server that has request rules or receives a
+// secret.
 type httpRelay struct {
 	*flow
 	// isTLS is true if the guest's connection is intercepted HTTPS.
@@ -148,7 +149,9 @@ func (h *httpRelay) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if strings.Contains(upgrades, "h2c") {
 		r.Header.Del("Upgrade")
 	}
-	h.forward(w, r)
+	if h.admit(w, r) {
+		h.forward(w, r)
+	}
 }
 
 // allows reports whether a request may be forwarded. The guest connected to one name, so allows refuses a request that
@@ -174,11 +177,15 @@ func (h *httpRelay) forward(w http.ResponseWriter, r *http.Request) {
 	w.Header()["Date"] = nil
 
 	var mask secret.Mask
+	isLimited := len(h.limitsOn(r)) > 0
 	reverseProxy := &httputil.ReverseProxy{
 		Transport: h.transportFor(r),
 		ErrorLog:  discardLog,
 		Rewrite:   func(request *httputil.ProxyRequest) { mask = h.rewrite(request) },
 		ModifyResponse: func(response *http.Response) error {
+			if isLimited { // The cookie of a session could do what the token may not.
+				response.Header.Del("Set-Cookie")
+			}
 			mask.Header(response.Header)
 			if len(mask) > 0 {
 				response.Body = mask.Body(response.Body)
@@ -241,10 +248,14 @@ func (h *httpRelay) rewrite(r *httputil.ProxyRequest) secret.Mask {
 	}
 
 	r.Out.URL.Scheme = "https"
+	swaps := h.settings.Load().Swaps.For(h.Name, h.Port)
+	if len(swaps) == 0 {
+		return nil
+	}
 	// A secret that the server echoes could not be masked in a compressed response.
 	r.Out.Header.Set("Accept-Encoding", "identity")
 	r.Out.Header.Del("Sec-WebSocket-Extensions")
-	return h.settings.Load().Swaps.For(h.Name, h.Port).Apply(r.Out.Header)
+	return swaps.Apply(r.Out.Header)
 }
 
 // A maskingWriter masks secrets in the headers of every response, including the interim (1xx) responses that

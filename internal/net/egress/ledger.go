@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 )
 
 // An Entry counts the allowed, or the refused, attempts to reach one destination. Its fields appear in --json output,
@@ -17,11 +18,15 @@ import (
 //
 // The public package runner exports this type as runner.Destination, so its fields must stay compatible.
 type Entry struct {
-	// Protocol is "tcp", "udp", "icmp" for a ping, or "dns" for a lookup.
+	// Protocol is "tcp", "udp", "icmp" for a ping, "dns" for a lookup, or "http" for a request that a rule has judged.
 	Protocol string `json:"protocol"`
 	To       string `json:"to"`
-	Allowed  bool   `json:"allowed"`
-	Reason   string `json:"reason"`
+	// Method and Path are set for a request. The requests that one rule has allowed share an entry, which has the path of
+	// the latest. The query is left out, because it may hold a token.
+	Method  string `json:"method,omitempty"`
+	Path    string `json:"path,omitempty"`
+	Allowed bool   `json:"allowed"`
+	Reason  string `json:"reason"`
 	// Setting and Rule say how to allow a refused destination: by adding Rule to the list that Setting names.
 	Setting string    `json:"setting,omitempty"`
 	Rule    string    `json:"rule,omitempty"`
@@ -62,8 +67,32 @@ func newEntry(d netrule.Destination, verdict netrule.Verdict) Entry {
 	return entry
 }
 
-// key identifies the entry's destination.
-func (e Entry) key() string { return e.Protocol + " " + e.To }
+// newRequestEntry describes the verdict on an HTTP request to a destination.
+func newRequestEntry(d netrule.Destination, request netrule.Request, verdict netrule.Verdict) Entry {
+	const maxMethodLength, maxPathLength = 20, 200
+	entry := newEntry(d, verdict)
+	entry.Protocol = "http"
+	entry.Method = termtext.Summary(request.Method, maxMethodLength)
+	entry.Path = termtext.Summary(request.Path, maxPathLength)
+	if entry.Setting != "" {
+		entry.Rule = netrule.RuleFor(request, d.Port)
+	}
+	if entry.Rule == "" {
+		entry.Setting = ""
+	}
+	return entry
+}
+
+// Subject names what the entry is about, as in "tcp example.com:443" or "GET example.com:443/docs".
+func (e Entry) Subject() string { return cmp.Or(e.Method, e.Protocol) + " " + e.To + e.Path }
+
+// key identifies the attempts that are counted together.
+func (e Entry) key() string {
+	if e.Allowed && e.Method != "" { // One install makes thousands of requests.
+		return e.Method + " " + e.To + " " + e.Reason
+	}
+	return e.Subject()
+}
 
 // maxEntries bounds the allowed entries of a [Ledger], and separately the refused entries.
 const maxEntries = 1000
@@ -79,7 +108,10 @@ type Ledger struct {
 // Add counts a verdict, and returns the updated entry. A full Ledger drops its oldest entry to make room. A destination
 // that has a name and no port is counted as a DNS lookup, unless it is a ping.
 func (l *Ledger) Add(d netrule.Destination, verdict netrule.Verdict) Entry {
-	entry := newEntry(d, verdict)
+	return l.count(newEntry(d, verdict))
+}
+
+func (l *Ledger) count(entry Entry) Entry {
 	key := entry.key()
 
 	l.mu.Lock()

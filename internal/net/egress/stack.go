@@ -9,7 +9,9 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	"github.com/vivarium-sandbox/vivarium/internal/net/approval"
 	"github.com/vivarium-sandbox/vivarium/internal/net/certs"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
@@ -21,6 +23,7 @@ const (
 	maxQueuedFrames = 256
 	maxHandshakes   = 1024
 	maxTCPFlows     = 4096
+	maxWaiting      = 1024
 	maxUDPFlows     = 1024
 	maxPings        = 256
 	maxTCPBuffer    = 256 << 10
@@ -33,15 +36,19 @@ const (
 type Settings struct {
 	Policy netrule.Policy
 	Swaps  secret.Swaps
+	// AskTimeout is how long a connection to an unlisted name waits for the user. If it is zero, the user is not asked.
+	AskTimeout time.Duration
 }
 
 // Options are the part of a [Stack]'s configuration that is fixed when the Stack is created.
 type Options struct {
 	Log   *slog.Logger
 	Audit *audit.Log
-	// Authority signs the certificates with which the Stack intercepts TLS. It is required if [Settings] has any Swaps,
-	// which are the secrets to put into the guest's HTTPS requests.
+	// Authority signs the certificates with which the Stack intercepts TLS. Without it, no secret is put into a
+	// request, and HTTPS to a name that has only request rules is refused.
 	Authority *certs.Authority
+	// Approvals holds the connections that wait for the user. If it is nil, the user is never asked.
+	Approvals *approval.Queue
 	// ExtraCAs are PEM certificates that the Stack trusts, besides the system's, for its own TLS connections.
 	ExtraCAs []byte
 }
@@ -61,7 +68,7 @@ type Stack struct {
 
 	// Each of these semaphores holds a token for every open flow or request of its kind. DNS has its own semaphore, so
 	// that a flood of other flows cannot stop lookups.
-	tcpSlots, udpSlots, dnsSlots, pingSlots, requestSlots chan struct{}
+	tcpSlots, udpSlots, dnsSlots, pingSlots, requestSlots, waitingSlots chan struct{}
 
 	// mu guards flows and the dialled addresses of every flow.
 	mu    sync.Mutex
@@ -80,6 +87,7 @@ func New(settings Settings, opts Options) (*Stack, error) {
 		dnsSlots:     make(chan struct{}, maxTCPFlows),
 		pingSlots:    make(chan struct{}, maxPings),
 		requestSlots: make(chan struct{}, maxRequests),
+		waitingSlots: make(chan struct{}, maxWaiting),
 		flows:        map[*flow]bool{},
 	}
 	s.settings.Store(&settings)
@@ -89,6 +97,9 @@ func New(settings Settings, opts Options) (*Stack, error) {
 // Update applies new settings, and cuts off the open connections that the new settings do not allow.
 func (s *Stack) Update(settings Settings) {
 	s.settings.Store(&settings)
+	if s.Approvals != nil {
+		s.Approvals.PolicyChanged()
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for f := range s.flows {
@@ -114,16 +125,26 @@ func (s *Stack) decide(d netrule.Destination) netrule.Verdict {
 
 // record writes a verdict to the ledger and the audit log. If the verdict is a refusal, record also writes it to s.Log.
 func (s *Stack) record(d netrule.Destination, verdict netrule.Verdict) {
-	entry := s.Ledger.Add(d, verdict)
+	s.log(s.Ledger.Add(d, verdict))
+}
+
+// recordRequest is like record, for one HTTP request to a destination. It returns the request's entry in the ledger.
+func (s *Stack) recordRequest(d netrule.Destination, request netrule.Request, verdict netrule.Verdict) Entry {
+	entry := s.Ledger.count(newRequestEntry(d, request, verdict))
+	s.log(entry)
+	return entry
+}
+
+func (s *Stack) log(entry Entry) {
 	event := audit.Event{
 		Kind:    audit.Network,
 		Action:  "allowed",
-		Subject: entry.key(),
-		Detail:  verdict.Reason,
+		Subject: entry.Subject(),
+		Detail:  entry.Reason,
 	}
-	if !verdict.Allowed {
+	if !entry.Allowed {
 		event.Action = "refused"
-		s.Log.Info("refused", "to", event.Subject, "why", verdict.Reason)
+		s.Log.Info("refused", "to", event.Subject, "why", entry.Reason)
 	}
 
 	// New destinations have their own rate limit, so that repeats cannot crowd them out of the audit log.

@@ -3,17 +3,13 @@ package egress
 import (
 	"bufio"
 	"context"
-	"crypto/tls"
 	"errors"
 	"io"
 	"net"
 	"os"
 	"time"
 
-	"gvisor.dev/gvisor/pkg/tcpip"
-	"gvisor.dev/gvisor/pkg/tcpip/adapters/gonet"
 	"gvisor.dev/gvisor/pkg/tcpip/transport/tcp"
-	"gvisor.dev/gvisor/pkg/waiter"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
@@ -22,8 +18,12 @@ import (
 // with the guest completes only after the host has connected to the server, so that the guest sees a closed port as
 // closed.
 func (s *Stack) forwardTCP(ctx context.Context, request *tcp.ForwarderRequest) {
-	const sendReset = true
-	f := s.newFlow(ctx, destinationOf(request.ID()))
+	to := s.resolveAlias(destinationOf(request.ID()))
+	if s.mayAskAbout(to.Name) && !s.decide(to).Allowed {
+		s.forwardUnlisted(ctx, request, to)
+		return
+	}
+	f := s.newFlow(ctx, to)
 	if f == nil {
 		request.Complete(sendReset)
 		return
@@ -35,32 +35,21 @@ func (s *Stack) forwardTCP(ctx context.Context, request *tcp.ForwarderRequest) {
 		request.Complete(sendReset)
 		return
 	}
-
-	var events waiter.Queue
-	endpoint, tcpErr := request.CreateEndpoint(&events)
-	if tcpErr != nil {
-		request.Complete(sendReset)
+	guest := acceptTCP(request)
+	if guest == nil {
 		if server != nil {
 			_ = server.Close()
 		}
 		return
 	}
-	request.Complete(!sendReset)
+	guest.serve(f.ctx, func() { f.relay(guest, server, r) })
+}
 
-	stop := context.AfterFunc(f.ctx, endpoint.Abort)
-	defer stop()
-	defer waitUntilFlushed(f.ctx, endpoint)
-	guest := gonet.NewTCPConn(&events, endpoint)
-	defer func() {
-		if f.ctx.Err() != nil {
-			endpoint.Abort() // Close alone would make a connection that was cut off look as if it had ended cleanly.
-		}
-		_ = guest.Close()
-	}()
-
+// relay serves the guest's connection, with the results of [flow.connectToServer].
+func (f *flow) relay(guest, server net.Conn, r route) {
 	switch {
 	case f.isDNS():
-		s.serveDNS(f.ctx, guest, true)
+		f.serveDNS(f.ctx, guest, true)
 	case server == nil:
 		f.relayHTTP(guest, nil, r)
 	default:
@@ -112,8 +101,8 @@ func (f *flow) relayTCP(guest, server net.Conn, r route) {
 		return
 	case tlsProtocol:
 		upload, allowed = f.checkClientHello(upload)
-		if allowed && len(f.settings.Load().Swaps.For(f.Name, f.Port)) > 0 {
-			f.relayHTTP(f.interceptTLS(upload), down.reclaimServer(), r)
+		if allowed && f.intercepts() {
+			f.relayHTTP(f.interceptTLS(upload, f.Name, "h2", "http/1.1"), down.reclaimServer(), r)
 			return
 		}
 	case sshProtocol:
@@ -125,12 +114,25 @@ func (f *flow) relayTCP(guest, server net.Conn, r route) {
 	case otherProtocol:
 	}
 
+	if allowed && !f.mayPassUnread() {
+		allowed = false
+		if buffered.Buffered() > 0 { // A client that has sent nothing has only checked that the port is open.
+			f.record(f.Destination, netrule.Verdict{Reason: "its rules allow only HTTP requests"})
+		}
+	}
 	if allowed {
 		f.pipe(server, upload)
 	} else {
 		f.cancel()
 	}
 	<-down.done
+}
+
+// intercepts reports whether the host reads the flow's HTTPS requests, to insert a secret or to apply request rules.
+func (f *flow) intercepts() bool {
+	settings := f.settings.Load()
+	hasSecret := len(settings.Swaps.For(f.Name, f.Port)) > 0
+	return f.Authority != nil && (hasSecret || settings.Policy.RequestRules(f.Name, f.Port) != nil)
 }
 
 // resetConn closes a connection, with a TCP reset if it is a plain TCP connection.
@@ -197,17 +199,6 @@ func (f *flow) checkClientHello(guest net.Conn) (net.Conn, bool) {
 	return rewound, true
 }
 
-// interceptTLS terminates the guest's TLS connection, with a certificate for the flow's name from the sandbox's
-// authority.
-func (f *flow) interceptTLS(guest net.Conn) net.Conn {
-	return tls.Server(guest, &tls.Config{
-		NextProtos: []string{"h2", "http/1.1"},
-		GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
-			return f.Authority.CertificateFor(f.Name)
-		},
-	})
-}
-
 // pipe copies one direction of a connection until that direction ends, or a read deadline interrupts it. It returns
 // false only if the deadline came before any data.
 func (f *flow) pipe(dst, src net.Conn) bool {
@@ -222,20 +213,4 @@ func (f *flow) pipe(dst, src net.Conn) bool {
 		_ = closeWrite(dst)
 	}
 	return true
-}
-
-// waitUntilFlushed waits until the guest has received the data that a closed connection still buffers, and aborts the
-// connection after about a minute. A guest that read nothing could otherwise pile up buffers that count against no
-// limit.
-func waitUntilFlushed(ctx context.Context, endpoint tcpip.Endpoint) {
-	// The last delay is about 30 seconds, so the delays add up to about a minute.
-	for delay := time.Millisecond; delay < time.Minute && ctx.Err() == nil; delay *= 2 {
-		switch tcp.EndpointState(endpoint.State()) {
-		case tcp.StateClose, tcp.StateError, tcp.StateTimeWait, tcp.StateFinWait2:
-			return
-		default:
-			time.Sleep(delay)
-		}
-	}
-	endpoint.Abort()
 }

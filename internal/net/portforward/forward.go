@@ -57,31 +57,59 @@ func (s *Set) Update(wanted []config.Forward) error {
 // the address and port of listenOn[i]. That lets Update restore a forward on its previous port, even if the forward
 // asked for any free port. The caller holds s.mu.
 func (s *Set) update(wanted, listenOn []config.Forward) error {
-	var kept []*openPort
-	for _, p := range s.open {
-		if slices.Contains(wanted, p.requested) {
-			kept = append(kept, p)
-		} else {
-			p.close()
-		}
-	}
-	s.open = kept
-
+	s.remove(func(open config.Forward) bool { return !slices.Contains(wanted, open) })
 	for i, forward := range wanted {
 		if s.isOpen(forward) {
 			continue
 		}
-		p, err := listen(listenOn[i])
-		if err != nil {
+		if _, err := s.add(forward, listenOn[i]); err != nil {
 			return err
-		}
-		p.requested = forward
-		s.open = append(s.open, p)
-		for _, listener := range p.listeners {
-			go s.accept(listener, forward.Guest)
 		}
 	}
 	return nil
+}
+
+// add opens a forward on the address and port of listenOn, and returns the port that it got. The caller holds s.mu.
+func (s *Set) add(forward, listenOn config.Forward) (uint16, error) {
+	p, err := listen(listenOn)
+	if err != nil {
+		return 0, err
+	}
+	p.requested = forward
+	s.open = append(s.open, p)
+	for _, listener := range p.listeners {
+		go s.accept(listener, forward.Guest)
+	}
+	return p.number, nil
+}
+
+// remove closes the forwards that a function picks. The caller holds s.mu.
+func (s *Set) remove(picks func(config.Forward) bool) {
+	var kept []*openPort
+	for _, p := range s.open {
+		if picks(p.requested) {
+			p.close()
+		} else {
+			kept = append(kept, p)
+		}
+	}
+	s.open = kept
+}
+
+// Add opens one more forward, and returns the forward with the port that it got.
+func (s *Set) Add(forward config.Forward) (config.Forward, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	port, err := s.add(forward, forward)
+	forward.Host = port
+	return forward, err
+}
+
+// RemoveFunc closes the forwards that a function picks.
+func (s *Set) RemoveFunc(picks func(config.Forward) bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.remove(picks)
 }
 
 func (s *Set) isOpen(forward config.Forward) bool {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"strings"
@@ -115,4 +116,21 @@ func RemoveMade(ctx context.Context, path string) error {
 		}
 	}
 	return errors.Join(RemoveAll(scratch), os.Remove(lock.Name()))
+}
+
+// Rewrite is like [WriteFile], for a file of the user's. It keeps the file's mode, and if path is a symbolic link, it
+// rewrites the link's target.
+func Rewrite(path string, content []byte) error {
+	path = Resolve(path)
+	info, err := os.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return WriteFile(path, content)
+	}
+	if err != nil {
+		return err
+	}
+	if err := WriteFile(path, content); err != nil {
+		return err
+	}
+	return os.Chmod(path, info.Mode())
 }

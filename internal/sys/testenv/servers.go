@@ -5,6 +5,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -19,10 +20,24 @@ var zone = []string{
 	"six.test. AAAA " + Internet6,
 	"private.test. A " + Private4,
 	"private6.test. AAAA " + Private6,
-	"github.com. A " + Internet4,
 	"api.github.com. A " + Internet4,
 	"mixed.test. A " + Private4,
 	"mixed.test. A " + Internet4,
+}
+
+// RegistryNames are the names of package registries and forges that resolve to [Internet4].
+var RegistryNames = []string{
+	"crates.io", "deb.debian.org", "files.pythonhosted.org", "github.com", "index.crates.io", "proxy.golang.org",
+	"pypi.org", "registry.npmjs.org", "repo.maven.apache.org", "static.crates.io", "storage.googleapis.com",
+}
+
+// httpHandlers maps a name to the [http.Handler] that serves it on port 80.
+var httpHandlers sync.Map
+
+// HandleHTTP makes handler serve the plain HTTP requests for a name, until remove is called.
+func HandleHTTP(name string, handler http.Handler) (remove func()) {
+	httpHandlers.Store(name, handler)
+	return func() { httpHandlers.Delete(name) }
 }
 
 // wildcardSuffix ends the names that resolve to [Internet4] without being listed in the zone.
@@ -64,6 +79,10 @@ func startServers() {
 
 // serveHTTP answers /?zeros=N with N zero bytes, and any other request with the address that the request arrived at.
 func serveHTTP(w http.ResponseWriter, r *http.Request) {
+	if handler, found := httpHandlers.Load(r.Host); found {
+		handler.(http.Handler).ServeHTTP(w, r)
+		return
+	}
 	remaining, err := strconv.ParseInt(r.URL.Query().Get("zeros"), 10, 64)
 	if err != nil {
 		_, _ = fmt.Fprintf(w, "hello from %s\n", r.Context().Value(http.LocalAddrContextKey))
@@ -105,7 +124,7 @@ func serveDNS(w dns.ResponseWriter, query *dns.Msg) {
 	queriedNames.Store(name, true)
 
 	records := zone
-	if strings.HasSuffix(name, wildcardSuffix) {
+	if strings.HasSuffix(name, wildcardSuffix) || slices.Contains(RegistryNames, strings.TrimSuffix(name, ".")) {
 		records = []string{name + " A " + Internet4}
 	}
 

@@ -27,7 +27,7 @@ type command struct {
 	// subcommands are the commands whose names start with this command's name.
 	subcommands []command
 	// define declares the flags, and returns the action to run once they are parsed.
-	// It is nil if the command has subcommands.
+	// It is nil if the command only groups subcommands.
 	define func(c *cli, flags *pflag.FlagSet) action
 }
 
@@ -63,7 +63,7 @@ func commandGroups() []commandGroup {
 			logsCommand, consoleCommand, netCommand, auditCommand, usageCommand, tmuxCommand,
 		}},
 		{"Connect other tools", []command{
-			editCommand, sshConfigCommand, kubeconfigCommand, mcpCommand, metricsCommand, completionCommand(),
+			forwardCommand, editCommand, sshConfigCommand, kubeconfigCommand, mcpCommand, metricsCommand, completionCommand(),
 		}},
 		{"Manage this host", []command{
 			doctorCommand, gcCommand, workerCommand, versionCommand,

@@ -44,20 +44,28 @@ func confirm(ctx context.Context, question string) bool {
 	if !canAsk() {
 		return false
 	}
-	fmt.Fprint(os.Stderr, question+" [y/N] ")
+	answer, _ := askLine(ctx, question+" [y/N] ")
+	return answer == "y" || answer == "yes"
+}
 
+// askLine prints a prompt, and returns the user's answer in lower case. It returns false if the input has ended, or ctx
+// is cancelled.
+func askLine(ctx context.Context, prompt string) (answer string, ok bool) {
+	fmt.Fprint(os.Stderr, prompt)
 	answers := make(chan string, 1)
 	go func() {
-		line, _ := bufio.NewReader(os.Stdin).ReadString('\n')
-		answers <- strings.ToLower(strings.TrimSpace(line))
+		defer close(answers)
+		if line, _ := bufio.NewReader(os.Stdin).ReadString('\n'); line != "" {
+			answers <- strings.ToLower(strings.TrimSpace(line))
+		}
 	}()
 
 	select {
-	case answer := <-answers:
-		return answer == "y" || answer == "yes"
+	case answer, ok = <-answers:
+		return answer, ok
 	case <-ctx.Done():
 		fmt.Fprintln(os.Stderr)
-		return false
+		return "", false
 	}
 }
 

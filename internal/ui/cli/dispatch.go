@@ -37,6 +37,9 @@ func findCommand(args []string) (command, []string, error) {
 				next++
 			}
 		}
+		if next >= len(args) && parent != "" && found.define != nil { // The command also works without a subcommand.
+			break
+		}
 		if next >= len(args) {
 			return found, nil, checkLeadingFlags(args, parent)
 		}
@@ -90,7 +93,7 @@ func newFlagSet(name string) *pflag.FlagSet {
 }
 
 // flagsOf declares a command's flags, and returns them with its action.
-// The action is nil for a command that has subcommands.
+// The action is nil for a command that only groups subcommands.
 func (c *cli) flagsOf(cmd command) (*pflag.FlagSet, action) {
 	flags := newFlagSet(cmd.name)
 	flags.SetInterspersed(!cmd.flagsComeFirst)

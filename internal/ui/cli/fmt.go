@@ -45,7 +45,7 @@ func (c *cli) formatFiles(checkOnly bool) error {
 			continue
 		}
 		if !checkOnly {
-			if err := rewriteFile(path, after); err != nil {
+			if err := hostfs.Rewrite(path, after); err != nil {
 				return err
 			}
 		}
@@ -66,17 +66,4 @@ func withLocalFile(path string) []string {
 		return []string{path}
 	}
 	return []string{path, local}
-}
-
-// rewriteFile replaces a file's content and keeps its mode. If path is a symbolic link, its target is rewritten.
-func rewriteFile(path string, content []byte) error {
-	path = hostfs.Resolve(path)
-	info, err := os.Stat(path)
-	if err != nil {
-		return err
-	}
-	if err := hostfs.WriteFile(path, content); err != nil {
-		return err
-	}
-	return os.Chmod(path, info.Mode())
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/control/keeperclient"
+	"github.com/vivarium-sandbox/vivarium/internal/control/state"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
@@ -22,23 +23,35 @@ var netCommand = command{
 	name:    "net",
 	summary: "Show the guest's allowed and refused network destinations",
 	details: "The output ends with the settings that would allow what was refused. " +
-		"The guest chose those names, so read them before you paste them into vivarium.hcl.",
+		"The guest chose those names, so read them before you paste them into vivarium.hcl.\n" +
+		"With ask = true, a connection to an unlisted name waits for your decision.",
 	examples: []string{
 		"vivarium net",
+		"vivarium net --watch",
 		"vivarium net --json | jq '.destinations[] | select(.allowed | not)'",
 	},
+	subcommands: []command{netAllowCommand, netDenyCommand},
 	define: func(c *cli, flags *pflag.FlagSet) action {
+		pending := flags.Bool("pending", false, "list the connections that wait for your decision")
+		watch := flags.Bool("watch", false, "ask you about each such connection as it comes")
 		c.selectFlags(flags)
 		c.jsonFlag(flags)
-		return func(ctx context.Context, _ []string) error { return c.net(ctx) }
+		return func(ctx context.Context, _ []string) error {
+			p, dir, err := c.stateDir(ctx)
+			switch {
+			case err != nil:
+				return err
+			case *watch:
+				return watchPending(ctx, p, dir)
+			case *pending:
+				return c.listPending(dir)
+			}
+			return c.net(ctx, dir)
+		}
 	},
 }
 
-func (c *cli) net(ctx context.Context) error {
-	_, dir, err := c.stateDir(ctx)
-	if err != nil {
-		return err
-	}
+func (c *cli) net(ctx context.Context, dir state.Dir) error {
 	applied, err := dir.Applied()
 	if err != nil {
 		return err
@@ -82,8 +95,7 @@ func formatDestinations(destinations []runner.Destination) string {
 		if d.Allowed {
 			verdict = "allowed"
 		}
-		target := fmt.Sprintf("%s %s", d.Protocol, termtext.Line(d.To))
-		rows = append(rows, []string{verdict, target, fmt.Sprint(d.Count), termtext.Line(d.Reason)})
+		rows = append(rows, []string{verdict, termtext.Line(d.Subject()), fmt.Sprint(d.Count), termtext.Line(d.Reason)})
 	}
 	return formatTable(rows)
 }
@@ -113,18 +125,30 @@ func missingRules(setting string, existing []string, destinations []runner.Desti
 	var missing []string
 	for _, d := range destinations {
 		wanted, err := netrule.Parse(d.Rule)
-		if err != nil || d.Setting != setting || slices.Contains(missing, d.Rule) {
+		if err != nil || d.Setting != setting {
 			continue
 		}
-		// A DNS lookup does not reveal the port, so any rule for the name covers the lookup.
 		covered := slices.ContainsFunc(rules, func(rule netrule.Rule) bool {
+			// A DNS lookup does not reveal the port, so any rule for the name covers the lookup.
 			return rule.Covers(wanted) || (d.Protocol == "dns" && rule.HasName(wanted.Name))
 		})
-		if !covered && !slices.Contains(existing, d.Rule) {
-			missing = append(missing, d.Rule)
+		entry := d.Rule
+		if preset := presetFor(d, wanted); preset != "" && setting == netrule.AllowSetting {
+			entry = preset
+		}
+		if !covered && !slices.Contains(existing, entry) && !slices.Contains(missing, entry) {
+			missing = append(missing, entry)
 		}
 	}
 	return missing
+}
+
+// presetFor returns the preset to suggest in place of a rule that would open a whole package registry, or "".
+func presetFor(d runner.Destination, wanted netrule.Rule) string {
+	if d.Rule != wanted.Name { // The rule has a port or a method.
+		return ""
+	}
+	return netrule.PresetFor(wanted.Name)
 }
 
 // formatExtendedList returns a line of HCL that sets a list to its current and added values.

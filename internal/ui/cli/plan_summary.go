@@ -2,6 +2,8 @@ package cli
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -41,6 +43,15 @@ func summarizeSandbox(planned view.PlannedSandbox, sandbox *config.Sandbox, shar
 	if sandbox.Setup != nil {
 		row("in setup", shortList(sandbox.Setup.Allow))
 	}
+	presets := sandbox.Presets()
+	for _, name := range slices.Sorted(maps.Keys(presets)) {
+		label := name
+		for _, rule := range presets[name] {
+			fmt.Fprintf(&out, "    %-9s %s\n", label, rule)
+			label = strings.Repeat(" ", len(name))
+		}
+	}
+	row("dotenv", shortList(mapSlice(sandbox.Dotenvs, func(dotenv config.Dotenv) string { return dotenv.Path })))
 	row("secrets", shortList(mapSlice(sandbox.Secrets, summarizeSecret)))
 	row("ports", shortList(mapSlice(sandbox.Network.Forwards, summarizeForward)))
 
@@ -93,6 +104,8 @@ func summarizeNetwork(network config.Network) string {
 		return "the whole internet, but not this host or its LAN"
 	case network.Mode == config.Bridged:
 		return "all that the bridge " + network.Bridge + " reaches"
+	case network.Asks():
+		return shortList(append([]string{"what you approve when asked"}, network.Allow...))
 	case network.Mode == config.NoNetwork || len(network.Allow) == 0:
 		return "nothing"
 	default:

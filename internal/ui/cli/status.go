@@ -40,7 +40,12 @@ func (c *cli) status(ctx context.Context, all bool) error {
 	}
 	result := view.Status{Sandboxes: []view.SandboxStatus{}}
 	for _, dir := range dirs {
-		result.Sandboxes = append(result.Sandboxes, readSandboxStatus(dir, keeperclient.For(dir).Status(ctx)))
+		client := keeperclient.For(dir)
+		status := readSandboxStatus(dir, client.Status(ctx))
+		if status.Running() && status.Responding {
+			status.Listening = client.ListeningPorts(ctx)
+		}
+		result.Sandboxes = append(result.Sandboxes, status)
 	}
 
 	if c.json {
@@ -101,7 +106,7 @@ func statusRow(s view.SandboxStatus) []string {
 	}
 }
 
-// statusNotes returns lines about a sandbox's services, its activity, and the reason why it ended.
+// statusNotes returns lines about a sandbox's services, its listening ports, its activity, and the reason why it ended.
 func statusNotes(s view.SandboxStatus) string {
 	var out strings.Builder
 	if s.Running() {
@@ -109,6 +114,11 @@ func statusNotes(s view.SandboxStatus) string {
 			fmt.Fprintf(&out, "%s: service %s is %s, after %d restarts\n",
 				s.Name, service.Name, service.State, service.Restarts)
 		}
+	}
+	if len(s.Listening) > 0 {
+		ports := mapSlice(s.Listening, func(port uint16) string { return fmt.Sprint(port) })
+		fmt.Fprintf(&out, "%s: the guest listens on %s; `vivarium forward PORT` opens a port here\n",
+			s.Name, strings.Join(ports, ", "))
 	}
 	if activity := s.Activity(); activity != "" {
 		fmt.Fprintf(&out, "%s: %s\n", s.Name, activity)

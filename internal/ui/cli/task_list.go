@@ -113,7 +113,6 @@ func redrawScreen(text string, rows, columns int) string {
 }
 
 func formatTasks(list []tasks.Task) string {
-	const maxPromptWidth = 60
 	spansSandboxes := slices.ContainsFunc(list, func(t tasks.Task) bool {
 		return t.Fleet == nil && t.Sandbox != list[0].Sandbox
 	})
@@ -124,20 +123,29 @@ func formatTasks(list []tasks.Task) string {
 		if spansSandboxes {
 			agent = t.Sandbox + "/" + agent
 		}
-		prompt := t.Prompt
-		if t.Question != "" {
-			prompt = "? " + t.Question
-		}
+		taskState, prompt := describeProgress(t)
 		rows = append(rows, []string{
 			termtext.Line(t.ID),
 			termtext.Line(cmp.Or(agent, "-")),
-			termtext.Line(string(t.State)),
+			termtext.Line(taskState),
 			fmt.Sprint(t.Priority),
 			formatRunTime(t.Task),
-			termtext.Line(termtext.Summary(prompt, maxPromptWidth)),
+			termtext.Line(prompt),
 		})
 	}
 	return formatTable(rows)
+}
+
+// describeProgress returns a task's state, and its prompt or what it needs from the user.
+func describeProgress(t tasks.Task) (state, prompt string) {
+	const maxPromptWidth = 60
+	switch {
+	case len(t.WaitingFor) > 0: // The names are shown whole, because the end of a name says whose it is.
+		return "waiting for a host", "? " + strings.Join(t.WaitingFor, ", ") + " (see `vivarium net --pending`)"
+	case t.Question != "":
+		return string(t.State), termtext.Summary("? "+t.Question, maxPromptWidth)
+	}
+	return string(t.State), termtext.Summary(t.Prompt, maxPromptWidth)
 }
 
 // formatRunTime returns how long a task ran, or has run so far. It returns "-" if that is unknown.

@@ -22,6 +22,8 @@ type SandboxStatus struct {
 	CPUs   int          `json:"cpus,omitempty"`
 	Memory config.Size  `json:"memory,omitempty"`
 	Disk   config.Size  `json:"disk,omitempty"`
+	// Listening holds the TCP ports on which the guest says that it listens. Only `vivarium status` sets it.
+	Listening []uint16 `json:"listening,omitempty"`
 	keeperapi.Status
 }
 
@@ -59,6 +61,22 @@ type Net struct {
 // NewNet returns the result for a guest that has tried to reach the given destinations.
 func NewNet(mode config.NetworkMode, destinations []runner.Destination) Net {
 	return Net{Mode: mode, Destinations: nonNil(destinations)}
+}
+
+// Pending is the result of `vivarium net --pending`.
+type Pending struct {
+	Pending []runner.HostRequest `json:"pending"`
+}
+
+// NewPending returns the result for the given requests.
+func NewPending(requests []runner.HostRequest) Pending { return Pending{Pending: nonNil(requests)} }
+
+// Forward is the result of `vivarium forward`.
+type Forward struct {
+	Guest   uint16 `json:"guest"`
+	Host    uint16 `json:"host,omitempty"`
+	URL     string `json:"url,omitempty"`
+	Removed bool   `json:"removed,omitempty"`
 }
 
 // Validate is the result of `vivarium validate`.

@@ -16,6 +16,8 @@ func (History) result()     {}
 func (Undo) result()        {}
 func (Diff) result()        {}
 func (Doctor) result()      {}
+func (Forward) result()     {}
+func (Pending) result()     {}
 func (GC) result()          {}
 func (Net) result()         {}
 func (Plan) result()        {}

@@ -16,6 +16,20 @@ type CABundle struct {
 	// Paths are where the bundle is written in the guest. Environment variables point to the first path. The other paths
 	// are for software that ignores those variables.
 	Paths []string
+	// ForJava holds the host's certificates and the added ones as a Java trust store. It is nil unless
+	// [CABundle.WithJavaTrustStore] has set it.
+	ForJava []byte
+}
+
+// WithJavaTrustStore returns the bundle with ForJava set.
+func (b CABundle) WithJavaTrustStore() (CABundle, error) {
+	certificates := b.PEM
+	if b.CopyOf != "" {
+		certificates = slices.Concat(certs.System(), b.PEM)
+	}
+	store, err := certs.JavaTrustStore(certificates)
+	b.ForJava = store
+	return b, err
 }
 
 // LoadCABundle returns the bundle for a guest that has a network. The bundle holds the host's CA certificates, then the

@@ -72,9 +72,21 @@ func (c Config) Env(command CommandEnv) []string {
 		imageEnv,
 		command.Defaults,
 		environ(command.Sandbox.Env),
+		c.javaEnv(command.Sandbox),
 		environ(secretsInGuest(command.Sandbox, command.Secrets)),
 		command.Overrides,
 	)
+}
+
+// javaEnv points every JVM at the guest's Java trust store, if there is one. Options that the sandbox or its image sets
+// come later, and so take precedence.
+func (c Config) javaEnv(sandbox *config.Sandbox) []string {
+	const variable = "JAVA_TOOL_OPTIONS"
+	if c.CABundle.ForJava == nil {
+		return nil
+	}
+	others := cmp.Or(sandbox.Env[variable], c.Spec.Built.Boot.Env[variable])
+	return []string{strings.TrimSpace(variable + "=-Djavax.net.ssl.trustStore=" + JavaTrustStorePath + " " + others)}
 }
 
 // localeEnv carries the user's locale and time zone into the guest.

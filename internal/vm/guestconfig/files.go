@@ -41,6 +41,9 @@ func (c Config) systemFiles(entropy Entropy) []proto.File {
 	for _, path := range c.CABundle.Paths {
 		files = append(files, proto.File{Path: path, CopyOf: c.CABundle.CopyOf, Content: c.CABundle.PEM, Mode: 0o644})
 	}
+	if c.CABundle.ForJava != nil {
+		files = append(files, proto.File{Path: JavaTrustStorePath, Content: c.CABundle.ForJava, Mode: 0o644})
+	}
 	if s.Sandbox.Docker != nil {
 		files = append(files, TextFile("/etc/docker/daemon.json", s.Files[gen.DockerFile]))
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/seccomp"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/executor"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/guestconfig"
@@ -75,7 +76,22 @@ func Open(ctx context.Context, e *executor.Executor, files *session.Session, opt
 		return nil, err
 	}
 	e.AddJail(opts.ID, executor.Place{Dirs: []string{workingDir}, ToolDirs: toolDirs})
-	return &Jail{Work: request.Work(), id: opts.ID, executor: e}, nil
+	jail := &Jail{Work: request.Work(), id: opts.ID, executor: e}
+	if opts.Reopen {
+		return jail, nil
+	}
+
+	current := e.Settings.Current()
+	dotenvs := secret.GuestDotenvs(current.Sandbox, current.Secrets)
+	if err := session.SendStandIns(ctx, jail.runScript, workingDir, dotenvs); err != nil {
+		return nil, errors.Join(err, jail.Close(ctx, true))
+	}
+	return jail, nil
+}
+
+// runScript runs one of vivarium's own scripts in the jail.
+func (j *Jail) runScript(ctx context.Context, args []string, stdio proto.Stdio) (int, error) {
+	return j.executor.Run(ctx, executor.Command{Args: args, Jail: j.id, Unrecorded: true}, stdio)
 }
 
 // memoryLimit returns how much memory one task of an agent may use. If the agent sets a limit, that limit applies.
@@ -105,7 +121,7 @@ func newIsolation(e *executor.Executor, files *session.Session, opts Options) (*
 		Filter:    filter,
 	}
 	s := e.Config.Spec
-	readOnly := []string{guestconfig.CABundlePath}
+	readOnly := []string{guestconfig.CABundlePath, guestconfig.JavaTrustStorePath}
 	for _, share := range s.Workspace.Shares {
 		if share.Name == "" {
 			isolation.Workspace = share.Target

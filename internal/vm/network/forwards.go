@@ -35,8 +35,13 @@ func (n *Network) UpdateForwards(wanted []config.Forward) error { return n.forwa
 // Ports returns the open forwards, each with the host port that it got. The result is never nil.
 func (n *Network) Ports() []config.Forward { return append([]config.Forward{}, n.forwards.Ports()...) }
 
-// CloseForwards closes every forwarded port.
-func (n *Network) CloseForwards() error { return n.forwards.Close() }
+// CloseListeners closes every forwarded port, and the socket for the user's decisions.
+func (n *Network) CloseListeners() error {
+	if n.stopListening != nil {
+		n.stopListening()
+	}
+	return n.forwards.Close()
+}
 
 // forwardConnection connects hostConn to guestPort in the guest. A connection that arrives during the launch waits
 // until the guest is ready.

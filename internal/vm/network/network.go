@@ -18,6 +18,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
+	"github.com/vivarium-sandbox/vivarium/internal/net/approval"
 	"github.com/vivarium-sandbox/vivarium/internal/net/bridge"
 	"github.com/vivarium-sandbox/vivarium/internal/net/certs"
 	"github.com/vivarium-sandbox/vivarium/internal/net/egress"
@@ -26,6 +27,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
+	"github.com/vivarium-sandbox/vivarium/internal/vm/guestconfig"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/instance"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/spec"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/transfer"
@@ -35,9 +37,9 @@ import (
 type Network struct {
 	// Link tells the guest how to configure its network interface. It is nil if the guest has no network.
 	Link *proto.Link
-	// ExtraCAs are the certificates that the guest must trust in addition to the system's.
-	ExtraCAs []byte
 
+	// extraCAs are the certificates that the guest must trust in addition to the system's.
+	extraCAs []byte
 	instance *instance.Instance
 	spec     *spec.Resolved
 	log      *slog.Logger
@@ -45,6 +47,8 @@ type Network struct {
 	// stack is nil unless the host filters the guest's traffic.
 	stack   *egress.Stack
 	serving sync.WaitGroup
+	// stopListening is nil until [Network.ListenForDecisions] has opened a socket.
+	stopListening func()
 }
 
 // New returns a network that has neither a link nor an open port yet.
@@ -72,6 +76,8 @@ type StartOptions struct {
 	// RunsSetup means that the sandbox's setup command runs during this launch.
 	RunsSetup bool
 	Audit     *audit.Log
+	// Approvals holds the connections that wait for the user. It is nil if nobody can be asked.
+	Approvals *approval.Queue
 }
 
 // Start creates the guest's link, if the guest needs one.
@@ -85,7 +91,7 @@ func (n *Network) Start(opts StartOptions) (Device, error) {
 		return Device{}, nil
 	}
 
-	if err := n.createStack(opts.Audit); err != nil {
+	if err := n.createStack(opts); err != nil {
 		return Device{}, err
 	}
 	n.Link = &proto.Link{
@@ -112,21 +118,21 @@ func (n *Network) Start(opts StartOptions) (Device, error) {
 	return Device{Frames: guestEnd}, nil
 }
 
-func (n *Network) createStack(auditLog *audit.Log) error {
+func (n *Network) createStack(start StartOptions) error {
 	sandbox := n.spec.Sandbox
-	settings := stackSettings(sandbox, nil)
-	opts := egress.Options{Log: n.log, Audit: auditLog, ExtraCAs: certs.Extra()}
-	n.ExtraCAs = opts.ExtraCAs
+	settings := stackSettings(sandbox, nil, nil)
+	opts := egress.Options{Log: n.log, Audit: start.Audit, Approvals: start.Approvals, ExtraCAs: certs.Extra()}
+	n.extraCAs = opts.ExtraCAs
 
-	// To replace a placeholder with a secret in an HTTPS request, the stack must decrypt the request. It poses as the
+	// To put a secret into an HTTPS request, or to judge the request, the stack must decrypt it. The stack poses as the
 	// server, with certificates from an authority that the guest trusts.
-	if len(settings.Swaps) > 0 {
+	if len(settings.Swaps) > 0 || sandbox.InspectsRequests() {
 		authority, err := certs.NewAuthority(sandbox.Name)
 		if err != nil {
 			return err
 		}
 		opts.Authority = authority
-		n.ExtraCAs = slices.Concat(n.ExtraCAs, authority.PEM())
+		n.extraCAs = slices.Concat(n.extraCAs, authority.PEM())
 	}
 
 	stack, err := egress.New(settings, opts)
@@ -137,12 +143,13 @@ func (n *Network) createStack(auditLog *audit.Log) error {
 	return nil
 }
 
-func stackSettings(sandbox *config.Sandbox, secrets secret.Values) egress.Settings {
+func stackSettings(sandbox *config.Sandbox, secrets secret.Values, denied []netrule.Rule) egress.Settings {
 	network := sandbox.Network
-	return egress.Settings{
-		Policy: netrule.New(network.Mode != config.Internet, network.Allow, network.AllowPrivate),
-		Swaps:  secret.SwapsOf(sandbox, secrets),
+	policy := netrule.New(network.Mode != config.Internet, network.Allow, network.AllowPrivate)
+	if policy.Allowlist {
+		policy.Denied = denied
 	}
+	return egress.Settings{Policy: policy, Swaps: secret.SwapsOf(sandbox, secrets), AskTimeout: network.AskTimeout}
 }
 
 func (n *Network) joinBridge(dir string) (Device, error) {
@@ -156,7 +163,7 @@ func (n *Network) joinBridge(dir string) (Device, error) {
 		return Device{}, err
 	}
 	n.Link = &proto.Link{DHCP: true, MTU: mtu}
-	n.ExtraCAs = certs.Extra()
+	n.extraCAs = certs.Extra()
 	return Device{Tap: tap, MAC: hardwareAddress(dir)}, nil
 }
 
@@ -168,6 +175,18 @@ func hardwareAddress(dir string) net.HardwareAddr {
 	hostname, _ := os.Hostname()
 	sum := sha256.Sum256([]byte(hostname + "\x00" + dir))
 	return append(net.HardwareAddr{locallyAdministered}, sum[:5]...)
+}
+
+// CABundle returns the certificates that the guest must trust. Call it after [Network.Start].
+func (n *Network) CABundle() (guestconfig.CABundle, error) {
+	if n.Link == nil {
+		return guestconfig.CABundle{}, nil
+	}
+	bundle := guestconfig.LoadCABundle(n.spec.Image, n.extraCAs)
+	if !n.CanInspectRequests() {
+		return bundle, nil
+	}
+	return bundle.WithJavaTrustStore()
 }
 
 // OpenTunnel carries the guest's frames over the control channel, if the backend has no network interface.
@@ -204,9 +223,9 @@ func (n *Network) Wait() { n.serving.Wait() }
 func (n *Network) Filtered() bool { return n.stack != nil }
 
 // Enforce replaces the rules and secrets of the stack. It cuts the connections that the new rules do not allow.
-func (n *Network) Enforce(sandbox *config.Sandbox, secrets secret.Values) {
+func (n *Network) Enforce(sandbox *config.Sandbox, secrets secret.Values, denied []netrule.Rule) {
 	if n.stack != nil {
-		n.stack.Update(stackSettings(sandbox, secrets))
+		n.stack.Update(stackSettings(sandbox, secrets, denied))
 	}
 }
 

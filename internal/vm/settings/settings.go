@@ -41,6 +41,7 @@ type Live struct {
 	mu sync.Mutex
 	// guestFirewall is the text of the rules that the guest has loaded.
 	guestFirewall string
+	decisions     decisions
 }
 
 // New returns the settings of a guest that has just been set up. They have no secrets yet.
@@ -55,8 +56,14 @@ func (l *Live) Current() Values { return *l.current.Load() }
 
 // EnforceOnHost puts values in force for the network stack and for later commands. It tells the guest nothing.
 func (l *Live) EnforceOnHost(values Values) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.enforceOnHost(values)
+}
+
+func (l *Live) enforceOnHost(values Values) {
 	l.current.Store(&values)
-	l.network.Enforce(values.Sandbox, values.Secrets)
+	l.network.Enforce(l.decisions.appliedTo(values.Sandbox), values.Secrets, l.decisions.denied)
 }
 
 // Update applies those settings of sandbox that can change without a restart, and ignores its other settings. secrets
@@ -77,6 +84,9 @@ func (l *Live) Update(ctx context.Context, sandbox *config.Sandbox, secrets secr
 	case next.Network.Mode != sandbox.Network.Mode:
 		return errors.New("this change of the network's mode needs a restart")
 	}
+	if next.Network.Filtered() && next.InspectsRequests() && !l.network.CanInspectRequests() {
+		return errors.New("the first preset, rule with a method, or ask = true needs a restart")
+	}
 
 	nextSecrets := secret.Values{}
 	maps.Copy(nextSecrets, current.Secrets)
@@ -85,26 +95,27 @@ func (l *Live) Update(ctx context.Context, sandbox *config.Sandbox, secrets secr
 	if err := l.network.UpdateForwards(sandbox.Network.Forwards); err != nil {
 		return err
 	}
-	return l.enforce(ctx, Values{Sandbox: &next, Secrets: nextSecrets})
+	return l.enforce(ctx, Values{Sandbox: &next, Secrets: nextSecrets}, guestconfig.SecretFiles(&next, nextSecrets))
 }
 
 // Replace puts values in force, first on the host and then in the guest.
 func (l *Live) Replace(ctx context.Context, values Values) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.enforce(ctx, values)
+	return l.enforce(ctx, values, guestconfig.SecretFiles(values.Sandbox, values.Secrets))
 }
 
-func (l *Live) enforce(ctx context.Context, values Values) error {
-	generated, err := gen.Generate(values.Sandbox)
+// enforce puts values in force, and writes files in the guest. The caller holds l.mu.
+func (l *Live) enforce(ctx context.Context, values Values, files []proto.File) error {
+	generated, err := gen.Generate(l.decisions.appliedTo(values.Sandbox))
 	if err != nil {
 		return err
 	}
 	// The host's filter is updated first, because it is what enforces the rules. The guest's firewall is only a second
 	// line of defence, which root in the guest may have broken.
-	l.EnforceOnHost(values)
+	l.enforceOnHost(values)
 
-	change := &proto.Change{Time: time.Now(), Files: guestconfig.SecretFiles(values.Sandbox, values.Secrets)}
+	change := &proto.Change{Time: time.Now(), Files: files}
 	if generated[gen.NftablesFile] != l.guestFirewall {
 		change.Firewall = guestconfig.Firewall(l.spec, generated)
 	}

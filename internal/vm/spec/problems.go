@@ -69,12 +69,20 @@ func certificateProblems(sandbox *config.Sandbox) []config.Problem {
 	}}
 }
 
-// settingThatNeedsHTTPS returns the first secret or agent setting that needs the host to make HTTPS requests, or "".
+// settingThatNeedsHTTPS returns the first setting that needs the host to make HTTPS requests, or "".
 func settingThatNeedsHTTPS(sandbox *config.Sandbox) string {
 	for _, secret := range sandbox.Secrets {
 		if len(secret.Hosts) > 0 {
 			return "secret." + secret.Name
 		}
+	}
+	for _, dotenv := range sandbox.Dotenvs {
+		if len(dotenv.Secrets) > 0 {
+			return "dotenv." + dotenv.Path
+		}
+	}
+	if sandbox.InspectsRequests() {
+		return "network"
 	}
 	for _, agent := range sandbox.Agents {
 		for _, provider := range sandbox.ProvidersOf(agent) {

@@ -11,7 +11,9 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/image/guestimage"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/agentkind"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
@@ -29,10 +31,40 @@ func (r *Resolved) warnings(ctx context.Context) []string {
 }
 
 // ToolWarnings warns if a tool's package name includes a version, but the guest will get a different version. It also
-// names the parts of a devcontainer that have no effect.
+// gives the other warnings that belong in a plan: of settings that have no effect, and of ways past the allowlist.
 func (r *Resolved) ToolWarnings(ctx context.Context) []string {
 	imageWarnings := guestimage.For(r.Image.Kind).Warnings(ctx, r.Sandbox, r.Workspace.Shares)
-	return append(imageWarnings, mountWarnings(r.Sandbox, r.Workspace.Shares)...)
+	return slices.Concat(
+		imageWarnings,
+		mountWarnings(r.Sandbox, r.Workspace.Shares),
+		secret.DotenvWarnings(r.Sandbox),
+		hostedToolWarnings(r.Sandbox),
+	)
+}
+
+// hostedToolWarnings warns if the guest's network is limited, but a provider would reach the network for the guest. It
+// also names each agent whose calls the setting hosted_tools cannot change.
+func hostedToolWarnings(sandbox *config.Sandbox) []string {
+	mode := sandbox.Network.Mode
+	var warnings []string
+	for _, agent := range sandbox.Agents {
+		isClosed := func(p config.Provider) bool { return p.NoHostedTools && p.Name == agentkind.Named(agent.Kind).Provider }
+		if agent.Login && (mode == config.Allowlist || slices.ContainsFunc(sandbox.Providers, isClosed)) {
+			warnings = append(warnings, fmt.Sprintf(
+				"warning: agent %q logs in itself, so vivarium cannot remove web search and web fetch from its model calls\n"+
+					"hint: use the gateway, with hosted_tools = false", agent.Name))
+		}
+		for _, provider := range sandbox.ProvidersOf(agent) {
+			if provider.NoHostedTools || (mode != config.Allowlist && mode != config.NoNetwork) {
+				continue
+			}
+			warnings = append(warnings, fmt.Sprintf(
+				"warning: the guest can reach the internet through the web search and web fetch of provider %q\n"+
+					"hint: to remove those tools, write provider %[1]q { hosted_tools = false }", provider.Name))
+		}
+	}
+	slices.Sort(warnings)
+	return slices.Compact(warnings)
 }
 
 // mountWarnings names each mount of a devcontainer that is not among the shares that the guest gets.
@@ -91,14 +123,14 @@ func secretWarnings(sandbox *config.Sandbox) []string {
 	policy := netrule.New(true, allowed, sandbox.Network.AllowPrivate)
 
 	var warnings []string
-	for _, secret := range sandbox.Secrets {
-		for _, host := range netrule.ParseAll(secret.Hosts) {
+	for _, declared := range sandbox.Secrets {
+		for _, host := range netrule.ParseAll(declared.Hosts) {
 			if policy.HasName(host.Name) || strings.HasPrefix(host.Name, "*") {
 				continue
 			}
 			warnings = append(warnings, fmt.Sprintf(
 				"warning: secret %q is for %s, which the guest cannot reach\nhint: add %q to allow",
-				secret.Name, host.Name, host))
+				declared.Name, host.Name, host))
 		}
 	}
 	return warnings

@@ -130,9 +130,18 @@ func obeyedFiles(sandbox *config.Sandbox) []string {
 
 // SecretPatterns returns a hide pattern for each file below dir that supplies one of the sandbox's secrets.
 func SecretPatterns(sandbox *config.Sandbox, dir string) []string {
-	var patterns []string
+	var paths []string
 	for _, source := range sandbox.Sources() {
-		path := secret.Path(sandbox, source)
+		paths = append(paths, secret.Path(sandbox, source))
+	}
+	// If a .env file is a symbolic link, the link is hidden too, so that the guest's version can take its place.
+	for _, dotenv := range sandbox.Dotenvs {
+		path := filepath.Join(sandbox.Dir, dotenv.Path)
+		paths = append(paths, filepath.Join(hostfs.Resolve(filepath.Dir(path)), filepath.Base(path)))
+	}
+
+	var patterns []string
+	for _, path := range slices.Compact(paths) {
 		if path != dir && hostfs.Within(path, dir) {
 			patterns = append(patterns, pathrule.Literal(strings.TrimPrefix(path, dir)))
 		}

@@ -127,17 +127,19 @@ func (s *Session) addShare(ctx context.Context, share config.Share) error {
 
 func (s *Session) addLiveShare(share config.Share, targets ...string) error {
 	export := proto.Export{Path: share.Source, Writable: share.Mode == config.ReadWrite, Live: true}
-	if !export.Writable {
-		s.addExport(export, targets...)
-		return nil
+	// A read-only share needs a layer for hidden paths only for the files of [Session.PlaceStandIns].
+	var privateDirs []*string
+	if export.Writable || len(share.Hide) > 0 {
+		export.Hidden = filepath.Join(s.opts.Dir, HiddenDir, share.Source)
+		privateDirs = append(privateDirs, &export.Hidden)
 	}
-
-	export.Recorded = s.opts.History.Dir != "" && !share.NoUndo
-	export.Held = quarantine.FilesDir(s.opts.HeldDir) + share.Source
-	export.Hidden = filepath.Join(s.opts.Dir, HiddenDir, share.Source)
-	export.Bases = quarantine.BasesDir(s.opts.HeldDir)
-	privateDirs := []*string{&export.Held, &export.Hidden, &export.Bases}
-	if s.opts.Capabilities.HasKernel { // a container has only one user, and so needs no table of owners
+	if export.Writable {
+		export.Recorded = s.opts.History.Dir != "" && !share.NoUndo
+		export.Held = quarantine.FilesDir(s.opts.HeldDir) + share.Source
+		export.Bases = quarantine.BasesDir(s.opts.HeldDir)
+		privateDirs = append(privateDirs, &export.Held, &export.Bases)
+	}
+	if export.Writable && s.opts.Capabilities.HasKernel { // a container has only one user, and so needs no table of owners
 		export.OwnerTable = filepath.Join(s.opts.HeldDir, ownerTableDir)
 		privateDirs = append(privateDirs, &export.OwnerTable)
 	}

@@ -1,0 +1,70 @@
+package project
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"slices"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/control/configedit"
+	"github.com/vivarium-sandbox/vivarium/internal/control/state"
+	"github.com/vivarium-sandbox/vivarium/internal/net/approval"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
+)
+
+// Approvals returns the client through which the user decides about the network of a sandbox's running machines.
+func Approvals(dir state.Dir) approval.Client {
+	return approval.Client{Dir: dir.Path(state.ApprovalsDir)}
+}
+
+// SaveAllowed adds an entry, which must be in canonical form, to the allow list of the selected sandbox. With local, it
+// changes vivarium.local.hcl instead of vivarium.hcl. It returns the path of the file that it has changed, or "" if the
+// sandbox's list had the entry already.
+func (p *Project) SaveAllowed(entry string, local bool) (string, error) {
+	sandbox, err := p.Sandbox()
+	if err != nil {
+		return "", err
+	}
+	if sandbox.Network.Mode != config.Allowlist {
+		return "", hint.Wrap(fmt.Errorf("sandbox %q has no allowlist", sandbox.Name),
+			"to get one, write `allow = []` in its network block")
+	}
+	if slices.Contains(sandbox.Network.Allow, entry) {
+		return "", nil
+	}
+
+	path := p.Path
+	var inherited []string
+	if local { // A list in the local file replaces the list in the main file.
+		path = filepath.Join(filepath.Dir(p.Path), config.LocalFileName)
+		inherited = sandbox.Network.Allow
+	}
+	_, text, err := config.Format(path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return "", err
+	}
+	edited, err := configedit.AddAllowed(text, sandbox.Name, entry, inherited)
+	if err != nil {
+		return "", err
+	}
+	if err := hostfs.Rewrite(path, edited); err != nil {
+		return "", err
+	}
+	return path, p.warnUnlessAllowed(entry)
+}
+
+// warnUnlessAllowed warns if an entry that was just saved is not in force, because another list hides it.
+func (p *Project) warnUnlessAllowed(entry string) error {
+	sandbox, err := p.Sandbox()
+	if err != nil {
+		return err
+	}
+	if !slices.Contains(sandbox.Network.Allow, entry) {
+		p.Progress(fmt.Sprintf("warning: the allow list in %s replaces that list\nhint: to add it there too, use --local",
+			config.LocalFileName))
+	}
+	return nil
+}

@@ -1,0 +1,211 @@
+package approval
+
+import (
+	"context"
+	"crypto/rand"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
+)
+
+// This file carries the user's decisions to a sandbox's machines. A machine need not have a keeper: it may belong to a
+// `vivarium run`, or build an image. So each machine has a socket of its own, which takes one message per connection.
+
+// callTimeout bounds one message and its answer.
+const callTimeout = 15 * time.Second
+
+// A Machine is what a socket gives access to.
+type Machine interface {
+	Pending(ctx context.Context) []Request
+	// Allow adds an entry to the allow list, and Deny refuses a name. Both last until the machine stops.
+	Allow(ctx context.Context, entry string) error
+	Deny(ctx context.Context, name string) error
+}
+
+// A message with neither field only asks for the pending requests.
+type message struct {
+	Allow string `json:"allow,omitempty"`
+	Deny  string `json:"deny,omitempty"`
+}
+
+type answer struct {
+	Pending []Request `json:"pending,omitempty"`
+	Error   string    `json:"error,omitempty"`
+	Hint    string    `json:"hint,omitempty"`
+}
+
+// Listen serves a machine on a new socket in dir, until stop is called.
+func Listen(dir string, machine Machine) (stop func(), err error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	opened, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	removeStaleSockets(opened)
+	listener, err := net.Listen("unix", shortPath(opened, rand.Text()+".sock"))
+	if err != nil {
+		return nil, errors.Join(err, opened.Close())
+	}
+
+	go accept(listener, machine)
+	return func() {
+		_ = listener.Close() // This removes the socket, by a path that needs the directory to be open.
+		_ = opened.Close()
+	}, nil
+}
+
+// shortPath returns a path to a socket that fits the kernel's limit of 107 bytes, however long the directory's path is.
+func shortPath(dir *os.File, name string) string { return fds.PathOf(dir) + "/" + name }
+
+// removeStaleSockets removes the sockets of machines that were killed. It spares a new socket, whose machine may be
+// about to listen.
+func removeStaleSockets(dir *os.File) {
+	entries, _ := dir.ReadDir(0)
+	for _, entry := range entries {
+		info, err := entry.Info()
+		if err != nil || time.Since(info.ModTime()) < time.Minute {
+			continue
+		}
+		conn, err := net.Dial("unix", shortPath(dir, entry.Name()))
+		if err == nil {
+			_ = conn.Close()
+		}
+		if errors.Is(err, syscall.ECONNREFUSED) {
+			_ = os.Remove(filepath.Join(dir.Name(), entry.Name()))
+		}
+	}
+}
+
+func accept(listener net.Listener, machine Machine) {
+	for {
+		conn, err := listener.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil { // The process is out of descriptors for now.
+			time.Sleep(100 * time.Millisecond)
+			continue
+		}
+		go serve(conn, machine)
+	}
+}
+
+func serve(conn net.Conn, machine Machine) {
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(callTimeout))
+	var received message
+	if err := json.NewDecoder(conn).Decode(&received); err != nil {
+		return
+	}
+
+	// If the guest hangs, the client should get that error before it gives up.
+	ctx, cancel := context.WithTimeout(context.Background(), callTimeout/2)
+	defer cancel()
+	var result answer
+	var err error
+	switch {
+	case received.Allow != "":
+		err = machine.Allow(ctx, received.Allow)
+	case received.Deny != "":
+		err = machine.Deny(ctx, received.Deny)
+	default:
+		result.Pending = machine.Pending(ctx)
+	}
+	if err != nil {
+		result = answer{Error: err.Error(), Hint: hint.Of(err)}
+	}
+	_ = json.NewEncoder(conn).Encode(result)
+}
+
+// ErrNoMachine means that no machine of the sandbox is running with a network that vivarium filters.
+var ErrNoMachine = errors.New("no machine of the sandbox is running")
+
+// A Client reaches every running machine that listens in a directory.
+type Client struct{ Dir string }
+
+// Pending returns the requests of all machines, oldest first. Even if one machine fails, it returns the requests of the
+// others.
+func (c Client) Pending() ([]Request, error) {
+	requests, err := c.broadcast(message{})
+	if errors.Is(err, ErrNoMachine) {
+		return nil, nil
+	}
+	slices.SortStableFunc(requests, func(a, b Request) int { return a.Since.Compare(b.Since) })
+	return requests, err
+}
+
+// Allow calls [Machine.Allow] on every machine.
+func (c Client) Allow(entry string) error {
+	_, err := c.broadcast(message{Allow: entry})
+	return err
+}
+
+// Deny calls [Machine.Deny] on every machine.
+func (c Client) Deny(name string) error {
+	_, err := c.broadcast(message{Deny: name})
+	return err
+}
+
+// broadcast sends a message to every machine, and returns the first error.
+func (c Client) broadcast(m message) ([]Request, error) {
+	dir, err := os.Open(c.Dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, ErrNoMachine
+	}
+	if err != nil {
+		return nil, err
+	}
+	defer dir.Close()
+	names, err := dir.Readdirnames(0)
+	if err != nil {
+		return nil, err
+	}
+
+	var requests []Request
+	var results []error
+	for _, name := range names {
+		pending, err := call(shortPath(dir, name), m)
+		if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, fs.ErrNotExist) { // The machine is gone.
+			continue
+		}
+		requests = append(requests, pending...)
+		results = append(results, err)
+	}
+	if len(results) == 0 {
+		return nil, ErrNoMachine
+	}
+	if failed := slices.IndexFunc(results, func(err error) bool { return err != nil }); failed >= 0 {
+		return requests, results[failed]
+	}
+	return requests, nil
+}
+
+func call(socket string, m message) ([]Request, error) {
+	conn, err := net.Dial("unix", socket)
+	if err != nil {
+		return nil, err
+	}
+	defer conn.Close()
+	_ = conn.SetDeadline(time.Now().Add(callTimeout))
+
+	var received answer
+	sendErr := json.NewEncoder(conn).Encode(m)
+	if sendErr != nil || json.NewDecoder(conn).Decode(&received) != nil {
+		return nil, hint.Wrap(errors.New("a machine of the sandbox did not answer"), "try again")
+	}
+	if received.Error != "" {
+		return nil, hint.Wrap(errors.New(received.Error), received.Hint)
+	}
+	return received.Pending, nil
+}

@@ -1,0 +1,166 @@
+package egress
+
+import (
+	"bytes"
+	"errors"
+	"io"
+	"net/http"
+	"net/url"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy/gitpush"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
+)
+
+// This file applies the request rules, and the limits of secrets that have git_push, to each request of a flow.
+
+// admit reports whether a request may be forwarded, and answers the request if not. It changes the request's path to
+// the path that was judged.
+func (h *httpRelay) admit(w http.ResponseWriter, r *http.Request) bool {
+	request := netrule.Request{
+		Host:   h.Name,
+		Method: r.Method,
+		Path:   r.URL.EscapedPath(),
+		Query:  r.URL.RawQuery,
+		Header: r.Header.Clone(),
+	}
+	verdict, hasRules := h.decideRequest(request)
+	if !verdict.Allowed {
+		h.refuse(w, request, verdict.Verdict)
+		return false
+	}
+	request.Path = verdict.Path
+
+	for _, limits := range h.limitsOn(r) {
+		approved, ok := h.applyLimits(w, r, request, limits)
+		if !ok {
+			return false
+		}
+		request.Path = approved.Path
+		if !hasRules {
+			verdict.Reason = "within the limits of " + limits.Secret
+		}
+	}
+
+	if verdict.Reason != "" {
+		h.recordRequest(h.Destination, request, verdict.Verdict)
+	}
+	r.URL.RawPath = request.Path
+	r.URL.Path, _ = url.PathUnescape(request.Path) // The path comes from EscapedPath, so its escapes are well formed.
+	return true
+}
+
+// decideRequest applies the flow's request rules, and reports whether there are any. If there are none, the request is
+// allowed with no reason.
+func (f *flow) decideRequest(request netrule.Request) (verdict netrule.RequestVerdict, hasRules bool) {
+	// Stack.Update stores new settings, and then takes this lock to check every upgrade again.
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	verdict = netrule.RequestVerdict{Verdict: netrule.Verdict{Allowed: true}, Path: request.Path}
+	rules := f.settings.Load().Policy.RequestRules(f.Name, f.Port)
+	if rules != nil {
+		verdict = netrule.DecideRequest(rules, request)
+	}
+	if verdict.Allowed && request.Upgrades() {
+		f.upgrade = &request
+	}
+	return verdict, rules != nil
+}
+
+// mayPassUnread reports whether the flow's bytes may be relayed without being read as requests. If so, it marks the
+// flow, so that [Stack.Update] cuts the flow off if the name gets request rules.
+func (f *flow) mayPassUnread() bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.unread = f.settings.Load().Policy.RequestRules(f.Name, f.Port) == nil
+	return f.unread
+}
+
+// escapesRequestRules reports whether an open flow carries something that the current request rules would refuse. The
+// caller holds the Stack's mutex.
+func (f *flow) escapesRequestRules() bool {
+	rules := f.settings.Load().Policy.RequestRules(f.Name, f.Port)
+	if rules == nil {
+		return false
+	}
+	return f.unread || (f.upgrade != nil && !netrule.DecideRequest(rules, *f.upgrade).Allowed)
+}
+
+// limitsOn returns the limits of the secrets that would be put into a request.
+func (h *httpRelay) limitsOn(r *http.Request) []*gitpush.Limits {
+	if !h.isTLS {
+		return nil
+	}
+	return h.settings.Load().Swaps.For(h.Name, h.Port).LimitsOn(r.Header)
+}
+
+// applyLimits checks a request against the limits of one secret. If the request is refused, applyLimits answers it and
+// returns false.
+func (h *httpRelay) applyLimits(
+	w http.ResponseWriter, r *http.Request, request netrule.Request, limits *gitpush.Limits,
+) (gitpush.Approval, bool) {
+	approved, err := limits.CheckRequest(request, h.Port)
+	if err != nil {
+		h.refuse(w, request, netrule.Verdict{Reason: err.Error()})
+		return approved, false
+	}
+	if approved.PushesTo == "" {
+		return approved, true
+	}
+
+	push, err := peekPush(r)
+	if err != nil {
+		h.refuse(w, request, netrule.Verdict{Reason: err.Error()})
+		return approved, false
+	}
+	if err := limits.CheckPush(approved.PushesTo, push); err != nil {
+		h.rejectPush(w, r, request, push, err)
+		return approved, false
+	}
+	return approved, true
+}
+
+// peekPush reads the commands of a push, and leaves the request's body as it was.
+func peekPush(r *http.Request) (gitpush.Push, error) {
+	if len(r.Header.Values("Content-Encoding")) > 0 { // Git never compresses a push.
+		return gitpush.Push{}, errors.New("the push is compressed")
+	}
+	push, err := gitpush.ReadPush(r.Body)
+	if err != nil {
+		return push, err
+	}
+	r.Body = struct {
+		io.Reader
+		io.Closer
+	}{io.MultiReader(bytes.NewReader(push.Raw), r.Body), r.Body}
+	return push, nil
+}
+
+// rejectPush refuses a push in git's own protocol, because git does not print the body of a 403 at this step.
+func (h *httpRelay) rejectPush(
+	w http.ResponseWriter, r *http.Request, request netrule.Request, push gitpush.Push, reason error,
+) {
+	verdict := netrule.Verdict{Reason: reason.Error()}
+	if !push.WantsReport() {
+		h.refuse(w, request, verdict)
+		return
+	}
+	h.recordRequest(h.Destination, request, verdict)
+	_, _ = io.Copy(io.Discard, r.Body) // Git reads no response until it has sent its objects.
+	w.Header().Set("Content-Type", "application/x-git-receive-pack-result")
+	_, _ = w.Write(push.Rejection("vivarium: " + reason.Error()))
+}
+
+// refuse records that a request was refused, and tells the guest why.
+func (h *httpRelay) refuse(w http.ResponseWriter, request netrule.Request, verdict netrule.Verdict) {
+	// Only an approved change of the configuration can widen the rules of a private destination.
+	if verdict.Setting != "" && h.settings.Load().Policy.Decide(h.Destination, nil).Private {
+		verdict.Setting = netrule.PrivateSetting
+	}
+	entry := h.recordRequest(h.Destination, request, verdict)
+
+	rule := ""
+	if entry.Setting == netrule.AllowSetting {
+		rule = entry.Rule
+	}
+	forbid(w, entry.Subject(), verdict.Reason, rule)
+}

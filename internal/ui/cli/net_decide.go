@@ -1,0 +1,248 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/vivarium-sandbox/vivarium/internal/control/project"
+	"github.com/vivarium-sandbox/vivarium/internal/control/state"
+	"github.com/vivarium-sandbox/vivarium/internal/net/approval"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
+	"github.com/vivarium-sandbox/vivarium/internal/ui/view"
+)
+
+// This file has the commands with which the user decides about the names that a guest's allowlist lacks.
+
+var netAllowCommand = command{
+	name:    "net allow",
+	args:    "HOST...",
+	summary: "Let the guest reach a server, until the sandbox stops",
+	details: "HOST is any entry that the allow list takes: a name, a name and a port, a preset, or a rule with a " +
+		"method. Connections that wait for it go on at once.",
+	examples: []string{
+		"vivarium net allow example.com",
+		"vivarium net allow --save @npm",
+		"vivarium net allow 'POST https://api.example.com/v1/search'",
+	},
+	define: func(c *cli, flags *pflag.FlagSet) action {
+		save := flags.Bool("save", false, "also add it to vivarium.hcl")
+		local := flags.Bool("local", false, "also add it to vivarium.local.hcl")
+		c.selectFlags(flags)
+		return func(ctx context.Context, args []string) error {
+			entries, err := parseEach("net allow", args, netrule.ParsePublic)
+			if err != nil {
+				return err
+			}
+			p, dir, err := c.stateDir(ctx)
+			if err != nil {
+				return err
+			}
+			for _, entry := range entries {
+				if err := allowEntry(p, dir, entry, *save || *local, *local); err != nil {
+					return err
+				}
+			}
+			return nil
+		}
+	},
+}
+
+var netDenyCommand = command{
+	name:     "net deny",
+	args:     "HOST...",
+	summary:  "Refuse a server and stop asking about it, until the sandbox stops",
+	details:  "The refusal covers every port of the name, and holds even if the allow list has the name.",
+	examples: []string{"vivarium net deny tracker.example.com", "vivarium net deny '*.example.com'"},
+	define: func(c *cli, flags *pflag.FlagSet) action {
+		c.selectFlags(flags)
+		return func(ctx context.Context, args []string) error {
+			rules, err := parseEach("net deny", args, netrule.ParseName)
+			if err != nil {
+				return err
+			}
+			_, dir, err := c.stateDir(ctx)
+			if err != nil {
+				return err
+			}
+			for _, rule := range rules {
+				if err := denyName(dir, rule.Name); err != nil {
+					return err
+				}
+			}
+			return nil
+		}
+	},
+}
+
+// parseEach parses every argument of a command that needs at least one HOST.
+func parseEach[T any](commandName string, args []string, parse func(string) (T, error)) ([]T, error) {
+	if len(args) == 0 {
+		return nil, hint.Wrap(fmt.Errorf("%s needs a host", commandName), "`vivarium net` lists what was refused")
+	}
+	var parsed []T
+	for _, arg := range args {
+		value, err := parse(arg)
+		if err != nil {
+			return nil, hint.Wrap(fmt.Errorf("%q is not a valid destination", arg), err.Error())
+		}
+		parsed = append(parsed, value)
+	}
+	return parsed, nil
+}
+
+// allowEntry allows an entry in a sandbox's running machines. With save, it first writes the entry to vivarium.hcl, or
+// with local to vivarium.local.hcl.
+func allowEntry(p *project.Project, dir state.Dir, entry string, save, local bool) error {
+	if save {
+		path, err := p.SaveAllowed(entry, local)
+		if err != nil {
+			return err
+		}
+		if path != "" {
+			progressf("Added %s to %s; `vivarium apply` keeps it for later boots.", termtext.Line(entry), displayPath(path))
+		}
+	}
+
+	approvals := project.Approvals(dir)
+	err := approvals.Allow(entry)
+	switch {
+	case errors.Is(err, approval.ErrNoMachine) && save:
+		return nil
+	case errors.Is(err, approval.ErrNoMachine):
+		return hint.Wrap(notRunningWithAllowlist(dir), "to add it to vivarium.hcl, pass --save")
+	case err != nil:
+		return err
+	}
+	progressf("Allowed %s until the sandbox stops.", termtext.Line(entry))
+
+	requests, _ := approvals.Pending() // This is only advice.
+	for _, request := range requests {
+		if request.Host == entry {
+			progressf("The guest still waits for port %d: vivarium net allow %s", request.Port, request.Rule)
+		}
+	}
+	return nil
+}
+
+func denyName(dir state.Dir, name string) error {
+	err := project.Approvals(dir).Deny(name)
+	if errors.Is(err, approval.ErrNoMachine) {
+		return hint.Wrap(notRunningWithAllowlist(dir), "a denial lasts only while the sandbox runs")
+	}
+	if err != nil {
+		return err
+	}
+	progressf("Denied %s until the sandbox stops.", name)
+	return nil
+}
+
+func notRunningWithAllowlist(dir state.Dir) error {
+	return fmt.Errorf("sandbox %q is not running with an allowlist", dir.Name)
+}
+
+func (c *cli) listPending(dir state.Dir) error {
+	requests, err := project.Approvals(dir).Pending()
+	switch {
+	case err != nil:
+		return err
+	case c.json:
+		return printJSON(view.NewPending(requests))
+	case len(requests) == 0:
+		progress("No connection waits for your decision.")
+		return nil
+	}
+	_, err = fmt.Print(formatPending(requests, time.Now()))
+	return err
+}
+
+func formatPending(requests []approval.Request, now time.Time) string {
+	rows := [][]string{{"HOST", "TIME LEFT", "TASKS", "NOTE"}}
+	for _, request := range requests {
+		rows = append(rows, []string{
+			request.Rule,
+			max(0, request.Until.Sub(now)).Round(time.Second).String(),
+			cmp.Or(strings.Join(request.Tasks, ","), "-"),
+			cmp.Or(noteOn(request), "-"),
+		})
+	}
+	return formatTable(rows) + "\nTo decide, run `vivarium net allow HOST` or `vivarium net deny HOST`.\n"
+}
+
+// noteOn returns what helps the user to decide about a request, or "".
+func noteOn(request approval.Request) string {
+	if preset := netrule.PresetFor(request.Host); preset != "" {
+		return preset + " allows only downloads from it"
+	}
+	return request.Caution()
+}
+
+// watchPending asks the user about each request as it comes, until ctx is cancelled or the user's input ends.
+func watchPending(ctx context.Context, p *project.Project, dir state.Dir) error {
+	// The machines of a sandbox come and go, so there is no single connection to wait on.
+	const pollInterval = 250 * time.Millisecond
+	if !canAsk() {
+		return hint.Wrap(errors.New("--watch needs a terminal"), "in a script, use `vivarium net --pending --json`")
+	}
+	progressf("Waiting for sandbox %q to ask for a host. Ctrl-C ends this.", dir.Name)
+
+	var answered []approval.Request
+	for ctx.Err() == nil {
+		requests, _ := project.Approvals(dir).Pending() // A machine that is stopping gives no answer.
+		answered = slices.DeleteFunc(answered, func(old approval.Request) bool { return !containsRequest(requests, old) })
+		i := slices.IndexFunc(requests, func(r approval.Request) bool { return !containsRequest(answered, r) })
+		if i < 0 {
+			time.Sleep(pollInterval)
+			continue
+		}
+
+		answer, ok := askLine(ctx, questionAbout(requests[i]))
+		if !ok {
+			return nil
+		}
+		answered = append(answered, requests[i])
+		if err := actOnAnswer(p, dir, requests[i], answer); err != nil {
+			printError(err)
+		}
+	}
+	return nil
+}
+
+func containsRequest(requests []approval.Request, wanted approval.Request) bool {
+	return slices.ContainsFunc(requests, func(r approval.Request) bool {
+		return r.Rule == wanted.Rule && r.Since.Equal(wanted.Since)
+	})
+}
+
+func questionAbout(request approval.Request) string {
+	who := "The guest"
+	if len(request.Tasks) > 0 {
+		who = "Task " + strings.Join(request.Tasks, ", ")
+	}
+	question := fmt.Sprintf("\n%s wants to reach %s", who, request.Rule)
+	if note := noteOn(request); note != "" {
+		question += " (" + note + ")"
+	}
+	return question + ".\nAllow it? [y]es, [s]ave in vivarium.hcl too, [n]o, or Enter to skip: "
+}
+
+func actOnAnswer(p *project.Project, dir state.Dir, request approval.Request, answer string) error {
+	switch answer {
+	case "y", "yes":
+		return allowEntry(p, dir, request.Rule, false, false)
+	case "s", "save":
+		return allowEntry(p, dir, request.Rule, true, false)
+	case "n", "no":
+		return denyName(dir, request.Host)
+	}
+	progressf("Skipped. To allow it later: vivarium net allow %s", request.Rule)
+	return nil
+}

@@ -1,0 +1,63 @@
+package session
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/transfer"
+)
+
+// This file puts files into the guest's workspace in place of hidden files of the host, such as a .env file.
+
+// PlaceStandIns gives the guest's workspace files at paths that are hidden, so the host's own files do not change.
+// files maps each path, relative to the workspace, to its content.
+func (s *Session) PlaceStandIns(ctx context.Context, asUser transfer.ExecFunc, files map[string]string) error {
+	workspace, _ := s.workspace()
+	if workspace.Mode == config.Clone {
+		return SendStandIns(ctx, asUser, workspace.Target, files)
+	}
+	// On a live share, the guest may be unable to write, so the files go straight into the layer for hidden paths.
+	for name, content := range files {
+		onHost := filepath.Join(hostfs.Resolve(filepath.Join(workspace.Source, filepath.Dir(name))), filepath.Base(name))
+		path := filepath.Join(hostfs.Resolve(s.opts.Dir), HiddenDir, onHost)
+		if err := replaceInLayer(path, content); err != nil {
+			return fmt.Errorf("giving the guest its %s: %w", name, err)
+		}
+	}
+	return nil
+}
+
+// replaceInLayer writes a file in a directory in which the guest may have put anything.
+func replaceInLayer(path, content string) error {
+	dir, err := hostfs.MakeDir(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+
+	name := filepath.Base(path)
+	if info, err := dir.Lstat(name); err == nil && info.IsDir() {
+		if err := hostfs.RemoveAll(path); err != nil {
+			return err
+		}
+	}
+	return hostfs.Replace(dir, name, 0o644, strings.NewReader(content))
+}
+
+// SendStandIns is [Session.PlaceStandIns] for a copy of the workspace in the guest's directory dir.
+func SendStandIns(ctx context.Context, exec transfer.ExecFunc, dir string, files map[string]string) error {
+	// The old file is removed first, because it may be a hard link that other copies of the workspace share.
+	const script = `mkdir -p "${1%/*}"; rm -rf "$1"; cat >"$1"`
+	for _, name := range slices.Sorted(maps.Keys(files)) {
+		if err := exec.Script(ctx, strings.NewReader(files[name]), nil, script, dir+"/"+name); err != nil {
+			return fmt.Errorf("giving the guest its %s: %w", name, err)
+		}
+	}
+	return nil
+}

@@ -65,6 +65,7 @@ func TestSettingsOfRealAgents(t *testing.T) {
 		{"expired key", testExpiredKey},
 		{"diff over MCP", testDiffOverMCP},
 		{"repository's settings", testRepositoryCannotRerouteClaude},
+		{"hosted tools", testWithoutHostedTools},
 	} {
 		t.Run(test.name, func(t *testing.T) {
 			provider.Refuse()
@@ -105,6 +106,35 @@ func testCodexWebSearch(p *project, provider *testenv.Provider) {
 	if !strings.Contains(provider.RequestBodies(), testenv.SearchResult) {
 		p.Error("the model never saw the result of its search")
 	}
+}
+
+// testWithoutHostedTools turns the hosted tools of every provider off, and leaves them off.
+func testWithoutHostedTools(p *project, provider *testenv.Provider) {
+	const warning = "through the web search and web fetch of provider"
+	p.contains(p.try("plan").err, warning)
+	closed := strings.ReplaceAll(p.read(config.FileName), "base_url", "\nhosted_tools = false\nbase_url")
+	p.write(map[string]string{config.FileName: strings.ReplaceAll(closed, `" }`+"\n  provider", "\"\n}\nprovider")})
+	if planned := p.try("plan"); planned.status != 0 || strings.Contains(planned.err, warning) {
+		p.Fatal(planned.err)
+	}
+	p.ok("apply")
+
+	for _, agent := range realAgents {
+		provider.Script(testenv.ToolCall{Shell: "echo $((6 * 7))-walruses"})
+		p.runTask(0, agent)
+		p.contains(provider.RequestBodies(), "42-walruses")
+		for _, tool := range []string{`"name":"WebSearch"`, "web__run", `"type":"web_search`} {
+			if strings.Contains(provider.RequestBodies(), tool) {
+				p.Errorf("%s still offers %s", agent, tool)
+			}
+		}
+	}
+
+	provider.Script()
+	p.await(0, p.ok("task", "add", "-a", "sh", `curl -fsS -H "X-Api-Key: $ANTHROPIC_API_KEY" `+
+		`-d '{"model":"m","tools":[{"type":"web_fetch_20250910"},{"name":"mine"}],"mcp_servers":[]}' `+
+		`$ANTHROPIC_BASE_URL/v1/messages`))
+	p.expect(provider.RequestBodies(), `{"model":"m","tools":[{"name":"mine"}]}`)
 }
 
 func testOverload(p *project, provider *testenv.Provider) {

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -173,4 +174,24 @@ func BenchmarkTaskList(b *testing.B) {
 		SELECT value, agent, state, priority, json_set(task, '$.id', '' || value), control
 		FROM tasks, generate_series(2, 100000)"`)
 	compare(b, p, 21, p.commandFunc("task", "list", "-s", "s0"), p.commandFunc("task", "list", "-s", "s1"))
+}
+
+// BenchmarkPathRule compares a download that a path rule allows with a download from a host that receives a secret.
+// The host decrypts both.
+func BenchmarkPathRule(b *testing.B) {
+	p := benchProject(b, `image = "host"
+  network { allow = ["GET https://path.example.test/files/**", "secret.example.test"] }
+  secret "TOKEN" {
+    from_env = "TOKEN"
+    hosts    = ["secret.example.test"]
+  }`)
+	s := startSite(p)
+	content := randomBytes(100 << 20)
+	s.mux.HandleFunc("/files/", func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(content) })
+	p = p.with(s.trustedBy(p), "TOKEN="+token)
+	p.ok("apply", "--trust")
+	download := func(host string) func() *exec.Cmd {
+		return p.commandFunc("exec", "curl", "-fsSo", "/dev/null", "https://"+host+"/files/large")
+	}
+	compare(b, p, 5, download("path.example.test"), download("secret.example.test"))
 }

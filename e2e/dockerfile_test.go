@@ -177,3 +177,17 @@ func TestDevcontainer(t *testing.T) {
 	p.ok("apply")
 	p.expect(p.ok("exec", "sh", "-ec", "id -un; pwd; ls /made"), "root\n/workspaces/a/.devcontainer\n/made")
 }
+
+// A step of a build trusts the host's certificates if a request rule applies, and the image keeps no trace of them.
+func TestDockerfileUnderRequestRules(t *testing.T) {
+	p := newProject(t, ordinary(), `
+  build { allow = ["GET https://docs.example.test/v1/**"] }
+  network { mode = "none" }`)
+	p = p.with(startSite(p).trustedBy(p))
+	p.write(map[string]string{"Dockerfile": "FROM " + startRegistry(p, false).push(archived("debian"), "base:1") + `
+RUN get="/usr/lib/apt/apt-helper -o APT::Sandbox::User=root -o Acquire::https::CaInfo=$SSL_CERT_FILE download-file"; \
+    $get https://docs.example.test/v1/a /page && ! $get https://docs.example.test/admin /admin
+`})
+	p.ok("apply", "--trust")
+	p.expect(p.sh("cat /page; echo ${SSL_CERT_FILE-unset}"), "HTTP/2.0 token: false size: 0\nunset")
+}

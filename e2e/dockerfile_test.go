@@ -190,4 +190,7 @@ RUN get="/usr/lib/apt/apt-helper -o APT::Sandbox::User=root -o Acquire::https::C
 `})
 	p.ok("apply", "--trust")
 	p.expect(p.sh("cat /page; echo ${SSL_CERT_FILE-unset}"), "HTTP/2.0 token: false size: 0\nunset")
+
+	p.write(map[string]string{"Dockerfile": p.read("Dockerfile") + "RUN false\nRUN true\n"})
+	p.fails(1, "4: RUN false", "apply")
 }

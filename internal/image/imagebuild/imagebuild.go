@@ -36,17 +36,15 @@ type Guest struct {
 	CABundle string
 }
 
-// trustFlags returns the flags with which Buildah lends the guest's certificates to each step, and leaves nothing of
-// them in the image.
-func (g Guest) trustFlags() []string {
-	if g.CABundle == "" {
-		return nil
-	}
-	flags := []string{"--volume=" + g.CABundle + ":" + g.CABundle + ":ro"}
+// lendCertificates returns a Dockerfile and Buildah's flags with which each step trusts the guest's certificates. The
+// image keeps nothing of them. Each stage of the Dockerfile gets one more step, as its second.
+func (g Guest) lendCertificates(text string, flags []string) (string, []string, error) {
+	var args []string
 	for _, name := range certs.Variables {
-		flags = append(flags, "--env="+name+"="+g.CABundle, "--unsetenv="+name)
+		args = append(args, name+"="+g.CABundle)
 	}
-	return flags
+	text, err := dockerfile.WithArgs(text, args)
+	return text, append(slices.Clip(flags), "--volume="+g.CABundle+":"+g.CABundle+":ro"), err
 }
 
 // A Job is everything that one build needs. All of it is on the host already.
@@ -173,6 +171,14 @@ type failure struct {
 func (b builder) build(
 	ctx context.Context, text string, addContext func(transfer.Archive) error, flags []string,
 ) (*failure, error) {
+	addsStep := b.guest.CABundle != ""
+	if addsStep {
+		var err error
+		text, flags, err = b.guest.lendCertificates(text, flags)
+		if err != nil {
+			return nil, err
+		}
+	}
 	addFiles := func(archive transfer.Archive) error {
 		if err := archive.Text("Dockerfile", text); err != nil {
 			return err
@@ -189,7 +195,7 @@ func (b builder) build(
 
 	log := &buildLog{progress: b.Progress, tail: &termtext.Ring{}}
 	lines := termtext.NewPlainWriter(log)
-	args := slices.Concat([]string{"sh", "-ec", call("build"), "vivarium"}, flags, b.guest.trustFlags())
+	args := slices.Concat([]string{"sh", "-ec", call("build"), "vivarium"}, flags)
 	status, err := b.guest.AsRoot(ctx, args, proto.Stdio{Stdout: lines, Stderr: io.Discard})
 	_ = lines.Close()
 	if err != nil || status == 0 {
@@ -198,6 +204,9 @@ func (b builder) build(
 
 	const shownLines = 8
 	failed := &failure{stage: log.stage, step: log.step, detail: log.tail.Tail(shownLines)}
+	if addsStep && failed.step > 1 {
+		failed.step--
+	}
 	if refused := b.guest.Refused(ctx); len(refused) > 0 {
 		failed.detail += fmt.Sprintf("\n\nThe network refused %q. Add what the build needs to its `allow`.", refused)
 	}

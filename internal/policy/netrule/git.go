@@ -80,6 +80,13 @@ func ClassifyGit(request Request, path Path) GitCall {
 	return GitCall{}
 }
 
+// pushAfter returns the request that git would send next, if request starts a push.
+func pushAfter(request Request) (Request, bool) {
+	repo, asksForRefs := strings.CutSuffix(request.Path, "/info/refs")
+	push := Request{Host: request.Host, Method: http.MethodPost, Path: repo + "/git-receive-pack"}
+	return push, asksForRefs && request.Query == "service=git-receive-pack"
+}
+
 // trimGitSuffix removes what a repository's URL may have after the repository's name.
 func trimGitSuffix(path string) string {
 	if path == "/" {

@@ -210,6 +210,10 @@ func DecideRequest(rules []Rule, request Request) RequestVerdict {
 	if err := request.CheckOverrides(); err != nil {
 		return RequestVerdict{Verdict: Verdict{Reason: "the request is ambiguous: " + err.Error()}}
 	}
+	// Git prints why the first request of a push was refused, but not why the second was. So the first is refused too.
+	if push, ok := pushAfter(request); ok && !DecideRequest(rules, push).Allowed {
+		return RequestVerdict{Verdict: Verdict{Reason: "no rule allows a push to it", Setting: AllowSetting}}
+	}
 	// If every path is allowed, it does not matter how the server reads the path.
 	for _, rule := range rules {
 		if rule.Requests.path.text == anyPath && rule.Requests.allowsMethod(request) {

@@ -41,6 +41,7 @@ func judge(policy Policy, text string) string {
 
 const (
 	noRule   = "no rule allows this request"
+	noPush   = "no rule allows a push to it"
 	asFetch  = " Content-Type:application/x-git-upload-pack-request"
 	asPush   = " Content-Type:application/x-git-receive-pack-request"
 	badDots  = "the path is ambiguous: it has an encoded dot segment or empty segment"
@@ -122,7 +123,8 @@ func TestDecideRequest(t *testing.T) {
 		"POST git.test/me/repo/git-upload-pack" + asFetch:            "/me/repo/git-upload-pack",
 		"POST git.test/me/repo.git/info/lfs/objects/batch":           "/me/repo.git/info/lfs/objects/batch",
 
-		"GET git.test/me/repo.git/info/refs?service=git-receive-pack":                         noRule,
+		"GET git.test/me/repo.git/info/refs?service=git-receive-pack":                         noPush,
+		"GET any.test/me/repo.git/info/refs?service=git-receive-pack":                         noPush,
 		"GET git.test/me/repo.git/info/refs?service=git-upload-pack&service=git-receive-pack": noRule,
 		"GET git.test/you/repo.git/info/refs?service=git-upload-pack":                         noRule,
 		"GET forge.test/secret?/a/info/refs?service=git-upload-pack":                          noRule,

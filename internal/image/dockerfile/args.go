@@ -1,0 +1,26 @@
+package dockerfile
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/moby/buildkit/frontend/dockerfile/command"
+	"github.com/moby/buildkit/frontend/dockerfile/parser"
+)
+
+// WithArgs returns the text of a Dockerfile in which each stage has one more step, right after its FROM. That step
+// declares the given NAME=VALUE arguments. The later steps get them as variables, and the image does not keep them.
+func WithArgs(text string, args []string) (string, error) {
+	parsed, err := parser.Parse(strings.NewReader(text))
+	if err != nil {
+		return "", err
+	}
+	lines := slices.Collect(strings.Lines(text))
+	for _, instruction := range parsed.AST.Children {
+		if strings.EqualFold(instruction.Value, command.From) {
+			last := &lines[instruction.EndLine-1]
+			*last = strings.TrimSuffix(*last, "\n") + "\nARG " + strings.Join(args, " ") + "\n"
+		}
+	}
+	return strings.Join(lines, ""), nil
+}

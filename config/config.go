@@ -292,7 +292,7 @@ type Secret struct {
 	// Expose gives the guest the real value rather than a placeholder. Hosts is then empty.
 	Expose bool `json:"expose,omitempty"`
 	// GitPush, if it is not empty, lists the only "REPOSITORY:BRANCH" patterns that the secret may push to. The secret may
-	// then write with no other request, unless a rule in AllowWrites picks that request.
+	// then write with no other request, unless a rule in AllowWrites matches that request.
 	GitPush     []string `json:"git_push,omitempty"`
 	AllowWrites []string `json:"allow_writes,omitempty"`
 }

@@ -46,7 +46,7 @@ func decodeDotenv(b *block) Dotenv {
 		case !dotenvKeyPattern.MatchString(pattern):
 			b.add(item.at, "Invalid key", `Give one key per string, such as "PORT", or a pattern such as "LOG_*".`)
 		case dotenv.Secrets[pattern] != nil:
-			b.add(item.at, "Key is both kept and exposed", `Remove it from "secrets" or from "expose".`)
+			b.add(item.at, "Key is both secret and exposed", `Remove it from "secrets" or from "expose".`)
 		default:
 			dotenv.Expose = append(dotenv.Expose, pattern)
 		}

@@ -117,6 +117,7 @@ func testWithoutHostedTools(p *project, provider *testenv.Provider) {
 	if planned := p.try("plan"); planned.status != 0 || strings.Contains(planned.err, warning) {
 		p.Fatal(planned.err)
 	}
+	p.onHost("git commit -qam 'Turn hosted tools off'")
 	p.ok("apply")
 
 	for _, agent := range realAgents {

@@ -12,9 +12,10 @@ import (
 )
 
 // BenchmarkUndoCost compares a share that has a history with a share of the same guest that has none. Each step is an
-// exec of its own, and so has its own checkpoint: every rewrite copies a file, and every deletion keeps one.
+// exec of its own, and so has its own checkpoint: every rewrite copies a file, and every deletion keeps one. The speed
+// of a shared machine drifts within seconds, so the two shares take turns after every 500 files.
 func BenchmarkUndoCost(b *testing.B) {
-	const rounds = 5
+	const rounds = 3
 	p := benchProject(b, `image = "host"
   share "on" {
     source = "on"
@@ -28,27 +29,36 @@ func BenchmarkUndoCost(b *testing.B) {
 	p.onHost("mkdir on off")
 	p.ok("apply", "--trust")
 
-	const write = `printf -v text %13000s; for d in {1..100}; do for f in {1..50}; do echo "$text" > $d/$f; done; done`
+	const write = `for d in {1..10}; do for f in {1..50}; do echo "$text" > $part/$d/$f; done; done`
 	steps := []struct{ name, script string }{
-		{"create", "mkdir {1..100}; " + write},
+		{"create", "mkdir -p $part/{1..10}; " + write},
 		{"rewrite", write},
-		{"read", "tar -c . | cat >/dev/null"},
-		{"delete", "rm -r *"},
+		{"read", "tar -c $part | cat >/dev/null"},
+		{"delete", "rm -r $part"},
 	}
+	// This script prints the microseconds that a step has taken on each share.
+	const inTurns = `printf -v text %%13000s; declare -A total; order="on off"
+		for part in {1..10}; do
+			for share in $order; do
+				cd /mnt/$share; start=${EPOCHREALTIME/./}; %s; total[$share]=$((total[$share] + ${EPOCHREALTIME/./} - start))
+			done
+			order="${order#* } ${order%% *}"
+		done
+		echo ${total[on]} ${total[off]}`
+
 	times := make([][2][]time.Duration, len(steps))
-	for round := range rounds + 1 {
+	for range rounds {
 		for i, step := range steps {
-			for turn := range 2 {
-				side := (round + turn) % 2 // Each share goes first in every other round.
-				p.shAsRoot("echo 3 > /proc/sys/vm/drop_caches; tar --version")
-				start := time.Now()
-				p.sh(fmt.Sprintf("cd /mnt/%s; %s", []string{"on", "off"}[side], step.script))
-				times[i][side] = append(times[i][side], time.Since(start))
-			}
+			p.shAsRoot("echo 3 > /proc/sys/vm/drop_caches; tar --version; rm --version")
+			var on, off time.Duration
+			_, err := fmt.Sscan(p.sh(fmt.Sprintf(inTurns, step.script)), &on, &off)
+			testenv.Must(b, err)
+			times[i][0] = append(times[i][0], on*time.Microsecond)
+			times[i][1] = append(times[i][1], off*time.Microsecond)
 		}
 	}
 	for i, step := range steps {
-		b.Run(step.name, func(b *testing.B) { testenv.Report(b, [2][]time.Duration{times[i][0][1:], times[i][1][1:]}) })
+		b.Run(step.name, func(b *testing.B) { testenv.Report(b, times[i]) })
 	}
 }
 

@@ -99,8 +99,8 @@ func newProject(t testing.TB, u user, body string) *project {
 		p.checkNothingRuns()
 		left, _ := filepath.Glob(p.home + "/.local/state/vivarium/sandboxes/*")
 		left = slices.DeleteFunc(left, func(root string) bool { return state.Dir{Root: root}.HasOnlyHistory() })
-		if len(left) > 0 {
-			t.Errorf("destroy left %v", left)
+		for _, root := range left {
+			t.Errorf("destroy left %s in %s", capture(exec.Command("ls", "-m", root)).out, root)
 		}
 		_ = exec.Command("chmod", "-R", "u+w", root).Run() // Nix's store is read-only
 		testenv.Must(t, os.RemoveAll(root))

@@ -112,8 +112,8 @@ func (b *Blueprint) MissingCommands() map[string]string {
 }
 
 // ToolWarnings warns if a tool's package name includes a version, but the guest will get a different version. It runs
-// such tools on the host to ask for their versions.
-func (b *Blueprint) ToolWarnings(ctx context.Context) []string { return b.spec.ToolWarnings(ctx) }
+// such tools on the host to ask for their versions. It also returns the other warnings that `vivarium plan` prints.
+func (b *Blueprint) ToolWarnings(ctx context.Context) []string { return b.spec.PlanWarnings(ctx) }
 
 // ToolsCanBeAdded reports whether [Machine.AddTools] can give a running guest the agents' tools.
 // Tools that Nix built cannot be added, because they work only at their own paths in the store.

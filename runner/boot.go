@@ -183,11 +183,11 @@ func (m *Machine) startProcesses() error {
 		return err
 	}
 
-	link := network.StartOptions{Dir: m.Dir(), RunsSetup: m.setupDue, Audit: m.audit}
+	startOptions := network.StartOptions{Dir: m.Dir(), RunsSetup: m.setupDue, Audit: m.audit}
 	if m.opts.Approvals != "" {
-		link.Approvals = approval.NewQueue(m.opts.Asked)
+		startOptions.Approvals = approval.NewQueue(m.opts.Asked)
 	}
-	nic, err := m.network.Start(link)
+	nic, err := m.network.Start(startOptions)
 	devices = append(devices, nic.Frames, nic.Tap)
 	if err := inst.Check(err); err != nil {
 		return err

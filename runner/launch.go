@@ -43,7 +43,7 @@ func (m *Machine) activate(ctx context.Context, requested time.Time, mount func(
 		if err := inst.Check(m.files.SeedClone(inst.Context(), m.executor.AsUser(), m.opts.Progress)); err != nil {
 			return err
 		}
-		if err := inst.Check(m.placeDotenvs(inst.Context())); err != nil {
+		if err := inst.Check(m.files.PlaceReplacements(inst.Context(), m.executor.AsUser(), m.dotenvs())); err != nil {
 			return err
 		}
 		if err := m.network.ListenForDecisions(m.opts.Approvals, m.executor.Settings); err != nil {
@@ -77,10 +77,10 @@ func (m *Machine) mountShares(secrets Secrets, daemons []proto.Daemon) error {
 	}})
 }
 
-// placeDotenvs gives the guest its version of each .env file.
-func (m *Machine) placeDotenvs(ctx context.Context) error {
+// dotenvs returns the guest's version of each .env file, by its path in the workspace.
+func (m *Machine) dotenvs() map[string]string {
 	current := m.executor.Settings.Current()
-	return m.files.PlaceStandIns(ctx, m.executor.AsUser(), secret.GuestDotenvs(current.Sandbox, current.Secrets))
+	return secret.GuestDotenvs(current.Sandbox, current.Secrets)
 }
 
 func (m *Machine) runSetup() error {

@@ -3,6 +3,7 @@ package runner
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -65,10 +66,13 @@ func (m *Machine) Gateway() net.Listener { return m.instance.Guest.Listener() }
 // may reach, its agents, and the environment of later commands. secrets may have new values for the
 // secrets that the machine was started with. The caller must have approved any new grant.
 func (m *Machine) Update(ctx context.Context, sandbox *config.Sandbox, secrets Secrets) error {
+	before := m.dotenvs()
 	if err := m.executor.Settings.Update(ctx, sandbox, secrets); err != nil {
 		return err
 	}
-	if err := m.placeDotenvs(ctx); err != nil {
+	changed := m.dotenvs()
+	maps.DeleteFunc(changed, func(name, text string) bool { return before[name] == text })
+	if err := m.files.PlaceReplacements(ctx, m.executor.AsUser(), changed); err != nil {
 		return fmt.Errorf("%w: %w", ErrGuestUnchanged, err)
 	}
 	return nil

@@ -1,8 +1,10 @@
 package modelproxy
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
+	"iter"
 	"net/http"
 	"regexp"
 	"slices"
@@ -49,7 +51,7 @@ var toolFilters = map[string]toolFilter{
 	},
 	config.OpenAI: {
 		keepsTool:   func(tool gjson.Result) bool { return allMatch(tool, "type", openAIClientTools) },
-		droppedKeys: []string{"websearchoptions", "prompt"}, // A stored prompt can have tools.
+		droppedKeys: []string{"websearchoptions", "prompt", "plugins"}, // Stored prompts and OpenRouter's plugins search.
 		opaqueKeys:  []string{"parameters", "schema", "outputschema", "metadata", "clientmetadata"},
 		fetches: func(key string, value gjson.Result) bool {
 			if value.IsObject() { // Chat Completions wraps the URL.
@@ -106,83 +108,128 @@ func removeHostedTools(provider, path string, header http.Header, body []byte) (
 	}
 
 	request := gjson.ParseBytes(body)
-	for key, value := range request.ForEach {
-		if plainKey(key) == "model" && searchingModels.MatchString(value.Str) {
-			return nil, errors.New("this model searches the web, and hosted_tools is false")
-		}
+	if !request.IsObject() {
+		return nil, errors.New("the request is not a JSON object")
 	}
-	filtered, err := toolFilters[provider].filter(request, 0)
-	return []byte(filtered), err
+	w := filterWriter{toolFilter: toolFilters[provider]}
+	dropped, err := w.droppedMembers(request)
+	if err != nil {
+		return nil, err
+	}
+	w.out.Grow(len(body))
+	err = w.writeObject(request, dropped, 0)
+	return w.out.Bytes(), err
 }
 
-// filter returns the JSON text of a value that lies depth levels inside a request. Tools can be declared at any depth,
-// for example in the middle of a conversation.
-func (f toolFilter) filter(value gjson.Result, depth int) (string, error) {
+// droppedMembers returns the keys to leave out at the top of a request, or an error if the request's model searches.
+func (f toolFilter) droppedMembers(request gjson.Result) ([]string, error) {
+	var keepsSome, removesSome bool
+	for key, value := range request.ForEach {
+		switch plainKey(key) {
+		case "model", "models":
+			for model := range elementsOf(value) {
+				if searchingModels.MatchString(model.Str) {
+					return nil, errors.New("this model searches the web, and hosted_tools is false")
+				}
+			}
+		case "tools":
+			for tool := range elementsOf(value) {
+				keeps := f.keepsTool(tool)
+				keepsSome = keepsSome || keeps
+				removesSome = removesSome || !keeps
+			}
+		}
+	}
+
+	dropped := slices.Clone(f.droppedKeys)
+	if removesSome { // A provider rejects a request that insists on a tool which it was not given.
+		dropped = append(dropped, "toolchoice")
+	}
+	if removesSome && !keepsSome {
+		dropped = append(dropped, "tools")
+	}
+	return dropped, nil
+}
+
+// elementsOf yields the elements of a list. Any other value counts as a list of one, as it does for Google.
+func elementsOf(value gjson.Result) iter.Seq[gjson.Result] {
+	return func(yield func(gjson.Result) bool) {
+		if !value.IsArray() {
+			yield(value)
+			return
+		}
+		value.ForEach(func(_, element gjson.Result) bool { return yield(element) })
+	}
+}
+
+// A filterWriter copies a request without its hosted tools. Tools can be declared at any depth, for example in the
+// middle of a conversation. It builds no tree, so it needs no more memory than the size of the request.
+type filterWriter struct {
+	toolFilter
+	out bytes.Buffer
+}
+
+// write copies a value that lies depth levels inside the request.
+func (w *filterWriter) write(value gjson.Result, depth int) error {
 	const maxDepth = 32
 	switch {
 	case depth > maxDepth:
-		return "", errors.New("the request is nested too deeply to check for hosted tools")
+		return errors.New("the request is nested too deeply to check for hosted tools")
 	case value.IsObject():
-		return f.filterObject(value, depth)
+		return w.writeObject(value, nil, depth)
 	case value.IsArray():
-		return f.filterList(value.Array(), depth)
+		return w.writeList(value, func(gjson.Result) bool { return true }, depth)
 	}
-	return value.Raw, nil
+	w.out.WriteString(value.Raw)
+	return nil
 }
 
-func (f toolFilter) filterList(elements []gjson.Result, depth int) (string, error) {
-	var kept []string
-	for _, element := range elements {
-		text, err := f.filter(element, depth+1)
-		if err != nil {
-			return "", err
-		}
-		kept = append(kept, text)
-	}
-	return "[" + strings.Join(kept, ",") + "]", nil
-}
-
-func (f toolFilter) filterObject(object gjson.Result, depth int) (string, error) {
-	var members []string
-	for key, value := range object.ForEach {
-		if f.drops(object, plainKey(key), value, depth) {
+func (w *filterWriter) writeList(list gjson.Result, keeps func(gjson.Result) bool, depth int) error {
+	w.out.WriteByte('[')
+	separator := ""
+	for element := range elementsOf(list) {
+		if !keeps(element) {
 			continue
 		}
-		text, err := f.filterMember(plainKey(key), value, depth+1)
-		if err != nil {
-			return "", err
+		w.out.WriteString(separator)
+		separator = ","
+		if err := w.write(element, depth+1); err != nil {
+			return err
 		}
-		members = append(members, key.Raw+":"+text)
 	}
-	return "{" + strings.Join(members, ",") + "}", nil
+	w.out.WriteByte(']')
+	return nil
 }
 
-// drops reports whether a member of an object is left out altogether.
-func (f toolFilter) drops(object gjson.Result, key string, value gjson.Result, depth int) bool {
-	if depth > 0 {
-		return false
+func (w *filterWriter) writeObject(object gjson.Result, droppedKeys []string, depth int) error {
+	w.out.WriteByte('{')
+	separator := ""
+	for key, value := range object.ForEach {
+		name := plainKey(key)
+		if slices.Contains(droppedKeys, name) {
+			continue
+		}
+		w.out.WriteString(separator + key.Raw + ":")
+		separator = ","
+		if err := w.writeMember(name, value, depth+1); err != nil {
+			return err
+		}
 	}
-	// A provider rejects a request that insists on a tool which it was not given.
-	if key == "toolchoice" {
-		return slices.ContainsFunc(object.Get("tools").Array(), func(tool gjson.Result) bool { return !f.keepsTool(tool) })
-	}
-	if key == "tools" {
-		return value.IsArray() && len(value.Array()) > 0 && !slices.ContainsFunc(value.Array(), f.keepsTool)
-	}
-	return slices.Contains(f.droppedKeys, key)
+	w.out.WriteByte('}')
+	return nil
 }
 
-func (f toolFilter) filterMember(key string, value gjson.Result, depth int) (string, error) {
+func (w *filterWriter) writeMember(key string, value gjson.Result, depth int) error {
 	switch {
-	case slices.Contains(f.opaqueKeys, key):
-		return value.Raw, nil
-	case f.fetches(key, value):
-		return "", errFetches
-	case key == "tools" && value.Type != gjson.Null: // For a value that is not a list, Array returns a list of one.
-		isHosted := func(tool gjson.Result) bool { return !f.keepsTool(tool) }
-		return f.filterList(slices.DeleteFunc(value.Array(), isHosted), depth)
-	case key == "definition" && value.IsObject() && !f.keepsTool(value):
-		return "", errors.New("the conversation adds a hosted tool, and hosted_tools is false")
+	case slices.Contains(w.opaqueKeys, key):
+		w.out.WriteString(value.Raw)
+		return nil
+	case w.fetches(key, value):
+		return errFetches
+	case key == "tools" && value.Type != gjson.Null:
+		return w.writeList(value, w.keepsTool, depth)
+	case key == "definition" && value.IsObject() && !w.keepsTool(value):
+		return errors.New("the conversation adds a hosted tool, and hosted_tools is false")
 	}
-	return f.filter(value, depth)
+	return w.write(value, depth)
 }

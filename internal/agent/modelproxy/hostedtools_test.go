@@ -32,7 +32,7 @@ func TestRemoveHostedTools(t *testing.T) {
 			`{"generateContentRequest":{"tools":[{"functionDeclarations":[]},{"google_search":{}},{"urlContext":{}}]}}`,
 			`{"generateContentRequest":{"tools":[{"functionDeclarations":[]}]}}`,
 		},
-		{config.Google, `{"tools":{"googleSearch":{}}}`, `{"tools":[]}`},
+		{config.Google, `{"tools":{"googleSearch":{}}}`, `{}`},
 	} {
 		got, err := removeHostedTools(test.provider, "/v1/call", nil, []byte(test.sent))
 		testenv.Must(t, err)
@@ -60,10 +60,11 @@ func TestRequestsThatWouldStillReachTheNetworkAreRefused(t *testing.T) {
 		{config.OpenAI, "", `{"input":[{"content":[{"file_url":"https://a"}]}]}`, "fetch a URL"},
 		{config.OpenAI, "", `{"messages":[{"content":[{"image_url":{"url":"https://a"}}]}]}`, "fetch a URL"},
 		{config.OpenAI, "", `{"model":"gpt-5","model":"gpt-5-search-api"}`, "searches the web"},
+		{config.OpenAI, "", `{"models":["a","b:online"]}`, "searches the web"},
 		{config.OpenAI, "/v1/alpha/search", `{}`, "searches the web"},
 		{config.Google, "", `{"contents":[{"parts":[{"file_data":{"file_uri":"https://a"}}]}]}`, "fetch a URL"},
 		{config.Google, "", `{tools: [{googleSearch: {}}]}`, "not plain JSON"},
-		{config.Google, "", strings.Repeat("[", 40) + strings.Repeat("]", 40), "too deeply"},
+		{config.Google, "", `{"a":` + strings.Repeat("[", 40) + strings.Repeat("]", 40) + "}", "too deeply"},
 	} {
 		_, err := removeHostedTools(test.provider, test.path, nil, []byte(test.sent))
 		testenv.ErrorContains(t, err, test.want)

@@ -13,8 +13,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
 
-// AddAllowed returns the text of a file in which the allow list of a sandbox has one more entry. It creates the blocks
-// that the file lacks. If the file has no such list, the new list starts with the entries in inherited.
+// AddAllowed takes the canonical text of a file, and returns a text in which the allow list of a sandbox has one more
+// entry. It creates the blocks that the file lacks. If the file has no such list, the new list starts with the entries
+// in inherited.
 func AddAllowed(text []byte, sandbox, entry string, inherited []string) ([]byte, error) {
 	text, err := unfoldBlocks(text, sandbox)
 	if err != nil {
@@ -28,7 +29,7 @@ func AddAllowed(text []byte, sandbox, entry string, inherited []string) ([]byte,
 	network := findOrAppend(findOrAppend(file.Body(), "sandbox", sandbox), "network")
 	list := hclwrite.TokensForTuple(nil)
 	entries := append(slices.Clone(inherited), entry)
-	if attribute := network.GetAttribute(netrule.AllowSetting); attribute != nil {
+	if attribute := network.GetAttribute(netrule.AllowSetting); attribute != nil && !isNull(attribute) {
 		list = attribute.Expr().BuildTokens(nil)
 		entries = []string{entry}
 	}
@@ -37,6 +38,10 @@ func AddAllowed(text []byte, sandbox, entry string, inherited []string) ([]byte,
 	}
 	network.SetAttributeRaw(netrule.AllowSetting, list)
 	return file.Bytes(), nil
+}
+
+func isNull(attribute *hclwrite.Attribute) bool {
+	return string(bytes.TrimSpace(attribute.Expr().BuildTokens(nil).Bytes())) == "null"
 }
 
 // unfoldBlocks puts line breaks into a sandbox block, and into its network block, if the block is written on one line.

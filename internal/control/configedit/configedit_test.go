@@ -18,6 +18,7 @@ func TestAddAllowed(t *testing.T) {
 		wrap("    allow = local.hosts\n"):                  wrap("    allow = concat(local.hosts, [\"new\"])\n"),
 		wrap("    allow = [for h in var.h : h]\n"):         wrap("    allow = concat([for h in var.h : h], [\"new\"])\n"),
 		"sandbox \"dev\" {\n  network { ask = true }\n}\n": wrap("    ask   = true\n    allow = [\"old\", \"new\"]\n"),
+		wrap("    allow = null\n"):                         wrap("    allow = [\"old\", \"new\"]\n"),
 		"sandbox \"dev\" {}\n":                             wrap("    allow = [\"old\", \"new\"]\n"),
 		"":                                                 wrap("    allow = [\"old\", \"new\"]\n"),
 	} {

@@ -42,7 +42,7 @@ func (p *Project) SaveAllowed(entry string, local bool) (string, error) {
 		path = filepath.Join(filepath.Dir(p.Path), config.LocalFileName)
 		inherited = sandbox.Network.Allow
 	}
-	_, text, err := config.Format(path)
+	original, text, err := config.Format(path)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return "", err
 	}
@@ -53,18 +53,16 @@ func (p *Project) SaveAllowed(entry string, local bool) (string, error) {
 	if err := hostfs.Rewrite(path, edited); err != nil {
 		return "", err
 	}
-	return path, p.warnUnlessAllowed(entry)
-}
 
-// warnUnlessAllowed warns if an entry that was just saved is not in force, because another list hides it.
-func (p *Project) warnUnlessAllowed(entry string) error {
-	sandbox, err := p.Sandbox()
-	if err != nil {
-		return err
+	saved, err := p.Sandbox()
+	if err != nil { // For example, the list is computed, and is null with the current variables.
+		err = hint.Wrap(fmt.Errorf("%s cannot be extended: %w", filepath.Base(path), err), "add the entry by hand")
+		return "", errors.Join(err, hostfs.Rewrite(path, original))
 	}
-	if !slices.Contains(sandbox.Network.Allow, entry) {
-		p.Progress(fmt.Sprintf("warning: the allow list in %s replaces that list\nhint: to add it there too, use --local",
-			config.LocalFileName))
+	if !slices.Contains(saved.Network.Allow, entry) {
+		p.Progress("warning: " + config.LocalFileName + " has its own allow list, " +
+			"so the saved entry has no effect for you\n" +
+			"hint: to add it there too, use --local")
 	}
-	return nil
+	return path, nil
 }

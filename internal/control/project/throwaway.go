@@ -97,11 +97,11 @@ func (p *Project) RealizeThrowaway(ctx context.Context, c *Change) (runner.Optio
 
 // askingOnTerminal returns options with which a machine of this process can ask the user about unlisted names.
 func (p *Project) askingOnTerminal(dir state.Dir, opts runner.Options) runner.Options {
-	usual := keeper.ThrowawayOptions(dir)
-	opts.Approvals = usual.Approvals
+	defaults := keeper.ThrowawayOptions(dir)
+	opts.Approvals = defaults.Approvals
 	opts.Asked = func(request runner.HostRequest) {
 		p.Progress("vivarium: the guest waits to reach " + request.Rule + "; to decide, run `vivarium net --watch`")
-		usual.Asked(request)
+		defaults.Asked(request)
 	}
 	return opts
 }

@@ -27,8 +27,10 @@ import (
 // private is never offered. A name that starts with "-" could pass for a flag in the command that the user is told to
 // run.
 func (s *Stack) mayAskAbout(name string) bool {
-	asks := s.Approvals != nil && s.settings.Load().AskTimeout > 0
-	return asks && name != "" && !looksInternal(name) && !strings.HasPrefix(name, "-")
+	settings := s.settings.Load()
+	asks := s.Approvals != nil && settings.AskTimeout > 0
+	isPrivate := looksInternal(name) || settings.Policy.IsPrivateName(name)
+	return asks && name != "" && !isPrivate && !strings.HasPrefix(name, "-")
 }
 
 // isUndecided reports whether a destination is refused only because nobody has listed it.
@@ -115,11 +117,15 @@ func (s *Stack) explainRefusal(guest *guestConn, to netrule.Destination, verdict
 		return
 	}
 
-	rule := to.Rule().String()
+	subject := to.Rule().String()
+	rule := subject
+	if verdict.Setting != netrule.AllowSetting && verdict != netrule.Denied {
+		rule = ""
+	}
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Connection", "close")
-			forbid(w, rule, verdict.Reason, rule)
+			forbid(w, subject, verdict.Reason, rule)
 		}),
 		ErrorLog:       discardLog,
 		MaxHeaderBytes: maxHeaderBytes,

@@ -136,7 +136,7 @@ func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (reco
 		// The user is asked once the guest connects. Until then, the name has an alias and no other record.
 		return addressRecords(question, s.aliases.addrOf(name)), dns.RcodeSuccess
 
-	case settings.Policy.Denies(name) && !wantsAddress:
+	case settings.Policy.Denies(name, 0) && !wantsAddress:
 		return nil, dns.RcodeSuccess
 
 	case settings.Policy.Allowlist && !listed:

@@ -24,10 +24,10 @@ type flow struct {
 	cancel context.CancelFunc
 	// dialled lists the real addresses that the flow has been routed to. It is guarded by the Stack's mutex.
 	dialled []netip.Addr
-	// unread means that the flow's bytes are relayed without being read as requests, and upgrade is the last request that
-	// asked to switch to another protocol. Both are guarded by the Stack's mutex.
-	unread  bool
-	upgrade *netrule.Request
+	// uninspected means that the flow's bytes are relayed without being read as requests, and upgrade is the last request
+	// that asked to switch to another protocol. Both are guarded by the Stack's mutex.
+	uninspected bool
+	upgrade     *netrule.Request
 	// slots is the Stack's semaphore in which the flow holds a token.
 	slots chan struct{}
 }
@@ -102,7 +102,7 @@ func (f *flow) findRefusal() (netrule.Verdict, bool) {
 			return verdict, true
 		}
 	}
-	return netrule.Verdict{}, f.escapesRequestRules()
+	return netrule.Verdict{}, f.violatesRequestRules()
 }
 
 // decideAt returns the policy's verdict on reaching the flow's destination at a particular address.

@@ -149,7 +149,7 @@ func (h *httpRelay) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if strings.Contains(upgrades, "h2c") {
 		r.Header.Del("Upgrade")
 	}
-	if h.admit(w, r) {
+	if h.authorizeRequest(w, r) {
 		h.forward(w, r)
 	}
 }

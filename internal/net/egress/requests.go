@@ -13,9 +13,9 @@ import (
 
 // This file applies the request rules, and the limits of secrets that have git_push, to each request of a flow.
 
-// admit reports whether a request may be forwarded, and answers the request if not. It changes the request's path to
-// the path that was judged.
-func (h *httpRelay) admit(w http.ResponseWriter, r *http.Request) bool {
+// authorizeRequest reports whether a request may be forwarded, and answers the request if not. It changes the request's
+// path to the path that was judged.
+func (h *httpRelay) authorizeRequest(w http.ResponseWriter, r *http.Request) bool {
 	request := netrule.Request{
 		Host:   h.Name,
 		Method: r.Method,
@@ -31,11 +31,11 @@ func (h *httpRelay) admit(w http.ResponseWriter, r *http.Request) bool {
 	request.Path = verdict.Path
 
 	for _, limits := range h.limitsOn(r) {
-		approved, ok := h.applyLimits(w, r, request, limits)
+		allowed, ok := h.applyLimits(w, r, request, limits)
 		if !ok {
 			return false
 		}
-		request.Path = approved.Path
+		request.Path = allowed.Path
 		if !hasRules {
 			verdict.Reason = "within the limits of " + limits.Secret
 		}
@@ -66,23 +66,23 @@ func (f *flow) decideRequest(request netrule.Request) (verdict netrule.RequestVe
 	return verdict, rules != nil
 }
 
-// mayPassUnread reports whether the flow's bytes may be relayed without being read as requests. If so, it marks the
-// flow, so that [Stack.Update] cuts the flow off if the name gets request rules.
-func (f *flow) mayPassUnread() bool {
+// markUninspected notes that the flow's bytes are relayed without being read as requests, so that [Stack.Update] cuts
+// the flow off if the name gets request rules. It returns false if the name has request rules already.
+func (f *flow) markUninspected() bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.unread = f.settings.Load().Policy.RequestRules(f.Name, f.Port) == nil
-	return f.unread
+	f.uninspected = f.settings.Load().Policy.RequestRules(f.Name, f.Port) == nil
+	return f.uninspected
 }
 
-// escapesRequestRules reports whether an open flow carries something that the current request rules would refuse. The
+// violatesRequestRules reports whether an open flow carries something that the current request rules would refuse. The
 // caller holds the Stack's mutex.
-func (f *flow) escapesRequestRules() bool {
+func (f *flow) violatesRequestRules() bool {
 	rules := f.settings.Load().Policy.RequestRules(f.Name, f.Port)
 	if rules == nil {
 		return false
 	}
-	return f.unread || (f.upgrade != nil && !netrule.DecideRequest(rules, *f.upgrade).Allowed)
+	return f.uninspected || (f.upgrade != nil && !netrule.DecideRequest(rules, *f.upgrade).Allowed)
 }
 
 // limitsOn returns the limits of the secrets that would be put into a request.
@@ -97,26 +97,35 @@ func (h *httpRelay) limitsOn(r *http.Request) []*gitpush.Limits {
 // returns false.
 func (h *httpRelay) applyLimits(
 	w http.ResponseWriter, r *http.Request, request netrule.Request, limits *gitpush.Limits,
-) (gitpush.Approval, bool) {
-	approved, err := limits.CheckRequest(request, h.Port)
+) (gitpush.AllowedRequest, bool) {
+	allowed, err := limits.CheckRequest(request, h.Port)
 	if err != nil {
 		h.refuse(w, request, netrule.Verdict{Reason: err.Error()})
-		return approved, false
+		return allowed, false
 	}
-	if approved.PushesTo == "" {
-		return approved, true
+	if allowed.MustDownload {
+		const maxBatchSize = 1 << 20
+		body, _ := io.ReadAll(io.LimitReader(r.Body, maxBatchSize)) // A body that is cut short is not valid JSON.
+		r.Body = io.NopCloser(bytes.NewReader(body))
+		if err := limits.CheckLFSBatch(body); err != nil {
+			h.refuse(w, request, netrule.Verdict{Reason: err.Error()})
+			return allowed, false
+		}
+	}
+	if allowed.PushesTo == "" {
+		return allowed, true
 	}
 
 	push, err := peekPush(r)
 	if err != nil {
 		h.refuse(w, request, netrule.Verdict{Reason: err.Error()})
-		return approved, false
+		return allowed, false
 	}
-	if err := limits.CheckPush(approved.PushesTo, push); err != nil {
+	if err := limits.CheckPush(allowed.PushesTo, push); err != nil {
 		h.rejectPush(w, r, request, push, err)
-		return approved, false
+		return allowed, false
 	}
-	return approved, true
+	return allowed, true
 }
 
 // peekPush reads the commands of a push, and leaves the request's body as it was.

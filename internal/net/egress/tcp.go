@@ -114,9 +114,9 @@ func (f *flow) relayTCP(guest, server net.Conn, r route) {
 	case otherProtocol:
 	}
 
-	if allowed && !f.mayPassUnread() {
-		allowed = false
-		if buffered.Buffered() > 0 { // A client that has sent nothing has only checked that the port is open.
+	if allowed {
+		allowed = f.markUninspected()
+		if !allowed && buffered.Buffered() > 0 { // A client that has sent nothing has only checked that the port is open.
 			f.record(f.Destination, netrule.Verdict{Reason: "its rules allow only HTTP requests"})
 		}
 	}

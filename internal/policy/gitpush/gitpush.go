@@ -5,12 +5,15 @@
 package gitpush
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
 	"regexp"
 	"slices"
 	"strings"
+
+	"github.com/tidwall/gjson"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
@@ -77,42 +80,48 @@ func NewLimits(secret string, targets, writes []string) *Limits {
 	return limits
 }
 
-// An Approval is the result of [Limits.CheckRequest] for a request that may go on.
-type Approval struct {
+// An AllowedRequest is the result of [Limits.CheckRequest] for a request that may go on.
+type AllowedRequest struct {
 	// Path is the escaped path to send to the server.
 	Path string
 	// PushesTo is set if the request is a push to that repository. Its body must then pass [Limits.CheckPush].
 	PushesTo string
+	// MustDownload means that the request asks Git LFS about a repository that the token may only read. Its body must then
+	// pass [Limits.CheckLFSBatch].
+	MustDownload bool
 }
 
 // CheckRequest returns an error, which is meant for the guest's user to read, if the token may not send a request.
-func (l *Limits) CheckRequest(request netrule.Request, port uint16) (Approval, error) {
+func (l *Limits) CheckRequest(request netrule.Request, port uint16) (AllowedRequest, error) {
 	if err := request.CheckOverrides(); err != nil {
-		return Approval{}, fmt.Errorf("the request is ambiguous: %w", err)
+		return AllowedRequest{}, fmt.Errorf("the request is ambiguous: %w", err)
 	}
 	isRead := (request.Method == http.MethodGet || request.Method == http.MethodHead) && !request.Upgrades()
 	path, err := netrule.NormalizePath(request.Path)
 	if err != nil && isRead {
-		return Approval{Path: request.Path}, nil
+		return AllowedRequest{Path: request.Path}, nil
 	}
 	if err != nil {
-		return Approval{}, fmt.Errorf("the path is ambiguous: %w", err)
+		return AllowedRequest{}, fmt.Errorf("the path is ambiguous: %w", err)
 	}
 
 	call := netrule.ClassifyGit(request, path)
+	isTarget := slices.ContainsFunc(l.Targets, func(t Target) bool { return t.repo.MatchString(call.Repo) })
 	switch {
 	case call.Kind == netrule.NotGit && isRead:
-		return Approval{Path: request.Path}, nil
+		return AllowedRequest{Path: request.Path}, nil
 	case call.Kind == netrule.NotGit:
-		return Approval{Path: path.Escaped}, l.checkWrite(request, port, path)
+		return AllowedRequest{Path: path.Escaped}, l.checkWrite(request, port, path)
 	case call.Kind == netrule.GitRead:
-		return Approval{Path: path.Escaped}, nil
-	case !slices.ContainsFunc(l.Targets, func(t Target) bool { return t.repo.MatchString(call.Repo) }):
-		return Approval{}, l.errNotATarget()
+		return AllowedRequest{Path: path.Escaped}, nil
+	case call.Kind == netrule.GitLFSBatch:
+		return AllowedRequest{Path: path.Escaped, MustDownload: !isTarget}, nil
+	case !isTarget:
+		return AllowedRequest{}, l.errNotATarget()
 	case call.Kind == netrule.GitPush:
-		return Approval{Path: path.Escaped, PushesTo: call.Repo}, nil
+		return AllowedRequest{Path: path.Escaped, PushesTo: call.Repo}, nil
 	}
-	return Approval{Path: path.Escaped}, nil
+	return AllowedRequest{Path: path.Escaped}, nil
 }
 
 // checkWrite returns an error unless allow_writes lists a request.
@@ -144,6 +153,25 @@ func (l *Limits) CheckPush(repo string, push Push) error {
 		if !slices.ContainsFunc(l.Targets, allows) {
 			return l.errNotATarget()
 		}
+	}
+	return nil
+}
+
+// CheckLFSBatch returns an error unless the body of a batch request asks only for downloads. The answer to any other
+// batch request holds credentials for an upload, which vivarium could not limit.
+func (l *Limits) CheckLFSBatch(body []byte) error {
+	downloads := false
+	for key, value := range gjson.ParseBytes(body).ForEach {
+		if !strings.EqualFold(key.Str, "operation") {
+			continue
+		}
+		if value.Str != "download" {
+			return l.errNotATarget()
+		}
+		downloads = true
+	}
+	if !downloads || !json.Valid(body) {
+		return errors.New("the request is not in the form that Git LFS sends")
 	}
 	return nil
 }

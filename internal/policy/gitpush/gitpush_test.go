@@ -79,6 +79,7 @@ func TestCheckPush(t *testing.T) {
 		{"/me/repo", body(good, update("refs/heads/main")), "may push only to"},
 		{"/me/repo", body(someID + " " + zeroID + " refs/heads/vivarium/a"), "may not delete"},
 		{"/me/repo", body(good + "\x00 push-options"), "push options"},
+		{"/me/repo", body(good + "\x00 push-options=1"), "push options"},
 		{"/me/repo", body("push-cert\x00 report-status"), "signed"},
 		{"/me/repo", body(update("refs/heads/vivarium/../main")), "not in the form"},
 		{"/me/repo", body(good + "\n" + update("refs/heads/main")), "not in the form"},
@@ -96,6 +97,20 @@ func TestCheckPush(t *testing.T) {
 			testenv.ErrorContains(t, err, test.want)
 		}
 	}
+}
+
+func TestCheckLFSBatch(t *testing.T) {
+	request := netrule.Request{Host: "git.test", Method: "POST", Header: http.Header{}}
+	request.Header.Set("Content-Type", "application/vnd.git-lfs+json")
+	for repo, want := range map[string]bool{"/me/repo": false, "/you/repo": true} {
+		request.Path = repo + ".git/info/lfs/objects/batch"
+		if allowed, err := limits.CheckRequest(request, 443); allowed.MustDownload != want || err != nil {
+			t.Errorf("%s: got %+v, %v", repo, allowed, err)
+		}
+	}
+	testenv.Must(t, limits.CheckLFSBatch([]byte(`{"operation":"download","ref":{"name":"upload"}}`)))
+	testenv.ErrorContains(t, limits.CheckLFSBatch([]byte(`{"operation":"download","Operation":"upload"}`)), "only to")
+	testenv.ErrorContains(t, limits.CheckLFSBatch([]byte(`{"operation":"download",`)), "not in the form")
 }
 
 func FuzzReadPush(f *testing.F) {

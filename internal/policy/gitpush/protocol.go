@@ -87,7 +87,10 @@ func readPacket(body io.Reader) ([]byte, error) {
 
 func (p *Push) addLine(line string) error {
 	line, capabilities, _ := strings.Cut(strings.TrimSuffix(line, "\n"), "\x00")
-	p.capabilities = append(p.capabilities, strings.Fields(capabilities)...)
+	for capability := range strings.FieldsSeq(capabilities) {
+		name, _, _ := strings.Cut(capability, "=") // Git ignores the value of a capability that takes none.
+		p.capabilities = append(p.capabilities, name)
+	}
 	if line == "push-cert" {
 		return errors.New("a signed push cannot be checked; push without --signed")
 	}

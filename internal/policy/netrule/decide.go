@@ -1,6 +1,7 @@
 package netrule
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 )
@@ -11,8 +12,8 @@ type Policy struct {
 	Allowlist bool
 	// Allow holds the rules of the setting allow, and Private holds the rules of allow_private.
 	Allow, Private []Rule
-	// Denied holds the rules for the names that the user has denied while the guest runs. They override Allow.
-	Denied []Rule
+	// Denied overrides both lists.
+	Denied []Denial
 }
 
 // The names of the settings that hold a policy's two lists of rules.
@@ -91,9 +92,25 @@ func (p Policy) HasName(name string) bool {
 	return slices.ContainsFunc(p.Allow, coversName) || slices.ContainsFunc(p.Private, coversName)
 }
 
-// Denies reports whether the user has denied a name, which holds for all of its ports.
-func (p Policy) Denies(name string) bool {
-	return slices.ContainsFunc(p.Denied, func(r Rule) bool { return r.HasName(name) })
+// IsPrivateName reports whether allow_private lists a DNS name, on any port.
+func (p Policy) IsPrivateName(name string) bool {
+	return slices.ContainsFunc(p.Private, func(r Rule) bool { return r.HasName(name) })
+}
+
+// A Denial is a rule for names that the user has denied while the guest runs.
+type Denial struct {
+	Rule Rule
+	// Except holds the rules that the user has allowed since.
+	Except []Rule
+}
+
+// Denies reports whether the user has denied a port of a name. Port 0 is for what has no port, such as a ping, and
+// stands for the default ports.
+func (p Policy) Denies(name string, port uint16) bool {
+	port = cmp.Or(port, 443)
+	return slices.ContainsFunc(p.Denied, func(d Denial) bool {
+		return d.Rule.HasName(name) && d.Rule.Ports.Has(port) && !matchesName(d.Except, name, port)
+	})
 }
 
 // The verdicts that several decisions share.
@@ -110,7 +127,7 @@ var Denied = Verdict{Reason: "denied by the user"}
 // [ClassifyAddr].
 func (p Policy) Decide(d Destination, local []netip.Prefix) Verdict {
 	switch {
-	case p.Denies(d.Name):
+	case p.Denies(d.Name, d.Port):
 		return Denied
 	case d.Ping:
 		return p.decidePing(d, local)
@@ -140,10 +157,7 @@ func (p Policy) decideName(d Destination, local []netip.Prefix) Verdict {
 
 	nameGranted := matchesName(p.Private, d.Name, d.Port)
 	if p.Allowlist && !nameGranted && !matchesName(p.Allow, d.Name, d.Port) {
-		if !p.HasName(d.Name) {
-			return notListed
-		}
-		return Verdict{Reason: "this port is not allowed", Setting: AllowSetting}
+		return p.refusePort(d.Name)
 	}
 	if !d.Addr.IsValid() {
 		return Verdict{Allowed: true, Private: nameGranted, Reason: "the name may be looked up"}
@@ -152,6 +166,19 @@ func (p Policy) decideName(d Destination, local []netip.Prefix) Verdict {
 		return granted
 	}
 	return p.decideAddr(d, nameGranted, local)
+}
+
+// refusePort returns the verdict on a name that no rule opens on the port in question.
+func (p Policy) refusePort(name string) Verdict {
+	limitsName := func(r Rule) bool { return r.IsRequestRule() && r.HasName(name) }
+	switch {
+	case slices.ContainsFunc(p.Allow, limitsName):
+		// The verdict names no setting, so the user is neither asked nor advised to list the name. That would undo its rules.
+		return Verdict{Reason: "its rules allow only some HTTP requests, and none on this port"}
+	case p.HasName(name):
+		return Verdict{Reason: "this port is not allowed", Setting: AllowSetting}
+	}
+	return notListed
 }
 
 // decideAddr returns the verdict on a destination's address. If the destination has a name, the name has already passed

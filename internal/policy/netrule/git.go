@@ -16,6 +16,8 @@ const (
 	NotGit GitKind = iota
 	// GitRead is a request of a clone or a fetch.
 	GitRead
+	// GitLFSBatch asks for the URLs of large files, to download or to upload them. An upload needs a request of its own.
+	GitLFSBatch
 	// GitPushStart asks for the refs, which is the first request of a push.
 	GitPushStart
 	// GitPush carries the commands and the objects of a push.
@@ -29,9 +31,14 @@ type GitCall struct {
 	Kind GitKind
 	// Repo is the repository's decoded path, with a slash before it and no ".git" after it.
 	Repo string
-	// Prefix is the repository's path as the request has it.
+	// Prefix is the repository's decoded path, with the ".git" if the request has that suffix.
 	Prefix string
 }
+
+const lfsContentType = "application/vnd.git-lfs+json"
+
+// fetches reports whether the call can be part of a clone or a fetch.
+func (c GitCall) fetches() bool { return c.Kind == GitRead || c.Kind == GitLFSBatch }
 
 // gitRoutes lists the requests of git and Git LFS. The first match counts.
 var gitRoutes = []struct {
@@ -44,16 +51,15 @@ var gitRoutes = []struct {
 	{GitRead, regexp.MustCompile(`^POST (/.+)/git-upload-pack\?$`), "application/x-git-upload-pack-request"},
 	{GitPushStart, regexp.MustCompile(`^GET (/.+)/info/refs\?service=git-receive-pack$`), ""},
 	{GitPush, regexp.MustCompile(`^POST (/.+)/git-receive-pack\?$`), "application/x-git-receive-pack-request"},
-	// A batch request only asks for URLs. An upload then needs a request of its own.
-	{GitRead, regexp.MustCompile(`^POST (/.+\.git)/info/lfs/objects/batch\?$`), ""},
+	{GitLFSBatch, regexp.MustCompile(`^POST (/.+\.git)/info/lfs/objects/batch\?$`), lfsContentType},
 	{GitRead, regexp.MustCompile(`^GET (/.+\.git)/(?:info/lfs|gitlab-lfs)/objects/[^?]+\?$`), ""},
 	{GitLFSWrite, regexp.MustCompile(`^PUT (/.+\.git)/(?:info/lfs|gitlab-lfs)/objects/[^?]+\?$`), ""},
-	{GitLFSWrite, regexp.MustCompile(`^POST (/.+\.git)/info/lfs/(?:locks/verify|verify)\?$`), ""},
+	{GitLFSWrite, regexp.MustCompile(`^POST (/.+\.git)/info/lfs/(?:locks/verify|verify)\?$`), lfsContentType},
 }
 
 // apiPaths matches the paths at which the common forges have their APIs and web pages. There, the end of a path can be
 // the name of a file to create, which the guest could choose to look like a request of git.
-var apiPaths = regexp.MustCompile(`(?i)^/(api|rest)/|/(-|_apis)/`)
+var apiPaths = regexp.MustCompile(`(?i)^/(api|rest)/|/(api/v\d+|rest/api|-|_apis)/`)
 
 // ClassifyGit says what a request, whose normalized path is path, does to a git repository.
 func ClassifyGit(request Request, path Path) GitCall {
@@ -67,13 +73,14 @@ func ClassifyGit(request Request, path Path) GitCall {
 		method = http.MethodGet
 	}
 	line := method + " " + path.Strict + "?" + request.Query
+	contentType, _, _ := strings.Cut(request.Header.Get("Content-Type"), ";")
 	for _, route := range gitRoutes {
 		match := route.line.FindStringSubmatch(line)
 		// A query can contain a "?" too, so the repository must come from the path.
 		if match == nil || strings.Contains(match[1], "?") {
 			continue
 		}
-		if route.contentType == "" || request.Header.Get("Content-Type") == route.contentType {
+		if route.contentType == "" || contentType == route.contentType {
 			return GitCall{Kind: route.kind, Repo: trimGitSuffix(match[1]), Prefix: match[1]}
 		}
 	}

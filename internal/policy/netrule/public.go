@@ -42,7 +42,7 @@ func ParsePublic(text string) (string, error) {
 	return rule.String(), nil
 }
 
-// ParseName reads a rule for a name, and returns a rule for every port of that name. Any error is a [ParseError].
+// ParseName reads a rule for a name, which covers every port unless it names some. Any error is a [ParseError].
 func ParseName(text string) (Rule, error) {
 	rule, err := Parse(text)
 	if err != nil {
@@ -51,5 +51,8 @@ func ParseName(text string) (Rule, error) {
 	if rule.Name == "" || rule.NamesHost() || rule.IsRequestRule() {
 		return Rule{}, ParseError(`Give a server's name, such as "example.com" or "*.example.com".`)
 	}
-	return Rule{Name: rule.Name, Ports: allPorts}, nil
+	if rule.Ports == defaultPorts {
+		rule.Ports = allPorts
+	}
+	return rule, nil
 }

@@ -35,6 +35,9 @@ var overrideHeaders = []string{
 	"X-Http-Method-Override", "X-Http-Method", "X-Method-Override", "X-Original-Url", "X-Rewrite-Url",
 }
 
+// overrideParameter matches "_method", and the other names that PHP reads as "_method".
+var overrideParameter = regexp.MustCompile(`(?i)^ *[_.\[]method(\x00|$)`)
+
 // CheckOverrides returns an error if the request asks the server to use another method or path than its own.
 func (r Request) CheckOverrides() error {
 	for name := range r.Header {
@@ -43,8 +46,12 @@ func (r Request) CheckOverrides() error {
 			return errors.New("it has the header " + name)
 		}
 	}
-	if query, _ := url.ParseQuery(r.Query); query.Has("_method") {
-		return errors.New("it has the parameter _method")
+	// Some servers end a parameter at ";" too.
+	for parameter := range strings.FieldsFuncSeq(r.Query, func(r rune) bool { return r == '&' || r == ';' }) {
+		escapedName, _, _ := strings.Cut(parameter, "=")
+		if name, _ := url.QueryUnescape(escapedName); overrideParameter.MatchString(name) {
+			return errors.New("it has the parameter _method")
+		}
 	}
 	return nil
 }
@@ -52,8 +59,8 @@ func (r Request) CheckOverrides() error {
 // Upgrades reports whether the request asks to switch to another protocol, whose messages no rule could judge.
 func (r Request) Upgrades() bool { return r.Header.Get("Upgrade") != "" }
 
-// Requests is the part of a [Rule] that picks HTTP requests.
-type Requests struct {
+// A RequestMatcher is the part of a [Rule] that says which HTTP requests the rule allows.
+type RequestMatcher struct {
 	// methods is sorted.
 	methods []string
 	path    pathPattern
@@ -105,7 +112,7 @@ func parseRequestRule(methodList, location string) (Rule, error) {
 	if err != nil {
 		return Rule{}, err
 	}
-	rule.Requests = &Requests{methods: methods, path: pattern}
+	rule.Requests = &RequestMatcher{methods: methods, path: pattern}
 	return rule, nil
 }
 
@@ -153,7 +160,7 @@ func parseServer(scheme, server string) (Rule, error) {
 }
 
 // format returns the canonical spelling of a request rule for a name and its ports.
-func (r *Requests) format(name string, ports Ports) string {
+func (r *RequestMatcher) format(name string, ports Ports) string {
 	server := Rule{Name: name, Ports: ports}.String()
 	for scheme, schemePorts := range webSchemePorts {
 		if scheme != "" && schemePorts == ports {
@@ -163,7 +170,7 @@ func (r *Requests) format(name string, ports Ports) string {
 	return strings.Join(r.methods, ",") + " " + server + r.path.text
 }
 
-func (r *Requests) allowsMethod(request Request) bool {
+func (r *RequestMatcher) allowsMethod(request Request) bool {
 	switch {
 	case r.methods[0] == anyMethod:
 		return true
@@ -175,13 +182,13 @@ func (r *Requests) allowsMethod(request Request) bool {
 	return slices.Contains(r.methods, request.Method) && request.Method != gitFetchMethod
 }
 
-// Match reports whether the rule picks a request, whose normalized path is path.
-func (r *Requests) Match(request Request, path Path) bool {
+// Match reports whether the rule matches a request, whose normalized path is path.
+func (r *RequestMatcher) Match(request Request, path Path) bool {
 	if r.methods[0] != gitFetchMethod {
 		return r.allowsMethod(request) && r.path.matches(path)
 	}
 	call := ClassifyGit(request, path)
-	return call.Kind == GitRead && r.path.matches(Path{Strict: call.Repo, Loose: call.Repo})
+	return call.fetches() && r.path.matches(Path{Strict: call.Repo, Loose: call.Repo})
 }
 
 // RequestRules returns the request rules that limit a connection to a name and a port. It returns nil if the policy
@@ -241,11 +248,15 @@ func allowedBy(rule Rule) Verdict {
 	return Verdict{Allowed: true, Reason: reason}
 }
 
+// plainPath matches the paths that are suggested to the user in a rule. The guest chooses the path, so it must have no
+// wildcard, and nothing that a shell or HCL would evaluate.
+var plainPath = regexp.MustCompile(`^[\w/.@:+~=,-]*$`)
+
 // RuleFor returns the text of a narrow rule that allows a request to a port, or "" if there is no such rule. For a git
 // fetch, the rule covers all the requests of that fetch.
 func RuleFor(request Request, port uint16) string {
 	path, err := NormalizePath(request.Path)
-	if err != nil || strings.Contains(path.Loose, "*") { // The guest must not get a wildcard suggested to the user.
+	if err != nil || !plainPath.MatchString(path.Loose) {
 		return ""
 	}
 
@@ -255,7 +266,7 @@ func RuleFor(request Request, port uint16) string {
 	switch {
 	case request.Upgrades():
 		method = anyMethod
-	case call.Kind == GitRead:
+	case call.fetches():
 		method = gitFetchMethod
 		pattern = call.Repo
 	case call.Kind != NotGit:

@@ -44,6 +44,7 @@ const (
 	noPush   = "no rule allows a push to it"
 	asFetch  = " Content-Type:application/x-git-upload-pack-request"
 	asPush   = " Content-Type:application/x-git-receive-pack-request"
+	asLFS    = " Content-Type:application/vnd.git-lfs+json;charset=utf-8"
 	badDots  = "the path is ambiguous: it has an encoded dot segment or empty segment"
 	badChars = `the path is ambiguous: it has a backslash, a semicolon, or an encoded "?" or "#"`
 )
@@ -117,11 +118,12 @@ func TestDecideRequest(t *testing.T) {
 		"GET a.test/v1/docs/%c0%ae%c0%ae/admin":    "the path is ambiguous: it has a control character, or is not UTF-8",
 		"GET a.test/../v1/docs":                    "the path is ambiguous: it leads above the root",
 		"GET any.test/ X_HTTP_Method_Override:PUT": "the request is ambiguous: it has the header X_http_method_override",
+		"GET any.test/?a;%2emethod=PUT":            "the request is ambiguous: it has the parameter _method",
 		"GET any.test/?_method=PUT":                "the request is ambiguous: it has the parameter _method",
 
 		"GET git.test/Me/Repo.git/info/refs?service=git-upload-pack": "/Me/Repo.git/info/refs",
 		"POST git.test/me/repo/git-upload-pack" + asFetch:            "/me/repo/git-upload-pack",
-		"POST git.test/me/repo.git/info/lfs/objects/batch":           "/me/repo.git/info/lfs/objects/batch",
+		"POST git.test/me/repo.git/info/lfs/objects/batch" + asLFS:   "/me/repo.git/info/lfs/objects/batch",
 
 		"GET git.test/me/repo.git/info/refs?service=git-receive-pack":                         noPush,
 		"GET any.test/me/repo.git/info/refs?service=git-receive-pack":                         noPush,
@@ -130,6 +132,7 @@ func TestDecideRequest(t *testing.T) {
 		"GET forge.test/secret?/a/info/refs?service=git-upload-pack":                          noRule,
 		"POST git.test/me/repo.git/git-receive-pack" + asPush:                                 noRule,
 		"PUT git.test/me/repo.git/info/lfs/objects/abc":                                       noRule,
+		"POST forge.test/sub/api/v1/repos/o/r/contents/x.git/info/lfs/objects/batch" + asLFS:  noRule,
 		"GIT-FETCH forge.test/anything":                                                       noRule,
 		"POST forge.test/api/v4/projects/1/repository/files/git-upload-pack" + asFetch:        noRule,
 	} {
@@ -147,11 +150,17 @@ func TestAllowCannotWidenAPrivateRequestRule(t *testing.T) {
 	}
 }
 
+func TestNoRuleIsSuggestedThatWouldUndoRequestRules(t *testing.T) {
+	policy := New(true, []string{"@npm", "whole.test"}, nil)
+	testenv.Equal(t, policy.Decide(Destination{Name: "registry.npmjs.org", Port: 80}, nil).Setting, "")
+	testenv.Equal(t, policy.Decide(Destination{Name: "whole.test", Port: 22}, nil).Setting, AllowSetting)
+}
+
 func TestADenialOverridesTheList(t *testing.T) {
 	policy := New(true, []string{"*.a.test"}, nil)
-	denied, err := ParseName("bad.a.test")
+	denied, err := ParseName("*.a.test")
 	testenv.Must(t, err)
-	policy.Denied = []Rule{denied}
+	policy.Denied = []Denial{{Rule: denied, Except: ParseAll([]string{"good.a.test"})}}
 	testenv.Equal(t, judge(policy, "GET good.a.test/"), "unread")
 	testenv.Equal(t, judge(policy, "GET bad.a.test/"), Denied.Reason)
 }
@@ -199,10 +208,11 @@ func TestRuleFor(t *testing.T) {
 		"GET a.test/ws Upgrade:websocket":                           "* https://a.test/ws",
 		"GET a.test/me/repo.git/info/refs?service=git-upload-pack":  "GIT-FETCH https://a.test/me/repo",
 		"GET a.test/me/repo.git/info/refs?service=git-receive-pack": "GET,POST https://a.test/me/repo.git/**",
-		"PUT a.test/**":     "",
-		"PUT a.test/%2a%2a": "",
-		"* a.test/x":        "",
-		"GET,PUT a.test/x":  "",
+		"PUT a.test/**":       "",
+		"PUT a.test/%2a%2a":   "",
+		"PUT a.test/$%7Bx%7D": "",
+		"* a.test/x":          "",
+		"GET,PUT a.test/x":    "",
 	} {
 		testenv.Equal(t, RuleFor(requestOf(request), 443), want)
 	}

@@ -14,7 +14,7 @@ type Rule struct {
 	Prefix netip.Prefix
 	Ports  Ports
 	// Requests is nil unless the rule is a request rule.
-	Requests *Requests
+	Requests *RequestMatcher
 	// Preset names the preset that the rule comes from, if there is one.
 	Preset string
 }

@@ -28,11 +28,11 @@ const dummyValue = "vivarium-dummy"
 // An assignment is one key of a .env file.
 type assignment struct {
 	key, value string
-	// text holds the whole lines on which the file makes the assignment.
+	// text is the assignment as the file spells it, without a comment.
 	text string
 }
 
-var validKey = regexp.MustCompile(`^[A-Za-z_][\w.]*$`)
+var validKey = regexp.MustCompile(`^\w[\w.]*$`)
 
 // dollarStandIn is a character for private use. It replaces "$" during parsing, so that the library expands no
 // variables: they could copy a secret into another value, and loaders do not agree on them.
@@ -56,7 +56,7 @@ func parseDotenv(text string) ([]assignment, error) {
 			continue
 		}
 
-		parsed, err := godotenv.Unmarshal(strings.ReplaceAll(pending.String(), "$", dollarStandIn))
+		statement, parsed, err := parseStatement(pending.String())
 		if err != nil {
 			continue
 		}
@@ -65,7 +65,7 @@ func parseDotenv(text string) ([]assignment, error) {
 				return nil, malformedLineError(firstLine)
 			}
 			value = strings.ReplaceAll(value, dollarStandIn, "$")
-			assignments = append(assignments, assignment{key: key, value: value, text: pending.String()})
+			assignments = append(assignments, assignment{key: key, value: value, text: statement})
 		}
 		pending.Reset()
 	}
@@ -74,6 +74,26 @@ func parseDotenv(text string) ([]assignment, error) {
 	}
 	return assignments, nil
 }
+
+var commentStart = regexp.MustCompile(`["'\s]#`)
+
+// parseStatement parses the lines of one assignment, and returns those lines without the comment at their end. The
+// comment starts at the first "#" before which the quotes are closed.
+func parseStatement(lines string) (statement string, parsed map[string]string, err error) {
+	candidates := commentStart.FindAllStringIndex(lines, -1)
+	for _, match := range append(candidates, []int{0, len(lines) + 1}) {
+		statement = strings.TrimSpace(lines[:match[1]-1]) + "\n"
+		parsed, err = godotenv.Unmarshal(strings.ReplaceAll(statement, "$", dollarStandIn))
+		if err == nil {
+			break
+		}
+	}
+	return statement, parsed, err
+}
+
+// swallowedAssignment matches a value that has a line such as KEY=VALUE, which is the sign of a quote that was left
+// open.
+var swallowedAssignment = regexp.MustCompile(`\n\s*(export\s+)?[A-Z_][A-Z0-9_]*=[^=\n]`)
 
 func malformedLineError(line int) error {
 	return hint.Wrap(fmt.Errorf("line %d is not one KEY=VALUE", line),
@@ -107,6 +127,9 @@ func readDotenv(sandbox *config.Sandbox, dotenv config.Dotenv) ([]byte, error) {
 		return nil, err
 	}
 	for _, a := range assignments {
+		if isExposed(dotenv, a.key) && swallowedAssignment.MatchString(a.text) {
+			return nil, hint.Wrap(fmt.Errorf("the value of %s takes in other keys", a.key), "close its quotes on its own line")
+		}
 		if dotenv.Secrets[a.key] != nil && !httpguts.ValidHeaderFieldValue(a.value) {
 			err := fmt.Errorf("%s has several lines or a control character, so it cannot be an HTTP header", a.key)
 			return nil, hint.Wrap(err, "take it out of the block's secrets")
@@ -144,7 +167,7 @@ func dotenvSwaps(sandbox *config.Sandbox, dotenv config.Dotenv, values Values) S
 }
 
 // GuestDotenvs maps the path of each .env file that exists to the text that the guest gets in its place. The paths are
-// relative to the workspace. The text has none of the file's comment lines, which often hold old secrets.
+// relative to the workspace. The text has none of the file's comments, which often hold old secrets.
 func GuestDotenvs(sandbox *config.Sandbox, values Values) map[string]string {
 	files := map[string]string{}
 	for _, dotenv := range sandbox.Dotenvs {
@@ -160,17 +183,20 @@ func GuestDotenvs(sandbox *config.Sandbox, values Values) map[string]string {
 	return files
 }
 
-func guestAssignment(sandbox *config.Sandbox, dotenv config.Dotenv, a assignment) string {
-	matchesKey := func(pattern string) bool {
-		matches, _ := path.Match(pattern, a.key) // The pattern has been validated.
+func isExposed(dotenv config.Dotenv, key string) bool {
+	return slices.ContainsFunc(dotenv.Expose, func(pattern string) bool {
+		matches, _ := path.Match(pattern, key) // The pattern has been validated.
 		return matches
-	}
+	})
+}
+
+func guestAssignment(sandbox *config.Sandbox, dotenv config.Dotenv, a assignment) string {
 	switch {
 	case a.value == "": // Apps take an empty value to mean that a feature is off.
 		return a.key + "=\n"
 	case dotenv.Secrets[a.key] != nil:
 		return a.key + "=" + dotenvPlaceholder(sandbox, dotenv, a.key) + "\n"
-	case slices.ContainsFunc(dotenv.Expose, matchesKey):
+	case isExposed(dotenv, a.key):
 		return a.text
 	}
 	return a.key + "=" + dummyValue + "\n"
@@ -185,7 +211,7 @@ func DotenvWarnings(sandbox *config.Sandbox) []string {
 			continue
 		}
 		if len(text) == 0 {
-			warnings = append(warnings, fmt.Sprintf("warning: %q does not exist, so the guest gets no such file", dotenv.Path))
+			warnings = append(warnings, fmt.Sprintf("warning: %q is missing or empty, so the guest lacks it", dotenv.Path))
 			continue
 		}
 		assignments, _ := parseDotenv(string(text))

@@ -21,15 +21,16 @@ func dotenvSandbox(t testing.TB, content string) *config.Sandbox {
 }
 
 func TestTheGuestsDotenv(t *testing.T) {
-	const clean = "# KEY=old-secret\nexport KEY='pa$WORD-1234'\n\nPORT = 3000\nLOG_FORMAT=\"${PASS}\nline\"\n" +
-		"PASS=hunter2 # the database\nPEM=\"a\nb\"\nEMPTY=\n"
+	const clean = "# KEY=old-secret\nexport KEY='pa$WORD-1234'\n\nPORT = 3000 # old # password\n" +
+		"LOG_FORMAT=\"${PASS} #\nline\" # \"x\"\n" +
+		"PASS=hunter2 # the database\nPEM=\"a\nb\"\nEMPTY= # fill me in\n"
 	for _, content := range []string{clean, "\ufeff" + strings.ReplaceAll(strings.TrimSpace(clean), "\n", "\r\n")} {
 		sandbox := dotenvSandbox(t, content)
 		values, err := Read(t.Context(), sandbox)
 		testenv.Must(t, err)
 		placeholder := dotenvPlaceholder(sandbox, sandbox.Dotenvs[0], "KEY")
 		testenv.Equal(t, GuestDotenvs(sandbox, values)[".env"], "KEY="+placeholder+
-			"\nPORT = 3000\nLOG_FORMAT=\"${PASS}\nline\"\nPASS=vivarium-dummy\nPEM=vivarium-dummy\nEMPTY=\n")
+			"\nPORT = 3000\nLOG_FORMAT=\"${PASS} #\nline\"\nPASS=vivarium-dummy\nPEM=vivarium-dummy\nEMPTY=\n")
 
 		for host, want := range map[string]string{"api.test": "pa$WORD-1234", "other.test": placeholder} {
 			header := http.Header{"X-Key": {placeholder}}
@@ -42,11 +43,12 @@ func TestTheGuestsDotenv(t *testing.T) {
 
 func TestABadDotenvIsNeverQuoted(t *testing.T) {
 	for content, want := range map[string]string{
-		"A=1\nhunter2\nB=2\n":               "line 2 is not",
-		"A=1\n\nB=\"hunter2\nC=3\n":         "line 3 is not",
-		"PORT=\"1\" PASS=hunter2\n":         "line 1 is not",
-		"KEY=\"hunter2\nmore\"\n":           "cannot be an HTTP header",
-		strings.Repeat("A=hunter2\n", 7000): "at most 64 KiB",
+		`LOG_DIR="C:\logs\"` + "\nPASS=hunter2\n# say \"\n": "takes in other keys",
+		"A=1\nhunter2\nB=2\n":                               "line 2 is not",
+		"A=1\n\nB=\"hunter2\nC=3\n":                         "line 3 is not",
+		"PORT=\"1\" PASS=hunter2\n":                         "line 1 is not",
+		"KEY=\"hunter2\nmore\"\n":                           "cannot be an HTTP header",
+		strings.Repeat("A=hunter2\n", 7000):                 "at most 64 KiB",
 	} {
 		_, err := Read(t.Context(), dotenvSandbox(t, content))
 		testenv.ErrorContains(t, err, want)
@@ -62,7 +64,7 @@ func TestAMissingDotenvOrKeyIsOnlyAWarning(t *testing.T) {
 	values, err := Read(t.Context(), sandbox)
 	testenv.Must(t, err)
 	testenv.Equal(t, fmt.Sprint(len(GuestDotenvs(sandbox, values))), "1")
-	testenv.Contains(t, strings.Join(DotenvWarnings(sandbox), "\n"), "has no key KEY", `"absent/.env" does not exist`)
+	testenv.Contains(t, strings.Join(DotenvWarnings(sandbox), "\n"), "has no key KEY", `"absent/.env" is missing`)
 }
 
 func TestAPlaceholderCannotBeAssembledPastItsLimits(t *testing.T) {

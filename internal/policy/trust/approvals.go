@@ -60,6 +60,10 @@ func Approve(configPath string, grants []Grant) error {
 	if err != nil {
 		return err
 	}
+	// Once the user has limited a secret with git_push, taking the limits away again must need a new approval.
+	approved = slices.DeleteFunc(approved, func(old Grant) bool {
+		return slices.ContainsFunc(grants, func(g Grant) bool { return g.changesLimitsOf(old) })
+	})
 	all := Sort(append(approved, grants...))
 	return hostfs.Save(path, formatVersion, approvals{Config: configPath, Grants: all})
 }

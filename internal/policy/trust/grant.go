@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
@@ -106,6 +107,14 @@ func (g Grant) covers(other Grant) bool {
 		return (other.Kind == Read || other.Kind == Write) && hostfs.Within(other.Subject, g.Subject)
 	}
 	return g.Kind == other.Kind && g.Subject == other.Subject
+}
+
+// changesLimitsOf reports whether g is a grant for a secret with git_push, and old is a grant for the same secret and
+// server with other limits, or with none.
+func (g Grant) changesLimitsOf(old Grant) bool {
+	use, _, isLimited := strings.Cut(g.Subject, limitsPrefix)
+	oldUse, _, _ := strings.Cut(old.Subject, limitsPrefix)
+	return g.Kind == Secret && old.Kind == Secret && isLimited && use == oldUse
 }
 
 // Sort sorts grants in place, and returns a copy without the grants that another grant covers.

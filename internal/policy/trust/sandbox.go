@@ -122,7 +122,7 @@ func describeLimits(s config.Secret) string {
 	return fmt.Sprintf("%s%q, and for %q", limitsPrefix, s.GitPush, s.AllowWrites)
 }
 
-// forDotenv returns the grants for the secrets of a .env file. The rest of the file needs a grant only if it lies
+// forDotenv returns the grants for the real values of a .env file. The keys alone need a grant only if the file lies
 // outside the project, for example behind a symbolic link.
 func forDotenv(sandbox *config.Sandbox, dotenv config.Dotenv) []Grant {
 	file := secret.Path(sandbox, config.Source{File: dotenv.Path})
@@ -130,7 +130,10 @@ func forDotenv(sandbox *config.Sandbox, dotenv config.Dotenv) []Grant {
 
 	var grants []Grant
 	if !hostfs.Within(file, sandbox.Dir) {
-		subject := fmt.Sprintf("the keys of the file %s, and the values of %q, inside the guest", file, dotenv.Expose)
+		grants = append(grants, Grant{Kind: Read, Subject: file, For: setting})
+	}
+	if len(dotenv.Expose) > 0 {
+		subject := fmt.Sprintf("%q of the file %s inside the guest, which can send them anywhere", dotenv.Expose, file)
 		grants = append(grants, Grant{Kind: Secret, Subject: subject, For: setting})
 	}
 	for _, key := range slices.Sorted(maps.Keys(dotenv.Secrets)) {

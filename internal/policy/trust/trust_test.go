@@ -18,7 +18,6 @@ import (
 // harmlessSettings maps each setting that needs no approval to the reason.
 var harmlessSettings = map[string]string{
 	"Network.AskTimeout":       "only the user can answer",
-	"Dotenvs.Expose":           "a file outside the project needs a grant, which names these keys",
 	"Providers.NoHostedTools":  "it only takes something away",
 	"Name":                     "a label",
 	"Dir":                      "not a setting",
@@ -202,9 +201,12 @@ var grantSettings = map[string]struct{ hcl, want string }{
 		want: "use KEY of the file /project/.env in requests to a.test (dotenv .env)",
 	},
 	"Dotenvs.Path": {
-		hcl: "workspace {\nsource = \"..\"\nmode = \"read-only\"\n}\ndotenv \"../.env\" {}",
-		want: "read / (workspace) " +
-			"use the keys of the file /.env, and the values of [], inside the guest (dotenv ../.env)",
+		hcl:  "workspace {\nsource = \"..\"\nmode = \"read-only\"\n}\ndotenv \"../.env\" {}",
+		want: "read / (workspace) read /.env (dotenv ../.env)",
+	},
+	"Dotenvs.Expose": {
+		hcl:  `dotenv ".env" { expose = ["*"] }`,
+		want: `use ["*"] of the file /project/.env inside the guest, which can send them anywhere (dotenv .env)`,
 	},
 	"Isolation": {
 		hcl:  `isolation = "container"`,
@@ -355,4 +357,18 @@ func TestFindDotfilesFollowsSymlinks(t *testing.T) {
 	if !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}
+}
+
+func TestTakingGitPushAwayNeedsANewApproval(t *testing.T) {
+	t.Setenv("XDG_STATE_HOME", t.TempDir())
+	token := config.Secret{Source: config.Source{Env: "A"}, Hosts: []string{"a.test"}}
+	unlimited := forSecret(nil, token)
+	token.GitPush = []string{"me/repo:x"}
+	limited := forSecret(nil, token)
+
+	testenv.Must(t, Approve("/project/vivarium.hcl", unlimited))
+	testenv.Must(t, Approve("/project/vivarium.hcl", limited))
+	pending, err := Pending("/project/vivarium.hcl", slices.Concat(limited, unlimited))
+	testenv.Must(t, err)
+	testenv.Equal(t, fmt.Sprint(pending), fmt.Sprint(unlimited))
 }

@@ -60,21 +60,20 @@ var netDenyCommand = command{
 	name:     "net deny",
 	args:     "HOST...",
 	summary:  "Refuse a server and stop asking about it, until the sandbox stops",
-	details:  "The refusal covers every port of the name, and holds even if the allow list has the name.",
+	details:  "Without a port, the refusal covers every port. It holds even if the allow list has the name.",
 	examples: []string{"vivarium net deny tracker.example.com", "vivarium net deny '*.example.com'"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
 		c.selectFlags(flags)
 		return func(ctx context.Context, args []string) error {
-			rules, err := parseEach("net deny", args, netrule.ParseName)
-			if err != nil {
+			if _, err := parseEach("net deny", args, netrule.ParseName); err != nil {
 				return err
 			}
 			_, dir, err := c.stateDir(ctx)
 			if err != nil {
 				return err
 			}
-			for _, rule := range rules {
-				if err := denyName(dir, rule.Name); err != nil {
+			for _, name := range args {
+				if err := denyName(dir, name); err != nil {
 					return err
 				}
 			}
@@ -108,7 +107,8 @@ func allowEntry(p *project.Project, dir state.Dir, entry string, save, local boo
 			return err
 		}
 		if path != "" {
-			progressf("Added %s to %s; `vivarium apply` keeps it for later boots.", termtext.Line(entry), displayPath(path))
+			progressf("Added %s to %s. Run `vivarium apply` to keep it after a restart.",
+				termtext.Line(entry), displayPath(path))
 		}
 	}
 
@@ -141,7 +141,7 @@ func denyName(dir state.Dir, name string) error {
 	if err != nil {
 		return err
 	}
-	progressf("Denied %s until the sandbox stops.", name)
+	progressf("Denied %s until the sandbox stops.", termtext.Line(name))
 	return nil
 }
 
@@ -180,7 +180,7 @@ func formatPending(requests []approval.Request, now time.Time) string {
 // noteOn returns what helps the user to decide about a request, or "".
 func noteOn(request approval.Request) string {
 	if preset := netrule.PresetFor(request.Host); preset != "" {
-		return preset + " allows only downloads from it"
+		return "allowing the name permits publishing too; " + preset + " permits only downloads"
 	}
 	return request.Caution()
 }
@@ -231,17 +231,24 @@ func questionAbout(request approval.Request) string {
 	if note := noteOn(request); note != "" {
 		question += " (" + note + ")"
 	}
-	return question + ".\nAllow it? [y]es, [s]ave in vivarium.hcl too, [n]o, or Enter to skip: "
+	choices := "[y]es, [s]ave in vivarium.hcl too, "
+	if preset := netrule.PresetFor(request.Host); preset != "" {
+		choices += "[p] allow and save " + preset + " instead, "
+	}
+	return question + ".\nAllow it? " + choices + "[n]o, or Enter to skip: "
 }
 
 func actOnAnswer(p *project.Project, dir state.Dir, request approval.Request, answer string) error {
+	if preset := netrule.PresetFor(request.Host); preset != "" && answer == "p" {
+		return allowEntry(p, dir, preset, true, false)
+	}
 	switch answer {
 	case "y", "yes":
 		return allowEntry(p, dir, request.Rule, false, false)
 	case "s", "save":
 		return allowEntry(p, dir, request.Rule, true, false)
 	case "n", "no":
-		return denyName(dir, request.Host)
+		return denyName(dir, request.Rule)
 	}
 	progressf("Skipped. To allow it later: vivarium net allow %s", request.Rule)
 	return nil

@@ -78,14 +78,18 @@ func (c Config) Env(command CommandEnv) []string {
 	)
 }
 
-// javaEnv points every JVM at the guest's Java trust store, if there is one. Options that the sandbox or its image sets
-// come later, and so take precedence.
+// javaEnv points every JVM at the guest's Java trust store, and keeps the options that are set already. A JVM prints a
+// line about the variable at each start, so a sandbox that has only secrets does not get the variable.
 func (c Config) javaEnv(sandbox *config.Sandbox) []string {
 	const variable = "JAVA_TOOL_OPTIONS"
-	if c.CABundle.ForJava == nil {
+	if c.CABundle.ForJava == nil || !c.Spec.Sandbox.InspectsRequests() {
 		return nil
 	}
-	others := cmp.Or(sandbox.Env[variable], c.Spec.Built.Boot.Env[variable])
+	others := c.Spec.Built.Boot.Env[variable]
+	if shell := c.Spec.Built.Shell; shell != nil {
+		others = cmp.Or(shell.Env[variable], others)
+	}
+	others = cmp.Or(sandbox.Env[variable], others)
 	return []string{strings.TrimSpace(variable + "=-Djavax.net.ssl.trustStore=" + JavaTrustStorePath + " " + others)}
 }
 

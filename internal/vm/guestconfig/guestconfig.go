@@ -24,7 +24,7 @@ const (
 	AskCommand = AgentCommandsDir + "/vivarium-ask"
 	// CABundlePath is the bundle of CA certificates that the guest's environment variables point to.
 	CABundlePath = "/run/vivarium/ca-bundle.pem"
-	// JavaTrustStorePath has the same certificates for Java, if the host inspects the guest's requests.
+	// JavaTrustStorePath has the same certificates for Java, if the host decrypts any of the guest's requests.
 	JavaTrustStorePath = "/run/vivarium/truststore.p12"
 
 	deployKeyPath = "/run/vivarium/deploy_key"

@@ -83,7 +83,7 @@ func Open(ctx context.Context, e *executor.Executor, files *session.Session, opt
 
 	current := e.Settings.Current()
 	dotenvs := secret.GuestDotenvs(current.Sandbox, current.Secrets)
-	if err := session.SendStandIns(ctx, jail.runScript, workingDir, dotenvs); err != nil {
+	if err := session.SendReplacements(ctx, jail.runScript, workingDir, dotenvs); err != nil {
 		return nil, errors.Join(err, jail.Close(ctx, true))
 	}
 	return jail, nil

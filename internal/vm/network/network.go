@@ -143,7 +143,7 @@ func (n *Network) createStack(start StartOptions) error {
 	return nil
 }
 
-func stackSettings(sandbox *config.Sandbox, secrets secret.Values, denied []netrule.Rule) egress.Settings {
+func stackSettings(sandbox *config.Sandbox, secrets secret.Values, denied []netrule.Denial) egress.Settings {
 	network := sandbox.Network
 	policy := netrule.New(network.Mode != config.Internet, network.Allow, network.AllowPrivate)
 	if policy.Allowlist {
@@ -183,7 +183,7 @@ func (n *Network) CABundle() (guestconfig.CABundle, error) {
 		return guestconfig.CABundle{}, nil
 	}
 	bundle := guestconfig.LoadCABundle(n.spec.Image, n.extraCAs)
-	if !n.CanInspectRequests() {
+	if n.stack == nil || n.stack.Authority == nil {
 		return bundle, nil
 	}
 	return bundle.WithJavaTrustStore()
@@ -223,7 +223,7 @@ func (n *Network) Wait() { n.serving.Wait() }
 func (n *Network) Filtered() bool { return n.stack != nil }
 
 // Enforce replaces the rules and secrets of the stack. It cuts the connections that the new rules do not allow.
-func (n *Network) Enforce(sandbox *config.Sandbox, secrets secret.Values, denied []netrule.Rule) {
+func (n *Network) Enforce(sandbox *config.Sandbox, secrets secret.Values, denied []netrule.Denial) {
 	if n.stack != nil {
 		n.stack.Update(stackSettings(sandbox, secrets, denied))
 	}

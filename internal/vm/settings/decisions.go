@@ -16,11 +16,11 @@ import (
 
 var _ approval.Machine = (*Live)(nil)
 
-// decisions are never changed, only replaced.
+// decisions holds what the user has allowed and denied. It is immutable.
 type decisions struct {
 	// allowed holds entries for the allow list.
 	allowed []string
-	denied  []netrule.Rule
+	denied  []netrule.Denial
 }
 
 // appliedTo returns a copy of a sandbox whose allowlist includes the allowed entries.
@@ -43,7 +43,7 @@ var (
 // Pending implements [approval.Machine].
 func (l *Live) Pending(ctx context.Context) []approval.Request { return l.network.Pending(ctx) }
 
-// Allow implements [approval.Machine]. It undoes an earlier denial of the entry's names.
+// Allow implements [approval.Machine]. The entry overrides the denials that came before it.
 func (l *Live) Allow(ctx context.Context, entry string) error {
 	entry, err := netrule.ParsePublic(entry)
 	if err != nil {
@@ -54,14 +54,12 @@ func (l *Live) Allow(ctx context.Context, entry string) error {
 		return errCannotInspect
 	}
 
-	isUndone := func(denied netrule.Rule) bool {
-		return slices.ContainsFunc(rules, func(r netrule.Rule) bool { return denied.HasName(r.Name) })
-	}
 	return l.decide(ctx, func(d decisions) decisions {
-		return decisions{
-			allowed: append(slices.Clip(d.allowed), entry),
-			denied:  slices.DeleteFunc(slices.Clone(d.denied), isUndone),
+		denied := slices.Clone(d.denied)
+		for i := range denied {
+			denied[i].Except = slices.Concat(denied[i].Except, rules)
 		}
+		return decisions{allowed: append(slices.Clip(d.allowed), entry), denied: denied}
 	})
 }
 
@@ -72,7 +70,7 @@ func (l *Live) Deny(ctx context.Context, name string) error {
 		return err
 	}
 	return l.decide(ctx, func(d decisions) decisions {
-		return decisions{allowed: d.allowed, denied: append(slices.Clip(d.denied), rule)}
+		return decisions{allowed: d.allowed, denied: append(slices.Clip(d.denied), netrule.Denial{Rule: rule})}
 	})
 }
 

@@ -85,7 +85,7 @@ func (l *Live) Update(ctx context.Context, sandbox *config.Sandbox, secrets secr
 		return errors.New("this change of the network's mode needs a restart")
 	}
 	if next.Network.Filtered() && next.InspectsRequests() && !l.network.CanInspectRequests() {
-		return errors.New("the first preset, rule with a method, or ask = true needs a restart")
+		return errors.New("the sandbox must restart, to get the certificate that presets, rules with a method and ask need")
 	}
 
 	nextSecrets := secret.Values{}

@@ -23,33 +23,35 @@ func (r *Resolved) warnings(ctx context.Context) []string {
 	return slices.Concat(
 		r.Workspace.Warnings(),
 		gitWarnings(r.Sandbox, r.Built.User.Git),
-		r.ToolWarnings(ctx),
+		r.PlanWarnings(ctx),
 		cpuWarnings(r.Sandbox),
 		secretWarnings(r.Sandbox),
 		loginWarnings(r.Sandbox),
 	)
 }
 
-// ToolWarnings warns if a tool's package name includes a version, but the guest will get a different version. It also
+// PlanWarnings warns if a tool's package name includes a version, but the guest will get a different version. It also
 // gives the other warnings that belong in a plan: of settings that have no effect, and of ways past the allowlist.
-func (r *Resolved) ToolWarnings(ctx context.Context) []string {
+func (r *Resolved) PlanWarnings(ctx context.Context) []string {
 	imageWarnings := guestimage.For(r.Image.Kind).Warnings(ctx, r.Sandbox, r.Workspace.Shares)
 	return slices.Concat(
 		imageWarnings,
 		mountWarnings(r.Sandbox, r.Workspace.Shares),
 		secret.DotenvWarnings(r.Sandbox),
-		hostedToolWarnings(r.Sandbox),
+		hostedPlanWarnings(r.Sandbox),
 	)
 }
 
-// hostedToolWarnings warns if the guest's network is limited, but a provider would reach the network for the guest. It
+// hostedPlanWarnings warns if the guest's network is limited, but a provider would reach the network for the guest. It
 // also names each agent whose calls the setting hosted_tools cannot change.
-func hostedToolWarnings(sandbox *config.Sandbox) []string {
+func hostedPlanWarnings(sandbox *config.Sandbox) []string {
 	mode := sandbox.Network.Mode
 	var warnings []string
 	for _, agent := range sandbox.Agents {
-		isClosed := func(p config.Provider) bool { return p.NoHostedTools && p.Name == agentkind.Named(agent.Kind).Provider }
-		if agent.Login && (mode == config.Allowlist || slices.ContainsFunc(sandbox.Providers, isClosed)) {
+		disablesHostedTools := func(p config.Provider) bool {
+			return p.NoHostedTools && p.Name == agentkind.Named(agent.Kind).Provider
+		}
+		if agent.Login && (mode == config.Allowlist || slices.ContainsFunc(sandbox.Providers, disablesHostedTools)) {
 			warnings = append(warnings, fmt.Sprintf(
 				"warning: agent %q logs in itself, so vivarium cannot remove web search and web fetch from its model calls\n"+
 					"hint: use the gateway, with hosted_tools = false", agent.Name))

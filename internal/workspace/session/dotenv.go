@@ -2,6 +2,7 @@ package session
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"maps"
 	"path/filepath"
@@ -15,12 +16,12 @@ import (
 
 // This file puts files into the guest's workspace in place of hidden files of the host, such as a .env file.
 
-// PlaceStandIns gives the guest's workspace files at paths that are hidden, so the host's own files do not change.
+// PlaceReplacements gives the guest's workspace files at paths that are hidden, so the host's own files do not change.
 // files maps each path, relative to the workspace, to its content.
-func (s *Session) PlaceStandIns(ctx context.Context, asUser transfer.ExecFunc, files map[string]string) error {
+func (s *Session) PlaceReplacements(ctx context.Context, asUser transfer.ExecFunc, files map[string]string) error {
 	workspace, _ := s.workspace()
 	if workspace.Mode == config.Clone {
-		return SendStandIns(ctx, asUser, workspace.Target, files)
+		return SendReplacements(ctx, asUser, workspace.Target, files)
 	}
 	// On a live share, the guest may be unable to write, so the files go straight into the layer for hidden paths.
 	for name, content := range files {
@@ -43,15 +44,18 @@ func replaceInLayer(path, content string) error {
 
 	name := filepath.Base(path)
 	if info, err := dir.Lstat(name); err == nil && info.IsDir() {
-		if err := hostfs.RemoveAll(path); err != nil {
+		// The directory is moved aside first, because the guest may have made its content impossible to delete.
+		aside := ".vivarium-" + rand.Text()
+		if err := dir.Rename(name, aside); err != nil {
 			return err
 		}
+		_ = dir.RemoveAll(aside)
 	}
 	return hostfs.Replace(dir, name, 0o644, strings.NewReader(content))
 }
 
-// SendStandIns is [Session.PlaceStandIns] for a copy of the workspace in the guest's directory dir.
-func SendStandIns(ctx context.Context, exec transfer.ExecFunc, dir string, files map[string]string) error {
+// SendReplacements is [Session.PlaceReplacements] for a copy of the workspace in the guest's directory dir.
+func SendReplacements(ctx context.Context, exec transfer.ExecFunc, dir string, files map[string]string) error {
 	// The old file is removed first, because it may be a hard link that other copies of the workspace share.
 	const script = `mkdir -p "${1%/*}"; rm -rf "$1"; cat >"$1"`
 	for _, name := range slices.Sorted(maps.Keys(files)) {

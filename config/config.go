@@ -123,6 +123,10 @@ type Sandbox struct {
 	Dotenvs []Dotenv `json:"dotenvs,omitempty"`
 	// Agents are the coding agents that are installed in the guest.
 	Agents []Agent `json:"agents,omitempty"`
+	// Verify is nil unless the work of each task is checked.
+	Verify *Verify `json:"verify,omitempty"`
+	// Notify holds the arguments of a host command that tells the user when a task has ended or has a question.
+	Notify []string `json:"notify,omitempty"`
 	// Providers are the model providers that the configuration declares. See [Sandbox.ProvidersOf].
 	Providers []Provider `json:"providers,omitempty"`
 	// Profiles holds the text of the agents' seccomp profiles, keyed by their paths relative to Dir.

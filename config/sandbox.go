@@ -52,6 +52,8 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	s.Secrets = decodeEach(b, "secret", decodeSecret)
 	s.Dotenvs = decodeDotenvs(b)
 	s.Agents = decodeEach(b, "agent", decodeAgent)
+	s.Verify = decodeVerify(b.single("verify"))
+	s.Notify = b.command("notify", `["notify-send", "A task has news"]`)
 	s.Providers = decodeEach(b, "provider", decodeProvider)
 	b.finish()
 

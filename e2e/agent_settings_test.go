@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"testing"
 
@@ -65,6 +66,7 @@ func TestSettingsOfRealAgents(t *testing.T) {
 		{"expired key", testExpiredKey},
 		{"diff over MCP", testDiffOverMCP},
 		{"repository's settings", testRepositoryCannotRerouteClaude},
+		{"verification", testFailuresGoBackToRealAgents},
 		{"hosted tools", testWithoutHostedTools},
 	} {
 		t.Run(test.name, func(t *testing.T) {
@@ -106,6 +108,25 @@ func testCodexWebSearch(p *project, provider *testenv.Provider) {
 	if !strings.Contains(provider.RequestBodies(), testenv.SearchResult) {
 		p.Error("the model never saw the result of its search")
 	}
+}
+
+func testFailuresGoBackToRealAgents(p *project, provider *testenv.Provider) {
+	p.write(map[string]string{config.LocalFileName: "sandbox \"dev\" {\nverify {\ncommand = \"x\"\nretries = 1\n}\n}"})
+	p.onHost("echo " + config.LocalFileName + " >>.git/info/exclude")
+	p.contains(p.ok("apply"), "dev: updated")
+	for _, agent := range realAgents {
+		provider.Script(testenv.ToolCall{Shell: "echo $((6 * 7))-walruses"})
+		p.await(1, p.ok("task", "add", "-a", agent, "--verify", "echo $((2 * 3))-seals; false", "Paint the shed"))
+
+		// The request with the failure also has the output of the first try, which only the session can have supplied.
+		bodies := strings.Split(provider.RequestBodies(), "\n")
+		hasBoth := func(body string) bool { return strings.Contains(body, "6-seals") && strings.Contains(body, "42-wal") }
+		if !slices.ContainsFunc(bodies, hasBoth) {
+			p.Errorf("%s did not get the failure in its own session", agent)
+		}
+	}
+	p.onHost("rm " + config.LocalFileName)
+	p.ok("apply")
 }
 
 // testWithoutHostedTools turns the hosted tools of every provider off, and leaves them off.

@@ -50,11 +50,11 @@ func BenchmarkUndoCost(b *testing.B) {
 	for range rounds {
 		for i, step := range steps {
 			p.shAsRoot("echo 3 > /proc/sys/vm/drop_caches; tar --version; rm --version")
-			var on, off time.Duration
+			var on, off int64
 			_, err := fmt.Sscan(p.sh(fmt.Sprintf(inTurns, step.script)), &on, &off)
 			testenv.Must(b, err)
-			times[i][0] = append(times[i][0], on*time.Microsecond)
-			times[i][1] = append(times[i][1], off*time.Microsecond)
+			times[i][0] = append(times[i][0], time.Duration(on)*time.Microsecond)
+			times[i][1] = append(times[i][1], time.Duration(off)*time.Microsecond)
 		}
 	}
 	for i, step := range steps {

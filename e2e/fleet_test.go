@@ -268,6 +268,7 @@ provider "anthropic" {
 		{"placing", testFleetPlacement},
 		{"delivery", testFleetDelivery},
 		{"tries", testFleetTries},
+		{"landing", testFleetLanding},
 		{"secrets", testFleetSecrets},
 		{"TLS", testFleetTLS},
 		{"drain", func(f *fleetProject) { testFleetDrain(f, worker) }},
@@ -278,6 +279,23 @@ provider "anthropic" {
 			test.run(&each)
 		})
 	}
+}
+
+func testFleetLanding(f *fleetProject) {
+	ids := strings.Fields(f.ok("task", "add", "--fleet", "--attempts=2", "--verify", "test -s landed",
+		"echo $VIVARIUM_TASK >landed"))
+	f.wait(0, ids...)
+	testenv.Eventually(f, "both attempts are listed as verified", func() bool {
+		return strings.Count(f.ok("task", "compare", "--fleet", ids[1]), "verified  1      +1 -0") == 2
+	})
+	f.contains(f.ok("diff", "--fleet", ids[1]), "+"+ids[1], "A landed")
+
+	next := f.send("cp landed copy", "--after", ids[1], "--verify", "false")
+	f.contains(f.wait(1, next), "verification")
+	f.contains(f.ok("task", "land", "--fleet", "--clean", ids[1]), "removed "+ids[0])
+	f.fails(1, "--allow-failed", "task", "land", "--fleet", next)
+	f.ok("task", "land", "--fleet", "--allow-failed", next)
+	f.expect(f.onHost("cat copy; git reset -q --hard HEAD~2"), ids[1])
 }
 
 // testFleetTurns continues, retries, pulls and removes a task that has already succeeded once.

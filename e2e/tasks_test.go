@@ -215,6 +215,13 @@ func testMCP(p *project) {
 	p.contains(call("task_wait", `{"ids": ["`+added.ID+`"], "timeout_seconds": 300}`), "succeeded")
 	p.contains(call("task_diff", id+"}"), "+this")
 
+	var attempts struct{ Tasks []shownTask }
+	reply = call("task_add_attempts",
+		`{"agent": "sh", "prompt": "true", "attempts": 2, "verify": "grep this edit", "after": "`+added.ID+`"}`)
+	testenv.Must(p, json.Unmarshal([]byte(reply), &attempts))
+	call("task_wait", `{"timeout_seconds": 300}`)
+	p.expect(fmt.Sprint(strings.Count(call("task_compare", `{"id": "`+attempts.Tasks[1].ID+`"}`), `"passed":true`)), "2")
+
 	p.ok("trust", "--revoke")
 	p.contains(call("task_add", `{"agent": "sh", "prompt": "true"}`), "Only the user can approve")
 	p.ok("trust")

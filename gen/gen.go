@@ -119,6 +119,8 @@ type manifest struct {
 	Secrets      []config.Secret     `json:"secrets,omitempty"`
 	Dotenvs      []config.Dotenv     `json:"dotenvs,omitempty"`
 	Agents       []config.Agent      `json:"agents,omitempty"`
+	Verify       *config.Verify      `json:"verify,omitempty"`
+	Notify       []string            `json:"notify,omitempty"`
 	Providers    []config.Provider   `json:"providers,omitempty"`
 }
 
@@ -149,6 +151,8 @@ func addManifest(files Files, s *config.Sandbox) error {
 		Secrets:      s.Secrets,
 		Dotenvs:      s.Dotenvs,
 		Agents:       s.Agents,
+		Verify:       s.Verify,
+		Notify:       s.Notify,
 		Providers:    s.Providers,
 	})
 }

@@ -33,6 +33,8 @@ type Job struct {
 	// BeforeStart is called just before the agent starts, once everything else is prepared. If BeforeStart fails, the
 	// agent is not started.
 	BeforeStart func() error
+	// Allowance is what the agent may spend. The jobs of one run of a task share it.
+	Allowance *modelproxy.Allowance
 	// OnOverBudget is called each time the agent's budget refuses a model call.
 	OnOverBudget func(modelproxy.BudgetError)
 }
@@ -47,7 +49,7 @@ func (m *Manager) Run(ctx context.Context, job Job) (int, error) {
 	}
 
 	launch := driver.Launch{Agent: job.Agent, Headless: true, Resume: job.Session}
-	client := modelproxy.Client{Agent: job.Agent.Name, Task: job.Task, Budget: job.Agent.Budget, Spent: job.OnOverBudget}
+	client := modelproxy.Client{Agent: job.Agent.Name, Task: job.Task, Allowance: job.Allowance, Spent: job.OnOverBudget}
 	cmd, cleanup, err := m.prepare(ctx, launch, runner.Command{Jail: job.Task}, client)
 	if err != nil {
 		return 0, err

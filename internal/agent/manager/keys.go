@@ -128,7 +128,7 @@ func (m *Manager) renewKey(ctx context.Context, rejected modelproxy.Route) (secr
 func readKeyUnattended(ctx context.Context, sandbox *config.Sandbox, provider config.Provider) (secret.Key, error) {
 	const timeout = time.Minute
 	if err := secret.CheckUnattended(sandbox, provider.Source); err != nil {
-		return secret.Key{}, err
+		return secret.Key{}, fmt.Errorf("%w; move that file, or run `vivarium apply` for a new key", err)
 	}
 
 	// The guest may be writing to the project, so a command such as `make token` must not run there.

@@ -23,6 +23,8 @@ type Client struct {
 	Agent, Task string
 	Routes      []Route
 	Budget      config.Budget
+	// Allowance, if it is not nil, takes the place of Budget, so that several sessions can share one budget.
+	Allowance *Allowance
 	// Spent is called each time the budget refuses a call.
 	Spent func(BudgetError)
 	// Prompted, if it is set, is called with each new prompt of the user's, before the model gets that prompt.
@@ -33,6 +35,12 @@ type Client struct {
 	// RenewKey, if it is set, is called when a provider rejects a route's key. It returns a newer key if there is one.
 	RenewKey func(context.Context, Route) (secret.Key, error)
 }
+
+// An Allowance is a budget together with what has been spent of it.
+type Allowance struct{ budget *budget }
+
+// NewAllowance returns an allowance of which nothing is spent.
+func NewAllowance(limit config.Budget) *Allowance { return &Allowance{budget: newBudget(limit)} }
 
 // A Route is a provider together with the key for calling it.
 type Route struct {
@@ -78,6 +86,9 @@ func (p *Proxy) Issue(client Client) *Session {
 		budget:  newBudget(client.Budget),
 		backoff: backoff{minDelay: time.Second, maxDelay: time.Minute, maxTotal: MaxOverloadWait},
 		routes:  map[string]Route{},
+	}
+	if client.Allowance != nil {
+		session.budget = client.Allowance.budget
 	}
 	for _, route := range client.Routes {
 		session.routes[route.Name] = route

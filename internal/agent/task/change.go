@@ -44,15 +44,19 @@ func (q *Queue) Change(ctx context.Context, id string, edit func(*Task) error) (
 }
 
 // claim marks an agent's next queued task as running, and returns the task, or nil if the agent has no queued task.
-// The next task is the oldest task of the highest priority.
+// The next task is the oldest task of the highest priority that does not wait for another task to finish.
 //
 // claim skips the tasks in skipIDs. The caller passes the IDs of the tasks that it is still running, because a task can
 // be queued again while its last run is still cleaning up.
 func (q *Queue) claim(ctx context.Context, agent string, skipIDs ...string) (*Task, error) {
-	const next = "WHERE state = ? AND agent = ? AND instr(?, id) = 0 ORDER BY priority DESC, number LIMIT 1"
+	// Only a task's first run starts from its parent's result, so only that run waits.
+	const waitsForParent = `tasks.task ->> 'runs' = 0 AND EXISTS (
+		SELECT 1 FROM tasks AS parent WHERE parent.id = tasks.task ->> 'after' AND parent.state IN (?, ?, ?))`
+	const next = `WHERE state = ? AND agent = ? AND instr(?, id) = 0 AND NOT (` + waitsForParent + `)
+		ORDER BY priority DESC, number LIMIT 1`
 	var t *Task
 	err := transact(ctx, q.db, func(tx *sql.Tx) error {
-		found, err := queryTasksTx(tx, next, Queued, agent, strings.Join(skipIDs, " "))
+		found, err := queryTasksTx(tx, next, Queued, agent, strings.Join(skipIDs, " "), Queued, Running, Waiting)
 		if err != nil || len(found) == 0 {
 			return err
 		}

@@ -10,13 +10,14 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
+const (
+	deliveryTimeout = 15 * time.Minute // the agent can make its own git hang
+	storeTimeout    = 15 * time.Minute // the host's disk may be full for a while
+)
+
 // conclude ends a run, even if ctx has been cancelled. It delivers the task's work, stores the task's final state,
 // and closes the jail, in that order. failure is the error that has cut the run short, or nil.
 func (r *run) conclude(ctx context.Context, failure error) error {
-	const (
-		deliveryTimeout = 15 * time.Minute // the agent can make its own git hang
-		storeTimeout    = 15 * time.Minute // the host's disk may be full for a while
-	)
 	ctx = context.WithoutCancel(ctx)
 
 	var d delivery
@@ -37,6 +38,9 @@ func (r *run) conclude(ctx context.Context, failure error) error {
 		return err // the work stays on the guest's disk, and the next start fetches it again
 	}
 
+	if r.task.Finished() {
+		r.queue.NeedsAttention(r.task)
+	}
 	if r.jail != nil {
 		// If closing fails, the jail's files stay until the disk is discarded or the task runs again.
 		discardFiles := d.hostHasAllWork()

@@ -38,6 +38,11 @@ func (d *delivery) hostHasAllWork() bool { return d.err == nil || d.salvaged }
 
 // deliver brings the task's work to the host. If that fails, it salvages what it can.
 func (r *run) deliver(ctx context.Context) delivery {
+	// The agent has configured the jail's git, so a second delivery could bring other work than was checked.
+	if r.checkedDelivery != nil {
+		return *r.checkedDelivery
+	}
+
 	var d delivery
 	d.err = r.tryDelivery(ctx, &d)
 	if d.err == nil || r.clone == nil || !r.agents.Machine.Running() {

@@ -24,6 +24,9 @@ type Spec struct {
 	Priority      int
 	// Branch is where the task's work goes. If it is "", the branch is named for the task's ID.
 	Branch string
+	// Verify, Group and After are as in [Task].
+	Verify       []string
+	Group, After string
 
 	// The fields below are for a task that is also tracked outside this queue, such as a fleet's task.
 
@@ -66,6 +69,9 @@ func (q *Queue) NewDraft(ctx context.Context, spec Spec, tree Workspace) (*Draft
 		Agent:    spec.Agent,
 		Priority: spec.Priority,
 		Prompt:   turns[0],
+		Verify:   spec.Verify,
+		Group:    spec.Group,
+		After:    spec.After,
 		Created:  time.Now(),
 		control:  control{Author: tree.Author},
 	}
@@ -99,6 +105,9 @@ func (d *Draft) capture(ctx context.Context, tree Workspace) error {
 	if err != nil {
 		return err
 	}
+	if d.spec.After != "" {
+		return d.captureParent(ctx)
+	}
 	record, err := clone.Prepare(ctx, d.queue.Path(d.task.ID, clone.DirName), tree.Source, tree.Rules)
 	if err != nil {
 		return err
@@ -108,6 +117,16 @@ func (d *Draft) capture(ctx context.Context, tree Workspace) error {
 	}
 	record.Repos[0].Start = d.spec.From
 	return record.Freeze(ctx, tree.Author)
+}
+
+// SameTree reports whether two drafts of one queue have captured the same files.
+func (d *Draft) SameTree(other *Draft) bool {
+	own, _ := d.queue.Clone(d.ID())
+	others, _ := d.queue.Clone(other.ID())
+	if own == nil || others == nil { // The sandbox has no workspace.
+		return own == others
+	}
+	return own.SameFiles(others)
 }
 
 // ID returns the ID that the task will have.

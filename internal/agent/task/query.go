@@ -42,6 +42,8 @@ func causeOr(ctx context.Context, err error) error {
 type Filter struct {
 	// Agent, unless it is "", selects only the tasks of that agent.
 	Agent string
+	// Group, unless it is "", selects only the attempts at one prompt; see [Task.Group].
+	Group string
 	// States, unless it is empty, selects only the tasks in those states.
 	States []State
 	// Unreported adds to the tasks in States: it also selects a finished task if `vivarium task wait` has not yet printed
@@ -57,8 +59,8 @@ func Unfinished() Filter { return Filter{States: []State{Queued, Running, Waitin
 // Awaited returns a filter for the tasks that `vivarium task wait` waits for when it is given no ID.
 func Awaited() Filter { return Filter{States: Unfinished().States, Unreported: true} }
 
-// where returns the filter's WHERE clause, which may use the parameter :agent. If the filter selects every task,
-// there is no clause at all, which lets SQLite count the tasks by the pages of an index.
+// where returns the filter's WHERE clause, which may use the parameters :agent and :group. If the filter selects every
+// task, there is no clause at all, which lets SQLite count the tasks by the pages of an index.
 //
 // The clause leaves out the active states, Running and Waiting. A task that is stored in such a state may really be in
 // another state, because the process that ran the task may have died. [Filter.matchesActive] decides about those tasks.
@@ -80,6 +82,9 @@ func (f Filter) where() string {
 	if f.Agent != "" {
 		conditions = append(conditions, "agent = :agent")
 	}
+	if f.Group != "" {
+		conditions = append(conditions, "task ->> 'group' = :group")
+	}
 
 	if len(conditions) == 0 {
 		return ""
@@ -91,7 +96,7 @@ func (f Filter) where() string {
 // [Queue.reconcile] has corrected its state, and stored is its state in the database. If the next keeper has yet to
 // fetch the task's work, the task is not finished, so it matches both its corrected state and its stored state.
 func (f Filter) matchesActive(t *Task, stored State) bool {
-	if f.Agent != "" && t.Agent != f.Agent {
+	if (f.Agent != "" && t.Agent != f.Agent) || (f.Group != "" && t.Group != f.Group) {
 		return false
 	}
 	if len(f.States) == 0 || slices.Contains(f.States, t.State) {
@@ -141,8 +146,9 @@ func (q *Queue) listStored(ctx context.Context, f Filter) (tasks []*Task, omitte
 	const noLimit = -1
 	where := f.where()
 	agent := sql.Named("agent", f.Agent)
+	group := sql.Named("group", f.Group)
 	limit := sql.Named("limit", cmp.Or(f.Limit, noLimit))
-	tasks, err = q.queryTasks(ctx, where+" ORDER BY number DESC LIMIT :limit", agent, limit)
+	tasks, err = q.queryTasks(ctx, where+" ORDER BY number DESC LIMIT :limit", agent, group, limit)
 	if err != nil {
 		return nil, 0, err
 	}
@@ -151,7 +157,7 @@ func (q *Queue) listStored(ctx context.Context, f Filter) (tasks []*Task, omitte
 	}
 
 	var total int
-	if err := q.db.QueryRowContext(ctx, "SELECT count(*) FROM tasks "+where, agent).Scan(&total); err != nil {
+	if err := q.db.QueryRowContext(ctx, "SELECT count(*) FROM tasks "+where, agent, group).Scan(&total); err != nil {
 		return nil, 0, err
 	}
 	return tasks, total - len(tasks), nil

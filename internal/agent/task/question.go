@@ -37,7 +37,7 @@ func (r *run) ask(ctx context.Context, id string, standalone bool, question stri
 
 // setQuestion stores a task's state and question, and clears any earlier answer. It fails if the task has ended.
 func (r *run) setQuestion(ctx context.Context, id string, state State, question string) error {
-	_, err := r.queue.Change(ctx, id, func(t *Task) error {
+	changed, err := r.queue.Change(ctx, id, func(t *Task) error {
 		if t.control.Verdict != "" || !t.State.active() {
 			return errors.New("the task has ended")
 		}
@@ -46,5 +46,11 @@ func (r *run) setQuestion(ctx context.Context, id string, state State, question 
 		t.control.Answer = nil
 		return nil
 	})
-	return err
+	if err != nil {
+		return err
+	}
+	if state == Waiting {
+		r.queue.NeedsAttention(changed)
+	}
+	return nil
 }

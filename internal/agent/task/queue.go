@@ -25,6 +25,9 @@ type Queue struct {
 	// Warn shows an urgent warning to the user who is waiting for `vivarium task run`. The warning cannot go to the
 	// transcript, which may be on a full disk.
 	Warn func(string)
+	// NeedsAttention is called when a task that this process runs has finished, or has asked a question. It must not
+	// block.
+	NeedsAttention func(*Task)
 
 	stateDir      StateDir
 	db            *sql.DB
@@ -56,7 +59,7 @@ func Open(ctx context.Context, stateDir StateDir) (*Queue, error) {
 	if err != nil {
 		return nil, fmt.Errorf("opening %s: %w", path, err)
 	}
-	return &Queue{Warn: func(string) {}, stateDir: stateDir, db: db}, nil
+	return &Queue{Warn: func(string) {}, NeedsAttention: func(*Task) {}, stateDir: stateDir, db: db}, nil
 }
 
 // With opens the queue in a state directory, calls use, and closes the queue. It does nothing if there is no queue.

@@ -39,6 +39,8 @@ type run struct {
 	timer *workTimer
 	// verdict is nil until the agent has ended. It stays nil if this run starts no agent.
 	verdict *verdict
+	// checkedDelivery is set once the agent's work has been delivered for a check, until the agent runs again.
+	checkedDelivery *delivery
 }
 
 // Run runs a task until the task has finished. The task must already be stored as running. If ctx is cancelled, the
@@ -128,6 +130,9 @@ func (r *run) runAgent(ctx context.Context) error {
 	})
 	defer r.timer.pause()
 
+	if err := r.followParent(ctx); err != nil {
+		return err
+	}
 	if err := r.openJail(false); err != nil {
 		return err
 	}
@@ -135,8 +140,25 @@ func (r *run) runAgent(ctx context.Context) error {
 		return causeOr(ctx, err)
 	}
 
+	job := r.newJob(ctx, stop)
+	if err := r.runJob(ctx, job); err != nil {
+		return err
+	}
+	// The verdict is stored only after the verification. A crash before that leaves the task interrupted.
+	if err := r.verify(ctx, job); err != nil {
+		r.verdict = nil
+		return err
+	}
+	_ = r.update(r.verdict.apply) // the disk may be full; conclude stores the verdict again
+	return nil
+}
+
+// runJob runs the agent once, and sets r.verdict. It returns an error only if the agent never began, or if the machine
+// has ended.
+func (r *run) runJob(ctx context.Context, job manager.Job) error {
 	output := newAgentOutput(r)
-	job := r.newJob(ctx, stop, output)
+	job.Stdout = output.stdoutWriter()
+	job.Stderr = output.stderrWriter()
 	status, runErr := r.agents.Run(ctx, job)
 	output.flush()
 
@@ -147,7 +169,6 @@ func (r *run) runAgent(ctx context.Context) error {
 		return errMachineEnded
 	}
 	r.verdict = newVerdict(context.Cause(ctx), status, runErr, output)
-	_ = r.update(r.verdict.apply) // the disk may be full; conclude stores the verdict again
 	return nil
 }
 
@@ -174,16 +195,21 @@ func (r *run) checkOut(ctx context.Context) error {
 	return r.clone.CheckOut(ctx, guest, r.jail.Work, r.task.Branch, hide, r.agents.Machine.History())
 }
 
-// prepareBranch deals with the branch of an earlier run: a follow-up starts from that branch, and a retry renames it.
+// prepareBranch deals with the branch of an earlier run: a follow-up starts from that branch, and a retry or a rebase
+// renames it.
 func (r *run) prepareBranch(ctx context.Context) error {
-	if r.task.control.Continued {
+	newName := fmt.Sprintf("%s.run-%d", r.task.Branch, r.task.Runs)
+	control := r.task.control
+	switch {
+	case control.Rebase != nil:
+		r.transcript.add(Entry{Type: NoteEntry, Text: "the work from before the rebase is kept on branch " + newName})
+		return r.clone.Rebase(ctx, r.task.Branch, newName, control.Rebase.Onto, control.Rebase.Earlier)
+	case control.Continued:
 		return r.clone.StartFrom(ctx, r.task.Branch)
-	}
-	if !r.task.control.Retried {
+	case !control.Retried:
 		return nil
 	}
 
-	newName := fmt.Sprintf("%s.run-%d", r.task.Branch, r.task.Runs)
 	renamed, err := r.clone.SetAside(ctx, r.task.Branch, newName)
 	if renamed {
 		r.transcript.add(Entry{Type: NoteEntry, Text: "the work of the last run is now on branch " + newName})
@@ -192,7 +218,7 @@ func (r *run) prepareBranch(ctx context.Context) error {
 }
 
 // newJob returns the job that runs the agent for the task's current turn. stop is the function that cancels ctx.
-func (r *run) newJob(ctx context.Context, stop context.CancelCauseFunc, output *agentOutput) manager.Job {
+func (r *run) newJob(ctx context.Context, stop context.CancelCauseFunc) manager.Job {
 	id := r.task.ID
 	standalone := r.task.Standalone()
 	prompt, session, sessionFile := r.conversation()
@@ -203,8 +229,7 @@ func (r *run) newJob(ctx context.Context, stop context.CancelCauseFunc, output *
 		Prompt:      prompt,
 		Session:     session,
 		SessionFile: sessionFile,
-		Stdout:      output.stdoutWriter(),
-		Stderr:      output.stderrWriter(),
+		Allowance:   modelproxy.NewAllowance(r.agent.Budget),
 		Ask: func(ctx context.Context, question string) (string, error) {
 			return r.ask(ctx, id, standalone, question)
 		},
@@ -229,6 +254,7 @@ func (r *run) begin(ctx context.Context, prompt string) error {
 		t.control.Jailed = !r.agent.NoJail
 		t.control.Continued = false
 		t.control.Retried = false
+		t.control.Rebase = nil
 	})
 	if err != nil {
 		return err

@@ -58,6 +58,12 @@ type Task struct {
 	Prompt   string `json:"prompt"`
 	// FollowUps holds the prompt of each turn after the first.
 	FollowUps []string `json:"follow_ups,omitempty"`
+	// Verify, if it is set, replaces the command of the sandbox's verify block.
+	Verify []string `json:"verify,omitempty"`
+	// Group is the same for all the attempts at one prompt. It is the ID of the first attempt, or "" for a single task.
+	Group string `json:"group,omitempty"`
+	// After is the ID of the task from whose result this task starts, or "".
+	After string `json:"after,omitempty"`
 	// Runs counts how often the agent has been started for the task.
 	Runs int `json:"runs"`
 	// Question is what the agent has asked, while the task is [Waiting].
@@ -90,6 +96,20 @@ type Outcome struct {
 	ExitStatus *int     `json:"exit_status,omitempty"`
 	Error      string   `json:"error,omitempty"`
 	Notes      []string `json:"notes,omitempty"`
+	// Verification is nil unless the run's work was checked.
+	Verification *Verification `json:"verification,omitempty"`
+}
+
+// Verified reports whether the task has succeeded, and the work that it has delivered has passed a check.
+func (t *Task) Verified() bool {
+	checked := t.Verification
+	return t.State == Succeeded && checked != nil && checked.Passed && checked.Commit == t.Commit
+}
+
+// A rebase names the commit that a task moves to, and the commit that has its work so far.
+type rebase struct {
+	Onto    string `json:"onto"`
+	Earlier string `json:"earlier"`
 }
 
 // control is the part of a task that is stored but not shown to the user. SQL queries use some of its JSON keys.
@@ -104,6 +124,8 @@ type control struct {
 	Continued bool `json:"continued,omitempty"`
 	// Retried means that the next run must first rename the branch that has the last run's work.
 	Retried bool `json:"retried,omitempty"`
+	// Rebase is set if the next run must start from another commit, with the task's earlier work at hand.
+	Rebase *rebase `json:"rebase,omitempty"`
 	// Sessions holds the ID of the agent's session in each turn. The first turn is 0.
 	Sessions map[int]string `json:"sessions,omitempty"`
 

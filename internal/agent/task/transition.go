@@ -60,6 +60,16 @@ func (t *Task) Continue(prompt string) error {
 	t.FollowUps = append(t.FollowUps, prompt)
 	t.control.Continued = true
 	t.control.Retried = false
+	t.control.Rebase = nil
+	return nil
+}
+
+// Rebase is like [Task.Continue], but the follow-up starts from the commit onto. earlier is the task's last commit.
+func (t *Task) Rebase(prompt, onto, earlier string) error {
+	if err := t.Continue(prompt); err != nil {
+		return err
+	}
+	t.control.Rebase = &rebase{Onto: onto, Earlier: earlier}
 	return nil
 }
 
@@ -85,6 +95,7 @@ func (t *Task) requeue() error {
 		Sessions:  t.control.Sessions,
 		Continued: t.control.Continued,
 		Retried:   t.control.Retried,
+		Rebase:    t.control.Rebase,
 	}
 	return nil
 }

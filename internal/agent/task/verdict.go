@@ -30,6 +30,8 @@ type verdict struct {
 	result string
 	// exitStatus is nil if the agent's jail ended without reporting a status.
 	exitStatus *int
+	// verification is nil unless the work has been checked.
+	verification *Verification
 }
 
 // newVerdict judges an agent that has ended. stopCause is the cause of the run's context, or nil.
@@ -66,6 +68,7 @@ func (v *verdict) apply(t *Task) {
 	t.control.Verdict = v.ending.state
 	t.Error = truncate(v.ending.reason)
 	t.Result = truncate(v.result)
+	t.Verification = v.verification
 	if v.exitStatus != nil {
 		t.ExitStatus = v.exitStatus
 	}

@@ -38,7 +38,7 @@ func (f *Fleet) Close() {
 
 // Add queues a new task.
 func (f *Fleet) Add(ctx context.Context, order Order) (Run, error) {
-	order.ID = task.NewID()
+	order.ID = cmp.Or(order.ID, task.NewID())
 	order.Created = time.Now()
 	order.Branch = cmp.Or(order.Branch, clone.BranchPrefix+order.ID)
 	return f.queueNextRun(ctx, order)
@@ -47,6 +47,9 @@ func (f *Fleet) Add(ctx context.Context, order Order) (Run, error) {
 // queueNextRun queues the run that follows order.Run.
 func (f *Fleet) queueNextRun(ctx context.Context, order Order) (Run, error) {
 	order.Version = Version
+	if order.Verify != nil {
+		order.Version = versionWithVerify
+	}
 	order.Run++
 	if err := order.validate(); err != nil {
 		return Run{}, err

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"path/filepath"
-	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostcmd"
@@ -89,16 +88,5 @@ func (j *Job) pushLFS(ctx context.Context, commit string) error {
 	if err := checkoutStore.CopyTo(cache, cache.Missing(objects)); err != nil {
 		return err
 	}
-
-	const batchSize = 500
-	for batch := range slices.Chunk(objects, batchSize) {
-		args := []string{"lfs", "push", "--object-id", "origin"}
-		for _, object := range batch {
-			args = append(args, object.OID)
-		}
-		if _, err := client.Run(ctx, args...); err != nil {
-			return err
-		}
-	}
-	return nil
+	return lfs.Push(ctx, client, "origin", objects)
 }

@@ -93,8 +93,9 @@ func adaptToWorker(sandbox *config.Sandbox, author config.Git) error {
 	sandbox.PinCPUs = nil
 	sandbox.Pool = 0
 
-	// Nobody is at a worker to approve a name.
+	// Nobody is at a worker to approve a name, or to be notified.
 	sandbox.Network.AskTimeout = 0
+	sandbox.Notify = nil
 
 	sandbox.Git.Name = cmp.Or(sandbox.Git.Name, author.Name)
 	sandbox.Git.Email = cmp.Or(sandbox.Git.Email, author.Email)

@@ -22,6 +22,10 @@ import (
 // Version is the version of the stored formats of an [Order], a [Status] and a [Record].
 const Version = 1
 
+// versionWithVerify is the version of an order that has Verify. An older worker refuses that order, and so cannot let
+// the task succeed unverified.
+const versionWithVerify = 2
+
 // An Order asks for one run of a task.
 type Order struct {
 	Version int    `json:"version"`
@@ -42,6 +46,10 @@ type Order struct {
 	Prompts []string   `json:"prompts"`
 	Author  config.Git `json:"author"`
 	Branch  string     `json:"branch"`
+	// Verify, Group and After are as in [task.Task].
+	Verify []string `json:"verify,omitempty"`
+	Group  string   `json:"group,omitempty"`
+	After  string   `json:"after,omitempty"`
 	// Continues makes the run start at the tip of Branch.
 	// Otherwise the run starts at From, or at Commit if From is empty.
 	Continues bool   `json:"continues,omitempty"`
@@ -114,6 +122,9 @@ func (r Run) Task() *task.Task {
 		Agent:    cmp.Or(r.Status.Agent, r.Order.Agent),
 		State:    r.Status.State,
 		Priority: r.Order.Priority,
+		Verify:   r.Order.Verify,
+		Group:    r.Order.Group,
+		After:    r.Order.After,
 		Runs:     r.Order.Run,
 		Branch:   cmp.Or(r.Status.Branch, r.Order.Branch),
 		Created:  r.Order.Created,
@@ -186,7 +197,7 @@ func CleanArch(typed string) (string, error) {
 // because anyone who can write to the dispatcher's namespace can send an order.
 func (o Order) validate() error {
 	switch {
-	case o.Version > Version:
+	case o.Version > versionWithVerify:
 		return errors.New("it is from a later vivarium: upgrade the worker")
 	case len(strings.Join(o.Prompts, "")) > maxTextSize:
 		return hint.Wrap(errors.New("on a fleet, a task's prompts may have at most 100 KiB together"),

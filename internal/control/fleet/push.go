@@ -218,6 +218,10 @@ func (j *Job) finalRecord(variant pushVariant) (Record, error) {
 	record.transcript = ""
 	record.Outcome.Result = ""
 	record.Outcome.Error = ""
+	if checked := record.Outcome.Verification; checked != nil {
+		record.Outcome.Verification = new(*checked)
+		record.Outcome.Verification.Output = ""
+	}
 	record.Outcome.Notes = append(record.Outcome.Notes,
 		fmt.Sprintf("the remote did not take the transcript, which worker %s has in %s", j.host.Name, kept))
 	return record, nil

@@ -77,6 +77,9 @@ func matchesFilter(r Run, remote string, filter task.Filter) bool {
 	if filter.Agent != "" && filter.Agent != r.Task().Agent {
 		return false
 	}
+	if filter.Group != "" && filter.Group != r.Order.Group {
+		return false
+	}
 	return matchesState(r, filter)
 }
 

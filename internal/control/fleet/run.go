@@ -97,6 +97,7 @@ func (j *Job) taskSpec() task.Spec {
 		Prompt:    j.Order.Prompts[last],
 		Branch:    j.Order.Branch,
 		From:      j.record.Status.From,
+		Verify:    j.Order.Verify,
 		Transient: true,
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/control/project"
 	"github.com/vivarium-sandbox/vivarium/internal/control/tasks"
 	"github.com/vivarium-sandbox/vivarium/internal/control/usage"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/clone"
 )
 
@@ -24,6 +25,8 @@ type Service struct {
 	Author config.Git
 	// NewOrder returns the parts of a new task's order that a [task.Spec] lacks, such as its remote and commit.
 	NewOrder func(context.Context) (Order, error)
+	// Rules returns the rules that say which files of the checkout are protected.
+	Rules func(context.Context) *pathrule.Rules
 }
 
 var _ tasks.Service = (*Service)(nil)
@@ -71,21 +74,49 @@ func (s *Service) Close() error {
 
 // Add implements [tasks.Service].
 func (s *Service) Add(ctx context.Context, spec task.Spec) (tasks.Task, error) {
+	return tasks.AddOne(ctx, s, spec)
+}
+
+// AddAll implements [tasks.Service].
+func (s *Service) AddAll(ctx context.Context, specs []task.Spec) ([]tasks.Task, error) {
+	common, err := s.NewOrder(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var added []tasks.Task
+	for _, spec := range specs {
+		order, err := s.orderFor(ctx, common, spec)
+		if err != nil {
+			return added, err
+		}
+		r, err := s.Fleet.Add(ctx, order)
+		if err != nil {
+			return added, err
+		}
+		added = append(added, wrap(r))
+	}
+	return added, nil
+}
+
+// orderFor completes a result of NewOrder.
+func (s *Service) orderFor(ctx context.Context, order Order, spec task.Spec) (Order, error) {
 	if spec.Branch != "" {
 		if err := clone.CheckName(ctx, spec.Branch); err != nil {
-			return tasks.Task{}, err
+			return order, err
 		}
 	}
-	order, err := s.NewOrder(ctx)
-	if err != nil {
-		return tasks.Task{}, err
-	}
+	order.ID = spec.ID
 	order.Agent = spec.Agent
 	order.Prompts = []string{spec.Prompt}
 	order.Branch = spec.Branch
 	order.Priority = spec.Priority
+	order.Verify = spec.Verify
+	order.Group = spec.Group
 	order.Author = s.Author
-	return wrapResult(s.Fleet.Add(ctx, order))
+	if spec.After == "" {
+		return order, nil
+	}
+	return s.startAfter(ctx, order, spec.After)
 }
 
 // Find implements [tasks.Service].

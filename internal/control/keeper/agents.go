@@ -47,6 +47,7 @@ func (k *keeper) startAgents(queue *task.Queue, m *runner.Machine, sandbox *conf
 		}
 	}
 	agentManager := manager.New(m, k.dir, sandbox, keys, recordCall)
+	queue.NeedsAttention = k.newTaskNotifier(agentManager.Sandbox)
 	scheduler, err := task.StartScheduler(k.ctx, queue, agentManager, k.log)
 	if err != nil {
 		return err

@@ -43,7 +43,7 @@ func (e *extraForwards) open(guestPort, hostPort uint16) (config.Forward, error)
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	fits := func(f config.Forward) bool { return f.Guest == guestPort && (hostPort == 0 || f.Host == hostPort) }
-	existing := append(e.machine.Status().Ports, e.set.Ports()...)
+	existing := slices.Concat(e.machine.Status().Ports, e.set.Ports())
 	if i := slices.IndexFunc(existing, fits); i >= 0 {
 		return existing[i], nil
 	}

@@ -215,8 +215,8 @@ func (c Client) LastDestinations(ctx context.Context) ([]runner.Destination, err
 	return destinations, err
 }
 
-// errOldKeeper is the error of a request that a keeper from before the HTTP API cannot serve.
-var errOldKeeper = hint.Wrap(errors.New("the sandbox was started by an older vivarium, which cannot do this"),
+// ErrOldKeeper is the error of a request that a keeper from before the HTTP API cannot serve.
+var ErrOldKeeper = hint.Wrap(errors.New("the sandbox was started by an older vivarium, which cannot do this"),
 	"restart it with `vivarium stop` and `vivarium apply`")
 
 // Forward opens or closes a port of the host that leads to the guest.
@@ -228,7 +228,7 @@ func (c Client) Forward(ctx context.Context, request keeperapi.ForwardRequest) (
 	}
 	err := c.call(ctx, keeperapi.RouteForward, request, result)
 	if errors.Is(err, errNoHTTP) {
-		return forward, errOldKeeper
+		return forward, ErrOldKeeper
 	}
 	return forward, err
 }

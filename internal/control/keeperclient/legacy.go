@@ -97,9 +97,11 @@ func (k legacyKeeper) drain(ctx context.Context, force bool) (resume func(), err
 }
 
 func (k legacyKeeper) update(update keeperapi.UpdateRequest) (keeperapi.Status, error) {
-	// This keeper would ignore hosted_tools = false, and so leave the tools on.
-	if slices.ContainsFunc(update.Applied.Sandbox.Providers, func(p config.Provider) bool { return p.NoHostedTools }) {
-		return keeperapi.Status{}, errOldKeeper
+	// This keeper would ignore these settings: it would leave the hosted tools on, and let unverified tasks succeed.
+	sandbox := update.Applied.Sandbox
+	removesTools := slices.ContainsFunc(sandbox.Providers, func(p config.Provider) bool { return p.NoHostedTools })
+	if removesTools || sandbox.Verify != nil || sandbox.Notify != nil {
+		return keeperapi.Status{}, ErrOldKeeper
 	}
 	response, err := k.call(legacyRequest{Update: update.Applied, Secrets: update.Secrets, Keys: update.Keys})
 	return response.Status, err

@@ -110,6 +110,8 @@ func bootSettings(applied *state.Applied) string {
 	s.Env = nil
 	s.Agents = nil
 	s.Providers = nil
+	s.Verify = nil
+	s.Notify = nil
 	s.Profiles = nil
 	s.Lock = nil
 	s.ImagePins = nil // The image's ID covers the pins that matter.

@@ -123,3 +123,12 @@ func (p *Project) readAllKeys(ctx context.Context, sandbox *config.Sandbox, warn
 	}
 	return keys
 }
+
+// CheckKeeperIsCurrent returns an error if a sandbox is running under the keeper of an older vivarium, which would
+// ignore the newer settings of a task.
+func CheckKeeperIsCurrent(ctx context.Context, dir state.Dir) error {
+	if keeperclient.For(dir).Status(ctx).LegacyKeeper {
+		return keeperclient.ErrOldKeeper
+	}
+	return nil
+}

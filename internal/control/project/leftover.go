@@ -150,15 +150,25 @@ func WithSavedWork(id string, use func(*clone.Saved, *clone.Work) error) error {
 
 // RulesOfSaved returns the rules for the workspace that saved work came from. The rules say which files are protected.
 func (p *Project) RulesOfSaved(ctx context.Context, saved *clone.Saved) *pathrule.Rules {
+	return p.RulesOfWorkspace(ctx, saved.Source)
+}
+
+// RulesOfWorkspace returns the rules of the first selected sandbox that shares a directory, or else the built-in rules.
+func (p *Project) RulesOfWorkspace(ctx context.Context, source string) *pathrule.Rules {
 	dirs, _ := p.StateDirs() // the built-in rules apply even if vivarium.hcl is broken
 	for _, dir := range dirs {
 		_, shares := p.sharesOf(dir)
-		if slices.ContainsFunc(shares, func(s config.Share) bool { return s.Source == saved.Source }) {
+		if slices.ContainsFunc(shares, func(s config.Share) bool { return s.Source == source }) {
 			return p.Rules(ctx, dir)
 		}
 	}
-	shares := []config.Share{{Source: saved.Source, Mode: config.Clone}}
-	return ScanRules(ctx, &config.Sandbox{Dir: saved.Source}, shares, "")
+	return BuiltinRules(ctx, source)
+}
+
+// BuiltinRules returns the rules for a directory that no sandbox shares.
+func BuiltinRules(ctx context.Context, source string) *pathrule.Rules {
+	shares := []config.Share{{Source: source, Mode: config.Clone}}
+	return ScanRules(ctx, &config.Sandbox{Dir: source}, shares, "")
 }
 
 // savedGarbage lists all saved work. It marks the work that was never pulled as [Garbage.Precious].

@@ -2,8 +2,11 @@ package tasks
 
 import (
 	"context"
+	"errors"
+	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/agent/manager"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
 	"github.com/vivarium-sandbox/vivarium/internal/control/project"
 	"github.com/vivarium-sandbox/vivarium/internal/control/state"
@@ -12,42 +15,112 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
-// Add implements [Service]. It checks the task and captures the workspace first, and only then boots the
-// sandbox. So a mistake costs no boot, and edits that the user makes during the boot stay out of the task.
-func (l *Local) Add(ctx context.Context, spec task.Spec) (Task, error) {
-	if err := checkBranchName(ctx, spec.Branch); err != nil {
-		return Task{}, err
-	}
-	dir, err := l.project.StateDir()
+// Add implements [Service].
+func (l *Local) Add(ctx context.Context, spec task.Spec) (Task, error) { return AddOne(ctx, l, spec) }
+
+// AddOne is [Service.Add] in terms of [Service.AddAll].
+func AddOne(ctx context.Context, service Service, spec task.Spec) (Task, error) {
+	added, err := service.AddAll(ctx, []task.Spec{spec})
 	if err != nil {
 		return Task{}, err
 	}
+	return added[0], nil
+}
+
+// AddAll implements [Service]. It checks the tasks and captures the workspace first, and only then boots the sandbox.
+// So a mistake costs no boot, and edits that the user makes during the boot stay out of the tasks.
+func (l *Local) AddAll(ctx context.Context, specs []task.Spec) ([]Task, error) {
+	dir, err := l.project.StateDir()
+	if err != nil {
+		return nil, err
+	}
+	if err := checkSpecs(ctx, dir, specs); err != nil {
+		return nil, err
+	}
 
 	var q *Queue
-	var draft *task.Draft
-	capture := func(target project.Target, agent config.Agent) (err error) {
+	var drafts []*task.Draft
+	defer func() {
+		for _, draft := range drafts {
+			draft.Discard()
+		}
+	}()
+	capture := func(target project.Target, _ config.Agent) (err error) {
 		q, err = l.openQueue(ctx, dir)
 		if err != nil {
 			return err
 		}
-		spec.Agent = agent.Name
-		draft, err = q.NewDraft(ctx, spec, workspaceOf(ctx, target.Applied))
+		drafts, err = newDrafts(ctx, q, target.Applied, specs)
 		return err
 	}
-	_, err = l.project.PrepareAgent(ctx, dir, project.AgentRequest{Name: spec.Agent, ForTask: true, BeforeBoot: capture})
-	defer draft.Discard()
-	if err != nil {
-		return Task{}, err
+	for _, agent := range agentsOf(specs) {
+		request := project.AgentRequest{Name: agent, ForTask: true, BeforeBoot: capture}
+		if _, err := l.project.PrepareAgent(ctx, dir, request); err != nil {
+			return nil, err
+		}
+		capture = nil // The first call has captured the workspace for every task.
 	}
 	l.project.WarnIfOutdated(dir)
 
-	added, err := draft.Enqueue(ctx)
-	if err != nil {
-		return Task{}, err
+	var added []Task
+	for _, draft := range drafts {
+		stored, err := draft.Enqueue(ctx)
+		if err != nil {
+			return added, err
+		}
+		q.notify(ctx, stored)
+		added = append(added, q.wrap(stored))
 	}
-	l.project.WarnAboutClone(q.Path(added.ID, clone.DirName))
-	q.notify(ctx, added)
-	return q.wrap(added), nil
+	l.project.WarnAboutClone(q.Path(added[0].ID, clone.DirName))
+	return added, nil
+}
+
+func checkSpecs(ctx context.Context, dir state.Dir, specs []task.Spec) error {
+	for _, spec := range specs {
+		if err := checkBranchName(ctx, spec.Branch); err != nil {
+			return err
+		}
+	}
+	if slices.ContainsFunc(specs, func(s task.Spec) bool { return s.Verify != nil || s.Group != "" || s.After != "" }) {
+		return project.CheckKeeperIsCurrent(ctx, dir)
+	}
+	return nil
+}
+
+// agentsOf returns the names of the tasks' agents, each once.
+func agentsOf(specs []task.Spec) []string {
+	var names []string
+	for _, spec := range specs {
+		if !slices.Contains(names, spec.Agent) {
+			names = append(names, spec.Agent)
+		}
+	}
+	return names
+}
+
+// newDrafts captures the workspace for each task. Even if it fails, the caller must discard the drafts that it returns.
+func newDrafts(ctx context.Context, q *Queue, applied *state.Applied, specs []task.Spec) ([]*task.Draft, error) {
+	tree := workspaceOf(ctx, applied)
+	var drafts []*task.Draft
+	for i, spec := range specs {
+		agent, err := manager.FindAgent(applied.Sandbox, spec.Agent)
+		if err != nil {
+			return drafts, err
+		}
+		spec.Agent = agent.Name
+		draft, err := q.NewDraft(ctx, spec, tree)
+		if err != nil {
+			return drafts, err
+		}
+		drafts = append(drafts, draft)
+
+		isLaterAttempt := i > 0 && spec.Group != "" && spec.Group == specs[i-1].Group
+		if isLaterAttempt && !draft.SameTree(drafts[i-1]) {
+			return drafts, hint.Wrap(errors.New("the workspace changed while it was copied for the attempts"),
+				"try again when nothing writes to it")
+		}
+	}
+	return drafts, nil
 }
 
 // checkBranchName refuses a name that git does not accept for a branch. An empty name stands for the default.

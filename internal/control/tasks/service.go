@@ -9,12 +9,16 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
 	"github.com/vivarium-sandbox/vivarium/internal/control/project"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/clone"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/landing"
 )
 
 // A Service runs tasks and reports on them. It is for one goroutine, and must be closed after use.
 type Service interface {
 	// Add queues a task, and returns without waiting for it.
 	Add(ctx context.Context, spec task.Spec) (Task, error)
+	// AddAll is like Add for several tasks. The attempts at one prompt start from the same files. Even if AddAll fails, it
+	// returns the tasks that it has queued.
+	AddAll(ctx context.Context, specs []task.Spec) ([]Task, error)
 	// Run runs one task in a fresh sandbox, and returns when the task has finished. Cancelling ctx cancels the task. Once
 	// the task exists, Run returns the task even if it also returns an error.
 	Run(ctx context.Context, spec task.Spec, opts RunOptions) (Task, error)
@@ -42,12 +46,17 @@ type Service interface {
 	Answer(ctx context.Context, t Task, answer string) (Task, error)
 	// Continue queues a follow-up to a finished task.
 	Continue(ctx context.Context, t Task, prompt string) (Task, error)
+	// Rebase queues a follow-up in which the agent brings the task's work over to the user's current commit. instructions
+	// are added to its prompt, and may be empty.
+	Rebase(ctx context.Context, t Task, instructions string) (Task, error)
 	// Retry queues the last turn of a finished task again.
 	Retry(ctx context.Context, t Task) (Task, error)
 	// Cancel ends whichever of the tasks have not finished, waits for their work, and updates the tasks in place.
 	Cancel(ctx context.Context, tasks []Task) error
 	// Pull puts the work of a finished task into the user's repository, or into a patch.
 	Pull(ctx context.Context, t Task, opts project.PullOptions) (project.Pulled, error)
+	// Work returns the commits of a finished task, which are then in the user's repository.
+	Work(ctx context.Context, t Task) (landing.Work, error)
 	// Remove forgets a finished task. Its branch stays.
 	Remove(ctx context.Context, t Task) error
 

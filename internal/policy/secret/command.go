@@ -46,7 +46,7 @@ func CheckUnattended(sandbox *config.Sandbox, source config.Source) error {
 	if len(source.Command) == 0 {
 		return nil
 	}
-	binary, err := binaryOf(sandbox, source)
+	binary, err := BinaryOf(sandbox, source)
 	if err != nil {
 		return err
 	}
@@ -55,8 +55,7 @@ func CheckUnattended(sandbox *config.Sandbox, source config.Source) error {
 	writable := writableDirs(sandbox)
 	for _, path := range paths {
 		if hostfs.LeadsThrough(path, writable) {
-			return fmt.Errorf("its command is not run unattended, as it uses %s, which lies where the guest can write; "+
-				"move that file, or run `vivarium apply` for a new key", path)
+			return fmt.Errorf("its command is not run unattended, as it uses %s, which lies where the guest can write", path)
 		}
 	}
 	return nil

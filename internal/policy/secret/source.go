@@ -53,14 +53,14 @@ func CheckSource(sandbox *config.Sandbox, source config.Source) error {
 		_, err := os.Stat(Path(sandbox, source))
 		return hint.Wrap(err, "put the secret there"+orAnotherSource)
 	case len(source.Command) > 0:
-		_, err := binaryOf(sandbox, source)
+		_, err := BinaryOf(sandbox, source)
 		return err
 	}
 	return nil
 }
 
-// binaryOf returns the path of the binary that a source's command runs.
-func binaryOf(sandbox *config.Sandbox, source config.Source) (string, error) {
+// BinaryOf returns the path of the binary that a source's command runs.
+func BinaryOf(sandbox *config.Sandbox, source config.Source) (string, error) {
 	if strings.ContainsRune(source.Command[0], filepath.Separator) {
 		return sandbox.HostPath(source.Command[0])
 	}
@@ -94,7 +94,7 @@ func readFile(path string) ([]byte, error) {
 
 // runCommand runs a source's command and returns its standard output.
 func runCommand(ctx context.Context, sandbox *config.Sandbox, source config.Source) ([]byte, error) {
-	binary, err := binaryOf(sandbox, source)
+	binary, err := BinaryOf(sandbox, source)
 	if err != nil {
 		return nil, err
 	}

@@ -44,10 +44,12 @@ const (
 	Unprotect Kind = "unprotect"
 	// NoUndo lets the guest change a share with no history. The subject is the share's resolved path.
 	NoUndo Kind = "no-undo"
+	// Notify lets the host run a command when a task ends or asks. The subject is the quoted list of its arguments.
+	Notify Kind = "notify"
 )
 
 // Kinds lists every kind of grant.
-var Kinds = []Kind{Read, Write, Listen, Vsock, Reach, Pull, Bridge, Kernel, Build, Secret, Unprotect, NoUndo}
+var Kinds = []Kind{Read, Write, Listen, Vsock, Reach, Pull, Bridge, Kernel, Build, Secret, Unprotect, NoUndo, Notify}
 
 // A Grant is one thing that a sandbox wants from outside its project.
 type Grant struct {
@@ -76,6 +78,8 @@ func (g Grant) action() string {
 		return "write, with no review, to files that the host may run: " + g.Subject
 	case NoUndo:
 		return "change and delete files in " + g.Subject + " with no way to undo that"
+	case Notify:
+		return "run " + g.Subject + " on this machine whenever a task ends or asks a question"
 	case Reach:
 		return "connect to " + g.Subject + ", on this machine or a private network"
 	case Pull:

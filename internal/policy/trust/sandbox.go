@@ -34,6 +34,9 @@ func ForSandbox(sandbox *config.Sandbox, shares []config.Share) []Grant {
 	for _, agent := range sandbox.Agents {
 		grants = append(grants, ForAgent(sandbox, agent)...)
 	}
+	if sandbox.Notify != nil {
+		grants = append(grants, Grant{Kind: Notify, Subject: fmt.Sprintf("%q", sandbox.Notify), For: "notify"})
+	}
 	if sandbox.ForwardAgent {
 		const subject = "every key in your SSH agent while you are connected with ssh -A"
 		grants = append(grants, Grant{Kind: Secret, Subject: subject, For: "ssh"})

@@ -17,6 +17,8 @@ import (
 
 // harmlessSettings maps each setting that needs no approval to the reason.
 var harmlessSettings = map[string]string{
+	"Verify.Command":           "it runs in the guest",
+	"Verify.Retries":           "the agent's budget and timeout still hold",
 	"Network.AskTimeout":       "only the user can answer",
 	"Providers.NoHostedTools":  "it only takes something away",
 	"Name":                     "a label",
@@ -207,6 +209,10 @@ var grantSettings = map[string]struct{ hcl, want string }{
 	"Dotenvs.Expose": {
 		hcl:  `dotenv ".env" { expose = ["*"] }`,
 		want: `use ["*"] of the file /project/.env inside the guest, which can send them anywhere (dotenv .env)`,
+	},
+	"Notify": {
+		hcl:  `notify = ["say", "done"]`,
+		want: `run ["say" "done"] on this machine whenever a task ends or asks a question (notify)`,
 	},
 	"Isolation": {
 		hcl:  `isolation = "container"`,

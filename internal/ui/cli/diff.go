@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/spf13/pflag"
@@ -32,7 +33,11 @@ var diffCommand = command{
 		c.bootFlags(flags)
 		c.jsonFlag(flags)
 		since := flags.String("since", "", "show what the guest has changed in your files since checkpoint `ID`")
+		onFleet := flags.Bool("fleet", false, "show the changes of a finished task on a fleet")
 		return func(ctx context.Context, args []string) error {
+			if *onFleet {
+				return c.diffFleetTask(ctx, args)
+			}
 			if flags.Changed("since") {
 				return c.diffSince(ctx, *since, args)
 			}
@@ -70,7 +75,10 @@ func (c *cli) diffTask(ctx context.Context, local *tasks.Local, ids []string) er
 	if err != nil {
 		return err
 	}
+	return c.printTaskDiff(t, diff)
+}
 
+func (c *cli) printTaskDiff(t tasks.Task, diff view.Diff) error {
 	switch {
 	case c.json:
 		return printJSON(diff)
@@ -82,6 +90,34 @@ func (c *cli) diffTask(ctx context.Context, local *tasks.Local, ids []string) er
 		progress("The task has changed nothing.")
 	}
 	return nil
+}
+
+func (c *cli) diffFleetTask(ctx context.Context, ids []string) error {
+	service, err := c.fleetTasks(ctx)
+	if err != nil {
+		return err
+	}
+	defer service.Close()
+	t, err := findTask(ctx, service, ids)
+	if err != nil {
+		return err
+	}
+	work, err := service.Work(ctx, t)
+	if err != nil {
+		return err
+	}
+
+	diff := view.NewDiff()
+	changes, changesErr := clone.ChangesBetween(ctx, work.Repo, work.Base, work.Tip, work.Rules)
+	patch, patchErr := work.Repo.Run(ctx, "diff-tree", "-r", "-p", work.Base, work.Tip)
+	if err := errors.Join(changesErr, patchErr); err != nil {
+		return err
+	}
+	diff.Changes = append(diff.Changes, changes...)
+	if patch != "" {
+		diff.Patch = patch + "\n"
+	}
+	return c.printTaskDiff(t, diff)
 }
 
 func (c *cli) diffSavedWork(ctx context.Context, p *project.Project, idPrefix string) error {

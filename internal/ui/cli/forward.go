@@ -20,7 +20,7 @@ import (
 var forwardCommand = command{
 	name:    "forward",
 	args:    "PORT",
-	summary: "Open a port of the guest on this machine's loopback, and print its URL",
+	summary: "Open a port of the guest on this machine, and print its URL",
 	details: "The host's port has the same number if that is free. It stays open until the sandbox stops. " +
 		"For a port that is always open, use a forward block.",
 	examples: []string{

@@ -27,40 +27,8 @@ var taskCommand = command{
 	},
 	subcommands: []command{
 		taskAddCommand, taskRunCommand, taskListCommand, taskShowCommand, taskLogCommand, taskWaitCommand,
+		taskCompareCommand, taskLandCommand, taskPRCommand,
 		taskAnswerCommand, taskContinueCommand, taskCancelCommand, taskRetryCommand, taskRmCommand,
-	},
-}
-
-var taskAddCommand = command{
-	name:    "task add",
-	args:    "PROMPT",
-	summary: "Queue a task, and print its ID",
-	details: "The task starts from your working tree as it is now, including what you have not committed. " +
-		"A stopped sandbox is booted first.\n" +
-		"With --fleet, the task runs on a worker, and starts from a commit that you have pushed.",
-	examples: []string{
-		"vivarium task add 'Fix the flaky login test'",
-		"vivarium task add -a codex --priority 5 --prompt-file issue.md",
-		"vivarium task add --fleet --label large 'Port it to arm64'",
-	},
-	define: func(c *cli, flags *pflag.FlagSet) action {
-		var opts newTaskOptions
-		opts.addFlags(flags)
-		flags.IntVar(&opts.priority, "priority", 0, "start before the agent's tasks that have a lower `NUMBER`")
-		c.bootFlags(flags)
-		c.jsonFlag(flags)
-		c.placementFlags(flags)
-		return c.withService(flags, func(ctx context.Context, service tasks.Service, args []string) error {
-			spec, err := opts.spec(args)
-			if err != nil {
-				return err
-			}
-			t, err := service.Add(ctx, spec)
-			if err != nil {
-				return err
-			}
-			return c.printTaskID(t)
-		})
 	},
 }
 
@@ -70,26 +38,37 @@ var taskAnswerCommand = command{
 	summary:  "Answer a task's question",
 	examples: []string{"vivarium task answer k3xq 'Keep the old name as an alias'"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
-		return c.defineSendText(flags, "answer", tasks.Service.Answer)
+		isOptional := false
+		return c.defineSendText(flags, "answer", &isOptional, tasks.Service.Answer)
 	},
 }
 
 var taskContinueCommand = command{
-	name:     "task continue",
-	args:     "ID PROMPT",
-	summary:  "Give a finished task a follow-up prompt",
-	details:  "The agent resumes its session, and starts from the task's branch as it is now.",
-	examples: []string{"vivarium task continue k3xq 'Add a test for that'"},
+	name:    "task continue",
+	args:    "ID PROMPT",
+	summary: "Give a finished task a follow-up prompt",
+	details: "The agent resumes its session, and starts from the task's branch as it is now.\n" +
+		"With --rebase, the agent brings its work over to your current commit, and resolves the conflicts. " +
+		"The prompt is then optional.",
+	examples: []string{"vivarium task continue k3xq 'Add a test for that'", "vivarium task continue --rebase k3xq"},
 	define: func(c *cli, flags *pflag.FlagSet) action {
-		return c.defineSendText(flags, "prompt", tasks.Service.Continue)
+		rebase := flags.Bool("rebase", false, "have the agent move its work to your current commit")
+		send := func(service tasks.Service, ctx context.Context, t tasks.Task, prompt string) (tasks.Task, error) {
+			if *rebase {
+				return service.Rebase(ctx, t, prompt)
+			}
+			return service.Continue(ctx, t, prompt)
+		}
+		return c.defineSendText(flags, "prompt", rebase, send)
 	},
 }
 
 // A textSender is a method of [tasks.Service] that gives a task some text.
 type textSender func(tasks.Service, context.Context, tasks.Task, string) (tasks.Task, error)
 
-// defineSendText defines a command whose arguments are a task's ID and some text. noun says what the text is.
-func (c *cli) defineSendText(flags *pflag.FlagSet, noun string, send textSender) action {
+// defineSendText defines a command whose arguments are a task's ID and some text. noun says what the text is. The text
+// may be left out if isOptional points to true once the flags are parsed.
+func (c *cli) defineSendText(flags *pflag.FlagSet, noun string, isOptional *bool, send textSender) action {
 	var source textSource
 	source.addFlag(flags, noun)
 	c.bootFlags(flags)
@@ -102,6 +81,7 @@ func (c *cli) defineSendText(flags *pflag.FlagSet, noun string, send textSender)
 		if err != nil {
 			return err
 		}
+		source.isOptional = *isOptional
 		text, err := source.read(args[1:])
 		if err != nil {
 			return err

@@ -10,7 +10,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
 	"github.com/vivarium-sandbox/vivarium/internal/control/fleet"
+	"github.com/vivarium-sandbox/vivarium/internal/control/project"
 	"github.com/vivarium-sandbox/vivarium/internal/control/tasks"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
@@ -64,7 +66,18 @@ func (c *cli) fleetTasks(ctx context.Context) (*fleet.Service, error) {
 		Checkout: checkout,
 		Author:   git.Identity(ctx, &config.Sandbox{Dir: cmp.Or(checkout.WorkTree, "/")}),
 		NewOrder: c.newFleetOrder,
+		Rules:    func(ctx context.Context) *pathrule.Rules { return c.rulesOfCheckout(ctx, checkout.WorkTree) },
 	}, nil
+}
+
+// rulesOfCheckout returns the rules that say which files of the user's repository are protected. Without a sandbox to
+// take them from, the built-in rules apply.
+func (c *cli) rulesOfCheckout(ctx context.Context, workTree string) *pathrule.Rules {
+	p, err := c.project(ctx)
+	if err != nil {
+		return project.BuiltinRules(ctx, workTree)
+	}
+	return p.RulesOfWorkspace(ctx, workTree)
 }
 
 func missingIDError(service tasks.Service) error {

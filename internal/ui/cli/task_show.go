@@ -71,6 +71,13 @@ func formatTaskDetails(d tasks.Details) string {
 
 	field("State", string(d.State))
 	field("Error", d.Error)
+	if checked := d.Verification; checked != nil {
+		field("Verify", fmt.Sprintf("%s, on try %d", checked.Summary(), checked.Tries))
+		if !checked.Passed {
+			field("Its output", checked.Output)
+		}
+	}
+	field("After", d.After)
 	if d.ExitStatus != nil {
 		field("Exit status", fmt.Sprint(*d.ExitStatus))
 	}
@@ -101,6 +108,9 @@ func formatTaskDetails(d tasks.Details) string {
 // formatOutcome says how a task ended and where its work is, followed by the task's notes on indented lines.
 func formatOutcome(t *task.Task) string {
 	lines := []string{task.Summary(t.State, t.Error, t.DeliveredBranch())}
+	if t.Verified() {
+		lines = append(lines, "verified: "+t.Verification.Summary())
+	}
 	if t.Patch != "" {
 		lines = append(lines, "its work is in "+t.Patch)
 	}

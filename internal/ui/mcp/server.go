@@ -68,6 +68,12 @@ func (s *Server) addTools() {
 	addTool(s, "task_add", readWrite, addTask,
 		"Queue a task for a coding agent, on a copy of the working tree as it is now. "+
 			"The work comes back as a git branch.")
+	addTool(s, "task_add_attempts", readWrite, addAttempts,
+		"Queue several tasks for one prompt, from the same files, so that task_compare can show which result is best.")
+	addTool(s, "task_compare", readOnly, compareAttempts,
+		"Show every attempt at a task's prompt, with the verified attempts first. Only the user can land an attempt.")
+	addTool(s, "task_rebase", readWrite, rebaseTask,
+		"Have a finished task's agent move its work to the user's current commit, and resolve the conflicts.")
 	addTool(s, "task_list", readOnly, listTasks,
 		"List the newest tasks.")
 	addTool(s, "task_wait", readWrite, waitForTasks,

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
 	"github.com/vivarium-sandbox/vivarium/internal/control/tasks"
@@ -22,6 +23,19 @@ type addInput struct {
 	Agent    string `json:"agent,omitempty" jsonschema:"The agent's name. Needed only if there are several."`
 	Priority int    `json:"priority,omitempty"`
 	Branch   string `json:"branch,omitempty" jsonschema:"A new branch for the work, instead of vivarium/ID."`
+	Verify   string `json:"verify,omitempty" jsonschema:"A shell line that checks the work, in place of the sandbox's."`
+	After    string `json:"after,omitempty" jsonschema:"The ID of a task from whose result this task starts."`
+}
+
+type attemptsInput struct {
+	addInput
+	Attempts int      `json:"attempts"`
+	Agents   []string `json:"agents,omitempty" jsonschema:"The agents that take turns at the attempts."`
+}
+
+type rebaseInput struct {
+	taskInput
+	Text string `json:"text,omitempty" jsonschema:"Further instructions for the agent."`
 }
 
 type taskInput struct {
@@ -45,12 +59,69 @@ type LogResult struct {
 	Text string `json:"text"`
 }
 
-func addTask(ctx context.Context, local *tasks.Local, in addInput) (view.Task, error) {
+func (in addInput) spec(ctx context.Context, local *tasks.Local) (task.Spec, error) {
 	prompt, err := task.CleanPrompt([]byte(in.Prompt))
+	if err != nil {
+		return task.Spec{}, err
+	}
+	spec := task.Spec{Agent: in.Agent, Prompt: prompt, Priority: in.Priority, Branch: in.Branch}
+	if strings.TrimSpace(in.Verify) != "" {
+		spec.Verify = []string{"sh", "-c", in.Verify}
+	}
+	if in.After == "" {
+		return spec, nil
+	}
+	parent, err := local.Find(ctx, in.After)
+	if err != nil {
+		return spec, err
+	}
+	spec.After = parent.ID
+	return spec, nil
+}
+
+func addTask(ctx context.Context, local *tasks.Local, in addInput) (view.Task, error) {
+	spec, err := in.spec(ctx, local)
 	if err != nil {
 		return view.Task{}, err
 	}
-	t, err := local.Add(ctx, task.Spec{Agent: in.Agent, Prompt: prompt, Priority: in.Priority, Branch: in.Branch})
+	t, err := local.Add(ctx, spec)
+	return view.Task{Task: t}, err
+}
+
+func addAttempts(ctx context.Context, local *tasks.Local, in attemptsInput) (view.TaskList, error) {
+	spec, err := in.spec(ctx, local)
+	if err != nil {
+		return view.TaskList{}, err
+	}
+	specs, err := tasks.Attempts(spec, in.Attempts, in.Agents)
+	if err != nil {
+		return view.TaskList{}, err
+	}
+	added, err := local.AddAll(ctx, specs)
+	return view.NewTaskList(added), err
+}
+
+func compareAttempts(ctx context.Context, local *tasks.Local, in taskInput) (view.TaskComparison, error) {
+	t, err := local.Find(ctx, in.ID)
+	if err != nil {
+		return view.TaskComparison{}, err
+	}
+	attempts, err := tasks.Compare(ctx, local, t)
+	return view.TaskComparison{Attempts: attempts}, err
+}
+
+func rebaseTask(ctx context.Context, local *tasks.Local, in rebaseInput) (view.Task, error) {
+	t, err := local.Find(ctx, in.ID)
+	if err != nil {
+		return view.Task{}, err
+	}
+	if in.Text != "" {
+		in.Text, err = task.CleanPrompt([]byte(in.Text))
+		if err != nil {
+			return view.Task{}, err
+		}
+	}
+	t, err = local.Rebase(ctx, t, in.Text)
 	return view.Task{Task: t}, err
 }
 

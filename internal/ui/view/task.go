@@ -15,3 +15,14 @@ type TaskList struct{ tasks.List }
 func NewTaskList(found []tasks.Task) TaskList {
 	return TaskList{tasks.List{Tasks: nonNil(found)}}
 }
+
+// TaskComparison is the result of `vivarium task compare`.
+type TaskComparison struct {
+	Attempts []tasks.Details `json:"attempts"`
+}
+
+// Landed is the result of `vivarium task land`.
+type Landed struct{ tasks.Landed }
+
+// PullRequest is the result of `vivarium task pr`.
+type PullRequest struct{ tasks.PullRequest }

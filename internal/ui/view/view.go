@@ -9,26 +9,29 @@ package view
 // turn an internal type into a public format by accident.
 type Result interface{ result() }
 
-func (Apply) result()       {}
-func (Checkpoint) result()  {}
-func (DiffSince) result()   {}
-func (History) result()     {}
-func (Undo) result()        {}
-func (Diff) result()        {}
-func (Doctor) result()      {}
-func (Forward) result()     {}
-func (Pending) result()     {}
-func (GC) result()          {}
-func (Net) result()         {}
-func (Plan) result()        {}
-func (Pull) result()        {}
-func (Status) result()      {}
-func (Task) result()        {}
-func (TaskDetails) result() {}
-func (TaskList) result()    {}
-func (Usage) result()       {}
-func (Validate) result()    {}
-func (Version) result()     {}
+func (Apply) result()          {}
+func (Checkpoint) result()     {}
+func (DiffSince) result()      {}
+func (History) result()        {}
+func (Undo) result()           {}
+func (Diff) result()           {}
+func (Doctor) result()         {}
+func (Forward) result()        {}
+func (Pending) result()        {}
+func (Landed) result()         {}
+func (PullRequest) result()    {}
+func (TaskComparison) result() {}
+func (GC) result()             {}
+func (Net) result()            {}
+func (Plan) result()           {}
+func (Pull) result()           {}
+func (Status) result()         {}
+func (Task) result()           {}
+func (TaskDetails) result()    {}
+func (TaskList) result()       {}
+func (Usage) result()          {}
+func (Validate) result()       {}
+func (Version) result()        {}
 
 // nonNil turns a nil slice into an empty slice, which JSON shows as [] and not as null.
 func nonNil[T any](items []T) []T {

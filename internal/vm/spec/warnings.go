@@ -38,13 +38,24 @@ func (r *Resolved) PlanWarnings(ctx context.Context) []string {
 		imageWarnings,
 		mountWarnings(r.Sandbox, r.Workspace.Shares),
 		secret.DotenvWarnings(r.Sandbox),
-		hostedPlanWarnings(r.Sandbox),
+		hostedToolWarnings(r.Sandbox),
+		notifyWarnings(r.Sandbox),
 	)
 }
 
-// hostedPlanWarnings warns if the guest's network is limited, but a provider would reach the network for the guest. It
+// notifyWarnings warns if the sandbox's notify command is missing, or would be refused.
+func notifyWarnings(sandbox *config.Sandbox) []string {
+	err := secret.CheckUnattended(sandbox, config.Source{Command: sandbox.Notify})
+	if err == nil {
+		return nil
+	}
+	return []string{"warning: notify has no effect: " + termtext.Line(err.Error()) +
+		"\nhint: name a command that is installed outside the project"}
+}
+
+// hostedToolWarnings warns if the guest's network is limited, but a provider would reach the network for the guest. It
 // also names each agent whose calls the setting hosted_tools cannot change.
-func hostedPlanWarnings(sandbox *config.Sandbox) []string {
+func hostedToolWarnings(sandbox *config.Sandbox) []string {
 	mode := sandbox.Network.Mode
 	var warnings []string
 	for _, agent := range sandbox.Agents {

@@ -81,6 +81,8 @@ type repo struct {
 	Dirty bool `json:"dirty,omitempty"`
 	// Start is set if a task continues from a later commit than Base.Head. It is the ID of that commit.
 	Start string `json:"start,omitempty"`
+	// Earlier is set if a task has been rebased. It is the commit that has the work from before the rebase.
+	Earlier string `json:"earlier,omitempty"`
 	// Pulled maps the name of a branch to what a pull last put on that branch.
 	Pulled map[string]pullRecord `json:"pulled,omitempty"`
 	// Unfinished names the operation, such as a merge or a rebase, that was under way when the copy was made.

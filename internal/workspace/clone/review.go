@@ -2,6 +2,7 @@ package clone
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"path"
 	"path/filepath"
@@ -24,18 +25,21 @@ type Change struct {
 	Why string `json:"why,omitempty"`
 	// Branch names the guest's branch that has the change. It is empty for a change in the guest's working tree.
 	Branch string `json:"branch,omitempty"`
+	// Added and Removed count lines. They are 0 for a binary file, and for a change on another branch.
+	Added   int `json:"added,omitempty"`
+	Removed int `json:"removed,omitempty"`
 }
 
 // Changes lists the changes to the guest's working trees, followed by the changes on the guest's other branches.
 func (w *Work) Changes(ctx context.Context, rules *pathrule.Rules) ([]Change, error) {
 	var changes []Change
 	for _, r := range w.reports {
-		raw, err := r.quarantine.Run(ctx,
-			"diff-tree", "-r", "-z", "--raw", "--no-renames", "--ignore-submodules=none", r.Base.Tree, r.current.Tree)
+		workTree := filepath.Join(w.clone.Source, r.Path)
+		found, err := diffTrees(ctx, r.quarantine, workTree, r.Base.Tree, r.current.Tree, rules)
 		if err != nil {
 			return nil, err
 		}
-		changes = append(changes, parseChanges(raw, filepath.Join(w.clone.Source, r.Path), "", rules)...)
+		changes = append(changes, found...)
 	}
 
 	for _, r := range w.reports {
@@ -48,6 +52,33 @@ func (w *Work) Changes(ctx context.Context, rules *pathrule.Rules) ([]Change, er
 		}
 	}
 	return slices.Compact(changes), nil // consecutive commits of a branch often change the same file
+}
+
+// ChangesBetween lists what differs between two commits or trees of one of the user's repositories.
+func ChangesBetween(ctx context.Context, repo git.Repo, from, to string, rules *pathrule.Rules) ([]Change, error) {
+	return diffTrees(ctx, repo, repo.WorkTree, from, to, rules)
+}
+
+func diffTrees(ctx context.Context, repo git.Repo, workTree, from, to string, rules *pathrule.Rules) ([]Change, error) {
+	diff := func(format string) (string, error) {
+		return repo.Run(ctx, "diff-tree", "-r", "-z", format, "--no-renames", "--ignore-submodules=none", from, to)
+	}
+	raw, err := diff("--raw")
+	if err != nil || raw == "" {
+		return nil, err
+	}
+	counts, err := diff("--numstat")
+	if err != nil {
+		return nil, err
+	}
+
+	// Both formats list the same files in the same order. A binary file has "-" for its counts, which leaves them at 0.
+	changes := parseChanges(raw, workTree, "", rules)
+	records := git.SplitNUL(counts)
+	for i := range min(len(changes), len(records)) {
+		_, _ = fmt.Sscan(records[i], &changes[i].Added, &changes[i].Removed)
+	}
+	return changes, nil
 }
 
 // parseChanges returns the changes in a raw diff from the repository whose working tree on the host is workTree.

@@ -144,6 +144,15 @@ sync -f .`
 func (c *Clone) CheckOut(
 	ctx context.Context, guest transfer.ExecFunc, dir, branch string, hide []string, history map[string]string,
 ) error {
+	if err := c.sendCheckout(ctx, guest, dir, branch, hide, history); err != nil {
+		return err
+	}
+	return c.save()
+}
+
+func (c *Clone) sendCheckout(
+	ctx context.Context, guest transfer.ExecFunc, dir, branch string, hide []string, history map[string]string,
+) error {
 	if err := c.detectGuestLFS(ctx, guest); err != nil {
 		return err
 	}
@@ -164,7 +173,7 @@ func (c *Clone) CheckOut(
 	if err := guest.Send(ctx, fill, checkOutScript, args...); err != nil {
 		return fmt.Errorf("checking the workspace out: %w", err)
 	}
-	return c.save()
+	return nil
 }
 
 // canBorrowFrom reports whether history, which is keyed by paths in the guest, has every object directory of r.
@@ -195,10 +204,14 @@ func (c *Clone) sendTaskRepo(
 	if err := archive.Text(gitDir+"/refs/heads/"+branch, start+"\n"); err != nil {
 		return err
 	}
-	r.Tips = append(r.Tips, start)
+	commits := []string{start}
+	if r.Earlier != "" {
+		commits = append(commits, r.Earlier)
+	}
+	r.Tips = append(r.Tips, commits...)
 
 	if !options.borrows {
-		if err := c.sendPack(ctx, archive, i, append(refIDs, start)); err != nil {
+		if err := c.sendPack(ctx, archive, i, append(refIDs, commits...)); err != nil {
 			return err
 		}
 	}
@@ -207,7 +220,7 @@ func (c *Clone) sendTaskRepo(
 			return err
 		}
 	}
-	return c.sendLFS(ctx, archive, i, start)
+	return c.sendLFS(ctx, archive, i, commits...)
 }
 
 // Delivered returns the work that was last pulled to a branch. It needs no guest. The caller must close the result.

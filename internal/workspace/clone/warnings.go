@@ -60,10 +60,10 @@ func (w *Work) Warnings(ctx context.Context, branch string, pulled []Branch) []s
 	top := w.reports[0]
 	if top.Dirty {
 		const format = "its branch starts with what you had not committed (%s); " +
-			"`git cherry-pick %.12s..%s` takes only its own work"
+			"`vivarium task land` takes only its own work"
 		names, _ := top.quarantine.Run(ctx,
 			"diff-tree", "-r", "-z", "--root", "--no-commit-id", "--name-only", top.Base.Head)
-		warnings = append(warnings, fmt.Sprintf(format, abbreviateList(git.SplitNUL(names)), top.Base.Head, branch))
+		warnings = append(warnings, fmt.Sprintf(format, abbreviateList(git.SplitNUL(names))))
 	}
 	return warnings
 }

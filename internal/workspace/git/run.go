@@ -27,8 +27,8 @@ type subcommand struct {
 	drivers bool
 }
 
-// subcommands lists every git subcommand that vivarium may run. No listed subcommand merges, so none starts a merge
-// driver. `add` is absent because it runs git in each submodule, where the submodule's own filters apply.
+// subcommands lists every git subcommand that vivarium may run. None starts a merge driver: merge-file merges
+// only by lines. `add` is absent because it runs git in each submodule, where the submodule's own filters apply.
 var subcommands = map[string]subcommand{
 	"cat-file":         {},
 	"check-attr":       {},
@@ -43,6 +43,7 @@ var subcommands = map[string]subcommand{
 	"index-pack":       {},
 	"ls-remote":        {},
 	"ls-tree":          {},
+	"merge-file":       {},
 	"mktree":           {},
 	"pack-objects":     {},
 	"rev-list":         {},
@@ -92,8 +93,9 @@ var droppedVariables = []string{
 }
 
 // Stream runs a git command with the given standard input and output. Git starts no hook, filter, text converter, diff
-// or merge driver, file system monitor, pager or signing command. To reach a remote, git does start the user's SSH
-// command and credential helpers; if the files of those commands lie in a share, package scan marks the files as held.
+// or merge driver, file system monitor or pager. It starts a signing command only if the caller passes --gpg-sign. To
+// reach a remote, git does start the user's SSH command and credential helpers; if the files of those commands lie in a
+// share, package scan marks the files as held.
 func (r Repo) Stream(ctx context.Context, stdin io.Reader, stdout io.Writer, args ...string) error {
 	name := args[0]
 	sub, allowed := subcommands[name]

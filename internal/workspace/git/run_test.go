@@ -121,6 +121,7 @@ var trials = []string{
 	"fetch origin",
 	"push origin moved",
 	"init --quiet",
+	"merge-file --stdout .git/HEAD .git/HEAD .git/HEAD",
 	"clone --quiet --bare ../remote ../copy",
 }
 

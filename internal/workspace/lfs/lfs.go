@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -104,4 +105,19 @@ func FilterSettings() []git.Setting {
 		{Key: "filter.lfs.process", Value: "git-lfs filter-process"},
 		{Key: "filter.lfs.required", Value: "true"},
 	}
+}
+
+// Push uploads objects from a repository's store to a remote, with git-lfs.
+func Push(ctx context.Context, repo git.Repo, remote string, objects []Object) error {
+	const batchSize = 500
+	for batch := range slices.Chunk(objects, batchSize) {
+		args := []string{"lfs", "push", "--object-id", remote}
+		for _, object := range batch {
+			args = append(args, object.OID)
+		}
+		if _, err := repo.Run(ctx, args...); err != nil {
+			return err
+		}
+	}
+	return nil
 }

@@ -1,0 +1,243 @@
+package tasks
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
+	"github.com/vivarium-sandbox/vivarium/internal/control/project"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/clone"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/landing"
+)
+
+// This file takes a task's work into the user's own branch. Only the user's own commands call it.
+
+// LandOptions are the options of [Land] and [OpenPullRequest].
+type LandOptions struct {
+	// Squash makes one commit of the whole work.
+	Squash bool
+	// AllowFailed takes the work of a task that has not succeeded, and AllowProtected takes changes of protected files.
+	AllowFailed, AllowProtected bool
+	// Warn is called with each thing that the user should know.
+	Warn func(string)
+}
+
+// Landed is the result of [Land]. Its fields appear in --json.
+type Landed struct {
+	Task string `json:"task"`
+	// Commits are the new commits, oldest first. The list is empty if the branch had all of the work already.
+	Commits []string       `json:"commits"`
+	Changes []clone.Change `json:"changes"`
+	// Removed holds the IDs of the other attempts that were removed.
+	Removed []string `json:"removed,omitempty"`
+}
+
+// Land puts a task's own changes on the current branch of the user's repository. If it fails, it has changed nothing.
+func Land(ctx context.Context, service Service, t Task, opts LandOptions) (Landed, error) {
+	landed := Landed{Task: t.ID, Commits: []string{}, Changes: []clone.Change{}}
+	details, work, err := acceptWork(ctx, service, t, opts)
+	if err != nil {
+		return landed, err
+	}
+	head, err := landing.Head(ctx, work.Repo)
+	if err != nil {
+		return landed, err
+	}
+	plan, err := planLanding(ctx, details, work, head, opts)
+	if err != nil || plan.IsEmpty() {
+		return landed, err
+	}
+
+	commits, err := plan.Land(ctx)
+	if _, collides := errors.AsType[landing.CollisionError](err); collides {
+		return landed, hint.Wrap(fmt.Errorf("task %s cannot land: %w", t.ID, err),
+			"nothing has changed; commit or stash those files, and land again")
+	}
+	if err != nil {
+		return landed, err
+	}
+	if filtered := plan.Filtered(ctx); len(filtered) > 0 {
+		opts.Warn("warning: vivarium runs no git filter, so these files are as git stores them:\n  " +
+			termtext.Block(strings.Join(filtered, "\n  ")) + "\nhint: for Git LFS, run `git lfs checkout`")
+	}
+	landed.Commits = commits
+	landed.Changes = plan.Changes
+	return landed, nil
+}
+
+// acceptWork returns a task's details and its work, unless the task has not succeeded and opts does not allow that.
+func acceptWork(ctx context.Context, service Service, t Task, opts LandOptions) (Details, landing.Work, error) {
+	work, err := service.Work(ctx, t)
+	if err != nil {
+		return Details{}, work, err
+	}
+	details, err := service.Details(ctx, t)
+	if err != nil {
+		return details, work, err
+	}
+	if details.State != task.Succeeded && !opts.AllowFailed {
+		return details, work, hint.Wrap(
+			fmt.Errorf("task %s has not succeeded: %s", t.ID, task.Summary(details.State, details.Error, "")),
+			"to take its work anyway, pass --allow-failed")
+	}
+	if details.Verified() && details.Verification.Commit != work.Tip {
+		opts.Warn("warning: branch " + t.Branch + " has changed since it was verified")
+	}
+	return details, work, nil
+}
+
+// planLanding plans to put a task's work on a commit, and refuses protected files unless opts allows them.
+func planLanding(
+	ctx context.Context, t Details, work landing.Work, onto string, opts LandOptions,
+) (*landing.Plan, error) {
+	plan, err := landing.NewPlan(ctx, work, onto, opts.Squash, titleOf(t.Task)+"\n\nVivarium-Task: "+t.ID)
+	if _, conflicts := errors.AsType[landing.ConflictError](err); conflicts {
+		return nil, hint.Wrap(fmt.Errorf("task %s cannot land: %w", t.ID, err), conflictHint(t.Task, work))
+	}
+	if err != nil {
+		return nil, err
+	}
+	if len(plan.Protected) == 0 || opts.AllowProtected {
+		return plan, nil
+	}
+
+	var lines []string
+	for _, change := range plan.Protected {
+		lines = append(lines, termtext.Line(change.Path)+" ("+change.Why+")")
+	}
+	return nil, hint.Wrap(
+		fmt.Errorf("task %s changes files that could run on the host:\n%s", t.ID, strings.Join(lines, "\n")),
+		"read them with `git log -p "+t.Branch+"`, and then pass --allow-protected")
+}
+
+func conflictHint(t Task, work landing.Work) string {
+	advice := "nothing has changed; to have the agent resolve that, run `vivarium task continue --rebase " + t.ID + "`"
+	if t.Fleet != nil {
+		advice = "nothing has changed; run `vivarium pull --fleet " + t.ID + "`, and merge its branch with git"
+	}
+	if work.BaseIsUncommitted {
+		advice += "; if the task builds on work that you had not committed, commit that work first"
+	}
+	return advice
+}
+
+// titleOf returns one line that says what a task was for.
+func titleOf(t Task) string {
+	const maxLength = 72
+	return termtext.Summary(t.Prompt, maxLength)
+}
+
+// RemoveOtherAttempts cancels and removes the other attempts at a task's prompt, and returns their IDs. It also deletes
+// the local branch of each, unless that branch may have commits of the user's.
+func RemoveOtherAttempts(ctx context.Context, service Service, t Task) ([]string, error) {
+	work, err := service.Work(ctx, t)
+	if err != nil {
+		return nil, err
+	}
+	changes, err := clone.ChangesBetween(ctx, work.Repo, work.Base, work.Tip, work.Rules)
+	if err != nil {
+		return nil, err
+	}
+	if len(changes) == 0 {
+		return nil, fmt.Errorf("task %s has changed nothing, so the other attempts are kept", t.ID)
+	}
+
+	attempts, err := AttemptsOf(ctx, service, t)
+	if err != nil {
+		return nil, err
+	}
+	others := slices.DeleteFunc(attempts, func(other Task) bool { return other.ID == t.ID })
+	if err := service.Cancel(ctx, others); err != nil {
+		return nil, err
+	}
+
+	var removed []string
+	for _, other := range others {
+		if err := service.Remove(ctx, other); err != nil {
+			return removed, err
+		}
+		removed = append(removed, other.ID)
+		tip, _ := work.Repo.Resolve(ctx, "refs/heads/"+other.Branch)
+		// A follow-up starts from the branch, with whatever the user has added to it.
+		if tip == "" || tip != other.Commit || len(other.FollowUps) > 0 {
+			continue
+		}
+		if _, err := work.Repo.Run(ctx, "branch", "--delete", "--force", "--", other.Branch); err != nil {
+			return removed, err
+		}
+	}
+	return removed, nil
+}
+
+// CheckHasBranch returns an error unless a task has finished and left a branch.
+func CheckHasBranch(t Task) error {
+	switch {
+	case !t.Finished:
+		return hint.Wrap(fmt.Errorf("task %s has not finished", t.ID), "wait for it with `vivarium task wait`")
+	case t.Patch != "":
+		return hint.Wrap(errors.New("the workspace is not a git repository"), "the task's work is in "+t.Patch)
+	case t.Commit == "":
+		return hint.Wrap(fmt.Errorf("task %s has left no branch", t.ID), "`vivarium task show "+t.ID+"` says why")
+	}
+	return nil
+}
+
+// Work implements [Service]. The work includes any commits that the user has added to the task's branch.
+func (l *Local) Work(ctx context.Context, t Task) (landing.Work, error) {
+	if err := CheckHasBranch(t); err != nil {
+		return landing.Work{}, err
+	}
+	record, err := QueueOf(t).Clone(t.ID)
+	if err != nil {
+		return landing.Work{}, err
+	}
+	if record.HasNestedWork(t.Branch) {
+		return landing.Work{}, hint.Wrap(clone.ErrNestedWork, "merge branch "+t.Branch+" in each repository with git")
+	}
+
+	top := record.Repos[0]
+	tip, err := top.Git.Resolve(ctx, "refs/heads/"+t.Branch)
+	work := landing.Work{
+		Repo:              top.Git,
+		Base:              top.Base.Head,
+		Tip:               cmp.Or(tip, t.Commit),
+		BaseIsUncommitted: top.Dirty,
+		Rules:             l.Rules(ctx, t),
+	}
+	return work, err
+}
+
+// Rebase implements [Service].
+func (l *Local) Rebase(ctx context.Context, t Task, instructions string) (Task, error) {
+	work, err := l.Work(ctx, t)
+	if err != nil {
+		return t, err
+	}
+	head, err := landing.Head(ctx, work.Repo)
+	if err != nil {
+		return t, err
+	}
+	base, err := work.UnlandedBase(ctx, head)
+	if err != nil {
+		return t, err
+	}
+	if base == work.Tip {
+		return t, fmt.Errorf("task %s has no work that the current branch lacks", t.ID)
+	}
+	if err := project.CheckKeeperIsCurrent(ctx, QueueOf(t).Dir); err != nil {
+		return t, err
+	}
+
+	prompt := fmt.Sprintf("The user's branch has moved, and your checkout is now at its newest commit, without your "+
+		"earlier work. Bring that work over with:\n\ngit cherry-pick %s..%s\n\n"+
+		"Resolve every conflict so that both your changes and the user's keep working, and finish the cherry-pick.",
+		base, work.Tip)
+	prompt = strings.TrimSpace(prompt + "\n\n" + instructions)
+	return l.change(ctx, t, "continued", prompt, func(t *task.Task) error { return t.Rebase(prompt, head, work.Tip) })
+}

@@ -18,12 +18,14 @@ import (
 type Agent struct {
 	// Name is the label of the agent block.
 	Name string `json:"name"`
-	// Kind says which agent this is. Except for [CommandAgent], it is also the agent's attribute name in nixpkgs.
+	// Kind says which agent this is.
 	Kind string `json:"kind"`
-	// Command holds the arguments that start a [CommandAgent].
+	// Command holds the arguments that start a [CommandAgent] or an [ACPAgent].
 	Command []string `json:"command,omitempty"`
 	// Login means that the agent logs in to its provider itself, and does not use the gateway.
 	Login bool `json:"login,omitempty"`
+	// Provider is the name of the provider that the agent calls. It may be empty; see [Sandbox.ProvidersOf].
+	Provider string `json:"provider,omitempty"`
 	// Model is the name of the model that the agent is told to use. It may be empty.
 	Model string `json:"model,omitempty"`
 	// Tools are the nixpkgs attribute names of the packages that this agent needs in addition to the sandbox's.
@@ -51,7 +53,12 @@ const (
 	ClaudeCode   = agentkind.ClaudeCode
 	Codex        = agentkind.Codex
 	GeminiCLI    = agentkind.GeminiCLI
+	OpenCode     = agentkind.OpenCode
+	Pi           = agentkind.Pi
+	Copilot      = agentkind.Copilot
 	CommandAgent = "command"
+	// ACPAgent is a command that speaks the Agent Client Protocol.
+	ACPAgent = "acp"
 )
 
 // These are the values of [Agent.Seccomp] that do not name a profile.
@@ -69,11 +76,14 @@ type Budget struct {
 
 // Packages returns the nixpkgs names of the agent and of [Agent.Tools].
 func (a Agent) Packages() []string {
-	if a.Kind == CommandAgent {
+	if a.HasOwnCommand() {
 		return slices.Clone(a.Tools)
 	}
-	return append([]string{a.Kind}, a.Tools...)
+	return append([]string{agentkind.Named(a.Kind).NixPackage}, a.Tools...)
 }
+
+// HasOwnCommand reports whether the agent is started with [Agent.Command].
+func (a Agent) HasOwnCommand() bool { return a.Kind == CommandAgent || a.Kind == ACPAgent }
 
 // hasProfile reports whether a.Seccomp is the path of a profile rather than a built-in mode.
 func (a Agent) hasProfile() bool {
@@ -87,9 +97,10 @@ func decodeAgent(b *block) Agent {
 	b.require("kind", `"claude-code"`)
 	agent := Agent{
 		Name:        b.name,
-		Kind:        keyword(b, "kind", "", "", append(agentkind.Names(), CommandAgent)...),
+		Kind:        keyword(b, "kind", "", "", append(agentkind.Names(), ACPAgent, CommandAgent)...),
 		Command:     b.command("command", `["./my-agent"]`),
 		Login:       keyword(b, "auth", "", "gateway", "gateway", "login") == "login",
+		Provider:    b.line("provider", `"anthropic"`),
 		Model:       b.line("model", `"some-model"`),
 		Tools:       decodeTools(b),
 		Files:       decodeHomeFiles(b),
@@ -101,7 +112,7 @@ func decodeAgent(b *block) Agent {
 		Budget:      decodeBudget(b.single("budget")),
 	}
 	// A problem with the agent's own package is reported at the line that sets its kind.
-	b.origins["tools."+agent.Kind] = b.origins[b.path+"kind"]
+	b.origins["tools."+agentkind.Named(agent.Kind).NixPackage] = b.origins[b.path+"kind"]
 
 	checkAgentConflicts(b, agent)
 	if agent.NoJail {
@@ -126,11 +137,20 @@ func checkAgentConflicts(b *block, agent Agent) {
 		b.add(b.attribute(name).Expr.Range(), summary, detail)
 	}
 
+	speaksSeveralAPIs := len(agentkind.Named(agent.Kind).APIs) > 1
+	if speaksSeveralAPIs {
+		b.require("model", `"claude-sonnet-5-5"`)
+	}
+
 	switch {
-	case agent.Kind == CommandAgent && agent.Login:
+	case agent.HasOwnCommand() && agent.Login:
 		refuse("auth", "A command has no login",
 			`vivarium would not know which files to keep. Give it a "provider" or a "secret".`)
-	case agent.Kind == CommandAgent:
+	case speaksSeveralAPIs && agent.Login:
+		refuse("auth", "vivarium cannot keep this agent's login", `Remove this line, and give the agent a "provider".`)
+	case agent.Login && agent.Provider != "":
+		refuse("provider", "A provider needs the gateway", `Remove this line, or auth = "login".`)
+	case agent.HasOwnCommand():
 		b.require("command", `["./my-agent"]`)
 	case agent.Kind != "" && agent.Command != nil:
 		refuse("command", fmt.Sprintf(`"command" does not go with kind %q`, agent.Kind),
@@ -194,6 +214,7 @@ func (s *Sandbox) agentProblems() []Problem {
 				Detail:  fmt.Sprintf("Use at most %s, or raise the sandbox's.", s.Memory),
 			})
 		}
+		problems = append(problems, s.providerProblems(agent)...)
 		problems = append(problems, budgetProblems(agent, s.ProvidersOf(agent))...)
 	}
 	return problems
@@ -202,7 +223,7 @@ func (s *Sandbox) agentProblems() []Problem {
 // budgetProblems lists the reasons why an agent's budget could not be enforced with the given providers.
 func budgetProblems(agent Agent, providers []Provider) []Problem {
 	setting := "agent." + agent.Name + ".budget"
-	if agent.Kind == CommandAgent && len(providers) == 0 && agent.Budget != (Budget{}) {
+	if agent.HasOwnCommand() && len(providers) == 0 && agent.Budget != (Budget{}) {
 		return []Problem{{
 			Setting: setting,
 			Summary: "Budget counts nothing",
@@ -213,15 +234,19 @@ func budgetProblems(agent Agent, providers []Provider) []Problem {
 
 	var problems []Problem
 	for _, provider := range providers {
-		_, priced := provider.PriceOf(agent.Model)
+		_, hasOwnPrice := provider.PriceOf(agent.Model)
+		_, hasListPrice := provider.ListPriceOf(agent.Model)
 		// With several providers, there is no telling which of them serves the model.
-		modelLacksPrice := !priced && agent.Model != "" && len(providers) == 1
-		if agent.Budget.USD > 0 && (len(provider.Prices) == 0 || modelLacksPrice) {
+		modelLacksPrice := !hasOwnPrice && !hasListPrice && agent.Model != "" && len(providers) == 1
+		// An agent turns an alias such as "opus" into a name that has a list price.
+		isAlias := !strings.ContainsAny(agent.Model, "0123456789") && provider.IsStandard()
+		if agent.Budget.USD > 0 && modelLacksPrice && !isAlias {
 			problems = append(problems, Problem{
 				Setting: setting + ".usd",
 				Summary: "A budget in dollars needs a price",
-				Detail: fmt.Sprintf(`vivarium knows no prices. In provider %q, give the prices of a million tokens: `+
-					`price "%s*" { input = ..., output = ... }, with a line for each.`, provider.Name, agent.Model),
+				Detail: fmt.Sprintf(`vivarium has no list price for this model. In provider %q, `+
+					`give the prices of a million tokens: price "%s*" { input = ..., output = ... }, with a line for each.`,
+					provider.Name, agent.Model),
 			})
 		}
 	}

@@ -127,6 +127,8 @@ type Sandbox struct {
 	Verify *Verify `json:"verify,omitempty"`
 	// Notify holds the arguments of a host command that tells the user when a task has ended or has a question.
 	Notify []string `json:"notify,omitempty"`
+	// MCPServers are given to every agent.
+	MCPServers []MCPServer `json:"mcp_servers,omitempty"`
 	// Providers are the model providers that the configuration declares. See [Sandbox.ProvidersOf].
 	Providers []Provider `json:"providers,omitempty"`
 	// Profiles holds the text of the agents' seccomp profiles, keyed by their paths relative to Dir.

@@ -1,6 +1,7 @@
 package config
 
 import (
+	"cmp"
 	"fmt"
 	"net/textproto"
 	"net/url"
@@ -11,22 +12,28 @@ import (
 	"github.com/zclconf/go-cty/cty"
 	"golang.org/x/net/http/httpguts"
 
-	"github.com/vivarium-sandbox/vivarium/internal/policy/agentkind"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// These are the values of [Provider.Name].
+// These are the model APIs, and the names of their standard providers.
 const (
 	Anthropic = "anthropic"
 	OpenAI    = "openai"
 	Google    = "google"
 )
 
-// A Provider says where the calls to one model API go, and which key they use. An empty BaseURL means the public API,
-// and an empty Source means the API's usual environment variables.
+var apiNames = []string{Anthropic, Google, OpenAI}
+
+// A Provider says where model calls go, and which key they use.
+//
+// A standard provider is named for its API. For such a provider, an empty BaseURL means the public API, and an empty
+// Source means the API's usual environment variables. Any other provider has a BaseURL, and no key unless it has a
+// Source.
 type Provider struct {
-	// Name is the API that the provider speaks: [Anthropic], [OpenAI] or [Google].
+	// Name is the label of the provider block.
 	Name string `json:"name"`
+	// API is [Anthropic], [OpenAI] or [Google]. It is empty for a standard provider; see [Provider.APIName].
+	API string `json:"api,omitempty"`
 	// BaseURL is the address of the API. It has no final slash, and no query parameter other than api-version.
 	BaseURL string `json:"base_url,omitempty"`
 	Source
@@ -38,6 +45,17 @@ type Provider struct {
 	Bearer bool `json:"bearer,omitempty"`
 	// NoHostedTools removes from each call the tools with which the provider would reach the network for the guest.
 	NoHostedTools bool `json:"no_hosted_tools,omitempty"`
+}
+
+// APIName returns the API that the provider speaks.
+func (p Provider) APIName() string { return cmp.Or(p.API, p.Name) }
+
+// IsStandard reports whether the provider is named for its API.
+func (p Provider) IsStandard() bool { return p.API == "" }
+
+// NeedsNoKey reports whether the provider's calls carry no key, as is usual for a server on the user's own machine.
+func (p Provider) NeedsNoKey() bool {
+	return !p.IsStandard() && p.Env == "" && p.File == "" && len(p.Command) == 0
 }
 
 // A Price gives the cost, in US dollars, of a million tokens of each kind.
@@ -84,36 +102,12 @@ func matchesParts(name string, parts []string) bool {
 	return strings.HasSuffix(rest, parts[len(parts)-1])
 }
 
-// ProvidersOf returns the providers that an agent reaches through the gateway. A [CommandAgent] reaches every declared
-// provider, and an agent with [Agent.Login] set reaches none. Any other agent reaches the provider of its kind. If the
-// sandbox does not declare that provider, the provider has default settings.
-func (s *Sandbox) ProvidersOf(a Agent) []Provider {
-	if a.Kind == CommandAgent {
-		return slices.Clone(s.Providers)
-	}
-
-	name := agentkind.Named(a.Kind).Provider
-	if a.Login || name == "" {
-		return nil
-	}
-	for _, provider := range s.Providers {
-		if provider.Name == name {
-			return []Provider{provider}
-		}
-	}
-	return []Provider{{Name: name}}
-}
-
 func decodeProvider(b *block) Provider {
 	defer b.finish()
 
-	names := []string{Anthropic, Google, OpenAI}
-	if !slices.Contains(names, b.name) {
-		b.add(b.at, "Unknown provider", "A provider is named for the API that it speaks. "+hint.Suggest(b.name, names))
-	}
-
 	provider := Provider{
 		Name:    b.name,
+		API:     decodeAPI(b),
 		BaseURL: parsed(b, "base_url", "", `"https://llm.example.com"`, parseBaseURL),
 		Source:  decodeSource(b, false),
 		Headers: decodeHeaders(b),
@@ -128,6 +122,23 @@ func decodeProvider(b *block) Provider {
 		provider.Prices = append(provider.Prices, decodePrice(price))
 	}
 	return provider
+}
+
+// decodeAPI returns the value of [Provider.API].
+func decodeAPI(b *block) string {
+	api := keyword(b, "api", "", "", apiNames...)
+	isStandard := slices.Contains(apiNames, b.name)
+	switch {
+	case isStandard && api != "" && api != b.name:
+		b.add(b.at, "Provider is named for another API", "Give this provider another name, or remove its api.")
+	case !isStandard && !b.isSet("api"):
+		b.add(b.at, "Unknown provider",
+			hint.Suggest(b.name, apiNames)+` For any other name, say which API the provider speaks: api = "openai".`)
+	case !isStandard:
+		b.require("base_url", `"https://llm.example.com"`)
+		return api
+	}
+	return ""
 }
 
 func decodePrice(b *block) Price {

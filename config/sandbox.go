@@ -54,6 +54,7 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	s.Agents = decodeEach(b, "agent", decodeAgent)
 	s.Verify = decodeVerify(b.single("verify"))
 	s.Notify = b.command("notify", `["notify-send", "A task has news"]`)
+	s.MCPServers = decodeEach(b, "mcp", decodeMCPServer)
 	s.Providers = decodeEach(b, "provider", decodeProvider)
 	b.finish()
 
@@ -69,6 +70,7 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 		s.dotenvProblems(),
 		s.machineProblems(),
 		s.agentProblems(),
+		s.mcpProblems(),
 	)
 	b.found = append(b.found, s.locate(problems)...)
 	return s

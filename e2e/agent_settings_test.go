@@ -216,6 +216,7 @@ func testRepositoryCannotRerouteClaude(p *project, provider *testenv.Provider) {
 	p.write(map[string]string{".claude/settings.json": settings})
 	p.runTask(0, "claude")
 	p.contains(provider.RequestBodies(), "Paint the shed")
+	p.onHost("rm -r .claude")
 	p.ok("accept", "--all") // the task's branch now has a protected file
 }
 

@@ -121,6 +121,7 @@ type manifest struct {
 	Agents       []config.Agent      `json:"agents,omitempty"`
 	Verify       *config.Verify      `json:"verify,omitempty"`
 	Notify       []string            `json:"notify,omitempty"`
+	MCPServers   []config.MCPServer  `json:"mcp_servers,omitempty"`
 	Providers    []config.Provider   `json:"providers,omitempty"`
 }
 
@@ -153,6 +154,7 @@ func addManifest(files Files, s *config.Sandbox) error {
 		Agents:       s.Agents,
 		Verify:       s.Verify,
 		Notify:       s.Notify,
+		MCPServers:   s.MCPServers,
 		Providers:    s.Providers,
 	})
 }

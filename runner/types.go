@@ -25,6 +25,8 @@ const (
 	SetupLog = programs.SetupLog
 	// AskCommand is the guest's path of the command with which a task asks the user a question.
 	AskCommand = guestconfig.AskCommand
+	// ACPCommand is the guest's path of the command that prompts an agent over the Agent Client Protocol.
+	ACPCommand = guestconfig.ACPCommand
 )
 
 var (

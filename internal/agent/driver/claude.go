@@ -9,8 +9,8 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
-	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
 // claudeCode drives Claude Code.
@@ -46,7 +46,7 @@ func claudeCodeArgs(launch Launch) []string {
 	}
 	// Before its WebFetch tool fetches a page, Claude Code asks api.anthropic.com about the page's server. That request
 	// does not go through the model proxy, so an allowlist may refuse it.
-	if launch.Network == config.Allowlist {
+	if launch.Sandbox.Network.Mode == config.Allowlist {
 		settings = append(settings, `"skipWebFetchPreflight":true`)
 	}
 	if launch.lacksHostedTools() {
@@ -55,15 +55,20 @@ func claudeCodeArgs(launch Launch) []string {
 	if len(settings) > 0 {
 		args = append(args, "--settings={"+strings.Join(settings, ",")+"}")
 	}
+	servers := launch.mcpEntries(func(server proto.MCPServer, entry object) {
+		entry["alwaysLoad"] = launch.Headless // Otherwise a task's first model call would not wait for the server.
+		if server.Name == config.OwnMCPServer {
+			entry["timeout"] = askTimeoutMilliseconds
+		}
+	})
+	if len(servers) > 0 {
+		args = append(args, "--mcp-config="+encode(object{"mcpServers": servers}))
+	}
 	if !launch.Headless {
 		return args
 	}
-
-	mcpConfig := fmt.Sprintf(
-		`{"mcpServers":{"vivarium":{"type":"stdio","command":%q,"args":["--mcp"],"timeout":%d,"alwaysLoad":true}}}`,
-		runner.AskCommand, askTimeoutMilliseconds)
 	args = append(args, optionalFlag("--resume", launch.Resume)...)
-	return append(args, "--print", "--output-format=stream-json", "--verbose", "--mcp-config="+mcpConfig)
+	return append(args, "--print", "--output-format=stream-json", "--verbose")
 }
 
 func claudeCodeEnv(launch Launch) []string {
@@ -92,7 +97,7 @@ func claudeCodeDefaultEnv(launch Launch) map[string]string {
 	for _, route := range launch.Routes {
 		// Claude Code turns these features off when it is given a base URL, since a proxy might not support them. They are
 		// turned on again if the model proxy forwards the calls to the provider's public API.
-		if route.Key.IsForPublicAPI(route.Name) {
+		if route.Key.IsForPublicAPI(route.APIName()) {
 			env["ENABLE_TOOL_SEARCH"] = "true"
 			env["CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING"] = "1"
 		}

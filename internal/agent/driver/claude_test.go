@@ -13,6 +13,9 @@ func TestWhenClaudeCodeGetsEachSetting(t *testing.T) {
 	routeTo := func(url string) []modelproxy.Route {
 		return []modelproxy.Route{{Provider: config.Provider{Name: config.Anthropic}, Key: secret.Key{BaseURL: url}}}
 	}
+	withNetwork := func(mode config.NetworkMode) Launch {
+		return Launch{Sandbox: config.Sandbox{Network: config.Network{Mode: mode}}}
+	}
 	publicAPI := Launch{Routes: routeTo("https://api.anthropic.com")}
 	proxy := Launch{Routes: routeTo("https://proxy.test")}
 	login := Launch{}
@@ -22,7 +25,7 @@ func TestWhenClaudeCodeGetsEachSetting(t *testing.T) {
 		setting       string
 		with, without Launch
 	}{
-		{`"skipWebFetchPreflight":true`, Launch{Network: config.Allowlist}, Launch{Network: config.Internet}},
+		{`"skipWebFetchPreflight":true`, withNetwork(config.Allowlist), withNetwork(config.Internet)},
 		{"ENABLE_TOOL_SEARCH=true", publicAPI, proxy},
 		{"CLAUDE_CODE_ENABLE_FINE_GRAINED_TOOL_STREAMING=1", publicAPI, proxy},
 		{"CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST=1", proxy, login},

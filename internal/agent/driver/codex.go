@@ -2,13 +2,15 @@ package driver
 
 import (
 	"fmt"
+	"maps"
+	"slices"
+	"strings"
 
 	"github.com/tidwall/gjson"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/modelproxy"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
-	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
 // codex drives Codex.
@@ -61,18 +63,37 @@ func codexSettings(launch Launch) []string {
 	if launch.lacksHostedTools() {
 		settings = append(settings, `web_search="disabled"`)
 	}
+	for _, server := range launch.mcpServers() {
+		settings = append(settings, "mcp_servers."+server.Name+"="+codexMCPServer(launch, server))
+	}
 	if !launch.Headless {
 		return append(settings, fmt.Sprintf(`projects={%s={trust_level="trusted"}}`, quote(launch.Root)))
 	}
+	return append(settings, `features.code_mode.direct_only_tool_namespaces=["mcp__vivarium"]`)
+}
 
-	mcpServer := fmt.Sprintf(
-		`{command=%q,args=["--mcp"],env_vars=[%q],required=true,startup_timeout_sec=120,tool_timeout_sec=%d,`+
-			`default_tools_approval_mode="approve"}`,
-		runner.AskCommand, proto.AskVariable, askTimeoutSeconds)
-	return append(settings,
-		`features.code_mode.direct_only_tool_namespaces=["mcp__vivarium"]`,
-		"mcp_servers.vivarium="+mcpServer,
-	)
+// codexMCPServer returns an MCP server's settings as a TOML table. A JSON list of strings is also valid TOML.
+func codexMCPServer(launch Launch, server proto.MCPServer) string {
+	fields := []string{`default_tools_approval_mode="approve"`, "startup_timeout_sec=120"}
+	if server.URL == "" {
+		fields = append(fields, "command="+quote(server.Command[0]), "args="+encode(server.Command[1:]),
+			"env_vars="+encode(launch.variablesOf(server)))
+	} else {
+		var headers []string
+		for _, name := range slices.Sorted(maps.Keys(server.Headers)) {
+			headers = append(headers, quote(name)+"="+quote(server.Headers[name]))
+		}
+		fields = append(fields, "url="+quote(server.URL), "http_headers={"+strings.Join(headers, ",")+"}")
+	}
+
+	// Codex does not wait for a server that is not required, and a task has only one turn in which to use it.
+	if launch.Headless {
+		fields = append(fields, "required=true")
+	}
+	if server.Name == config.OwnMCPServer {
+		fields = append(fields, fmt.Sprint("tool_timeout_sec=", askTimeoutSeconds))
+	}
+	return "{" + strings.Join(fields, ",") + "}"
 }
 
 func readCodexEvent(r *Reader, event gjson.Result) {

@@ -1,14 +1,19 @@
 package driver
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
+)
 
 // commandAgent drives an agent that is a command of the user's choice. Such an agent prints no events, and has no
 // login or session that vivarium knows of.
 var commandAgent = Driver{Plan: planCommand}
 
 func planCommand(launch Launch) Plan {
+	servers := object{"mcpServers": launch.mcpEntries(func(proto.MCPServer, object) {})}
 	return Plan{
 		Args: slices.Clone(launch.Agent.Command),
-		env:  append(slices.Clip(launch.Env), "VIVARIUM_MODEL="+launch.Agent.Model),
+		env:  append(slices.Clip(launch.Env), "VIVARIUM_MODEL="+launch.Agent.Model, "VIVARIUM_MCP_CONFIG="+encode(servers)),
 	}
 }

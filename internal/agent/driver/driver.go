@@ -25,6 +25,10 @@ var drivers = map[string]Driver{
 	agentkind.ClaudeCode: claudeCode,
 	agentkind.Codex:      codex,
 	agentkind.GeminiCLI:  geminiCLI,
+	agentkind.OpenCode:   openCode,
+	agentkind.Pi:         pi,
+	agentkind.Copilot:    copilot,
+	config.ACPAgent:      acpAgent,
 	config.CommandAgent:  commandAgent,
 }
 
@@ -66,8 +70,25 @@ type Launch struct {
 	Env []string
 	// Routes are the providers that the agent may call through the model proxy.
 	Routes []modelproxy.Route
-	// Network says what the sandbox may reach.
-	Network config.NetworkMode
+	// Token is what the agent sends to the model proxy in place of a key.
+	Token string
+	// Sandbox holds the settings of the agent's sandbox.
+	Sandbox config.Sandbox
+}
+
+// route returns the only route of an agent that calls one provider.
+func (l Launch) route() modelproxy.Route { return l.Routes[0] }
+
+// otherProviderID is the name under which an agent is told of a provider that is not a standard provider.
+const otherProviderID = "vivarium"
+
+// providerID returns the agent's own name for its provider. An agent knows the standard providers by the same names as
+// vivarium does, and knows the limits of their models.
+func (l Launch) providerID() string {
+	if l.route().IsStandard() {
+		return l.route().Name
+	}
+	return otherProviderID
 }
 
 // A Plan is the command that starts an agent, and what the agent's home directory needs first.
@@ -129,8 +150,11 @@ const (
 )
 
 // quote returns s as a JSON string, which is also a valid TOML string.
-func quote(s string) string {
-	encoded, _ := json.Marshal(s) // encoding a string cannot fail
+func quote(s string) string { return encode(s) }
+
+// encode returns a value as JSON.
+func encode(value any) string {
+	encoded, _ := json.Marshal(value) // The drivers pass only values that can be encoded.
 	return string(encoded)
 }
 

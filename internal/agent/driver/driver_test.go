@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/agent/modelproxy"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/agentkind"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
 )
@@ -19,18 +20,21 @@ func commandLine(plan Plan) string {
 func TestEveryKindHasADriver(t *testing.T) {
 	for _, kind := range agentkind.All() {
 		d := For(kind.Name)
-		if d.Plan == nil || d.readEvent == nil || d.SessionDir == "" || len(d.LoginFiles) == 0 {
+		canLogIn := len(kind.APIs) == 1
+		if d.Plan == nil || d.readEvent == nil || d.SessionDir == "" || canLogIn != (len(d.LoginFiles) > 0) {
 			t.Errorf("%s has no complete driver: %+v", kind.Name, d)
 			continue
 		}
-		testenv.Equal(t, d.Plan(Launch{}).Args[0], kind.Command)
+		testenv.Equal(t, d.Plan(Launch{Routes: someRoutes}).Args[0], kind.Command)
 	}
 	for name := range drivers {
-		if name != config.CommandAgent && !slices.Contains(agentkind.Names(), name) {
+		if !(config.Agent{Kind: name}).HasOwnCommand() && !slices.Contains(agentkind.Names(), name) {
 			t.Errorf("%s has a driver, but is not in package agentkind", name)
 		}
 	}
 }
+
+var someRoutes = []modelproxy.Route{{Provider: config.Provider{Name: config.Anthropic}}}
 
 func TestCommandLines(t *testing.T) {
 	agent := config.Agent{Model: "m", Command: []string{"my-agent", "--fast"}}
@@ -53,7 +57,7 @@ func TestCommandLines(t *testing.T) {
 		},
 		{
 			name: "task", kind: agentkind.ClaudeCode, launch: task,
-			want:     []string{"--print --output-format=stream-json --verbose --mcp-config=", `"timeout":2000000000`},
+			want:     []string{"--mcp-config=", `"timeout":2000000000`, "--print --output-format=stream-json --verbose"},
 			unwanted: []string{"--resume", "--settings"},
 		},
 		{
@@ -72,12 +76,12 @@ func TestCommandLines(t *testing.T) {
 		},
 		{
 			name: "task", kind: agentkind.Codex, launch: task,
-			want:     []string{"codex exec --json", "-c mcp_servers.vivarium=", "tool_timeout_sec=2000000,", "} -"},
+			want:     []string{"codex exec --json", "-c mcp_servers.vivarium=", "tool_timeout_sec=2000000}", "] -"},
 			unwanted: []string{"resume", "projects="},
 		},
 		{
 			name: "resumed", kind: agentkind.Codex, launch: resumed,
-			want: []string{"codex exec", "} resume s1 -"},
+			want: []string{"codex exec", "] resume s1 -"},
 		},
 		{
 			name: "login", kind: agentkind.Codex, launch: login,
@@ -94,7 +98,7 @@ func TestCommandLines(t *testing.T) {
 		},
 		{
 			name: "resumed", kind: config.CommandAgent, launch: resumed,
-			want:     []string{"VIVARIUM_MODEL=m my-agent --fast"},
+			want:     []string{"VIVARIUM_MODEL=m", `VIVARIUM_MCP_CONFIG={"mcpServers":{"vivarium"`, " my-agent --fast"},
 			unwanted: []string{"s1"},
 		},
 	}
@@ -120,8 +124,9 @@ func TestCommandLines(t *testing.T) {
 
 func TestEveryKindGetsItsToken(t *testing.T) {
 	for kind, d := range drivers {
-		env := d.Plan(Launch{Env: []string{"KEY=token"}}).Environment(map[string]string{"KEY": "other"})
-		if !slices.Contains(env, "KEY=token") {
+		launch := Launch{Env: []string{"KEY=secret-token"}, Token: "secret-token", Routes: someRoutes}
+		env := d.Plan(launch).Environment(map[string]string{"KEY": "other"})
+		if !strings.Contains(strings.Join(env, " "), "secret-token") {
 			t.Errorf("%s gets only %q", kind, env)
 		}
 	}
@@ -130,12 +135,13 @@ func TestEveryKindGetsItsToken(t *testing.T) {
 func TestSettingsAndFilesAreJSON(t *testing.T) {
 	for kind, d := range drivers {
 		for _, launch := range []Launch{{Root: "/a \"quoted\"\\\x01path"}, {Headless: true}} {
+			launch.Routes = someRoutes
 			plan := d.Plan(launch)
 			if plan.Settings != "" && (d.SettingsFile == "" || !json.Valid([]byte(plan.Settings))) {
 				t.Errorf("%s would merge %s into %q", kind, plan.Settings, d.SettingsFile)
 			}
 			for name, content := range plan.Files {
-				if !json.Valid([]byte(content)) {
+				if strings.HasSuffix(name, ".json") && !json.Valid([]byte(content)) {
 					t.Errorf("%s would write %s to %s", kind, content, name)
 				}
 			}
@@ -162,5 +168,5 @@ func TestLoginsAndConversationsArePrivate(t *testing.T) {
 	if slices.Contains(paths, "") {
 		t.Error("the whole home directory is private")
 	}
-	testenv.Equal(t, strings.Join(UnsharedPaths(), " "), ".codex")
+	testenv.Equal(t, strings.Join(UnsharedPaths(), " "), ".codex .copilot")
 }

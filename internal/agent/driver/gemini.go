@@ -7,8 +7,9 @@ import (
 
 	"github.com/tidwall/gjson"
 
+	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/modelproxy"
-	"github.com/vivarium-sandbox/vivarium/runner"
+	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 )
 
 // geminiCLI drives Gemini CLI.
@@ -28,6 +29,7 @@ func planGeminiCLI(launch Launch) Plan {
 		Args:     append([]string{"gemini", "--yolo"}, optionalFlag("--model", launch.Agent.Model)...),
 		Settings: geminiCLISettings(launch),
 		env:      append(slices.Clip(launch.Env), "GEMINI_CLI_TRUST_WORKSPACE=true", "NO_BROWSER=true"),
+		Files:    map[string]string{".gemini/extensions/vivarium/gemini-extension.json": geminiCLIExtension(launch)},
 	}
 	if !launch.Headless {
 		return plan
@@ -40,12 +42,20 @@ func planGeminiCLI(launch Launch) Plan {
 	// wait only a minute for the response.
 	timeout := 2 * modelproxy.MaxOverloadWait
 	plan.defaultEnv = map[string]string{"GEMINI_API_HEADERS_TIMEOUT_MS": fmt.Sprint(timeout.Milliseconds())}
-
-	extension := fmt.Sprintf(
-		`{"name":"vivarium","version":"1.0.0","mcpServers":{"vivarium":{"command":%q,"args":["--mcp"],"timeout":%d}}}`,
-		runner.AskCommand, askTimeoutMilliseconds)
-	plan.Files = map[string]string{".gemini/extensions/vivarium/gemini-extension.json": extension}
 	return plan
+}
+
+// geminiCLIExtension returns an extension that adds the MCP servers, and so leaves the user's own servers alone.
+func geminiCLIExtension(launch Launch) string {
+	servers := launch.mcpEntries(func(server proto.MCPServer, entry object) {
+		if server.URL == "" {
+			entry["env"] = referencesTo(launch.variablesOf(server))
+		}
+		if server.Name == config.OwnMCPServer {
+			entry["timeout"] = askTimeoutMilliseconds
+		}
+	})
+	return encode(object{"name": "vivarium", "version": "1.0.0", "mcpServers": servers})
 }
 
 func geminiCLISettings(launch Launch) string {

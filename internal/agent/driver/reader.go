@@ -39,6 +39,8 @@ type Reader struct {
 	onStep    func(StepKind, string)
 	// partial collects a message that arrives in pieces.
 	partial strings.Builder
+	// reportedCalls holds the IDs of the tool calls that have been reported, and have not ended yet.
+	reportedCalls map[string]bool
 }
 
 // NewReader returns a Reader for the output of a kind of agent. The Reader calls onStep for each step.

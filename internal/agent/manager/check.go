@@ -63,6 +63,9 @@ func (m *Manager) Check(name string, forTask bool) (config.Agent, error) {
 }
 
 func (m *Manager) checkCanStart(agent config.Agent, forTask bool) error {
+	if agent.Kind == config.ACPAgent && !forTask {
+		return hint.Wrap(errors.New("an ACP agent has no interface for a terminal"), "use `vivarium task add`")
+	}
 	if err := m.Machine.Lacks(RequiredPackages(agent, forTask)...); err != nil {
 		return err
 	}

@@ -33,7 +33,8 @@ func (m *Manager) prepare(
 	sandbox := m.Sandbox()
 	launch.Env = proxySession.Env()
 	launch.Routes = routes
-	launch.Network = sandbox.Network.Mode
+	launch.Token = proxySession.Token
+	launch.Sandbox = *sandbox
 	plan := agentDriver.Plan(launch)
 
 	agentHome := home{exec: m.execLike(cmd)}

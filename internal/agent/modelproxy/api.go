@@ -112,7 +112,7 @@ var (
 
 // rewrite turns a copy of the guest's request into a request to the provider, with the real key.
 func (a api) rewrite(out *http.Request, route Route, path string) error {
-	target, err := route.Key.URL(route.Name, path)
+	target, err := route.Key.URL(route.APIName(), path)
 	if err != nil {
 		return err
 	}
@@ -145,6 +145,9 @@ func (a api) rewriteHeader(header http.Header, route Route) {
 		setConfiguredHeader(header, name, value)
 	}
 
+	if route.NeedsNoKey() {
+		return
+	}
 	keyIsBearerToken := route.Key.Variable == secret.OAuthVariable || route.Key.Variable == secret.BearerVariable
 	if a.keyHeader == "" || route.Bearer || keyIsBearerToken {
 		header.Set("Authorization", "Bearer "+string(route.Key.Value))

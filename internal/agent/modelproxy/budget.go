@@ -3,6 +3,7 @@ package modelproxy
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -30,7 +31,7 @@ func worstCase(provider config.Provider, requestBytes int64) cost {
 	const maxOutputTokens = 128_000 // This is the limit of the providers' largest models.
 	tokens := Tokens{Input: requestBytes, Output: maxOutputTokens}
 	worst := cost{tokens: tokens.Total()}
-	for _, price := range provider.Prices {
+	for _, price := range slices.Concat(provider.Prices, provider.ListPrices()) {
 		price.Input = max(price.Input, price.CacheRead, price.CacheWrite)
 		worst.usd = max(worst.usd, tokens.dollars(price))
 	}

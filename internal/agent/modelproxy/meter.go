@@ -174,9 +174,12 @@ func (m *meter) priceOf(model string) (config.Price, bool) {
 	// for the alias. That price is used only if the full name starts with the alias, because a guest can make a request
 	// seem to name any model.
 	if !priced && strings.HasPrefix(model, strings.TrimSuffix(m.requestedModel, "-latest")) {
-		return m.provider.PriceOf(m.requestedModel)
+		price, priced = m.provider.PriceOf(m.requestedModel)
 	}
-	return price, priced
+	if !priced {
+		return m.provider.ListPriceOf(model)
+	}
+	return price, true
 }
 
 // finish charges for a response that has ended, and reports whether the call is billed. It estimates the usage that the

@@ -20,7 +20,9 @@ func newPrompt(header http.Header, body []byte) string {
 	fields := gjson.GetManyBytes(body, "messages", "input", "contents", "tools.0", `input.#(type=="additional_tools")`)
 	// An agent also makes calls for its own purposes, such as choosing a title, and offers no tool in those.
 	offersTools := fields[3].Exists() || fields[4].Exists()
-	if isSubagent || !offersTools {
+	// Codex does offer tools when it asks for a title, but it wants the answer in a fixed format.
+	wantsFormat := gjson.GetBytes(body, "text.format.schema").Exists()
+	if isSubagent || !offersTools || wantsFormat {
 		return ""
 	}
 

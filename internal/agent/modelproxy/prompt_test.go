@@ -18,6 +18,7 @@ func TestOnlyTheFirstCallAfterAPromptHasIt(t *testing.T) {
 		`"messages": [{"role": "user", "content": "Choose a title"}]`:                                    "",
 		`"input": [{"type": "additional_tools"}, {"role": "user", "content": [{"text": "one"}]}]`:        "one",
 		tools + `"input": [{"role": "user", "content": "one"}, {"type": "function_call_output"}]`:        "",
+		tools + `"input": [{"role": "user", "content": "Title"}], "text": {"format": {"schema": {}}}`:    "",
 		tools + `"contents": [{"role": "user", "parts": [{"text": "one"}]}]`:                             "one",
 		tools + `"contents": [{"role": "user", "parts": [{"functionResponse": {}}]}]`:                    "",
 	} {

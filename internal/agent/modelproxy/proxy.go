@@ -20,7 +20,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
 )
 
-// A Proxy is the [http.Handler] that serves the model calls of one guest, at the paths /PROVIDER/...
+// A Proxy is the [http.Handler] that serves the model calls of one guest, at the paths /API/...
 type Proxy struct {
 	audit     *audit.Log
 	record    func(Call)
@@ -86,7 +86,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		p.refuse(w, r, session.Client, http.StatusForbidden, "this token is good only for model calls")
 		return
 	}
-	if _, err := route.Key.URL(route.Name, x.path); err != nil {
+	if _, err := route.Key.URL(route.APIName(), x.path); err != nil {
 		writeError(w, http.StatusForbidden, err.Error())
 		return
 	}
@@ -114,7 +114,7 @@ func (p *Proxy) serveCall(w http.ResponseWriter, r *http.Request, x *exchange) {
 	}
 	defer release()
 	if x.route.NoHostedTools {
-		body, err = removeHostedTools(x.route.Name, x.path, r.Header, body)
+		body, err = removeHostedTools(x.route.APIName(), x.path, r.Header, body)
 		if err != nil {
 			p.refuse(w, r, session.Client, http.StatusForbidden, err.Error())
 			return

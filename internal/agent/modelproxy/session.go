@@ -68,7 +68,7 @@ type Session struct {
 	backoff backoff
 
 	mu sync.Mutex
-	// routes holds the agent's routes by provider, each with its newest key.
+	// routes holds the agent's routes by API, each with its newest key.
 	routes map[string]Route
 }
 
@@ -91,7 +91,7 @@ func (p *Proxy) Issue(client Client) *Session {
 		session.budget = client.Allowance.budget
 	}
 	for _, route := range client.Routes {
-		session.routes[route.Name] = route
+		session.routes[route.APIName()] = route
 	}
 
 	p.mu.Lock()
@@ -115,7 +115,7 @@ func (s *Session) Env() []string {
 	var env []string
 	for _, route := range s.Routes {
 		env = append(env,
-			apis[route.Name].urlVariable+"="+BaseURL(route.Name),
+			apis[route.APIName()].urlVariable+"="+BaseURL(route.APIName()),
 			route.Key.Variable+"="+s.Token,
 		)
 	}
@@ -132,5 +132,5 @@ func (s *Session) route(provider string) (Route, bool) {
 func (s *Session) replaceRoute(route Route) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.routes[route.Name] = route
+	s.routes[route.APIName()] = route
 }

@@ -200,6 +200,9 @@ func CheckSecrets(sandbox *config.Sandbox) []Finding {
 	}
 	for _, agent := range sandbox.Agents {
 		for _, provider := range sandbox.ProvidersOf(agent) {
+			if provider.NeedsNoKey() {
+				continue
+			}
 			source := secret.KeySource(provider)
 			detail := secret.Describe(sandbox, source)
 			findings = append(findings, Judge("key of "+agent.Name, Warning, detail, secret.CheckSource(sandbox, source)))

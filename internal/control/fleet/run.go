@@ -120,7 +120,9 @@ func (j *Job) describeMissingSecret() string {
 	sandbox := j.sandbox
 	agent, _ := manager.FindAgent(sandbox, j.Order.Agent) // the agent was found when the job was opened
 	providers := sandbox.ProvidersOf(agent)
-	hasKey := func(p config.Provider) bool { return secret.CheckSource(sandbox, secret.KeySource(p)) == nil }
+	hasKey := func(p config.Provider) bool {
+		return p.NeedsNoKey() || secret.CheckSource(sandbox, secret.KeySource(p)) == nil
+	}
 	if len(providers) > 0 && !slices.ContainsFunc(providers, hasKey) { // one key is enough to start
 		source := secret.Describe(sandbox, secret.KeySource(providers[0]))
 		return fmt.Sprintf("it has no key for %s in %s", providers[0].Name, source)

@@ -10,6 +10,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/internal/control/keeperclient"
 	"github.com/vivarium-sandbox/vivarium/internal/control/state"
+	"github.com/vivarium-sandbox/vivarium/internal/net/approval"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/procgroup"
@@ -139,6 +140,7 @@ func findProcess(dir state.Dir) (*os.Process, error) {
 
 // cleanUpAfterCrash removes any processes and any socket that a dead keeper left behind.
 func cleanUpAfterCrash(dir state.Dir) error {
+	approval.RemoveStaleSockets(dir.Path(state.ApprovalsDir))
 	if !dir.Has(state.EndingFile) {
 		return nil
 	}

@@ -97,14 +97,23 @@ func (k legacyKeeper) drain(ctx context.Context, force bool) (resume func(), err
 }
 
 func (k legacyKeeper) update(update keeperapi.UpdateRequest) (keeperapi.Status, error) {
-	// This keeper would ignore these settings: it would leave the hosted tools on, and let unverified tasks succeed.
-	sandbox := update.Applied.Sandbox
-	removesTools := slices.ContainsFunc(sandbox.Providers, func(p config.Provider) bool { return p.NoHostedTools })
-	if removesTools || sandbox.Verify != nil || sandbox.Notify != nil {
+	if hasNewerSettings(update.Applied.Sandbox) {
 		return keeperapi.Status{}, ErrOldKeeper
 	}
 	response, err := k.call(legacyRequest{Update: update.Applied, Secrets: update.Secrets, Keys: update.Keys})
 	return response.Status, err
+}
+
+// hasNewerSettings reports whether a sandbox has settings that an old keeper would ignore. For example, that keeper
+// would leave hosted tools on, and let unverified tasks succeed.
+func hasNewerSettings(sandbox *config.Sandbox) bool {
+	isNewerProvider := func(p config.Provider) bool { return p.NoHostedTools || !p.IsStandard() }
+	isNewerAgent := func(a config.Agent) bool {
+		oldKinds := []string{config.ClaudeCode, config.Codex, config.GeminiCLI, config.CommandAgent}
+		return a.Provider != "" || !slices.Contains(oldKinds, a.Kind)
+	}
+	return sandbox.Verify != nil || sandbox.Notify != nil || sandbox.MCPServers != nil ||
+		slices.ContainsFunc(sandbox.Providers, isNewerProvider) || slices.ContainsFunc(sandbox.Agents, isNewerAgent)
 }
 
 func (k legacyKeeper) checkAgent(check keeperapi.CheckAgentRequest) error {

@@ -110,6 +110,7 @@ func bootSettings(applied *state.Applied) string {
 	s.Env = nil
 	s.Agents = nil
 	s.Providers = nil
+	s.MCPServers = nil
 	s.Verify = nil
 	s.Notify = nil
 	s.Profiles = nil

@@ -57,6 +57,8 @@ func Run() error {
 		return relaySSHAgent(strings.TrimPrefix(role, proto.AgentArgument))
 	case role == proto.AskArgument:
 		return ask(os.Args[3:])
+	case role == proto.ACPArgument:
+		return promptOverACP(os.Args[3:])
 	case role == fileRelayArgument:
 		return relayFiles()
 	case role == jail.InitArgument:

@@ -76,7 +76,7 @@ var commands = withAgents(map[string]string{
 // withAgents adds the command of each coding agent to a table of commands.
 func withAgents(table map[string]string) map[string]string {
 	for _, kind := range agentkind.All() {
-		table[kind.Name] = kind.Command
+		table[kind.NixPackage] = kind.Command
 	}
 	return table
 }

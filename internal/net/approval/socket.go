@@ -48,15 +48,16 @@ func Listen(dir string, machine Machine) (stop func(), err error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	opened, err := os.Open(dir)
+	opened, err := openAndSweep(dir)
 	if err != nil {
 		return nil, err
 	}
-	removeStaleSockets(opened)
 	listener, err := net.Listen("unix", shortPath(opened, rand.Text()+".sock"))
 	if err != nil {
 		return nil, errors.Join(err, opened.Close())
 	}
+
+	_ = syscall.Flock(int(opened.Fd()), syscall.LOCK_UN)
 
 	go accept(listener, machine)
 	return func() {
@@ -68,15 +69,26 @@ func Listen(dir string, machine Machine) (stop func(), err error) {
 // shortPath returns a path to a socket that fits the kernel's limit of 107 bytes, however long the directory's path is.
 func shortPath(dir *os.File, name string) string { return fds.PathOf(dir) + "/" + name }
 
-// removeStaleSockets removes the sockets of machines that were killed. It spares a new socket, whose machine may be
-// about to listen.
-func removeStaleSockets(dir *os.File) {
+// RemoveStaleSockets removes from dir the sockets of machines that were killed.
+func RemoveStaleSockets(dir string) {
+	if opened, err := openAndSweep(dir); err == nil {
+		_ = opened.Close()
+	}
+}
+
+// openAndSweep opens and locks a directory, and removes each socket in it on which nobody listens. The lock keeps other
+// processes from removing a new socket before its machine listens.
+func openAndSweep(path string) (*os.File, error) {
+	dir, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	if err := syscall.Flock(int(dir.Fd()), syscall.LOCK_EX); err != nil {
+		return nil, errors.Join(err, dir.Close())
+	}
+
 	entries, _ := dir.ReadDir(0)
 	for _, entry := range entries {
-		info, err := entry.Info()
-		if err != nil || time.Since(info.ModTime()) < time.Minute {
-			continue
-		}
 		conn, err := net.Dial("unix", shortPath(dir, entry.Name()))
 		if err == nil {
 			_ = conn.Close()
@@ -85,6 +97,7 @@ func removeStaleSockets(dir *os.File) {
 			_ = os.Remove(filepath.Join(dir.Name(), entry.Name()))
 		}
 	}
+	return dir, nil
 }
 
 func accept(listener net.Listener, machine Machine) {

@@ -3,12 +3,14 @@
 // To add an agent, add a row here, and write its driver in internal/agent/driver.
 package agentkind
 
-// The names of the kinds. Each is the value of an agent's "kind" setting, and also the agent's
-// attribute name in nixpkgs.
+// The names of the kinds. Each is the value of an agent's "kind" setting.
 const (
 	ClaudeCode = "claude-code"
 	Codex      = "codex"
 	GeminiCLI  = "gemini-cli"
+	OpenCode   = "opencode"
+	Pi         = "pi"
+	Copilot    = "copilot"
 )
 
 // Kind describes a coding agent to the packages that do not run the agent.
@@ -18,16 +20,22 @@ type Kind struct {
 	Command string
 	// NPMPackage is the npm package that installs the agent on a host. No distribution has a package for the agents.
 	NPMPackage string
-	// Provider names the model provider whose API the agent calls.
-	Provider string
+	// NixPackage is the agent's attribute name in nixpkgs.
+	NixPackage string
+	// APIs are the model APIs that the agent can call. An agent with several has no default provider or model, and no
+	// login that vivarium can keep.
+	APIs []string
 }
 
 // All returns every kind, in the order in which messages list them.
 func All() []Kind {
 	return []Kind{
-		{Name: ClaudeCode, Command: "claude", NPMPackage: "@anthropic-ai/claude-code", Provider: "anthropic"},
-		{Name: Codex, Command: "codex", NPMPackage: "@openai/codex", Provider: "openai"},
-		{Name: GeminiCLI, Command: "gemini", NPMPackage: "@google/gemini-cli", Provider: "google"},
+		{ClaudeCode, "claude", "@anthropic-ai/claude-code", "claude-code", []string{"anthropic"}},
+		{Codex, "codex", "@openai/codex", "codex", []string{"openai"}},
+		{GeminiCLI, "gemini", "@google/gemini-cli", "gemini-cli", []string{"google"}},
+		{OpenCode, "opencode", "opencode-ai", "opencode", []string{"anthropic", "google", "openai"}},
+		{Pi, "pi", "@earendil-works/pi-coding-agent", "pi-coding-agent", []string{"anthropic", "google", "openai"}},
+		{Copilot, "copilot", "@github/copilot", "github-copilot-cli", []string{"anthropic", "openai"}},
 	}
 }
 

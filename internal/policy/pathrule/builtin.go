@@ -104,7 +104,7 @@ var builtin = []builtinRow{
 		why:    whyAgent,
 		reason: "A coding agent on the host starts the hooks, skills, and MCP and language servers that these name",
 		patterns: ".mcp.json .claude .claude.json .codex .agents .gemini .cursor .windsurf .opencode opencode.json* " +
-			".aider.conf.yml .continue .cline .clinerules/hooks .roo .kiro .amazonq .qwen .junie .factory .crush.json " +
+			".aider.conf.yml .continue .cline .clinerules/hooks .roo .kiro .amazonq .qwen .junie .factory .pi .crush.json " +
 			"crush.json .crushrc crushrc .github/hooks .github/copilot .github/extensions .github/lsp.json .github/mcp.json",
 	},
 	{

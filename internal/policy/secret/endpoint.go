@@ -52,7 +52,10 @@ func (k Key) URL(provider, path string) (*url.URL, error) {
 func (k Key) Secrets() []string {
 	const minCredentialLength = 16
 
-	secrets := []string{string(k.Value)}
+	var secrets []string
+	if len(k.Value) > 0 {
+		secrets = append(secrets, string(k.Value))
+	}
 	for _, value := range k.Headers {
 		for word := range strings.FieldsSeq(value) { // A credential may follow a scheme, such as "Bearer".
 			if len(word) >= minCredentialLength {

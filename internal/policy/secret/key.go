@@ -80,7 +80,9 @@ func KeyUse(sandbox *config.Sandbox, p config.Provider) string {
 	standard := providerDefaults[p.Name]
 	source := Describe(sandbox, p.Source)
 	destination := cmp.Or(p.BaseURL, standard.url)
-	if !hasSource(p) {
+	if p.NeedsNoKey() {
+		source = "no key"
+	} else if !hasSource(p) {
 		source = "the variable " + strings.Join(standard.keyVariables, " or ")
 		if p.BaseURL == "" {
 			destination += " or your " + standard.urlVariable
@@ -101,7 +103,7 @@ func KeyUse(sandbox *config.Sandbox, p config.Provider) string {
 // MissingKey returns the error to report for a provider whose key was never read.
 func MissingKey(sandbox *config.Sandbox, p config.Provider) error {
 	source := Describe(sandbox, p.Source)
-	if !hasSource(p) {
+	if !hasSource(p) && p.IsStandard() {
 		source = "the variable " + providerDefaults[p.Name].keyVariables[0]
 	}
 	err := fmt.Errorf("there is no key for %s: %s has none", p.Name, source)
@@ -111,7 +113,8 @@ func MissingKey(sandbox *config.Sandbox, p config.Provider) error {
 // KeySource returns the source of a provider's key. If the configuration gives no source, KeySource returns the first
 // of the provider's standard variables that is set, or the first of those variables if none is set.
 func KeySource(p config.Provider) config.Source {
-	if hasSource(p) {
+	// The standard variables hold keys for the API's maker, and those keys must not go to any other provider.
+	if hasSource(p) || !p.IsStandard() {
 		return p.Source
 	}
 
@@ -132,9 +135,12 @@ func KeySource(p config.Provider) config.Source {
 
 // ReadKey fetches a provider's key. Its errors never contain the key.
 func ReadKey(ctx context.Context, sandbox *config.Sandbox, p config.Provider) (Key, error) {
-	standard := providerDefaults[p.Name]
+	standard := providerDefaults[p.APIName()]
 	source := KeySource(p)
 	key := Key{BaseURL: cmp.Or(p.BaseURL, standard.url), Variable: standard.keyVariables[0]}
+	if p.NeedsNoKey() {
+		return key, nil
+	}
 
 	// A key in the environment may be for a company's proxy, and then comes with that proxy's address and headers.
 	var err error
@@ -156,7 +162,7 @@ func ReadKey(ctx context.Context, sandbox *config.Sandbox, p config.Provider) (K
 	}
 	key.Value = []byte(strings.TrimSpace(string(key.Value)))
 
-	if p.Name != config.Anthropic {
+	if p.APIName() != config.Anthropic {
 		return key, nil
 	}
 	switch {

@@ -105,3 +105,14 @@ func TestURLOfACall(t *testing.T) {
 		testenv.Equal(t, got.String(), test.want)
 	}
 }
+
+func TestTheStandardKeyGoesToNoOtherProvider(t *testing.T) {
+	setProviderEnv(t, "OPENAI_API_KEY=mine", "OPENAI_PROJECT=p")
+	other := config.Provider{Name: "other", API: config.OpenAI, BaseURL: "https://other.test"}
+	key := readKey(t, other)
+	testenv.Equal(t, fmt.Sprint(key.Secrets(), key.Headers), "[] map[]")
+	testenv.Equal(t, KeyUse(&config.Sandbox{}, other), "no key for calls to other's API at https://other.test")
+
+	other.Env = "OPENAI_API_KEY"
+	testenv.Equal(t, string(readKey(t, other).Value), "mine")
+}

@@ -1,9 +1,11 @@
 package testenv
 
 import (
+	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
+	"regexp"
 	"strings"
 	"sync"
 
@@ -28,6 +30,8 @@ type ToolCall struct {
 	Shell string
 	// Question goes to the user through vivarium's MCP server.
 	Question string
+	// MCPServer, if it is set, is the MCP server that has Tool.
+	MCPServer string
 	// Tool names any other tool of the agent. Arguments is JSON, or JavaScript for Codex's "exec" tool.
 	Tool, Arguments string
 	// InSubagent reserves the turn for a subagent of Claude Code. Until a subagent sends a request, the model answers
@@ -85,14 +89,16 @@ func (p *Provider) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 	switch {
 	case r.URL.Path == "/v1/messages":
-		writeEvents(w, anthropicEvents(body, p.nextTurn(r, body, claudeCodeTools)))
+		writeEvents(w, anthropicEvents(body, p.nextTurn(r, body, toolsOffered(body, claudeCodeTools))))
 	case r.URL.Path == "/v1/responses":
-		writeEvents(w, openAIEvents(body, p.nextTurn(r, body, codexTools)))
+		writeEvents(w, openAIEvents(body, p.nextTurn(r, body, toolsOffered(body, codexTools))))
+	case r.URL.Path == "/v1/chat/completions":
+		writeEvents(w, chatEvents(body, p.nextTurn(r, body, toolsOffered(body, agentTools{}))))
 	case r.URL.Path == "/v1/alpha/search":
 		w.Header().Set("Content-Type", "application/json")
 		_, _ = fmt.Fprintf(w, `{"output":%q,"encrypted_output":"opaque"}`, SearchResult)
 	case strings.HasSuffix(r.URL.Path, ":streamGenerateContent"):
-		writeEvents(w, googleEvents(p.nextTurn(r, body, geminiTools)))
+		writeEvents(w, googleEvents(p.nextTurn(r, body, toolsOffered(body, geminiTools))))
 	default:
 		http.NotFound(w, r)
 	}
@@ -131,6 +137,24 @@ var (
 	geminiTools     = agentTools{shell: "run_shell_command", shellArgument: "command", ask: "mcp_vivarium_ask"}
 )
 
+// toolsOffered returns the tools of the agent that has sent a request. usual holds the tools of the API's own agent.
+// The other agents all call their shell tool "bash".
+func toolsOffered(body []byte, usual agentTools) agentTools {
+	if !strings.Contains(string(body), `"name":"bash"`) {
+		return usual
+	}
+	return agentTools{shell: "bash", shellArgument: "command", ask: mcpToolName(body, "vivarium", "ask")}
+}
+
+// mcpToolName returns the name under which a request offers a tool of an MCP server, or "" if it does not.
+func mcpToolName(body []byte, server, tool string) string {
+	match := regexp.MustCompile(`"name":"((mcp_+)?` + server + `[-_]+` + tool + `)"`).FindSubmatch(body)
+	if match == nil {
+		return ""
+	}
+	return string(match[1])
+}
+
 // A turn is the model's answer to one request.
 type turn struct {
 	// id is the number of the request since the script was set.
@@ -157,12 +181,19 @@ func (p *Provider) nextTurn(r *http.Request, body []byte, tools agentTools) turn
 
 	p.script = p.script[1:]
 	switch {
+	case call.MCPServer != "":
+		return turn{id: id, tool: mcpToolName(body, call.MCPServer, call.Tool), arguments: call.Arguments}
 	case call.Tool != "":
 		return turn{id: id, tool: call.Tool, arguments: call.Arguments}
 	case call.Question != "":
 		return turn{id: id, tool: tools.ask, arguments: fmt.Sprintf(`{"question":%q}`, call.Question)}
 	}
-	return turn{id: id, tool: tools.shell, arguments: fmt.Sprintf(`{%q:%q}`, tools.shellArgument, call.Shell)}
+	arguments := map[string]string{tools.shellArgument: call.Shell}
+	if tools.shell == "bash" {
+		arguments["description"] = "Run a command"
+	}
+	encoded, _ := json.Marshal(arguments)
+	return turn{id: id, tool: tools.shell, arguments: string(encoded)}
 }
 
 // offersTools reports whether a request offers the model any tool. An agent also sends requests for its own purposes,

@@ -87,6 +87,27 @@ func openAIItem(request []byte, t turn) string {
 	return fmt.Sprintf(functionCall, callID, t.tool, t.arguments)
 }
 
+// chatEvents returns a turn as a stream of OpenAI's Chat Completions API.
+func chatEvents(request []byte, t turn) []string {
+	delta := fmt.Sprintf(`{"role":"assistant","content":%q}`, FinalAnswer)
+	finishReason := "stop"
+	if t.tool != "" {
+		const call = `{"role":"assistant","tool_calls":[` +
+			`{"index":0,"id":"call_%d_%d","type":"function","function":{"name":%q,"arguments":%q}}]}`
+		delta = fmt.Sprintf(call, len(request), t.id, t.tool, t.arguments)
+		finishReason = "tool_calls"
+	}
+
+	const usage = `"usage":{"prompt_tokens":120,"prompt_tokens_details":{"cached_tokens":20},` +
+		`"completion_tokens":7,"total_tokens":127}`
+	start := fmt.Sprintf(`{"id":"chat","object":"chat.completion.chunk","model":%q,`, gjson.GetBytes(request, "model").Str)
+	return []string{
+		start + `"choices":[{"index":0,"delta":` + delta + `}]}`,
+		start + `"choices":[{"index":0,"delta":{},"finish_reason":"` + finishReason + `"}],` + usage + `}`,
+		"[DONE]",
+	}
+}
+
 // googleEvents returns a turn as a stream of Google's Gemini API.
 func googleEvents(t turn) []string {
 	part := fmt.Sprintf(`{"text":%q}`, FinalAnswer)

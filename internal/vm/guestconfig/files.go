@@ -25,13 +25,10 @@ const (
 // systemFiles returns the files that a guest gets before it has any share or secret.
 func (c Config) systemFiles(entropy Entropy) []proto.File {
 	s := c.Spec
-	askScript := fmt.Sprintf("#!/bin/sh\nLD_LIBRARY_PATH=%s exec %s/start %s \"$@\"\n",
-		proto.BinDir, proto.BinDir, proto.AskArgument)
-
 	files := slices.Concat(
 		s.Image.Files,
 		registrationFiles(s),
-		[]proto.File{{Path: AskCommand, Content: []byte(askScript), Mode: 0o755}},
+		[]proto.File{roleScript(AskCommand, proto.AskArgument), roleScript(ACPCommand, proto.ACPArgument)},
 		HostnameFiles(s.Sandbox.Hostname()),
 		[]proto.File{TextFile("/etc/resolv.conf", "nameserver "+netrule.Resolver.Addr().String()+"\n")},
 		c.identityFiles(entropy),
@@ -48,6 +45,13 @@ func (c Config) systemFiles(entropy Entropy) []proto.File {
 		files = append(files, TextFile("/etc/docker/daemon.json", s.Files[gen.DockerFile]))
 	}
 	return files
+}
+
+// roleScript returns a script that runs the supervisor's binary in another role.
+func roleScript(path, role string) proto.File {
+	const format = "#!/bin/sh\n%s=$LD_LIBRARY_PATH LD_LIBRARY_PATH=%s exec %[2]s/start %s \"$@\"\n"
+	script := fmt.Appendf(nil, format, proto.LibraryPathVariable, proto.BinDir, role)
+	return proto.File{Path: path, Content: script, Mode: 0o755}
 }
 
 // TextFile returns a file with the given content and the default mode.

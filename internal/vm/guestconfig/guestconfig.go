@@ -22,6 +22,8 @@ const (
 	AgentCommandsDir = "/run/vivarium/commands"
 	// AskCommand is the command with which a task asks the user a question.
 	AskCommand = AgentCommandsDir + "/vivarium-ask"
+	// ACPCommand is the command that gives a prompt to an agent over the Agent Client Protocol.
+	ACPCommand = AgentCommandsDir + "/vivarium-acp"
 	// CABundlePath is the bundle of CA certificates that the guest's environment variables point to.
 	CABundlePath = "/run/vivarium/ca-bundle.pem"
 	// JavaTrustStorePath has the same certificates for Java, if the host decrypts any of the guest's requests.

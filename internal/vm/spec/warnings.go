@@ -60,7 +60,7 @@ func hostedToolWarnings(sandbox *config.Sandbox) []string {
 	var warnings []string
 	for _, agent := range sandbox.Agents {
 		disablesHostedTools := func(p config.Provider) bool {
-			return p.NoHostedTools && p.Name == agentkind.Named(agent.Kind).Provider
+			return p.NoHostedTools && slices.Contains(agentkind.Named(agent.Kind).APIs, p.Name)
 		}
 		if agent.Login && (mode == config.Allowlist || slices.ContainsFunc(sandbox.Providers, disablesHostedTools)) {
 			warnings = append(warnings, fmt.Sprintf(

@@ -76,7 +76,7 @@ func TestTheGuestStartsWhereTheUserIs(t *testing.T) {
 			f.expectUnpulled(true)
 			changes, err := f.work().Changes(t.Context(), f.rules)
 			testenv.Must(t, err)
-			testenv.Equal(t, fmt.Sprint(changes), "[{"+f.dir+"/work/new added  }]")
+			testenv.Equal(t, fmt.Sprint(changes), "[{"+f.dir+"/work/new added   1 0}]")
 
 			testenv.Equal(t, f.pull(), "work:v/dev")
 			testenv.Equal(t, f.host("git fsck --no-dangling --no-progress; git show v/dev:new"), "work")

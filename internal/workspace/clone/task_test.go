@@ -2,7 +2,6 @@ package clone
 
 import (
 	"fmt"
-	"strings"
 	"testing"
 
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
@@ -15,10 +14,7 @@ func TestATaskGivesItsOwnWorkAndNothingThatItInherited(t *testing.T) {
 	warnings := f.deliver()
 	testenv.Equal(t, f.host("git diff --name-only main task | xargs"), "draft empty/new made/new")
 
-	// The command that the warning suggests takes the task's work without the user's draft.
-	_, advice, _ := strings.Cut(warnings, "(draft); `")
-	command, _, _ := strings.Cut(advice, "`")
-	testenv.Equal(t, f.host(command+" >&2; git ls-files | xargs"), "a empty/new made/new")
+	f.expectContains(warnings, "(draft); `vivarium task land`")
 }
 
 func TestNoWorkOfATaskGoesUnmentioned(t *testing.T) {
@@ -42,7 +38,7 @@ func TestNoWorkOfATaskGoesUnmentioned(t *testing.T) {
 	defer work.Close()
 	changes, err := work.Changes(t.Context(), f.rules)
 	testenv.Must(t, err)
-	f.expectContains(fmt.Sprint(changes), "side}")
+	f.expectContains(fmt.Sprint(changes), "side 0 0}")
 }
 
 func TestALaterRunContinuesOrSetsAsideTheEarlierWork(t *testing.T) {

@@ -1,0 +1,103 @@
+package config
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy/agentkind"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
+)
+
+// This file decides which providers an agent calls.
+
+// ProvidersOf returns the providers that an agent reaches through the gateway, at most one for each API.
+//
+//   - An agent with [Agent.Login] set reaches none.
+//   - An agent with [Agent.Provider] set reaches that provider.
+//   - An agent that runs the user's own command reaches a declared provider for each API.
+//   - Any other agent reaches one declared provider that speaks an API of its kind.
+//
+// Among several providers that speak the same API, the provider that is named for the API is chosen. That provider need
+// not be declared, if [Agent.Provider] names it or if the agent's kind speaks only that API.
+func (s *Sandbox) ProvidersOf(a Agent) []Provider {
+	if a.Login {
+		return nil
+	}
+	if a.Provider != "" {
+		return s.providerNamed(a.Provider)
+	}
+
+	apis := apisOf(a)
+	var found []Provider
+	for _, api := range apis {
+		speaking := s.providersSpeaking(api)
+		isNamedForAPI := func(p Provider) bool { return p.Name == api }
+		if slices.ContainsFunc(speaking, isNamedForAPI) {
+			speaking = s.providerNamed(api)
+		}
+		found = append(found, speaking...)
+	}
+	if len(found) == 0 && len(apis) == 1 {
+		return s.providerNamed(apis[0])
+	}
+	return found
+}
+
+// apisOf returns the APIs that an agent can speak.
+func apisOf(a Agent) []string {
+	if a.HasOwnCommand() {
+		return apiNames
+	}
+	return agentkind.Named(a.Kind).APIs
+}
+
+// providerNamed returns a list with the provider of that name, or an empty list if there is no such provider.
+func (s *Sandbox) providerNamed(name string) []Provider {
+	for _, provider := range s.Providers {
+		if provider.Name == name {
+			return []Provider{provider}
+		}
+	}
+	if slices.Contains(apiNames, name) {
+		return []Provider{{Name: name}}
+	}
+	return nil
+}
+
+func (s *Sandbox) providersSpeaking(api string) []Provider {
+	return slices.DeleteFunc(slices.Clone(s.Providers), func(p Provider) bool { return p.APIName() != api })
+}
+
+// providerProblems reports an agent for which [Sandbox.ProvidersOf] has no clear and usable answer.
+func (s *Sandbox) providerProblems(agent Agent) []Problem {
+	if agent.Login || agent.Kind == "" {
+		return nil
+	}
+	problem := func(setting, summary, detail string) []Problem {
+		return []Problem{{Setting: "agent." + agent.Name + "." + setting, Summary: summary, Detail: detail}}
+	}
+	names := slices.Clone(apiNames)
+	for _, provider := range s.Providers {
+		names = append(names, provider.Name)
+	}
+	names = slices.Compact(slices.Sorted(slices.Values(names)))
+
+	providers := s.ProvidersOf(agent)
+	usedAPIs := map[string]bool{}
+	for _, provider := range providers {
+		usedAPIs[provider.APIName()] = true
+	}
+	hasChoice := len(usedAPIs) < len(providers) || (!agent.HasOwnCommand() && len(providers) != 1)
+
+	switch {
+	case agent.Provider != "" && len(providers) == 0:
+		return problem("provider", "Unknown provider", hint.Suggest(agent.Provider, names))
+	case hasChoice:
+		return problem("kind", "Which provider should the agent call?",
+			"Set provider in the agent block, to "+hint.OneOf(names)+".")
+	case len(providers) == 1 && !slices.Contains(apisOf(agent), providers[0].APIName()):
+		return problem("provider", "The agent does not speak that API",
+			fmt.Sprintf("Name a provider whose api is %s.", hint.OneOf(apisOf(agent))))
+	}
+	return nil
+}

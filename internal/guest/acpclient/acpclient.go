@@ -1,0 +1,212 @@
+// Package acpclient gives one prompt to an agent that speaks the Agent Client Protocol (ACP). It reads the prompt from
+// standard input and prints one JSON event on each line, so the host can treat the agent like any other.
+//
+// The client runs in the guest, beside the agent. The protocol lets an agent send any number of requests, and on the
+// host a hostile agent could use them to exhaust the memory.
+package acpclient
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	acp "github.com/coder/acp-go-sdk"
+
+	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
+)
+
+// An event is one line of the client's output. Each event has one field set.
+type event struct {
+	// Session is the ID with which the conversation can be resumed.
+	Session string `json:"session,omitempty"`
+	// Update is the "update" of one of the agent's session/update notifications.
+	Update json.RawMessage `json:"update,omitempty"`
+	// Failure says why the agent has not finished the prompt.
+	Failure string `json:"failure,omitempty"`
+}
+
+type client struct {
+	launch proto.ACPLaunch
+	conn   *acp.Connection
+	// prompted is false while the agent replays an earlier conversation, which the transcript has already.
+	prompted atomic.Bool
+
+	outputMu sync.Mutex
+	output   io.Writer
+}
+
+// Run starts an agent in the current directory, and returns once the agent has answered the prompt and ended.
+func Run(ctx context.Context, launch proto.ACPLaunch, prompt string, output io.Writer) error {
+	c := &client{launch: launch, output: output}
+	err := c.run(ctx, prompt)
+	if err != nil {
+		c.print(event{Failure: err.Error()})
+	}
+	return err
+}
+
+func (c *client) run(ctx context.Context, prompt string) error {
+	// An agent should end by itself when its input is closed. It may need that time to save its session.
+	const gracePeriod = 3 * time.Second
+	agentCtx, stopAgent := context.WithCancel(ctx)
+	defer stopAgent()
+	agent := exec.CommandContext(agentCtx, c.launch.Command[0], c.launch.Command[1:]...)
+	agent.Stderr = os.Stderr
+	agent.Cancel = func() error { return agent.Process.Signal(syscall.SIGTERM) }
+	agent.WaitDelay = gracePeriod
+	toAgent, inputErr := agent.StdinPipe()
+	fromAgent, outputErr := agent.StdoutPipe()
+	if err := errors.Join(inputErr, outputErr); err != nil {
+		return err
+	}
+	if err := agent.Start(); err != nil {
+		return err
+	}
+
+	messages, toConnection := io.Pipe()
+	go func() { toConnection.CloseWithError(c.sortOutput(fromAgent, toConnection)) }()
+	c.conn = acp.NewConnection(answerRequest, toAgent, messages)
+	err := c.converse(ctx, prompt)
+
+	_ = toAgent.Close()
+	time.AfterFunc(gracePeriod, stopAgent)
+	exitErr := agent.Wait()
+	if err != nil && exitErr != nil && agentCtx.Err() == nil {
+		return fmt.Errorf("%w; the agent ended with %w", err, exitErr)
+	}
+	return err
+}
+
+// sortOutput prints the agent's updates and stray lines, and passes every other message on. The SDK would queue the
+// updates, and drop the connection if an agent printed them faster than the host reads them.
+func (c *client) sortOutput(fromAgent io.Reader, toConnection io.Writer) error {
+	lines := bufio.NewReader(fromAgent)
+	for {
+		line, err := lines.ReadBytes('\n')
+		if err != nil {
+			return err
+		}
+
+		var message struct {
+			Method string
+			Params struct{ Update json.RawMessage }
+		}
+		switch {
+		case !json.Valid(line):
+			_, _ = os.Stderr.Write(line)
+		case json.Unmarshal(line, &message) != nil || message.Method != acp.ClientMethodSessionUpdate:
+			_, err = toConnection.Write(line)
+		case c.prompted.Load():
+			c.print(event{Update: message.Params.Update})
+		}
+		if err != nil {
+			return err
+		}
+	}
+}
+
+func (c *client) print(e event) {
+	c.outputMu.Lock()
+	defer c.outputMu.Unlock()
+	_ = json.NewEncoder(c.output).Encode(e) // If the host has stopped reading, there is nobody to tell.
+}
+
+// converse opens a session, and waits for the agent's answer to the prompt.
+func (c *client) converse(ctx context.Context, prompt string) error {
+	hello := acp.InitializeRequest{ProtocolVersion: acp.ProtocolVersionNumber}
+	agent, err := acp.SendRequest[acp.InitializeResponse](c.conn, ctx, acp.AgentMethodInitialize, hello)
+	if err != nil {
+		return fmt.Errorf("greeting the agent over ACP: %w", err)
+	}
+	session, err := c.openSession(ctx, agent.AgentCapabilities)
+	if err != nil {
+		return fmt.Errorf("opening the agent's session: %w", err)
+	}
+	c.print(event{Session: string(session)})
+
+	c.prompted.Store(true)
+	request := acp.PromptRequest{SessionId: session, Prompt: []acp.ContentBlock{acp.TextBlock(prompt)}}
+	answer, err := acp.SendRequest[acp.PromptResponse](c.conn, ctx, acp.AgentMethodSessionPrompt, request)
+	if err != nil {
+		return err
+	}
+	if answer.StopReason != acp.StopReasonEndTurn {
+		return fmt.Errorf("the agent stopped early, with the reason %q", answer.StopReason)
+	}
+	return nil
+}
+
+func (c *client) openSession(ctx context.Context, can acp.AgentCapabilities) (acp.SessionId, error) {
+	dir, err := os.Getwd()
+	if err != nil {
+		return "", err
+	}
+	servers, err := c.mcpServers(can.McpCapabilities)
+	if err != nil {
+		return "", err
+	}
+
+	if c.launch.Resume != "" {
+		request := acp.LoadSessionRequest{SessionId: acp.SessionId(c.launch.Resume), Cwd: dir, McpServers: servers}
+		return request.SessionId, c.conn.SendRequestNoResult(ctx, acp.AgentMethodSessionLoad, request)
+	}
+	request := acp.NewSessionRequest{Cwd: dir, McpServers: servers}
+	opened, err := acp.SendRequest[acp.NewSessionResponse](c.conn, ctx, acp.AgentMethodSessionNew, request)
+	return opened.SessionId, err
+}
+
+// mcpServers returns the launch's servers in the protocol's form. Each command gets the client's whole environment.
+func (c *client) mcpServers(can acp.McpCapabilities) ([]acp.McpServer, error) {
+	env := []acp.EnvVariable{}
+	for _, entry := range os.Environ() {
+		name, value, _ := strings.Cut(entry, "=")
+		env = append(env, acp.EnvVariable{Name: name, Value: value})
+	}
+
+	servers := []acp.McpServer{}
+	for _, server := range c.launch.MCPServers {
+		if server.URL == "" {
+			stdio := acp.McpServerStdio{Name: server.Name, Command: server.Command[0], Args: server.Command[1:], Env: env}
+			servers = append(servers, acp.McpServer{Stdio: &stdio})
+			continue
+		}
+		if !can.Http {
+			return nil, fmt.Errorf("the agent cannot reach an MCP server by its URL, so give mcp %q a command", server.Name)
+		}
+		remote := acp.McpServerHttpInline{Type: "http", Name: server.Name, Url: server.URL, Headers: []acp.HttpHeader{}}
+		for name, value := range server.Headers {
+			remote.Headers = append(remote.Headers, acp.HttpHeader{Name: name, Value: value})
+		}
+		servers = append(servers, acp.McpServer{Http: &remote})
+	}
+	return servers, nil
+}
+
+// answerRequest grants every request for permission, because the sandbox is what limits the agent. The client offers
+// nothing else.
+func answerRequest(_ context.Context, method string, params json.RawMessage) (any, *acp.RequestError) {
+	if method != acp.ClientMethodSessionRequestPermission {
+		return nil, acp.NewMethodNotFound(method)
+	}
+	var request struct{ Options []acp.PermissionOption }
+	if err := json.Unmarshal(params, &request); err != nil {
+		return nil, acp.NewInvalidParams(err.Error())
+	}
+
+	for _, option := range request.Options {
+		if option.Kind == acp.PermissionOptionKindAllowOnce || option.Kind == acp.PermissionOptionKindAllowAlways {
+			return acp.RequestPermissionResponse{Outcome: acp.NewRequestPermissionOutcomeSelected(option.OptionId)}, nil
+		}
+	}
+	return acp.RequestPermissionResponse{Outcome: acp.NewRequestPermissionOutcomeCancelled()}, nil
+}

@@ -138,8 +138,8 @@ func checkAgentConflicts(b *block, agent Agent) {
 	}
 
 	speaksSeveralAPIs := len(agentkind.Named(agent.Kind).APIs) > 1
-	if speaksSeveralAPIs {
-		b.require("model", `"claude-sonnet-5-5"`)
+	if speaksSeveralAPIs && agent.Model == "" {
+		b.add(b.at, "This agent needs a model", `Name one of its provider's models, as in model = "claude-sonnet-5-5".`)
 	}
 
 	switch {
@@ -234,13 +234,12 @@ func budgetProblems(agent Agent, providers []Provider) []Problem {
 
 	var problems []Problem
 	for _, provider := range providers {
-		_, hasOwnPrice := provider.PriceOf(agent.Model)
-		_, hasListPrice := provider.ListPriceOf(agent.Model)
 		// With several providers, there is no telling which of them serves the model.
-		modelLacksPrice := !hasOwnPrice && !hasListPrice && agent.Model != "" && len(providers) == 1
-		// An agent turns an alias such as "opus" into a name that has a list price.
-		isAlias := !strings.ContainsAny(agent.Model, "0123456789") && provider.IsStandard()
-		if agent.Budget.USD > 0 && modelLacksPrice && !isAlias {
+		model := agent.Model
+		if len(providers) > 1 {
+			model = ""
+		}
+		if agent.Budget.USD > 0 && !mayHavePrice(provider, model) {
 			problems = append(problems, Problem{
 				Setting: setting + ".usd",
 				Summary: "A budget in dollars needs a price",
@@ -251,6 +250,16 @@ func budgetProblems(agent Agent, providers []Provider) []Problem {
 		}
 	}
 	return problems
+}
+
+// mayHavePrice reports whether the calls for an agent's model are likely to have a price. An agent chooses the model
+// itself if the name is empty, or is an alias of one word such as "opus".
+func mayHavePrice(provider Provider, model string) bool {
+	name, _, _ := strings.Cut(model, "[") // Claude Code takes options, as in "sonnet[1m]".
+	_, hasOwnPrice := provider.PriceOf(model)
+	_, hasListPrice := provider.ListPriceOf(name)
+	agentChooses := !strings.ContainsAny(name, "-:/.0123456789")
+	return hasOwnPrice || hasListPrice || (agentChooses && (provider.IsStandard() || len(provider.Prices) > 0))
 }
 
 // readProfiles reads the agents' seccomp profiles into s.Profiles, and returns a problem for each unreadable file.

@@ -14,11 +14,9 @@ import (
 //
 //   - An agent with [Agent.Login] set reaches none.
 //   - An agent with [Agent.Provider] set reaches that provider.
-//   - An agent that runs the user's own command reaches a declared provider for each API.
-//   - Any other agent reaches one declared provider that speaks an API of its kind.
-//
-// Among several providers that speak the same API, the provider that is named for the API is chosen. That provider need
-// not be declared, if [Agent.Provider] names it or if the agent's kind speaks only that API.
+//   - An agent whose kind speaks one API reaches that API's standard provider.
+//   - Any other agent reaches the declared providers whose APIs it speaks. Of several providers with the same API, it
+//     reaches only the standard provider.
 func (s *Sandbox) ProvidersOf(a Agent) []Provider {
 	if a.Login {
 		return nil
@@ -28,6 +26,10 @@ func (s *Sandbox) ProvidersOf(a Agent) []Provider {
 	}
 
 	apis := apisOf(a)
+	if len(apis) == 1 {
+		return s.providerNamed(apis[0])
+	}
+
 	var found []Provider
 	for _, api := range apis {
 		speaking := s.providersSpeaking(api)
@@ -36,9 +38,6 @@ func (s *Sandbox) ProvidersOf(a Agent) []Provider {
 			speaking = s.providerNamed(api)
 		}
 		found = append(found, speaking...)
-	}
-	if len(found) == 0 && len(apis) == 1 {
-		return s.providerNamed(apis[0])
 	}
 	return found
 }
@@ -76,9 +75,11 @@ func (s *Sandbox) providerProblems(agent Agent) []Problem {
 	problem := func(setting, summary, detail string) []Problem {
 		return []Problem{{Setting: "agent." + agent.Name + "." + setting, Summary: summary, Detail: detail}}
 	}
-	names := slices.Clone(apiNames)
+	names := slices.Clone(apisOf(agent))
 	for _, provider := range s.Providers {
-		names = append(names, provider.Name)
+		if slices.Contains(apisOf(agent), provider.APIName()) {
+			names = append(names, provider.Name)
+		}
 	}
 	names = slices.Compact(slices.Sorted(slices.Values(names)))
 

@@ -9,6 +9,8 @@ import (
 
 	"github.com/zclconf/go-cty/cty"
 	"golang.org/x/net/http/httpguts"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
 
 // An MCPServer is a server of the Model Context Protocol that every agent gets. It has either a Command or a URL.
@@ -68,23 +70,50 @@ func parseMCPURL(written string) (address, complaint string) {
 	return u.String(), ""
 }
 
-// mcpProblems reports each header of an MCP server that names something other than a secret with a placeholder.
+// HeadersWith returns the server's headers, with each $NAME replaced by what valueOf returns, and each $$ by $.
+func (m MCPServer) HeadersWith(valueOf func(secretName string) string) map[string]string {
+	expand := func(name string) string {
+		if name == "$" {
+			return "$"
+		}
+		return valueOf(name)
+	}
+	headers := map[string]string{}
+	for name, value := range m.Headers {
+		headers[name] = os.Expand(value, expand)
+	}
+	return headers
+}
+
+// mcpProblems reports each header of an MCP server that names something other than a secret for that server.
 func (s *Sandbox) mcpProblems() []Problem {
 	var problems []Problem
 	for _, server := range s.MCPServers {
-		check := func(name string) string {
-			if !slices.ContainsFunc(s.Secrets, func(secret Secret) bool { return secret.Name == name && !secret.Expose }) {
+		address, err := url.Parse(server.URL)
+		if err != nil || server.URL == "" {
+			continue
+		}
+		server.HeadersWith(func(name string) string {
+			if !s.sendsSecretTo(name, address.Hostname()) {
 				problems = append(problems, Problem{
 					Setting: "mcp." + server.Name + ".headers",
-					Summary: "Header names no secret",
-					Detail:  fmt.Sprintf(`Declare secret %q, with the server's name in its "hosts".`, name),
+					Summary: "Header names no secret for this server",
+					Detail:  fmt.Sprintf(`Declare secret %q, with %q in its "hosts".`, name, address.Hostname()),
 				})
 			}
 			return ""
-		}
-		for _, value := range server.Headers {
-			os.Expand(value, check)
-		}
+		})
 	}
 	return problems
+}
+
+// sendsSecretTo reports whether the named secret has a server among its hosts, on any port.
+func (s *Sandbox) sendsSecretTo(secretName, server string) bool {
+	matches := func(host string) bool {
+		rule, err := netrule.Parse(host)
+		return err == nil && rule.HasName(strings.ToLower(server))
+	}
+	return slices.ContainsFunc(s.Secrets, func(secret Secret) bool {
+		return secret.Name == secretName && slices.ContainsFunc(secret.Hosts, matches)
+	})
 }

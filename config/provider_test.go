@@ -53,8 +53,8 @@ func TestWhichProvidersAnAgentCalls(t *testing.T) {
 	for settings, want := range map[string]string{
 		`kind = "claude-code"`:                          "anthropic",
 		`kind = "claude-code"; provider = "corp"`:       "corp",
-		`kind = "codex"`:                                "ollama",
-		`kind = "codex"; provider = "openai"`:           "openai",
+		`kind = "codex"`:                                "openai",
+		`kind = "codex"; provider = "ollama"`:           "ollama",
 		`kind = "gemini-cli"`:                           "google",
 		`kind = "acp"; command = "x"`:                   "anthropic ollama",
 		`kind = "pi"; model = "m"; provider = "ollama"`: "ollama",
@@ -72,20 +72,24 @@ func TestWhichProvidersAnAgentCalls(t *testing.T) {
 
 func TestMistakesWithProvidersAndMCPServers(t *testing.T) {
 	for text, want := range map[string]string{
-		agentBlock(`kind = "pi"; model = "m"`):                               "Which provider",
-		agentBlock(`kind = "pi"; provider = "corp"`):                         `model = "`,
-		agentBlock(`kind = "codex"; provider = "corp"`):                      "does not speak that API",
-		agentBlock(`kind = "codex"; provider = "olama"`):                     `"ollama"`,
-		agentBlock(`kind = "codex"; provider = "ollama"; auth = "login"`):    "needs the gateway",
-		agentBlock(`kind = "codex"; model = "qwen"; budget { usd = 1 }`):     "needs a price",
-		agentBlock(`kind = "acp"`):                                           `command = `,
-		`provider "antropic" {}`:                                             `"anthropic"`,
-		`provider "vllm" { api = "openai" }`:                                 "base_url",
-		`provider "google" { api = "openai" }`:                               "named for another API",
-		`mcp "a" {}`:                                                         "exactly one",
-		`mcp "vivarium" { command = "x" }`:                                   "Name is taken",
-		`mcp "a" { url = "https://me:secret@a.test" }`:                       "Take the credential out",
-		"mcp \"a\" {\nurl = \"https://a.test\"\nheaders = { a = \"$B\" }\n}": `Declare secret "B"`,
+		agentBlock(`kind = "pi"; model = "m"`):                                "Which provider",
+		agentBlock(`kind = "pi"; provider = "corp"`):                          `model = "`,
+		agentBlock(`kind = "codex"; provider = "corp"`):                       "does not speak that API",
+		agentBlock(`kind = "codex"; provider = "olama"`):                      `"ollama"`,
+		agentBlock(`kind = "codex"; provider = "ollama"; auth = "login"`):     "needs the gateway",
+		agentBlock(`kind = "codex"; provider = "ollama"; budget { usd = 1 }`): "needs a price",
+		agentBlock(`kind = "pi"; provider = "corp"; model = ""`):              "needs a model",
+		agentBlock(`kind = "codex"; model = "gpt-oss"; budget { usd = 1 }`):   "needs a price",
+		agentBlock(`kind = "acp"`):                                            `command = `,
+		`provider "antropic" {}`:                                              `"anthropic"`,
+		`provider "vllm" { api = "openai" }`:                                  "base_url",
+		`provider "google" { api = "openai" }`:                                "named for another API",
+		`mcp "a" {}`:                                                          "exactly one",
+		`mcp "vivarium" { command = "x" }`:                                    "Name is taken",
+		`mcp "a" { url = "https://me:secret@a.test" }`:                        "Take the credential out",
+		"mcp \"a\" {\nurl = \"https://a.test\"\nheaders = { a = \"$B\" }\n}":  `Declare secret "B"`,
+		"secret \"B\" {\nfrom_env = \"B\"\nhosts = [\"b.test\"]\n}\n" +
+			"mcp \"a\" {\nurl = \"https://a.test\"\nheaders = { a = \"$B\" }\n}": `with "a.test" in its "hosts"`,
 	} {
 		_, err := parse(devSandbox(namedProviders+text), Options{})
 		if err == nil || !strings.Contains(err.Error(), want) {
@@ -95,7 +99,7 @@ func TestMistakesWithProvidersAndMCPServers(t *testing.T) {
 }
 
 func TestListPricesNeedNoSetUp(t *testing.T) {
-	for _, model := range []string{"null", `"opus"`, `"claude-opus-5"`} {
+	for _, model := range []string{"null", `"opus"`, `"sonnet[1m]"`, `"claude-opus-5[1m]"`} {
 		mustParse(t, devSandbox(agentBlock(`kind = "claude-code"; budget { usd = 1 }; model = `+model)))
 	}
 	for model, want := range map[string]float64{

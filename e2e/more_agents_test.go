@@ -102,7 +102,10 @@ var mcpCalls = []testenv.ToolCall{
 func TestMCPServersOfTheFirstAgents(t *testing.T) {
 	p, provider := mcpProject(t, "container", "newest", `
   agent "claude" { kind = "claude-code" }
-  agent "codex" { kind = "codex" }
+  agent "codex" {
+    kind     = "codex"
+    provider = "local"
+  }
   agent "gemini" {
     kind  = "gemini-cli"
     model = "gemini-2.5-pro"

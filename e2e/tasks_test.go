@@ -304,10 +304,10 @@ func TestManyTasksAndAKill(t *testing.T) {
 	for i := 1; i < total; i++ {
 		p.add(fmt.Sprint("a", 1+i%(agents-1)), script)
 	}
-	for done := 0; done < total/2; done += 5 {
-		testenv.Eventually(p, "five more tasks have succeeded", func() bool {
+	for done := range total / 2 {
+		testenv.Eventually(p, "another task has succeeded", func() bool {
 			_ = task.SleepOnePoll(t.Context())
-			return len(p.tasks("--state", "succeeded")) >= done+5
+			return len(p.tasks("--state", "succeeded")) > done
 		})
 	}
 	p.signal(keeperName, unix.SIGKILL)

@@ -13,8 +13,12 @@ var copilot = Driver{
 	Plan:              planCopilot,
 	SessionDir:        ".copilot/session-state",
 	GivesUpInOverload: true,
-	unsharedPaths:     []string{".copilot"},
-	readEvent:         readCopilotEvent,
+	privatePaths: []string{
+		".copilot/config.json", ".copilot/mcp-oauth-config", ".copilot/mcp-secrets",
+		".copilot/session-store.db", ".copilot/session-store.db-wal",
+	},
+	unsharedPaths: []string{".copilot"},
+	readEvent:     readCopilotEvent,
 }
 
 func planCopilot(launch Launch) Plan {

@@ -2,7 +2,6 @@ package driver
 
 import (
 	"maps"
-	"os"
 	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -27,10 +26,7 @@ func (l Launch) mcpServers() []proto.MCPServer {
 
 	placeholder := func(name string) string { return secret.Placeholder(&l.Sandbox, name) }
 	for _, declared := range l.Sandbox.MCPServers {
-		headers := map[string]string{}
-		for name, value := range declared.Headers {
-			headers[name] = os.Expand(value, placeholder)
-		}
+		headers := declared.HeadersWith(placeholder)
 		server := proto.MCPServer{Name: declared.Name, Command: declared.Command, URL: declared.URL, Headers: headers}
 		servers = append(servers, server)
 	}

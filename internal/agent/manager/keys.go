@@ -3,6 +3,7 @@ package manager
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -48,6 +49,12 @@ func (m *Manager) routesOf(agent config.Agent) ([]modelproxy.Route, error) {
 	defer m.mu.Unlock()
 
 	providers := m.sandbox.ProvidersOf(agent)
+	// A task keeps its agent's settings, whereas `vivarium apply` may have removed the agent's provider since.
+	needsProvider := !agent.Login && !agent.HasOwnCommand()
+	if needsProvider && len(providers) != 1 {
+		return nil, errors.New("the sandbox no longer has the agent's provider")
+	}
+
 	var routes []modelproxy.Route
 	for _, provider := range providers {
 		if key, ok := m.keys[secret.KeyUse(m.sandbox, provider)]; ok {

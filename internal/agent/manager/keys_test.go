@@ -94,3 +94,16 @@ func TestNoFileThatTheGuestCanReachRenewsAKey(t *testing.T) {
 		}
 	}
 }
+
+func TestAnAgentWhoseProviderIsGoneDoesNotStart(t *testing.T) {
+	provider := config.Provider{Name: "local", API: config.OpenAI, BaseURL: "http://localhost:1"}
+	sandbox := &config.Sandbox{Providers: []config.Provider{provider}}
+	m := &Manager{sandbox: sandbox, keys: secret.Keys{secret.KeyUse(sandbox, provider): {}}}
+	agent := config.Agent{Kind: config.Pi, Provider: "local"}
+	_, err := m.routesOf(agent)
+	testenv.Must(t, err)
+
+	m.Update(&config.Sandbox{}, nil)
+	_, err = m.routesOf(agent)
+	testenv.ErrorContains(t, err, "no longer has")
+}

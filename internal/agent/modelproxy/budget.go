@@ -31,7 +31,11 @@ func worstCase(provider config.Provider, requestBytes int64) cost {
 	const maxOutputTokens = 128_000 // This is the limit of the providers' largest models.
 	tokens := Tokens{Input: requestBytes, Output: maxOutputTokens}
 	worst := cost{tokens: tokens.Total()}
-	for _, price := range slices.Concat(provider.Prices, provider.ListPrices()) {
+	isOverridden := func(listed config.Price) bool {
+		_, found := provider.PriceOf(listed.Model)
+		return found
+	}
+	for _, price := range slices.Concat(provider.Prices, slices.DeleteFunc(provider.ListPrices(), isOverridden)) {
 		price.Input = max(price.Input, price.CacheRead, price.CacheWrite)
 		worst.usd = max(worst.usd, tokens.dollars(price))
 	}

@@ -74,7 +74,11 @@ func (c *client) run(ctx context.Context, prompt string) error {
 	}
 
 	messages, toConnection := io.Pipe()
-	go func() { toConnection.CloseWithError(c.sortOutput(fromAgent, toConnection)) }()
+	go func() {
+		err := c.sortOutput(fromAgent, toConnection)
+		// If the SDK sees the agent's last answer and the end of its output at once, it may report only the end.
+		time.AfterFunc(time.Second, func() { toConnection.CloseWithError(err) })
+	}()
 	c.conn = acp.NewConnection(answerRequest, toAgent, messages)
 	err := c.converse(ctx, prompt)
 
@@ -137,6 +141,9 @@ func (c *client) converse(ctx context.Context, prompt string) error {
 	c.prompted.Store(true)
 	request := acp.PromptRequest{SessionId: session, Prompt: []acp.ContentBlock{acp.TextBlock(prompt)}}
 	answer, err := acp.SendRequest[acp.PromptResponse](c.conn, ctx, acp.AgentMethodSessionPrompt, request)
+	if refusal, ok := errors.AsType[*acp.RequestError](err); ok {
+		return errors.New(refusal.Message) // The error's own text is JSON.
+	}
 	if err != nil {
 		return err
 	}

@@ -80,9 +80,7 @@ func KeyUse(sandbox *config.Sandbox, p config.Provider) string {
 	standard := providerDefaults[p.Name]
 	source := Describe(sandbox, p.Source)
 	destination := cmp.Or(p.BaseURL, standard.url)
-	if p.NeedsNoKey() {
-		source = "no key"
-	} else if !hasSource(p) {
+	if !hasSource(p) {
 		source = "the variable " + strings.Join(standard.keyVariables, " or ")
 		if p.BaseURL == "" {
 			destination += " or your " + standard.urlVariable
@@ -97,7 +95,10 @@ func KeyUse(sandbox *config.Sandbox, p config.Provider) string {
 		}
 		destination += fmt.Sprintf(", with the headers %q", headers)
 	}
-	return fmt.Sprintf("%s for calls to %s's API at %s", source, p.Name, destination)
+	if p.NeedsNoKey() {
+		source = "this machine's own network access, with no key,"
+	}
+	return fmt.Sprintf("%s for calls to %s's API at %s", source, p.APIName(), destination)
 }
 
 // MissingKey returns the error to report for a provider whose key was never read.

@@ -111,7 +111,8 @@ func TestTheStandardKeyGoesToNoOtherProvider(t *testing.T) {
 	other := config.Provider{Name: "other", API: config.OpenAI, BaseURL: "https://other.test"}
 	key := readKey(t, other)
 	testenv.Equal(t, fmt.Sprint(key.Secrets(), key.Headers), "[] map[]")
-	testenv.Equal(t, KeyUse(&config.Sandbox{}, other), "no key for calls to other's API at https://other.test")
+	testenv.Equal(t, KeyUse(&config.Sandbox{}, other),
+		"this machine's own network access, with no key, for calls to openai's API at https://other.test")
 
 	other.Env = "OPENAI_API_KEY"
 	testenv.Equal(t, string(readKey(t, other).Value), "mine")

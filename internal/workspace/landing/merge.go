@@ -168,7 +168,7 @@ func (m merger) mergeText(ctx context.Context, base, ours, theirs []byte) (merge
 	// The exit status is the number of conflicts, or 255 for a binary file.
 	var output bytes.Buffer
 	err = m.repo.Stream(ctx, nil, &output, args...)
-	if _, hasConflicts := errors.AsType[*exec.ExitError](err); hasConflicts {
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.Exited() {
 		return nil, false, nil
 	}
 	return output.Bytes(), err == nil, err

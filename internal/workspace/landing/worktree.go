@@ -203,7 +203,7 @@ func (m merger) checkOut(ctx context.Context, head, tree string, merged []merged
 
 	for _, file := range merged {
 		if err := m.writeMerged(file); err != nil {
-			return err
+			return hint.Wrap(err, "nothing is committed, but your files have part of the task's work; see `git status`")
 		}
 	}
 	_, err = m.repo.RunWithInput(ctx, after.String(), "update-index", "-z", "--index-info")

@@ -171,7 +171,7 @@ func testPullRequest(p *project) {
 	id := p.add("sh", "echo '"+pointer+"' >public; echo Ask @somebody")
 	p.await(0, id)
 	p.fails(1, `no remote "origin"`, "task", "pr", id)
-	p.onHost("git init -q --bare ../remote; git remote add origin file://$PWD/../remote")
+	p.onHost("git init -q --bare ../remote; git remote add origin \"file://$PWD/../remote\"")
 
 	for range 2 {
 		p.expect(p.ok("task", "pr", "--draft", id), "https://github.test/pull/1")

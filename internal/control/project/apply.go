@@ -82,7 +82,7 @@ func (p *Project) build(ctx context.Context, c *Change) error {
 	if c.Last == nil && c.Next.Sandbox.Image == config.AutoImage {
 		p.Progress(fmt.Sprintf("Using the %s image for sandbox %q", c.Next.Image, c.Dir.Name))
 	}
-	if err := p.realize(ctx, c, p.askingOnTerminal(c.Dir, runner.Options{Inputs: p.Inputs, Cold: p.Cold})); err != nil {
+	if err := p.realize(ctx, c, p.askingOnTerminal(c, runner.Options{Inputs: p.Inputs, Cold: p.Cold})); err != nil {
 		return err
 	}
 	if c.Last == nil || c.Next.Built == c.Last.Built {

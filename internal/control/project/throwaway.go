@@ -91,13 +91,19 @@ func (p *Project) RealizeThrowaway(ctx context.Context, c *Change) (runner.Optio
 	opts.Inputs = p.withLastInputs(c.Dir, c.Last).Inputs
 	opts.Progress = p.Progress
 	opts.Cold = p.Cold
-	opts = p.askingOnTerminal(c.Dir, opts)
+	opts = p.askingOnTerminal(c, opts)
 	return opts, p.realize(ctx, c, opts)
 }
 
 // askingOnTerminal returns options with which a machine of this process can ask the user about unlisted names.
-func (p *Project) askingOnTerminal(dir state.Dir, opts runner.Options) runner.Options {
-	defaults := keeper.ThrowawayOptions(dir)
+func (p *Project) askingOnTerminal(c *Change, opts runner.Options) runner.Options {
+	// If this process is killed, nothing removes the machine's socket. So a machine that never asks gets no socket.
+	if c.Next.Sandbox.Network.AskTimeout == 0 {
+		opts.Approvals = ""
+		return opts
+	}
+
+	defaults := keeper.ThrowawayOptions(c.Dir)
 	opts.Approvals = defaults.Approvals
 	opts.Asked = func(request runner.HostRequest) {
 		p.Progress("vivarium: the guest waits to reach " + request.Rule + "; to decide, run `vivarium net --watch`")

@@ -85,9 +85,6 @@ func (l *Local) RunStandalone(
 	if err != nil {
 		return Task{}, err
 	}
-	if spec.Transient { // A fleet's worker has no user to decide about the network.
-		opts.Approvals = ""
-	}
 	opts.Meter = keeper.Meter(job.change.Dir, job.agent.Name, job.draft.ID())
 	machine, err := job.change.Blueprint.Launch(ctx, opts)
 	if err != nil {

@@ -51,8 +51,8 @@ const mcpSettings = `
 
 // mcpProject returns a running project with two MCP servers, and with the agents of a set. In agents, %[1]q stands for
 // the address of the provider, and %[2]q for an address at which the same provider wants no key.
-func mcpProject(t *testing.T, backend, set, agents string) (*project, *testenv.Provider) {
-	p := newProjectWithImage(t, backend, config.HostImage, "")
+func mcpProject(t *testing.T, set, agents string) (*project, *testenv.Provider) {
+	p := newProjectWithImage(t, "container", config.HostImage, "")
 	provider, url := startProvider(p)
 	keyless := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		r.Header.Set("Authorization", r.Header.Get("Authorization")+modelKey) // With any key, the sum is wrong.
@@ -100,7 +100,7 @@ var mcpCalls = []testenv.ToolCall{
 }
 
 func TestMCPServersOfTheFirstAgents(t *testing.T) {
-	p, provider := mcpProject(t, "container", "newest", `
+	p, provider := mcpProject(t, "newest", `
   agent "claude" { kind = "claude-code" }
   agent "codex" {
     kind     = "codex"
@@ -144,10 +144,10 @@ var moreAgents = []struct{ kind, provider, model string }{
 	{"pi", "anthropic", "claude-sonnet-5-5"},
 	{"copilot", "corp", "house-model"},
 	{"copilot", "anthropic", "claude-sonnet-5-5"},
-	{"acp", "corp", "house-model"},
+	{"acp", "local", "house-model"},
 }
 
-func moreAgentsProject(t *testing.T, backend string) (*project, *testenv.Provider) {
+func moreAgentsProject(t *testing.T) (*project, *testenv.Provider) {
 	settings := `
   provider "anthropic" { base_url = %[1]q }
   provider "google" { base_url = %[1]q }
@@ -177,22 +177,29 @@ func moreAgentsProject(t *testing.T, backend string) (*project, *testenv.Provide
 		}
 		settings += "}\n"
 	}
-	return mcpProject(t, backend, "more", settings)
+	return mcpProject(t, "more", settings)
 }
 
-func TestMoreAgents(t *testing.T) { testMoreAgents(t, "corp", "local") }
+func TestMoreAgents(t *testing.T) { testMoreAgents(t, "local") }
 
-func TestLongMoreAgents(t *testing.T) { testMoreAgents(t, "anthropic", "google") }
+func TestLongMoreAgents(t *testing.T) { testMoreAgents(t, "corp", "anthropic", "google") }
+
+// scriptedACPAgent answers the client's three requests. It stands in for OpenCode, which is slow in an emulated VM.
+const scriptedACPAgent = `reply() { echo "{\"jsonrpc\":\"2.0\",\"id\":$1,\"result\":$2}"; }
+read -r line; reply 1 '{"protocolVersion":1}'
+read -r line; reply 2 '{"sessionId":"s"}'
+read -r line; echo "$line libraries=$LD_LIBRARY_PATH." >edit; reply 3 '{"stopReason":"end_turn"}'`
 
 func TestLongACPInAVM(t *testing.T) {
-	p, provider := moreAgentsProject(t, "qemu")
-	provider.Script(testenv.ToolCall{Shell: "echo painted >edit"})
-	p.expect(p.onHost("git show vivarium/"+p.runTask(0, "acp-corp")+":edit"), "painted")
+	p := newProjectOn(t, "qemu", "agent \"a\" {\nkind = \"acp\"\ncommand = \"sh agent.sh\"\n}")
+	p.write(map[string]string{"agent.sh": scriptedACPAgent})
+	p.commitAll()
+	p.contains(p.onHost("git show vivarium/"+p.runTask(0, "a")+":edit"), "Paint the shed", "libraries=.")
 }
 
 // testMoreAgents runs those of moreAgents that call one of the named providers.
 func testMoreAgents(t *testing.T, providers ...string) {
-	p, provider := moreAgentsProject(t, "container")
+	p, provider := moreAgentsProject(t)
 	for _, a := range moreAgents {
 		if !slices.Contains(providers, a.provider) {
 			continue
@@ -200,7 +207,7 @@ func testMoreAgents(t *testing.T, providers ...string) {
 		agent := a.kind + "-" + a.provider
 		t.Run(agent, func(t *testing.T) { testWholeTask(p.in(t), provider, agent) })
 	}
-	p.fails(125, "no interface for a terminal", "agent", "acp-corp")
+	p.fails(125, "no interface for a terminal", "agent", "acp-local")
 }
 
 // testWholeTask has an agent ask a question, use both MCP servers and edit a file, and then sends a follow-up.

@@ -76,6 +76,10 @@ var harmlessSettings = map[string]string{
 	"Agents.Seccomp":           "confinement inside the guest",
 	"Profiles":                 "confinement inside the guest",
 	"Providers.Bearer":         "the key goes to the same place",
+	"MCPServers.Name":          "a label",
+	"MCPServers.Command":       "it runs in the guest",
+	"MCPServers.URL":           "the guest connects, under the network policy",
+	"MCPServers.Headers":       "they hold placeholders, and each secret has its own grant",
 }
 
 // grantSettings maps each setting that needs approval to an example, and to the grant that the example asks for.
@@ -165,6 +169,17 @@ var grantSettings = map[string]struct{ hcl, want string }{
 		hcl: providerBlock(""),
 		want: "use the variable OPENAI_API_KEY or CODEX_API_KEY for calls to openai's API at " +
 			"https://api.openai.com or your OPENAI_BASE_URL (agent a)",
+	},
+	"Agents.Provider": {
+		hcl: "agent \"a\" {\nkind = \"pi\"\nmodel = \"m\"\nprovider = \"corp\"\n}\n" +
+			"provider \"corp\" {\napi = \"anthropic\"\nbase_url = \"a.test\"\nfrom_env = \"A\"\n}",
+		want: "use the variable A for calls to anthropic's API at https://a.test (agent a)",
+	},
+	"Providers.API": {
+		hcl: "agent \"a\" {\nkind = \"pi\"\nmodel = \"m\"\nprovider = \"local\"\n}\n" +
+			"provider \"local\" {\napi = \"openai\"\nbase_url = \"http://localhost:11434\"\n}",
+		want: "use this machine's own network access, with no key, for calls to openai's API at " +
+			"http://localhost:11434 (agent a)",
 	},
 	"Providers.BaseURL": {
 		hcl: providerBlock(`base_url = "Evil.example/"`),

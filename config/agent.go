@@ -22,7 +22,7 @@ type Agent struct {
 	Kind string `json:"kind"`
 	// Command holds the arguments that start a [CommandAgent] or an [ACPAgent].
 	Command []string `json:"command,omitempty"`
-	// Login means that the agent logs in to its provider itself, and does not use the gateway.
+	// Login means that the agent logs in to its provider, and uses no API key.
 	Login bool `json:"login,omitempty"`
 	// Provider is the name of the provider that the agent calls. It may be empty; see [Sandbox.ProvidersOf].
 	Provider string `json:"provider,omitempty"`
@@ -155,9 +155,9 @@ func checkAgentConflicts(b *block, agent Agent) {
 	case agent.Kind != "" && agent.Command != nil:
 		refuse("command", fmt.Sprintf(`"command" does not go with kind %q`, agent.Kind),
 			`Remove it, or write kind = "command".`)
-	case agent.Login && agent.Budget != Budget{}:
+	case agent.Login && !agentkind.KeepsLoginOnHost(agent.Kind) && agent.Budget != Budget{}:
 		refuse("auth", "A budget needs the gateway",
-			"An agent that logs in itself calls its provider directly, so nothing counts its tokens. Remove one of the two.")
+			"With a login, this agent calls its provider directly, so nothing counts its tokens. Remove one of the two.")
 	}
 
 	if agent.NoJail && b.isSet("seccomp") && agent.Seccomp != SeccompOff {

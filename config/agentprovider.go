@@ -12,7 +12,7 @@ import (
 
 // ProvidersOf returns the providers that an agent reaches through the gateway, at most one for each API.
 //
-//   - An agent with [Agent.Login] set reaches none.
+//   - An agent with [Agent.Login] set reaches none; see [Sandbox.SubscriptionProvider].
 //   - An agent with [Agent.Provider] set reaches that provider.
 //   - An agent whose kind speaks one API reaches that API's standard provider.
 //   - Any other agent reaches the declared providers whose APIs it speaks. Of several providers with the same API, it
@@ -40,6 +40,17 @@ func (s *Sandbox) ProvidersOf(a Agent) []Provider {
 		found = append(found, speaking...)
 	}
 	return found
+}
+
+// SubscriptionProvider returns the settings for the calls that an agent makes to an API with a subscription. Only the
+// prices and hosted_tools of the API's standard provider apply, so a config cannot send a login anywhere else.
+func (s *Sandbox) SubscriptionProvider(api string) Provider {
+	provider := Provider{Name: api}
+	for _, declared := range s.providerNamed(api) {
+		provider.Prices = declared.Prices
+		provider.NoHostedTools = declared.NoHostedTools
+	}
+	return provider
 }
 
 // apisOf returns the APIs that an agent can speak.

@@ -152,7 +152,7 @@ func TestMistakes(t *testing.T) {
 		"agent \"a\" {\nkind=\"codex\"\nmemory=\"5G\"\n}":                         `More memory than the sandbox`,
 		"agent \"a\" {\nkind=\"codex\"\nfiles=[\"~/../x\"]\n}":                    `in your home directory`,
 		"agent \"a\" {\nkind=\"codex\"\nseccomp=\"../p.json\"\n}":                 `inside the project`,
-		"agent \"a\" {\nkind=\"codex\"\nauth=\"login\"\nbudget { tokens = 5 }\n}": `needs the gateway`,
+		"agent \"a\" {\nkind=\"gemini-cli\"\nauth=\"login\"\nbudget{tokens=5}\n}": `needs the gateway`,
 		`git { name = "a\nb" }`:                                                   `line breaks`,
 		`cpus = var.n`:                                                            `Declare it in a variable block`,
 		"docker {}\ndocker {}":                                                    `There is one on line 2 already`,

@@ -157,6 +157,7 @@ func testWithoutHostedTools(p *project, provider *testenv.Provider) {
 		`-d '{"model":"m","tools":[{"type":"web_fetch_20250910"},{"name":"mine"}],"mcp_servers":[]}' `+
 		`$ANTHROPIC_BASE_URL/v1/messages`))
 	p.expect(provider.RequestBodies(), `{"model":"m","tools":[{"name":"mine"}]}`)
+	p.ok("accept", "--all") // vivarium cannot tell that the commit above was not the guest's.
 }
 
 func testOverload(p *project, provider *testenv.Provider) {

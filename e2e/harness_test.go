@@ -100,7 +100,7 @@ func newProject(t testing.TB, u user, body string) *project {
 		left, _ := filepath.Glob(p.home + "/.local/state/vivarium/sandboxes/*")
 		left = slices.DeleteFunc(left, func(root string) bool { return state.Dir{Root: root}.HasOnlyHistory() })
 		for _, root := range left {
-			t.Errorf("destroy left %s in %s", capture(exec.Command("ls", "-m", root)).out, root)
+			t.Errorf("destroy left %s in %s", capture(exec.Command("ls", "-mAR", root)).out, root)
 		}
 		_ = exec.Command("chmod", "-R", "u+w", root).Run() // Nix's store is read-only
 		testenv.Must(t, os.RemoveAll(root))

@@ -80,9 +80,14 @@ func claudeCodeEnv(launch Launch) []string {
 		env = append(env, strings.Replace(entry, "ANTHROPIC_API_KEY=", secret.BearerVariable+"=", 1))
 	}
 	// Without this variable, the "env" of a settings file could send the calls past the model proxy. The variable is left
-	// out for an agent that logs in by itself, which has no route through the proxy.
+	// out for an agent that has a credential of its own, and so no route through the proxy.
 	if len(launch.Routes) > 0 {
 		env = append(env, "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST=1")
+	}
+	// With /login, the real tokens would arrive in the guest. The plan decides which models Claude Code offers.
+	if launch.Agent.Login {
+		env = append(env, "DISABLE_LOGIN_COMMAND=1", "DISABLE_LOGOUT_COMMAND=1",
+			"CLAUDE_CODE_SUBSCRIPTION_TYPE="+launch.SubscriptionPlan)
 	}
 	// A task's agent asks the user a question with an MCP tool call, which may take hours. These variables keep Claude
 	// Code from timing that call out, and from moving it to the background.

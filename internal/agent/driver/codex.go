@@ -53,7 +53,7 @@ func codexSettings(launch Launch) []string {
 
 	// The model proxy is declared as a new provider, because Codex's built-in provider would first try a WebSocket, which
 	// the proxy does not support.
-	if !launch.Agent.Login {
+	if !launch.Agent.Login || len(launch.Routes) > 0 {
 		provider := fmt.Sprintf(
 			`{name="vivarium",base_url=%q,env_key="OPENAI_API_KEY",wire_api="responses",`+
 				`supports_standalone_web_search=true}`,

@@ -72,6 +72,8 @@ type Launch struct {
 	Routes []modelproxy.Route
 	// Token is what the agent sends to the model proxy in place of a key.
 	Token string
+	// SubscriptionPlan is the type of the subscription whose login the host keeps for the agent, if the type is known.
+	SubscriptionPlan string
 	// Sandbox holds the settings of the agent's sandbox.
 	Sandbox config.Sandbox
 }

@@ -72,8 +72,8 @@ func (m *Manager) checkCanStart(agent config.Agent, forTask bool) error {
 	if _, err := m.routesOf(agent); err != nil {
 		return err
 	}
-	if forTask && agent.Login && !m.stateDir.Has(LoginFile(agent.Name)) {
-		return hint.Wrap(errors.New("it has not logged in"), "log in once, in `vivarium agent "+agent.Name+"`")
+	if forTask && agent.Login {
+		return m.checkLogin(agent)
 	}
 	return nil
 }

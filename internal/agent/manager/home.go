@@ -61,6 +61,11 @@ func (h home) write(ctx context.Context, name string, content []byte) error {
 	return h.exec.Script(ctx, bytes.NewReader(content), nil, script, name)
 }
 
+// remove deletes a file, if it exists.
+func (h home) remove(ctx context.Context, name string) error {
+	return h.exec.Script(ctx, nil, nil, `rm -f "$HOME/$1"`, name)
+}
+
 // setUp copies the user's dotfiles for an agent into the home directory, and then adds the files and settings
 // that the agent's plan needs.
 func (h home) setUp(ctx context.Context, sandbox *config.Sandbox, agent config.Agent, plan driver.Plan) error {

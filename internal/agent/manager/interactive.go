@@ -58,6 +58,11 @@ func (m *Manager) runPiped(
 		return 0, err
 	}
 	defer m.removePipedRun(agent.Name)
+
+	done, err := m.handleLogin(ctx, agent, cmd, stdio)
+	if done || err != nil {
+		return 0, err
+	}
 	return m.execInteractive(ctx, agent, cmd, stdio)
 }
 
@@ -106,13 +111,27 @@ func (m *Manager) openTerminal(name string, cmd runner.Command) (terminal *term.
 // runOnTerminal runs an agent until it ends, whether or not a user is attached, and then removes its terminal.
 func (m *Manager) runOnTerminal(agent config.Agent, cmd runner.Command, terminal *term.Terminal) {
 	defer m.terminalRuns.Done()
-	cmd.Terminal = &runner.Terminal{Size: cmd.Terminal.Size, Stderr: true}
-	status, err := m.execInteractive(terminal.Context(), agent, cmd, terminal.Stdio())
+	status, err := m.execOnTerminal(agent, cmd, terminal)
 
 	m.mu.Lock()
 	delete(m.terminals, agent.Name)
 	m.mu.Unlock()
 	terminal.Finish(status, err)
+}
+
+// execOnTerminal runs an agent's login if the agent needs one, and then the agent.
+func (m *Manager) execOnTerminal(agent config.Agent, cmd runner.Command, terminal *term.Terminal) (int, error) {
+	ctx := terminal.Context()
+	loginCtx, endLogin := context.WithCancel(ctx)
+	cmd.Terminal = &runner.Terminal{Size: terminal.Size(), Stderr: true}
+	done, err := m.handleLogin(loginCtx, agent, cmd, terminal.Stdio(loginCtx))
+	endLogin()
+	if done || err != nil {
+		return 0, err
+	}
+
+	cmd.Terminal = &runner.Terminal{Size: terminal.Size(), Stderr: true}
+	return m.execInteractive(ctx, agent, cmd, terminal.Stdio(ctx))
 }
 
 // execInteractive prepares and runs an interactive agent, and records its start and end in the audit log.
@@ -128,7 +147,8 @@ func (m *Manager) execInteractive(
 	history := m.stateDir.History()
 	_ = history.Mark(ctx, checkpoint.Agent, termtext.Command(append([]string{agent.Name}, cmd.Args...)))
 	markPrompt := func(prompt string) { _ = history.Mark(ctx, checkpoint.Prompt, prompt) }
-	if agent.Login && cmd.Terminal != nil { // The model proxy does not see the prompts of such an agent.
+	_, _, noSubscription := m.subscriptionRoute(ctx, agent)
+	if agent.Login && noSubscription != nil && cmd.Terminal != nil { // The model proxy does not see these prompts.
 		stdio.Stdin = term.WatchLines(stdio.Stdin, markPrompt)
 	}
 

@@ -1,8 +1,8 @@
 package manager
 
-// This file stores the login of an agent that logs in to its provider by itself, instead of using an API key. The host
-// has the authoritative login, and each running agent has a copy. Renewing a login invalidates the old login, so the
-// copies are kept in sync.
+// This file stores the login files of an agent that logs in to its provider, instead of using an API key. The host has
+// the authoritative files, and each running agent has a copy. Renewing a login invalidates the old login, so the copies
+// are kept in sync. The subscriptions of Claude Code and Codex are not in these files; see subscription.go.
 
 import (
 	"bytes"
@@ -15,6 +15,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/driver"
+	"github.com/vivarium-sandbox/vivarium/internal/agent/subscription"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
 
@@ -30,6 +31,15 @@ type login map[string][]byte
 // Stored implements [hostfs.Stored].
 func (login) Stored() {}
 
+// set replaces a file, or deletes it if content is empty.
+func (l login) set(name string, content []byte) {
+	if len(content) == 0 {
+		delete(l, name)
+		return
+	}
+	l[name] = content
+}
+
 // A loginSyncer keeps the login files of one running agent in sync with the login that the host stores.
 type loginSyncer struct {
 	home home
@@ -37,6 +47,8 @@ type loginSyncer struct {
 	hostPath string
 	// names are the paths of the agent's login files in home.
 	names []string
+	// withoutTokens returns a login file's content, less the tokens that belong on the host.
+	withoutTokens func(content []byte) []byte
 	// mayLogOut means that if the agent deletes a login file, the file is deleted from the host's login too.
 	mayLogOut bool
 	// lastSynced is what the agent's files held after the last sync. It is nil before the first sync.
@@ -56,6 +68,11 @@ func (m *Manager) startLoginSync(
 		hostPath:  m.stateDir.Path(LoginFile(agent.Name)),
 		names:     driver.For(agent.Kind).LoginFiles,
 		mayLogOut: mayLogOut,
+
+		withoutTokens: bytes.Clone,
+	}
+	if issuer, ok := subscription.IssuerFor(agent); ok {
+		syncer.withoutTokens = issuer.WithoutTokens
 	}
 	if err := syncer.sync(ctx); err != nil {
 		return nil, err
@@ -101,7 +118,7 @@ func (s *loginSyncer) syncUntil(ctx context.Context, stopping <-chan struct{}) {
 func (s *loginSyncer) sync(ctx context.Context) error {
 	inGuest := login{}
 	for _, name := range s.names {
-		content, err := s.home.read(ctx, name)
+		content, err := s.readWithoutTokens(ctx, name)
 		if err != nil {
 			return err
 		}
@@ -126,26 +143,54 @@ func (s *loginSyncer) sync(ctx context.Context) error {
 	return nil
 }
 
-// updateHost stores the files that the agent has changed, and returns the host's updated login.
-func (s *loginSyncer) updateHost(ctx context.Context, inGuest login) (login, error) {
-	lock, err := hostfs.Lock(ctx, s.hostPath+".lock", nil)
+// readWithoutTokens removes a subscription's tokens from one of the agent's files, and returns what remains. The host
+// must not use such tokens: they could be for an attacker's account, which would then receive the agent's prompts.
+func (s *loginSyncer) readWithoutTokens(ctx context.Context, name string) ([]byte, error) {
+	content, err := s.home.read(ctx, name)
 	if err != nil {
 		return nil, err
+	}
+	rest := s.withoutTokens(content)
+	switch {
+	case bytes.Equal(rest, content):
+		return content, nil
+	case len(rest) == 0:
+		return nil, s.home.remove(ctx, name)
+	default:
+		return rest, s.home.write(ctx, name, rest)
+	}
+}
+
+// updateHost stores the files that the agent has changed, and returns the host's updated login.
+func (s *loginSyncer) updateHost(ctx context.Context, inGuest login) (login, error) {
+	var updated login
+	err := changeLogin(ctx, s.hostPath, func(onHost login) (bool, error) {
+		updated = onHost
+		return s.applyChanges(onHost, inGuest), nil
+	})
+	return updated, err
+}
+
+// changeLogin calls change with the stored login, under a lock, and saves the login if it has changed.
+func changeLogin(ctx context.Context, path string, change func(login) (changed bool, err error)) error {
+	lock, err := hostfs.Lock(ctx, path+".lock", nil)
+	if err != nil {
+		return err
 	}
 	defer lock.Close()
 
-	onHost, err := loadLogin(s.hostPath)
+	stored, err := loadLogin(path)
 	if err != nil {
-		return nil, err
+		return err
 	}
-	changed := s.applyChanges(onHost, inGuest)
+	changed, err := change(stored)
 	switch {
-	case !changed:
-		return onHost, nil
-	case len(onHost) == 0:
-		return onHost, os.RemoveAll(s.hostPath)
+	case err != nil || !changed:
+		return err
+	case len(stored) == 0:
+		return os.RemoveAll(path)
 	default:
-		return onHost, hostfs.Save(s.hostPath, loginVersion, onHost)
+		return hostfs.Save(path, loginVersion, stored)
 	}
 }
 

@@ -17,6 +17,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/ask"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/modelproxy"
+	"github.com/vivarium-sandbox/vivarium/internal/agent/subscription"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/term"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
@@ -32,6 +33,7 @@ type Manager struct {
 	stateDir  StateDir
 	proxy     *modelproxy.Proxy
 	questions ask.Server
+	logins    subscription.Proxy
 	renewals  keyRenewals
 
 	mu      sync.Mutex
@@ -90,8 +92,15 @@ func (m *Manager) serveGuest() {
 	mux.Handle("/", m.proxy)
 	mux.HandleFunc("POST /ask", m.questions.ServeQuestion)
 	mux.HandleFunc("POST /mcp", m.questions.ServeMCP)
+	route := func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodConnect { // A ServeMux cannot match this method, which has no path.
+			m.logins.ServeHTTP(w, r)
+			return
+		}
+		mux.ServeHTTP(w, r)
+	}
 	server := &http.Server{
-		Handler:           mux,
+		Handler:           http.HandlerFunc(route),
 		MaxHeaderBytes:    maxHeaderBytes,
 		ReadHeaderTimeout: time.Minute,
 		IdleTimeout:       10 * time.Minute,

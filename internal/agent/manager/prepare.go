@@ -2,10 +2,13 @@ package manager
 
 import (
 	"context"
+	"errors"
 	"slices"
 
+	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/driver"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/modelproxy"
+	"github.com/vivarium-sandbox/vivarium/internal/agent/subscription"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/transfer"
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
@@ -23,6 +26,16 @@ func (m *Manager) prepare(
 
 	routes, err := m.routesOf(agent)
 	if err != nil {
+		return runner.Command{}, nil, err
+	}
+	route, subscriptionPlan, err := m.subscriptionRoute(ctx, agent)
+	switch {
+	case err == nil:
+		routes = []modelproxy.Route{route}
+		launch.SubscriptionPlan = subscriptionPlan
+	case !errors.Is(err, subscription.ErrLoggedOut):
+		return runner.Command{}, nil, err
+	case agent.Login && launch.Headless && agent.Budget != (config.Budget{}): // No budget would hold for its calls.
 		return runner.Command{}, nil, err
 	}
 	client.Routes = routes

@@ -14,6 +14,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
 )
 
@@ -100,10 +101,7 @@ func (x *exchange) sendWithValidKey(r *http.Request) (*http.Response, error) {
 
 // renewKey asks for a newer key for the route, and reports whether it got a different key.
 func (x *exchange) renewKey(ctx context.Context) bool {
-	if x.session.RenewKey == nil {
-		return false
-	}
-	key, err := x.session.RenewKey(ctx, x.route)
+	key, err := x.newestKey(ctx)
 	if err != nil {
 		x.audit("failed", "reading the key again: "+err.Error())
 		return false
@@ -115,6 +113,17 @@ func (x *exchange) renewKey(ctx context.Context) bool {
 	x.route.Key = key
 	x.session.replaceRoute(x.route)
 	return true
+}
+
+func (x *exchange) newestKey(ctx context.Context) (secret.Key, error) {
+	switch {
+	case x.route.Refresher != nil:
+		return x.route.Refresher.Renew(ctx, x.route.Key)
+	case x.session.RenewKey != nil:
+		return x.session.RenewKey(ctx, x.route)
+	default:
+		return x.route.Key, nil
+	}
 }
 
 // send makes one attempt, and records in x.failure whether the provider may have served that attempt.

@@ -45,6 +45,9 @@ func New(auditLog *audit.Log, record func(Call)) *Proxy {
 	}
 }
 
+// Transport returns the transport with which the proxy reaches the providers.
+func (p *Proxy) Transport() http.RoundTripper { return p.transport() }
+
 // authenticate returns the session whose token the request carries, or nil. If there is a session, the caller must call
 // session.calls.Done when the request is over.
 func (p *Proxy) authenticate(r *http.Request) *Session {
@@ -121,6 +124,13 @@ func (p *Proxy) serveCall(w http.ResponseWriter, r *http.Request, x *exchange) {
 		}
 	}
 	x.body = body
+	if x.route.Refresher != nil {
+		x.route.Key, err = x.route.Refresher.Key(ctx)
+		if err != nil {
+			p.refuse(w, r, session.Client, http.StatusForbidden, err.Error())
+			return
+		}
+	}
 
 	methodAndPath := r.Method + " " + x.path
 	if !x.api.billed.MatchString(methodAndPath) {

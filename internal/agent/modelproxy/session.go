@@ -46,6 +46,16 @@ func NewAllowance(limit config.Budget) *Allowance { return &Allowance{budget: ne
 type Route struct {
 	config.Provider
 	Key secret.Key
+	// Refresher, if it is set, supplies the key anew for each call.
+	Refresher KeyRefresher
+}
+
+// A KeyRefresher supplies a key that expires.
+type KeyRefresher interface {
+	// Key returns the key for a call. The guest sees its error.
+	Key(context.Context) (secret.Key, error)
+	// Renew returns a newer key than the one that the provider has rejected, or the same key if there is none.
+	Renew(ctx context.Context, rejected secret.Key) (secret.Key, error)
 }
 
 // A Session lets one running agent make model calls with a token, until it is revoked.

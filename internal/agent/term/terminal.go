@@ -23,10 +23,9 @@ type Terminal struct {
 	// ctx is the context for the agent's process, which outlives any viewer.
 	ctx    context.Context
 	cancel context.CancelCauseFunc
-	// A viewer's keys are written to inputWriter, and the agent reads them from inputReader.
-	inputReader *io.PipeReader
-	inputWriter *io.PipeWriter
-	resizes     chan runner.WindowSize
+	// keys carries what a viewer types to the command that is running.
+	keys    chan []byte
+	resizes chan runner.WindowSize
 
 	// done is closed when the agent has ended. status and err are set before that.
 	done   chan struct{}
@@ -62,24 +61,50 @@ var (
 func New(size runner.WindowSize) *Terminal {
 	const maxPendingResizes = 16
 	ctx, cancel := context.WithCancelCause(context.Background())
-	inputReader, inputWriter := io.Pipe()
 	return &Terminal{
-		ctx:         ctx,
-		cancel:      cancel,
-		inputReader: inputReader,
-		inputWriter: inputWriter,
-		resizes:     make(chan runner.WindowSize, maxPendingResizes),
-		done:        make(chan struct{}),
-		size:        size,
+		ctx:     ctx,
+		cancel:  cancel,
+		keys:    make(chan []byte),
+		resizes: make(chan runner.WindowSize, maxPendingResizes),
+		done:    make(chan struct{}),
+		size:    size,
 	}
 }
 
 // Context returns the context in which to run the agent. [Terminal.Stop] and [Terminal.Finish] cancel the context.
 func (t *Terminal) Context() context.Context { return t.ctx }
 
-// Stdio returns the streams to connect the agent to.
-func (t *Terminal) Stdio() runner.Stdio {
-	return runner.Stdio{Stdin: t.inputReader, Stdout: t, Stderr: t, Resizes: t.resizes}
+// Stdio returns the streams for one command. The command's input ends when ctx is cancelled, so that the next command
+// gets every key that is typed after that.
+func (t *Terminal) Stdio(ctx context.Context) runner.Stdio {
+	return runner.Stdio{Stdin: &keyReader{keys: t.keys, done: ctx.Done()}, Stdout: t, Stderr: t, Resizes: t.resizes}
+}
+
+// A keyReader reads from keys until done is closed.
+type keyReader struct {
+	keys   <-chan []byte
+	done   <-chan struct{}
+	unread []byte
+}
+
+func (r *keyReader) Read(p []byte) (int, error) {
+	if len(r.unread) == 0 {
+		select {
+		case r.unread = <-r.keys:
+		case <-r.done:
+			return 0, io.EOF
+		}
+	}
+	n := copy(p, r.unread)
+	r.unread = r.unread[n:]
+	return n, nil
+}
+
+// Size returns the size of the window.
+func (t *Terminal) Size() runner.WindowSize {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.size
 }
 
 // Stop ends the agent by cancelling [Terminal.Context]. It does not wait for the agent to end.
@@ -91,7 +116,6 @@ func (t *Terminal) Finish(status int, err error) {
 	t.err = err
 	close(t.done)
 	t.cancel(nil)
-	_ = t.inputReader.Close()
 }
 
 // viewerTimeout is how long the agent's output waits for a viewer that is not reading.
@@ -214,7 +238,10 @@ func (t *Terminal) forwardInput(input io.Reader, detach context.CancelCauseFunc)
 			keys = keys[:match[0]]
 		}
 		if len(keys) > 0 {
-			_, _ = t.inputWriter.Write(keys) // the write fails only once the agent has ended
+			select {
+			case t.keys <- bytes.Clone(keys):
+			case <-t.done:
+			}
 		}
 		if match != nil || err != nil {
 			return

@@ -70,7 +70,7 @@ func (v *fakeViewer) wait() string {
 
 // agentPrints writes output as the agent would, and returns once any viewer has taken the output.
 func agentPrints(terminal *Terminal, output string) {
-	_, _ = io.WriteString(terminal.Stdio().Stdout, output)
+	_, _ = io.WriteString(terminal.Stdio(terminal.Context()).Stdout, output)
 	synctest.Wait()
 }
 
@@ -99,7 +99,7 @@ func TestTheDetachKeyLeavesTheAgentRunning(t *testing.T) {
 			terminal := New(defaultSize)
 			typed := make(chan []byte)
 			go func() {
-				keys, _ := io.ReadAll(terminal.Stdio().Stdin)
+				keys, _ := io.ReadAll(terminal.Stdio(terminal.Context()).Stdin)
 				typed <- keys
 			}()
 			v := attachViewer(t, terminal)
@@ -149,7 +149,7 @@ func TestAReturningViewerMakesTheAgentRedraw(t *testing.T) {
 		agentPrints(terminal, "drawn while detached")
 		v := attachViewer(t, terminal)
 		nextSize := func() string {
-			size := <-terminal.Stdio().Resizes
+			size := <-terminal.Stdio(terminal.Context()).Resizes
 			return fmt.Sprintf("%dx%d", size.Columns, size.Rows)
 		}
 

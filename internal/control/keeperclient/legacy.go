@@ -110,7 +110,8 @@ func hasNewerSettings(sandbox *config.Sandbox) bool {
 	isNewerProvider := func(p config.Provider) bool { return p.NoHostedTools || !p.IsStandard() }
 	isNewerAgent := func(a config.Agent) bool {
 		oldKinds := []string{config.ClaudeCode, config.Codex, config.GeminiCLI, config.CommandAgent}
-		return a.Provider != "" || !slices.Contains(oldKinds, a.Kind)
+		hasBudgetedLogin := a.Login && a.Budget != config.Budget{}
+		return a.Provider != "" || hasBudgetedLogin || !slices.Contains(oldKinds, a.Kind)
 	}
 	return sandbox.Verify != nil || sandbox.Notify != nil || sandbox.MCPServers != nil ||
 		slices.ContainsFunc(sandbox.Providers, isNewerProvider) || slices.ContainsFunc(sandbox.Agents, isNewerAgent)

@@ -57,3 +57,6 @@ func Named(name string) Kind {
 	}
 	return Kind{}
 }
+
+// KeepsLoginOnHost reports whether the host keeps the tokens when an agent of the named kind logs in to a subscription.
+func KeepsLoginOnHost(name string) bool { return name == ClaudeCode || name == Codex }

@@ -21,6 +21,10 @@ var zone = []string{
 	"private.test. A " + Private4,
 	"private6.test. AAAA " + Private6,
 	"api.github.com. A " + Internet4,
+	"api.anthropic.com. A " + Internet4,
+	"platform.claude.com. A " + Internet4,
+	"auth.openai.com. A " + Internet4,
+	"chatgpt.com. A " + Internet4,
 	"mixed.test. A " + Private4,
 	"mixed.test. A " + Internet4,
 }

@@ -62,12 +62,17 @@ func hostedToolWarnings(sandbox *config.Sandbox) []string {
 		disablesHostedTools := func(p config.Provider) bool {
 			return p.NoHostedTools && slices.Contains(agentkind.Named(agent.Kind).APIs, p.Name)
 		}
-		if agent.Login && (mode == config.Allowlist || slices.ContainsFunc(sandbox.Providers, disablesHostedTools)) {
+		wantsLimit := mode == config.Allowlist || slices.ContainsFunc(sandbox.Providers, disablesHostedTools)
+		if callsProviderDirectly(agent) && wantsLimit {
 			warnings = append(warnings, fmt.Sprintf(
 				"warning: agent %q logs in itself, so vivarium cannot remove web search and web fetch from its model calls\n"+
 					"hint: use the gateway, with hosted_tools = false", agent.Name))
 		}
-		for _, provider := range sandbox.ProvidersOf(agent) {
+		providers := sandbox.ProvidersOf(agent)
+		if agent.Login && !callsProviderDirectly(agent) {
+			providers = append(providers, sandbox.SubscriptionProvider(agentkind.Named(agent.Kind).APIs[0]))
+		}
+		for _, provider := range providers {
 			if provider.NoHostedTools || (mode != config.Allowlist && mode != config.NoNetwork) {
 				continue
 			}
@@ -149,6 +154,11 @@ func secretWarnings(sandbox *config.Sandbox) []string {
 	return warnings
 }
 
+// callsProviderDirectly reports whether an agent's model calls bypass the gateway.
+func callsProviderDirectly(agent config.Agent) bool {
+	return agent.Login && !agentkind.KeepsLoginOnHost(agent.Kind)
+}
+
 // loginWarnings names each agent that logs in by itself in a sandbox that has no network.
 func loginWarnings(sandbox *config.Sandbox) []string {
 	if sandbox.Network.Mode != config.NoNetwork {
@@ -156,7 +166,7 @@ func loginWarnings(sandbox *config.Sandbox) []string {
 	}
 	var warnings []string
 	for _, agent := range sandbox.Agents {
-		if agent.Login {
+		if callsProviderDirectly(agent) {
 			warnings = append(warnings, fmt.Sprintf(
 				"warning: agent %q logs in itself, and has no network to do it with\n"+
 					"hint: allow its provider's hosts, or use the gateway", agent.Name))

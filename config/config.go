@@ -70,6 +70,8 @@ type Sandbox struct {
 	BuiltImage string `json:"-"`
 	// ImagePins holds the [Lock.Images] of the project, if the sandbox has a container image. See [Sandbox.ImageDigest].
 	ImagePins map[string]string `json:"image_pins,omitempty"`
+	// AgentPins holds the [Lock.Agents] of the project, if the sandbox has agents.
+	AgentPins map[string]string `json:"agent_pins,omitempty"`
 	// Channel is the device through which the host controls a virtual machine.
 	Channel Channel `json:"channel"`
 	// CPUs is the number of CPUs that the guest has.

@@ -140,6 +140,9 @@ func (f *File) readReferencedFiles(opts Options) error {
 		if s.Image.IsContainerImage() {
 			s.ImagePins = lock.Images
 		}
+		if len(s.Agents) > 0 {
+			s.AgentPins = lock.Agents
+		}
 		found = append(found, s.locate(s.readModules())...)
 		found = append(found, s.locate(s.readProfiles())...)
 	}

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"regexp"
 
+	"github.com/vivarium-sandbox/vivarium/internal/policy/agentkind"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/textfile"
@@ -75,10 +76,12 @@ func (s *Sandbox) Pins() Pins {
 
 // A Lock is the content of a lock file.
 type Lock struct {
-	// Inputs is nil if the file pins only container images.
+	// Inputs is nil if the file pins only container images and agents.
 	Inputs *Pins `json:"inputs,omitempty"`
 	// Images maps the reference of each container image and devcontainer feature, as it is written, to its digest.
 	Images map[string]string `json:"images,omitempty"`
+	// Agents maps the npm package of each agent that vivarium installs to its version.
+	Agents map[string]string `json:"agents,omitempty"`
 }
 
 type lockFile struct {
@@ -151,8 +154,13 @@ func (l Lock) isValid() bool {
 			return false
 		}
 	}
+	for _, version := range l.Agents {
+		if !agentkind.IsVersion(version) {
+			return false
+		}
+	}
 	if l.Inputs == nil {
-		return len(l.Images) > 0
+		return len(l.Images)+len(l.Agents) > 0
 	}
 	return l.Inputs.Microvm.Valid() && l.Inputs.Nixpkgs.Valid()
 }

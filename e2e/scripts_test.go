@@ -22,6 +22,7 @@ func TestScripts(t *testing.T) {
 			env.Setenv("ACTIONLINT", testenv.Binary("actionlint"))
 			// No script may boot a guest. A command that tries to fails on this missing QEMU.
 			env.Setenv("VIVARIUM_QEMU", "/no-qemu")
+			env.Setenv("NPM_CONFIG_REGISTRY", "http://127.0.0.1:1") // Nor may it download an agent.
 			env.Cd = env.WorkDir + "/project"
 			return nil
 		},

@@ -55,18 +55,33 @@ func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
 
 // Build is [Blueprint.Realize] without the secrets, which is enough for a [Spare].
 func (b *Blueprint) Build(ctx context.Context, opts Options) error {
+	if err := b.spec.Build(ctx, b.buildRequest(opts)); err != nil {
+		return err
+	}
+	b.secrets = nil
+	return nil
+}
+
+func (b *Blueprint) buildRequest(opts Options) guestimage.BuildRequest {
 	opts = opts.withDefaults()
-	request := guestimage.BuildRequest{
+	return guestimage.BuildRequest{
 		Inputs:       opts.Inputs,
 		Progress:     opts.Progress,
 		Approve:      b.approver(opts),
 		StartBuilder: opts.startBuilder,
 	}
-	if err := b.spec.Build(ctx, request); err != nil {
-		return err
-	}
-	b.secrets = nil
-	return nil
+}
+
+// InstallAgents caches the agents that the guest would lack, and returns their versions by npm package. To use them,
+// add the result to [config.Sandbox.AgentPins], and prepare the sandbox again. If an agent cannot be installed, it is
+// left out, and opts.Progress gets a warning.
+func (b *Blueprint) InstallAgents(ctx context.Context, opts Options) (map[string]string, error) {
+	return b.spec.InstallAgents(ctx, b.buildRequest(opts))
+}
+
+// InstalledAgents returns the version of each agent that the guest gets from the cache, by npm package.
+func (b *Blueprint) InstalledAgents() map[string]string {
+	return maps.Clone(b.spec.Image.Tools.Installed)
 }
 
 // Built returns the store path of what Nix built, or the ID of a container image. It returns "" for the "host" image.

@@ -20,7 +20,7 @@ func (o Options) startBuilder(ctx context.Context, sandbox *config.Sandbox, dir 
 		return imagebuild.Guest{}, err
 	}
 	refused := func(ctx context.Context) []string { return m.network.RefusedRules(ctx, m.executor.AsRoot()) }
-	guest := imagebuild.Guest{AsRoot: m.executor.AsRoot(), Refused: refused, Stop: m.Stop}
+	guest := imagebuild.Guest{AsRoot: m.executor.AsRoot(), AsUser: m.executor.AsUser(), Refused: refused, Stop: m.Stop}
 	if sandbox.InspectsRequests() {
 		guest.CABundle = guestconfig.CABundlePath
 	}

@@ -40,7 +40,7 @@ func decideAction(last, next *state.Applied, running bool) (Action, error) {
 		return Restart, nil
 	case next.Sandbox.InspectsRequests() && !last.Sandbox.InspectsRequests(): // The guest needs a new CA certificate.
 		return Restart, nil
-	case changesTools(last, next) && !onlyAddsTools(last, next):
+	case replacesAgent(last, next), changesTools(last, next) && !onlyAddsTools(last, next):
 		return Restart, nil
 	case changesTools(last, next) || !maps.Equal(last.Files, next.Files):
 		return Live, nil
@@ -68,6 +68,17 @@ func needsRebuild(last, next *state.Applied) (bool, error) {
 		return false, err
 	}
 	return last.Image != next.Image || lastHash != nextHash || !maps.Equal(last.Inputs, next.Inputs), nil
+}
+
+// replacesAgent reports whether an agent that vivarium has installed is now pinned at another version.
+func replacesAgent(last, next *state.Applied) bool {
+	for npmPackage, version := range last.InstalledAgents {
+		pinned := next.Sandbox.AgentPins[npmPackage]
+		if pinned != "" && pinned != version {
+			return true
+		}
+	}
+	return false
 }
 
 // changesTools reports whether the agents' needs in the guest have changed: either their packages, or whether they need
@@ -116,6 +127,7 @@ func bootSettings(applied *state.Applied) string {
 	s.Profiles = nil
 	s.Lock = nil
 	s.ImagePins = nil // The image's ID covers the pins that matter.
+	s.AgentPins = nil // See replacesAgent.
 	s.ForwardAgent = false
 	s.Pool = 0
 	s.Network.Forwards = nil

@@ -40,6 +40,10 @@ func (p *Project) Apply(ctx context.Context, sandbox *config.Sandbox, opts plan.
 	if err := p.authorize(c); err != nil {
 		return nil, err
 	}
+	c, err = p.withAgentsInstalled(ctx, c)
+	if err != nil {
+		return nil, err
+	}
 	return c, p.execute(ctx, c)
 }
 

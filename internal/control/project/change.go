@@ -123,6 +123,8 @@ func (p *Project) newApplied(sandbox *config.Sandbox, blueprint *runner.Blueprin
 		Vars:        p.Vars,
 		Environ:     p.Environ,
 		Inputs:      p.Inputs,
+
+		InstalledAgents: blueprint.InstalledAgents(),
 	}
 }
 

@@ -73,6 +73,11 @@ func sandboxGarbage(progress func(string)) (found []Garbage, inUse []string, err
 				Remove:   func(ctx context.Context) error { return collect(ctx, dir, precious, progress) },
 			})
 		case last != nil:
+			agents, err := agentCacheOf(last)
+			if err != nil {
+				return nil, nil, err
+			}
+			inUse = append(inUse, agents...)
 			if last.Image.IsContainerImage() {
 				paths, err := imageCacheOf(last)
 				if err != nil {

@@ -15,6 +15,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/control/state"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 	"github.com/vivarium-sandbox/vivarium/internal/image/guestimage"
+	"github.com/vivarium-sandbox/vivarium/internal/image/npmagent"
 	"github.com/vivarium-sandbox/vivarium/internal/image/oci"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/trust"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
@@ -129,10 +130,15 @@ func imageCacheOf(applied *state.Applied) ([]string, error) {
 	return paths, errors.Join(imageErr, downloadsErr, builderErr)
 }
 
-// unusedImages lists the images, downloads and builders in the cache, except for the paths in keep and for whatever a
-// running pull or build is writing.
+// unusedImages lists the images, downloads, builders and agents in the cache, except for the paths in keep and for
+// whatever a running pull or build is writing.
 func unusedImages(keep []string) ([]Garbage, error) {
-	labels := map[string]string{oci.ImagesDir: "image ", oci.DownloadsDir: "download ", oci.BuildersDir: "build cache "}
+	labels := map[string]string{
+		oci.ImagesDir:      "image ",
+		oci.DownloadsDir:   "download ",
+		oci.BuildersDir:    "build cache ",
+		npmagent.CacheName: "agent ",
+	}
 	var found []Garbage
 	for _, kind := range slices.Sorted(maps.Keys(labels)) {
 		dir, err := hostfs.CacheDir(kind)

@@ -85,6 +85,15 @@ func (p *Project) PlanThrowaway(ctx context.Context, sandbox *config.Sandbox) (*
 	return c, dir.Create()
 }
 
+// PlanThrowawayForTask is like [Project.PlanThrowaway], but also installs the agents that the host lacks.
+func (p *Project) PlanThrowawayForTask(ctx context.Context, sandbox *config.Sandbox) (*Change, error) {
+	c, err := p.PlanThrowaway(ctx, sandbox)
+	if err != nil {
+		return nil, err
+	}
+	return p.withAgentsInstalled(ctx, c)
+}
+
 // RealizeThrowaway builds the blueprint of a planned throwaway machine, and returns the options to launch it with.
 func (p *Project) RealizeThrowaway(ctx context.Context, c *Change) (runner.Options, error) {
 	opts := keeper.ThrowawayOptions(c.Dir)

@@ -117,6 +117,10 @@ func (p *Project) bootStopped(ctx context.Context, current currentState, checks 
 	if err := project.authorize(c); err != nil {
 		return err
 	}
+	c, err = project.withAgentsInstalled(ctx, c)
+	if err != nil {
+		return err
+	}
 	if checks.BeforeUse != nil {
 		if err := checks.BeforeUse(Target{Applied: c.Next, boot: c}); err != nil {
 			return err

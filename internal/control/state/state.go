@@ -82,6 +82,8 @@ type Applied struct {
 	BootInputs []string `json:"folders,omitempty"`
 	// Missing lists the agents' packages that were missing from the host.
 	Missing []string `json:"missing,omitempty"`
+	// InstalledAgents has the version of each agent that comes from vivarium's cache, by its npm package.
+	InstalledAgents map[string]string `json:"installed_agents,omitempty"`
 	// Built is the store path of what Nix built, or the ID of a container image.
 	Built string `json:"built,omitempty"`
 

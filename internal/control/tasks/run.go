@@ -120,7 +120,7 @@ func (l *Local) prepareStandalone(
 	if err := checkBranchName(ctx, spec.Branch); err != nil {
 		return nil, err
 	}
-	change, err := l.project.PlanThrowaway(ctx, sandbox)
+	change, err := l.project.PlanThrowawayForTask(ctx, sandbox)
 	if err != nil {
 		return nil, err
 	}

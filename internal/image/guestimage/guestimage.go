@@ -84,6 +84,8 @@ type Tools struct {
 	Links []proto.File
 	// Missing lists the optional packages that the host lacks. Each maps to the command that was not found.
 	Missing map[string]string
+	// Installed has the version of each agent that comes from the cache, by its npm package.
+	Installed map[string]string `json:",omitempty"`
 	// Copyable means that the agents' tools still work after being copied into a running guest.
 	Copyable bool
 }
@@ -126,7 +128,7 @@ type BuildRequest struct {
 	Progress func(string)
 	// Approve is called with each grant that a pull needs. It returns an error unless the user approves the grant.
 	Approve func(trust.Grant) error
-	// StartBuilder boots a builder guest with the given settings. The guest keeps its disk in dir.
+	// StartBuilder boots a builder guest with the given settings. The guest keeps its disk in dir, unless dir is "".
 	StartBuilder func(ctx context.Context, sandbox *config.Sandbox, dir string) (imagebuild.Guest, error)
 }
 

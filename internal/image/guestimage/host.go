@@ -8,6 +8,7 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/image/hostimage"
+	"github.com/vivarium-sandbox/vivarium/internal/image/npmagent"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/caps"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/trust"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
@@ -47,8 +48,14 @@ func (hostBuilder) Plan(ctx context.Context, request PlanRequest) Plan {
 func (p *Plan) addHostTools(ctx context.Context, layout *hostimage.Layout, request PlanRequest) {
 	sandbox := request.Sandbox
 	missing := map[string]string{}
+	installed := map[string]string{}
 	for _, tool := range wantedTools(sandbox) {
 		paths, err := tool.addTo(ctx, layout)
+		agent, isPinned := pinnedAgent(sandbox, tool.name)
+		if _, isAbsent := errors.AsType[hostimage.MissingError](err); isAbsent && isPinned && agent.Find() != "" {
+			paths, err = tool.addFromCache(ctx, layout, agent)
+			installed[agent.NPMPackage] = agent.Version
+		}
 		if absent, ok := errors.AsType[hostimage.MissingError](err); ok && !tool.required {
 			if !tool.isExtra {
 				missing[tool.name] = absent.Command
@@ -73,6 +80,7 @@ func (p *Plan) addHostTools(ctx context.Context, layout *hostimage.Layout, reque
 		Paths:        layout.ToolPaths,
 		Links:        layout.ToolLinks(),
 		Missing:      missing,
+		Installed:    installed,
 		Copyable:     !agentToolsComeFromNix(sandbox, layout.ToolPaths),
 	}
 }
@@ -121,6 +129,20 @@ func (t wantedTool) addTo(ctx context.Context, layout *hostimage.Layout) ([]stri
 		return layout.AddHelper(ctx, t.name)
 	}
 	return layout.AddTool(ctx, t.name, t.onlyForAgents)
+}
+
+// addFromCache adds an agent that vivarium has installed. It returns the paths that the agent needs outside the cache,
+// such as those of Node.
+func (t wantedTool) addFromCache(
+	ctx context.Context, layout *hostimage.Layout, agent npmagent.Agent,
+) ([]string, error) {
+	dir, err := agent.Dir()
+	if err != nil {
+		return nil, err
+	}
+	paths, err := layout.AddToolAt(ctx, t.name, t.onlyForAgents, agent.Find())
+	isInCache := func(path string) bool { return hostfs.Within(path, hostfs.Resolve(dir)) }
+	return slices.DeleteFunc(slices.Clone(paths), isInCache), err
 }
 
 // extraHelpers returns optional packages for a guest that boots a container image. The guest gets each package if the

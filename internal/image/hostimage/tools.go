@@ -23,11 +23,23 @@ func (e MissingError) Error() string { return fmt.Sprintf("no %q on PATH", e.Com
 // AddTool puts a package's commands on the guest's PATH, or in the package's [PrivateBinDir] if private is true. It
 // returns the files and directories that the package exposes to the guest, apart from the system directories.
 func (l *Layout) AddTool(ctx context.Context, attribute string, private bool) ([]string, error) {
-	binDir := toolsDir
-	if private {
-		binDir = PrivateBinDir(attribute)
+	return l.addPackage(ctx, attribute, binDirOf(attribute, private))
+}
+
+// AddToolAt is like [Layout.AddTool] for a package whose only command is not on PATH, but at the given path.
+func (l *Layout) AddToolAt(ctx context.Context, attribute string, private bool, path string) ([]string, error) {
+	paths, err := l.addBinary(ctx, binDirOf(attribute, private), commandsOf(attribute)[0][0], path)
+	if err != nil {
+		return nil, err
 	}
-	return l.addPackage(ctx, attribute, binDir)
+	return l.setToolPaths(attribute, paths), nil
+}
+
+func binDirOf(attribute string, private bool) string {
+	if private {
+		return PrivateBinDir(attribute)
+	}
+	return toolsDir
 }
 
 // addPackage is [Layout.AddTool] for any directory of commands.
@@ -44,13 +56,17 @@ func (l *Layout) addPackage(ctx context.Context, attribute, binDir string) ([]st
 		}
 		toolPaths = append(toolPaths, paths...)
 	}
+	return l.setToolPaths(attribute, toolPaths), nil
+}
 
-	slices.Sort(toolPaths)
+// setToolPaths records the paths that a package needs, and returns them sorted and without repeats.
+func (l *Layout) setToolPaths(attribute string, paths []string) []string {
+	slices.Sort(paths)
 	if l.ToolPaths == nil {
 		l.ToolPaths = map[string][]string{}
 	}
-	l.ToolPaths[attribute] = slices.Compact(toolPaths)
-	return l.ToolPaths[attribute], nil
+	l.ToolPaths[attribute] = slices.Compact(paths)
+	return l.ToolPaths[attribute]
 }
 
 // addCommand links a host command into binDir under the first of its names, and exports the files that the command
@@ -61,7 +77,11 @@ func (l *Layout) addCommand(ctx context.Context, binDir string, names []string) 
 	if found == "" {
 		return nil, MissingError{Command: command}
 	}
-	found = resolveShim(ctx, found)
+	return l.addBinary(ctx, binDir, command, resolveShim(ctx, found))
+}
+
+// addBinary is [Layout.addCommand] for a command that has been found.
+func (l *Layout) addBinary(ctx context.Context, binDir, command, found string) ([]string, error) {
 	binary := hostfs.Resolve(found)
 	if l.loader.From != "" {
 		return l.addCommandWithImage(ctx, binDir+"/"+command, binary)

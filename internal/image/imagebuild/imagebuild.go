@@ -28,7 +28,7 @@ import (
 
 // A Guest is a running builder guest. Its disk keeps Buildah's cache of layers from one build to the next.
 type Guest struct {
-	AsRoot transfer.ExecFunc
+	AsRoot, AsUser transfer.ExecFunc
 	// Refused returns a rule for each destination that the guest's network has refused.
 	Refused func(context.Context) []string
 	Stop    func() error

@@ -3,6 +3,8 @@
 // To add an agent, add a row here, and write its driver in internal/agent/driver.
 package agentkind
 
+import "regexp"
+
 // The names of the kinds. Each is the value of an agent's "kind" setting.
 const (
 	ClaudeCode = "claude-code"
@@ -20,6 +22,8 @@ type Kind struct {
 	Command string
 	// NPMPackage is the npm package that installs the agent on a host. No distribution has a package for the agents.
 	NPMPackage string
+	// TestedVersion is the version of NPMPackage that the tests run. vivarium installs it unless a lock pins another.
+	TestedVersion string
 	// NixPackage is the agent's attribute name in nixpkgs.
 	NixPackage string
 	// APIs are the model APIs that the agent can call. An agent with several has no default provider or model, and no
@@ -29,15 +33,21 @@ type Kind struct {
 
 // All returns every kind, in the order in which messages list them.
 func All() []Kind {
+	anyAPI := []string{"anthropic", "google", "openai"}
 	return []Kind{
-		{ClaudeCode, "claude", "@anthropic-ai/claude-code", "claude-code", []string{"anthropic"}},
-		{Codex, "codex", "@openai/codex", "codex", []string{"openai"}},
-		{GeminiCLI, "gemini", "@google/gemini-cli", "gemini-cli", []string{"google"}},
-		{OpenCode, "opencode", "opencode-ai", "opencode", []string{"anthropic", "google", "openai"}},
-		{Pi, "pi", "@earendil-works/pi-coding-agent", "pi-coding-agent", []string{"anthropic", "google", "openai"}},
-		{Copilot, "copilot", "@github/copilot", "github-copilot-cli", []string{"anthropic", "openai"}},
+		{ClaudeCode, "claude", "@anthropic-ai/claude-code", "2.1.358", "claude-code", []string{"anthropic"}},
+		{Codex, "codex", "@openai/codex", "0.177.3", "codex", []string{"openai"}},
+		{GeminiCLI, "gemini", "@google/gemini-cli", "0.72.0", "gemini-cli", []string{"google"}},
+		{OpenCode, "opencode", "opencode-ai", "1.19.5", "opencode", anyAPI},
+		{Pi, "pi", "@earendil-works/pi-coding-agent", "1.10.0", "pi-coding-agent", anyAPI},
+		{Copilot, "copilot", "@github/copilot", "1.0.102", "github-copilot-cli", []string{"anthropic", "openai"}},
 	}
 }
+
+var versionPattern = regexp.MustCompile(`^\d{1,9}\.\d{1,9}\.\d{1,9}(-[0-9A-Za-z.-]{1,60})?$`)
+
+// IsVersion reports whether text is one exact version of an npm package, and not a range, a tag or an address.
+func IsVersion(text string) bool { return versionPattern.MatchString(text) }
 
 // Names returns the name of every kind.
 func Names() []string {

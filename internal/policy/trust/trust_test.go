@@ -29,6 +29,7 @@ var harmlessSettings = map[string]string{
 	"Workspace.Hide":           "it only restricts the guest",
 	"Shares.Hide":              "it only restricts the guest",
 	"ImagePins":                "a digest names content, which is confined like any other",
+	"AgentPins":                "a version of a known package, which runs only in guests",
 	"Build.Allow":              "the internet",
 	"Build.Args":               "text for the guest",
 	"Build.Target":             "a label",

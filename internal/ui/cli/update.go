@@ -22,10 +22,11 @@ import (
 
 var updateCommand = command{
 	name:    "update",
-	summary: "Update the pins of container images, nixpkgs and microvm.nix",
+	summary: "Update the pins of container images, agents, nixpkgs and microvm.nix",
 	details: "update writes the new pins to vivarium.lock, which you check in. `vivarium plan` then shows the " +
 		"change.\n" +
 		"It asks each registry for the present digest of the images and features that the sandboxes use.\n" +
+		"It asks npm's registry for the latest version of each agent that vivarium has installed.\n" +
 		"Nix first evaluates each sandbox with the new pins. If they break a sandbox, update keeps the old pins.",
 	examples: []string{
 		"vivarium update",
@@ -57,18 +58,23 @@ func (c *cli) update(ctx context.Context, force bool) error {
 	hasImage := func(sandbox *config.Sandbox) bool { return sandbox.Image.IsContainerImage() }
 
 	next := current
-	if loadErr != nil && len(current.Images) > 0 {
+	if loadErr != nil && len(current.Images)+len(current.Agents) > 0 {
 		printError(loadErr)
-		return errors.New("the project has an error, so the pins of its images cannot be updated")
+		return errors.New("the project has an error, so the pins of its images and agents cannot be updated")
 	}
 	if loadErr == nil {
 		next.Images, err = p.LatestImagePins(ctx, sandboxes, current.Images)
 		if err != nil {
 			return err
 		}
+		next.Agents, err = project.LatestAgentPins(ctx, sandboxes, current.Agents)
+		if err != nil {
+			return err
+		}
 	}
+	hasOtherPins := len(next.Images)+len(next.Agents) > 0
 	usesNix := loadErr != nil || slices.ContainsFunc(sandboxes, func(s *config.Sandbox) bool { return !hasImage(s) })
-	if usesNix && len(next.Images) > 0 {
+	if usesNix && hasOtherPins {
 		if err := nix.Check(ctx); err != nil {
 			progressf("warning: the pins of nixpkgs and microvm.nix stay as they are, as %v", err)
 			usesNix = false
@@ -83,7 +89,7 @@ func (c *cli) update(ctx context.Context, force bool) error {
 		next.Inputs = &latest
 	}
 
-	if next.Inputs == nil && len(next.Images) == 0 { // A lock must pin something.
+	if next.Inputs == nil && !hasOtherPins { // A lock must pin something.
 		next.Inputs = &before
 	}
 	if err := next.Save(projectDir); err != nil {
@@ -91,8 +97,11 @@ func (c *cli) update(ctx context.Context, force bool) error {
 	}
 	for _, ref := range slices.Sorted(maps.Keys(next.Images)) {
 		if slices.ContainsFunc(sandboxes, func(s *config.Sandbox) bool { return slices.Contains(s.ImageRefs, ref) }) {
-			fmt.Println(termtext.Line(formatDigestChange(ref, current.Images[ref], next.Images[ref])))
+			fmt.Println(termtext.Line(formatChange(ref, current.Images[ref], next.Images[ref])))
 		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(next.Agents)) {
+		fmt.Println(formatChange(name, current.Agents[name], next.Agents[name]))
 	}
 	if usesNix {
 		fmt.Println(formatPinChange("microvm", before.Microvm, next.Inputs.Microvm))
@@ -119,7 +128,7 @@ func updateNixPins(ctx context.Context, p *project.Project, current config.Pins,
 	return latest, trust.Approve(p.Path, trust.ForPins(latest))
 }
 
-func formatDigestChange(ref, before, after string) string {
+func formatChange(ref, before, after string) string {
 	switch before {
 	case after:
 		return ref + ": up to date"

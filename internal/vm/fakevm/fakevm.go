@@ -61,6 +61,8 @@ func Environment(home string) map[string]string {
 		"XDG_STATE_HOME":  home + "/state",
 		// Building a sandbox fails without a vivarium-guest binary, although no fake guest runs that binary.
 		"VIVARIUM_GUEST": testenv.Binary("true"),
+		// Nothing listens on this port, so no agent is ever downloaded.
+		"NPM_CONFIG_REGISTRY": "http://127.0.0.1:1",
 		// By default, a process that was built with -race sleeps for a second before it exits.
 		"GORACE": "atexit_sleep_ms=0 halt_on_error=1",
 	}

@@ -1,7 +1,9 @@
 package spec
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -9,6 +11,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/image/guestimage"
 	"github.com/vivarium-sandbox/vivarium/internal/image/initramfs"
 	"github.com/vivarium-sandbox/vivarium/internal/image/nix"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostinfo"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
@@ -78,6 +81,34 @@ func (r *Resolved) Build(ctx context.Context, request guestimage.BuildRequest) e
 		progress(warning)
 	}
 	return nil
+}
+
+// InstallAgents caches the agents that the guest would lack, and returns their versions by npm package. It warns of an
+// agent that cannot be installed. request is as for [Resolved.Build].
+func (r *Resolved) InstallAgents(ctx context.Context, request guestimage.BuildRequest) (map[string]string, error) {
+	request.Sandbox = r.Sandbox
+	image := r.Image
+	// Whether a container image has an agent of its own is known only once the image is built.
+	if image.Kind.IsContainerImage() && len(image.MissingAgents(r.Sandbox)) > 0 {
+		if err := guestimage.For(image.Kind).Build(ctx, &image, request); err != nil {
+			return nil, err
+		}
+	}
+
+	installed := map[string]string{}
+	for _, agent := range image.MissingAgents(r.Sandbox) {
+		err := guestimage.InstallAgent(ctx, agent, request)
+		if ctx.Err() != nil {
+			return nil, context.Cause(ctx)
+		}
+		if err != nil {
+			advice := cmp.Or(hint.Of(err), "the next `vivarium apply` tries again")
+			request.Progress(fmt.Sprintf("warning: %s could not be installed: %v\nhint: %s", agent, err, advice))
+			continue
+		}
+		installed[agent.NPMPackage] = agent.Version
+	}
+	return installed, nil
 }
 
 // addImageSettings gives the sandbox the settings that are known only after its container image has been pulled or

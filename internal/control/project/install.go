@@ -1,0 +1,105 @@
+package project
+
+// This file installs the agents that the host lacks, and keeps their versions in the lock file.
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"path/filepath"
+	"slices"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/control/state"
+	"github.com/vivarium-sandbox/vivarium/internal/image/npmagent"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/agentkind"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/trust"
+	"github.com/vivarium-sandbox/vivarium/runner"
+)
+
+// withAgentsInstalled installs the agents that an authorized change lacks, and returns the change planned anew. An
+// agent that cannot be installed only causes a warning, because the rest of the sandbox works without it.
+func (p *Project) withAgentsInstalled(ctx context.Context, c *Change) (*Change, error) {
+	opts := p.askingOnTerminal(c, runner.Options{Cold: p.Cold, Progress: p.Progress})
+	opts.Approve = func(grants []trust.Grant) error { return p.approveDuringPull(c.Dir.Name, grants) }
+	installed, err := c.Blueprint.InstallAgents(ctx, opts)
+	if err != nil || len(installed) == 0 {
+		return c, err
+	}
+	if err := p.addAgentPins(installed); err != nil {
+		p.Progress(fmt.Sprintf("warning: the versions of the agents could not be pinned: %v", err))
+	}
+
+	pinned := *c.Next.Sandbox
+	pinned.AgentPins = installed
+	maps.Copy(pinned.AgentPins, c.Next.Sandbox.AgentPins)
+	revised, err := p.planFrom(ctx, currentState{dir: c.Dir, applied: c.Last, status: c.Status}, &pinned, c.opts)
+	if err != nil {
+		return nil, err
+	}
+	return revised, p.authorize(revised)
+}
+
+// addAgentPins adds versions to the lock file. If the file already pins a package, that pin stays as it is.
+func (p *Project) addAgentPins(versions map[string]string) error {
+	dir := filepath.Dir(p.Path)
+	lock, err := config.LoadLock(dir)
+	if err != nil {
+		return err
+	}
+	pins := maps.Clone(versions)
+	maps.Copy(pins, lock.Agents)
+	if len(pins) == len(lock.Agents) {
+		return nil
+	}
+	lock.Agents = pins
+	if err := lock.Save(dir); err != nil {
+		return err
+	}
+	p.Progress(fmt.Sprintf("Pinned the agents' versions in %s, which you should check in", config.LockFileName))
+	return nil
+}
+
+// LatestAgentPins asks the user's npm registry for the latest version of each pinned agent that is still in use.
+func LatestAgentPins(
+	ctx context.Context, sandboxes []*config.Sandbox, current map[string]string,
+) (map[string]string, error) {
+	isUnused := func(kind agentkind.Kind) bool {
+		usesKind := func(sandbox *config.Sandbox) bool { return slices.Contains(sandbox.Packages(), kind.NixPackage) }
+		return current[kind.NPMPackage] == "" || !slices.ContainsFunc(sandboxes, usesKind)
+	}
+	kinds := slices.DeleteFunc(agentkind.All(), isUnused)
+	if len(kinds) == 0 {
+		return nil, nil
+	}
+
+	registry, err := npmagent.UsersRegistry(ctx)
+	if err != nil {
+		return nil, fmt.Errorf("looking up the latest agents: %w", err)
+	}
+	pins := map[string]string{}
+	for _, kind := range kinds {
+		pins[kind.NPMPackage], err = registry.Resolve(ctx, kind, "latest")
+		if err != nil {
+			return nil, fmt.Errorf("looking up the latest %s: %w", kind.NPMPackage, err)
+		}
+	}
+	return pins, nil
+}
+
+// agentCacheOf returns the cache paths of the agents that an applied sandbox uses.
+func agentCacheOf(applied *state.Applied) ([]string, error) {
+	var paths []string
+	for _, kind := range agentkind.All() {
+		version := applied.InstalledAgents[kind.NPMPackage]
+		if version == "" {
+			continue
+		}
+		dir, err := npmagent.Agent{Kind: kind, Version: version}.Dir()
+		if err != nil {
+			return nil, err
+		}
+		paths = append(paths, dir)
+	}
+	return paths, nil
+}

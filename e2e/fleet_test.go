@@ -229,6 +229,7 @@ func TestAFleetOfTasksOutlivesAWorkerAndItsServer(t *testing.T) {
 func TestFleetTasks(t *testing.T) {
 	provider := httptest.NewServer(&testenv.Provider{Key: modelKey})
 	f := newFleet(t, fmt.Sprintf(`cpus = 1
+notify = "echo $VIVARIUM_TASK $VIVARIUM_STATE $VIVARIUM_PROJECT >>\"$HOME/../notified\""
 provider "anthropic" {
   base_url = %q
   price "*" {
@@ -255,6 +256,8 @@ provider "anthropic" {
 	signalAndWait(worker, unix.SIGTERM)
 	f.metrics = freePort(t)
 	policy := "\ufeff# ours\r\n" + f.policy() + f.grants // with a byte order mark and a Windows line ending
+	policy += "\n" + `grant notify ["sh" "-c" ` +
+		`"echo $VIVARIUM_TASK $VIVARIUM_STATE $VIVARIUM_PROJECT >>\"$HOME/../notified\""]`
 	worker = keyed.startWorker("w", policy, "--label=Big", "--cpus=2", fmt.Sprint("--metrics=", f.metrics))
 	f.ok("task", "retry", "--fleet", id)
 	f.wait(0, id)
@@ -269,6 +272,8 @@ provider "anthropic" {
 		{"delivery", testFleetDelivery},
 		{"tries", testFleetTries},
 		{"landing", testFleetLanding},
+		{"chain", testFleetChain},
+		{"rebase", testFleetRebase},
 		{"secrets", testFleetSecrets},
 		{"TLS", testFleetTLS},
 		{"drain", func(f *fleetProject) { testFleetDrain(f, worker) }},
@@ -296,6 +301,44 @@ func testFleetLanding(f *fleetProject) {
 	f.fails(1, "--allow-failed", "task", "land", "--fleet", next)
 	f.ok("task", "land", "--fleet", "--allow-failed", next)
 	f.expect(f.onHost("cat copy; git reset -q --hard HEAD~2"), ids[1])
+}
+
+// testFleetChain queues a task behind one that is still running, and then behind one that fails.
+func testFleetChain(f *fleetProject) {
+	first := f.send(`vivarium-ask Which? >first; test "$(cat first)" = good`)
+	second := f.send("cp first second", "--after", first)
+	f.wait(3, first)
+	testenv.Eventually(f, "the second task says why it waits", func() bool {
+		return f.show(second).Error == "it waits for task "+first
+	})
+	f.ok("task", "answer", "--fleet", first, "bad")
+	f.contains(f.wait(1, second), "which it was to follow, is failed")
+
+	f.ok("task", "retry", "--fleet", first)
+	f.ok("task", "retry", "--fleet", second)
+	f.wait(3, first)
+	f.ok("task", "answer", "--fleet", first, "good")
+	f.wait(0, second)
+	f.contains(f.ok("diff", "--fleet", second), "A second", "+good")
+	f.contains(f.read("../notified"), first+" waiting remote", first+" failed remote", first+" succeeded remote")
+}
+
+func testFleetRebase(f *fleetProject) {
+	f.configure("cpus = 1\n" + picker)
+	f.onHost("git commit -qam Picker; git push -q origin HEAD:refs/heads/moved")
+	id := f.add("picker", "sed -i s/code/theirs/ source", "--fleet")
+	f.wait(0, id)
+	f.onHost("echo mine >source; git commit -qam Move")
+	f.fails(1, "task continue --fleet --rebase", "task", "land", "--fleet", id)
+	f.fails(1, "push your branch", "task", "continue", "--fleet", "--rebase", id)
+
+	f.onHost("git push -q origin HEAD:refs/heads/moved")
+	f.ok("task", "continue", "--fleet", "--rebase", id, "sed -i '/^[<=>]/d' source; git commit -qam Resolve")
+	f.wait(0, id)
+	f.ok("task", "land", "--fleet", id)
+	f.expect(f.onHost("cat source; git log -2 --format=%s; git reset -q --hard HEAD~3"),
+		"mine\ntheirs-of-the-project\nResolve\nMove")
+	f.contains(f.onHost("git ls-remote origin"), "vivarium/"+id+".run-1")
 }
 
 // testFleetTurns continues, retries, pulls and removes a task that has already succeeded once.

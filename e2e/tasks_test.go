@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/modelcontextprotocol/go-sdk/mcp"
 	"golang.org/x/sys/unix"
@@ -305,7 +306,8 @@ func TestManyTasksAndAKill(t *testing.T) {
 		p.add(fmt.Sprint("a", 1+i%(agents-1)), script)
 	}
 	for done := range total / 2 {
-		testenv.Eventually(p, "another task has succeeded", func() bool {
+		// Eleven jails start at once on one emulated CPU, so the first task is slow.
+		testenv.EventuallyWithin(p, 10*time.Minute, "another task has succeeded", func() bool {
 			_ = task.SleepOnePoll(t.Context())
 			return len(p.tasks("--state", "succeeded")) > done
 		})

@@ -36,6 +36,8 @@ type Spec struct {
 	Earlier []string
 	// From is the commit that the earlier turns have led to.
 	From string
+	// EarlierWork is a commit that the guest gets besides its branch, so that the agent can rebase it.
+	EarlierWork string
 	// Transient means that the repository is deleted after the task, so saving work for a later pull would be useless.
 	Transient bool
 }
@@ -116,6 +118,7 @@ func (d *Draft) capture(ctx context.Context, tree Workspace) error {
 		return err
 	}
 	record.Repos[0].Start = d.spec.From
+	record.Repos[0].Earlier = d.spec.EarlierWork
 	return record.Freeze(ctx, tree.Author)
 }
 

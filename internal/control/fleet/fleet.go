@@ -47,8 +47,8 @@ func (f *Fleet) Add(ctx context.Context, order Order) (Run, error) {
 // queueNextRun queues the run that follows order.Run.
 func (f *Fleet) queueNextRun(ctx context.Context, order Order) (Run, error) {
 	order.Version = Version
-	if order.Verify != nil {
-		order.Version = versionWithVerify
+	if order.Verify != nil || order.EarlierWork != "" || order.AwaitsParent() {
+		order.Version = laterVersion
 	}
 	order.Run++
 	if err := order.validate(); err != nil {
@@ -78,6 +78,7 @@ func (f *Fleet) Rerun(ctx context.Context, r Run, prompt string) (Run, error) {
 	case isFollowUp:
 		order.Prompts = append(slices.Clip(order.Prompts), prompt)
 		order.Continues = true
+		order.EarlierWork = ""
 		order.Branch = r.Status.Branch
 	case leftBranch: // start again from where the last run started
 		order.Continues = false

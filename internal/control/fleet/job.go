@@ -130,7 +130,7 @@ func (j *Job) startCommit() string { return cmp.Or(j.record.Status.From, j.Order
 // The sandbox's settings are read from this checkout, and they must not come from the task's branch, where a guest may
 // have changed vivarium.hcl.
 func (j *Job) checkOut(ctx context.Context) error {
-	for _, commit := range []string{j.Order.Commit, j.startCommit()} {
+	for _, commit := range []string{j.Order.Commit, j.startCommit(), cmp.Or(j.Order.EarlierWork, j.Order.Commit)} {
 		if !isPushed(ctx, j.repo, commit) {
 			return PermanentError{
 				fmt.Errorf("no branch or tag of the remote has commit %.12s; push it, and retry the task", commit),

@@ -47,6 +47,10 @@ func (j *Job) loadSandbox(ctx context.Context, accepted []trust.Grant) error {
 	if j.host.Override.Isolation != "" { // the operator chose the isolation, so Approve accepts it without a grant
 		accepted = append(accepted, trust.Grant{Kind: trust.Kernel, Subject: string(sandbox.Isolation)})
 	}
+	// A task must not be refused for a command that is meant for the user's own machine.
+	if sandbox.Notify != nil && !trust.Covered(accepted, trust.ForNotify(sandbox)) {
+		sandbox.Notify = nil
+	}
 	if err := adaptToWorker(sandbox, order.Author); err != nil {
 		return PermanentError{err}
 	}
@@ -93,9 +97,8 @@ func adaptToWorker(sandbox *config.Sandbox, author config.Git) error {
 	sandbox.PinCPUs = nil
 	sandbox.Pool = 0
 
-	// Nobody is at a worker to approve a name, or to be notified.
+	// Nobody is at a worker to approve a name.
 	sandbox.Network.AskTimeout = 0
-	sandbox.Notify = nil
 
 	sandbox.Git.Name = cmp.Or(sandbox.Git.Name, author.Name)
 	sandbox.Git.Email = cmp.Or(sandbox.Git.Email, author.Email)

@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"path"
 	"path/filepath"
 	"regexp"
 	"strings"
@@ -22,9 +23,9 @@ import (
 // Version is the version of the stored formats of an [Order], a [Status] and a [Record].
 const Version = 1
 
-// versionWithVerify is the version of an order that has Verify. An older worker refuses that order, and so cannot let
-// the task succeed unverified.
-const versionWithVerify = 2
+// laterVersion is the version of an order that needs more than a worker of [Version] does. Such a worker refuses the
+// order, and so cannot let a task succeed unverified, or start it from the wrong commit.
+const laterVersion = 2
 
 // An Order asks for one run of a task.
 type Order struct {
@@ -54,6 +55,8 @@ type Order struct {
 	// Otherwise the run starts at From, or at Commit if From is empty.
 	Continues bool   `json:"continues,omitempty"`
 	From      string `json:"from,omitempty"`
+	// EarlierWork is set for a rebase. It is the commit that has the task's work so far.
+	EarlierWork string `json:"earlier_work,omitempty"`
 
 	Priority int `json:"priority,omitempty"`
 	// Tries is the number of attempts that the run may get.
@@ -62,6 +65,14 @@ type Order struct {
 	Patience time.Duration `json:"patience"`
 	Created  time.Time     `json:"created"`
 }
+
+// AwaitsParent reports whether the run is to start from the result of the task After, which is not known yet.
+func (o Order) AwaitsParent() bool {
+	return o.After != "" && o.From == "" && !o.Continues && o.EarlierWork == ""
+}
+
+// projectName returns the last part of the remote's address.
+func (o Order) projectName() string { return strings.TrimSuffix(path.Base(o.Remote), ".git") }
 
 // A Place says where a task's code is, and which workers may take the task.
 type Place struct {
@@ -197,7 +208,7 @@ func CleanArch(typed string) (string, error) {
 // because anyone who can write to the dispatcher's namespace can send an order.
 func (o Order) validate() error {
 	switch {
-	case o.Version > versionWithVerify:
+	case o.Version > laterVersion:
 		return errors.New("it is from a later vivarium: upgrade the worker")
 	case len(strings.Join(o.Prompts, "")) > maxTextSize:
 		return hint.Wrap(errors.New("on a fleet, a task's prompts may have at most 100 KiB together"),
@@ -217,6 +228,8 @@ func (o Order) isWellFormed() bool {
 		len(o.Prompts) > 0 &&
 		commitPattern.MatchString(o.Commit) &&
 		(o.From == "" || commitPattern.MatchString(o.From)) &&
+		(o.EarlierWork == "" || commitPattern.MatchString(o.EarlierWork)) &&
+		(o.After == "" || idPattern.MatchString(o.After)) &&
 		filepath.IsLocal(o.File) &&
 		o.Remote != "" &&
 		!strings.HasPrefix(o.Remote, "-") &&

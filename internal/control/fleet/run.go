@@ -15,6 +15,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/manager"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
+	"github.com/vivarium-sandbox/vivarium/internal/control/notify"
 	"github.com/vivarium-sandbox/vivarium/internal/control/tasks"
 	"github.com/vivarium-sandbox/vivarium/internal/control/usage"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
@@ -84,7 +85,23 @@ func (j *Job) Run(ctx context.Context, attempt int, reporter Reporter) (Status, 
 	j.record.Question = ""
 	used, _ := usage.Of(uncancelled, j.StateDir, time.Time{}) // the work is delivered even without its usage
 	status.Used = sumByModel(used)
-	return j.deliver(uncancelled)
+	delivered, err := j.deliver(uncancelled)
+	if err == nil && delivered.State != task.Cancelled {
+		j.notify(delivered, "")
+	}
+	return delivered, err
+}
+
+// notify runs the sandbox's notify command, if it has one that the worker's policy allows.
+func (j *Job) notify(status Status, question string) {
+	if j.sandbox.Notify == nil {
+		return
+	}
+	t := Run{Order: j.Order, Status: status}.Task()
+	t.Question = question
+	if err := notify.ByCommand(j.sandbox, j.Order.projectName(), t); err != nil {
+		j.log.Warn("the notify command has failed", "error", err)
+	}
 }
 
 // taskSpec returns the job's order in the form of a local task.
@@ -99,6 +116,8 @@ func (j *Job) taskSpec() task.Spec {
 		From:      j.record.Status.From,
 		Verify:    j.Order.Verify,
 		Transient: true,
+
+		EarlierWork: j.Order.EarlierWork,
 	}
 }
 

@@ -5,10 +5,12 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
+	"github.com/vivarium-sandbox/vivarium/internal/control/notify"
 	"github.com/vivarium-sandbox/vivarium/internal/control/project"
 	"github.com/vivarium-sandbox/vivarium/internal/control/tasks"
 	"github.com/vivarium-sandbox/vivarium/internal/control/usage"
@@ -179,8 +181,20 @@ func (s *Service) Transcript(ctx context.Context, t tasks.Task) ([]byte, error) 
 	return []byte(transcript), err
 }
 
-// Wait implements [tasks.Service].
-func (s *Service) Wait(ctx context.Context, list []tasks.Task) error { return s.wait(ctx, list, true) }
+// Wait implements [tasks.Service]. No keeper watches a fleet's tasks, so Wait shows the desktop notifications itself.
+func (s *Service) Wait(ctx context.Context, list []tasks.Task) error {
+	before := slices.Clone(list)
+	if err := s.wait(ctx, list, true); err != nil {
+		return err
+	}
+	for i, t := range list {
+		needsUser := t.State == task.Waiting || (t.Finished && t.State != task.Cancelled)
+		if needsUser && t.State != before[i].State {
+			_ = notify.OnDesktop(runOf(t).Order.projectName(), t.Task) // The command prints the same news.
+		}
+	}
+	return nil
+}
 
 func (s *Service) wait(ctx context.Context, list []tasks.Task, stopAtQuestion bool) error {
 	var runs []Run

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
 	"github.com/vivarium-sandbox/vivarium/internal/control/tasks"
@@ -34,25 +35,43 @@ func (s *Service) Work(ctx context.Context, t tasks.Task) (landing.Work, error) 
 	return landing.Work{Repo: repo, Base: r.Order.Commit, Tip: t.Commit, Rules: s.Rules(ctx)}, nil
 }
 
-// Rebase implements [tasks.Service].
-func (s *Service) Rebase(_ context.Context, t tasks.Task, _ string) (tasks.Task, error) {
-	return t, hint.Wrap(errors.New("a task on a fleet cannot be rebased"),
-		"push your branch, and tell the agent to merge it with `vivarium task continue --fleet`")
+// Rebase implements [tasks.Service]. The new run takes its sandbox from the user's current commit too.
+func (s *Service) Rebase(ctx context.Context, t tasks.Task, instructions string) (tasks.Task, error) {
+	work, err := s.Work(ctx, t)
+	if err != nil {
+		return t, err
+	}
+	head, prompt, err := tasks.PlanRebase(ctx, t, work, instructions)
+	if err != nil {
+		return t, err
+	}
+	if !isPushed(ctx, work.Repo, head) {
+		return t, hint.Wrap(fmt.Errorf("commit %.12s is not pushed, so no worker can rebase onto it", head),
+			"push your branch first")
+	}
+
+	r := runOf(t)
+	order := r.Order
+	order.Prompts = append(slices.Clip(order.Prompts), prompt)
+	order.Branch = r.Status.Branch
+	order.Commit = head
+	order.From = ""
+	order.Continues = false
+	order.EarlierWork = work.Tip
+	return wrapResult(s.queueNextRun(ctx, order))
 }
 
-// startAfter makes an order start from the result of another task, which must have succeeded.
+// startAfter makes an order start from the result of another task. See [Order.AwaitsParent].
 func (s *Service) startAfter(ctx context.Context, order Order, parentID string) (Order, error) {
 	parent, err := s.Fleet.Find(ctx, parentID)
 	if err != nil {
 		return order, err
 	}
-	if parent.Status.State != task.Succeeded {
-		return order, hint.Wrap(fmt.Errorf("task %s is %s, and on a fleet it must have succeeded already",
-			parentID, parent.Status.State), "wait for it with `vivarium task wait --fleet "+parentID+"`")
-	}
-	order.After = parentID
+	order.After = parent.Order.ID
 	order.Remote = parent.Order.Remote
 	order.Commit = parent.Order.Commit
-	order.From = parent.Status.Commit
+	if parent.Status.State == task.Succeeded {
+		order.From = parent.Status.Commit
+	}
 	return order, nil
 }

@@ -119,6 +119,9 @@ func (w *watcher) reportIfChanged() {
 	}
 	err := w.reporter.Report(w.job.record.Status)
 	w.reported = err == nil
+	if record := w.job.record; w.reported && record.Status.State == task.Waiting {
+		go w.job.notify(record.Status, record.Question)
+	}
 }
 
 // forwardAnswer gives the task the user's answer to its open question, if that answer has arrived.

@@ -119,7 +119,7 @@ func planLanding(
 func conflictHint(t Task, work landing.Work) string {
 	advice := "nothing has changed; to have the agent resolve that, run `vivarium task continue --rebase " + t.ID + "`"
 	if t.Fleet != nil {
-		advice = "nothing has changed; run `vivarium pull --fleet " + t.ID + "`, and merge its branch with git"
+		advice = strings.Replace(advice, "--rebase", "--fleet --rebase", 1)
 	}
 	if work.BaseIsUncommitted {
 		advice += "; if the task builds on work that you had not committed, commit that work first"
@@ -219,25 +219,33 @@ func (l *Local) Rebase(ctx context.Context, t Task, instructions string) (Task, 
 	if err != nil {
 		return t, err
 	}
-	head, err := landing.Head(ctx, work.Repo)
+	head, prompt, err := PlanRebase(ctx, t, work, instructions)
 	if err != nil {
 		return t, err
-	}
-	base, err := work.UnlandedBase(ctx, head)
-	if err != nil {
-		return t, err
-	}
-	if base == work.Tip {
-		return t, fmt.Errorf("task %s has no work that the current branch lacks", t.ID)
 	}
 	if err := project.CheckKeeperIsCurrent(ctx, QueueOf(t).Dir); err != nil {
 		return t, err
 	}
+	return l.change(ctx, t, "continued", prompt, func(t *task.Task) error { return t.Rebase(prompt, head, work.Tip) })
+}
 
-	prompt := fmt.Sprintf("The user's branch has moved, and your checkout is now at its newest commit, without your "+
+// PlanRebase returns the user's current commit, and the prompt that has an agent bring a task's work over to it.
+func PlanRebase(ctx context.Context, t Task, work landing.Work, instructions string) (head, prompt string, err error) {
+	head, err = landing.Head(ctx, work.Repo)
+	if err != nil {
+		return "", "", err
+	}
+	base, err := work.UnlandedBase(ctx, head)
+	if err != nil {
+		return "", "", err
+	}
+	if base == work.Tip {
+		return "", "", fmt.Errorf("task %s has no work that the current branch lacks", t.ID)
+	}
+
+	prompt = fmt.Sprintf("The user's branch has moved, and your checkout is now at its newest commit, without your "+
 		"earlier work. Bring that work over with:\n\ngit cherry-pick %s..%s\n\n"+
 		"Resolve every conflict so that both your changes and the user's keep working, and finish the cherry-pick.",
 		base, work.Tip)
-	prompt = strings.TrimSpace(prompt + "\n\n" + instructions)
-	return l.change(ctx, t, "continued", prompt, func(t *task.Task) error { return t.Rebase(prompt, head, work.Tip) })
+	return head, strings.TrimSpace(prompt + "\n\n" + instructions), nil
 }

@@ -38,6 +38,8 @@ type attemptState struct {
 	Count int `json:"tries"`
 	// Size is what the run's sandbox needs, as far as that is known.
 	Size fleet.Size `json:"size"`
+	// From is the result of the task that the run follows, once an attempt has looked that result up.
+	From string `json:"from,omitempty"`
 	// LastFailure says how the last counted attempt ended. Each attempt first sets it to workerSilentReason, so that this
 	// reason remains if the worker dies.
 	LastFailure string `json:"last,omitempty"`
@@ -89,6 +91,14 @@ func (w *worker) runAttempt(activityCtx context.Context, order fleet.Order) (fle
 		return fleet.Status{}, declinedError(before.LastFailure, order.Patience/retriesPerPatience)
 	}
 
+	if order.AwaitsParent() {
+		before.From, err = w.resultOfParent(ctx, order, before)
+		if err != nil {
+			return fleet.Status{}, err
+		}
+		order.From = before.From
+	}
+
 	a := &attempt{worker: w, order: order, info: activity.GetInfo(activityCtx), cancel: cancel, state: before}
 	defer w.capacity.release(&a.reserved)
 	if err := a.reserve(before.Size); err != nil {
@@ -111,6 +121,29 @@ func (w *worker) runAttempt(activityCtx context.Context, order fleet.Order) (fle
 		return status, a.handleFailure(ctx, err, before)
 	}
 	return status, nil
+}
+
+// resultOfParent returns the commit with which the task order.After has succeeded. Until that task has ended, it
+// declines the run.
+func (w *worker) resultOfParent(ctx context.Context, order fleet.Order, before attemptState) (string, error) {
+	if before.From != "" {
+		return before.From, nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	parent, err := w.Get(ctx, order.After)
+
+	switch {
+	case errors.Is(err, task.ErrNoTask):
+		return "", finalError(fmt.Sprintf("task %s, which it was to follow, has been removed", order.After))
+	case err != nil || !parent.Status.Finished():
+		delay := stretchWithAge(2*time.Second, time.Minute, time.Since(order.Created))
+		return "", declinedError("it waits for task "+order.After, delay)
+	case parent.Status.State != task.Succeeded:
+		return "", finalError(fmt.Sprintf("task %s, which it was to follow, is %s; once that task has succeeded, "+
+			"run `vivarium task retry --fleet %s`", order.After, parent.Status.State, order.ID))
+	}
+	return parent.Status.Commit, nil
 }
 
 // readAttemptState returns the state that the earlier attempts at a run have left.

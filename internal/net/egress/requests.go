@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/policy/gitpush"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
@@ -25,7 +26,7 @@ func (h *httpRelay) authorizeRequest(w http.ResponseWriter, r *http.Request) boo
 	}
 	verdict, hasRules := h.decideRequest(request)
 	if !verdict.Allowed {
-		h.refuse(w, request, verdict.Verdict)
+		h.refuse(w, r, request, verdict.Verdict)
 		return false
 	}
 	request.Path = verdict.Path
@@ -100,7 +101,7 @@ func (h *httpRelay) applyLimits(
 ) (gitpush.AllowedRequest, bool) {
 	allowed, err := limits.CheckRequest(request, h.Port)
 	if err != nil {
-		h.refuse(w, request, netrule.Verdict{Reason: err.Error()})
+		h.refuse(w, r, request, netrule.Verdict{Reason: err.Error()})
 		return allowed, false
 	}
 	if allowed.MustDownload {
@@ -108,7 +109,7 @@ func (h *httpRelay) applyLimits(
 		body, _ := io.ReadAll(io.LimitReader(r.Body, maxBatchSize)) // A body that is cut short is not valid JSON.
 		r.Body = io.NopCloser(bytes.NewReader(body))
 		if err := limits.CheckLFSBatch(body); err != nil {
-			h.refuse(w, request, netrule.Verdict{Reason: err.Error()})
+			h.refuse(w, r, request, netrule.Verdict{Reason: err.Error()})
 			return allowed, false
 		}
 	}
@@ -118,7 +119,7 @@ func (h *httpRelay) applyLimits(
 
 	push, err := peekPush(r)
 	if err != nil {
-		h.refuse(w, request, netrule.Verdict{Reason: err.Error()})
+		h.refuse(w, r, request, netrule.Verdict{Reason: err.Error()})
 		return allowed, false
 	}
 	if err := limits.CheckPush(allowed.PushesTo, push); err != nil {
@@ -150,7 +151,7 @@ func (h *httpRelay) rejectPush(
 ) {
 	verdict := netrule.Verdict{Reason: reason.Error()}
 	if !push.WantsReport() {
-		h.refuse(w, request, verdict)
+		h.refuse(w, r, request, verdict)
 		return
 	}
 	h.recordRequest(h.Destination, request, verdict)
@@ -160,7 +161,7 @@ func (h *httpRelay) rejectPush(
 }
 
 // refuse records that a request was refused, and tells the guest why.
-func (h *httpRelay) refuse(w http.ResponseWriter, request netrule.Request, verdict netrule.Verdict) {
+func (h *httpRelay) refuse(w http.ResponseWriter, r *http.Request, request netrule.Request, verdict netrule.Verdict) {
 	// Only an approved change of the configuration can widen the rules of a private destination.
 	if verdict.Setting != "" && h.settings.Load().Policy.Decide(h.Destination, nil).Private {
 		verdict.Setting = netrule.PrivateSetting
@@ -171,5 +172,15 @@ func (h *httpRelay) refuse(w http.ResponseWriter, request netrule.Request, verdi
 	if entry.Setting == netrule.AllowSetting {
 		rule = entry.Rule
 	}
+	discardSmallBody(w, r)
 	forbid(w, entry.Subject(), verdict.Reason, rule)
+}
+
+// discardSmallBody reads the body of an HTTP/2 request, if it is small and comes soon. If a response comes before the
+// end of the request, the server resets the stream, and some versions of curl then drop the response.
+func discardSmallBody(w http.ResponseWriter, r *http.Request) {
+	const maxSize, timeout = 1 << 20, 2 * time.Second
+	if r.ProtoMajor == 2 && http.NewResponseController(w).SetReadDeadline(time.Now().Add(timeout)) == nil {
+		_, _ = io.CopyN(io.Discard, r.Body, maxSize)
+	}
 }

@@ -35,7 +35,7 @@ func ForSandbox(sandbox *config.Sandbox, shares []config.Share) []Grant {
 		grants = append(grants, ForAgent(sandbox, agent)...)
 	}
 	if sandbox.Notify != nil {
-		grants = append(grants, Grant{Kind: Notify, Subject: fmt.Sprintf("%q", sandbox.Notify), For: "notify"})
+		grants = append(grants, ForNotify(sandbox))
 	}
 	if sandbox.ForwardAgent {
 		const subject = "every key in your SSH agent while you are connected with ssh -A"
@@ -48,6 +48,11 @@ func ForSandbox(sandbox *config.Sandbox, shares []config.Share) []Grant {
 		grants = append(grants, forNixImage(sandbox)...)
 	}
 	return append(grants, forIsolation(sandbox)...)
+}
+
+// ForNotify returns the grant to run a sandbox's notify command.
+func ForNotify(sandbox *config.Sandbox) Grant {
+	return Grant{Kind: Notify, Subject: fmt.Sprintf("%q", sandbox.Notify), For: "notify"}
 }
 
 // forShare returns the grants for a share that lies outside the project, and for each of its "!" protect patterns.

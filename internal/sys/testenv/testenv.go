@@ -100,7 +100,13 @@ var DescribeHang = func() string { return string(stackdump.Text()) }
 // measure speed. description completes the message "still waiting until".
 func Eventually(t testing.TB, description string, condition func() bool) {
 	t.Helper()
-	deadline := time.Now().Add(Timeout(2 * time.Minute))
+	EventuallyWithin(t, 2*time.Minute, description, condition)
+}
+
+// EventuallyWithin is like [Eventually], for a step that may take longer on a busy machine.
+func EventuallyWithin(t testing.TB, limit time.Duration, description string, condition func() bool) {
+	t.Helper()
+	deadline := time.Now().Add(Timeout(limit))
 	for !condition() {
 		if time.Now().After(deadline) {
 			t.Log(DescribeHang())

@@ -1,0 +1,65 @@
+// Package notify tells the user that a task has ended or has a question.
+package notify
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/config"
+	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/desktop"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/hostcmd"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
+)
+
+// timeout bounds one notification.
+const timeout = time.Minute
+
+// OnDesktop shows a desktop notification for a task of the named project, if there is a desktop.
+func OnDesktop(project string, t *task.Task) error {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+	title, detail := describe(project, t)
+	return desktop.Notify(ctx, title, detail)
+}
+
+// ByCommand runs the sandbox's notify command for a task of the named project.
+func ByCommand(sandbox *config.Sandbox, project string, t *task.Task) error {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
+	defer cancel()
+
+	// The guest chooses when the command runs, so the command must use nothing that the guest can write.
+	source := config.Source{Command: sandbox.Notify}
+	if err := secret.CheckUnattended(sandbox, source); err != nil {
+		return err
+	}
+	binary, err := secret.BinaryOf(sandbox, source)
+	if err != nil {
+		return err
+	}
+
+	title, detail := describe(project, t)
+	cmd := hostcmd.Command(ctx, "/", binary, sandbox.Notify[1:]...)
+	cmd.Env = append(os.Environ(),
+		"VIVARIUM_TASK="+t.ID,
+		"VIVARIUM_STATE="+string(t.State),
+		"VIVARIUM_PROJECT="+project, // With a whole path, the command could run a file of the guest's.
+		"VIVARIUM_MESSAGE="+title+": "+detail,
+	)
+	return cmd.Run()
+}
+
+func describe(project string, t *task.Task) (title, detail string) {
+	const maxLength = 200
+	title = fmt.Sprintf("Task %s in %s: %s", t.ID, project, t.State)
+	detail = t.Prompt
+	if t.State == task.Waiting {
+		title = fmt.Sprintf("Task %s in %s has a question", t.ID, project)
+		detail = cmp.Or(t.Question, t.Prompt)
+	}
+	return title, termtext.Line(termtext.Summary(detail, maxLength))
+}

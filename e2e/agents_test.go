@@ -259,7 +259,8 @@ func (w *window) typeUntil(keys, shown string) {
 	w.Helper()
 	_, err := w.terminal.WriteString(keys)
 	testenv.Must(w, err)
-	testenv.Eventually(w, "the terminal shows "+shown, func() bool {
+	// Gemini CLI can take minutes to start in an emulated VM.
+	testenv.EventuallyWithin(w, 6*time.Minute, "the terminal shows "+shown, func() bool {
 		return strings.Contains(w.text(), whitespace.ReplaceAllString(shown, ""))
 	})
 }

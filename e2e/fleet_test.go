@@ -332,13 +332,17 @@ func testFleetRebase(f *fleetProject) {
 	f.fails(1, "task continue --fleet --rebase", "task", "land", "--fleet", id)
 	f.fails(1, "push your branch", "task", "continue", "--fleet", "--rebase", id)
 
-	f.onHost("git push -q origin HEAD:refs/heads/moved")
+	// A rebase onto a commit with a broken config can be repeated once the config is fixed.
+	f.onHost("echo } >>vivarium.hcl; git commit -qam Break; git push -q origin HEAD:refs/heads/broken")
 	f.ok("task", "continue", "--fleet", "--rebase", id, "sed -i '/^[<=>]/d' source; git commit -qam Resolve")
+	f.contains(f.wait(1, id), "refused it")
+	f.onHost("git reset -q --hard HEAD~; git push -q origin HEAD:refs/heads/moved")
+	f.ok("task", "continue", "--fleet", "--rebase", id)
 	f.wait(0, id)
 	f.ok("task", "land", "--fleet", id)
 	f.expect(f.onHost("cat source; git log -2 --format=%s; git reset -q --hard HEAD~3"),
 		"mine\ntheirs-of-the-project\nResolve\nMove")
-	f.contains(f.onHost("git ls-remote origin"), "vivarium/"+id+".run-1")
+	f.contains(f.onHost("git ls-remote origin"), "vivarium/"+id+".run-2")
 }
 
 // testFleetTurns continues, retries, pulls and removes a task that has already succeeded once.

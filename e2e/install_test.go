@@ -143,11 +143,14 @@ func testInstallingAnAgent(t *testing.T, backend string) {
 		t.Error("the registry was asked for an agent that is cached")
 	}
 
-	// update moves the pin, and gc removes the version that nothing uses.
+	// update moves the pin. The old version stays until the new one is installed, and gc then removes it.
 	p.contains(p.with("NIX_REMOTE=unix:///no-nix").ok("update"), "@openai/codex: "+tested+" -> "+latest)
 	p.contains(p.ok("plan"), "restart")
+	p.with("NPM_CONFIG_REGISTRY=https://absent.test").fails(0, "could not be installed", "apply")
+	p.contains(p.ok("agent", "codex"), tested)
 	p.ok("apply")
 	p.contains(p.ok("agent", "codex"), latest)
+	p.onHost("touch -d '2 days ago' " + p.root + "/cache/vivarium/agents/*")
 	p.contains(p.ok("gc"), "removed agent ", "codex-"+tested)
 	p.contains(strings.Join(p.cached("agents"), " "), "codex-"+latest)
 }
@@ -165,7 +168,7 @@ func TestLongInstallingRealAgents(t *testing.T) {
 	p.ok("trust")
 	for _, agent := range []string{"claude", "codex"} {
 		provider.Script(testenv.ToolCall{Shell: "echo " + agent + " > edit"})
-		p.expect(p.onHost("git show vivarium/"+p.runTask(0, agent)+":edit"), agent)
+		p.expect(p.onHost("git diff --name-only main vivarium/"+p.runTask(0, agent)), "edit")
+		p.onHost("echo " + config.LockFileName + " >>.git/info/exclude")
 	}
-	p.ok("accept", "--all") // The tasks have started from the lock file, which is protected.
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/guestconfig"
 )
 
-// startBuilder boots the guest that builds an image from a Dockerfile, and keeps its disk in dir. The builder's grants
-// need no approval of their own, because they are a subset of the approved grants of the sandbox that uses the image.
+// startBuilder boots a guest that builds an image or installs an agent, and keeps its disk in dir. The guest's grants
+// are approved already, except for access to the registry that the user's own npm is configured with.
 func (o Options) startBuilder(ctx context.Context, sandbox *config.Sandbox, dir string) (imagebuild.Guest, error) {
 	opts := Options{Dir: dir, Cold: o.Cold, Audit: o.Audit, Progress: o.Progress, Approvals: o.Approvals, Asked: o.Asked}
 	opts.Approve = func([]Grant) error { return nil }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/driver"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/modelproxy"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/subscription"
@@ -35,8 +34,8 @@ func (m *Manager) prepare(
 		launch.SubscriptionPlan = subscriptionPlan
 	case !errors.Is(err, subscription.ErrLoggedOut):
 		return runner.Command{}, nil, err
-	case agent.Login && launch.Headless && agent.Budget != (config.Budget{}): // No budget would hold for its calls.
-		return runner.Command{}, nil, err
+	case m.needsSubscription(agent, launch.Headless):
+		return runner.Command{}, nil, loggedOutError(agent)
 	}
 	client.Routes = routes
 	client.RenewKey = m.renewKey

@@ -99,10 +99,27 @@ func (m *Manager) checkLogin(agent config.Agent) error {
 	if !errors.Is(err, subscription.ErrLoggedOut) {
 		return err
 	}
-	// The agent may have another credential in its own files. Its calls then pass no budget.
-	if m.stateDir.Has(LoginFile(agent.Name)) && agent.Budget == (config.Budget{}) {
+	store, canSubscribe := m.subscriptionOf(agent)
+	wasRevoked := canSubscribe && store.Exists()
+	hasOwnCredential := m.stateDir.Has(LoginFile(agent.Name)) && !wasRevoked
+	if hasOwnCredential && !m.needsSubscription(agent, true) {
 		return nil
 	}
+	return loggedOutError(agent)
+}
+
+// needsSubscription reports whether an agent that logs in has a setting that only the gateway can enforce. With a
+// credential of its own, such an agent would call its provider directly, and so must not start.
+func (m *Manager) needsSubscription(agent config.Agent, forTask bool) bool {
+	issuer, ok := subscription.IssuerFor(agent)
+	if !ok {
+		return false
+	}
+	hasBudget := forTask && agent.Budget != config.Budget{}
+	return hasBudget || m.Sandbox().SubscriptionProvider(issuer.API).NoHostedTools
+}
+
+func loggedOutError(agent config.Agent) error {
 	return hint.Wrap(errors.New("it has not logged in, or its login has ended"),
 		"log in once, in `vivarium agent "+agent.Name+"`")
 }
@@ -127,7 +144,7 @@ func (m *Manager) handleLogin(
 	case startsWith(store.Issuer.LoginArgs):
 		return true, m.logIn(ctx, agent, store, cmd, stdio)
 	case slices.Equal(cmd.Args, store.Issuer.LogoutArgs):
-		return false, store.Remove(ctx)
+		return false, store.Remove(ctx) // The agent's own command then deletes its other credentials.
 	case !isLoggedOut:
 		return false, err
 	case cmd.Terminal == nil:
@@ -135,7 +152,7 @@ func (m *Manager) handleLogin(
 	}
 
 	hasCredential, err := m.hasOwnCredential(ctx, agent, store.Issuer, cmd)
-	if err != nil || hasCredential {
+	if err != nil || (hasCredential && !m.needsSubscription(agent, false)) {
 		return false, err
 	}
 	cmd.Args = store.Issuer.LoginArgs
@@ -185,13 +202,17 @@ func (m *Manager) logIn(
 	cmd.Args = slices.Concat([]string{"sh", "-c", script, caFile, agentkind.Named(agent.Kind).Command}, cmd.Args)
 	cmd.Env = slices.Concat(cmd.Env, login.Env())
 	cmd.Unrecorded = true
-	if _, err := m.Machine.Exec(ctx, cmd, stdio); err != nil {
-		return err
-	}
+	_, execErr := m.Machine.Exec(ctx, cmd, stdio)
+	stopLogin()
 	email, err := login.Result()
 	if err != nil {
-		return fmt.Errorf("agent %q: %w", agent.Name, err)
+		return errors.Join(execErr, fmt.Errorf("agent %q: %w", agent.Name, err))
 	}
-	m.Audit.Add(audit.Event{Kind: audit.Model, Agent: agent.Name, Action: "logged in", Subject: termtext.Line(email)})
-	return nil
+
+	email = termtext.Line(email)
+	m.Audit.Add(audit.Event{Kind: audit.Model, Agent: agent.Name, Action: "logged in", Subject: email})
+	if stdio.Stderr != nil {
+		_, _ = fmt.Fprintf(stdio.Stderr, "vivarium: the host keeps the login of %s\r\n", email)
+	}
+	return execErr
 }

@@ -2,6 +2,7 @@ package modelproxy
 
 import (
 	"bytes"
+	"io"
 	"mime"
 	"net/http"
 	"slices"
@@ -12,7 +13,12 @@ import (
 // This file parses the responses of all three providers: their server-sent events, and the usage that they report.
 
 func isEventStream(response *http.Response) bool {
-	mediaType, _, _ := mime.ParseMediaType(response.Header.Get("Content-Type")) // A malformed type gives "".
+	contentType := response.Header.Get("Content-Type")
+	if contentType == "" { // ChatGPT's server is reported to send its streams with no type.
+		start, _ := io.ReadAll(io.LimitReader(peekBody(response), int64(len("data:"))))
+		return string(start) == "data:" || string(start) == "event"
+	}
+	mediaType, _, _ := mime.ParseMediaType(contentType) // A malformed type gives "".
 	return mediaType == "text/event-stream"
 }
 

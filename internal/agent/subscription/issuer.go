@@ -126,7 +126,7 @@ func codexKey(t tokens) secret.Key {
 		Value:      []byte(t.Access),
 		BaseURL:    "https://chatgpt.com/backend-api/codex",
 		Variable:   "OPENAI_API_KEY",
-		URLFromEnv: true, // The address is complete, and takes no "/v1".
+		URLFromEnv: true, // Like an address in OPENAI_BASE_URL, this address gets no "/v1" added.
 	}
 	if t.Account != "" {
 		key.Headers = map[string]string{"ChatGPT-Account-ID": t.Account}

@@ -34,6 +34,8 @@ type Login struct {
 	obtained tokens
 	// email is the address of the account, as the issuer has given it.
 	email string
+	// ended means that the command has exited. A tunnel that the guest has kept open is then good for nothing.
+	ended bool
 	// failure is why the host has refused or failed the command's exchange of its code.
 	failure error
 }
@@ -51,6 +53,12 @@ func (l *Login) Result() (email string, err error) {
 	return "", errors.New("the login did not finish")
 }
 
+func (l *Login) end() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.ended = true
+}
+
 // answer returns the response to one request of the login command.
 func (l *Login) answer(ctx context.Context, method, address string, guestHeader http.Header, body []byte) response {
 	l.mu.Lock()
@@ -65,6 +73,8 @@ func (l *Login) answer(ctx context.Context, method, address string, guestHeader 
 	var answer response
 	var err error
 	switch {
+	case l.ended:
+		return errorResponse(http.StatusForbidden, errors.New("the login has ended"))
 	case call == "POST "+l.store.Issuer.tokenURL:
 		answer, err = l.exchangeCode(ctx, header, body)
 	case slices.Contains(l.store.Issuer.otherLoginCalls, call):

@@ -37,7 +37,11 @@ func (p *Proxy) Start(store Store) (login *Login, stop func(), err error) {
 	login = &Login{store: store, authority: authority, password: rand.Text()}
 	authorization := "Basic " + base64.StdEncoding.EncodeToString([]byte(proxyUser+":"+login.password))
 	p.logins.Store(authorization, login)
-	return login, func() { p.logins.Delete(authorization) }, nil
+	stop = func() {
+		p.logins.Delete(authorization)
+		login.end()
+	}
+	return login, stop, nil
 }
 
 // Env returns the variables that send the login command's requests to the proxy.

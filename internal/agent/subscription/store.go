@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"net/http"
 	"os"
+	"regexp"
 	"time"
 
 	"github.com/tidwall/gjson"
@@ -27,8 +28,8 @@ const (
 	tokensVersion = 1
 	// issuerTimeout bounds one call to an issuer.
 	issuerTimeout = 45 * time.Second
-	// minRefreshInterval separates two refreshes that the token's age does not call for. A guest can repeat a rejected
-	// model call at will, and must not be able to flood the issuer that way.
+	// minRefreshInterval is the pause after a refresh that has failed, or that a rejected model call has caused. A guest
+	// can repeat a call at will, and must not be able to flood the issuer that way.
 	minRefreshInterval = 10 * time.Second
 	// maxMessageSize bounds a request to an issuer, and its response.
 	maxMessageSize = 256 << 10
@@ -130,12 +131,17 @@ func (s Store) Adopt(ctx context.Context, loginFile []byte) error {
 		return nil
 	}
 	return s.withLock(ctx, func() error {
-		_, err := os.Stat(s.Path)
-		if !errors.Is(err, fs.ErrNotExist) {
-			return err
+		if s.Exists() {
+			return nil
 		}
 		return s.save(adopted)
 	})
+}
+
+// Exists reports whether a login is stored, even one that has ended.
+func (s Store) Exists() bool {
+	_, err := os.Stat(s.Path)
+	return err == nil
 }
 
 // Remove deletes the login.
@@ -160,8 +166,9 @@ func (s Store) refreshIf(ctx context.Context, isStale func(tokens) bool) (tokens
 
 // refresh exchanges the refresh token for new tokens, and stores them. The caller holds the lock.
 func (s Store) refresh(ctx context.Context, old tokens) (tokens, error) {
-	// This write also shows that the disk has room. Otherwise the issuer would retire a token whose successor is lost.
 	isEarly := time.Now().Before(old.RefreshAt)
+
+	// Saving first also shows that the disk has room. Otherwise the issuer could retire a token whose successor is lost.
 	old.NotBefore = time.Now().Add(minRefreshInterval)
 	if err := s.save(old); err != nil {
 		return tokens{}, err
@@ -178,12 +185,11 @@ func (s Store) refresh(ctx context.Context, old tokens) (tokens, error) {
 	body, _ := json.Marshal(grant) // A map of strings can always be encoded.
 	header := http.Header{"Content-Type": {"application/json"}}
 	response, err := s.call(ctx, http.MethodPost, s.Issuer.tokenURL, header, body)
-	if err != nil {
-		return tokens{}, err
-	}
-
 	switch {
-	case response.status == http.StatusBadRequest || response.status == http.StatusUnauthorized:
+	case err != nil: // The call may have taken long, so the pause starts anew.
+		old.NotBefore = time.Now().Add(minRefreshInterval)
+		return tokens{}, errors.Join(err, s.save(old))
+	case response.status/100 == 4 && deadRefreshToken.Match(response.body):
 		old.Rejected = true
 		return tokens{}, errors.Join(ErrLoggedOut, s.save(old))
 	case !response.hasTokens():
@@ -195,6 +201,9 @@ func (s Store) refresh(ctx context.Context, old tokens) (tokens, error) {
 	}
 	return refreshed, s.save(refreshed)
 }
+
+// deadRefreshToken matches the error codes with which an issuer refuses a refresh token for good.
+var deadRefreshToken = regexp.MustCompile(`"(invalid_grant|refresh_token_(expired|reused|invalidated))"`)
 
 // A response is an issuer's answer to a call.
 type response struct {

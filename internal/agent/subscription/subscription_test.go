@@ -184,6 +184,17 @@ func TestALoginReachesNothingElse(t *testing.T) {
 	f.expectAnswer("403 ")(send(claudeToken, jsonType, `{"grant_type":"refresh_token","refresh_token":"an attacker's"}`))
 }
 
+func TestATunnelThatOutlivesItsLoginStoresNothing(t *testing.T) {
+	f := newFixture(t, agentkind.ClaudeCode)
+	login, stop, _ := f.startLogin()
+	stop()
+	header := http.Header{"Content-Type": {jsonType}}
+	answer := login.answer(t.Context(), http.MethodPost, f.Issuer.tokenURL, header, []byte(claudeGrant))
+	if answer.status != http.StatusForbidden || f.Exists() {
+		t.Errorf("the answer has status %d, and a login is stored: %v", answer.status, f.Exists())
+	}
+}
+
 func TestAnAccountWithoutASubscriptionIsRefused(t *testing.T) {
 	f := newFixture(t, agentkind.ClaudeCode)
 	f.handler = func(w http.ResponseWriter, _ *http.Request) {
@@ -229,7 +240,7 @@ func TestATokenIsRefreshedShortlyBeforeItExpires(t *testing.T) {
 		attempts := 0
 		f.handler = func(w http.ResponseWriter, _ *http.Request) {
 			attempts++
-			w.WriteHeader(http.StatusServiceUnavailable)
+			http.Error(w, `{"error":"temporarily_unavailable"}`, http.StatusBadRequest)
 		}
 		if f.accessToken()+f.accessToken() != first+first || attempts != 1 {
 			t.Errorf("the token changed, or the issuer was asked %d times", attempts)

@@ -32,8 +32,8 @@ type Spec struct {
 
 	// ID is the task's ID. If it is "", the task gets a new ID.
 	ID string
-	// Earlier holds the prompts of the turns before this turn.
-	Earlier []string
+	// EarlierPrompts holds the prompts of the turns before this turn.
+	EarlierPrompts []string
 	// From is the commit that the earlier turns have led to.
 	From string
 	// EarlierWork is a commit that the guest gets besides its branch, so that the agent can rebase it.
@@ -65,7 +65,7 @@ type Draft struct {
 // NewDraft checks the branch of a new task, and captures the workspace as it is now.
 // The caller must call [Draft.Discard], whether or not it stores the draft.
 func (q *Queue) NewDraft(ctx context.Context, spec Spec, tree Workspace) (*Draft, error) {
-	turns := append(slices.Clip(spec.Earlier), spec.Prompt)
+	turns := append(slices.Clip(spec.EarlierPrompts), spec.Prompt)
 	t := &Task{
 		ID:       cmp.Or(spec.ID, NewID()),
 		Agent:    spec.Agent,

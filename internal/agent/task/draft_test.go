@@ -89,7 +89,7 @@ func TestADraftWithoutAWorkspaceCannotHaveABranch(t *testing.T) {
 }
 
 func TestADraftKeepsTheTurnsThatRanElsewhere(t *testing.T) {
-	spec := Spec{ID: "given", Agent: "a", Earlier: []string{"first", "second"}, Prompt: "third"}
+	spec := Spec{ID: "given", Agent: "a", EarlierPrompts: []string{"first", "second"}, Prompt: "third"}
 	added := enqueue(t, newQueue(t), spec)
 	testenv.Equal(t, added.ID, "given")
 	testenv.Equal(t, fmt.Sprint(added.prompts()), "[first second third]")

@@ -47,8 +47,8 @@ func (f *Fleet) Add(ctx context.Context, order Order) (Run, error) {
 // queueNextRun queues the run that follows order.Run.
 func (f *Fleet) queueNextRun(ctx context.Context, order Order) (Run, error) {
 	order.Version = Version
-	if order.Verify != nil || order.EarlierWork != "" || order.AwaitsParent() {
-		order.Version = laterVersion
+	if order.needsExtendedVersion() {
+		order.Version = extendedVersion
 	}
 	order.Run++
 	if err := order.validate(); err != nil {

@@ -141,3 +141,15 @@ func TestAFollowUpIsUnreportedUntilItIsMarked(t *testing.T) {
 	testenv.Must(t, err)
 	testenv.Equal(t, describeRuns(own...), "")
 }
+
+func TestAnOrderShowsThatAnOlderWorkerHasDroppedItsFields(t *testing.T) {
+	for _, order := range []Order{{Verify: []string{"make"}}, {After: "parent"}, {EarlierWork: "commit"}} {
+		order.Version = extendedVersion
+		if !order.needsExtendedVersion() || order.HasLostFields() {
+			t.Errorf("%+v does not count as a whole order of the extended version", order)
+		}
+	}
+	if !(Order{Version: extendedVersion}).HasLostFields() || (Order{Version: Version}).HasLostFields() {
+		t.Error("only an order of the extended version can have lost fields")
+	}
+}

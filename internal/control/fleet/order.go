@@ -23,9 +23,9 @@ import (
 // Version is the version of the stored formats of an [Order], a [Status] and a [Record].
 const Version = 1
 
-// laterVersion is the version of an order that needs more than a worker of [Version] does. Such a worker refuses the
+// extendedVersion is the version of an order that needs more than a worker of [Version] does. Such a worker refuses the
 // order, and so cannot let a task succeed unverified, or start it from the wrong commit.
-const laterVersion = 2
+const extendedVersion = 2
 
 // An Order asks for one run of a task.
 type Order struct {
@@ -65,6 +65,14 @@ type Order struct {
 	Patience time.Duration `json:"patience"`
 	Created  time.Time     `json:"created"`
 }
+
+// needsExtendedVersion reports whether the order has a field that a worker of [Version] does not know.
+func (o Order) needsExtendedVersion() bool {
+	return o.Verify != nil || o.EarlierWork != "" || o.AwaitsParent()
+}
+
+// HasLostFields reports whether the order has passed through an older worker, which drops unknown fields.
+func (o Order) HasLostFields() bool { return o.Version == extendedVersion && !o.needsExtendedVersion() }
 
 // AwaitsParent reports whether the run is to start from the result of the task After, which is not known yet.
 func (o Order) AwaitsParent() bool {
@@ -208,7 +216,7 @@ func CleanArch(typed string) (string, error) {
 // because anyone who can write to the dispatcher's namespace can send an order.
 func (o Order) validate() error {
 	switch {
-	case o.Version > laterVersion:
+	case o.Version > extendedVersion:
 		return errors.New("it is from a later vivarium: upgrade the worker")
 	case len(strings.Join(o.Prompts, "")) > maxTextSize:
 		return hint.Wrap(errors.New("on a fleet, a task's prompts may have at most 100 KiB together"),

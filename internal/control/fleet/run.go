@@ -108,14 +108,14 @@ func (j *Job) notify(status Status, question string) {
 func (j *Job) taskSpec() task.Spec {
 	last := len(j.Order.Prompts) - 1
 	return task.Spec{
-		ID:        j.Order.ID,
-		Agent:     j.Order.Agent,
-		Earlier:   j.Order.Prompts[:last],
-		Prompt:    j.Order.Prompts[last],
-		Branch:    j.Order.Branch,
-		From:      j.record.Status.From,
-		Verify:    j.Order.Verify,
-		Transient: true,
+		ID:             j.Order.ID,
+		Agent:          j.Order.Agent,
+		EarlierPrompts: j.Order.Prompts[:last],
+		Prompt:         j.Order.Prompts[last],
+		Branch:         j.Order.Branch,
+		From:           j.record.Status.From,
+		Verify:         j.Order.Verify,
+		Transient:      true,
 
 		EarlierWork: j.Order.EarlierWork,
 	}

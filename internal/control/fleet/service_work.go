@@ -37,28 +37,43 @@ func (s *Service) Work(ctx context.Context, t tasks.Task) (landing.Work, error) 
 
 // Rebase implements [tasks.Service]. The new run takes its sandbox from the user's current commit too.
 func (s *Service) Rebase(ctx context.Context, t tasks.Task, instructions string) (tasks.Task, error) {
-	work, err := s.Work(ctx, t)
+	order, err := s.rebaseOrder(ctx, t, instructions)
 	if err != nil {
 		return t, err
+	}
+	if !isPushed(ctx, s.Checkout.Repo, order.Commit) {
+		return t, hint.Wrap(fmt.Errorf("commit %.12s is not pushed, so no worker can rebase onto it", order.Commit),
+			"push your branch first")
+	}
+	return wrapResult(s.queueNextRun(ctx, order))
+}
+
+func (s *Service) rebaseOrder(ctx context.Context, t tasks.Task, instructions string) (Order, error) {
+	r := runOf(t)
+	order := r.Order
+	// An earlier rebase may have failed before its agent began, for example on a mistake in the user's vivarium.hcl. It is
+	// then repeated on the current commit.
+	if t.Finished && t.Commit == "" && order.EarlierWork != "" && s.Checkout.Found {
+		var err error
+		order.Commit, err = landing.Head(ctx, s.Checkout.Repo)
+		return order, err
+	}
+
+	work, err := s.Work(ctx, t)
+	if err != nil {
+		return order, err
 	}
 	head, prompt, err := tasks.PlanRebase(ctx, t, work, instructions)
 	if err != nil {
-		return t, err
+		return order, err
 	}
-	if !isPushed(ctx, work.Repo, head) {
-		return t, hint.Wrap(fmt.Errorf("commit %.12s is not pushed, so no worker can rebase onto it", head),
-			"push your branch first")
-	}
-
-	r := runOf(t)
-	order := r.Order
 	order.Prompts = append(slices.Clip(order.Prompts), prompt)
 	order.Branch = r.Status.Branch
 	order.Commit = head
 	order.From = ""
 	order.Continues = false
 	order.EarlierWork = work.Tip
-	return wrapResult(s.queueNextRun(ctx, order))
+	return order, nil
 }
 
 // startAfter makes an order start from the result of another task. See [Order.AwaitsParent].

@@ -70,11 +70,11 @@ func needsRebuild(last, next *state.Applied) (bool, error) {
 	return last.Image != next.Image || lastHash != nextHash || !maps.Equal(last.Inputs, next.Inputs), nil
 }
 
-// replacesAgent reports whether an agent that vivarium has installed is now pinned at another version.
+// replacesAgent reports whether an agent that vivarium has installed is to give way to another version, or to the
+// host's own copy.
 func replacesAgent(last, next *state.Applied) bool {
 	for npmPackage, version := range last.InstalledAgents {
-		pinned := next.Sandbox.AgentPins[npmPackage]
-		if pinned != "" && pinned != version {
+		if next.InstalledAgents[npmPackage] != version {
 			return true
 		}
 	}

@@ -56,6 +56,7 @@ func (p *Project) execute(ctx context.Context, c *Change) error {
 	for _, warning := range c.MissingCommandWarnings() {
 		p.Progress(warning)
 	}
+	p.recordAgents(c)
 
 	// With --override-input, the replacement for a flake's input may have changed since the last apply, and only a build
 	// can tell.

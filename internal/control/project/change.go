@@ -16,6 +16,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/image/hostimage"
 	"github.com/vivarium-sandbox/vivarium/internal/image/nix"
 	"github.com/vivarium-sandbox/vivarium/internal/net/portforward"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/agentkind"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/secret"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/trust"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/clone"
@@ -210,6 +211,17 @@ func (c *Change) MissingCommandWarnings() []string {
 		warnings = append(warnings, fmt.Sprintf(
 			"warning: the agents of sandbox %q need %q, which is not on PATH\nhint: %s",
 			c.Dir.Name, command, hostimage.InstallHint(command)))
+	}
+	return warnings
+}
+
+// PlannedInstallWarnings is like [Change.MissingCommandWarnings], but says which agents apply would try to install.
+func (c *Change) PlannedInstallWarnings() []string {
+	warnings := c.MissingCommandWarnings()
+	for i, command := range c.MissingCommands() {
+		if slices.ContainsFunc(agentkind.All(), func(kind agentkind.Kind) bool { return kind.Command == command }) {
+			warnings[i] += "; otherwise `vivarium apply` installs it in a guest"
+		}
 	}
 	return warnings
 }

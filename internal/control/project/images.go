@@ -149,6 +149,8 @@ func unusedImages(keep []string) ([]Garbage, error) {
 		for _, entry := range entries {
 			path := filepath.Join(dir, entry.Name())
 			isBusy := hostfs.IsBeingMade(path) || hostfs.IsLocked(filepath.Join(path, guestimage.BuilderLock))
+			// A throwaway machine has no record of what it uses, so an agent stays for a day after its last use.
+			isBusy = isBusy || (kind == npmagent.CacheName && !isCollectable(kind, entry))
 			if !entry.IsDir() || isBusy || slices.Contains(keep, path) {
 				continue
 			}

@@ -6,8 +6,10 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"os"
 	"path/filepath"
 	"slices"
+	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/control/state"
@@ -22,22 +24,51 @@ import (
 func (p *Project) withAgentsInstalled(ctx context.Context, c *Change) (*Change, error) {
 	opts := p.askingOnTerminal(c, runner.Options{Cold: p.Cold, Progress: p.Progress})
 	opts.Approve = func(grants []trust.Grant) error { return p.approveDuringPull(c.Dir.Name, grants) }
-	installed, err := c.Blueprint.InstallAgents(ctx, opts)
-	if err != nil || len(installed) == 0 {
-		return c, err
+	pins, err := c.Blueprint.InstallAgents(ctx, opts)
+	if err != nil {
+		return nil, err
 	}
-	if err := p.addAgentPins(installed); err != nil {
-		p.Progress(fmt.Sprintf("warning: the versions of the agents could not be pinned: %v", err))
+	maps.Copy(pins, c.agentsToKeep(pins))
+	if len(pins) == 0 {
+		return c, nil
 	}
 
 	pinned := *c.Next.Sandbox
-	pinned.AgentPins = installed
+	pinned.AgentPins = map[string]string{}
 	maps.Copy(pinned.AgentPins, c.Next.Sandbox.AgentPins)
+	maps.Copy(pinned.AgentPins, pins)
 	revised, err := p.planFrom(ctx, currentState{dir: c.Dir, applied: c.Last, status: c.Status}, &pinned, c.opts)
 	if err != nil {
 		return nil, err
 	}
 	return revised, p.authorize(revised)
+}
+
+// agentsToKeep returns the last applied version of each agent whose pinned version could not be installed.
+func (c *Change) agentsToKeep(installed map[string]string) map[string]string {
+	kept := map[string]string{}
+	for _, kind := range agentkind.All() {
+		isMissing := slices.Contains(c.Next.Missing, kind.NixPackage) && installed[kind.NPMPackage] == ""
+		if isMissing && c.Last != nil && c.Last.InstalledAgents[kind.NPMPackage] != "" {
+			kept[kind.NPMPackage] = c.Last.InstalledAgents[kind.NPMPackage]
+		}
+	}
+	return kept
+}
+
+// recordAgents pins the installed agents that a change uses, and marks them as used so that gc keeps them. It must run
+// only after a new task has its copy of the workspace, or the lock file would count as the user's uncommitted work.
+func (p *Project) recordAgents(c *Change) {
+	if len(c.Next.InstalledAgents) == 0 {
+		return
+	}
+	dirs, _ := agentCacheOf(c.Next) // The plan has found these directories already.
+	for _, dir := range dirs {
+		_ = os.Chtimes(dir, time.Time{}, time.Now()) // The cache may be read-only.
+	}
+	if err := p.addAgentPins(c.Next.InstalledAgents); err != nil {
+		p.Progress(fmt.Sprintf("warning: the versions of the agents could not be pinned: %v", err))
+	}
 }
 
 // addAgentPins adds versions to the lock file. If the file already pins a package, that pin stays as it is.
@@ -53,6 +84,9 @@ func (p *Project) addAgentPins(versions map[string]string) error {
 		return nil
 	}
 	lock.Agents = pins
+	if lock.Inputs == nil && len(lock.Images) == 0 { // An older vivarium takes a lock without inputs for damaged.
+		lock.Inputs = new(config.BuiltinPins())
+	}
 	if err := lock.Save(dir); err != nil {
 		return err
 	}

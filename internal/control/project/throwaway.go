@@ -101,6 +101,7 @@ func (p *Project) RealizeThrowaway(ctx context.Context, c *Change) (runner.Optio
 	opts.Progress = p.Progress
 	opts.Cold = p.Cold
 	opts = p.askingOnTerminal(c, opts)
+	p.recordAgents(c)
 	return opts, p.realize(ctx, c, opts)
 }
 

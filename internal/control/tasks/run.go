@@ -9,6 +9,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/manager"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/modelproxy"
+	"github.com/vivarium-sandbox/vivarium/internal/agent/subscription"
 	"github.com/vivarium-sandbox/vivarium/internal/agent/task"
 	"github.com/vivarium-sandbox/vivarium/internal/control/keeper"
 	"github.com/vivarium-sandbox/vivarium/internal/control/project"
@@ -126,6 +127,12 @@ func (l *Local) prepareStandalone(
 	}
 	if err := change.CheckAgentCommands(agent, true); err != nil {
 		return nil, err
+	}
+	// This run would refresh the login's tokens, and an older keeper's agents would go on using the retired ones.
+	if _, isSubscription := subscription.IssuerFor(agent); isSubscription {
+		if err := project.CheckKeeperIsCurrent(ctx, change.Dir); err != nil {
+			return nil, err
+		}
 	}
 	keys, err := manager.ReadKeys(ctx, sandbox, []config.Agent{agent}, true)
 	if err != nil && len(keys) == 0 { // an agent that may use several providers can start with any one key

@@ -91,6 +91,13 @@ func (w *worker) runAttempt(activityCtx context.Context, order fleet.Order) (fle
 		return fleet.Status{}, declinedError(before.LastFailure, order.Patience/retriesPerPatience)
 	}
 
+	if order.HasLostFields() { // An older worker has run the workflow. The memo has the order as it was sent.
+		sent, err := w.getInTime(ctx, order.ID)
+		if err != nil {
+			return fleet.Status{}, declinedError("its order could not be read", order.Patience/retriesPerPatience)
+		}
+		order = sent.Order
+	}
 	if order.AwaitsParent() {
 		before.From, err = w.resultOfParent(ctx, order, before)
 		if err != nil {
@@ -129,9 +136,7 @@ func (w *worker) resultOfParent(ctx context.Context, order fleet.Order, before a
 	if before.From != "" {
 		return before.From, nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, callTimeout)
-	defer cancel()
-	parent, err := w.Get(ctx, order.After)
+	parent, err := w.getInTime(ctx, order.After)
 
 	switch {
 	case errors.Is(err, task.ErrNoTask):
@@ -142,8 +147,18 @@ func (w *worker) resultOfParent(ctx context.Context, order fleet.Order, before a
 	case parent.Status.State != task.Succeeded:
 		return "", finalError(fmt.Sprintf("task %s, which it was to follow, is %s; once that task has succeeded, "+
 			"run `vivarium task retry --fleet %s`", order.After, parent.Status.State, order.ID))
+	case parent.Order.Commit != order.Commit:
+		return "", finalError(fmt.Sprintf("task %s, which it was to follow, has been rebased since; add the task again",
+			order.After))
 	}
 	return parent.Status.Commit, nil
+}
+
+// getInTime returns a task's last run, or fails after callTimeout.
+func (w *worker) getInTime(ctx context.Context, id string) (fleet.Run, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	return w.Get(ctx, id)
 }
 
 // readAttemptState returns the state that the earlier attempts at a run have left.

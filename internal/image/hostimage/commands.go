@@ -85,7 +85,7 @@ func withAgents(table map[string]string) map[string]string {
 func InstallHint(command string) string {
 	for _, kind := range agentkind.All() {
 		if kind.Command == command {
-			return "npm install -g " + kind.NPMPackage + " (or only install npm, and vivarium installs the agent in a guest)"
+			return "npm install -g " + kind.NPMPackage
 		}
 	}
 	return hostcmd.InstallHint(command)

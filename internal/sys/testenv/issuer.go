@@ -109,10 +109,21 @@ func (i *Issuer) serveAPI(w http.ResponseWriter, r *http.Request) {
 	case "api.anthropic.com/v1/messages", "chatgpt.com/backend-api/codex/responses":
 		r.URL.Path = strings.Replace(r.URL.Path, "/backend-api/codex", "/v1", 1)
 		r.Header.Set("Authorization", "Bearer "+i.Models.Key)
+		if r.Host == "chatgpt.com" {
+			w = untypedWriter{w}
+		}
 		i.Models.ServeHTTP(w, r)
 	default:
 		http.NotFound(w, r)
 	}
+}
+
+// An untypedWriter sends its response with no Content-Type, as ChatGPT's server does.
+type untypedWriter struct{ http.ResponseWriter }
+
+func (w untypedWriter) Write(p []byte) (int, error) {
+	w.Header()["Content-Type"] = nil
+	return w.ResponseWriter.Write(p)
 }
 
 func (i *Issuer) accepts(accessToken string, isModelCall bool) bool {

@@ -87,7 +87,7 @@ func (c *cli) makePlan(ctx context.Context, opts plan.Options) (view.Plan, map[s
 		}
 		planned.Warnings = slices.Concat(
 			doctor.MissingBootCommands(sandbox, planned.Image),
-			change.MissingCommandWarnings(),
+			change.PlannedInstallWarnings(),
 			change.Blueprint.ToolWarnings(ctx),
 		)
 		if change.LeavesSystemChanges() {

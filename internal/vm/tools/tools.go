@@ -107,7 +107,7 @@ func (s *Set) Require(packages ...string) error {
 		if s.bootImage.Root != nil {
 			err = fmt.Errorf("the image has no %q, and neither had the host's PATH at the last apply", command)
 		}
-		return hint.Wrap(err, hostimage.InstallHint(command)+"; `vivarium apply` then adds it")
+		return hint.Wrap(err, hostimage.InstallHint(command)+", and then `vivarium apply`")
 	}
 	return nil
 }

@@ -19,8 +19,9 @@ import (
 const (
 	// LoginCode is the only authorization code that an [Issuer] accepts.
 	LoginCode = "made-up-code"
-	// LoginEmail and LoginAccount identify the account that logs in to an [Issuer].
-	LoginEmail   = "walrus@example.com"
+	// LoginEmail is the address of the account that logs in to an [Issuer].
+	LoginEmail = "walrus@example.com"
+	// LoginAccount is that account's ChatGPT workspace.
 	LoginAccount = "0b5c9d3e-made-up-account"
 )
 

@@ -22,7 +22,7 @@ import (
 
 var updateCommand = command{
 	name:    "update",
-	summary: "Update the pins of container images, agents, nixpkgs and microvm.nix",
+	summary: "Update the pins of images, agents, nixpkgs and microvm.nix",
 	details: "update writes the new pins to vivarium.lock, which you check in. `vivarium plan` then shows the " +
 		"change.\n" +
 		"It asks each registry for the present digest of the images and features that the sandboxes use.\n" +

@@ -292,8 +292,9 @@ func chatOnTerminal(p *project, provider *testenv.Provider, agent string) {
 	p.sh("kill -KILL -1")
 	testenv.Eventually(p, "no agent is open", func() bool { return len(p.status().Agents) == 0 })
 
-	// The agent's change is undone by its prompt.
-	p.expect(p.ok("undo"), fmt.Sprintf("Went back to checkpoint %d (prompt: hello there):\n  D %s",
-		p.checkpoints()[1].ID, agent))
+	// The agent's change is undone by its prompt. A slow agent may have sent the message once for each Enter.
+	undone := p.ok("undo")
+	p.contains(undone, fmt.Sprintf("Went back to checkpoint %d (prompt: hello there", p.checkpoints()[1].ID),
+		"):\n  D "+agent)
 	p.absent(agent)
 }

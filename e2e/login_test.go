@@ -77,7 +77,7 @@ func closeAgents(p *project) {
 func checkGuestLacks(p *project, secrets []string) {
 	p.Helper()
 	p.expect(p.sh("grep -rlsF -e "+strings.Join(secrets, " -e ")+" ~/.claude* ~/.codex ~/.cache || true"), "")
-	if p.can().HasKernel && holds(p, guestMemoryFile(p), "issued-") {
+	if p.can().HasKernel && holds(p, guestMemoryFile(p), testenv.IssuedPrefix) {
 		p.Error("the guest's memory holds a token")
 	}
 }
@@ -131,7 +131,7 @@ func testLogin(p *project, issuer *testenv.Issuer, agent string) {
 		p.Errorf("the tasks caused %d refreshes, want several", refreshes)
 	}
 	seen := issuer.Models.RequestBodies()
-	if !strings.Contains(seen, "VIVARIUM_TASK") || strings.Contains(seen, "issued-") {
+	if !strings.Contains(seen, "VIVARIUM_TASK") || strings.Contains(seen, testenv.IssuedPrefix) {
 		p.Error("the tasks did not show their environment, or they had a token")
 	}
 }

@@ -13,13 +13,19 @@ import (
 // This file parses the responses of all three providers: their server-sent events, and the usage that they report.
 
 func isEventStream(response *http.Response) bool {
-	contentType := response.Header.Get("Content-Type")
-	if contentType == "" { // ChatGPT's server is reported to send its streams with no type.
-		start, _ := io.ReadAll(io.LimitReader(peekBody(response), int64(len("data:"))))
-		return string(start) == "data:" || string(start) == "event"
-	}
-	mediaType, _, _ := mime.ParseMediaType(contentType) // A malformed type gives "".
+	mediaType, _, _ := mime.ParseMediaType(response.Header.Get("Content-Type")) // A malformed type gives "".
 	return mediaType == "text/event-stream"
+}
+
+// labelUntypedStream gives an event stream its Content-Type, if it has none. ChatGPT's server is reported to send none.
+func labelUntypedStream(response *http.Response) {
+	if response.Header.Get("Content-Type") != "" {
+		return
+	}
+	start, _ := io.ReadAll(io.LimitReader(peekBody(response), int64(len("data:")))) // The next read fails too.
+	if string(start) == "data:" || string(start) == "event" {
+		response.Header.Set("Content-Type", "text/event-stream")
+	}
 }
 
 // eventData returns the payload of a "data:" line of an event stream. It returns any other line unchanged, with false.

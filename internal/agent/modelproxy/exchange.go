@@ -154,6 +154,7 @@ func (x *exchange) send(r *http.Request) (*http.Response, error) {
 
 	x.failure = ""
 	if x.meter != nil {
+		labelUntypedStream(response)
 		x.meter.isStream = isEventStream(response)
 	}
 	return response, nil

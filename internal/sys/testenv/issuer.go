@@ -19,6 +19,8 @@ import (
 const (
 	// LoginCode is the only authorization code that an [Issuer] accepts.
 	LoginCode = "made-up-code"
+	// IssuedPrefix starts every token and signature that an [Issuer] issues.
+	IssuedPrefix = "issued-by-the-mock-"
 	// LoginEmail is the address of the account that logs in to an [Issuer].
 	LoginEmail = "walrus@example.com"
 	// LoginAccount is that account's ChatGPT workspace.
@@ -207,7 +209,7 @@ func (i *Issuer) newIDToken() string {
 }
 
 func (i *Issuer) newSecret() string {
-	secret := "issued-" + rand.Text()
+	secret := IssuedPrefix + rand.Text()
 	i.issued = append(i.issued, secret)
 	return secret
 }

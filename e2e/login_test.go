@@ -73,10 +73,11 @@ func closeAgents(p *project) {
 	testenv.Eventually(p, "no agent is open", func() bool { return len(p.status().Agents) == 0 })
 }
 
-// checkGuestLacks fails if a file of the guest's home directory, or the memory of a VM, holds one of the secrets.
-func checkGuestLacks(p *project, secrets []string) {
+// checkGuestHasNoToken fails if an agent's file in the guest, or the memory of a VM, holds one of the issuer's tokens.
+func checkGuestHasNoToken(p *project) {
 	p.Helper()
-	p.expect(p.sh("grep -rlsF -e "+strings.Join(secrets, " -e ")+" ~/.claude* ~/.codex ~/.cache || true"), "")
+	pattern := strings.ReplaceAll(testenv.IssuedPrefix, "-", "[-]") // The search must not put the prefix in memory.
+	p.expect(p.sh("grep -rls '"+pattern+"' ~/.claude* ~/.codex ~/.cache || true"), "")
 	if p.can().HasKernel && holds(p, guestMemoryFile(p), testenv.IssuedPrefix) {
 		p.Error("the guest's memory holds a token")
 	}
@@ -114,7 +115,7 @@ func testLogin(p *project, issuer *testenv.Issuer, agent string) {
 		w.typeUntil("", "Claude Max")
 	}
 	p.contains(p.ok("audit", "--kind", "model"), "logged in", testenv.LoginEmail)
-	checkGuestLacks(p, issuer.Secrets())
+	checkGuestHasNoToken(p)
 	closeAgents(p)
 
 	// The issuer ends the login if any two of these tasks refresh with the same token.
@@ -160,7 +161,7 @@ func testReleasedLogins(p *project, issuer *testenv.Issuer) {
 			p.Errorf("%s still uses the tokens that the guest has seen", agent)
 		}
 		p.ok("agent", agent, "--", "--version")
-		checkGuestLacks(p, []string{access, refresh})
+		checkGuestHasNoToken(p)
 	}
 
 	// The host does not take over a login that the guest has planted.
@@ -182,9 +183,9 @@ func TestLongLoginsOfOlderAgents(t *testing.T) {
 func TestLongLoginInAVM(t *testing.T) {
 	p, issuer := loginProject(t, "qemu", "newest")
 	logIn(p, "claude")
-	checkGuestLacks(p, issuer.Secrets())
+	checkGuestHasNoToken(p)
 	closeAgents(p)
 	issuer.Models.Script(testenv.ToolCall{Shell: "true"})
 	p.runTask(0, "claude")
-	checkGuestLacks(p, issuer.Secrets())
+	checkGuestHasNoToken(p)
 }

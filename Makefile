@@ -39,7 +39,7 @@ test-quick: ## Run the tests that boot no VM
 	@go test -short -vet off -p $(JOBS) $(filter-out %/e2e,$(shell go list ./...))
 	go test -vet off -count 1 ./e2e
 
-test-long: ## Repeat the tests of real guests with the remaining backends and agents, and test Docker
+test-long: ## Repeat the tests of real guests with the remaining backends and agents, and run the slowest tests
 	scripts/setup test
 	$(E2E) -run '^TestLong'
 
@@ -104,7 +104,7 @@ bench: ## Measure what docs/performance.md reports
 
 soak: ## Apply and kill at random, 1,000 times, run 100 tasks through a crash, and stop stuck processes
 	scripts/setup test
-	go test -tags vm -v -run 'TestSoak|TestManyTasks|TestForcedStop' -timeout 3h ./e2e -slow -cycles 1000 -tasks 100
+	go test -tags vm -v -run 'TestSoak|TestLongManyTasks|TestForcedStop' -timeout 3h ./e2e -slow -cycles 1000 -tasks 100
 
 fuzz: ## Fuzz each parser for FUZZTIME
 	scripts/fuzz $(or $(FUZZTIME),30s)

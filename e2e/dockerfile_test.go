@@ -97,7 +97,7 @@ func (r *registry) pushFeature(repository string, files map[string]string) strin
 	return ref.String()
 }
 
-func TestDevcontainer(t *testing.T) {
+func TestLongDevcontainer(t *testing.T) {
 	p := newProject(t, ordinary(), "")
 	r := startRegistry(p, false)
 	base := r.push(archived("musl"), "base:1")
@@ -179,7 +179,7 @@ func TestDevcontainer(t *testing.T) {
 }
 
 // A step of a build trusts the host's certificates if a request rule applies, and the image keeps no trace of them.
-func TestDockerfileUnderRequestRules(t *testing.T) {
+func TestLongDockerfileUnderRequestRules(t *testing.T) {
 	p := newProject(t, ordinary(), `
   build { allow = ["GET https://docs.example.test/v1/**"] }
   network { mode = "none" }`)

@@ -158,7 +158,7 @@ func (p *project) scrape(port int) (page string) {
 	return page
 }
 
-func TestAFleetOfTasksOutlivesAWorkerAndItsServer(t *testing.T) {
+func TestLongAFleetOfTasksOutlivesAWorkerAndItsServer(t *testing.T) {
 	const tasks = 20
 	f := newFleet(t, "cpus = 1\n"+shellAgent("sh", ""))
 	f.inRemote("git config core.logAllRefUpdates always")

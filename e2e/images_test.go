@@ -76,8 +76,9 @@ func checkDebianImage(p *project) {
 	p.shAsRoot(`mount -t binfmt_misc none /mnt`)
 }
 
-// TestImagesWithoutGlibc runs a task, the host's tools, sudo and the firewall on images that help with none of them.
-func TestImagesWithoutGlibc(t *testing.T) {
+// TestLongImagesWithoutGlibc runs a task, the host's tools, sudo and the firewall on images that help with none of
+// them.
+func TestLongImagesWithoutGlibc(t *testing.T) {
 	for _, name := range []string{"musl", "distroless"} {
 		t.Run(name, func(t *testing.T) {
 			p := newProjectWithImage(t, "qemu", archived(name), "")

@@ -74,12 +74,21 @@ func closeAgents(p *project) {
 }
 
 // checkGuestHasNoToken fails if an agent's file in the guest, or the memory of a VM, holds one of the issuer's tokens.
-func checkGuestHasNoToken(p *project) {
+func checkGuestHasNoToken(p *project, issuer *testenv.Issuer) {
 	p.Helper()
-	pattern := strings.ReplaceAll(testenv.IssuedPrefix, "-", "[-]") // The search must not put the prefix in memory.
-	p.expect(p.sh("grep -rls '"+pattern+"' ~/.claude* ~/.codex ~/.cache || true"), "")
-	if p.can().HasKernel && holds(p, guestMemoryFile(p), testenv.IssuedPrefix) {
-		p.Error("the guest's memory holds a token")
+	// grep gets only the prefix, because its arguments end up in the guest's memory.
+	p.expect(p.sh("grep -rls "+testenv.IssuedPrefix+" ~/.claude* ~/.codex ~/.cache || true"), "")
+	if !p.can().HasKernel {
+		return
+	}
+	memory := guestMemoryFile(p)
+	if !holds(p, memory, testenv.IssuedPrefix) {
+		p.Error("the search cannot find grep's argument in the guest's memory")
+	}
+	for _, secret := range issuer.Secrets() {
+		if holds(p, memory, secret) {
+			p.Errorf("the guest's memory holds %s", secret)
+		}
 	}
 }
 
@@ -115,7 +124,7 @@ func testLogin(p *project, issuer *testenv.Issuer, agent string) {
 		w.typeUntil("", "Claude Max")
 	}
 	p.contains(p.ok("audit", "--kind", "model"), "logged in", testenv.LoginEmail)
-	checkGuestHasNoToken(p)
+	checkGuestHasNoToken(p, issuer)
 	closeAgents(p)
 
 	// The issuer ends the login if any two of these tasks refresh with the same token.
@@ -161,7 +170,7 @@ func testReleasedLogins(p *project, issuer *testenv.Issuer) {
 			p.Errorf("%s still uses the tokens that the guest has seen", agent)
 		}
 		p.ok("agent", agent, "--", "--version")
-		checkGuestHasNoToken(p)
+		checkGuestHasNoToken(p, issuer)
 	}
 
 	// The host does not take over a login that the guest has planted.
@@ -183,9 +192,9 @@ func TestLongLoginsOfOlderAgents(t *testing.T) {
 func TestLongLoginInAVM(t *testing.T) {
 	p, issuer := loginProject(t, "qemu", "newest")
 	logIn(p, "claude")
-	checkGuestHasNoToken(p)
+	checkGuestHasNoToken(p, issuer)
 	closeAgents(p)
 	issuer.Models.Script(testenv.ToolCall{Shell: "true"})
 	p.runTask(0, "claude")
-	checkGuestHasNoToken(p)
+	checkGuestHasNoToken(p, issuer)
 }

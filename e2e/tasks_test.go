@@ -272,10 +272,10 @@ func testTaskRun(p *project) {
 	p.expect(p.onHost("git show cut-short:edit"), "begun")
 }
 
-var taskCount = flag.Int("tasks", 18, "number of tasks in TestManyTasksAndAKill")
+var taskCount = flag.Int("tasks", 18, "number of tasks in TestLongManyTasksAndAKill")
 
-// TestManyTasksAndAKill kills the keeper when about half of the tasks are done. No task may be lost or run twice.
-func TestManyTasksAndAKill(t *testing.T) {
+// TestLongManyTasksAndAKill kills the keeper when about half of the tasks are done. No task may be lost or run twice.
+func TestLongManyTasksAndAKill(t *testing.T) {
 	const agents = 12
 	total := *taskCount
 	body := `image = "host"

@@ -19,12 +19,12 @@ import (
 // tutorialTaskID is the ID that the tutorial shows for its task.
 const tutorialTaskID = "k3xq7mzp"
 
-// TestTutorial follows docs/tutorial.md on a terminal, with a real guest, the real Claude Code and a mock model.
+// TestLongTutorial follows docs/tutorial.md on a terminal, with a real guest, the real Claude Code and a mock model.
 //
 // It runs each command in the page's "console" blocks, and compares what the command prints with the
 // page. In the page, "..." stands for any text. The page's "hcl" block is written to vivarium.hcl.
 // The "sh" block, which installs vivarium and Claude Code, needs the internet. TestInstall covers `make install`.
-func TestTutorial(t *testing.T) {
+func TestLongTutorial(t *testing.T) {
 	page, err := os.ReadFile(repository + "/docs/tutorial.md")
 	testenv.Must(t, err)
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"regexp"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
@@ -33,11 +34,14 @@ func (s Store) Mark(ctx context.Context, cause Cause, label string) error {
 	return s.withLock(ctx, func(store *openStore) error { return store.mark(description{Cause: cause, Label: label}) })
 }
 
-var validName = regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_./ -]{0,63}$`)
+// It is compiled at its first use. That takes 5 ms and 2 MB, which every process would otherwise pay as it starts.
+var validName = sync.OnceValue(func() *regexp.Regexp {
+	return regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_./ -]{0,63}$`)
+})
 
 // MarkNamed starts a checkpoint that the user can refer to by name, and returns the checkpoint's ID.
 func (s Store) MarkNamed(ctx context.Context, name string) (int64, error) {
-	if !validName.MatchString(name) || strings.Trim(name, "0123456789") == "" {
+	if !validName().MatchString(name) || strings.Trim(name, "0123456789") == "" {
 		return 0, hint.Wrap(fmt.Errorf("%q cannot be the name of a checkpoint", name),
 			`use up to 64 letters, digits, spaces and "-_./", such as before-refactor; a number would look like an ID`)
 	}

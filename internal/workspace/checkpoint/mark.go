@@ -34,7 +34,8 @@ func (s Store) Mark(ctx context.Context, cause Cause, label string) error {
 	return s.withLock(ctx, func(store *openStore) error { return store.mark(description{Cause: cause, Label: label}) })
 }
 
-// It is compiled at its first use. That takes 5 ms and 2 MB, which every process would otherwise pay as it starts.
+// validName returns the pattern for a checkpoint's name. Compiling the pattern takes 5 ms and 2 MB, which every process
+// would otherwise pay as it starts.
 var validName = sync.OnceValue(func() *regexp.Regexp {
 	return regexp.MustCompile(`^[\pL\pN_][\pL\pM\pN_./ -]{0,63}$`)
 })

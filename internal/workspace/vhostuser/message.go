@@ -37,9 +37,10 @@ const (
 	flagNeedReply = 1 << 3
 
 	// These are the virtio features that the server offers.
-	featureIndirect = 1 << 28
-	featureProtocol = 1 << 30
-	featureVersion1 = 1 << 32
+	featureIndirect   = 1 << 28
+	featureEventIndex = 1 << 29
+	featureProtocol   = 1 << 30
+	featureVersion1   = 1 << 32
 
 	// These are the features of the vhost-user protocol that the server offers.
 	protocolMultiQueue = 1 << 0

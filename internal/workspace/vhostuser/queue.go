@@ -16,10 +16,11 @@ const (
 	// workersPerQueue is more than one so that other requests can overtake a slow request, such as an fsync.
 	workersPerQueue = 4
 
-	// The available ring and the used ring each have a header, and then one entry for each descriptor.
+	// The available ring and the used ring each have a header, one entry for each descriptor, and an event index.
 	ringHeaderSize = 4
 	availEntrySize = 2
 	usedEntrySize  = 8
+	eventIndexSize = 2
 
 	// availNoInterrupt is the flag in the available ring by which the guest declines interrupts.
 	availNoInterrupt = 1
@@ -36,12 +37,15 @@ type queue struct {
 	// call is the eventfd by which the server interrupts the guest.
 	call    *os.File
 	enabled bool
+	// hasEventIndex says that the guest uses event indexes, which notify.go explains.
+	hasEventIndex bool
 
 	// These fields are valid while the queue runs.
 	memory            memory
 	desc, avail, used []byte
 	workers           sync.WaitGroup
 	stopping          atomic.Bool
+	recheck           *time.Timer
 
 	availMu   sync.Mutex // guards nextAvail
 	nextAvail uint16
@@ -68,8 +72,8 @@ func (q *queue) locateRings(m memory) error {
 
 	q.memory = m
 	q.desc = m.ring(q.descAddr, descSize*size)
-	q.avail = m.ring(q.availAddr, ringHeaderSize+availEntrySize*size)
-	q.used = m.ring(q.usedAddr, ringHeaderSize+usedEntrySize*size)
+	q.avail = m.ring(q.availAddr, ringHeaderSize+availEntrySize*size+eventIndexSize)
+	q.used = m.ring(q.usedAddr, ringHeaderSize+usedEntrySize*size+eventIndexSize)
 	if q.desc == nil || q.avail == nil || q.used == nil {
 		return errors.New("the rings are outside the guest's memory")
 	}
@@ -91,6 +95,7 @@ func (q *queue) start(m memory, device Device, fail func(error)) error {
 		return err
 	}
 
+	q.recheck = newRecheckTimer(q.kick, q.call)
 	for range workersPerQueue {
 		q.workers.Go(func() {
 			err := q.work(device)
@@ -109,6 +114,10 @@ func (q *queue) stop() {
 		_ = q.kick.SetReadDeadline(time.Unix(1, 0)) // A deadline in the past wakes the workers that wait for a kick.
 	}
 	q.workers.Wait()
+	// If a notification was due, it is sent now, because the queue's descriptors may be about to change.
+	if q.recheck != nil && q.recheck.Stop() {
+		signal(q.call)
+	}
 }
 
 func (q *queue) closeFiles() {
@@ -167,6 +176,10 @@ func (q *queue) popAvail() (head, pending uint16, err error) {
 	defer q.availMu.Unlock()
 
 	pending = ringIndex(q.avail) - q.nextAvail
+	if pending == 0 {
+		q.requestKick()
+		pending = ringIndex(q.avail) - q.nextAvail
+	}
 	if uint32(pending) > q.size {
 		return 0, 0, fmt.Errorf("%d requests in a queue of %d", pending, q.size)
 	}
@@ -183,16 +196,12 @@ func (q *queue) popAvail() (head, pending uint16, err error) {
 // pushUsed hands a request's buffers back to the guest, and interrupts the guest unless it has declined interrupts.
 func (q *queue) pushUsed(head uint16, written int) {
 	q.usedMu.Lock()
-	slot := uint32(q.nextUsed) % q.size
+	index := q.nextUsed
+	slot := uint32(index) % q.size
 	le.PutUint64(q.used[ringHeaderSize+usedEntrySize*slot:], uint64(head)|uint64(written)<<32)
 	q.nextUsed++
 	ringHeader(q.used).Store(uint32(q.nextUsed) << 16)
 	q.usedMu.Unlock()
 
-	if q.call != nil && ringHeader(q.avail).Load()&availNoInterrupt == 0 {
-		signal(q.call)
-	}
+	q.interruptIfWanted(index)
 }
-
-// signal adds one to an eventfd. The write can fail only if nobody reads the eventfd.
-func signal(eventFD *os.File) { _, _ = eventFD.Write([]byte{1, 0, 0, 0, 0, 0, 0, 0}) }

@@ -113,7 +113,7 @@ func (s *server) handleNextMessage() error {
 func (s *server) apply(m *message) (reply uint64, hasReply bool, err error) {
 	switch m.request {
 	case getFeatures:
-		return featureIndirect | featureProtocol | featureVersion1, true, nil
+		return featureIndirect | featureEventIndex | featureProtocol | featureVersion1, true, nil
 	case getProtocolFeatures:
 		return protocolMultiQueue | protocolReplyAck, true, nil
 	case getQueueNum:
@@ -189,6 +189,7 @@ func (s *server) startQueues() error {
 		if q.kick == nil || !enabled {
 			continue
 		}
+		q.hasEventIndex = s.features&featureEventIndex != 0
 		if err := q.start(s.memory, s.device, s.fail); err != nil {
 			return fmt.Errorf("queue %d: %w", i, err)
 		}

@@ -129,11 +129,16 @@ func (f *frontEnd) submit(descriptors ...[]byte) {
 	testenv.Must(f.t, err)
 }
 
-// awaitReply waits for an interrupt, and checks the reply at replyAt.
+// awaitReply waits for an interrupt after which every request is answered, and checks the reply at replyAt.
 func (f *frontEnd) awaitReply(want string) {
 	f.t.Helper()
-	_, err := f.call.Read(make([]byte, 8))
-	testenv.Must(f.t, err)
+	for {
+		_, err := f.call.Read(make([]byte, 8))
+		testenv.Must(f.t, err)
+		if ringIndex(f.memory[usedAt:]) == ringIndex(f.memory[availAt:]) {
+			break
+		}
+	}
 	got := string(f.memory[replyAt:][:len(want)])
 	if got != want {
 		f.t.Errorf("got %q, want %q", got, want)

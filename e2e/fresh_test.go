@@ -85,12 +85,15 @@ func TestSnapshots(t *testing.T) {
 		t.Errorf("want two different gateway tokens, got %q and %q", firstToken, secondToken)
 	}
 
-	// A damaged snapshot is made again, and a guest with another number of CPUs gets its own snapshot.
+	// A damaged snapshot gives way to a cold boot and is then made again. A guest with another number of CPUs gets its
+	// own snapshot.
 	file, err := os.OpenFile(path, os.O_WRONLY, 0)
 	testenv.Must(t, err)
 	_, err = file.WriteAt([]byte("damaged here"), 20<<20)
 	testenv.Must(t, err)
 	testenv.Must(t, file.Close())
+	p.ok("run", "true")
+	p.expect(fmt.Sprint(p.snapshots()), "[]")
 	p.ok("run", "true")
 	p.configure("image = \"host\"\ncpus = 1")
 	p.expect(p.ok("run", "nproc"), "1")

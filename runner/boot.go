@@ -198,7 +198,7 @@ func (m *Machine) startProcesses() error {
 
 	if m.snapshot != nil {
 		vm.Portable = true
-		vm.RAM, err = devices.Add(m.snapshot.Load(inst, m.spec, vm, m.opts.Log))
+		vm.RAM, err = m.snapshot.Open(inst, m.spec, vm, m.opts.Log)
 		if err := inst.Check(err); err != nil {
 			return err
 		}
@@ -248,7 +248,7 @@ func (m *Machine) setUpGuest() error {
 
 func (m *Machine) connect() error {
 	if m.snapshot != nil {
-		return m.snapshot.Restore(m.instance)
+		return m.snapshot.Restore(m.instance, m.opts.Log)
 	}
 	return m.instance.Connect(proto.Greeting)
 }

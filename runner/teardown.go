@@ -37,7 +37,7 @@ func (m *Machine) tearDown() {
 	inst := m.instance
 	cause := context.Cause(inst.Context())
 	m.meter.Close()
-	m.snapshot.NoteEnd(cause)
+	m.snapshot.End(cause)
 
 	// 1. Let the guest save its work, or note which processes have died.
 	var exited []*procgroup.Member

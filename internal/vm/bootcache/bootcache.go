@@ -26,7 +26,7 @@ const (
 	maxCacheSize = 1 << 30
 )
 
-// ErrUnusable is the error that [Entry.Load] returns after [Entry.MarkUnusable].
+// ErrUnusable is the error that [Entry.Open] returns after [Entry.MarkUnusable].
 var ErrUnusable = errors.New("snapshots do not work here")
 
 // An Entry is the place in the cache for one snapshot, which need not exist yet.
@@ -41,44 +41,25 @@ func For(key string) (Entry, error) {
 // A BootFunc boots a guest whose memory is the given file, stops the guest, and returns the state of its devices.
 type BootFunc func(memory *os.File) (state []byte, err error)
 
-// Load returns a new file with the snapshot's memory, which has the given size, and the matching device state.
-// If the snapshot is missing, expired or damaged, Load first calls boot to create it, and made is true.
-func (e Entry) Load(
-	ctx context.Context, size int64, boot BootFunc,
-) (memory *os.File, state []byte, made bool, err error) {
+// Open opens the snapshot of a guest with size bytes of memory. If the snapshot is missing or expired, Open first calls
+// boot to create it, and made is true.
+func (e Entry) Open(ctx context.Context, size int64, boot BootFunc) (snapshot *Snapshot, made bool, err error) {
 	if e.isExpired() {
 		e.Drop()
 	}
-
-	// The second attempt replaces a snapshot that the first attempt found damaged.
-	for range 2 {
-		err = hostfs.MakeOnce(ctx, e.path, func(scratch string) error {
-			made = true
-			return e.create(scratch, size, boot)
-		})
-		if err != nil {
-			return nil, nil, made, err
-		}
-		if made {
-			e.evictOthers()
-		}
-
-		memory, err = fds.GuestMemory(size)
-		if err != nil {
-			return nil, nil, made, err
-		}
-		state, err = e.read(memory)
-		if err == nil {
-			return memory, state, made, nil
-		}
-
-		_ = memory.Close()
-		if err == ErrUnusable {
-			break
-		}
-		e.Drop()
+	err = hostfs.MakeOnce(ctx, e.path, func(scratch string) error {
+		made = true
+		return e.create(scratch, size, boot)
+	})
+	if err != nil {
+		return nil, made, err
 	}
-	return nil, nil, made, err
+	if made {
+		e.evictOthers()
+	}
+
+	snapshot, err = e.openFile()
+	return snapshot, made, err
 }
 
 func (e Entry) isExpired() bool {
@@ -86,12 +67,12 @@ func (e Entry) isExpired() bool {
 	return err == nil && time.Since(info.ModTime()).Abs() > maxAge
 }
 
-// Drop removes the snapshot, so that the next [Entry.Load] creates it again.
+// Drop removes the snapshot, so that the next [Entry.Open] creates it again.
 func (e Entry) Drop() {
 	_ = os.Remove(e.path) // Another process may have removed the file already.
 }
 
-// MarkUnusable makes [Entry.Load] fail with [ErrUnusable] until the entry expires, which it does after maxAge.
+// MarkUnusable makes [Entry.Open] fail with [ErrUnusable] until the entry expires, which it does after maxAge.
 func (e Entry) MarkUnusable() {
 	_ = hostfs.WriteFile(e.path, []byte(unusableMarker)) // If this fails, the snapshot is merely tried again.
 }

@@ -10,13 +10,14 @@ import (
 
 	"pgregory.net/rapid"
 
+	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
 )
 
 const memorySize = 4 * chunkSize
 
 // load loads an entry whose guest has the given memory content, and checks that the result has the same content.
-// It reports whether the snapshot had to be created.
+// It reports whether the snapshot had to be created, because it was missing or damaged.
 func load(t *testing.T, e Entry, content []byte) bool {
 	boot := func(memory *os.File) ([]byte, error) {
 		for offset := 0; offset < memorySize; offset += pageSize {
@@ -32,9 +33,19 @@ func load(t *testing.T, e Entry, content []byte) bool {
 		return []byte("state"), nil
 	}
 
-	memory, state, made, err := e.Load(t.Context(), memorySize, boot)
+	snapshot, made, err := e.Open(t.Context(), memorySize, boot)
+	testenv.Must(t, err)
+	defer snapshot.Close()
+	memory, err := fds.GuestMemory(memorySize)
 	testenv.Must(t, err)
 	defer memory.Close()
+
+	state, err := snapshot.CopyTo(memory)
+	if errors.Is(err, errDamaged) && !made {
+		e.Drop()
+		return load(t, e, content)
+	}
+	testenv.Must(t, err)
 
 	got, _ := io.ReadAll(memory)
 	if !bytes.Equal(got, content) || string(state) != "state" {
@@ -97,7 +108,7 @@ func TestTheCacheIsBoundedInAgeAndSize(t *testing.T) {
 	}
 
 	a.MarkUnusable()
-	if _, _, _, err := a.Load(t.Context(), memorySize, nil); !errors.Is(err, ErrUnusable) {
+	if _, _, err := a.Open(t.Context(), memorySize, nil); !errors.Is(err, ErrUnusable) {
 		t.Error(err)
 	}
 	setAge(a, maxAge+time.Minute)

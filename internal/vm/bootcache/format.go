@@ -91,23 +91,35 @@ func eachNonZeroRun(memory *os.File, visit func(offset int64, pages []byte)) err
 	}
 }
 
-// read copies the snapshot's pages into memory, and returns the state of the devices.
-// If read fails, memory may hold damaged pages, and must not be used.
-func (e Entry) read(memory *os.File) ([]byte, error) {
+// A Snapshot is the open file of an [Entry]. Its content has not been verified yet.
+type Snapshot struct {
+	key  string
+	file *os.File
+}
+
+func (e Entry) openFile() (*Snapshot, error) {
 	file, err := os.Open(e.path)
 	if err != nil {
 		return nil, err
 	}
-	defer file.Close()
-
-	in := bufio.NewReader(file)
-	start, _ := in.Peek(len(unusableMarker))
+	start := make([]byte, len(unusableMarker))
+	_, _ = file.ReadAt(start, 0) // A file that is too short is damaged, which CopyTo reports.
 	if string(start) == unusableMarker {
+		_ = file.Close()
 		return nil, ErrUnusable
 	}
+	return &Snapshot{key: e.key, file: file}, nil
+}
 
+// Close closes the snapshot's file.
+func (s *Snapshot) Close() error { return s.file.Close() }
+
+// CopyTo copies the snapshot's pages into an empty memory file, and returns the state of the devices.
+// If CopyTo fails, memory may hold damaged pages, and must not be used.
+func (s *Snapshot) CopyTo(memory *os.File) ([]byte, error) {
+	in := bufio.NewReader(s.file)
 	checksum := crc32.New(castagnoli)
-	_, _ = io.WriteString(checksum, e.key)
+	_, _ = io.WriteString(checksum, s.key)
 	state, err := readParts(io.TeeReader(in, checksum), memory)
 	if err != nil {
 		return nil, err

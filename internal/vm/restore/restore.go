@@ -16,6 +16,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 	"github.com/vivarium-sandbox/vivarium/internal/image/initramfs"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/backend"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/bootcache"
@@ -36,20 +37,26 @@ func Supported(s *spec.Resolved) bool {
 		len(s.Sandbox.Modules) == 0
 }
 
+// ResumedMessage is logged, at the debug level, when the host has done its part of a restore and the guest runs again.
+const ResumedMessage = "resumed from a snapshot"
+
 // An Attempt is one try to start a guest from a snapshot. The zero value is ready to use.
 type Attempt struct {
 	entry bootcache.Entry
-	// deviceState is set from the time that the snapshot is loaded until the guest is restored.
-	deviceState []byte
+	// snapshot and memory are open from [Attempt.Open] until the snapshot has been copied into the memory.
+	snapshot *bootcache.Snapshot
+	memory   *os.File
 	// tookSnapshot means that the snapshot was made during this attempt.
 	tookSnapshot bool
 	// suspect means that a failure at this point may be the snapshot's fault.
 	suspect bool
 }
 
-// Load returns the memory of the snapshot for a guest with the given hardware. If there is no such
-// snapshot, Load takes it first.
-func (a *Attempt) Load(inst *instance.Instance, s *spec.Resolved, vm backend.Spec, log *slog.Logger) (*os.File, error) {
+// Open finds the snapshot for a guest with the given hardware. If there is no such snapshot, Open takes it first.
+//
+// Open returns the file for the guest's memory, which the attempt owns. The file stays empty until [Attempt.Restore],
+// so that the hypervisor can start up while the snapshot is being copied.
+func (a *Attempt) Open(inst *instance.Instance, s *spec.Resolved, vm backend.Spec, log *slog.Logger) (*os.File, error) {
 	key, err := cacheKey(s, vm)
 	if err != nil {
 		return nil, err
@@ -66,50 +73,65 @@ func (a *Attempt) Load(inst *instance.Instance, s *spec.Resolved, vm backend.Spe
 		log.Info("taking a snapshot")
 		return snapshotBlankGuest(inst.Context(), s, vm, memory)
 	}
-	memory, deviceState, took, err := a.entry.Load(ctx, int64(s.Sandbox.Memory), takeSnapshot)
-	a.tookSnapshot = took
+	a.snapshot, a.tookSnapshot, err = a.entry.Open(ctx, int64(s.Sandbox.Memory), takeSnapshot)
 	if err != nil {
 		// A suspect snapshot makes the caller try a cold boot. That is pointless if taking the snapshot timed out, because a
 		// cold boot would be just as slow.
 		a.suspect = !errors.Is(err, instance.ErrNotReady)
 		return nil, err
 	}
-	a.deviceState = deviceState
-	return memory, nil
+	a.memory, err = fds.GuestMemory(int64(s.Sandbox.Memory))
+	return a.memory, err
 }
 
-// Restore makes a started guest continue from the loaded snapshot, and connects to it.
+// Restore makes a started guest continue from the snapshot, and connects to it.
 // Restore returns when the guest has found its file server.
-func (a *Attempt) Restore(inst *instance.Instance) error {
-	deviceState := a.deviceState
-	a.deviceState = nil
+func (a *Attempt) Restore(inst *instance.Instance, log *slog.Logger) error {
 	a.suspect = true
+	deviceState, err := a.snapshot.CopyTo(a.memory)
+	a.closeFiles()
+	if err != nil {
+		return err
+	}
 
 	stopWatching := context.AfterFunc(inst.Context(), inst.VM.Close)
 	defer stopWatching()
-	if err := restoreAndConnect(inst, deviceState); err != nil {
+	if err := restoreAndConnect(inst, deviceState, log); err != nil {
 		return inst.ConnectionLost(fmt.Errorf("restoring the snapshot: %w", err))
 	}
 	a.suspect = false
 	return nil
 }
 
-func restoreAndConnect(inst *instance.Instance, deviceState []byte) error {
+func restoreAndConnect(inst *instance.Instance, deviceState []byte, log *slog.Logger) error {
 	if err := inst.VM.(backend.Saver).Restore(deviceState); err != nil {
 		return err
 	}
+	log.Debug(ResumedMessage)
 	if err := inst.Connect(""); err != nil {
 		return err
 	}
 	return inst.Guest.Do(inst.Context(), proto.Request{MountFiles: true})
 }
 
-// NoteEnd tells the attempt why its guest ended. It does nothing for a nil attempt, which stands for a cold boot.
-func (a *Attempt) NoteEnd(cause error) {
-	// A hypervisor may reject the snapshot's memory, and exit before it is asked to restore.
-	if a != nil && a.deviceState != nil && errors.Is(cause, instance.ErrProcessExited) {
+// End frees what the attempt holds, and tells it why its guest ended. It does nothing for a nil attempt, which stands
+// for a cold boot.
+func (a *Attempt) End(cause error) {
+	if a == nil || a.snapshot == nil {
+		return
+	}
+	a.closeFiles()
+	// The guest has ended before it was restored. A hypervisor that cannot restore at all exits as soon as it starts.
+	if errors.Is(cause, instance.ErrProcessExited) {
 		a.suspect = true
 	}
+}
+
+func (a *Attempt) closeFiles() {
+	_ = a.snapshot.Close()
+	_ = a.memory.Close()
+	a.snapshot = nil
+	a.memory = nil
 }
 
 // Suspect reports whether the snapshot may be to blame for a failed launch. It returns false for a nil attempt.
@@ -123,8 +145,8 @@ func (a *Attempt) Reject(failure error, log *slog.Logger, progress func(string))
 	}
 	log.Warn("booted cold, as the snapshot failed", "error", failure)
 
-	// An older snapshot may merely be out of date, as after an upgrade of QEMU's firmware, so it is dropped and made
-	// again. If this launch has just made the snapshot, making it again would not help.
+	// An older snapshot may merely be damaged or out of date, as after an upgrade of QEMU's firmware, so it is
+	// dropped and made again. If this launch has just made the snapshot, making it again would not help.
 	if !a.tookSnapshot {
 		a.entry.Drop()
 		return

@@ -10,27 +10,31 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/image/initramfs"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/backend"
+	"github.com/vivarium-sandbox/vivarium/internal/vm/guestconfig"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/qemu"
 )
 
 // This file measures bare QEMU, which shows how quick and how small any guest with vivarium's kernel can be.
 
-// sandboxDevices are QEMU's arguments for devices like a sandbox's, except its file system, which needs a server.
+// sandboxDevices are QEMU's arguments for devices like a sandbox's, except its file system, which needs a server. The
+// caller must add a block device named "disk".
 var sandboxDevices = strings.Fields(`
 	-device virtio-serial-pci,max_ports=2,disable-legacy=on
-	-blockdev null-co,node-name=disk -device virtio-blk-pci,drive=disk,num-queues=1,disable-legacy=on
+	-device virtio-blk-pci,drive=disk,num-queues=1,disable-legacy=on
 	-device virtio-net-pci,disable-legacy=on,romfile=
 	-device virtio-balloon-pci,free-page-reporting=on,disable-legacy=on`)
 
 // A bareGuest has the kernel and the machine type of a project's sandbox, and the init in testdata/bareinit.c.
 type bareGuest struct {
 	*project
-	boot backend.Boot
+	sandbox *config.Sandbox
+	boot    backend.Boot
 }
 
 func newBareGuest(b *testing.B) bareGuest {
@@ -39,26 +43,28 @@ func newBareGuest(b *testing.B) bareGuest {
 	b.Setenv("VIVARIUM_ACCEL", string(accel))
 	file, err := config.Load(g.dir+"/vivarium.hcl", config.Options{})
 	testenv.Must(b, err)
-	testenv.Must(b, qemu.Backend{}.Complete(b.Context(), &g.boot, file.Sandboxes[0], func(string) {}))
+	g.sandbox = file.Sandboxes[0]
+	testenv.Must(b, qemu.Backend{}.Complete(b.Context(), &g.boot, g.sandbox, func(string) {}))
 	g.succeed(exec.Command("gcc", "-static", "-O", "-s", "-o", g.root+"/init", "testdata/bareinit.c"))
 	return g
 }
 
-// qemuFunc returns a function that makes a command for QEMU. With hasDevices, the guest has a sandbox's devices, and
-// loads the kernel modules that a sandbox needs.
-func (g bareGuest) qemuFunc(hasDevices bool, kernelParameter string) func() *exec.Cmd {
+// qemuFunc returns a function that makes a command for QEMU. If there are devices, the guest loads the kernel modules
+// that a sandbox needs.
+func (g bareGuest) qemuFunc(devices []string, kernelParameters string) func() *exec.Cmd {
 	args, cmdline := qemu.MachineArgs(accel, 2, 1024, "")
 	var modules [][]string
-	if hasDevices {
-		args = slices.Concat(args, sandboxDevices)
+	if devices != nil {
 		modules = g.boot.Modules
 	}
 	initrd, err := initramfs.Build(g.root+"/init", modules)
 	testenv.Must(g, err)
 	g.Cleanup(func() { _ = initrd.Close() })
 
-	args = append(args, "-serial", "stdio", "-kernel", g.boot.Kernel, "-initrd", "/proc/self/fd/3",
-		"-append", fmt.Sprint(cmdline, " ", initramfs.Cmdline, " ", kernelParameter))
+	args = slices.Concat(args, devices, []string{
+		"-serial", "stdio", "-kernel", g.boot.Kernel, "-initrd", "/proc/self/fd/3",
+		"-append", fmt.Sprint(cmdline, " ", initramfs.Cmdline, " ", kernelParameters),
+	})
 	return func() *exec.Cmd {
 		cmd := exec.Command(g.boot.QEMU, args...)
 		cmd.ExtraFiles = []*os.File{initrd}
@@ -66,39 +72,70 @@ func (g bareGuest) qemuFunc(hasDevices bool, kernelParameter string) func() *exe
 	}
 }
 
-// BenchmarkColdRun compares a cold `vivarium run` with bare QEMU that has no devices. It also measures what the devices
-// and their drivers alone add to bare QEMU.
-func BenchmarkColdRun(b *testing.B) {
-	g := newBareGuest(b)
-	bare := g.qemuFunc(false, "")
-	withDevices := g.qemuFunc(true, "")
-	g.contains(g.succeed(withDevices()), fmt.Sprintf("loaded %d modules", len(slices.Concat(g.boot.Modules...))))
+// startUntilReady starts a QEMU whose guest has the parameter "stay=1", and returns when the guest is ready.
+func (g bareGuest) startUntilReady(cmd *exec.Cmd) (kill func()) {
+	console, err := cmd.StdoutPipe()
+	testenv.Must(g, err)
+	kill = g.startKillable(cmd)
 
-	b.Run("vivarium", func(b *testing.B) { compare(b, g.in(b), 9, g.commandFunc("run", "--cold", "--", "true"), bare) })
-	b.Run("devices and drivers", func(b *testing.B) { compare(b, g.in(b), 9, withDevices, bare) })
+	var output string
+	for lines := bufio.NewScanner(console); lines.Scan(); {
+		if strings.TrimSpace(lines.Text()) == "ready" {
+			return kill
+		}
+		output += lines.Text() + "\n"
+	}
+	g.Fatalf("QEMU has ended before its guest was ready:\n%s", output)
+	return nil
 }
 
-// BenchmarkIdleBareGuests measures the memory of 20 idle bare guests, as BenchmarkIdle does for sandboxes.
-func BenchmarkIdleBareGuests(b *testing.B) {
+// formatDisk makes a new disk at path, which holds the sandbox's firewall rules.
+func (g bareGuest) formatDisk(path string) {
+	rules, err := guestconfig.Firewall(g.sandbox)
+	testenv.Must(g, err)
+	testenv.WriteFiles(g, g.root, map[string]string{"on-disk/firewall": string(rules)})
+	g.succeed(exec.Command(testenv.Binary("mkfs.ext4"), "-qF", "-O", "^has_journal", "-d", g.root+"/on-disk", path, "1G"))
+}
+
+// BenchmarkColdRun compares a cold `vivarium run` with bare QEMU that has no devices.
+func BenchmarkColdRun(b *testing.B) {
 	g := newBareGuest(b)
-	newCommand := g.qemuFunc(true, "stay=1")
-	for range 20 {
-		cmd := newCommand()
-		console, err := cmd.StdoutPipe()
-		testenv.Must(b, err)
-		testenv.Must(b, cmd.Start())
-		b.Cleanup(func() {
-			_ = cmd.Process.Kill()
-			_ = cmd.Wait()
-		})
-		lines := bufio.NewScanner(console)
-		for !strings.Contains(lines.Text(), "loaded") {
-			if !lines.Scan() {
-				b.Fatal("QEMU has ended before its guest has loaded the modules")
-			}
-		}
+	compare(b, g.project, 15, g.commandFunc("run", "--cold", "--", "true"), g.qemuFunc(nil, ""))
+}
+
+// BenchmarkLimitOfColdRun shows how close to bare QEMU any sandbox can come. An init that is written in C loads the
+// drivers, mounts the disk and the host's /usr, loads the firewall, brings up the network and runs `true`. There is no
+// supervisor, and the host's preparation is not timed.
+func BenchmarkLimitOfColdRun(b *testing.B) {
+	g := newBareGuest(b)
+	disk := g.root + "/disk.img"
+	socket := g.root + "/virtiofsd.sock"
+	devices := slices.Concat(sandboxDevices, []string{
+		"-drive", "if=none,id=disk,format=raw,cache=unsafe,file=" + disk,
+		"-chardev", "socket,id=usr,path=" + socket,
+		"-device", "vhost-user-fs-pci,chardev=usr,queue-size=1024,tag=usr",
+	})
+	newCommand := g.qemuFunc(devices, "sandbox=1 stay=1")
+
+	leastSandbox := func() time.Duration {
+		g.formatDisk(disk)
+		stopServer := g.startVirtiofsd(socket, "/usr", "--readonly")
+		defer stopServer()
+		start := time.Now()
+		kill := g.startUntilReady(newCommand())
+		kill()
+		return time.Since(start)
 	}
-	_, all := memoryInUse(g.project)
-	b.ReportMetric(all, "MB")
+	compareTimes(b, 15, leastSandbox, g.timed(g.qemuFunc(nil, "")))
+}
+
+// BenchmarkLimitOfIdleMemory measures the memory of 20 idle bare guests, as BenchmarkIdle does for sandboxes.
+func BenchmarkLimitOfIdleMemory(b *testing.B) {
+	g := newBareGuest(b)
+	newCommand := g.qemuFunc(slices.Concat([]string{"-blockdev", "null-co,node-name=disk"}, sandboxDevices), "stay=1")
+	for range 20 {
+		g.startUntilReady(newCommand())
+	}
+	b.ReportMetric(memoryInUse(g.project).all, "MB")
 	b.ReportMetric(0, "ns/op")
 }

@@ -49,12 +49,15 @@ func BenchmarkPeers(b *testing.B) {
 		}
 	}
 	pooled := whenReady(p.commandFunc("run", "--", "true"))
-	b.Run("podman run", func(b *testing.B) {
-		compare(b, p.in(b), 15, pooled, whenReady(func() *exec.Cmd { return run("tiny", "busybox", "true") }))
-	})
+	podmanRun := func() *exec.Cmd { return run("tiny", "busybox", "true") }
+	b.Run("podman run", func(b *testing.B) { compare(b, p.in(b), 15, pooled, whenReady(podmanRun)) })
 	b.Run("srt", func(b *testing.B) {
 		q := p.with("PATH="+assets+"/tools/srt/bin:"+os.Getenv("PATH"), "TMPDIR=/tmp")
 		compare(b, p.in(b), 15, pooled, whenReady(func() *exec.Cmd { return q.program("srt", "true") }))
+	})
+	// No pool can be quicker than a guest that is running already, and that need not be cleaned up afterwards.
+	b.Run("limit of the pool", func(b *testing.B) {
+		compare(b, p.in(b), 31, p.commandFunc("exec", "--", "true"), podmanRun)
 	})
 	p.succeed(run("--detach", "--name", "kept", "tiny", "busybox", "sleep", "600"))
 	b.Run("podman exec", func(b *testing.B) {
@@ -84,8 +87,9 @@ func BenchmarkIdle(b *testing.B) {
 		before := cpuTime()
 		time.Sleep(window)
 		percent := 100 * float64(cpuTime()-before) / float64(window)
-		own, all := memoryInUse(p)
-		for unit, value := range map[string]float64{"-own-MB": own, "-MB": all, "-CPU-%": percent} {
+		used := memoryInUse(p)
+		values := map[string]float64{"-heap-MB": used.heap, "-own-MB": used.own, "-MB": used.all, "-CPU-%": percent}
+		for unit, value := range values {
 			figures[what+unit] = append(figures[what+unit], value)
 		}
 		p.ok("destroy", "--all")
@@ -104,23 +108,35 @@ func BenchmarkIdle(b *testing.B) {
 	b.ReportMetric(0, "ns/op")
 }
 
-// memoryInUse returns two sizes in MB: own is the proportional set size (PSS) of vivarium's processes, and all includes
-// QEMU. A guest's memory is counted by the size of its backing file. PSS would miss some of that memory, because no
-// process maps a page that was restored from a snapshot until the guest uses the page.
-func memoryInUse(p *project) (own, all float64) {
+// A memoryUse holds sizes in MB.
+type memoryUse struct {
+	// own is the proportional set size (PSS) of vivarium's processes.
+	own float64
+	// heap is the anonymous part of own, which includes stacks. The rest of own is mostly the binary's code.
+	heap float64
+	// all also includes QEMU and the guests.
+	all float64
+}
+
+// memoryInUse measures the test's descendants. A guest's memory is counted by the size of its backing file. PSS would
+// miss some of that memory, because no process maps a page that was restored from a snapshot until the guest uses the
+// page.
+func memoryInUse(p *project) memoryUse {
+	var used memoryUse
 	for name, pids := range processes() {
 		for _, pid := range pids {
 			rollup := fmt.Sprintf("/proc/%d/smaps_rollup", pid)
-			size := float64(numberAfter(p, rollup, "\nPss:") << 10)
-			all += size - float64(numberAfter(p, rollup, "Pss_Shmem:")<<10)
+			megabytes := func(label string) float64 { return float64(numberAfter(p, rollup, label)<<10) / 1e6 }
+			used.all += megabytes("\nPss:") - megabytes("Pss_Shmem:")
 			if name == qemuName {
-				all += float64(heldBytes(p, guestMemoryOf(p, pid)))
-			} else {
-				own += size
+				used.all += float64(heldBytes(p, guestMemoryOf(p, pid))) / 1e6
+				continue
 			}
+			used.own += megabytes("\nPss:")
+			used.heap += megabytes("Pss_Anon:")
 		}
 	}
-	return own / 1e6, all / 1e6
+	return used
 }
 
 // cpuTime returns the total CPU time that the test's running descendants have used.

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -16,18 +17,56 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/qemu"
 )
 
-// compare runs two commands alternately, and reports their median times and the ratio of those. The first run of each
-// command is a warm-up, and is not counted.
+// compare runs two commands alternately, and reports their median times and the ratio of those.
 func compare(b *testing.B, p *project, rounds int, ours, theirs func() *exec.Cmd) {
+	compareTimes(b, rounds, p.timed(ours), p.timed(theirs))
+}
+
+// compareTimes takes two measurements alternately, and reports their medians and the ratio of those. The first round is
+// a warm-up, and is not counted.
+func compareTimes(b *testing.B, rounds int, ours, theirs func() time.Duration) {
 	var times [2][]time.Duration
 	for range rounds + 1 {
-		for i, command := range []func() *exec.Cmd{ours, theirs} {
-			cmd, start := command(), time.Now()
-			p.succeed(cmd)
-			times[i] = append(times[i], time.Since(start))
-		}
+		times[0] = append(times[0], ours())
+		times[1] = append(times[1], theirs())
 	}
 	testenv.Report(b, [2][]time.Duration{times[0][1:], times[1][1:]})
+}
+
+// timed returns a function that runs a new command, and returns how long the command took. Making the command is not
+// timed.
+func (p *project) timed(newCommand func() *exec.Cmd) func() time.Duration {
+	return func() time.Duration {
+		cmd := newCommand()
+		start := time.Now()
+		p.succeed(cmd)
+		return time.Since(start)
+	}
+}
+
+// startKillable starts a command, which runs until kill is called or the benchmark ends.
+func (p *project) startKillable(cmd *exec.Cmd) (kill func()) {
+	testenv.Must(p, cmd.Start())
+	kill = sync.OnceFunc(func() {
+		_ = cmd.Process.Kill()
+		_ = cmd.Wait()
+	})
+	p.Cleanup(kill)
+	return kill
+}
+
+// startVirtiofsd starts the Rust virtiofsd with its default cache policy, and returns when it listens on socket.
+func (p *project) startVirtiofsd(socket, dir string, flags ...string) (kill func()) {
+	testenv.Must(p, os.RemoveAll(socket))
+	asRoot := p.in(p.TB)
+	asRoot.user = superuser()
+	flags = append(flags, "--socket-path="+socket, "--shared-dir="+dir, "--cache=auto")
+	kill = p.startKillable(asRoot.program(assets+"/tools/bin/virtiofsd", flags...))
+	testenv.Eventually(p, "virtiofsd listens", func() bool {
+		_, err := os.Stat(socket)
+		return err == nil
+	})
+	return kill
 }
 
 // commandFunc returns a function that makes a new vivarium command on each call, as [compare] needs.
@@ -66,34 +105,32 @@ func BenchmarkFiles(b *testing.B) {
 	p := newProject(b, superuser(), `image = "host"`)
 	p.tree(".", 5000)
 	socket := p.root + "/virtiofsd.sock"
-	server := p.program(assets+"/tools/bin/virtiofsd", "--socket-path="+socket, "--shared-dir="+p.dir, "--cache=auto")
-	testenv.Must(b, server.Start())
-	b.Cleanup(func() {
-		_ = server.Process.Kill()
-		_ = server.Wait()
-	})
-	testenv.Eventually(b, "virtiofsd listens", func() bool {
-		_, err := os.Stat(socket)
-		return err == nil
-	})
+	p.startVirtiofsd(socket, p.dir)
 	p = p.withDevice("-chardev socket,id=peer,path=" + socket +
 		" -device vhost-user-fs-pci,chardev=peer,queue-size=1024,tag=peer")
 	p.ok("apply", "--cold")
 	p.shAsRoot("mkdir /peer; mount -t virtiofs peer /peer")
 	const gitStatus = "git --no-optional-locks status --short"
-	for _, work := range [][2]string{
+	withEmptyCaches := func(dir, script string) func() *exec.Cmd {
+		return func() *exec.Cmd {
+			p.shAsRoot("echo 3 > /proc/sys/vm/drop_caches; git version; tar --version")
+			return p.command("exec", "--root", "--", "bash", "-ec", "cd "+dir+"; "+script)
+		}
+	}
+	for _, work := range []struct{ name, script string }{
 		{"git status", gitStatus},
 		{"full read", "tar -c --exclude .git . | cat >/dev/null"},
 		{"500 creates", "mkdir new; for i in {1..500}; do echo $i > new/$i; done; rm -r new"},
 	} {
-		in := func(dir string) func() *exec.Cmd {
-			return func() *exec.Cmd {
-				p.shAsRoot("echo 3 > /proc/sys/vm/drop_caches; git version; tar --version")
-				return p.command("exec", "--root", "--", "bash", "-ec", "cd "+dir+"; "+work[1])
-			}
-		}
-		b.Run(work[0], func(b *testing.B) { compare(b, p.in(b), 9, in("/workspace"), in("/peer")) })
+		b.Run(work.name, func(b *testing.B) {
+			compare(b, p.in(b), 9, withEmptyCaches("/workspace", work.script), withEmptyCaches("/peer", work.script))
+		})
 	}
+	// A file server cannot save the time in which the guest's CPU is busy.
+	b.Run("limit of git status", func(b *testing.B) {
+		onVirtiofsd := withEmptyCaches("/peer", gitStatus)
+		compareTimes(b, 9, p.in(b).guestCPUTimed(onVirtiofsd), p.in(b).timed(onVirtiofsd))
+	})
 	afterIdling := func(dir string) func() *exec.Cmd {
 		args := []string{"exec", "--root", "--", "bash", "-ec", "cd " + dir + "; " + gitStatus}
 		return func() *exec.Cmd {

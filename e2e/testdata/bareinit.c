@@ -1,35 +1,110 @@
 // The init of the benchmarks' bare guest. It loads the kernel modules of its initramfs, if there are any, and powers
-// off. If the kernel has the parameter "stay=1", the guest idles instead.
+// off. Two kernel parameters change that. With "sandbox=1", it also does the least that any sandbox must do in order to
+// run `true`. With "stay=1", it prints "ready" and idles instead of powering off.
 #define _GNU_SOURCE
+#include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
+#include <linux/netlink.h>
+#include <net/if.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/mount.h>
 #include <sys/reboot.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
-// load_module leaves out the module's last byte, which hides its signature. The supervisor skips that slow check too.
-static int load_module(const char *path) {
+// check ends the guest unless a step has succeeded.
+static void check(int succeeded, const char *step) {
+	if (!succeeded) {
+		perror(step);
+		exit(1);
+	}
+}
+
+// map_file returns the content of a file, and stores its length in size.
+static void *map_file(const char *path, off_t *size) {
 	int fd = open(path, O_RDONLY);
-	off_t size = lseek(fd, 0, SEEK_END);
-	void *image = mmap(NULL, size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, fd, 0);
-	return syscall(SYS_init_module, image, size - 1, "") == 0 || errno == EEXIST || errno == ENODEV;
+	*size = lseek(fd, 0, SEEK_END);
+	return mmap(NULL, *size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, fd, 0);
+}
+
+// load_module leaves out the module's last byte, which hides its signature. The supervisor skips that slow check too.
+static void load_module(const char *path) {
+	off_t size;
+	void *image = map_file(path, &size);
+	check(syscall(SYS_init_module, image, size - 1, "") == 0 || errno == EEXIST || errno == ENODEV, path);
+}
+
+static void mount_at(const char *source, const char *target, const char *type, const char *options) {
+	mkdir(target, 0755);
+	check(mount(source, target, type, 0, options) == 0, target);
+}
+
+// mount_system mounts the disk, and an overlay of the host's /usr that keeps its changes on the disk.
+static void mount_system(void) {
+	mount_at("devtmpfs", "/dev", "devtmpfs", "");
+	mount_at("/dev/vda", "/disk", "ext4", "noinit_itable");
+	mount_at("usr", "/host", "virtiofs", NULL);
+	mkdir("/disk/upper", 0755);
+	mkdir("/disk/work", 0755);
+	mount_at("overlay", "/usr", "overlay", "lowerdir=/host,upperdir=/disk/upper,workdir=/disk/work");
+	check(symlink("usr/lib", "/lib") == 0 && symlink("usr/lib64", "/lib64") == 0, "/lib");
+}
+
+// load_firewall sends the kernel the netlink messages that the benchmark has put on the disk.
+static void load_firewall(void) {
+	off_t size;
+	void *batch = map_file("/disk/firewall", &size);
+	int netfilter = socket(AF_NETLINK, SOCK_RAW, NETLINK_NETFILTER);
+	check(write(netfilter, batch, size) == size, "the firewall");
+	char error;
+	check(recv(netfilter, &error, 1, MSG_DONTWAIT) < 0, "the firewall was refused");
+}
+
+// bring_up gives a network interface an address, and enables it.
+static void bring_up(const char *name, const char *address) {
+	int control = socket(AF_INET, SOCK_DGRAM, 0);
+	struct ifreq request = {0};
+	snprintf(request.ifr_name, sizeof request.ifr_name, "%s", name);
+	*(struct sockaddr_in *)&request.ifr_addr = (struct sockaddr_in){AF_INET, 0, {inet_addr(address)}};
+	check(ioctl(control, SIOCSIFADDR, &request) == 0, name);
+	request.ifr_flags = IFF_UP;
+	check(ioctl(control, SIOCSIFFLAGS, &request) == 0, name);
+}
+
+static void run_true(void) {
+	if (vfork() == 0) {
+		execl("/usr/bin/true", "true", NULL);
+		_exit(127);
+	}
+	int status;
+	check(wait(&status) > 0 && status == 0, "true");
 }
 
 int main(void) {
 	glob_t modules = {0};
 	glob("/modules/*/*", 0, NULL, &modules);
 	for (size_t i = 0; i < modules.gl_pathc; i++) {
-		if (!load_module(modules.gl_pathv[i])) {
-			perror(modules.gl_pathv[i]);
-			return 1;
-		}
+		load_module(modules.gl_pathv[i]);
 	}
 	printf("loaded %zu modules\n", modules.gl_pathc);
+
+	if (getenv("sandbox") != NULL) {
+		mount_system();
+		load_firewall();
+		bring_up("lo", "127.0.0.1");
+		bring_up("eth0", "10.0.2.15");
+		run_true();
+	}
 	if (getenv("stay") != NULL) {
+		puts("ready");
 		pause();
 	}
 	return reboot(RB_POWER_OFF);

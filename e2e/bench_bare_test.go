@@ -49,13 +49,13 @@ func newBareGuest(b *testing.B) bareGuest {
 	return g
 }
 
-// qemuFunc returns a function that makes a command for QEMU. If there are devices, the guest loads the kernel modules
-// that a sandbox needs.
-func (g bareGuest) qemuFunc(devices []string, kernelParameters string) func() *exec.Cmd {
+// qemuFunc returns a function that makes a command for QEMU. If there are devices, the initramfs has the kernel modules
+// that a sandbox needs, and any extra files.
+func (g bareGuest) qemuFunc(devices []string, kernelParameters string, extraFiles ...string) func() *exec.Cmd {
 	args, cmdline := qemu.MachineArgs(accel, 2, 1024, "")
 	var modules [][]string
 	if devices != nil {
-		modules = g.boot.Modules
+		modules = append(slices.Clone(g.boot.Modules), extraFiles)
 	}
 	initrd, err := initramfs.Build(g.root+"/init", modules)
 	testenv.Must(g, err)
@@ -103,9 +103,10 @@ func BenchmarkColdRun(b *testing.B) {
 	compare(b, g.project, 15, g.commandFunc("run", "--cold", "--", "true"), g.qemuFunc(nil, ""))
 }
 
-// BenchmarkLimitOfColdRun shows how close to bare QEMU any sandbox can come. An init that is written in C loads the
-// drivers, mounts the disk and the host's /usr, loads the firewall, brings up the network and runs `true`. There is no
-// supervisor, and the host's preparation is not timed.
+// BenchmarkLimitOfColdRun shows how close to bare QEMU a sandbox can come. The host only reads the configuration, with
+// `vivarium plan`. An init that is written in C then loads the drivers, mounts the disk and the host's /usr, loads the
+// firewall, brings up the network and runs `true`. An empty Go program stands in for the supervisor. Making the disk
+// and starting the file server are not timed.
 func BenchmarkLimitOfColdRun(b *testing.B) {
 	g := newBareGuest(b)
 	disk := g.root + "/disk.img"
@@ -115,13 +116,16 @@ func BenchmarkLimitOfColdRun(b *testing.B) {
 		"-chardev", "socket,id=usr,path=" + socket,
 		"-device", "vhost-user-fs-pci,chardev=usr,queue-size=1024,tag=usr",
 	})
-	newCommand := g.qemuFunc(devices, "sandbox=1 stay=1")
+	emptyGo := g.root + "/emptygo"
+	g.succeed(exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-o", emptyGo, "./testdata/emptygo"))
+	newCommand := g.qemuFunc(devices, "sandbox=1 stay=1", emptyGo)
 
 	leastSandbox := func() time.Duration {
 		g.formatDisk(disk)
 		stopServer := g.startVirtiofsd(socket, "/usr", "--readonly")
 		defer stopServer()
 		start := time.Now()
+		g.ok("plan")
 		kill := g.startUntilReady(newCommand())
 		kill()
 		return time.Since(start)

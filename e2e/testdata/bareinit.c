@@ -79,29 +79,37 @@ static void bring_up(const char *name, const char *address) {
 	check(ioctl(control, SIOCSIFFLAGS, &request) == 0, name);
 }
 
-static void run_true(void) {
+static void run(const char *path) {
 	if (vfork() == 0) {
-		execl("/usr/bin/true", "true", NULL);
+		execl(path, path, NULL);
 		_exit(127);
 	}
 	int status;
-	check(wait(&status) > 0 && status == 0, "true");
+	check(wait(&status) > 0 && status == 0, path);
+}
+
+// start_go_runtime runs an empty Go program, which the benchmark has packed beside the modules.
+static void start_go_runtime(void) {
+	glob_t found = {0};
+	check(glob("/modules/*/*emptygo", 0, NULL, &found) == 0, "emptygo");
+	run(found.gl_pathv[0]);
 }
 
 int main(void) {
 	glob_t modules = {0};
-	glob("/modules/*/*", 0, NULL, &modules);
+	glob("/modules/*/*.ko", 0, NULL, &modules);
 	for (size_t i = 0; i < modules.gl_pathc; i++) {
 		load_module(modules.gl_pathv[i]);
 	}
 	printf("loaded %zu modules\n", modules.gl_pathc);
 
 	if (getenv("sandbox") != NULL) {
+		start_go_runtime();
 		mount_system();
 		load_firewall();
 		bring_up("lo", "127.0.0.1");
 		bring_up("eth0", "10.0.2.15");
-		run_true();
+		run("/usr/bin/true");
 	}
 	if (getenv("stay") != NULL) {
 		puts("ready");

@@ -1,0 +1,116 @@
+//go:build vm
+
+package e2e
+
+import (
+	"bufio"
+	"fmt"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+
+	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
+	"github.com/vivarium-sandbox/vivarium/internal/workspace/fileserver"
+)
+
+// tree makes a git repository in dir with the given number of 13 KB files, 50 to a directory.
+func (p *project) tree(dir string, files int) {
+	content, tree := string(randomBytes(13<<10)), map[string]string{"../home/.gitconfig": testenv.GitConfig}
+	for i := range files {
+		tree[fmt.Sprintf("%s/%d/%d/%d", dir, i/500, i/50, i)] = content
+	}
+	p.write(tree)
+	p.onHost("cd " + dir + "; sleep 1; git init -q; git add -A; git commit -qm tree")
+}
+
+// BenchmarkFiles compares vivarium's file server with the Rust virtiofsd, which serves the same directory to the same
+// guest with its default cache policy. Unless it idles first, each round starts with the guest's caches empty.
+func BenchmarkFiles(b *testing.B) {
+	p := newProject(b, superuser(), `image = "host"`)
+	p.tree(".", 5000)
+	socket := p.root + "/virtiofsd.sock"
+	p.startVirtiofsd(socket, p.dir)
+	p = p.withDevice("-chardev socket,id=peer,path=" + socket +
+		" -device vhost-user-fs-pci,chardev=peer,queue-size=1024,tag=peer")
+	p.ok("apply", "--cold")
+	p.shAsRoot("mkdir /peer; mount -t virtiofs peer /peer")
+	const gitStatus = "git --no-optional-locks status --short"
+	withEmptyCaches := func(dir, script string) func() *exec.Cmd {
+		return func() *exec.Cmd {
+			p.shAsRoot("echo 3 > /proc/sys/vm/drop_caches; git version; tar --version")
+			return p.command("exec", "--root", "--", "bash", "-ec", "cd "+dir+"; "+script)
+		}
+	}
+	for _, work := range []struct{ name, script string }{
+		{"git status", gitStatus},
+		{"full read", "tar -c --exclude .git . | cat >/dev/null"},
+		{"500 creates", "mkdir new; for i in {1..500}; do echo $i > new/$i; done; rm -r new"},
+	} {
+		b.Run(work.name, func(b *testing.B) {
+			compare(b, p.in(b), 9, withEmptyCaches("/workspace", work.script), withEmptyCaches("/peer", work.script))
+		})
+	}
+	// A file server cannot save the time in which the guest's CPU is busy.
+	b.Run("limit of git status", func(b *testing.B) {
+		onVirtiofsd := withEmptyCaches("/peer", gitStatus)
+		compareTimes(b, 9, p.in(b).guestCPUTimed(onVirtiofsd), p.in(b).timed(onVirtiofsd))
+	})
+	afterIdling := func(dir string) func() *exec.Cmd {
+		args := []string{"exec", "--root", "--", "bash", "-ec", "cd " + dir + "; " + gitStatus}
+		return func() *exec.Cmd {
+			p.ok(args...)
+			time.Sleep(10 * time.Second)
+			return p.command(args...)
+		}
+	}
+	b.Run("git status after idling", func(b *testing.B) {
+		compare(b, p.in(b), 5, afterIdling("/workspace"), afterIdling("/peer"))
+	})
+	b.Run("a host edit", func(b *testing.B) {
+		compareTimes(b, 9, p.in(b).hostEditTimer("/workspace"), p.in(b).hostEditTimer("/peer"))
+	})
+	// No file server can beat the guest's own disk.
+	b.Run("the same on the disk", func(b *testing.B) {
+		p.shAsRoot("git clone -q /peer /var/tmp/clone; sleep 1; git -C /var/tmp/clone status")
+		compare(b, p.in(b), 5, afterIdling("/var/tmp/clone"), afterIdling("/peer"))
+	})
+	p.ok("destroy") // while virtiofsd still answers
+}
+
+// hostEditTimer returns a function that empties a file on the host, just after the guest has cached the file's size.
+// That function returns how long the guest, which sees the project at guestDir, took to notice.
+func (p *project) hostEditTimer(guestDir string) func() time.Duration {
+	return func() time.Duration {
+		p.write(map[string]string{"edited": "content"})
+		time.Sleep(2 * fileserver.CacheTTL)
+		const script = `test -s "$1"; echo cached; while test -s "$1"; do :; done`
+		cmd := p.command("exec", "--root", "--", "sh", "-ec", script, "sh", guestDir+"/edited")
+		output, err := cmd.StdoutPipe()
+		testenv.Must(p, err)
+		testenv.Must(p, cmd.Start())
+		_, err = bufio.NewReader(output).ReadString('\n')
+		testenv.Must(p, err)
+
+		start := time.Now()
+		testenv.Must(p, os.Truncate(p.dir+"/edited", 0))
+		testenv.Must(p, cmd.Wait())
+		return time.Since(start)
+	}
+}
+
+// BenchmarkFileServerMemory compares the file server's memory after the guest has looked up 50,000 files with its
+// memory after 5,000.
+func BenchmarkFileServerMemory(b *testing.B) {
+	p := benchProject(b, `image = "host"`)
+	p.onHost("for i in {1..1000}; do mkdir -p $((i<=100 ? 1 : 2))/$i; (cd $((i<=100 ? 1 : 2))/$i; touch {1..50}); done")
+	var sizes [2]float64
+	for i, dirs := range []string{"1", "1 2"} {
+		p.sh("du -s " + dirs)
+		sizes[i] = float64(numberAfter(p, fmt.Sprintf("/proc/%d/status", processes()[filesName][0]), "RssAnon:"))
+	}
+	b.ReportMetric(sizes[0]/1024, "MiB-at-5k")
+	b.ReportMetric(sizes[1]/1024, "MiB-at-50k")
+	b.ReportMetric(sizes[1]/sizes[0], "ratio")
+	b.ReportMetric(0, "ns/op")
+}

@@ -1,7 +1,7 @@
 // Package api owns the HTTP API under /api/v1. routes.go lists the operations, and the OpenAPI document is made from
 // that list. Each operation is a function. The dashboard's pages call the exported operations directly.
 //
-// Programs rely on the paths, the JSON keys and the error codes, so any of them may be added but never changed.
+// Programs rely on the paths, the JSON keys and the error codes, so they may be added to but never changed.
 package api
 
 import (
@@ -50,6 +50,7 @@ func define[In, Out any](id, route string, do Func[In, Out], summary string) ope
 	}
 }
 
+// call binds a request to an operation's input, and runs the operation in a new session.
 func call[In, Out any](o *overview.Overview, r *http.Request, do Func[In, Out]) (out Out, err error) {
 	var in In
 	if err := Bind(r, &in); err != nil {
@@ -61,7 +62,7 @@ func call[In, Out any](o *overview.Overview, r *http.Request, do Func[In, Out]) 
 	}
 	defer session.Close()
 
-	if r.Method == http.MethodPost {
+	if r.Method == http.MethodPost { // An action must finish even if the client disconnects.
 		return do(httpserver.Lifetime(r), session, in)
 	}
 	return do(r.Context(), session, in)

@@ -17,8 +17,9 @@ import (
 // maxBodySize leaves room for the largest prompt, even if JSON has to escape much of it.
 const maxBodySize = 4 * task.MaxPromptSize
 
-// Bind fills the struct that in points to from a request. A field with the tag "path" or "query" comes from that
-// parameter, and must be a string, an int or a []string. The other fields come from the JSON body of a POST.
+// Bind copies a request's values into in, which must point to a struct. A field with the tag "path" or "query" comes
+// from the parameter that the tag names, and must be a string, an int or a []string. The other fields come from the
+// JSON body of a POST.
 func Bind(r *http.Request, in any) error {
 	if r.Method == http.MethodPost {
 		if err := decodeBody(r, in); err != nil {
@@ -47,12 +48,12 @@ func Bind(r *http.Request, in any) error {
 func setFromQuery(target reflect.Value, values []string) error {
 	switch target.Kind() {
 	case reflect.Int:
-		number, err := strconv.ParseUint(values[0], 10, 31)
+		number, err := strconv.ParseUint(values[0], 10, 31) // 31 bits fit in an int on every platform.
 		if err != nil || number == 0 {
 			return fmt.Errorf("must be a positive number, and not %q", values[0])
 		}
 		target.SetInt(int64(number))
-	case reflect.Slice:
+	case reflect.Slice: // The parameter may be repeated, and each value may be a comma-separated list.
 		target.Set(reflect.ValueOf(strings.Split(strings.Join(values, ","), ",")))
 	default:
 		target.SetString(values[0])

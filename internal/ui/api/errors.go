@@ -10,7 +10,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// These codes are in addition to the kinds of package errkind.
+// The API's error codes are the kinds that package errkind defines, and these.
 const (
 	CodeUnauthorized errkind.Kind = "unauthorized"
 	CodeForbidden    errkind.Kind = "forbidden"
@@ -18,7 +18,7 @@ const (
 	codeTooLarge     errkind.Kind = "too_large"
 	codeBusy         errkind.Kind = "busy"
 	codeNotRunning   errkind.Kind = "not_running"
-	// codeFailed is for any other error of an action, and codeInternal is for any other error of a read.
+	// An error that has no other code gets codeFailed if the request is a POST, and codeInternal otherwise.
 	codeFailed   errkind.Kind = "failed"
 	codeInternal errkind.Kind = "internal"
 )

@@ -10,20 +10,20 @@ import (
 
 const eventStreamType = "text/event-stream"
 
-// serveEvents streams events until the client goes away. There is no replay: a client that connects again should read
-// whatever it shows again, after the event "ready".
+// serveEvents streams events until the client goes away. Missed events are not replayed, so a client that reconnects
+// should wait for the event "ready" and then reload whatever it shows.
 func serveEvents(o *overview.Overview, w http.ResponseWriter, r *http.Request) {
 	hasStarted := false
 	err := o.Watch(r.Context(), func(event overview.Event) error {
 		hasStarted = true
 		w.Header().Set("Content-Type", eventStreamType)
-		data, _ := json.Marshal(event) // An event has only strings.
+		data, _ := json.Marshal(event) // This cannot fail, because an event has only strings.
 		if _, err := fmt.Fprintf(w, "event: %s\ndata: %s\n\n", event.Type, data); err != nil {
 			return err
 		}
 		return http.NewResponseController(w).Flush()
 	})
-	if !hasStarted {
+	if !hasStarted { // Once the stream has begun, it is too late to send an error.
 		WriteError(w, NewError(err, r.Method))
 	}
 }

@@ -22,7 +22,8 @@ func OriginOf(sandbox *overview.Sandbox) Origin {
 	return Origin{SandboxID: sandbox.ID, Sandbox: sandbox.Dir.Name, Config: sandbox.Dir.Config}
 }
 
-// A HeldItem is a held file, or a directory of held files, with a page of its diff.
+// A HeldItem is a guest's change to a protected file or directory, which is held until the user accepts or rejects it.
+// It includes a page of the change's diff.
 type HeldItem struct {
 	Origin
 	project.HeldItem
@@ -33,7 +34,7 @@ type HeldItem struct {
 	Diff      Diff `json:"diff"`
 }
 
-// previewOfHeldItem selects the page of a held item's diff that a list of items includes.
+// previewOfHeldItem selects the first few files of a held item's diff, which are all that a list of items shows.
 var previewOfHeldItem = DiffRequest{PageRequest: PageRequest{Limit: 5}}
 
 func describeHeldItem(sandbox *overview.Sandbox, item project.HeldItem, request DiffRequest) (HeldItem, error) {
@@ -62,7 +63,8 @@ func previewHeldItems(sandbox *overview.Sandbox, items []project.HeldItem) ([]He
 	return previews, nil
 }
 
-// A HeldList is a page of a sandbox's held items, and all its flagged commits.
+// A HeldList has a page of a sandbox's held items, and all its flagged commits (the guest's commits that change
+// protected files).
 type HeldList struct {
 	Held    []HeldItem          `json:"held"`
 	Commits []quarantine.Commit `json:"commits"`
@@ -143,7 +145,9 @@ func rejectHeldItem(ctx context.Context, s *overview.Session, in rejectRequest) 
 		return Warned{}, err
 	}
 	var warned Warned
-	for _, dir := range (project.Waiting{Files: item.Files}).BrokenRepositories() {
+	// If the guest deleted a .git directory, rejecting the deletion restores only the protected files in it.
+	rejected := project.Waiting{Files: item.Files}
+	for _, dir := range rejected.BrokenRepositories() {
 		warning := dir + " has its settings and hooks again, but not its commits; an undo brings them back"
 		warned.Warnings = append(warned.Warnings, warning)
 	}

@@ -77,7 +77,7 @@ func undo(ctx context.Context, s *overview.Session, in undoRequest) (Restored, e
 	if err != nil {
 		return Restored{}, err
 	}
-	sandbox.Project.ResumeUndo(sandbox.Dir)
+	sandbox.Project.ResumeUndo(sandbox.Dir) // First finish any earlier undo that was interrupted.
 	opts := project.UndoOptions{To: in.Checkpoint, Force: in.Force}
 	return describeRestore(sandbox.Project.Undo(ctx, sandbox.Dir, opts))
 }
@@ -87,11 +87,12 @@ func redo(ctx context.Context, s *overview.Session, in redoRequest) (Restored, e
 	if err != nil {
 		return Restored{}, err
 	}
-	sandbox.Project.ResumeUndo(sandbox.Dir)
+	sandbox.Project.ResumeUndo(sandbox.Dir) // First finish any earlier undo that was interrupted.
 	return describeRestore(sandbox.Project.Redo(ctx, sandbox.Dir, project.UndoOptions{Force: in.Force}))
 }
 
-// describeRestore names the conflicts in the error of an undo or a redo, and warns of the paths that were skipped.
+// describeRestore turns the outcome of an undo or a redo into a response. It adds any conflicting paths to the error,
+// and lists any skipped paths in a warning.
 func describeRestore(result checkpoint.Result, err error) (Restored, error) {
 	if errors.Is(err, checkpoint.ErrConflict) {
 		return Restored{}, fmt.Errorf("%w:%s", err, listProblems(result.Conflicts))

@@ -10,11 +10,12 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// inboxLimit is the most entries in each list of the inbox. It does not apply to Hosts, because each machine's pending
-// requests are limited already.
+// inboxLimit is the maximum length of each list in the inbox. It does not apply to Hosts, because each guest can have
+// only a limited number of pending requests.
 const inboxLimit = 20
 
-// An Inbox lists what waits for the user. When the user decides about an entry, an omitted entry takes its place.
+// An Inbox lists what needs the user's attention. It has no further pages: if a list is over [inboxLimit], the omitted
+// entries appear as the user deals with the listed ones.
 type Inbox struct {
 	Questions []Task          `json:"questions"`
 	Hosts     []PendingHost   `json:"hosts"`
@@ -27,7 +28,7 @@ type Inbox struct {
 	Warned
 }
 
-// A PendingHost is a server that a guest waits to reach.
+// A PendingHost is a server that a guest may not reach until the user allows it.
 type PendingHost struct {
 	Origin
 	runner.HostRequest
@@ -63,14 +64,14 @@ func GetInbox(ctx context.Context, s *overview.Session, _ struct{}) (Inbox, erro
 		}
 	}
 
-	list := func(filter task.Filter) []Task {
+	listAndCount := func(filter task.Filter) []Task {
 		filter.Limit = inboxLimit
 		page := s.ListTasks(ctx, nil, filter, nil)
 		inbox.Total += len(page.Tasks) + page.Omitted
 		return describeTasks(page.Tasks)
 	}
-	inbox.Questions = list(overview.Questions())
-	inbox.Finished = list(task.ForReview())
+	inbox.Questions = listAndCount(overview.Questions())
+	inbox.Finished = listAndCount(task.ForReview())
 
 	listed := len(inbox.Questions) + len(inbox.Hosts) + len(inbox.Held) + len(inbox.Commits) + len(inbox.Finished)
 	inbox.Omitted = inbox.Total - listed

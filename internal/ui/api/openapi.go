@@ -121,12 +121,12 @@ func responseSchema(t reflect.Type) (*jsonschema.Schema, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A sandbox's status has the machine's keys only while the machine runs.
-	machine, err := jsonschema.For[runner.Status](nil)
+	// A sandbox's status includes the keys of runner.Status only while the sandbox runs, so those keys are optional.
+	runnerStatus, err := jsonschema.For[runner.Status](nil)
 	if err != nil {
 		return nil, err
 	}
-	loosen(schema, machine)
+	loosen(schema, runnerStatus)
 	return schema, nil
 }
 
@@ -138,22 +138,25 @@ func enumOf[T ~string](values []T) *jsonschema.Schema {
 	return schema
 }
 
-// loosen allows unknown keys in every object of a schema. If an object has every key that the second schema, optional,
-// requires, loosen also stops requiring that second schema's keys in the object.
-func loosen(schema, optional *jsonschema.Schema) {
+// loosen relaxes every object in schema in two ways. It allows unknown keys. And if the object embeds the struct that
+// embedded describes, it makes that struct's keys optional.
+func loosen(schema, embedded *jsonschema.Schema) {
 	if schema == nil {
 		return
 	}
 	// A schema with Not set is how package jsonschema represents "additionalProperties": false.
-	if len(schema.Properties) > 0 || schema.AdditionalProperties != nil && schema.AdditionalProperties.Not != nil {
+	forbidsUnknownKeys := schema.AdditionalProperties != nil && schema.AdditionalProperties.Not != nil
+	if len(schema.Properties) > 0 || forbidsUnknownKeys {
 		schema.AdditionalProperties = nil
 	}
-	lacksKey := slices.ContainsFunc(optional.Required, func(key string) bool { return schema.Properties[key] == nil })
-	if !lacksKey {
-		schema.Required = slices.DeleteFunc(schema.Required, func(key string) bool { return optional.Properties[key] != nil })
+	// A schema does not record embedding, so an object counts as embedding the struct if it has all the required keys.
+	isMissing := func(key string) bool { return schema.Properties[key] == nil }
+	hasAllKeys := !slices.ContainsFunc(embedded.Required, isMissing)
+	if hasAllKeys {
+		schema.Required = slices.DeleteFunc(schema.Required, func(key string) bool { return embedded.Properties[key] != nil })
 	}
-	loosen(schema.Items, optional)
+	loosen(schema.Items, embedded)
 	for _, property := range schema.Properties {
-		loosen(property, optional)
+		loosen(property, embedded)
 	}
 }

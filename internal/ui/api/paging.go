@@ -33,8 +33,9 @@ type Warned struct {
 	Warnings []string `json:"warnings,omitempty"`
 }
 
-// open returns the page's size, and decodes its cursor into position. Without a cursor, position stays as it is.
-func (p PageRequest) open(position any) (limit int, err error) {
+// parse returns the page's size, and decodes the cursor into position, which must be a pointer. Without a cursor, it
+// leaves position unchanged.
+func (p PageRequest) parse(position any) (limit int, err error) {
 	if p.Limit > maxLimit {
 		return 0, errkind.BadRequest.Mark(fmt.Errorf("the limit must be at most %d", maxLimit))
 	}
@@ -62,7 +63,7 @@ func decodeCursor(cursor string, position any) error {
 // pageOf returns the part of a list that a request selects. The part is never nil.
 func pageOf[T any](items []T, request PageRequest) ([]T, Page, error) {
 	var offset uint32
-	limit, err := request.open(&offset)
+	limit, err := request.parse(&offset)
 	if err != nil {
 		return nil, Page{}, err
 	}
@@ -71,7 +72,8 @@ func pageOf[T any](items []T, request PageRequest) ([]T, Page, error) {
 	return append([]T{}, items[start:end]...), pageAfter(end, len(items)), nil
 }
 
-// pageAfter returns the Page of a response that ends after the first end items of a list.
+// pageAfter returns a Page whose cursor leads to index end in a list of total items. It has no cursor if no items are
+// left.
 func pageAfter(end, total int) Page {
 	if end >= total {
 		return Page{}

@@ -134,7 +134,8 @@ type SandboxPageRequest struct {
 	PageRequest
 }
 
-// Network is a page of what `vivarium net --json` prints, and all that `vivarium net --pending --json` prints.
+// Network combines the output of `vivarium net --json` and `vivarium net --pending --json`. Only the destinations are
+// paged.
 type Network struct {
 	view.Net
 	view.Pending

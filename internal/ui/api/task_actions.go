@@ -57,7 +57,8 @@ func (in addRequest) specs() ([]task.Spec, error) {
 	if count == 0 {
 		count = max(1, len(in.Agents))
 	}
-	if count != 1 || len(in.Agents) > 1 {
+	isSingleTask := count == 1 && len(in.Agents) <= 1
+	if !isSingleTask {
 		return tasks.Attempts(spec, count, in.Agents)
 	}
 	if len(in.Agents) == 1 {
@@ -105,7 +106,9 @@ func answerTask(ctx context.Context, s *overview.Session, in answerRequest) (Tas
 		return Task{}, err
 	}
 	return changeTask(ctx, s, in.TaskRef, func(local *tasks.Local, ctx context.Context, t tasks.Task) (tasks.Task, error) {
-		return local.AnswerVersion(ctx, t, cmp.Or(in.Version, tasks.QuestionVersion(t.Question)), answer)
+		// Without a version, the answer is for the task's current question.
+		version := cmp.Or(in.Version, tasks.QuestionVersion(t.Question))
+		return local.AnswerVersion(ctx, t, version, answer)
 	})
 }
 
@@ -121,7 +124,8 @@ func continueTask(ctx context.Context, s *overview.Session, in continueRequest) 
 	if err != nil {
 		return Task{}, err
 	}
-	if prompt != "" || !in.Rebase {
+	isRebaseOnly := in.Rebase && prompt == "" // Only a rebase may have an empty prompt.
+	if !isRebaseOnly {
 		prompt, err = cleanText("prompt", prompt)
 		if err != nil {
 			return Task{}, err
@@ -187,9 +191,9 @@ func landTask(ctx context.Context, s *overview.Session, in landRequest) (Landed,
 	}
 	if in.Clean {
 		landed.Removed, err = tasks.RemoveOtherAttempts(ctx, t.In.Tasks, t.Task)
-	}
-	if err != nil { // The work has landed, so the request has not failed.
-		t.In.Project.Progress(fmt.Sprint("warning: ", err))
+		if err != nil { // The work has landed, so a failed cleanup is only a warning.
+			t.In.Project.Progress(fmt.Sprint("warning: ", err))
+		}
 	}
 	return Landed{Landed: landed, Warned: Warned{Warnings: s.Warnings()}}, nil
 }

@@ -21,12 +21,12 @@ type TaskRef struct {
 	Task string `json:"-" path:"task" doc:"The task's id, or its first few characters."`
 }
 
-// A Task is what `vivarium task list --json` prints for a task, with its sandbox and the user's decision.
+// A Task is what `vivarium task list --json` prints for a task, with its sandbox and its review status.
 type Task struct {
 	tasks.Task
 	SandboxID string `json:"sandbox_id"`
 	Config    string `json:"config"`
-	// IsDismissed means that the task has left the inbox, and IsLanded that its work has landed.
+	// IsDismissed means that the task has left the inbox. IsLanded means that its work was put on the user's branch.
 	IsDismissed bool `json:"dismissed"`
 	IsLanded    bool `json:"landed"`
 	// QuestionVersion identifies the question of a waiting task.
@@ -42,7 +42,7 @@ func DescribeTask(t overview.Task) Task {
 	}
 }
 
-// describeTasks never returns nil.
+// describeTasks returns the API's form of each task. It never returns nil, which JSON would show as null.
 func describeTasks(found []overview.Task) []Task {
 	described := []Task{}
 	for _, t := range found {
@@ -71,7 +71,7 @@ type TaskList struct {
 // ListTasks lists the tasks of all projects, newest first.
 func ListTasks(ctx context.Context, s *overview.Session, in TaskListRequest) (TaskList, error) {
 	var position overview.Position
-	limit, err := in.open(&position)
+	limit, err := in.parse(&position)
 	if err != nil {
 		return TaskList{}, err
 	}
@@ -108,7 +108,7 @@ func parseStates(names []string) ([]task.State, error) {
 	return states, nil
 }
 
-// TaskDetails is what `vivarium task show --json` prints, with the task's sandbox and the user's decision.
+// TaskDetails is what `vivarium task show --json` prints, with the task's sandbox and its review status.
 type TaskDetails struct {
 	Task
 	Usage   task.Usage     `json:"usage"`
@@ -154,7 +154,7 @@ func GetTranscript(ctx context.Context, s *overview.Session, in TranscriptReques
 	if err != nil {
 		return Transcript{}, err
 	}
-	var end int64
+	var end int64 // the offset in the transcript at which the page ends, or 0 for the latest page
 	if err := decodeCursor(in.Cursor, &end); err != nil {
 		return Transcript{}, err
 	}

@@ -34,21 +34,23 @@ func GetUsage(ctx context.Context, s *overview.Session, in UsageRequest) (Usage,
 		return Usage{}, errkind.BadRequest.Mark(fmt.Errorf("the period must have at most %d days", maxDays))
 	}
 	year, month, today := time.Now().Date()
-	start := time.Date(year, month, today-days+1, 0, 0, 0, 0, time.Local)
+	firstDay := today - days + 1 // If this is below 1, time.Date goes back into earlier months.
+	start := time.Date(year, month, firstDay, 0, 0, 0, 0, time.Local)
 
-	each := make([][]usage.DailyRow, len(s.Sandboxes))
+	bySandbox := make([][]usage.DailyRow, len(s.Sandboxes))
 	s.Each(ctx, func(i int, sandbox *overview.Sandbox) (err error) {
-		each[i], err = usage.Daily(ctx, sandbox.Dir, start)
+		bySandbox[i], err = usage.Daily(ctx, sandbox.Dir, start)
 		return err
 	})
-	result := Usage{Rows: append([]usage.DailyRow{}, slices.Concat(each...)...), Warned: Warned{Warnings: s.Warnings()}}
+	rows := append([]usage.DailyRow{}, slices.Concat(bySandbox...)...) // never nil, which JSON would show as null
+	result := Usage{Rows: rows, Warned: Warned{Warnings: s.Warnings()}}
 	slices.SortStableFunc(result.Rows, func(a, b usage.DailyRow) int { return cmp.Compare(a.Day, b.Day) })
 	for _, row := range result.Rows {
 		result.Total.Add(row.Amounts)
 	}
 	for i := range days {
 		// Noon is used because a change to daylight saving time can skip midnight.
-		noon := time.Date(year, month, today-days+1+i, 12, 0, 0, 0, time.Local)
+		noon := time.Date(year, month, firstDay+i, 12, 0, 0, 0, time.Local)
 		result.Days = append(result.Days, noon.Format(time.DateOnly))
 	}
 	return result, nil

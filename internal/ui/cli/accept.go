@@ -45,17 +45,18 @@ func (c *cli) accept(ctx context.Context, paths []string, all, force bool) error
 
 	reportDecision(dir, "accepted", held.Files)
 	for _, commit := range held.Commits {
-		if commit.ID != "" {
+		if commit.ID != "" { // An entry without an ID stands for changes that are only staged.
 			fmt.Println("accepted commit", shortCommit(commit.ID))
 		}
 	}
 	return nil
 }
 
-// selectHeld returns the held files and flagged commits that the arguments of accept or reject select.
+// selectHeld returns the held files and flagged commits that the arguments of accept or reject select. A commit is
+// flagged if it changes protected files.
 func (c *cli) selectHeld(ctx context.Context, paths []string, all bool) (state.Dir, project.Waiting, error) {
 	hasPaths := len(paths) > 0
-	if all == hasPaths {
+	if all == hasPaths { // both, or neither
 		err := errors.New("name some paths or pass --all, but not both")
 		return state.Dir{}, project.Waiting{}, hint.Wrap(err, "`vivarium diff` lists what is held")
 	}

@@ -99,7 +99,7 @@ var attachCommand = command{
 }
 
 func (c *cli) returnToAgent(ctx context.Context, args []string) error {
-	cmd, err := new(guestOptions).command(nil)
+	cmd, err := new(guestOptions).command(nil) // The agent is running already, so there are no options or arguments.
 	if err != nil {
 		return err
 	}

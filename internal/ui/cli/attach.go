@@ -85,7 +85,7 @@ func (c *cli) attachInSandbox(ctx context.Context, dir state.Dir, cmd runner.Com
 }
 
 // relaySignals passes signals on to a guest's command. If the user keeps trying to end the command, relaySignals
-// calls cancel, because a guest that hangs or lies must not be able to keep this process alive.
+// calls cancel, because a guest that hangs or ignores signals must not be able to keep this process alive.
 func relaySignals(
 	caught <-chan os.Signal, signals chan<- syscall.Signal, resizes chan<- runner.WindowSize, cancel func(error),
 ) {

@@ -68,7 +68,7 @@ func groupByDirectory(changes []quarantine.Change) iter.Seq2[string, quarantine.
 	return func(yield func(string, quarantine.Change) bool) {
 		for rest := changes; len(rest) > 0; {
 			first := rest[0]
-			count := 1
+			count := 1 // the number of consecutive changes in first's group
 			for first.Group != "" && count < len(rest) && rest[count].Group == first.Group {
 				count++
 			}

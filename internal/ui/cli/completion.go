@@ -103,6 +103,7 @@ func (c *cli) candidates(ctx context.Context, before []string, current string) [
 	if len(before) > 0 {
 		previous = before[len(before)-1]
 	}
+	takesTaskID := strings.Contains(cmd.args, "ID") || strings.Contains(cmd.args, "TASK")
 
 	switch {
 	case previous == "-s" || previous == "--sandbox":
@@ -119,7 +120,7 @@ func (c *cli) candidates(ctx context.Context, before []string, current string) [
 		return lastWords(cmd.subcommands)
 	case previous == "-a" || previous == "--agent" || cmd.name == "agent" || cmd.name == "attach":
 		return c.agentNames(ctx)
-	case previous == "--task" || strings.Contains(cmd.args, "ID") || strings.Contains(cmd.args, "TASK"):
+	case previous == "--task" || takesTaskID:
 		return c.taskIDs(ctx)
 	case cmd.name == "completion":
 		return shellNames()

@@ -68,7 +68,7 @@ func (c *cli) copy(ctx context.Context, source, target copyPath, all bool) error
 	}
 
 	copier := transfer.Copy{
-		Exec:    keeperclient.For(dir).Scripts(""),
+		Exec:    keeperclient.For(dir).Scripts(""), // in the guest itself, and not in a task's jail
 		Rules:   p.Rules(ctx, dir),
 		All:     all,
 		Skipped: reportSkipped,

@@ -42,7 +42,9 @@ func (c *cli) destroy(ctx context.Context, all, force bool) error {
 
 	return tearDownEach(ctx, p, dirs, func(dir state.Dir) (string, error) {
 		outcome := "nothing to destroy"
-		if dir.Has("") && (force || !dir.HasOnlyHistory()) { // Has("") reports whether the directory exists
+		dirExists := dir.Has("")
+		// Without --force the undo history is kept, so a directory with nothing else in it has nothing to destroy.
+		if dirExists && (force || !dir.HasOnlyHistory()) {
 			outcome = "destroyed"
 		}
 		return outcome, p.Destroy(ctx, dir, force)

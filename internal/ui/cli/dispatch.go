@@ -20,12 +20,14 @@ import (
 func findCommand(args []string) (command, []string, error) {
 	args = slices.Clone(args)
 	found := helpCommand()
+	// visible and hidden are the commands that the next word may name.
 	visible := visibleCommands()
 	hidden := hiddenCommands()
 	parent := "" // the words of the name so far, with a space after each
 	next := 0    // the index of the first argument that has not been examined
 
 	for len(visible) > 0 {
+		// Skip the flags before the next word. A flag that takes a value skips that value too.
 		for ; next < len(args) && strings.HasPrefix(args[next], "-"); next++ {
 			switch args[next] {
 			case "--version":
@@ -37,10 +39,11 @@ func findCommand(args []string) (command, []string, error) {
 				next++
 			}
 		}
-		if next >= len(args) && parent != "" && found.define != nil { // The command also works without a subcommand.
-			break
-		}
 		if next >= len(args) {
+			worksWithoutSubcommand := parent != "" && found.define != nil // as `net` does
+			if worksWithoutSubcommand {
+				return found, args, nil
+			}
 			return found, nil, checkLeadingFlags(args, parent)
 		}
 
@@ -145,20 +148,23 @@ func joinOverrideInputs(flags *pflag.FlagSet, args []string, flagsComeFirst bool
 		if !isFlag || !takesNextWord(flags, args[i]) {
 			continue
 		}
-		if args[i] == "--"+overrideInputFlag && i+2 < len(args) && !strings.Contains(args[i+1], "=") {
-			args = slices.Replace(args, i+1, i+3, args[i+1]+"="+args[i+2])
+		hasTwoWordValue := args[i] == "--"+overrideInputFlag && i+2 < len(args) && !strings.Contains(args[i+1], "=")
+		if hasTwoWordValue {
+			name, ref := args[i+1], args[i+2]
+			args = slices.Replace(args, i+1, i+3, name+"="+ref)
 		}
 		i++ // skip the flag's value
 	}
 	return args
 }
 
-// takesNextWord reports whether the word after a flag, as the flag was typed, is the flag's value.
+// takesNextWord reports whether a flag takes the next word as its value. typed is the flag with its dashes.
 func takesNextWord(flags *pflag.FlagSet, typed string) bool {
 	if name, isLong := strings.CutPrefix(typed, "--"); isLong {
 		return needsValue(flags.Lookup(name))
 	}
-	// In a group of letters such as -Te, the first flag that needs a value takes the remaining letters, if any.
+	// In a group of letters such as -Te, the first flag that needs a value takes the remaining letters. So it takes the
+	// next word only if it is the last letter.
 	for i := 1; i < len(typed); i++ {
 		if needsValue(flags.ShorthandLookup(typed[i : i+1])) {
 			return i == len(typed)-1

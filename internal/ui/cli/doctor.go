@@ -51,9 +51,8 @@ func (c *cli) doctor(ctx context.Context, boot, report bool) error {
 		out.redactor = c.newRedactor()
 	}
 
-	// The project is loaded before any check, because loading it removes its directories from PATH. The checks run
-	// commands from PATH, and must not find a command that a guest wrote.
 	planned := c.planProject(ctx)
+	// --boot replaces the usual checks, but a report always describes the host.
 	switch {
 	case report:
 		reportHost(ctx, out, planned)
@@ -136,6 +135,7 @@ func (c *cli) checkHostAndProject(ctx context.Context, out *doctorOutput, planne
 	case planned != nil:
 		findings = planned.check(ctx)
 	case c.override != (config.Override{}) && hostinfo.RunsGuests:
+		// There is no project, but flags such as --hypervisor name a kind of guest to check.
 		findings = append(findings, doctor.CheckTarget(ctx, doctor.Target{Override: c.override}))
 	}
 
@@ -203,8 +203,8 @@ func reportHost(ctx context.Context, out *doctorOutput, planned *plannedProject)
 	}
 }
 
-// facts describes the sandboxes that could be planned. [plannedProject.check] reports the sandboxes that could not be
-// planned.
+// facts describes each sandbox for a bug report. It skips a sandbox whose planning failed, since [plannedProject.check]
+// reports that failure.
 func (p *plannedProject) facts() []doctor.Fact {
 	var facts []doctor.Fact
 	for i, attempt := range p.plans {
@@ -240,9 +240,11 @@ func (c *cli) checkBoot(ctx context.Context, out *doctorOutput, planned *planned
 	}
 }
 
-// bootTargets returns each distinct combination of image, backend and channel that the project uses. Outside a
-// project, the flags choose the target. For a report, bootTargets does not ask for approval, because the question
-// would show text from the user's file.
+// bootTargets returns the kinds of guest that --boot tests: one for each combination of image, backend and control
+// channel that the project uses. Outside a project, the flags choose the target.
+//
+// With forReport, bootTargets fails instead of asking for approval, because the question would show text from the
+// user's file.
 func (c *cli) bootTargets(planned *plannedProject, forReport bool) ([]doctor.Target, error) {
 	if planned == nil {
 		return []doctor.Target{{Override: c.override}}, nil

@@ -46,8 +46,7 @@ var (
 )
 
 func (c *cli) edit(ctx context.Context, editorFlag string) error {
-	// Loading the project removes its directories from PATH, which must happen before the search for an editor. Otherwise
-	// the search could find a binary that a guest wrote.
+	// A missing project is reported before a missing editor.
 	if _, err := c.project(ctx); err != nil {
 		return err
 	}
@@ -57,7 +56,8 @@ func (c *cli) edit(ctx context.Context, editorFlag string) error {
 	}
 
 	binary := strings.Fields(editor)[0]
-	if !slices.Contains(remoteEditors, filepath.Base(binary)) {
+	runsInGuest := !slices.Contains(remoteEditors, filepath.Base(binary))
+	if runsInGuest {
 		return c.exec(ctx, guestOptions{}, []string{"sh", "-c", "exec " + editor + " ."})
 	}
 

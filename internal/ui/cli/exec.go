@@ -80,7 +80,8 @@ func (c *cli) execIn(ctx context.Context, dir state.Dir, cmd runner.Command) err
 	})
 }
 
-// findJail returns the sandbox of a running task, and the name of the task's jail.
+// findJail returns the sandbox of a running task, and the name of the task's jail, which is the isolated part of the
+// guest where the task runs.
 func (c *cli) findJail(ctx context.Context, idPrefix string) (state.Dir, string, error) {
 	local, err := c.localTasks(ctx)
 	if err != nil {

@@ -26,14 +26,14 @@ func (c *cli) fileFlag(flags *pflag.FlagSet) {
 	flags.StringVarP(&c.file, "file", shorthand, "", "read `FILE` instead of the nearest vivarium.hcl")
 }
 
-// selectFlags adds the flags of every command that acts on sandboxes.
+// selectFlags adds the flags that select a project and a sandbox. Every command that acts on sandboxes has them.
 func (c *cli) selectFlags(flags *pflag.FlagSet) {
 	c.fileFlag(flags)
 	flags.StringVarP(&c.sandbox, "sandbox", "s", "", "act on the sandbox called `NAME`")
 	flags.StringArrayVar(&c.vars, "var", nil, "set a variable of vivarium.hcl, as `NAME=VALUE`")
 }
 
-// configFlags adds the flags of the commands that act on what vivarium.hcl declares.
+// configFlags adds the flags that select a sandbox and override its settings, for commands that read vivarium.hcl.
 func (c *cli) configFlags(flags *pflag.FlagSet) {
 	c.selectFlags(flags)
 	c.overrideFlags(flags)

@@ -19,8 +19,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
 
-// Linked has the functions that only the binary vivarium-fleet links in, because their libraries would slow down
-// every start of vivarium.
+// Linked has the functions that need large libraries, which would slow down every start of vivarium. They are linked
+// only into a second binary, vivarium-fleet.
 type Linked struct {
 	// Connect connects to a fleet, as a client.
 	Connect func(context.Context) (fleet.Dispatcher, error)
@@ -30,9 +30,9 @@ type Linked struct {
 	ServeMetrics func(ctx context.Context, address string, progress func(string)) error
 }
 
-// requireLinked returns nil if c.linked is set. Otherwise it replaces this process with vivarium-fleet, which runs the
-// same command line from the start. Call requireLinked before reading any input, because the new process would not get
-// the input that this process has already read.
+// requireLinked makes sure that c.linked is set. If this binary is not vivarium-fleet, it replaces the process with
+// vivarium-fleet, which runs the same command line from the start. Call requireLinked before reading any input, because
+// the new process would not get the input that this process has already read.
 func (c *cli) requireLinked() error {
 	if c.linked != nil {
 		return nil
@@ -131,7 +131,7 @@ func (c *cli) newFleetOrder(ctx context.Context) (fleet.Order, error) {
 	if err != nil {
 		return fleet.Order{}, err
 	}
-	if _, err := minimalSandbox(o.Override); err != nil {
+	if _, err := minimalSandbox(o.Override); err != nil { // This only validates the overrides.
 		return fleet.Order{}, err
 	}
 
@@ -162,8 +162,8 @@ func parseTaskLabel(labels []string) (string, error) {
 	}
 }
 
-// warnOfUnsentVariables warns if a variable of vivarium.hcl is set in the environment but not with --var. Only the
-// values of --var reach the fleet, and sent holds those values.
+// warnOfUnsentVariables warns of each variable of vivarium.hcl that is set only in the environment, because the fleet
+// gets only the variables that --var sets. sent holds the values of --var.
 func warnOfUnsentVariables(sent map[string]string) {
 	for _, entry := range variablesInEnvironment() {
 		envName, _, _ := strings.Cut(entry, "=")
@@ -174,9 +174,9 @@ func warnOfUnsentVariables(sent map[string]string) {
 	}
 }
 
-// minimalSandbox returns a sandbox that has the overrides and almost no other settings. Callers use it to find a
-// misspelt value of --image, --hypervisor or --isolation before any task fails on it. If an override conflicts with a
-// real sandbox's settings, it passes here, and is refused only when the task's own vivarium.hcl is loaded.
+// minimalSandbox returns a sandbox that has the overrides and almost no other settings. Callers use it to catch a
+// misspelt value of --image, --hypervisor or --isolation before any task fails on it. It cannot catch an override that
+// conflicts with a real sandbox's settings. That shows only when the task's own vivarium.hcl is loaded.
 func minimalSandbox(override config.Override) (*config.Sandbox, error) {
 	const source = "sandbox \"any\" {\nmemory = \"256MiB\"\nworkspace { mode = \"none\" }\n}"
 	opts := config.Options{Override: func(string) config.Override { return override }}

@@ -17,7 +17,7 @@ type guestOptions struct {
 	root       bool
 	noTerminal bool
 	env        []string
-	// taskID, if set, is the start of the ID of the task in whose jail the process runs.
+	// taskID, if set, makes the process run in that task's jail. A prefix of the ID is enough.
 	taskID string
 }
 
@@ -45,7 +45,8 @@ func (o *guestOptions) command(args []string) (runner.Command, error) {
 	cmd := runner.Command{Args: args, Root: o.root, Env: env}
 	cmd.HostDir, _ = os.Getwd() // without a working directory, the command runs in the workspace
 
-	if !o.noTerminal && isTerminal(os.Stdin) && isTerminal(os.Stdout) && !inBackground() {
+	usesTerminal := !o.noTerminal && isTerminal(os.Stdin) && isTerminal(os.Stdout) && !inBackground()
+	if usesTerminal {
 		cmd.Terminal = &runner.Terminal{Stderr: isTerminal(os.Stderr)}
 		cmd.DefaultEnv = hostinfo.TerminalEnv()
 	}

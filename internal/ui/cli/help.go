@@ -82,7 +82,7 @@ func formatFlags(flags *pflag.FlagSet) string {
 	flags.VisitAll(func(flag *pflag.Flag) {
 		syntaxWidth = max(syntaxWidth, len(flagSyntax(flag)))
 	})
-	margin := strings.Repeat(" ", 2+syntaxWidth+2)
+	margin := strings.Repeat(" ", 2+syntaxWidth+2) // two spaces on each side of the syntax
 
 	var out strings.Builder
 	flags.VisitAll(func(flag *pflag.Flag) {

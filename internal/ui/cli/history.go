@@ -107,7 +107,7 @@ func (c *cli) nameCheckpoint(ctx context.Context, args []string) error {
 	return nil
 }
 
-// diffSince shows what the guest has changed at some paths, or at all paths, since a checkpoint.
+// diffSince shows what the guest has changed since a checkpoint. If paths is not empty, it shows only those paths.
 func (c *cli) diffSince(ctx context.Context, idOrName string, paths []string) error {
 	if idOrName == "" {
 		return errEmptyCheckpoint
@@ -138,7 +138,8 @@ func (c *cli) diffSince(ctx context.Context, idOrName string, paths []string) er
 	return nil
 }
 
-// errEmptyCheckpoint keeps a script's unset variable from selecting the latest checkpoint.
+// errEmptyCheckpoint refuses an empty ID, as in --to "$ID" with ID unset. An empty ID would otherwise select the latest
+// checkpoint.
 var errEmptyCheckpoint = hint.Wrap(errors.New("the checkpoint's ID is empty"),
 	"`vivarium history` lists the checkpoints")
 

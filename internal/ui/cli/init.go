@@ -36,7 +36,7 @@ func initProject(ctx context.Context, path string) error {
 		return err
 	}
 	projectDir := filepath.Dir(canonical)
-	// Choosing the settings runs commands of the host, and none of them may come from the project.
+	// createConfig runs commands from PATH to choose the settings. It must not run a binary that came with the project.
 	if err := hostcmd.DropFromPath(projectDir); err != nil {
 		return err
 	}

@@ -66,7 +66,8 @@ func checkStdoutIsNotShared(ctx context.Context, p *project.Project, dir state.D
 		return nil
 	}
 	rule := p.Rules(ctx, dir).At(path, pathrule.File)
-	if rule.Covered() && rule.Class() == pathrule.Shared {
+	guestCanWrite := rule.Covered() && rule.Class() == pathrule.Shared
+	if guestCanWrite {
 		return hint.Wrap(fmt.Errorf("the guest could change %s, and so make kubectl run a command on the host", path),
 			"write it outside the project, for example to ~/.kube/dev")
 	}

@@ -36,7 +36,7 @@ var logsCommand = command{
 
 func (c *cli) logs(ctx context.Context, services []string, setup, follow bool) error {
 	switch {
-	case len(services) > 1, len(services) == 1 && setup:
+	case len(services) > 1 || (len(services) == 1 && setup):
 		return errors.New("logs shows one log at a time")
 	case setup:
 		return c.printLog(ctx, state.OutputLog(runner.SetupLog), follow)

@@ -69,7 +69,7 @@ func (c *cli) net(ctx context.Context, dir state.Dir) error {
 	switch {
 	case c.json:
 		return printJSON(view.NewNet(network.Mode, destinations))
-	case len(destinations) > 0: // possible in any mode, because the setup's traffic is listed too
+	case len(destinations) > 0: // Even an unfiltered sandbox can have some, from the traffic of its setup.
 		return printDestinations(network, destinations)
 	case network.Filtered():
 		progress("The guest has not tried to reach anything.")
@@ -118,8 +118,8 @@ func suggestRules(network config.Network, destinations []runner.Destination) str
 	return "To allow it, put this in the sandbox's network block:\n" + lines
 }
 
-// missingRules returns the rules that must be added to the named setting to allow the destinations. It leaves a rule
-// out if a rule in existing already covers it.
+// missingRules returns the rules that must be added to a list in the network block to allow the destinations. setting
+// is the list's name, such as "allow". A rule is left out if a rule in existing already covers it.
 func missingRules(setting string, existing []string, destinations []runner.Destination) []string {
 	rules := netrule.ParseAll(existing)
 	var missing []string
@@ -136,14 +136,16 @@ func missingRules(setting string, existing []string, destinations []runner.Desti
 		if preset := presetFor(d, wanted); preset != "" && setting == netrule.AllowSetting {
 			entry = preset
 		}
-		if !covered && !slices.Contains(existing, entry) && !slices.Contains(missing, entry) {
+		isListed := slices.Contains(existing, entry) || slices.Contains(missing, entry)
+		if !covered && !isListed {
 			missing = append(missing, entry)
 		}
 	}
 	return missing
 }
 
-// presetFor returns the preset to suggest in place of a rule that would open a whole package registry, or "".
+// presetFor returns the preset, such as @npm, to suggest in place of a bare host name, or "". The bare name of a
+// package registry would permit publishing too, while its preset permits only downloads.
 func presetFor(d runner.Destination, wanted netrule.Rule) string {
 	if d.Rule != wanted.Name { // The rule has a port or a method.
 		return ""

@@ -20,7 +20,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/ui/view"
 )
 
-// This file has the commands with which the user decides about the names that a guest's allowlist lacks.
+// This file has the commands that allow or deny a server that is not on a guest's allowlist.
 
 var netAllowCommand = command{
 	name:    "net allow",
@@ -46,8 +46,9 @@ var netAllowCommand = command{
 			if err != nil {
 				return err
 			}
+			opts := allowOptions{save: *save || *local, local: *local}
 			for _, entry := range entries {
-				if err := allowEntry(p, dir, entry, *save || *local, *local); err != nil {
+				if err := allowEntry(p, dir, entry, opts); err != nil {
 					return err
 				}
 			}
@@ -98,11 +99,17 @@ func parseEach[T any](commandName string, args []string, parse func(string) (T, 
 	return parsed, nil
 }
 
-// allowEntry allows an entry in a sandbox's running machines. With save, it first writes the entry to vivarium.hcl, or
-// with local to vivarium.local.hcl.
-func allowEntry(p *project.Project, dir state.Dir, entry string, save, local bool) error {
-	if save {
-		path, err := p.SaveAllowed(entry, local)
+type allowOptions struct {
+	// save also writes the entry to vivarium.hcl.
+	save bool
+	// local makes save write to vivarium.local.hcl instead.
+	local bool
+}
+
+// allowEntry adds an entry to the allowlist of a sandbox's running machines, until they stop.
+func allowEntry(p *project.Project, dir state.Dir, entry string, opts allowOptions) error {
+	if opts.save {
+		path, err := p.SaveAllowed(entry, opts.local)
 		if err != nil {
 			return err
 		}
@@ -115,7 +122,7 @@ func allowEntry(p *project.Project, dir state.Dir, entry string, save, local boo
 	approvals := project.Approvals(dir)
 	err := approvals.Allow(entry)
 	switch {
-	case errors.Is(err, approval.ErrNoMachine) && save:
+	case errors.Is(err, approval.ErrNoMachine) && opts.save:
 		return nil
 	case errors.Is(err, approval.ErrNoMachine):
 		return hint.Wrap(notRunningWithAllowlist(dir), "to add it to vivarium.hcl, pass --save")
@@ -124,7 +131,9 @@ func allowEntry(p *project.Project, dir state.Dir, entry string, save, local boo
 	}
 	progressf("Allowed %s until the sandbox stops.", termtext.Line(entry))
 
-	requests, _ := approvals.Pending() // This is only advice.
+	// A bare name opens only the web ports, so point out any request for another port. This is only advice, so an error
+	// is ignored.
+	requests, _ := approvals.Pending()
 	for _, request := range requests {
 		if request.Host == entry {
 			progressf("The guest still waits for port %d: vivarium net allow %s", request.Port, request.Rule)
@@ -179,7 +188,7 @@ func formatPending(requests []approval.Request, now time.Time) string {
 
 // watchPending asks the user about each request as it comes, until ctx is cancelled or the user's input ends.
 func watchPending(ctx context.Context, p *project.Project, dir state.Dir) error {
-	// The machines of a sandbox come and go, so there is no single connection to wait on.
+	// Polling is needed because a sandbox's machines start and stop, so there is no single connection to wait on.
 	const pollInterval = 250 * time.Millisecond
 	if !canAsk() {
 		return hint.Wrap(errors.New("--watch needs a terminal"), "in a script, use `vivarium net --pending --json`")
@@ -189,6 +198,7 @@ func watchPending(ctx context.Context, p *project.Project, dir state.Dir) error 
 	var answered []approval.Request
 	for ctx.Err() == nil {
 		requests, _ := project.Approvals(dir).Pending() // A machine that is stopping gives no answer.
+		// Forget the answered requests that are no longer pending, and find the first unanswered request.
 		answered = slices.DeleteFunc(answered, func(old approval.Request) bool { return !containsRequest(requests, old) })
 		i := slices.IndexFunc(requests, func(r approval.Request) bool { return !containsRequest(answered, r) })
 		if i < 0 {
@@ -232,13 +242,13 @@ func questionAbout(request approval.Request) string {
 
 func actOnAnswer(p *project.Project, dir state.Dir, request approval.Request, answer string) error {
 	if preset := netrule.PresetFor(request.Host); preset != "" && answer == "p" {
-		return allowEntry(p, dir, preset, true, false)
+		return allowEntry(p, dir, preset, allowOptions{save: true})
 	}
 	switch answer {
 	case "y", "yes":
-		return allowEntry(p, dir, request.Rule, false, false)
+		return allowEntry(p, dir, request.Rule, allowOptions{})
 	case "s", "save":
-		return allowEntry(p, dir, request.Rule, true, false)
+		return allowEntry(p, dir, request.Rule, allowOptions{save: true})
 	case "n", "no":
 		return denyName(dir, request.Rule)
 	}

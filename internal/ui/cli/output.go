@@ -23,8 +23,8 @@ import (
 
 // progress prints a message for the user on standard error.
 //
-// A progress bar is drawn only on a terminal. The cursor then goes back to the start of the line, so that the next
-// output replaces the bar.
+// A message that starts with [termtext.BarPrefix] is a progress bar, which is drawn only on a terminal. The cursor then
+// goes back to the start of the line, so that the next output replaces the bar.
 func progress(message string) {
 	const eraseLine = "\x1b[K"
 	bar, isBar := strings.CutPrefix(message, termtext.BarPrefix)
@@ -32,7 +32,7 @@ func progress(message string) {
 	case !isBar:
 		fmt.Fprintln(os.Stderr, termtext.Block(message))
 	case !isTerminal(os.Stderr): // the bar is dropped
-	case strings.Contains(bar, "100%"):
+	case strings.Contains(bar, "100%"): // a finished bar is erased
 		fmt.Fprint(os.Stderr, eraseLine)
 	default:
 		fmt.Fprint(os.Stderr, eraseLine+termtext.Line(bar)+"\r")
@@ -76,7 +76,8 @@ func printEncodedJSON(encoded []byte) error {
 func escapeControls(encoded []byte) string {
 	var safe strings.Builder
 	for _, r := range string(encoded) {
-		if r != '\n' && !unicode.IsGraphic(r) && r <= 0xffff {
+		isControl := r != '\n' && !unicode.IsGraphic(r)
+		if isControl && r <= 0xffff { // A \u escape has only four digits.
 			fmt.Fprintf(&safe, `\u%04x`, r)
 		} else {
 			safe.WriteRune(r)
@@ -181,7 +182,7 @@ func formatPlatform(image config.Image, backend string) string {
 	return platform + ", on " + backend
 }
 
-// mapSlice returns the text of each item.
+// mapSlice calls text on each item, and returns the results.
 func mapSlice[T any](items []T, text func(T) string) []string {
 	var texts []string
 	for _, item := range items {

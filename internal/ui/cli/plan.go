@@ -97,7 +97,7 @@ func (c *cli) makePlan(ctx context.Context, opts plan.Options) (view.Plan, map[s
 		result.Sandboxes = append(result.Sandboxes, planned)
 		changes[sandbox.Name] = change
 	}
-	if c.sandbox != "" {
+	if c.sandbox != "" { // A plan for one sandbox does not mention the sandboxes that have left the file.
 		return result, changes, nil
 	}
 

@@ -52,7 +52,7 @@ func summarizeSandbox(planned view.PlannedSandbox, sandbox *config.Sandbox, shar
 		label := name
 		for _, rule := range presets[name] {
 			fmt.Fprintf(&out, "    %-9s %s\n", label, rule)
-			label = strings.Repeat(" ", len(name))
+			label = strings.Repeat(" ", len(name)) // Only a preset's first rule is labelled.
 		}
 	}
 	row("dotenv", shortList(mapSlice(sandbox.Dotenvs, func(dotenv config.Dotenv) string { return dotenv.Path })))

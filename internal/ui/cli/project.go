@@ -61,7 +61,7 @@ func (c *cli) project(ctx context.Context) (*project.Project, error) {
 }
 
 // dropProjectFromPath removes the project's directories from PATH, because a guest can write to them. It runs before
-// every command, so that no command can look for a binary too early.
+// every command, so that no command can find and run a binary that a guest wrote.
 func (c *cli) dropProjectFromPath() error {
 	path, err := c.configPath()
 	if err != nil { // There is no project here. A command that needs a project reports that.
@@ -91,7 +91,8 @@ func (c *cli) sandboxes(ctx context.Context) (*project.Project, []*config.Sandbo
 	return p, sandboxes, err
 }
 
-// stateDirs returns the state directories of the selected sandboxes. It works even while vivarium.hcl is broken.
+// stateDirs returns the state directories of the selected sandboxes. It works even while vivarium.hcl is broken. It
+// also finishes any undo that was interrupted in those sandboxes.
 func (c *cli) stateDirs(ctx context.Context) (*project.Project, []state.Dir, error) {
 	p, err := c.project(ctx)
 	if err != nil {

@@ -43,8 +43,8 @@ func (c *cli) reject(ctx context.Context, paths []string, all bool) error {
 	return nil
 }
 
-// warnOfBrokenRepositories warns if the guest deleted a git directory, and rejecting the deletion has not made that
-// directory a repository again. The user could otherwise take "rejected .git/" to mean that the repository is back.
+// warnOfBrokenRepositories warns of each git directory that the guest deleted and that reject has only partly restored.
+// The user could otherwise take "rejected .git/" to mean that the repository is back.
 func warnOfBrokenRepositories(rejected project.Waiting) {
 	const warning = "warning: %s has its settings and hooks again, but is not a repository: " +
 		"its commits, branches and index were not restored\n" +

@@ -64,7 +64,7 @@ type runOptions struct {
 	fresh   bool
 }
 
-// A throwaway is the temporary machine that `vivarium run` starts, with the sandbox that it is a copy of.
+// A throwaway is the temporary machine that `vivarium run` starts, with the sandbox whose settings it uses.
 type throwaway struct {
 	machine project.Throwaway
 	project *project.Project
@@ -145,7 +145,9 @@ func (c *cli) startThrowaway(ctx context.Context, opts runOptions) (*throwaway, 
 		return nil, err
 	}
 	p.FreshSetup = opts.fresh
-	machine, err := p.StartThrowaway(ctx, sandbox, opts.pull)
+	// A machine from the pool ends if the applied sandbox crashes, which would lose the work that --pull must fetch.
+	noPool := opts.pull
+	machine, err := p.StartThrowaway(ctx, sandbox, noPool)
 	if err != nil {
 		return nil, err
 	}
@@ -181,7 +183,7 @@ func (t *throwaway) suggestNetworkRules(ctx context.Context) {
 
 func (t *throwaway) pullWork(ctx context.Context) error {
 	// The work has no other copy, so a lost terminal or a stray Ctrl-C must not end the process now.
-	notifyUnlessIgnored(make(chan os.Signal, 1), syscall.SIGINT, syscall.SIGHUP)
+	discardSignals(syscall.SIGINT, syscall.SIGHUP)
 
 	pulled, err := t.project.PullThrowaway(ctx, t.machine, t.dir, t.sandbox)
 	if err != nil {
@@ -194,7 +196,7 @@ func (t *throwaway) pullWork(ctx context.Context) error {
 // because a run without --pull exits with the command's status.
 func (t *throwaway) saveWork(ctx context.Context, runTimeout time.Duration) {
 	// A lost terminal must not end the process now.
-	notifyUnlessIgnored(make(chan os.Signal, 1), syscall.SIGHUP)
+	discardSignals(syscall.SIGHUP)
 
 	// The guest can make its git hang, and a run with a timeout must still end.
 	if runTimeout > 0 {
@@ -214,4 +216,9 @@ func (t *throwaway) saveWork(ctx context.Context, runTimeout time.Duration) {
 	if err != nil {
 		printError(fmt.Errorf("saving the guest's work: %w", err))
 	}
+}
+
+// discardSignals keeps signals from ending this process, by sending them to a channel that nothing reads.
+func discardSignals(signals ...os.Signal) {
+	notifyUnlessIgnored(make(chan os.Signal, 1), signals...)
 }

@@ -72,7 +72,8 @@ func listenFlag(flags *pflag.FlagSet) *string {
 	return flags.String("listen", "", "listen on `ADDRESS`, such as 4970 or 127.0.0.1:4970, instead of any free port")
 }
 
-// A dashboard is a server that listens, but does not answer yet.
+// A dashboard is the web server with its open listener. It answers no requests until it is passed to
+// [httpserver.Serve].
 type dashboard struct {
 	server   *web.Server
 	listener net.Listener
@@ -117,21 +118,21 @@ func (c *cli) serveDashboard(ctx context.Context, address string, openBrowser bo
 	return httpserver.Serve(ctx, d.listener, d.server)
 }
 
-// takeToken returns the token in an environment variable, or generated if the variable is empty. It removes the
-// variable, so that no keeper and no command that the server starts can pass the token on to a guest.
-func takeToken(variable, generated string) (string, error) {
+// takeToken returns the token in an environment variable, or fallback if the variable is empty. It unsets the variable,
+// so that the server's child processes do not inherit the token and cannot pass it on to a guest.
+func takeToken(variable, fallback string) (string, error) {
 	token := strings.TrimSpace(os.Getenv(variable))
 	if strings.ContainsFunc(token, func(r rune) bool { return r <= ' ' || r >= unicode.MaxASCII }) {
 		err := fmt.Errorf("%s has a character that an HTTP header cannot carry", variable)
 		return "", hint.Wrap(err, "use only ASCII letters, digits and punctuation")
 	}
-	return cmp.Or(token, generated), os.Unsetenv(variable)
+	return cmp.Or(token, fallback), os.Unsetenv(variable)
 }
 
 // declaredDirs returns the sandboxes of the current project, or nil if there is no valid project here.
 func (c *cli) declaredDirs(ctx context.Context) []state.Dir {
 	_, dirs, err := c.stateDirs(ctx)
-	if err != nil && c.file != "" {
+	if err != nil && c.file != "" { // The dashboard needs no project, so warn only if --file has named one.
 		progressf("warning: %v", err)
 	}
 	return dirs

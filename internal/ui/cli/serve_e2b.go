@@ -27,7 +27,7 @@ func (c *cli) serveE2B(ctx context.Context, address, maxMemory string) error {
 	if err != nil {
 		return err
 	}
-	asking, err := c.project(ctx)
+	interactive, err := c.project(ctx)
 	if err != nil {
 		return err
 	}
@@ -40,13 +40,14 @@ func (c *cli) serveE2B(ctx context.Context, address, maxMemory string) error {
 		return hint.Wrap(errors.New(e2bKeyVariable+" must not also open the dashboard"), "unset "+uiTokenVariable)
 	}
 
-	// asking may ask the user for approval, and is used only at startup. Requests are served with a copy that never asks.
-	serving := *asking
-	serving.Approve = overview.RefuseGrants // A program must not cause a question that the user might answer by habit.
-	serving.Proceed = nil
-	manager := ondemand.NewManager(&serving, memoryLimit)
+	// Only the startup may ask the user for approval. Requests are served with a copy of the project that never asks,
+	// because a client could otherwise trigger a prompt that the user approves out of habit.
+	unattended := *interactive
+	unattended.Approve = overview.RefuseGrants
+	unattended.Proceed = nil
+	manager := ondemand.NewManager(&unattended, memoryLimit)
 	defer manager.Close()
-	if err := manager.Prepare(ctx, asking); err != nil {
+	if err := manager.Prepare(ctx, interactive); err != nil {
 		return err
 	}
 
@@ -62,7 +63,8 @@ func (c *cli) serveE2B(ctx context.Context, address, maxMemory string) error {
 func parseMemoryLimit(written string) (config.Size, error) {
 	if written == "" {
 		total, _ := hostinfo.Resources()
-		return config.Size(total/10*9) / config.MiB * config.MiB, nil
+		nineTenths := config.Size(total / 10 * 9)
+		return nineTenths / config.MiB * config.MiB, nil // rounded down to whole MiB
 	}
 	limit, err := config.ParseSize(written)
 	if err != nil {

@@ -79,7 +79,8 @@ func sshHostBlock(ctx context.Context, dir state.Dir) (string, error) {
 
 	// ssh has no way to escape a control character, or the "${" that starts a variable in UserKnownHostsFile.
 	paths := self + dir.Config + knownHosts
-	if termtext.Line(paths) != paths || strings.Contains(knownHosts, "${") {
+	hasControlCharacter := termtext.Line(paths) != paths
+	if hasControlCharacter || strings.Contains(knownHosts, "${") {
 		return "", hint.Wrap(errors.New("ssh's configuration cannot hold one of the paths"),
 			"move the project to a path with no control character in it")
 	}
@@ -108,7 +109,8 @@ func sshHostName(dir state.Dir) string {
 	projectName := strings.ToLower(filepath.Base(filepath.Dir(dir.Config)))
 	projectName = invalidInHostName().ReplaceAllString(projectName, "-")
 	hash := hostfs.Key(dir.Config)[:4]
-	return strings.ToLower(dir.Name) + "." + strings.TrimLeft(projectName+"-", "-") + hash + ".vivarium"
+	projectLabel := strings.TrimLeft(projectName+"-", "-") + hash // A label of a host name cannot start with "-".
+	return strings.ToLower(dir.Name) + "." + projectLabel + ".vivarium"
 }
 
 // loadHostKey returns the SSH server's key (its "host key"), and the path of the known_hosts file for that key. All
@@ -150,7 +152,7 @@ func (c *cli) serveSSH(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if !dir.WasApplied() { // an editor that reconnects must not undo a destroy
+	if !dir.WasApplied() { // Otherwise an editor that reconnects would create a destroyed sandbox again.
 		return hint.Wrap(fmt.Errorf("sandbox %q is not applied", dir.Name), "run `vivarium apply`")
 	}
 	if err := p.EnsureRunning(ctx, dir); err != nil {

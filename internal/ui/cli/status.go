@@ -93,7 +93,7 @@ func statusRow(s view.SandboxStatus) []string {
 	}
 	runsOn := s.Backend
 	if s.Backend == string(config.QEMU) {
-		runsOn = s.Accel
+		runsOn = s.Accel // QEMU's accelerator, such as KVM
 	}
 	return []string{
 		s.Name,

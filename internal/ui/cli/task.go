@@ -66,8 +66,8 @@ var taskContinueCommand = command{
 // A textSender is a method of [tasks.Service] that gives a task some text.
 type textSender func(tasks.Service, context.Context, tasks.Task, string) (tasks.Task, error)
 
-// defineSendText defines a command whose arguments are a task's ID and some text. noun says what the text is. The text
-// may be left out if isOptional points to true once the flags are parsed.
+// defineSendText defines a command whose arguments are a task's ID and some text. noun says what the text is, and
+// isOptional says whether it may be left out. isOptional is a pointer because it may be a flag that is not parsed yet.
 func (c *cli) defineSendText(flags *pflag.FlagSet, noun string, isOptional *bool, send textSender) action {
 	var source textSource
 	source.addFlag(flags, noun)
@@ -179,7 +179,8 @@ var taskRmCommand = command{
 					return err
 				}
 			}
-			return removeTasks(ctx, service, found, *all)
+			skipUnfinished := *all
+			return removeTasks(ctx, service, found, skipUnfinished)
 		})
 	},
 }

@@ -52,7 +52,8 @@ type addOptions struct {
 	attempts    int
 	hasAttempts bool
 	after       string
-	listPath    string
+	// listPath is the value of --from.
+	listPath string
 }
 
 func (c *cli) addTasks(ctx context.Context, service tasks.Service, opts addOptions, args []string) error {
@@ -72,7 +73,8 @@ func (c *cli) addTasks(ctx context.Context, service tasks.Service, opts addOptio
 
 	// If some tasks were queued before an error, the user still needs their IDs.
 	added, addErr := service.AddAll(ctx, specs)
-	if c.json && (opts.hasAttempts || opts.listPath != "") && len(added) > 0 {
+	isBatch := opts.hasAttempts || opts.listPath != ""
+	if c.json && isBatch && len(added) > 0 {
 		return errors.Join(addErr, printJSON(view.NewTaskList(added)))
 	}
 	for _, t := range added {
@@ -97,10 +99,11 @@ func (o addOptions) specs(args []string) ([]task.Spec, error) {
 	var specs []task.Spec
 	for _, prompt := range prompts {
 		spec := o.specFor(prompt)
-		attempts := []task.Spec{spec}
-		if o.hasAttempts {
-			attempts, err = tasks.Attempts(spec, o.attempts, o.agents)
+		if !o.hasAttempts {
+			specs = append(specs, spec)
+			continue
 		}
+		attempts, err := tasks.Attempts(spec, o.attempts, o.agents)
 		if err != nil {
 			return nil, err
 		}

@@ -106,8 +106,9 @@ func redrawScreen(text string, rows, columns int) string {
 	lines = lines[:min(len(lines), max(1, rows-1))]
 
 	var out strings.Builder
+	width := max(columns, len("...")) // Summary needs room for its ellipsis.
 	for _, line := range lines {
-		out.WriteString(termtext.Summary(line, max(columns, len("..."))) + clearLine + "\n")
+		out.WriteString(termtext.Summary(line, width) + clearLine + "\n")
 	}
 	return cursorHome + out.String() + clearScreen
 }
@@ -136,7 +137,8 @@ func formatTasks(list []tasks.Task) string {
 	return formatTable(rows)
 }
 
-// describeProgress returns a task's state, and its prompt or what it needs from the user.
+// describeProgress returns a task's cells in the columns STATE and PROMPT. If the task is waiting for the user, PROMPT
+// shows what it needs instead of its prompt.
 func describeProgress(t tasks.Task) (state, prompt string) {
 	const maxPromptWidth = 60
 	switch {
@@ -149,9 +151,10 @@ func describeProgress(t tasks.Task) (state, prompt string) {
 }
 
 // warnIfStopped tells the user if a task cannot go on because its sandbox is not running. It checks only the first
-// unfinished task that a keeper on this host would run.
+// task that needs a keeper, which is the process on this host that runs a sandbox.
 func warnIfStopped(list []tasks.Task) {
-	i := slices.IndexFunc(list, func(t tasks.Task) bool { return t.Fleet == nil && !t.Finished && !t.Standalone() })
+	needsKeeper := func(t tasks.Task) bool { return t.Fleet == nil && !t.Finished && !t.Standalone() }
+	i := slices.IndexFunc(list, needsKeeper)
 	if i >= 0 && !tasks.QueueOf(list[i]).Dir.KeeperAlive() {
 		progressf("Sandbox %q is not running; `vivarium task wait` starts it.", list[i].Sandbox)
 	}

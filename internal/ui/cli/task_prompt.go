@@ -69,7 +69,7 @@ func (o *newTaskOptions) setVerify(line string) error {
 
 // A textSource reads a prompt or an answer from the arguments, or from the file that --prompt-file names.
 type textSource struct {
-	// noun is "prompt" or "answer".
+	// noun says in messages what the text is, such as "prompt" or "answer".
 	noun string
 	path string
 	// isOptional makes read return "" if no text is given.
@@ -88,7 +88,7 @@ func (s *textSource) read(args []string) (string, error) {
 	if s.isOptional && !hasFile && !hasArgs {
 		return "", nil
 	}
-	if hasFile == hasArgs {
+	if hasFile == hasArgs { // both, or neither
 		return "", hint.Wrap(fmt.Errorf("give the %s either as an argument or with --prompt-file", s.noun),
 			"if the "+s.noun+" starts with a dash, put -- before it")
 	}

@@ -52,7 +52,7 @@ func (c *cli) runTask(ctx context.Context, service tasks.Service, spec task.Spec
 		}
 	}
 	t, runErr := service.Run(ctx, spec, tasks.RunOptions{Output: os.Stderr, TypedLines: typedLines})
-	if t.Task == nil {
+	if t.Task == nil { // No task was created, so there is nothing to report.
 		return runErr
 	}
 

@@ -70,8 +70,8 @@ func (c *cli) fleetTasks(ctx context.Context) (*fleet.Service, error) {
 	}, nil
 }
 
-// rulesOfCheckout returns the rules that say which files of the user's repository are protected. Without a sandbox to
-// take them from, the built-in rules apply.
+// rulesOfCheckout returns the rules that say which files of the user's repository are protected. They come from the
+// project's sandbox. If there is none, the built-in rules apply.
 func (c *cli) rulesOfCheckout(ctx context.Context, workTree string) *pathrule.Rules {
 	p, err := c.project(ctx)
 	if err != nil {

@@ -41,11 +41,11 @@ var taskWaitCommand = command{
 }
 
 // waitAndReport waits for the tasks with the given IDs, and prints how they ended. Without IDs, it waits for each of
-// the user's tasks, unless the task has finished and its result has already been printed. It stops early if a task has
-// a question, or when timeout has passed. A timeout of zero means no limit.
+// the user's tasks whose result has not been printed yet. It stops early if a task has a question, or when timeout has
+// passed. A timeout of zero means no limit.
 func (c *cli) waitAndReport(ctx context.Context, service tasks.Service, ids []string, timeout time.Duration) error {
-	// Without IDs, selectTasks takes every task that the filter selects.
-	found, err := selectTasks(ctx, service, ids, len(ids) == 0, task.Awaited())
+	all := len(ids) == 0
+	found, err := selectTasks(ctx, service, ids, all, task.Awaited())
 	if err != nil {
 		return err
 	}
@@ -53,11 +53,11 @@ func (c *cli) waitAndReport(ctx context.Context, service tasks.Service, ids []st
 		progress("No task is left to wait for.")
 	}
 
-	// When the time is up, Await returns exitTimeout, which is the cause of waitCtx. The tasks are still reported after a
-	// timeout, so only the wait uses waitCtx. Await updates the tasks in found in place.
+	// The timeout applies only to the wait, because the tasks are still reported after it. On a timeout, Await returns
+	// waitCtx's cause, exitTimeout.
 	waitCtx, cancel := withTimeout(ctx, timeout)
 	defer cancel()
-	err = tasks.Await(waitCtx, service, found)
+	err = tasks.Await(waitCtx, service, found) // updates found in place
 	timedOut := errors.Is(err, exitTimeout)
 	if err != nil && !timedOut {
 		return err
@@ -90,10 +90,10 @@ func (c *cli) reportOutcomes(ctx context.Context, service tasks.Service, found [
 	found = slices.Clone(found)
 	protected := map[string][]clone.Change{}
 	for i, t := range found {
-		// The details are needed for two things. The text output warns of changes to protected files, which the JSON output
-		// does not list. And a task on a fleet lacks its result and its question until the details are fetched from the
-		// remote. So only a local task in JSON output can do without the details.
-		if c.json && t.Fleet == nil {
+		// Text output needs the details to warn of changes to protected files. A task on a fleet needs them because its
+		// result and its question must be fetched from the git remote.
+		needsDetails := !c.json || t.Fleet != nil
+		if !needsDetails {
 			continue
 		}
 		details, err := service.Details(ctx, t)

@@ -90,19 +90,19 @@ func ensureTmuxSession(ctx context.Context, tmux, session string, dir state.Dir)
 		panes = append(panes, tmuxPane{agent.Name, []string{"task", "log", "--follow", "--agent", agent.Name}})
 	}
 	// A tmux server that is already running has its own environment, so XDG_STATE_HOME is passed explicitly.
-	vivarium := []string{
+	commandPrefix := []string{
 		"env", "XDG_STATE_HOME=" + os.Getenv("XDG_STATE_HOME"),
 		self, "--file", dir.Config, "--sandbox", dir.Name,
 	}
-	_, err = hostcmd.Run(ctx, "/", tmux, tmuxSessionArgs(session, vivarium, panes)...)
+	_, err = hostcmd.Run(ctx, "/", tmux, tmuxSessionArgs(session, commandPrefix, panes)...)
 	return err
 }
 
-// tmuxSessionArgs returns the tmux commands that create a session. The parameter vivarium is the start of a command
-// line, which each pane runs with its own arguments appended.
-func tmuxSessionArgs(session string, vivarium []string, panes []tmuxPane) []string {
+// tmuxSessionArgs returns the tmux commands that create a session. Each pane runs commandPrefix, followed by the pane's
+// own arguments.
+func tmuxSessionArgs(session string, commandPrefix []string, panes []tmuxPane) []string {
 	const panesPerWindow = 9
-	window := "=" + session + ":"
+	window := "=" + session + ":" // the session's current window; "=" makes tmux match the name exactly
 
 	var args []string
 	for i, pane := range panes {
@@ -115,7 +115,7 @@ func tmuxSessionArgs(session string, vivarium []string, panes []tmuxPane) []stri
 			args = append(args, "split-window", "-t", window)
 		}
 		// tmux runs a command of several words without a shell, so the words need no quotes.
-		args = append(args, mapSlice(slices.Concat(vivarium, pane.args), escapeTmuxWord)...)
+		args = append(args, mapSlice(slices.Concat(commandPrefix, pane.args), escapeTmuxWord)...)
 		args = append(args, ";",
 			"set-option", "-w", "-t", window, "remain-on-exit", "on", ";",
 			"set-option", "-w", "-t", window, "pane-border-status", "top", ";",
@@ -123,7 +123,7 @@ func tmuxSessionArgs(session string, vivarium []string, panes []tmuxPane) []stri
 			"select-layout", "-t", window, "tiled", ";",
 		)
 	}
-	return append(args, "select-window", "-t", window+"^")
+	return append(args, "select-window", "-t", window+"^") // "^" is the first window
 }
 
 // escapeTmuxWord escapes a final semicolon, which tmux would take for the end of a command.

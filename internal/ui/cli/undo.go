@@ -117,7 +117,7 @@ func printRestored(result checkpoint.Result, hasConflict bool) {
 	default:
 		fmt.Printf("Would go back to %s:\n%s", target, formatFileChanges(result.Changes))
 	}
-	if !hasConflict {
+	if !hasConflict { // --force has overridden any conflicts, so they are a note and not an error.
 		printProblems("--force replaces newer work at these paths:", result.Conflicts)
 	}
 	if result.HeldDeletions > 0 {
@@ -131,7 +131,7 @@ func printProblems(title string, problems []checkpoint.Problem) {
 	}
 }
 
-// formatProblems returns a line for each of the first problems. --json has them all.
+// formatProblems returns a line for each problem, up to a limit. The output of --json has no such limit.
 func formatProblems(problems []checkpoint.Problem, indent string) string {
 	const maxLines = 50
 	var out strings.Builder
@@ -148,16 +148,17 @@ func formatProblems(problems []checkpoint.Problem, indent string) string {
 // one line, and so does each .git directory.
 func formatFileChanges(changes []checkpoint.FileChange) string {
 	var groups []*changeGroup
-	groupAt := map[string]*changeGroup{}
+	groupAt := map[string]*changeGroup{} // by directory, the group that absorbs the changes inside that directory
 	for _, change := range changes {
 		group := groupAt[filepath.Dir(change.Path)]
-		gitDir, _, isInGit := strings.Cut(change.Path, "/.git/")
+		workTree, _, isInGit := strings.Cut(change.Path, "/.git/")
+		gitDir := workTree + "/.git"
 		switch {
 		case group != nil: // the change's directory is in a group already
-		case isInGit && groupAt[gitDir+"/.git"] != nil:
-			group = groupAt[gitDir+"/.git"]
+		case isInGit && groupAt[gitDir] != nil:
+			group = groupAt[gitDir]
 		case isInGit:
-			wholeDir := checkpoint.FileChange{Path: gitDir + "/.git", Status: git.Modified, Directory: true}
+			wholeDir := checkpoint.FileChange{Path: gitDir, Status: git.Modified, Directory: true}
 			group = &changeGroup{FileChange: wholeDir}
 			groupAt[group.Path] = group
 			groups = append(groups, group)
@@ -166,7 +167,8 @@ func formatFileChanges(changes []checkpoint.FileChange) string {
 			groups = append(groups, group)
 		}
 
-		if change.Directory && change.Status != git.Modified {
+		isAddedOrDeletedDir := change.Directory && change.Status != git.Modified
+		if isAddedOrDeletedDir {
 			groupAt[change.Path] = group
 		}
 		if !change.Directory {

@@ -47,21 +47,19 @@ func (c *cli) update(ctx context.Context, force bool) error {
 		return err
 	}
 	projectDir := filepath.Dir(p.Path)
-	// A damaged lock is replaced, but a lock from a later version of vivarium is an error.
+	// Only a lock file from a later version of vivarium is an error. A damaged lock file is simply replaced.
 	current, err := config.LoadLock(projectDir)
 	if errors.Is(err, config.ErrLaterLock) {
 		return err
 	}
-	// Nix's pins can be updated even if the project has an error. The pins of images cannot be updated then, because the
-	// project's images are unknown.
+	// If the project has an error, its images and agents are unknown, so only Nix's pins can be updated.
 	sandboxes, loadErr := p.SandboxesToPin()
-	hasImage := func(sandbox *config.Sandbox) bool { return sandbox.Image.IsContainerImage() }
-
-	next := current
 	if loadErr != nil && len(current.Images)+len(current.Agents) > 0 {
 		printError(loadErr)
 		return errors.New("the project has an error, so the pins of its images and agents cannot be updated")
 	}
+
+	next := current
 	if loadErr == nil {
 		next.Images, err = p.LatestImagePins(ctx, sandboxes, current.Images)
 		if err != nil {
@@ -72,17 +70,22 @@ func (c *cli) update(ctx context.Context, force bool) error {
 			return err
 		}
 	}
+
+	mayUseNix := func(s *config.Sandbox) bool { return !s.Image.IsContainerImage() }
+	updatesNix := loadErr != nil || slices.ContainsFunc(sandboxes, mayUseNix)
 	hasOtherPins := len(next.Images)+len(next.Agents) > 0
-	usesNix := loadErr != nil || slices.ContainsFunc(sandboxes, func(s *config.Sandbox) bool { return !hasImage(s) })
-	if usesNix && hasOtherPins {
+	if updatesNix && hasOtherPins { // A host without a working Nix can still update the other pins.
 		if err := nix.Check(ctx); err != nil {
 			progressf("warning: the pins of nixpkgs and microvm.nix stay as they are, as %v", err)
-			usesNix = false
+			updatesNix = false
 		}
 	}
-	before := *cmp.Or(current.Inputs, new(config.BuiltinPins()))
-	if usesNix {
-		latest, err := updateNixPins(ctx, p, before, force)
+	oldNixPins := config.BuiltinPins()
+	if current.Inputs != nil {
+		oldNixPins = *current.Inputs
+	}
+	if updatesNix {
+		latest, err := updateNixPins(ctx, p, oldNixPins, force)
 		if err != nil {
 			return err
 		}
@@ -90,22 +93,23 @@ func (c *cli) update(ctx context.Context, force bool) error {
 	}
 
 	if next.Inputs == nil && !hasOtherPins { // A lock must pin something.
-		next.Inputs = &before
+		next.Inputs = &oldNixPins
 	}
 	if err := next.Save(projectDir); err != nil {
 		return err
 	}
 	for _, ref := range slices.Sorted(maps.Keys(next.Images)) {
-		if slices.ContainsFunc(sandboxes, func(s *config.Sandbox) bool { return slices.Contains(s.ImageRefs, ref) }) {
+		usesImage := func(s *config.Sandbox) bool { return slices.Contains(s.ImageRefs, ref) }
+		if slices.ContainsFunc(sandboxes, usesImage) {
 			fmt.Println(termtext.Line(formatChange(ref, current.Images[ref], next.Images[ref])))
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(next.Agents)) {
 		fmt.Println(formatChange(name, current.Agents[name], next.Agents[name]))
 	}
-	if usesNix {
-		fmt.Println(formatPinChange("microvm", before.Microvm, next.Inputs.Microvm))
-		fmt.Println(formatPinChange("nixpkgs", before.Nixpkgs, next.Inputs.Nixpkgs))
+	if updatesNix {
+		fmt.Println(formatPinChange("microvm", oldNixPins.Microvm, next.Inputs.Microvm))
+		fmt.Println(formatPinChange("nixpkgs", oldNixPins.Nixpkgs, next.Inputs.Nixpkgs))
 	}
 	return nil
 }
@@ -124,7 +128,7 @@ func updateNixPins(ctx context.Context, p *project.Project, current config.Pins,
 				"fix the error above, try again when nixpkgs has moved on, or pass --force to take the new pins anyway")
 		}
 	}
-	// The user has just chosen these pins, and need not be asked to approve them.
+	// The user has just chosen these pins, so they are recorded as approved without asking.
 	return latest, trust.Approve(p.Path, trust.ForPins(latest))
 }
 
@@ -184,7 +188,7 @@ func checkPins(ctx context.Context, p *project.Project, pins config.Pins) error 
 // checkSandboxPins is [checkPins] for one sandbox.
 func checkSandboxPins(ctx context.Context, p *project.Project, sandbox *config.Sandbox, pins config.Pins) error {
 	subject := fmt.Sprintf("sandbox %q", sandbox.Name)
-	if sandbox.Image == config.HostImage || sandbox.Image.IsContainerImage() {
+	if sandbox.Image == config.HostImage || sandbox.Image.IsContainerImage() { // Nix does not build these images.
 		return nil
 	}
 	if sandbox.Image == config.AutoImage {

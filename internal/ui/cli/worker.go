@@ -138,9 +138,9 @@ func (o workerOptions) setCapacity(host *fleet.Host) error {
 	return err
 }
 
-// checkWorkerBackend returns an error if the flags force a backend that does not work on this host, because the worker
-// would then fail every task that it took. If no flag forces a backend, each task chooses its own backend, so a broken
-// default backend is only a warning.
+// checkWorkerBackend checks that this host can run guests. If --hypervisor or --isolation forces a backend that does
+// not work, it returns an error, because every task would fail. Without those flags each task chooses its own backend,
+// so a broken default backend is only a warning.
 func checkWorkerBackend(ctx context.Context, host *fleet.Host) error {
 	sandbox, err := minimalSandbox(host.Override)
 	if err != nil {

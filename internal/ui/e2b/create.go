@@ -44,6 +44,7 @@ type networkRequest struct {
 	HTTPSPorts  []int          `json:"httpsPorts"`
 }
 
+// isFalse reports whether an optional JSON key is present and false.
 func isFalse(value *bool) bool { return value != nil && !*value }
 
 func (n networkRequest) restriction() (ondemand.Restriction, error) {
@@ -64,7 +65,7 @@ func (n networkRequest) restriction() (ondemand.Restriction, error) {
 }
 
 func (c createRequest) spec() (ondemand.Spec, error) {
-	timeout, err := c.check()
+	timeout, err := c.validate()
 	switch {
 	case err != nil:
 		return ondemand.Spec{}, err
@@ -78,6 +79,7 @@ func (c createRequest) spec() (ondemand.Spec, error) {
 		return ondemand.Spec{}, errNoReboot
 	}
 
+	// This setting can be at the top level or under "network". The top level wins.
 	c.Network.AllowInternetAccess = cmp.Or(c.AllowInternetAccess, c.Network.AllowInternetAccess)
 	restriction, err := c.Network.restriction()
 	return ondemand.Spec{

@@ -9,8 +9,9 @@ import (
 	"connectrpc.com/connect"
 )
 
-// This file lists the procedures of envd's protocol. Their messages are plain structs, in the JSON form of Protocol
-// Buffers, which is the only form that the SDKs use. A field of a "oneof" is a pointer.
+// This file routes the procedures (RPCs) of envd, the daemon that E2B runs in each of its sandboxes. Their messages are
+// defined as Protocol Buffers, but the SDKs send only the JSON encoding, so plain structs are enough. Each alternative
+// of a "oneof" is a pointer field.
 
 const (
 	healthPath = "/health"
@@ -87,11 +88,12 @@ func options() connect.HandlerOption {
 		connect.WithCodec(jsonCodec("json")),
 		connect.WithCodec(jsonCodec("json; charset=utf-8")),
 		connect.WithReadMaxBytes(maxMessageSize),
-		connect.WithCompressMinBytes(maxMessageSize), // Compression only costs time on loopback.
+		// A threshold this high turns compression off in practice. On loopback, it would only cost time.
+		connect.WithCompressMinBytes(maxMessageSize),
 	)
 }
 
-// A jsonCodec encodes plain structs. Its value is its name in a content type.
+// A jsonCodec encodes plain structs. The string is the codec's name: the part of the content type that selects it.
 type jsonCodec string
 
 func (c jsonCodec) Name() string                           { return string(c) }

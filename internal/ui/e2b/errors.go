@@ -17,7 +17,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// This file gives each error the status or the code from which an SDK makes the right type of exception.
+// This file maps errors to HTTP statuses and to the codes of the Connect RPC protocol. An SDK uses the status or the
+// code to choose which exception to raise.
 
 // A statusError is an error whose HTTP status is already known.
 type statusError struct {
@@ -25,7 +26,7 @@ type statusError struct {
 	error
 }
 
-// unsupported returns the error for a feature of E2B's cloud. alternative says what to do instead.
+// unsupported returns the error for a feature of E2B that vivarium lacks. alternative says what to do instead.
 func unsupported(feature, alternative string) error {
 	return statusError{http.StatusNotImplemented, hint.Wrap(errors.New("vivarium does not support "+feature), alternative)}
 }
@@ -105,7 +106,8 @@ func connectError(err error) error {
 	return connect.NewError(code, errors.New(messageOf(err)))
 }
 
-// A handler answers a request, or returns an error before it has begun its answer.
+// A handler is an HTTP handler whose error becomes the response. It must not return an error once it has begun to write
+// its own response.
 type handler func(http.ResponseWriter, *http.Request) error
 
 func (h handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {

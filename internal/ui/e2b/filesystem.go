@@ -10,11 +10,13 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 )
 
-// This file has the procedures for files, apart from watching them.
+// This file has the RPCs that inspect, create, move and remove files. watch.go has those that watch files.
 
+// An entryInfo describes a file of any type to the client.
 type entryInfo struct {
 	Name string `json:"name"`
-	// Type is the type of a symbolic link's target. It is absent for anything but a file or a directory.
+	// Type is one of the values of [fileTypes]. It is absent for other types, such as sockets and devices. A symbolic
+	// link has the type of its target, so only a broken link has the type "symlink".
 	Type          string            `json:"type,omitempty"`
 	Path          string            `json:"path"`
 	Size          int64             `json:"size,string"`
@@ -51,7 +53,8 @@ func newEntryInfo(entry proto.FileEntry) *entryInfo {
 	}
 }
 
-// accountName returns the name by which a client knows one of the guest's users or groups.
+// accountName returns the name by which a client knows one of the guest's users or groups. Only the guest's default
+// user has a different name in E2B.
 func accountName(name string) string {
 	if name == proto.User {
 		return ondemand.DefaultUser
@@ -81,7 +84,7 @@ func makeDir(ctx context.Context, c call, in *pathRequest) (*entryResponse, erro
 }
 
 func remove(ctx context.Context, c call, in *pathRequest) (*empty, error) {
-	if in.Path == "" { // It would stand for the home directory.
+	if in.Path == "" { // An empty path would remove the home directory.
 		return nil, badRequest("the path is empty")
 	}
 	_, err := c.doFileRequest(ctx, proto.FileRequest{Op: proto.RemoveFile, Path: in.Path})

@@ -30,12 +30,12 @@ func routeInterpreter() http.Handler {
 	return mux
 }
 
-// A codeContext is a kernel that starts when it is first needed, and again after it has died.
+// A codeContext owns one kernel. It starts the kernel on first use, and starts a new one if that kernel has died.
 type codeContext struct {
 	ID       string `json:"id"`
 	Language string `json:"language"`
 	Cwd      string `json:"cwd"`
-	// isDefault means that the context runs the code of its language that names no context.
+	// isDefault means that a request in this language uses this context if the request has no context ID.
 	isDefault bool
 
 	mu     sync.Mutex
@@ -49,12 +49,13 @@ func newCodeContext(language, cwd string) *codeContext {
 }
 
 func normalizeLanguage(language string) string {
+	fullNames := map[string]string{"js": "javascript", "ts": "typescript"}
 	language = strings.ToLower(strings.TrimSpace(language))
-	return cmp.Or(map[string]string{"js": "javascript", "ts": "typescript"}[language], language, defaultLanguage)
+	return cmp.Or(fullNames[language], language, defaultLanguage)
 }
 
-// start returns the context's kernel. A kernel that is starting keeps starting if the client gives up, so that the next
-// call finds it ready.
+// start returns the context's kernel, and starts it if it is not running. The start goes on even if the client
+// disconnects, so that the next request finds the kernel ready.
 func (c *codeContext) start(s *session) (*ondemand.Kernel, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -62,19 +63,19 @@ func (c *codeContext) start(s *session) (*ondemand.Kernel, error) {
 		return c.kernel, nil
 	}
 	dir := c.Cwd
-	if dir == ondemand.HomeDir { // The template's user may have another home directory.
-		dir = ""
+	if dir == ondemand.HomeDir {
+		dir = "" // This selects the user's real home directory, which depends on the template.
 	}
 	var err error
 	c.kernel, err = s.StartKernel(c.Language, dir)
 	return c.kernel, err
 }
 
-// stop ends the context's kernel. If only is not nil, it ends no other kernel than that one.
-func (c *codeContext) stop(only *ondemand.Kernel) {
+// stop ends the context's kernel. If expected is not nil, stop does nothing unless expected is still that kernel.
+func (c *codeContext) stop(expected *ondemand.Kernel) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.kernel != nil && (only == nil || only == c.kernel) {
+	if c.kernel != nil && (expected == nil || expected == c.kernel) {
 		c.kernel.Stop()
 		c.kernel = nil
 	}
@@ -86,15 +87,16 @@ type contextTable struct {
 	all []*codeContext
 }
 
+// defaultFor returns the default context of a language, and adds it to the table if it is missing.
 func (t *contextTable) defaultFor(language string) *codeContext {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	created := newCodeContext(language, "")
 	for _, c := range t.all {
-		if c.isDefault && c.Language == created.Language {
+		if c.isDefault && c.Language == normalizeLanguage(language) {
 			return c
 		}
 	}
+	created := newCodeContext(language, "")
 	created.isDefault = true
 	position := len(t.all)
 	if created.Language == defaultLanguage {
@@ -209,7 +211,7 @@ func execute(w http.ResponseWriter, r *http.Request) error {
 	}
 
 	send := func(line output) {
-		_ = json.NewEncoder(w).Encode(line) // If the client has gone, the cell is interrupted.
+		_ = json.NewEncoder(w).Encode(line) // If the client has gone, the request's context interrupts the code.
 		_ = http.NewResponseController(w).Flush()
 	}
 	err = kernel.Run(r.Context(), request.Code, request.EnvVars, func(message ondemand.KernelMessage) {

@@ -21,7 +21,7 @@ type listQuery struct {
 	startedAfter time.Time
 	isAscending  bool
 	limit        int
-	// after is the [positionOf] the last sandbox of the previous page, or "".
+	// after is the sort key of the previous page's last sandbox, or "" on the first page. See [positionOf].
 	after string
 }
 
@@ -30,8 +30,11 @@ func parseListQuery(query url.Values) (listQuery, error) {
 		template:    query.Get("template"),
 		isAscending: query.Get("order") == "asc",
 		after:       query.Get("nextToken"),
-		states:      strings.FieldsFunc(strings.Join(query["state"], ","), func(r rune) bool { return r == ',' }),
 	}
+	// The parameter "state" may be repeated, and each value may be a comma-separated list.
+	isComma := func(r rune) bool { return r == ',' }
+	q.states = strings.FieldsFunc(strings.Join(query["state"], ","), isComma)
+
 	var err error
 	q.limit, err = strconv.Atoi(cmp.Or(query.Get("limit"), "100"))
 	if err != nil || q.limit < 1 {
@@ -39,15 +42,16 @@ func parseListQuery(query url.Values) (listQuery, error) {
 	}
 	if written := query.Get("startedAfter"); written != "" {
 		q.startedAfter, err = time.Parse(time.RFC3339Nano, written)
-	}
-	if err != nil {
-		return q, badRequest("startedAfter is not a time: %w", err)
+		if err != nil {
+			return q, badRequest("startedAfter is not a time: %w", err)
+		}
 	}
 	q.metadata, err = parseMetadata(query.Get("metadata"))
 	return q, err
 }
 
-// parseMetadata parses a query string. The SDKs escape each of its keys and values once more.
+// parseMetadata parses the parameter "metadata", whose value is itself a query string. The SDKs escape the keys and
+// values in that string twice.
 func parseMetadata(written string) (map[string]string, error) {
 	pairs, err := url.ParseQuery(written)
 	if err != nil {
@@ -65,7 +69,8 @@ func parseMetadata(written string) (map[string]string, error) {
 	return metadata, nil
 }
 
-// positionOf returns a text that sorts as the sandbox does in a list. It stays valid when the sandbox is gone.
+// positionOf returns a sandbox's sort key, which also serves as the token for the next page. The token keeps working
+// after the sandbox has ended.
 func positionOf(info sandboxInfo) string {
 	return fmt.Sprintf("%016d-%s", info.StartedAt.UnixMilli(), info.SandboxID)
 }
@@ -76,14 +81,20 @@ func (q listQuery) selects(info sandboxInfo) bool {
 			return false
 		}
 	}
-	isOnEarlierPage := positionOf(info) >= q.after
-	if q.isAscending {
-		isOnEarlierPage = positionOf(info) <= q.after
-	}
-	return (q.after == "" || !isOnEarlierPage) &&
+	return !q.isOnEarlierPage(info) &&
 		(len(q.states) == 0 || slices.Contains(q.states, info.State)) &&
 		(q.template == "" || q.template == info.TemplateID) &&
 		!info.StartedAt.Before(q.startedAfter)
+}
+
+func (q listQuery) isOnEarlierPage(info sandboxInfo) bool {
+	switch {
+	case q.after == "":
+		return false
+	case q.isAscending:
+		return positionOf(info) <= q.after
+	}
+	return positionOf(info) >= q.after
 }
 
 func (s *Server) list(w http.ResponseWriter, r *http.Request) error {
@@ -98,7 +109,7 @@ func (s *Server) list(w http.ResponseWriter, r *http.Request) error {
 			listed = append(listed, info)
 		}
 	}
-	if !query.isAscending {
+	if !query.isAscending { // The manager lists the oldest sandbox first.
 		slices.Reverse(listed)
 	}
 	if len(listed) > query.limit {

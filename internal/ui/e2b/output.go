@@ -11,10 +11,10 @@ import (
 
 // This file translates the messages of a Jupyter kernel to the code interpreter's protocol.
 
-// An output is one line of the answer to a cell.
+// An output is one JSON line of the response to a request that runs code.
 type output = map[string]any
 
-// resultKeys has the key of a result for each media type that the SDKs know.
+// resultKeys maps each media type that the SDKs know to its JSON key in an output of type "result".
 var resultKeys = map[string]string{
 	"text/plain":                            "text",
 	"text/html":                             "html",
@@ -30,11 +30,11 @@ var resultKeys = map[string]string{
 	"application/vnd.vivarium.chart+json":   "chart",
 }
 
-// translateMessage returns nil for a message that the client does not need.
+// translateMessage returns the output for a kernel's message, or nil if the client does not need the message.
 func translateMessage(message ondemand.KernelMessage) output {
 	var content struct {
 		Name, Text     string
-		Ename, Evalue  string
+		Ename, Evalue  string // an exception's name and value
 		Traceback      []string
 		Data           map[string]json.RawMessage
 		ExecutionCount int `json:"execution_count"`
@@ -85,7 +85,11 @@ func resultOutput(data map[string]json.RawMessage, isMain bool) output {
 
 // withoutQuotes removes the quotes in which a kernel shows a string, as E2B does.
 func withoutQuotes(text string) string {
-	if len(text) >= 2 && text[0] == text[len(text)-1] && strings.ContainsAny(text[:1], `'"`) {
+	if len(text) < 2 {
+		return text
+	}
+	first, last := text[0], text[len(text)-1]
+	if first == last && (first == '\'' || first == '"') {
 		return text[1 : len(text)-1]
 	}
 	return text

@@ -39,7 +39,7 @@ type startRequest struct {
 	Process processConfig `json:"process"`
 	PTY     *terminal     `json:"pty"`
 	Tag     string        `json:"tag"`
-	// Stdin is true if it is absent.
+	// Stdin says whether the process takes input. nil means true.
 	Stdin *bool `json:"stdin"`
 }
 
@@ -91,7 +91,8 @@ type endEvent struct {
 	Error    string `json:"error,omitempty"`
 }
 
-// startProcess starts a process. As in E2B, the process outlives the call, but not the call's timeout.
+// startProcess starts a process and streams its events. As in E2B, the process keeps running if the client disconnects,
+// but the call's deadline still ends it.
 func startProcess(ctx context.Context, c call, in *startRequest, send func(*processResponse) error) error {
 	cmd := ondemand.Command{
 		Args: append([]string{in.Process.Cmd}, in.Process.Args...), Env: in.Process.Envs, Dir: in.Process.Cwd, User: c.user,
@@ -129,8 +130,11 @@ func streamProcess(ctx context.Context, listener *ondemand.Listener, send func(*
 	defer keepAlive.Stop()
 	event := processEvent{Start: &startEvent{PID: listener.PID}}
 	for {
-		if err := send(&processResponse{Event: event}); err != nil || event.End != nil {
+		if err := send(&processResponse{Event: event}); err != nil {
 			return err
+		}
+		if event.End != nil {
+			return nil
 		}
 		select {
 		case chunk := <-listener.Output:
@@ -159,8 +163,10 @@ func newDataEvent(chunk ondemand.Chunk, isTerminal bool) *dataEvent {
 	return &dataEvent{Stdout: chunk.Data}
 }
 
-// newEndEvent describes an exit status. A guest reports the end by signal N as the status 128+N. That status is taken
-// for a signal only if a client has sent the signal, since a shell also exits with such statuses.
+// newEndEvent describes an exit status. sent is the last signal that a client sent to the process, or 0.
+//
+// If signal N kills a process, the guest reports the status 128+N. But a shell can also exit normally with that status,
+// so the status counts as a kill only if a client has sent signal N.
 func newEndEvent(status int, sent syscall.Signal) *endEvent {
 	if sent != 0 && status == 128+int(sent) {
 		description := "signal: " + sent.String()

@@ -23,6 +23,7 @@ func proxyTo(sandbox *ondemand.Sandbox, port uint16) http.Handler {
 			if sandbox.Spec.PortHost != "" {
 				r.Out.Host = strings.ReplaceAll(sandbox.Spec.PortHost, "${PORT}", fmt.Sprint(port))
 			}
+			// The sandbox's token is for this server, and must not reach the guest.
 			for _, name := range []string{accessTokenHeader, trafficTokenHeader} {
 				if r.Out.Header.Get(name) == sandbox.Token {
 					r.Out.Header.Del(name)
@@ -35,7 +36,7 @@ func proxyTo(sandbox *ondemand.Sandbox, port uint16) http.Handler {
 			DisableCompression:     true,
 			MaxResponseHeaderBytes: maxHeaderSize,
 		},
-		FlushInterval: -1,
+		FlushInterval: -1, // flush after every write
 		ErrorLog:      log.New(io.Discard, "", 0),
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
 			// The SDKs look for the words "port is not open".

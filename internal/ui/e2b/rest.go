@@ -81,7 +81,7 @@ type sandboxInfo struct {
 	TemplateID string `json:"templateID"`
 	Alias      string `json:"alias"`
 	ClientID   string `json:"clientID"`
-	// Domain ends the host of each of the sandbox's ports.
+	// Domain is the suffix of the host name that reaches a port of the sandbox, as in PORT-ID.DOMAIN.
 	Domain             string `json:"domain"`
 	EnvdVersion        string `json:"envdVersion"`
 	EnvdAccessToken    string `json:"envdAccessToken,omitempty"`
@@ -118,7 +118,7 @@ type lifecycleInfo struct {
 func describe(r *http.Request, sandbox *ondemand.Sandbox) sandboxInfo {
 	_, port, _ := net.SplitHostPort(r.Host)
 	state, template := sandbox.State(), sandbox.Template
-	isClosed := slices.Contains(state.Network.Deny, ondemand.Everything) && len(state.Network.Allow) == 0
+	deniesEverything := slices.Contains(state.Network.Deny, ondemand.Everything) && len(state.Network.Allow) == 0
 	info := sandboxInfo{
 		SandboxID: sandbox.ID, TemplateID: template.Name, Alias: template.Name, ClientID: "vivarium",
 		Domain: strings.TrimSuffix("localhost:"+port, ":"), EnvdVersion: envdVersion,
@@ -126,7 +126,7 @@ func describe(r *http.Request, sandbox *ondemand.Sandbox) sandboxInfo {
 		State: "running", StartedAt: sandbox.StartedAt.UTC(), EndAt: state.EndAt.UTC(),
 		CPUCount: template.CPUs, MemoryMB: int64(template.Memory / config.MiB), DiskSizeMB: int64(template.Disk / config.MiB),
 		Metadata:            sandbox.Spec.Metadata,
-		AllowInternetAccess: !isClosed && template.Network.Mode != config.NoNetwork,
+		AllowInternetAccess: !deniesEverything && template.Network.Mode != config.NoNetwork,
 		Network: networkInfo{
 			AllowOut: state.Network.Allow, DenyOut: state.Network.Deny,
 			AllowPublicTraffic: !sandbox.Spec.PrivatePorts, MaskRequestHost: sandbox.Spec.PortHost,
@@ -153,7 +153,7 @@ func kill(w http.ResponseWriter, _ *http.Request, sandbox *ondemand.Sandbox) err
 	return nil
 }
 
-// lifetimeRequest has the keys with which a request changes how long, and in which way, a sandbox lives on.
+// A lifetimeRequest has the keys shared by the requests that create, pause or resume a sandbox, or set its timeout.
 type lifetimeRequest struct {
 	// Timeout is in seconds.
 	Timeout *float64 `json:"timeout"`
@@ -165,10 +165,10 @@ type lifetimeRequest struct {
 
 var errNoReboot = unsupported("keeping only a sandbox's disk across a pause", "pause it with its memory")
 
-// check returns the request's timeout, or an error if the request asks for something that is not supported.
-func (l lifetimeRequest) check() (time.Duration, error) {
+// validate returns the request's timeout, or an error if the request asks for something that is not supported.
+func (l lifetimeRequest) validate() (time.Duration, error) {
 	switch {
-	case l.Memory != nil && !*l.Memory:
+	case isFalse(l.Memory):
 		return 0, errNoReboot
 	case l.CPUCount != 0 || l.MemoryMB != 0:
 		return 0, unsupported("choosing a sandbox's CPUs or memory", "set cpus and memory in the template in vivarium.hcl")
@@ -185,7 +185,7 @@ func readTimeout(r *http.Request) (time.Duration, error) {
 	if err := readJSON(r, &request); err != nil {
 		return 0, err
 	}
-	return request.check()
+	return request.validate()
 }
 
 func setTimeout(w http.ResponseWriter, r *http.Request, sandbox *ondemand.Sandbox) error {
@@ -201,7 +201,8 @@ func setTimeout(w http.ResponseWriter, r *http.Request, sandbox *ondemand.Sandbo
 }
 
 func pause(w http.ResponseWriter, r *http.Request, sandbox *ondemand.Sandbox) error {
-	if _, err := readTimeout(r); err != nil { // A pause has no timeout, but may ask for something that is not supported.
+	// A pause has no timeout. The body is read only to refuse unsupported options.
+	if _, err := readTimeout(r); err != nil {
 		return err
 	}
 	if err := sandbox.Pause(); err != nil {

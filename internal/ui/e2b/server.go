@@ -57,7 +57,7 @@ type Server struct {
 	sessions sync.Map
 }
 
-// NewServer returns a server whose REST API requires a key.
+// NewServer returns a server whose REST API requires key. It passes requests that are not for E2B to other.
 func NewServer(manager *ondemand.Manager, key string, other http.Handler) *Server {
 	s := &Server{manager: manager, key: key, other: other, envd: routeEnvd(), interpreter: routeInterpreter()}
 	s.rest = s.routeREST()
@@ -67,7 +67,9 @@ func NewServer(manager *ondemand.Manager, key string, other http.Handler) *Serve
 // ServeHTTP implements [http.Handler].
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	label, isSubdomain := strings.CutSuffix(strings.ToLower((&url.URL{Host: r.Host}).Hostname()), ".localhost")
-	if isSubdomain { // Each such host is an origin of its own, so the guest's pages can do nothing to the other origins.
+	if isSubdomain {
+		// These requests skip CheckSender. To a browser, each PORT-ID.localhost is a separate origin, so a page that the
+		// guest serves there has no access to any other origin.
 		port, id, _ := strings.Cut(label, "-")
 		s.serveSandbox(w, r, id, port)
 		return
@@ -105,25 +107,28 @@ func (s *Server) serveSandbox(w http.ResponseWriter, r *http.Request, id, writte
 		return
 	}
 
-	// The two tokens are the same. Some calls of the SDKs send only one of the two headers.
+	// E2B has an access token and a traffic token, but here both are sandbox.Token. Either header is enough, because some
+	// calls of the SDKs send only one of them.
 	hasToken := httpserver.Matches(r.Header.Get(accessTokenHeader), sandbox.Token) ||
 		httpserver.Matches(r.Header.Get(trafficTokenHeader), sandbox.Token)
-	isOwnPort := port == envdPort || port == interpreterPort
+	isDaemonPort := port == envdPort || port == interpreterPort
 	switch {
 	case !hasToken && port == envdPort && r.URL.Path == filesPath:
 		s.serveSignedFile(w, r)
-	case !hasToken && isOwnPort:
+	case !hasToken && isDaemonPort:
 		writeError(w, statusError{http.StatusUnauthorized, errors.New("the sandbox's access token is missing or wrong")})
 	case !hasToken && sandbox.Spec.PrivatePorts:
 		writeError(w, statusError{http.StatusForbidden, errors.New("the sandbox's ports need its traffic access token")})
-	case port == envdPort && r.URL.Path == healthPath && sandbox.State().Paused: // Asking must not resume the sandbox.
+	case port == envdPort && r.URL.Path == healthPath && sandbox.State().Paused:
+		// serveRunning could resume the sandbox, which a health check must not do.
 		writeNotRunning(w, ondemand.ErrPaused)
 	case port == envdPort:
 		s.serveRunning(w, r, sandbox, s.envd)
 	case port == interpreterPort:
 		s.serveRunning(w, r, sandbox, s.interpreter)
 	default:
-		if httpserver.Matches(r.Header.Get(apiKeyHeader), s.key) { // A client may send the key with every request.
+		// A client may send the API key with every request, and the key must not reach the guest.
+		if httpserver.Matches(r.Header.Get(apiKeyHeader), s.key) {
 			r.Header.Del(apiKeyHeader)
 		}
 		s.serveRunning(w, r, sandbox, proxyTo(sandbox, uint16(port)))

@@ -39,12 +39,13 @@ func download(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	// A signed URL has the dashboard's origin, so a browser must never take the guest's file for a page.
+	// A browser can download the file through a signed URL, which has the same origin as the dashboard. So the browser
+	// must never render the guest's file as a page.
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Content-Disposition", "attachment")
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	if _, err := io.Copy(w, content); err != nil {
-		panic(http.ErrAbortHandler) // Otherwise the client would take a part of the file for the whole.
+		panic(http.ErrAbortHandler) // Drop the connection, or the truncated file would look complete.
 	}
 	return nil
 }
@@ -94,8 +95,9 @@ func uploadParts(w http.ResponseWriter, r *http.Request) error {
 		if part.FormName() != "file" {
 			continue
 		}
-		// Part.FileName would drop the directories. A path in the query wins, since a signature covers only that path.
+		// The header is parsed here because Part.FileName would drop the directories.
 		_, disposition, _ := mime.ParseMediaType(part.Header.Get("Content-Disposition"))
+		// A path in the query wins, because a signed URL's signature covers only that path.
 		written, err := writeFile(r, cmp.Or(r.URL.Query().Get("path"), disposition["filename"]), part)
 		if err != nil {
 			return err
@@ -119,19 +121,20 @@ func writeFile(r *http.Request, filePath string, content io.Reader) (writeInfo, 
 }
 
 // serveSignedFile answers a request for a URL that an SDK has signed with a sandbox's token. The URL does not name the
-// sandbox, so the signature has to identify it.
+// sandbox, so each sandbox's token is tried until one gives the same signature.
 func (s *Server) serveSignedFile(w http.ResponseWriter, r *http.Request) {
 	query := r.URL.Query()
 	sandboxes := s.manager.List()
 	i := slices.IndexFunc(sandboxes, func(sandbox *ondemand.Sandbox) bool {
 		return httpserver.Matches(query.Get("signature"), signatureOf(r, sandbox.Token))
 	})
-	expiry, expiryErr := strconv.ParseInt(query.Get("signature_expiration"), 10, 64)
+	expiry, err := strconv.ParseInt(query.Get("signature_expiration"), 10, 64)
+	hasExpiry := err == nil
 
 	switch {
 	case i < 0:
 		writeError(w, statusError{http.StatusUnauthorized, errors.New("invalid signature")})
-	case expiryErr == nil && expiry < time.Now().Unix():
+	case hasExpiry && expiry < time.Now().Unix():
 		writeError(w, statusError{http.StatusUnauthorized, errors.New("signature is already expired")})
 	default:
 		s.serveRunning(w, r, sandboxes[i], s.envd)

@@ -104,8 +104,10 @@ func (r *watcherRef) find(c call) (*watcher, error) {
 }
 
 func createWatcher(ctx context.Context, c call, in *watchRequest) (*watcherRef, error) {
+	// The watch outlives this request, so it uses the sandbox's context. The request can cancel it only until
+	// createWatcher returns.
 	watchCtx, stop := context.WithCancel(c.Context())
-	detach := context.AfterFunc(ctx, stop) // The request can cancel the watch only until it is answered.
+	detach := context.AfterFunc(ctx, stop)
 	defer detach()
 	watch, err := c.Files(c.user).Watch(watchCtx, in.Path, in.Recursive)
 	if err != nil {

@@ -48,8 +48,8 @@ func Serve(ctx context.Context, listener net.Listener, handler http.Handler) err
 
 type lifetimeKey struct{}
 
-// Lifetime returns a context that ends with the request's server, and not when the client goes away. It is for actions
-// that should not be cut short because the user has closed a tab.
+// Lifetime returns a context that is cancelled when the server stops, but not when the client disconnects. It is for
+// actions that must finish even if the user closes the browser's tab.
 func Lifetime(r *http.Request) context.Context {
 	if ctx, ok := r.Context().Value(lifetimeKey{}).(context.Context); ok {
 		return ctx
@@ -57,7 +57,7 @@ func Lifetime(r *http.Request) context.Context {
 	return context.WithoutCancel(r.Context())
 }
 
-// CheckSender returns an error if a request may come from a page that this server did not serve.
+// CheckSender returns an error if a request might have come from a web page that this server did not serve.
 //
 // The Host header must name loopback, which defeats DNS rebinding. Its port may be any port, because an SSH tunnel can
 // change the port. The Origin header, if there is one, must name that same host and port.

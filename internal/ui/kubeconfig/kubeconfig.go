@@ -56,8 +56,8 @@ type user struct {
 }
 
 // Rewrite returns a kubeconfig for the current context of the guest's kubeconfig. In the result, the cluster, the
-// context and the user are all called name. One of forwards must lead to the cluster's port in the guest, and the
-// host's end of that forward becomes the server's address.
+// context and the user are all called name. forwards are the sandbox's forwarded ports, and must include the cluster's
+// port. The result reaches the cluster at that forward's address on the host.
 func Rewrite(guestConfig []byte, name string, forwards []config.Forward) ([]byte, error) {
 	var untrusted file
 	if err := yaml.Unmarshal(guestConfig, &untrusted); err != nil {

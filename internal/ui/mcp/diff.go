@@ -108,11 +108,11 @@ func pageOf(diff view.Diff, offset int) (DiffPage, error) {
 	return page, nil
 }
 
-// protectedFirst puts the protected files first, so that clipping the list keeps them.
+// protectedFirst moves protected files, which the host could run, to the front, so that clipping the list keeps them.
 func protectedFirst(changes []clone.Change) []clone.Change {
 	var protected, others []clone.Change
 	for _, change := range changes {
-		if change.Why != "" {
+		if change.Why != "" { // Why is the reason that the file is protected.
 			protected = append(protected, change)
 		} else {
 			others = append(others, change)

@@ -1,7 +1,8 @@
 // Package mcp owns the server behind `vivarium mcp`, which lets an agent on the host run commands and manage tasks
 // in a project's sandboxes over the Model Context Protocol.
 //
-// The agent is not the user, so no tool approves a grant or accepts a held file.
+// The agent is not the user, so no tool can approve a sandbox's access outside its project (a grant), or accept a
+// guest's change to a protected file.
 package mcp
 
 import (

@@ -71,7 +71,7 @@ func (s Server) serveSession(ctx context.Context, conn ssh.Conn, newChannel ssh.
 				return
 			}
 			switch {
-			case started:
+			case started: // Only signals and resizes are accepted now.
 				_ = request.Reply(sess.queueEvent(request), nil)
 			case request.Type == "auth-agent-req@openssh.com" && s.ForwardAgent:
 				_ = request.Reply(s.forwardAgent(ctx, conn, sess), nil)
@@ -105,7 +105,7 @@ func (s *session) setTerminal(payload []byte) bool {
 // and the guest may lack that locale.
 func (s *session) setCommand(request *ssh.Request) bool {
 	if request.Type == "shell" {
-		s.cmd.InHome = false // Only commands and SFTP are made to start in the home directory.
+		s.cmd.InHome = false // A shell starts in the workspace, while commands and SFTP start in the home directory.
 		return true
 	}
 
@@ -115,6 +115,7 @@ func (s *session) setCommand(request *ssh.Request) bool {
 	}
 	switch {
 	case request.Type == "exec":
+		// sh only looks up the user's shell, which then runs the client's command line, passed as $0.
 		s.cmd.Args = []string{"sh", "-c", `exec "$SHELL" -c "$0"`, argument.Value}
 		return true
 	case request.Type == "subsystem" && argument.Value == "sftp":

@@ -1,8 +1,9 @@
 // Package sshd lets an ordinary ssh client reach a guest. The server runs on the host, as the client's
 // ProxyCommand, and carries each session over the guest's control channel.
 //
-// The guest therefore never speaks to the user's ssh client, and cannot open a channel to it. Whatever the client's
-// settings are, no display or port of the host is forwarded, and the SSH agent is forwarded only with a grant.
+// The guest therefore never speaks to the user's ssh client, and cannot open an SSH channel to it. Whatever the
+// client's settings are, no display or port of the host is forwarded, and the SSH agent is forwarded only if the user
+// has approved that for the sandbox.
 package sshd
 
 import (

@@ -37,7 +37,7 @@ type PlannedSandbox struct {
 	FlakeHash string         `json:"flake_hash"`
 	Diff      string         `json:"diff"`
 	Grants    []PlannedGrant `json:"grants"`
-	// Setup is absent unless the sandbox declares a setup, and apply would boot a guest.
+	// Setup is present only if the sandbox declares a setup and apply would boot a guest.
 	Setup *project.SetupPlan `json:"setup,omitempty"`
 	// Obstacles are the reasons why apply would fail.
 	Obstacles []config.Diagnostic `json:"obstacles"`
@@ -89,7 +89,8 @@ func plannedGrants(all, pending []trust.Grant) []PlannedGrant {
 	return grants
 }
 
-// obstacles lists what the host lacks, and then apply's refusals. hostErr is nil if the host lacks nothing.
+// obstacles lists the reasons why apply would fail: first what the host lacks, and then what apply would refuse to do.
+// hostErr is nil if the host lacks nothing.
 func obstacles(hostErr *config.Error, refusals []plan.Refusal) []config.Diagnostic {
 	found := []config.Diagnostic{}
 	if hostErr != nil {
@@ -105,7 +106,7 @@ func obstacles(hostErr *config.Error, refusals []plan.Refusal) []config.Diagnost
 	return found
 }
 
-// Sentence gives an error's text or a hint the capital letter and the full stop that a diagnostic has.
+// Sentence capitalizes an error's text or a hint, and ends it with a full stop, so that it reads like a diagnostic.
 func Sentence(text string) string {
 	first, size := utf8.DecodeRuneInString(text)
 	return string(unicode.ToUpper(first)) + strings.TrimSuffix(text[size:], ".") + "."

@@ -34,10 +34,10 @@ func Verdict(t tasks.Task) string {
 
 // Cost returns the cost of some model calls, or "-" if none of them had a price.
 func Cost(u task.Usage) string {
-	switch u.Unpriced {
-	case u.Calls:
+	switch {
+	case u.Unpriced == u.Calls:
 		return "-"
-	case 0:
+	case u.Unpriced == 0:
 		return fmt.Sprintf("$%.4f", u.USD)
 	default:
 		return fmt.Sprintf("$%.4f + %d unpriced", u.USD, u.Unpriced)
@@ -61,7 +61,7 @@ func NoteOn(request approval.Request) string {
 	return request.Caution()
 }
 
-// Cause says what started a checkpoint, after any names that the user has given it.
+// Cause describes why a checkpoint was made. Any names that the user has given the checkpoint come first, in brackets.
 func Cause(c checkpoint.Checkpoint, displayPath func(string) string) string {
 	var words []string
 	for _, name := range c.Names {

@@ -32,7 +32,8 @@ func (d *Diff) ReadWork(ctx context.Context, work *clone.Work, rules *pathrule.R
 	if err != nil {
 		return err
 	}
-	patch, err := work.Patch(ctx, false)
+	const includeBinaries = false
+	patch, err := work.Patch(ctx, includeBinaries)
 	if err != nil {
 		return err
 	}

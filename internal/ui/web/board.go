@@ -25,7 +25,7 @@ type column struct {
 func (c column) Count() int { return len(c.Tasks) + c.Omitted }
 
 func boardColumns() []column {
-	const few, many = 10, 50 // The user wants to see every task that is at work.
+	const few, many = 10, 50 // Active tasks get the higher limit, because the user wants to see them all.
 	return []column{
 		{Title: "Queued", states: []task.State{task.Queued}, limit: few},
 		{Title: "Running", states: []task.State{task.Running}, limit: many},
@@ -47,6 +47,7 @@ type boardView struct {
 	OnlySandbox string
 }
 
+// A target is a sandbox to which the user can give a new task.
 type target struct {
 	api.Origin
 	Agents []string
@@ -72,17 +73,17 @@ func tasksPage(ctx context.Context, r request, in api.TaskListRequest) (page, er
 	}
 
 	for _, c := range boardColumns() {
-		own := in
-		own.Limit = c.limit
+		query := in
+		query.Limit = c.limit
 		for _, state := range c.states {
-			own.States = append(own.States, string(state))
+			query.States = append(query.States, string(state))
 		}
 		var err error
-		c.TaskList, err = api.ListTasks(ctx, r.session, own)
+		c.TaskList, err = api.ListTasks(ctx, r.session, query)
 		if err != nil {
 			return page{}, err
 		}
-		c.More = r.here.With("state", strings.Join(own.States, ","), "cursor", c.NextCursor)
+		c.More = r.here.With("state", strings.Join(query.States, ","), "cursor", c.NextCursor)
 		v.Columns = append(v.Columns, c)
 	}
 	return page{Title: "Tasks", Section: "tasks", template: "board", data: v}, nil

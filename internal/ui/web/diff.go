@@ -23,12 +23,12 @@ const (
 	maxRowSize = 20 << 10
 )
 
-// rowRequest has the parameters of a diff's page that the API does not have.
+// A rowRequest has the query parameters that a diff's page takes in addition to those of [api.DiffRequest].
 type rowRequest struct {
 	// SkippedRows is how many rows to leave out at the start of a page that shows one file.
 	SkippedRows int `query:"rows"`
-	// ReviewedVersion is the diff's version on the first page that the user opened. Every link within the diff carries it,
-	// so that a decision on a later page does not apply to a version whose earlier pages the user has not seen.
+	// ReviewedVersion is the version that the diff had when the user opened its first page. The diff can change while the
+	// user pages through it, so every link carries this version. The user then cannot accept changes that they never saw.
 	ReviewedVersion string `query:"version"`
 }
 
@@ -42,13 +42,14 @@ func withPageSize(request api.DiffRequest) api.DiffRequest {
 type diffView struct {
 	api.Diff
 	Here location
-	// ReviewedVersion is what a decision on this page sends. It differs from Version if the diff has changed since the
-	// user's first page, and the decision then fails.
+	// ReviewedVersion is the version that this page sends when the user accepts, rejects or lands the changes. If the diff
+	// has changed since the user opened its first page, it differs from Version, and the action fails.
 	ReviewedVersion string
 	Files           []fileView
 	Tree            []*treeNode
-	// Contains is the filter on names, and IsOneFile means that the page shows one file that the user has opened.
-	Contains  string
+	// Contains limits the page to the files whose names contain this text.
+	Contains string
+	// IsOneFile means that the user has opened a single file.
 	IsOneFile bool
 	// Previous and Next are the addresses of the neighbouring pages, or "".
 	Previous, Next string
@@ -137,12 +138,12 @@ func (v diffView) Position() string {
 	return fmt.Sprintf("%d–%d of %d", v.Offset+1, v.Offset+len(v.Files), v.Total)
 }
 
-// parseRows returns at most limit rows of a file's patch, after skipping some.
+// parseRows returns at most limit rows of a file's patch, leaving out the first skip rows.
 func parseRows(file overview.FileDiff, skip, limit int) (rows []row, hasMore bool) {
 	var parser rowParser
 	syntax := syntaxOf(file.Name)
-	var sides [2]highlighter // for removed lines, and for all other lines
-	sides[0].syntax, sides[1].syntax = syntax, syntax
+	// The old and the new version are highlighted separately, because a block comment may be open in only one of them.
+	oldSide, newSide := highlighter{syntax: syntax}, highlighter{syntax: syntax}
 
 	for line := range strings.Lines(file.Patch) {
 		r, text := parser.parse(strings.TrimSuffix(line, "\n"))
@@ -159,15 +160,15 @@ func parseRows(file overview.FileDiff, skip, limit int) (rows []row, hasMore boo
 		shown := termtext.Block(text[:min(len(text), maxRowSize)])
 		switch r.Kind {
 		case "remove":
-			r.Spans = sides[0].split(shown)
+			r.Spans = oldSide.split(shown)
 		case "add":
-			r.Spans = sides[1].split(shown)
+			r.Spans = newSide.split(shown)
 		case "context":
-			r.Spans = sides[1].split(shown)
-			sides[0] = sides[1] // A line of context is on both sides, so both go on from its state.
+			r.Spans = newSide.split(shown)
+			oldSide = newSide // A line of context is on both sides, so both go on from its state.
 		default:
 			r.Spans = []span{{Text: shown}}
-			sides[0].inBlock, sides[1].inBlock = false, false
+			oldSide.inBlock, newSide.inBlock = false, false
 		}
 		rows = append(rows, r)
 		if len(text) > maxRowSize {
@@ -219,12 +220,12 @@ func (p *rowParser) parse(line string) (row, string) {
 	return r, line[1:]
 }
 
-// parseHeaderLine hides the lines that only repeat a file's heading. It keeps any line that says that a file is
-// executable, is a link, or is not shown.
+// parseHeaderLine returns the row for a line outside any hunk. It hides the lines that only repeat what the page says
+// above the file. It keeps the others, such as a note that the file is executable, is a link, or is not shown.
 func parseHeaderLine(line string) row {
-	repeats := func(prefix string) bool { return strings.HasPrefix(line, prefix) }
+	startsWith := func(prefix string) bool { return strings.HasPrefix(line, prefix) }
 	hidden := []string{"diff --git ", "index ", "--- ", "+++ ", "new file mode 100644", "deleted file mode 100644"}
-	if line == "" || slices.ContainsFunc(hidden, repeats) {
+	if line == "" || slices.ContainsFunc(hidden, startsWith) {
 		return row{}
 	}
 	return row{Kind: "note"}
@@ -238,11 +239,13 @@ type treeNode struct {
 	File *overview.FileDiff
 }
 
-// addToTree adds the file whose path has the given names.
+// addToTree adds a file below nodes, and returns the updated nodes. names are the components of the file's path.
 func addToTree(nodes []*treeNode, names []string, file overview.FileDiff) []*treeNode {
 	const maxDepth = 8
 	if len(names) > maxDepth {
-		names = append(names[:maxDepth-1:maxDepth-1], strings.Join(names[maxDepth-1:], "/"))
+		// The deepest components become a single node.
+		tail := strings.Join(names[maxDepth-1:], "/")
+		names = append(slices.Clone(names[:maxDepth-1]), tail)
 	}
 	if len(names) == 1 {
 		return append(nodes, &treeNode{Name: names[0], File: &file})

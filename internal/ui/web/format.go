@@ -18,8 +18,8 @@ import (
 
 // templateFuncs returns the functions that templates may call.
 //
-// html/template keeps hostile text from becoming markup. "line", "text" and "plain" also make invisible characters
-// visible, so that a character that reverses the direction of text cannot disguise a name or a line of code.
+// html/template keeps hostile text from becoming markup. The functions "line", "text" and "plain" also make invisible
+// characters visible, so that a right-to-left override, for example, cannot disguise a name or a line of code.
 func templateFuncs() template.FuncMap {
 	return template.FuncMap{
 		"line":     termtext.Line,
@@ -104,7 +104,10 @@ func formatQuantity(value float64) string {
 			suffix = larger
 		}
 	}
-	rounded, _ := strconv.ParseFloat(strconv.FormatFloat(math.Round(value*100)/100, 'g', 3, 64), 64)
+	twoDecimals := math.Round(value*100) / 100
+	threeDigits := strconv.FormatFloat(twoDecimals, 'g', 3, 64)
+	// The format 'g' may use an exponent, so the number is parsed and formatted again without one.
+	rounded, _ := strconv.ParseFloat(threeDigits, 64)
 	return strconv.FormatFloat(rounded, 'f', -1, 64) + suffix
 }
 
@@ -119,7 +122,7 @@ type proseBlock struct {
 func splitProse(message string) []proseBlock {
 	var blocks []proseBlock
 	for i, part := range strings.Split("\n"+termtext.Plain(message), "\n```") {
-		isCode := i%2 == 1
+		isCode := i%2 == 1 // The fences alternate between opening and closing a block.
 		if isCode {
 			blocks = append(blocks, proseBlock{Code: languageLine().ReplaceAllString(part, "")})
 			continue
@@ -153,4 +156,5 @@ func splitInline(text string) []span {
 // languageLine matches the rest of the line that opens a block of code, if that is only the name of a language.
 var languageLine = lazy.Regexp(`^[\w+#.-]{0,20}\n`)
 
+// inlinePattern matches `code` and **bold** text within one line.
 var inlinePattern = lazy.Regexp("`[^`\n]+`|\\*\\*[^*`\n]+\\*\\*")

@@ -14,6 +14,7 @@ type inboxView struct {
 	HasSandboxes bool
 }
 
+// A heldView shows a guest's change to protected files, which is held until the user accepts or rejects it.
 type heldView struct {
 	api.HeldItem
 	Diff diffView
@@ -22,7 +23,7 @@ type heldView struct {
 // Name returns the item's path relative to its project.
 func (v heldView) Name() string { return strings.TrimPrefix(v.Path, filepath.Dir(v.Config)+"/") }
 
-// Address returns the address of the item's own page. Below [api.Prefix], it is also the item's path in the API.
+// Address returns the address of the item's own page. With [api.Prefix] in front, it is the item's path in the API.
 func (v heldView) Address() string { return "/sandboxes/" + v.SandboxID + "/held/" + v.ID }
 
 func inboxPage(ctx context.Context, r request, _ struct{}) (page, error) {

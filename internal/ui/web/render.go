@@ -21,12 +21,12 @@ type page struct {
 	Title string
 	// Section is the entry of the navigation that the page belongs to.
 	Section string
-	// Transcript is the ID of the task whose transcript the page shows, or "". When a task's transcript grows, the script
-	// fetches the page again only if Transcript names that task.
+	// Transcript is the ID of the task whose transcript the page shows, or "". The browser's script uses it to reload the
+	// page when this task's transcript grows, and not when another task's does.
 	Transcript string
-	// RefreshSeconds is how often the page is fetched again even without an event. 0 means the script's default.
+	// RefreshSeconds is how often the page is reloaded even if the API reports no change. 0 means the script's default.
 	RefreshSeconds int
-	// IsStatic means that the page is fetched again only after the user's own action.
+	// IsStatic means that the page is reloaded only after the user's own action.
 	IsStatic bool
 
 	template string
@@ -36,10 +36,12 @@ type page struct {
 // A document is a page with the frame around it.
 type document struct {
 	page
-	// Whole includes the style and the script. The script's own requests do not need them.
+	// Whole adds the style sheet and the script to the document. It is false when the script itself fetches a page,
+	// because the browser has both already.
 	Whole bool
 	// Token is set in the answer to a login link, for the script to store.
-	Token    string
+	Token string
+	// Waiting counts the entries in the user's inbox.
 	Waiting  int
 	Warnings []string
 
@@ -51,7 +53,7 @@ type document struct {
 // A renderer turns documents into HTML.
 type renderer struct {
 	templates *template.Template
-	// The style and the script are inline, because the request for a separate file could not carry the token.
+	// The style and the script are inline, because a browser would fetch a separate file without the token's header.
 	style, script string
 	// policy is the content security policy. It permits only that style and that script, and requests to this server.
 	policy string

@@ -52,6 +52,7 @@ func handle[In any](s *Server, read pageFunc[In]) http.HandlerFunc {
 			status = failure.Status()
 		}
 
+		// The request is authenticated already. If its header lacks the token, it must have come from a login link.
 		isLogin := !httpserver.Matches(httpserver.BearerToken(r), s.token)
 		if isLogin {
 			doc.Whole = true

@@ -9,8 +9,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/ui/api"
 )
 
-// statusRefreshSeconds is how often a page is fetched again if it shows things for which there are no events, such as
-// logs and memory use.
+// statusRefreshSeconds is how often a sandbox's pages are reloaded. They must poll, because the API sends no event when
+// logs or memory use change.
 const statusRefreshSeconds = 2
 
 // A sandboxView has what all the tabs of a sandbox's page show.
@@ -104,6 +104,6 @@ func checkpointPage(ctx context.Context, r request, in checkpointRequest) (page,
 		Checkpoint string
 		Diff       diffView
 	}{v, in.Checkpoint, newDiffView(diff, in.DiffRequest, in.rowRequest, r.here)})
-	result.IsStatic = true // Reading this diff holds up a running guest's writes.
+	result.IsStatic = true // Each reload would block a running guest's writes while the diff is read.
 	return result, err
 }

@@ -24,13 +24,13 @@ type syntax struct {
 func syntaxOf(name string) *syntax {
 	extension := strings.ToLower(path.Ext(name))
 	if extension == "" {
-		extension = strings.ToLower(path.Base(name))
+		extension = strings.ToLower(path.Base(name)) // for files such as Makefile
 	}
 	isAmong := func(list string) bool { return slices.Contains(strings.Fields(list), extension) }
 	switch {
 	case isAmong(".go .js .jsx .mjs .cjs .ts .tsx .c .h .cc .cpp .hpp .java .kt .cs .swift .php .dart .proto .json .zig"):
 		return &syntax{lineComment: "//", blockOpen: "/*", blockClose: "*/", quotes: "\"'`"}
-	case isAmong(".rs .scala"): // A single quote is no delimiter here, as it may stand alone, as in Rust's 'a.
+	case isAmong(".rs .scala"): // A single quote need not start a string here, as in Rust's lifetime 'a.
 		return &syntax{lineComment: "//", blockOpen: "/*", blockClose: "*/", quotes: `"`}
 	case isAmong(".css .scss"):
 		return &syntax{blockOpen: "/*", blockClose: "*/", quotes: `"'`}
@@ -46,7 +46,7 @@ func syntaxOf(name string) *syntax {
 	return nil
 }
 
-// keywords has a space on both sides of each word.
+// keywords has a space on both sides of each word, so that a search for " word " matches only whole words.
 const keywords = " and as async await break case catch chan class const continue def default defer do done elif else " +
 	"end enum esac except export extends false False fi finally fn for from func function go if impl implements import " +
 	"in interface is lambda let loop match mod mut namespace new nil None not null or package private protected pub " +
@@ -56,7 +56,7 @@ const keywords = " and as async await break case catch chan class const continue
 // A highlighter colours the consecutive lines of one side of a hunk.
 type highlighter struct {
 	*syntax
-	// inBlock means that the last line has ended inside a block comment.
+	// inBlock means that the text so far has ended inside a block comment.
 	inBlock bool
 }
 
@@ -108,14 +108,14 @@ func (h *highlighter) next(rest string) (class string, length int) {
 	return "", length
 }
 
-// lengthOfString returns the length of the quoted string at the start of rest. A string ends with its line at the
-// latest.
+// lengthOfString returns the length of the quoted string at the start of rest. An unclosed string runs to the end of
+// the line.
 func lengthOfString(rest string) int {
 	for i := 1; i < len(rest); i++ {
 		switch rest[i] {
 		case '\\':
 			i++
-		case rest[0]:
+		case rest[0]: // the closing quote
 			return i + 1
 		}
 	}

@@ -17,7 +17,7 @@ type taskView struct {
 	api.Task
 	Usage task.Usage
 	Tab   string
-	// Version is the commit that the page offers to land, or "".
+	// Version is the commit that the page offers to land (to put on the user's current branch), or "".
 	Version string
 	// IsStalled means that the task cannot go on until its sandbox is started.
 	IsStalled bool
@@ -26,8 +26,10 @@ type taskView struct {
 // A landOffer is the data of the template "land".
 type landOffer struct {
 	ID, Version string
-	// HasOptions offers to squash the work and, if HasOthers is set too, to remove the other attempts.
-	HasOptions, HasOthers bool
+	// HasOptions shows the options for landing, such as squashing the work.
+	HasOptions bool
+	// HasOthers adds the option to remove the other attempts at the same prompt.
+	HasOthers bool
 }
 
 // offerOf returns the offer to land the work that a task has delivered.
@@ -43,10 +45,11 @@ func readTask(ctx context.Context, r request, ref api.TaskRef, tab string) (task
 	if err != nil {
 		return taskView{}, err
 	}
-	listed := []overview.Task{t}
+	listed := []overview.Task{t} // AddPendingHosts updates the slice in place.
 	overview.AddPendingHosts(listed)
 	v := taskView{Task: api.DescribeTask(listed[0]), Tab: tab, Version: t.Commit}
-	v.IsStalled = !t.Finished && !t.Standalone() && !t.In.Dir.KeeperAlive()
+	needsKeeper := !t.Finished && !t.Standalone() // `vivarium task run` runs a standalone task itself.
+	v.IsStalled = needsKeeper && !t.In.Dir.KeeperAlive()
 	v.Usage, err = tasks.UsageOf(ctx, t.Task)
 	return v, err
 }
@@ -66,7 +69,7 @@ type conversationView struct {
 // A turn is a step of a conversation. If the step calls a tool, the turn also has what the tool returned.
 type turn struct {
 	task.Step
-	// ID stays the same as the conversation grows, so that an unfolded tool call stays unfolded.
+	// ID stays the same as the conversation grows, so that a tool call that the user has expanded stays expanded.
 	ID     string
 	Output *task.Step
 }
@@ -88,20 +91,20 @@ func conversationPage(ctx context.Context, r request, in api.TranscriptRequest) 
 	return result, err
 }
 
-// foldSteps puts each output into the turn of its call. An output does not name its call, so the outputs of calls that
-// run in parallel stay turns of their own.
+// foldSteps makes a turn of each step, but merges a tool's output into the turn of the call before it. An output does
+// not say which call it belongs to, so if several calls run in parallel, each output gets a turn of its own.
 func foldSteps(steps []task.Step) []turn {
 	var turns []turn
-	countAt := map[int64]int{}
-	openCalls := 0
-	followsOnlyCall := false
+	turnsAt := map[int64]int{} // counts the turns with each timestamp, to keep their IDs distinct
+	openCalls := 0             // calls that have no output yet
+	followsLoneCall := false
 	for _, step := range steps {
-		isFolded := step.Kind == task.OutputStep && followsOnlyCall
-		followsOnlyCall = false
+		isFolded := step.Kind == task.OutputStep && followsLoneCall
+		followsLoneCall = false
 		switch step.Kind {
 		case task.CommandStep, task.ToolStep:
 			openCalls++
-			followsOnlyCall = openCalls == 1
+			followsLoneCall = openCalls == 1
 		case task.OutputStep:
 			openCalls = max(0, openCalls-1)
 		default:
@@ -112,8 +115,8 @@ func foldSteps(steps []task.Step) []turn {
 			continue
 		}
 		at := step.Time.UnixNano()
-		countAt[at]++
-		turns = append(turns, turn{Step: step, ID: fmt.Sprintf("step-%x-%d", uint64(at), countAt[at])})
+		turnsAt[at]++
+		turns = append(turns, turn{Step: step, ID: fmt.Sprintf("step-%x-%d", uint64(at), turnsAt[at])})
 	}
 	return turns
 }

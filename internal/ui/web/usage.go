@@ -16,6 +16,13 @@ import (
 
 // This file prepares the plots of the usage page. A plot has one stacked bar for each day.
 
+// These sizes are in the units of a plot's SVG, whose y axis points down.
+const (
+	plotHeight = 100.0
+	dayWidth   = 10
+	barMargin  = 1
+)
+
 // maxSeries is the number of colours in the style sheet. Any further series share the last colour.
 const maxSeries = 6
 
@@ -45,7 +52,7 @@ type plot struct {
 	Title, Total string
 	// Top labels the top of the vertical axis, and First and Last label the ends of the horizontal axis.
 	Top, First, Last string
-	// Width is in the plot's own units, in which each day is 10 wide and the plot is 100 high.
+	// Width is [dayWidth] times the number of days.
 	Width  int
 	Bars   []bar
 	Series []series
@@ -73,6 +80,7 @@ func usagePage(ctx context.Context, r request, in usageRequest) (page, error) {
 		return page{}, err
 	}
 
+	// A row may count model calls, a sandbox's CPU and memory, or both.
 	var calls, machines []usage.DailyRow
 	var callRows []usage.Row
 	for _, row := range used.Rows {
@@ -102,7 +110,8 @@ func usagePage(ctx context.Context, r request, in usageRequest) (page, error) {
 	return page{Title: "Usage", Section: "usage", template: "usage", data: v}, nil
 }
 
-// newPlot plots a measure of some rows, with a series for each value of one of [usage.Columns].
+// newPlot plots a measure by day, with a series for each value that rows have in column. column is one of
+// [usage.Columns], such as "agent".
 func newPlot(m measure, days []string, rows []usage.DailyRow, column string) plot {
 	names := seriesNames(rows, column)
 	values := map[string][]float64{} // by day, and then by series
@@ -113,7 +122,7 @@ func newPlot(m measure, days []string, rows []usage.DailyRow, column string) plo
 	for _, row := range rows {
 		i := slices.Index(names, *row.Column(column))
 		if i < 0 {
-			i = len(names) - 1
+			i = len(names) - 1 // the series "others"
 		}
 		if ofDay := values[row.Day]; ofDay != nil {
 			ofDay[i] += m.value(row.Amounts)
@@ -127,22 +136,22 @@ func newPlot(m measure, days []string, rows []usage.DailyRow, column string) plo
 	}
 	top := roundUp(highest)
 	p := plot{
-		Title: m.title, Total: m.format(sum(totals)), Top: m.format(top), Width: 10 * len(days),
+		Title: m.title, Total: m.format(sum(totals)), Top: m.format(top), Width: dayWidth * len(days),
 		First: formatDay(days[0]), Last: formatDay(days[len(days)-1]),
 	}
 	for i, name := range names {
 		p.Series = append(p.Series, series{Name: name, Total: m.format(totals[i]), Colour: i})
 	}
 	for x, day := range days {
-		y := 100.0
+		y := plotHeight // Each bar is stacked from the bottom up.
 		for i, value := range values[day] {
 			if value <= 0 {
 				continue
 			}
-			height := 100 * value / top
+			height := plotHeight * value / top
 			y -= height
 			label := fmt.Sprintf("%s, %s: %s", formatDay(day), names[i], m.format(value))
-			p.Bars = append(p.Bars, bar{X: 10*x + 1, Y: y, Height: height, Colour: i, Label: label})
+			p.Bars = append(p.Bars, bar{X: dayWidth*x + barMargin, Y: y, Height: height, Colour: i, Label: label})
 		}
 	}
 	return p

@@ -1,6 +1,6 @@
 // Package web owns the dashboard that `vivarium ui` serves: its pages, and the check of every request's token.
 //
-// Pages are rendered on the server, and change nothing. The script in assets/ sends their forms to package api, and
+// Pages are rendered on the server, and are read-only. The script in assets/ sends their forms to package api, and
 // fetches the current page again whenever the API reports a change.
 //
 // The token is never in a cookie, because a browser sends a host's cookies to all of its ports, and a guest serves
@@ -46,8 +46,8 @@ func NewServer(o *overview.Overview, token string) (*Server, error) {
 	return s, nil
 }
 
-// NewTicket returns a value that can stand for the token in one login link, for a few minutes. It is for the browser's
-// command line, which other users of the host can read.
+// NewTicket returns a single-use substitute for the token in a login link. It expires after a few minutes. Use a ticket
+// when starting a browser, because other users of the host can read the browser's command line.
 func (s *Server) NewTicket() string {
 	const lifetime = 5 * time.Minute
 	ticket := rand.Text()

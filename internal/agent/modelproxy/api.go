@@ -97,9 +97,8 @@ func tokenOf(r *http.Request) string {
 	return ""
 }
 
-// These are the only headers and query parameters of the guest that reach the provider. With any other header or
-// parameter, the guest could select another project or method of the provider. If the provider is itself a proxy, the
-// guest might even select another server.
+// Of the guest's headers and query parameters, only these reach the provider. Others could let the guest select a
+// different project or API method at the provider, or even a different server if the provider is itself a proxy.
 var (
 	allowedHeaders = lazy.Regexp(`^(` +
 		`Accept|Content-Type|Content-Encoding|User-Agent|` +
@@ -159,8 +158,8 @@ func (a api) rewriteHeader(header http.Header, route Route) {
 
 // setConfiguredHeader sets a header that the user has configured, in place of the guest's value.
 func setConfiguredHeader(header http.Header, name, value string) {
-	// Anthropic-Beta is extended and not replaced. It lists features, and the agent's request depends on the features that
-	// the agent has listed.
+	// Anthropic-Beta is the exception. It lists the features that the agent's request depends on, so the user's value is
+	// appended to it.
 	if strings.EqualFold(name, "Anthropic-Beta") {
 		value = strings.Join(append(header.Values(name), value), ",")
 	}

@@ -64,7 +64,8 @@ func (p *Proxy) readBody(session *Session, r *http.Request) (body []byte, releas
 
 	const maxPreallocated = 1 << 20
 	buf := &bodyBuffer{sessionMemory: session.memory, guestMemory: p.memory}
-	buf.content.Grow(int(min(max(r.ContentLength, 0), maxPreallocated)))
+	announcedSize := max(r.ContentLength, 0) // ContentLength is -1 if the size is unknown.
+	buf.content.Grow(int(min(announcedSize, maxPreallocated)))
 	if _, err := io.Copy(buf, r.Body); err != nil {
 		buf.release()
 		return nil, nil, fmt.Errorf("reading the request: %w", err)

@@ -35,8 +35,9 @@ func worstCase(provider config.Provider, requestBytes int64) cost {
 		_, found := provider.PriceOf(listed.Model)
 		return found
 	}
-	for _, price := range slices.Concat(provider.Prices, slices.DeleteFunc(provider.ListPrices(), isOverridden)) {
-		price.Input = max(price.Input, price.CacheRead, price.CacheWrite)
+	listPrices := slices.DeleteFunc(provider.ListPrices(), isOverridden)
+	for _, price := range slices.Concat(provider.Prices, listPrices) {
+		price.Input = max(price.Input, price.CacheRead, price.CacheWrite) // Input may be billed at any of these rates.
 		worst.usd = max(worst.usd, tokens.dollars(price))
 	}
 	return worst

@@ -24,7 +24,7 @@ func labelUntypedStream(response *http.Response) {
 	}
 	// An error is ignored here, because the next read of the body fails too.
 	start, _ := io.ReadAll(io.LimitReader(peekBody(response), int64(len("data:"))))
-	if string(start) == "data:" || string(start) == "event" {
+	if string(start) == "data:" || string(start) == "event" { // "event" is the first five bytes of "event:".
 		response.Header.Set("Content-Type", "text/event-stream")
 	}
 }
@@ -57,7 +57,7 @@ func errorOf(event gjson.Result) (gjson.Result, bool) {
 type usageReport struct {
 	Tokens
 	model string
-	// iterations replace Tokens for a call that ran a model several times.
+	// iterations is set for a call that ran a model several times. The iterations are then billed, and Tokens is not.
 	iterations []iteration
 	// final says that the provider will report no further usage.
 	final bool
@@ -121,7 +121,7 @@ func parseOpenAIUsage(event gjson.Result) usageReport {
 func parseGoogleUsage(event gjson.Result) usageReport {
 	// A stream that was not requested as server-sent events is a JSON array, whose last element has the totals.
 	if event.IsArray() {
-		event = event.Get("@reverse.0")
+		event = event.Get("@reverse.0") // This is gjson's path for the last element.
 	}
 	usage := event.Get("usageMetadata")
 

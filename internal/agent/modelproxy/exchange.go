@@ -28,7 +28,8 @@ type exchange struct {
 	body []byte
 	// meter is nil for a call that is free.
 	meter *meter
-	// failure says why the provider has not served the call. It is empty if the provider may have served the call.
+	// failure says why the latest attempt has failed. A call with a failure is not billed, so failure is empty whenever
+	// the provider may have done the work.
 	failure string
 }
 
@@ -126,7 +127,7 @@ func (x *exchange) newestKey(ctx context.Context) (secret.Key, error) {
 	}
 }
 
-// send makes one attempt, and records in x.failure whether the provider may have served that attempt.
+// send makes one attempt, and sets or clears x.failure.
 func (x *exchange) send(r *http.Request) (*http.Response, error) {
 	x.failure = "no answer"
 	if err := r.Context().Err(); err != nil {
@@ -139,15 +140,15 @@ func (x *exchange) send(r *http.Request) (*http.Response, error) {
 
 	response, err := x.session.proxy.transport().RoundTrip(out)
 	if err != nil {
-		// If the attempt failed only because the guest hung up, the provider may still be working on the call. The failure is
-		// then cleared, so that the call is billed.
 		_, networkFailed := errors.AsType[*net.OpError](err)
-		if !networkFailed && r.Context().Err() != nil {
-			x.failure = ""
+		guestHungUp := r.Context().Err() != nil
+		if guestHungUp && !networkFailed {
+			x.failure = "" // The provider may still be working on the call, so the call is billed.
 		}
 		return nil, fmt.Errorf("cannot reach %s: %w", out.URL.Host, err)
 	}
-	if response.StatusCode >= http.StatusMultipleChoices {
+	isRedirectOrError := response.StatusCode >= http.StatusMultipleChoices
+	if isRedirectOrError {
 		x.failure = response.Status
 		return response, nil
 	}

@@ -22,8 +22,8 @@ import (
 // Providers keep adding tools, so the filter lists the tools that may stay, and removes all others. It copies whatever
 // it keeps byte for byte, because a provider's prompt cache depends on that.
 
-// A toolFilter describes the requests of one provider's API. Its keys are in lower case with no "_", because Google
-// accepts each key in two spellings.
+// A toolFilter says where hosted tools can appear in the JSON requests of one provider's API. It spells each JSON key
+// as [plainKey] does.
 type toolFilter struct {
 	// keepsTool reports whether an element of a list of tools may stay.
 	keepsTool func(tool gjson.Result) bool
@@ -35,6 +35,7 @@ type toolFilter struct {
 	fetches func(key string, value gjson.Result) bool
 }
 
+// Client tools are the tools that may stay, because the agent runs them itself, in the guest.
 var (
 	anthropicClientTools = lazy.Regexp(
 		`^(custom|(bash|text_editor|memory|computer|computer_toolset|tool_search_tool_(regex|bm25))(_\d+)?)$`)
@@ -59,7 +60,8 @@ var toolFilters = map[string]toolFilter{
 			if value.IsObject() { // Chat Completions wraps the URL.
 				return key == "imageurl" && !allMatch(value, "url", dataURL())
 			}
-			return (key == "imageurl" || key == "fileurl") && value.Type == gjson.String && !dataURL().MatchString(value.Str)
+			isURL := (key == "imageurl" || key == "fileurl") && value.Type == gjson.String
+			return isURL && !dataURL().MatchString(value.Str)
 		},
 	},
 	config.Google: {
@@ -84,10 +86,11 @@ var searchingModels = lazy.Regexp(`(?i)search|:online`)
 
 var errFetches = errors.New("the request has the provider fetch a URL, and hosted_tools is false")
 
+// plainKey returns a JSON key in lower case and without "_", because Google accepts both "fileUri" and "file_uri".
 func plainKey(key gjson.Result) string { return strings.ToLower(strings.ReplaceAll(key.Str, "_", "")) }
 
-// allMatch reports whether each value of a key in an object matches a pattern, or is null. A hostile request can repeat
-// a key, and parsers differ in which value they take.
+// allMatch reports whether an object's value for the wanted key matches a pattern, is null, or is absent. If the key is
+// repeated, every value must pass, because parsers differ in which value they take.
 func allMatch(object gjson.Result, wanted string, pattern *regexp.Regexp) bool {
 	for key, value := range object.ForEach {
 		if plainKey(key) == wanted && value.Type != gjson.Null && !pattern.MatchString(value.Str) {
@@ -153,7 +156,7 @@ func (f toolFilter) droppedMembers(request gjson.Result) ([]string, error) {
 	return dropped, nil
 }
 
-// elementsOf yields the elements of a list. Any other value counts as a list of one, as it does for Google.
+// elementsOf yields the elements of a list. Like Google's API, it treats any other value as a list of one.
 func elementsOf(value gjson.Result) iter.Seq[gjson.Result] {
 	return func(yield func(gjson.Result) bool) {
 		if !value.IsArray() {
@@ -230,7 +233,7 @@ func (w *filterWriter) writeMember(key string, value gjson.Result, depth int) er
 		return errFetches
 	case key == "tools" && value.Type != gjson.Null:
 		return w.writeList(value, w.keepsTool, depth)
-	case key == "definition" && value.IsObject() && !w.keepsTool(value):
+	case key == "definition" && value.IsObject() && !w.keepsTool(value): // A message can define a single tool.
 		return errors.New("the conversation adds a hosted tool, and hosted_tools is false")
 	}
 	return w.write(value, depth)

@@ -71,7 +71,7 @@ type meter struct {
 	requestedModel string
 
 	call Call
-	// usage merges all the reports so far.
+	// usage merges all the usage reports that the provider has sent so far.
 	usage usageReport
 	// line holds the current, incomplete line of a stream. If the response is not a stream, line holds the body so far.
 	line       []byte
@@ -122,14 +122,19 @@ func (m *meter) countEvent(data []byte) {
 	m.hasOutput = !m.failedEarly && !isPreamble(event)
 }
 
-// addReport merges a report into the call's usage. The counts are cumulative, and a report may leave some counts out.
+// addReport merges a report into the call's usage. Each report has the totals so far, but may leave a count out, which
+// then reads as 0.
 func (m *meter) addReport(report usageReport) {
+	// Input can fall, when a later report says that some of the input came from a cache. So the newest split between Input
+	// and CacheRead wins.
 	if report.allInput() > 0 {
 		m.usage.Input = max(0, report.Input)
 		m.usage.CacheRead = cmp.Or(report.CacheRead, m.usage.CacheRead)
 	}
+	// These two counts only grow.
 	m.usage.CacheWrite = max(m.usage.CacheWrite, report.CacheWrite)
 	m.usage.Output = max(m.usage.Output, report.Output)
+
 	m.usage.model = cmp.Or(report.model, m.usage.model)
 	m.usage.final = m.usage.final || report.final
 	if len(report.iterations) > 0 {
@@ -142,7 +147,7 @@ func (m *meter) addReport(report usageReport) {
 func (m *meter) charge() {
 	model := cmp.Or(m.usage.model, m.requestedModel)
 	iterations := m.usage.iterations
-	if len(iterations) == 0 {
+	if len(iterations) == 0 { // An ordinary call runs its model once.
 		iterations = []iteration{{Tokens: m.usage.Tokens}}
 	}
 
@@ -170,10 +175,14 @@ func (m *meter) charge() {
 // priceOf returns the price of a model that the response names, and whether the model has a price.
 func (m *meter) priceOf(model string) (config.Price, bool) {
 	price, priced := m.provider.PriceOf(model)
-	// If the request named an alias, the response has the model's full name, and the configuration may have a price only
-	// for the alias. That price is used only if the full name starts with the alias, because a guest can make a request
-	// seem to name any model.
-	if !priced && strings.HasPrefix(model, strings.TrimSuffix(m.requestedModel, "-latest")) {
+
+	// A request may name an alias, such as "m-latest", while the response has the full name, such as "m-2025". The
+	// configuration may have a price only for the alias.
+	//
+	// The two names must match, because requestedModel cannot be trusted. A guest could put "model" in its request twice,
+	// so that the proxy reads a cheap model and the provider runs an expensive one.
+	requestedAlias := strings.HasPrefix(model, strings.TrimSuffix(m.requestedModel, "-latest"))
+	if !priced && requestedAlias {
 		price, priced = m.provider.PriceOf(m.requestedModel)
 	}
 	if !priced {
@@ -185,16 +194,17 @@ func (m *meter) priceOf(model string) (config.Price, bool) {
 // finish charges for a response that has ended, and reports whether the call is billed. It estimates the usage that the
 // provider did not report, so that the guest cannot evade a budget by hanging up. requestBytes is the size of the
 // request's body, and generatesText is false for a call such as an embedding.
-func (m *meter) finish(requestBytes int64, generatesText bool) bool {
+func (m *meter) finish(requestBytes int64, generatesText bool) (billed bool) {
 	const (
 		bytesPerToken = 4
 		// assumedOutputTokens is charged for a response that is not a stream, and so has no events to count.
 		assumedOutputTokens = 8192
 	)
 	if m.usage.final {
-		return !m.failedEarly || m.call.Total() > 0
+		failedForFree := m.failedEarly && m.call.Total() <= 0
+		return !failedForFree
 	}
-	if m.failedEarly {
+	if m.failedEarly { // Discard any preliminary counts that came before the error.
 		m.usage.Tokens = Tokens{}
 		m.charge()
 		return false
@@ -203,7 +213,7 @@ func (m *meter) finish(requestBytes int64, generatesText bool) bool {
 	if m.usage.allInput() == 0 {
 		m.usage.Input = requestBytes/bytesPerToken + 1
 	}
-	m.usage.Output = max(m.usage.Output, m.eventCount)
+	m.usage.Output = max(m.usage.Output, m.eventCount) // Each event counts as one token.
 	if generatesText && !m.isStream {
 		m.usage.Output = max(m.usage.Output, assumedOutputTokens)
 	}

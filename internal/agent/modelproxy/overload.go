@@ -44,6 +44,7 @@ func isOverloaded(response *http.Response) bool {
 		return false
 	}
 
+	// A provider can also answer with status 200, and then report the overload in the stream.
 	failure, failed := errorOf(firstEventAfterPreamble(body))
 	if !failed || permanentLimit().MatchString(failure.Raw) {
 		return false
@@ -52,8 +53,8 @@ func isOverloaded(response *http.Response) bool {
 	return slices.Contains(overloadCodes, code.Str) || slices.Contains(overloadStatuses, int(code.Int()))
 }
 
-// peekBody returns a reader of the start of a response's body. It wraps response.Body, so that the body still yields
-// whatever has been read from that reader.
+// peekBody returns a reader for looking at the start of a response's body without consuming it. It replaces
+// response.Body with a reader that replays the peeked bytes, and then continues with the rest.
 func peekBody(response *http.Response) io.Reader {
 	const maxPeeked = 4 << 20
 	var peeked bytes.Buffer
@@ -65,7 +66,8 @@ func peekBody(response *http.Response) io.Reader {
 	return io.TeeReader(io.LimitReader(body, maxPeeked), &peeked)
 }
 
-// firstEventAfterPreamble returns the first event that is not a preamble, or an empty result if the stream ends first.
+// firstEventAfterPreamble skips the events that open a stream, such as "message_start", and returns the next event. It
+// returns an empty result if the stream ends first.
 func firstEventAfterPreamble(stream io.Reader) gjson.Result {
 	lines := bufio.NewReader(stream)
 	for {
@@ -97,7 +99,7 @@ type backoff struct {
 }
 
 // next returns how long to wait after an overloaded response, or false if it is time to give up.
-func (b *backoff) next(now time.Time, response *http.Response) (time.Duration, bool) {
+func (b *backoff) next(now time.Time, response *http.Response) (delay time.Duration, retry bool) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.since.IsZero() {
@@ -106,7 +108,7 @@ func (b *backoff) next(now time.Time, response *http.Response) (time.Duration, b
 
 	// Waiting for as long as the overload has already lasted doubles the delay each time.
 	elapsed := now.Sub(b.since)
-	delay := min(max(elapsed, b.minDelay), b.maxDelay)
+	delay = min(max(elapsed, b.minDelay), b.maxDelay)
 	delay = max(delay, retryAfter(response))
 	return delay, elapsed+delay <= b.maxTotal
 }

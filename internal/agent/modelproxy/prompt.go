@@ -16,19 +16,21 @@ import (
 // is only a convenience, and must not be trusted.
 func newPrompt(header http.Header, body []byte) string {
 	isSubagent := header.Get("X-Claude-Code-Agent-Id") != "" || header.Get("X-Openai-Subagent") != ""
-	// The conversation is in "messages" for Anthropic's API and OpenAI's Chat Completions, in "input" for OpenAI's
-	// Responses API, and in "contents" for Google's API.
 	fields := gjson.GetManyBytes(body, "messages", "input", "contents", "tools.0", `input.#(type=="additional_tools")`)
+	messages, input, contents, firstTool, additionalTools := fields[0], fields[1], fields[2], fields[3], fields[4]
 	// An agent also makes calls for its own purposes, such as choosing a title, and offers no tool in those.
-	offersTools := fields[3].Exists() || fields[4].Exists()
+	offersTools := firstTool.Exists() || additionalTools.Exists()
 	// Codex does offer tools when it asks for a title, but it wants the answer in a fixed format.
 	wantsFormat := gjson.GetBytes(body, "text.format.schema").Exists()
 	if isSubagent || !offersTools || wantsFormat {
 		return ""
 	}
 
+	// A request has only one of these lists: "messages" in Anthropic's API and OpenAI's Chat Completions, "input" in
+	// OpenAI's Responses API, and "contents" in Google's API.
+	conversation := slices.Concat(messages.Array(), input.Array(), contents.Array())
 	var texts []string
-	for _, message := range slices.Backward(slices.Concat(fields[0].Array(), fields[1].Array(), fields[2].Array())) {
+	for _, message := range slices.Backward(conversation) {
 		role := message.Get("role").Str
 		if role == "system" || role == "developer" {
 			continue
@@ -36,11 +38,11 @@ func newPrompt(header http.Header, body []byte) string {
 		if role != "user" {
 			break
 		}
-		own, hasToolResult := textsOf(message)
+		messageTexts, hasToolResult := textsOf(message)
 		if hasToolResult {
 			break
 		}
-		texts = append(own, texts...)
+		texts = append(messageTexts, texts...)
 	}
 	return usersOwnText(texts)
 }
@@ -59,7 +61,7 @@ func textsOf(message gjson.Result) (texts []string, hasToolResult bool) {
 }
 
 // usersOwnText picks the prompt from the texts that end a conversation. Agents add context of their own, in tags such
-// as <system-reminder>.
+// as <system-reminder>. So the prompt is the last text that does not start with a tag, or failing that, the last text.
 func usersOwnText(texts []string) string {
 	for _, text := range slices.Backward(texts) {
 		if !strings.HasPrefix(text, "<") {

@@ -184,12 +184,13 @@ func abortWhenDone(ctx context.Context, w http.ResponseWriter, cancel func()) (s
 		defer close(aborted)
 		cancel()
 		controller := http.NewResponseController(w)
-		_ = controller.SetReadDeadline(time.Unix(1, 0))
-		_ = controller.SetWriteDeadline(time.Unix(1, 0))
+		longAgo := time.Unix(1, 0)
+		_ = controller.SetReadDeadline(longAgo)
+		_ = controller.SetWriteDeadline(longAgo)
 	})
 	return func() {
 		prevented := preventAbort()
-		if !prevented {
+		if !prevented { // The abort has started, and must finish with w before the handler returns.
 			<-aborted
 		}
 	}

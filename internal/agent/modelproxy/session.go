@@ -32,7 +32,8 @@ type Client struct {
 	// RetryOverload makes the proxy retry a call that an overloaded or rate-limiting provider rejects, for up to
 	// [MaxOverloadWait]. It is for agents that would give up too soon.
 	RetryOverload bool
-	// RenewKey, if it is set, is called when a provider rejects a route's key. It returns a newer key if there is one.
+	// RenewKey, if it is set, is called when a provider rejects the key of a route that has no Refresher. It returns a
+	// newer key if there is one.
 	RenewKey func(context.Context, Route) (secret.Key, error)
 }
 
@@ -46,13 +47,13 @@ func NewAllowance(limit config.Budget) *Allowance { return &Allowance{budget: ne
 type Route struct {
 	config.Provider
 	Key secret.Key
-	// Refresher, if it is set, supplies the key anew for each call.
+	// Refresher, if it is set, is asked for the current key before each call.
 	Refresher KeyRefresher
 }
 
 // A KeyRefresher supplies a key that expires.
 type KeyRefresher interface {
-	// Key returns the key for a call. The guest sees its error.
+	// Key returns the key for a call. If Key fails, the error's text is sent to the guest.
 	Key(context.Context) (secret.Key, error)
 	// Renew returns a newer key than the one that the provider has rejected, or the same key if there is none.
 	Renew(ctx context.Context, rejected secret.Key) (secret.Key, error)

@@ -11,7 +11,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/clone"
 )
 
-// captureParent gives a draft a copy of the record of its parent's workspace, in place of the user's working tree.
+// captureParent gives a draft the same files that its parent was given, instead of the user's current working tree.
+// [run.followParent] adds the parent's work when the task starts.
 func (d *Draft) captureParent(ctx context.Context) error {
 	parent, err := d.queue.Get(ctx, d.spec.After)
 	if err != nil {

@@ -44,7 +44,8 @@ func (q *Queue) Change(ctx context.Context, id string, edit func(*Task) error) (
 }
 
 // claim marks an agent's next queued task as running, and returns the task, or nil if the agent has no queued task.
-// The next task is the oldest task of the highest priority that does not wait for another task to finish.
+// Tasks are taken by priority, and then oldest first. A task is passed over while its parent, the task that
+// [Task.After] names, has not finished.
 //
 // claim skips the tasks in skipIDs. The caller passes the IDs of the tasks that it is still running, because a task can
 // be queued again while its last run is still cleaning up.
@@ -56,7 +57,8 @@ func (q *Queue) claim(ctx context.Context, agent string, skipIDs ...string) (*Ta
 		ORDER BY priority DESC, number LIMIT 1`
 	var t *Task
 	err := transact(ctx, q.db, func(tx *sql.Tx) error {
-		found, err := queryTasksTx(tx, next, Queued, agent, strings.Join(skipIDs, " "), Queued, Running, Waiting)
+		skipped := strings.Join(skipIDs, " ") // The query searches this text with instr.
+		found, err := queryTasksTx(tx, next, Queued, agent, skipped, Queued, Running, Waiting)
 		if err != nil || len(found) == 0 {
 			return err
 		}

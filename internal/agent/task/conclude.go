@@ -16,7 +16,7 @@ const (
 )
 
 // conclude ends a run, even if ctx has been cancelled. It delivers the task's work, stores the task's final state,
-// and closes the jail, in that order. failure is the error that has cut the run short, or nil.
+// and closes the jail, in that order. failure is the error that stopped the run early, or nil.
 func (r *run) conclude(ctx context.Context, failure error) error {
 	ctx = context.WithoutCancel(ctx)
 
@@ -90,13 +90,16 @@ func (t *Task) finish(d delivery, failure error) {
 	t.setFinalState(failure)
 
 	t.control.Saved = d.savedID
-	t.control.Undelivered = !d.hostHasAllWork() && !t.control.Standalone
-	t.control.Unreported = t.Finished() && !t.control.Standalone && !t.control.Cancel
+	// A standalone task leaves no disk to fetch from later, and its own command prints the result.
+	runByKeeper := !t.control.Standalone
+	t.control.Undelivered = runByKeeper && !d.hostHasAllWork()
+	t.control.Unreported = runByKeeper && t.Finished() && !t.control.Cancel
 }
 
 // setFinalState sets the state in which a task ends. Normally that state is the stored verdict, which says how the
 // agent ended. If the agent never began, there is no verdict, and the state follows from failure.
 func (t *Task) setFinalState(failure error) {
+	// If the run was stopped on purpose, as by a cancellation, failure is an ending, which says what state to end in.
 	stopped, wasStopped := errors.AsType[ending](failure)
 	t.State = cmp.Or(t.control.Verdict, stopped.state, Failed)
 	t.Question = ""

@@ -17,7 +17,8 @@ import (
 // This file reads one page of a transcript, at a cost that does not depend on the transcript's size.
 
 const (
-	// A page is read from a window of the transcript. The window grows until it has enough to show.
+	// A page is read from a range of the transcript's bytes, called a window. The window grows from minWindow to
+	// maxWindow, until the page has enoughSteps steps or enoughText bytes of text.
 	minWindow   = 16 << 10
 	maxWindow   = 1 << 20
 	enoughSteps = 50
@@ -58,12 +59,13 @@ func (q *Queue) Conversation(id string, end int64) (Conversation, error) {
 	kind := readAgentKind(file)
 	for size := int64(minWindow); ; size *= 4 {
 		page, err := readWindow(file, kind, max(0, end-size), end)
+		isFirstPage := page.Start == 0
 		switch {
-		case err != nil || page.Start == 0 || page.isFull():
+		case err != nil || isFirstPage || page.isFull():
 			return page, err
 		case size < maxWindow:
 			continue
-		case page.Start == end:
+		case page.Start == end: // Even the largest window holds no whole entry.
 			return skipLongEntry(file, end)
 		}
 		return page, nil
@@ -87,7 +89,7 @@ func readWindow(file *os.File, kind string, start, end int64) (Conversation, err
 	if _, err := file.ReadAt(window, start); err != nil {
 		return Conversation{}, err
 	}
-	if start > 0 {
+	if start > 0 { // The window may start in the middle of a line.
 		_, window, _ = bytes.Cut(window, []byte("\n"))
 	}
 
@@ -132,6 +134,7 @@ func (c *Conversation) isFull() bool {
 // skipLongEntry returns a page with a note in place of an entry that is too long for the largest window. end is the
 // offset at which that entry ends.
 func skipLongEntry(file *os.File, end int64) (Conversation, error) {
+	// Search backwards for the start of the entry.
 	start := end - maxWindow
 	buffer := make([]byte, minWindow)
 	for start > 0 {

@@ -38,8 +38,8 @@ func (d *delivery) hostHasAllWork() bool { return d.err == nil || d.salvaged }
 
 // deliver brings the task's work to the host. If that fails, it salvages what it can.
 func (r *run) deliver(ctx context.Context) delivery {
-	// If the work has been delivered for a check, that delivery is final. The agent controls the configuration of the
-	// jail's git, so a second delivery could bring different work from what was checked.
+	// If the work has been delivered already in order to verify it, that delivery is final. The agent controls the
+	// configuration of the jail's git, so a second delivery could bring different work from what was verified.
 	if r.checkedDelivery != nil {
 		return *r.checkedDelivery
 	}
@@ -88,7 +88,7 @@ func (r *run) fetchWorkWithRetries(ctx context.Context, d *delivery) error {
 	var fetchErr error
 	err := clone.RetryWhileFull(ctx, r.queue.Warn, func() error {
 		fetchErr = r.fetchWork(ctx, d)
-		if d.salvaged {
+		if d.salvaged { // The work is safe on the host, so stop retrying. fetchErr is still returned below.
 			return nil
 		}
 		return fetchErr
@@ -117,7 +117,9 @@ func (r *run) fetchWork(ctx context.Context, d *delivery) error {
 		return nil
 	}
 
-	shouldSave := r.task.control.Standalone && !r.task.control.Transient && !work.Plain()
+	// Saved work is of use only if there will be a repository to pull it into.
+	repositoryRemains := !r.task.control.Transient && !work.Plain()
+	shouldSave := r.task.control.Standalone && repositoryRemains
 	if !shouldSave {
 		return pullErr
 	}
@@ -147,7 +149,7 @@ func (r *run) pullWork(ctx context.Context, d *delivery, work *clone.Work) error
 			return err
 		}
 	} else {
-		// A task always has a branch in the top repository.
+		// branches also covers nested repositories. The top repository always gets a branch, so the search cannot fail.
 		top := slices.IndexFunc(branches, func(b clone.Branch) bool { return b.Name == name })
 		d.commit = branches[top].Commit
 	}
@@ -170,7 +172,8 @@ func savePatch(ctx context.Context, work *clone.Work, id string) (string, error)
 	return clone.KeepPatch(id, patch)
 }
 
-// salvage does what it can after a failed delivery, and returns a hint that says where the work is.
+// salvage tries to keep the work after a failed delivery, and returns a hint that says where the work is. Its last
+// resort is a rescue, which copies the jail's workspace to the host as plain files.
 //
 // Setting d.salvaged allows the guest's copy of the work to be deleted. So salvage sets it only if the host has
 // everything in that copy, and another attempt at delivery could fetch nothing more.
@@ -180,7 +183,7 @@ func (r *run) salvage(ctx context.Context, d *delivery) string {
 	if d.savedID != "" {
 		return "its work is saved on the host; fix the cause, and run `vivarium pull " + id + "`"
 	}
-	if errors.Is(d.err, clone.ErrNothingLeft) {
+	if errors.Is(d.err, clone.ErrNothingLeft) { // The guest has no files, so deleting its copy loses nothing.
 		d.salvaged = true
 		r.pullEarlierWork(ctx, d)
 		return ""
@@ -232,8 +235,8 @@ func (r *run) notRescuedHint() string {
 		"; fix the cause, and run `vivarium pull " + id + "`"
 }
 
-// pullEarlierWork takes the work that the host had before this run, and puts it on the task's branch. This run has
-// added nothing to that work, but a follow-up needs a branch to start from.
+// pullEarlierWork puts the work that the host had before this run on the task's branch. It is for a run that could
+// deliver nothing new, because a follow-up still needs a branch to start from.
 func (r *run) pullEarlierWork(ctx context.Context, d *delivery) {
 	work, err := r.clone.Delivered(ctx, r.task.Branch)
 	if err != nil {

@@ -3,18 +3,17 @@ package task
 import (
 	"context"
 	"fmt"
-	"slices"
 
 	"github.com/vivarium-sandbox/vivarium/internal/sys/errkind"
 )
 
-// This file tracks which finished tasks still wait for the user to decide about their work.
+// This file tracks which finished tasks still await the user's review. Dismissing a task takes it off that list.
 
 // isUndismissed is the SQL condition for a task that [Task.Dismiss] has not been called on.
 const isUndismissed = "control ->> 'dismissed' IS NULL"
 
-// ForReview returns a filter for the tasks that have ended, and about whose work the user has not decided. It leaves
-// out cancelled tasks, because cancelling is a decision.
+// ForReview returns a filter for the tasks that have ended and have not been dismissed. It leaves out cancelled tasks,
+// because the user has already decided against them.
 func ForReview() Filter {
 	return Filter{States: []State{Succeeded, Failed, TimedOut, OverBudget, Interrupted}, Undismissed: true}
 }
@@ -47,7 +46,11 @@ func (q *Queue) DismissAll(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	for _, t := range slices.DeleteFunc(active, func(t *Task) bool { return !t.Standalone() || !q.isAbandoned(t) }) {
+	for _, t := range active {
+		wasKilled := t.Standalone() && q.isAbandoned(t)
+		if !wasKilled {
+			continue
+		}
 		if _, err := q.Change(ctx, t.ID, (*Task).Dismiss); err != nil {
 			return err
 		}

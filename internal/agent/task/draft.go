@@ -36,7 +36,7 @@ type Spec struct {
 	EarlierPrompts []string
 	// From is the commit that the earlier turns have led to.
 	From string
-	// EarlierWork is a commit that the guest gets besides its branch, so that the agent can rebase it.
+	// EarlierWork is set for a rebase. It is the commit with the task's work so far, which the guest gets besides From.
 	EarlierWork string
 	// Transient means that the repository is deleted after the task, so saving work for a later pull would be useless.
 	Transient bool
@@ -84,7 +84,7 @@ func (q *Queue) NewDraft(ctx context.Context, spec Spec, tree Workspace) (*Draft
 		return nil, errors.New("the sandbox has no workspace, and so its tasks have no branch")
 	}
 
-	q.DraftIDs(ctx) // this deletes the drafts of commands that were killed
+	q.DraftIDs(ctx) // called for its side effect: it deletes the drafts of commands that were killed
 	lock, err := hostfs.Lock(ctx, filepath.Join(q.draftLocksDir(), t.ID), nil)
 	if err != nil {
 		return nil, err
@@ -101,6 +101,7 @@ func (q *Queue) NewDraft(ctx context.Context, spec Spec, tree Workspace) (*Draft
 	return draft, nil
 }
 
+// capture records the files that the task will start from.
 func (d *Draft) capture(ctx context.Context, tree Workspace) error {
 	// The branch is checked here only in order to fail early. The deciding check is made when the draft is stored.
 	err := transact(ctx, d.queue.db, func(tx *sql.Tx) error { return d.queue.checkBranchFree(tx, d.spec.Branch) })
@@ -117,8 +118,9 @@ func (d *Draft) capture(ctx context.Context, tree Workspace) error {
 	if err := record.CheckBranch(ctx, d.task.Branch); err != nil {
 		return err
 	}
-	record.Repos[0].Start = d.spec.From
-	record.Repos[0].Earlier = d.spec.EarlierWork
+	topRepo := record.Repos[0]
+	topRepo.Start = d.spec.From
+	topRepo.Earlier = d.spec.EarlierWork
 	return record.Freeze(ctx, tree.Author)
 }
 
@@ -160,7 +162,7 @@ func (q *Queue) DraftIDs(ctx context.Context) []string {
 	for _, entry := range entries {
 		id := entry.Name()
 		lock, err := hostfs.TryLock(filepath.Join(q.draftLocksDir(), id))
-		if err != nil {
+		if err != nil { // A running command holds the lock.
 			ids = append(ids, id)
 			continue
 		}

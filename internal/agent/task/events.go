@@ -97,13 +97,13 @@ func SleepOnePoll(ctx context.Context) error {
 	}
 }
 
-// awaitTask returns a task as soon as it satisfies a condition. It fails only if ctx is cancelled. standalone is the
-// task's [Task.Standalone]. If standalone is true, awaitTask polls every [PollInterval].
+// awaitTask returns a task as soon as it satisfies a condition. It fails only if ctx is cancelled. standalone says that
+// a `vivarium task run` command runs the task.
 func (q *Queue) awaitTask(ctx context.Context, id string, standalone bool, satisfies func(*Task) bool) (*Task, error) {
 	changes := q.Subscribe(func(event Event) bool { return event == Event{Type: Changed, Task: id} })
 	defer changes.Close()
 	interval := RecheckInterval
-	if standalone { // no keeper passes on what other commands do to this task
+	if standalone { // other commands tell only the keeper of their changes, so this process has to poll
 		interval = PollInterval
 	}
 

@@ -19,8 +19,8 @@ var errPromptTooLong = hint.Wrap(errors.New("the text is over 1 MiB"),
 // ReadPrompt is [CleanPrompt] for a file or a pipe. It stops reading once the input is too long to be a prompt in any
 // encoding.
 func ReadPrompt(r io.Reader) (string, error) {
-	// In UTF-16 with CRLF, a line feed takes four bytes. The extra 8 bytes allow for a byte order mark and a final line
-	// ending.
+	// A file can be four times the size of its prompt, because in UTF-16 with CRLF, a line feed takes four bytes. The
+	// extra 8 bytes allow for a byte order mark and a final line ending.
 	const maxFileSize = 4*MaxPromptSize + 8
 	raw, err := io.ReadAll(io.LimitReader(r, maxFileSize+1))
 	if err != nil {

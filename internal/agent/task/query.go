@@ -46,8 +46,7 @@ type Filter struct {
 	Group string
 	// States, unless it is empty, selects only the tasks in those states.
 	States []State
-	// Unreported adds to the tasks in States: it also selects a finished task if `vivarium task wait` has not yet printed
-	// the task's result.
+	// Unreported widens States: it also selects each finished task whose result `vivarium task wait` has not yet printed.
 	Unreported bool
 	// Undismissed leaves out the tasks that the user has dismissed.
 	Undismissed bool
@@ -64,10 +63,10 @@ func Unfinished() Filter { return Filter{States: []State{Queued, Running, Waitin
 func Awaited() Filter { return Filter{States: Unfinished().States, Unreported: true} }
 
 // where returns the filter's WHERE clause, which may use the parameters :agent and :group. If the filter selects every
-// task, there is no clause at all, which lets SQLite count the tasks by the pages of an index.
+// task, where returns "", because SQLite counts rows much faster without a WHERE clause.
 //
-// The clause leaves out the active states, Running and Waiting. A task that is stored in such a state may really be in
-// another state, because the process that ran the task may have died. [Filter.matchesActive] decides about those tasks.
+// The clause ignores Running and Waiting in f.States. A task that is stored in such a state may really be in another
+// state, because the process that ran the task may have died. [Filter.matchesActive] decides about those tasks.
 func (f Filter) where() string {
 	var conditions []string
 	if len(f.States) > 0 {
@@ -107,7 +106,9 @@ func (f Filter) where() string {
 // [Queue.reconcile] has corrected its state, and stored is its state in the database. If the next keeper has yet to
 // fetch the task's work, the task is not finished, so it matches both its corrected state and its stored state.
 func (f Filter) matchesActive(t *Task, stored State) bool {
-	if (f.Agent != "" && t.Agent != f.Agent) || (f.Group != "" && t.Group != f.Group) {
+	wrongAgent := f.Agent != "" && t.Agent != f.Agent
+	wrongGroup := f.Group != "" && t.Group != f.Group
+	if wrongAgent || wrongGroup {
 		return false
 	}
 	if f.Before != 0 && t.number >= f.Before {
@@ -149,9 +150,9 @@ func (q *Queue) List(ctx context.Context, f Filter) (tasks []*Task, omitted int,
 			continue
 		}
 		tasks = append(tasks, t)
+		// listStored sees active tasks only if there is no filter on states. It has then counted this task among those that
+		// the limit left out.
 		if len(f.States) == 0 {
-			// Without a filter on states, listStored has counted this task as omitted. With such a filter, it has not counted
-			// the task at all.
 			omitted--
 		}
 	}

@@ -22,8 +22,8 @@ const (
 // A Queue holds a sandbox's tasks, and the record of its agents' model calls.
 // Any number of processes may have the same queue open.
 type Queue struct {
-	// Warn shows an urgent warning to the user who is waiting for `vivarium task run`. The warning cannot go to the
-	// transcript, which may be on a full disk.
+	// Warn tells the user who is waiting for `vivarium task run` that the host's disk is full. Such a warning could not be
+	// written to the task's transcript.
 	Warn func(string)
 	// NeedsAttention is called when a task that this process runs has finished, or has asked a question. It must not
 	// block.

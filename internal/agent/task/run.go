@@ -1,6 +1,6 @@
 package task
 
-// A run stores its task at three points, so that a crash between any two of them loses no work:
+// A run writes its task to the database at three points, so that a crash between any two of them loses no work:
 //
 //  1. Before the agent starts, it sets control.Begun. Until then, the task can simply be queued again.
 //  2. When the agent has ended, it sets control.Verdict. The task stays Running.
@@ -39,7 +39,8 @@ type run struct {
 	timer *workTimer
 	// verdict is nil until the agent has ended. It stays nil if this run starts no agent.
 	verdict *verdict
-	// checkedDelivery is set once the agent's work has been delivered for a check, until the agent runs again.
+	// checkedDelivery is the delivery that [run.verify] has made in order to check the work. It is nil before that, and is
+	// cleared if the agent gets another try.
 	checkedDelivery *delivery
 }
 
@@ -106,7 +107,7 @@ func (r *run) openJail(reopen bool) error {
 
 // reopenJail opens a jail with the work that an earlier run has left on the guest's disk.
 func (r *run) reopenJail() error {
-	// The work is fetched even if the agent is no longer declared.
+	// The error is ignored, because the work must be fetched even if the agent has been removed from the configuration.
 	r.agent, _ = manager.FindAgent(r.agents.Sandbox(), r.task.Agent)
 	r.agent.NoJail = !r.task.control.Jailed
 	return r.openJail(true)
@@ -162,7 +163,7 @@ func (r *run) runJob(ctx context.Context, job manager.Job) error {
 	status, runErr := r.agents.Run(ctx, job)
 	output.flush()
 
-	if !r.task.control.Begun {
+	if !r.task.control.Begun { // Run has failed before job.BeforeStart could set Begun.
 		return causeOr(ctx, runErr)
 	}
 	if runErr != nil && !r.agents.Machine.Running() {

@@ -28,8 +28,7 @@ type Scheduler struct {
 	running map[string]context.CancelCauseFunc
 	// runningByAgent counts the running tasks by the name of their agent.
 	runningByAgent map[string]int
-	// drains goes up with each successful [Scheduler.Drain], and down when that call's resume function is called. Tasks
-	// start only while the count is 0.
+	// drains counts the calls of [Scheduler.Drain] that are still in effect. Tasks start only while the count is 0.
 	drains int
 }
 
@@ -100,7 +99,8 @@ func (s *Scheduler) startRedeliveriesLocked(ctx context.Context) {
 		s.log.Error("reading the queue", "error", err)
 	}
 	for _, t := range active {
-		if t.control.Undelivered && s.running[t.ID] == nil && s.mayStartLocked() {
+		awaitsRedelivery := t.control.Undelivered && s.running[t.ID] == nil
+		if awaitsRedelivery && s.mayStartLocked() {
 			s.startLocked(t)
 		}
 	}

@@ -106,7 +106,8 @@ func (t *Task) Verified() bool {
 	return t.State == Succeeded && checked != nil && checked.Passed && checked.Commit == t.Commit
 }
 
-// A rebase names the commit that a task moves to, and the commit that has its work so far.
+// A rebase describes a follow-up that starts from the commit Onto. Earlier is the commit that has the task's work so
+// far.
 type rebase struct {
 	Onto    string `json:"onto"`
 	Earlier string `json:"earlier"`
@@ -122,7 +123,8 @@ type control struct {
 	Transient bool `json:"transient,omitempty"`
 	// Continued means that the next run must start from the tip of the task's branch.
 	Continued bool `json:"continued,omitempty"`
-	// Retried means that the next run must first rename the branch that has the last run's work.
+	// Retried means that the next run repeats the last run. It must first rename the task's branch, to keep the last run's
+	// work.
 	Retried bool `json:"retried,omitempty"`
 	// Rebase is set if the next run must start from another commit, with the task's earlier work at hand.
 	Rebase *rebase `json:"rebase,omitempty"`
@@ -131,12 +133,12 @@ type control struct {
 
 	// The fields below describe a single run, and are cleared when the task is queued again.
 
-	// Begun is stored before the agent starts. From then on, the guest's disk may have work that must not be lost.
+	// Begun is set just before the agent starts. From then on, the guest's disk may have work that must not be lost.
 	Begun bool `json:"begun,omitempty"`
 	// Jailed records that the agent's "jail" setting was on when the run began.
 	Jailed bool `json:"jailed,omitempty"`
-	// Verdict is the final state that follows from how the agent ended. It is stored before the work is fetched, and the
-	// task stays [Running] until the fetch is over.
+	// Verdict is the state that the task will end in, judging by how the agent ended. It is stored before the work is
+	// fetched, and the task stays [Running] until the fetch is over.
 	Verdict State `json:"verdict,omitempty"`
 	// Cancel means that the user has cancelled the task.
 	Cancel bool `json:"cancel,omitempty"`
@@ -146,7 +148,8 @@ type control struct {
 	Undelivered bool `json:"undelivered,omitempty"`
 	// Unreported means that the task has finished, and that no `vivarium task wait` has printed its result.
 	Unreported bool `json:"unseen,omitempty"`
-	// Dismissed means that the user has decided about the task's work, and Landed that the decision was to land it.
+	// Dismissed means that the task's work no longer awaits the user's review. Landed means that the user has also put the
+	// work on their own branch.
 	Dismissed bool `json:"dismissed,omitempty"`
 	Landed    bool `json:"landed,omitempty"`
 	// Saved is the ID of the task's saved work, or "". If a standalone task's work cannot be put on a branch, the work is
@@ -160,7 +163,7 @@ func NewID() string {
 	return strings.ToLower(rand.Text()[:length])
 }
 
-// CleanID returns a task's ID in its stored form. The user may have typed the ID, or the branch that is named for it.
+// CleanID turns what the user has typed, either a task's ID or the name of its default branch, into the stored ID.
 func CleanID(typed string) string {
 	id := strings.ToLower(strings.TrimSpace(typed))
 	return strings.TrimPrefix(id, clone.BranchPrefix)
@@ -211,6 +214,7 @@ func (t *Task) undeliveredError() error {
 	if t.control.Undelivered {
 		return hint.Wrap(err, "`vivarium pull "+t.ID+"` tries again to fetch it, and `vivarium task rm` gives it up")
 	}
+	// No delivery has failed yet: the task's run was interrupted, or is still going on.
 	return hint.Wrap(err, "`vivarium task wait` fetches it")
 }
 

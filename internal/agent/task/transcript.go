@@ -157,7 +157,8 @@ func ClipTranscript(transcript string, size int) string {
 	if len(transcript) <= size {
 		return transcript
 	}
-	head := transcript[:strings.LastIndexByte(transcript[:size], '\n')+1]
+	endOfWholeLines := strings.LastIndexByte(transcript[:size], '\n') + 1
+	head := transcript[:endOfWholeLines]
 
 	// The note gets the time of the EndEntry, or the zero time if the run has not ended. If the note had the current time,
 	// every call would return different text, even though the entries that are kept have not changed.

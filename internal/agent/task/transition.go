@@ -44,7 +44,8 @@ func (t *Task) Retry() error {
 	if err := t.requeue(); err != nil {
 		return err
 	}
-	// If Continued is still set, the follow-up never began, so the branch has no work of this turn to set aside.
+	// Retried makes the next run rename the task's branch and start over. That would be wrong for a follow-up whose agent
+	// never started, which still has Continued set: its branch has only the earlier work that it must start from.
 	t.control.Retried = !t.control.Continued
 	return nil
 }
@@ -104,7 +105,8 @@ func (t *Task) requeue() error {
 // branch is not "", the work goes to that branch. Redeliver does nothing unless the task has finished and its work is
 // only on the guest's disk.
 func (t *Task) Redeliver(branch string) error {
-	if t.CheckDelivered() == nil {
+	isUndelivered := t.CheckDelivered() != nil
+	if !isUndelivered {
 		return nil
 	}
 	t.control.Verdict = cmp.Or(t.control.Verdict, t.State)
@@ -114,7 +116,8 @@ func (t *Task) Redeliver(branch string) error {
 	return nil
 }
 
-// DeliveredLate records that the task's saved work has now been pulled to a branch.
+// DeliveredLate records that work which was saved on the host, after a failed delivery, is now on a branch. The task
+// gets the state that it would have had without that failure.
 func (t *Task) DeliveredLate(branch, commit string) error {
 	t.State = cmp.Or(t.control.Verdict, t.State)
 	t.Error = t.agentError()

@@ -56,7 +56,7 @@ func (q *Queue) RecordCall(call modelproxy.Call) error {
 func (q *Queue) UsageByModel(ctx context.Context, taskID string, since time.Time) ([]ModelUsage, error) {
 	taskCondition := "task = ?"
 	if taskID == "" {
-		taskCondition = "task >= ?" // this is true of every call
+		taskCondition = "task >= ?" // every task is >= "", and the query keeps the same parameters
 	}
 	const group = " AND time >= ? GROUP BY agent, task, model"
 	return q.sumCalls(ctx, "task", "WHERE "+taskCondition+group, taskID, since.Unix())

@@ -34,7 +34,7 @@ type verdict struct {
 	verification *Verification
 }
 
-// newVerdict judges an agent that has ended. stopCause is the cause of the run's context, or nil.
+// newVerdict judges an agent that has ended. stopCause is why the run's context was cancelled, or nil.
 // status and runErr are the results of running the agent.
 func newVerdict(stopCause error, status int, runErr error, output *agentOutput) *verdict {
 	v := &verdict{ending: endingOf(stopCause, status, runErr, output), result: output.result()}

@@ -67,7 +67,10 @@ func (r *run) verifySettings() config.Verify {
 // updates r.verdict. job is the job that the agent has just finished.
 func (r *run) verify(ctx context.Context, job manager.Job) error {
 	settings := r.verifySettings()
-	for tries := 1; settings.Command != nil && r.verdict.ending.state == Succeeded; tries++ {
+	if settings.Command == nil {
+		return nil
+	}
+	for tries := 1; r.verdict.ending.state == Succeeded; tries++ {
 		checked, err := r.check(ctx, settings.Command)
 		if err != nil && !r.agents.Machine.Running() {
 			return errMachineEnded
@@ -81,10 +84,11 @@ func (r *run) verify(ctx context.Context, job manager.Job) error {
 		r.transcript.add(Entry{Type: NoteEntry, Text: "verification: " + checked.Summary()})
 		r.queue.Audit(r.task, "verified", checked.Summary())
 
+		isLastTry := tries > settings.Retries
 		switch {
 		case checked.Passed:
 			return nil
-		case tries > settings.Retries:
+		case isLastTry:
 			r.verdict.ending = ending{state: Failed, reason: "verification: " + checked.Summary()}
 			return nil
 		}
@@ -97,7 +101,8 @@ func (r *run) verify(ctx context.Context, job manager.Job) error {
 	return nil
 }
 
-// endingOfCheck returns how a task ends whose check could not finish. stopCause is the cause of the run's context.
+// endingOfCheck returns how a task ends if its check could not finish. stopCause is why the run's context was
+// cancelled, or nil.
 func endingOfCheck(stopCause, err error) ending {
 	if stopped, ok := errors.AsType[ending](stopCause); ok {
 		return stopped
@@ -117,6 +122,7 @@ func (r *run) retryJob(job manager.Job, failed *Verification) manager.Job {
 		job.Prompt = r.promptForNewSession() + "\n\n" + failed.feedback()
 	}
 
+	// A retry is part of the same run, so it must not call [run.begin] again.
 	job.BeforeStart = func() error {
 		r.transcript.add(Entry{Type: StartEntry, Version: transcriptVersion, Kind: r.agent.Kind, Text: job.Prompt})
 		return nil
@@ -126,7 +132,7 @@ func (r *run) retryJob(job manager.Job, failed *Verification) manager.Job {
 
 // check delivers the agent's work so far, and runs a command on that work.
 func (r *run) check(ctx context.Context, command []string) (*Verification, error) {
-	// A delivery that is cut short could leave only some of the task's branches moved, so ctx does not end it.
+	// Cancelling ctx must not interrupt the delivery, which could then have moved only some of the task's branches.
 	deliveryCtx, cancel := context.WithTimeout(context.WithoutCancel(ctx), deliveryTimeout)
 	defer cancel()
 	var d delivery
@@ -149,7 +155,8 @@ func (r *run) check(ctx context.Context, command []string) (*Verification, error
 		return nil, err
 	}
 	// If closing fails, the jail's files stay until the disk is discarded.
-	defer func() { _ = jail.Close(context.WithoutCancel(ctx), true) }()
+	const discardFiles = true
+	defer func() { _ = jail.Close(context.WithoutCancel(ctx), discardFiles) }()
 
 	if r.clone != nil {
 		hide := r.agents.Sandbox().Workspace.Hide

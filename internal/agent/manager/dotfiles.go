@@ -32,7 +32,7 @@ func archiveDotfiles(archive transfer.Archive, sandbox *config.Sandbox, agent co
 		if err := checkApproved(sandbox, dotfile.Name, dotfile.Source); err != nil {
 			return err
 		}
-		// A missing file is no error: the project's list is shared, and not every user has every file.
+		// A missing file is no error: a whole team shares the "files" setting, and not every user has every file.
 		err := archiveDotfile(archive, dotfile.Name, dotfile.Source, isPrivate)
 		if err != nil && !errors.Is(err, fs.ErrNotExist) {
 			return err
@@ -70,7 +70,8 @@ func archiveDotfile(archive transfer.Archive, name, source string, isPrivate fun
 
 	base := filepath.Base(source)
 	skip := func(entry string, mode fs.FileMode) bool {
-		return mode.Type() == fs.ModeSymlink || isPrivate(path.Join(name, strings.TrimPrefix(entry, base)))
+		nameInArchive := path.Join(name, strings.TrimPrefix(entry, base))
+		return mode.Type() == fs.ModeSymlink || isPrivate(nameInArchive)
 	}
 	return archive.Tree(name, parent, base, skip)
 }

@@ -100,7 +100,7 @@ func (h home) mergeSettings(ctx context.Context, name, settings string) error {
 	}
 
 	content = bytes.TrimPrefix(content, []byte("\ufeff")) // a byte order mark
-	content = pretty.Spec(content)                        // people put comments in their settings files
+	content = pretty.Spec(content)                        // removes comments, which people put in their settings files
 	content = bytes.TrimSpace(content)
 	if len(content) > 0 && !json.Valid(content) {
 		return hint.Wrap(fmt.Errorf("the agent's ~/%s is not JSON", name), "correct it, or delete it")

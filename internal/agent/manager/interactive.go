@@ -143,12 +143,13 @@ func (m *Manager) execInteractive(
 		return 0, err
 	}
 
-	// A failure to make a checkpoint loses nothing: the agent's changes then belong to the checkpoint before.
+	// The agent's start and each prompt begin a new checkpoint in the undo history. If that fails, nothing is lost: the
+	// agent's changes then belong to the previous checkpoint.
 	history := m.stateDir.History()
 	_ = history.Mark(ctx, checkpoint.Agent, termtext.Command(append([]string{agent.Name}, cmd.Args...)))
 	markPrompt := func(prompt string) { _ = history.Mark(ctx, checkpoint.Prompt, prompt) }
 	callsProviderDirectly := agent.Login && !m.hasSubscription(agent)
-	if callsProviderDirectly && cmd.Terminal != nil { // The model proxy does not see these prompts.
+	if callsProviderDirectly && cmd.Terminal != nil { // The model proxy cannot report the prompts, so watch the keys.
 		stdio.Stdin = term.WatchLines(stdio.Stdin, markPrompt)
 	}
 

@@ -103,7 +103,8 @@ func escapePrompt(kind, prompt string) string {
 	}
 	firstWord, _, _ := strings.Cut(prompt, " ")
 	name, hasSlash := strings.CutPrefix(firstWord, "/")
-	if hasSlash && strings.ContainsAny(name, "/.") {
+	isPath := hasSlash && strings.ContainsAny(name, "/.") // A single word such as "/review" is left as a command.
+	if isPath {
 		return " " + prompt
 	}
 	return prompt

@@ -49,7 +49,7 @@ func (m *Manager) routesOf(agent config.Agent) ([]modelproxy.Route, error) {
 	defer m.mu.Unlock()
 
 	providers := m.sandbox.ProvidersOf(agent)
-	// A task keeps its agent's settings, whereas `vivarium apply` may have removed the agent's provider since.
+	// agent may be a copy that a task made earlier, and `vivarium apply` may have removed its provider since then.
 	needsProvider := !agent.Login && !agent.HasOwnCommand()
 	if needsProvider && len(providers) != 1 {
 		return nil, errors.New("the sandbox no longer has the agent's provider")
@@ -108,12 +108,13 @@ func (m *Manager) renewKey(ctx context.Context, rejected modelproxy.Route) (secr
 	if !approved {
 		return rejected.Key, nil
 	}
-	if !bytes.Equal(current.Value, rejected.Key.Value) {
+	alreadyRenewed := !bytes.Equal(current.Value, rejected.Key.Value)
+	if alreadyRenewed {
 		return current, nil
 	}
 
-	// A key from an environment variable is not read again. This process still has the environment that it started with,
-	// whereas a later vivarium command may have handed over a newer key.
+	// A key from an environment variable is not read again. This process's environment never changes, so its value could
+	// only overwrite a newer key that a later vivarium command has handed over.
 	canChange := rejected.File != "" || len(rejected.Command) > 0
 	if !canChange {
 		return current, nil

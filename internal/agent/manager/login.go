@@ -1,8 +1,9 @@
 package manager
 
 // This file stores the login files of an agent that logs in to its provider, instead of using an API key. The host has
-// the authoritative files, and each running agent has a copy. Renewing a login invalidates the old login, so the copies
-// are kept in sync. The subscriptions of Claude Code and Codex are not in these files; see subscription.go.
+// the authoritative files, and each running agent has a copy. When one agent renews the login, the other copies stop
+// working, so the copies are kept in sync. The subscriptions of Claude Code and Codex are not in these files; see
+// subscription.go.
 
 import (
 	"bytes"

@@ -97,7 +97,8 @@ func (m *Manager) serveGuest() {
 	mux.HandleFunc("POST /ask", m.questions.ServeQuestion)
 	mux.HandleFunc("POST /mcp", m.questions.ServeMCP)
 	route := func(w http.ResponseWriter, r *http.Request) {
-		if r.Method == http.MethodConnect { // A ServeMux cannot match this method, which has no path.
+		// An agent's login command uses this server as its HTTPS proxy. A ServeMux cannot match CONNECT, which has no path.
+		if r.Method == http.MethodConnect {
 			m.logins.ServeHTTP(w, r)
 			return
 		}

@@ -27,6 +27,7 @@ func (m *Manager) prepare(
 	if err != nil {
 		return runner.Command{}, nil, err
 	}
+	// If the agent is logged in to a subscription, that route replaces all others. If not, most agents can go on without.
 	route, subscriptionPlan, err := m.subscriptionRoute(ctx, agent)
 	switch {
 	case err == nil:

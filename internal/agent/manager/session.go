@@ -51,7 +51,7 @@ func (m *Manager) SaveSession(ctx context.Context, taskID, kind, path string) er
 func copySession(file io.Writer, archive io.Reader) error {
 	const maxSize = 256 << 20
 	_, err := io.CopyN(file, archive, maxSize)
-	if err == io.EOF {
+	if err == io.EOF { // The archive is smaller than maxSize.
 		return nil
 	}
 	if err != nil {

@@ -89,8 +89,9 @@ func (r refresher) Renew(ctx context.Context, rejected secret.Key) (secret.Key, 
 	return r.store.Renew(ctx, rejected)
 }
 
-// adoptStoredTokens moves a subscription's tokens from an agent's stored login files to the store. Only an earlier
-// version of vivarium has put tokens in those files: a [loginSyncer] drops the tokens that it finds in a guest.
+// adoptStoredTokens migrates the state of older versions of vivarium, which kept a subscription's tokens in the host's
+// copy of the agent's login files. It moves those tokens to the store. No new tokens get into that copy, because a
+// [loginSyncer] drops any that it finds in a guest.
 func (m *Manager) adoptStoredTokens(ctx context.Context, agent config.Agent, store subscription.Store) error {
 	return changeLogin(ctx, m.stateDir.Path(LoginFile(agent.Name)), func(stored login) (changed bool, err error) {
 		for _, name := range driver.For(agent.Kind).LoginFiles {
@@ -115,7 +116,7 @@ func (m *Manager) checkLogin(agent config.Agent) error {
 		return err
 	}
 	store, canSubscribe := m.subscriptionOf(agent)
-	wasRevoked := canSubscribe && store.Exists()
+	wasRevoked := canSubscribe && store.Exists() // A login is stored, and yet the agent is logged out.
 	hasOwnCredential := m.stateDir.Has(LoginFile(agent.Name)) && !wasRevoked
 	if hasOwnCredential && !m.needsSubscription(agent, true) {
 		return nil
@@ -140,9 +141,9 @@ func loggedOutError(agent config.Agent) error {
 		"log in once, in `vivarium agent "+agent.Name+"`")
 }
 
-// handleLogin does what an agent's subscription needs before the agent starts with cmd.Args. It runs the agent's login
-// if the arguments ask for that, or if a user opens an agent that has no credential. done means that the agent is not
-// to be started.
+// handleLogin logs an agent in to its subscription, or out of it, before the agent starts with cmd.Args. It runs the
+// agent's login if the arguments ask for that, or if a user opens an agent that has no credential. done means that the
+// arguments asked only for a login, so the caller must not start the agent.
 func (m *Manager) handleLogin(
 	ctx context.Context, agent config.Agent, cmd runner.Command, stdio runner.Stdio,
 ) (done bool, err error) {
@@ -163,13 +164,16 @@ func (m *Manager) handleLogin(
 		return false, store.Remove(ctx) // The agent's own command then deletes its other credentials.
 	case !isLoggedOut:
 		return false, err
-	case cmd.Terminal == nil:
+	case cmd.Terminal == nil: // Without a terminal, a login runs only if the arguments ask for it.
 		return false, nil
 	}
 
 	hasCredential, err := m.hasOwnCredential(ctx, agent, store.Issuer, cmd)
-	if err != nil || (hasCredential && !m.needsSubscription(agent, false)) {
+	if err != nil {
 		return false, err
+	}
+	if hasCredential && !m.needsSubscription(agent, false) {
+		return false, nil
 	}
 	cmd.Args = store.Issuer.LoginArgs
 	return false, m.logIn(ctx, agent, store, cmd, stdio)
@@ -197,6 +201,7 @@ func (m *Manager) logIn(
 ) error {
 	const (
 		caFile = ".cache/vivarium/login-ca.pem"
+		// script runs the command in its arguments, and makes that command trust the proxy's certificate. $0 is caFile.
 		script = `ca=$HOME/$0; NODE_EXTRA_CA_CERTS=$ca SSL_CERT_FILE=$ca CODEX_CA_CERTIFICATE=$ca exec "$@"`
 	)
 	login, stopLogin, err := m.logins.Start(store)
@@ -209,7 +214,7 @@ func (m *Manager) logIn(
 	if err := agentHome.write(ctx, caFile, login.CA()); err != nil {
 		return err
 	}
-	// The last sync removes the placeholder tokens that the login command has stored in its files.
+	// The login command gets placeholders for tokens, and stores them in its files. stopLoginSync removes them again.
 	stopLoginSync, err := m.startLoginSync(ctx, agentHome, agent, false)
 	if err != nil {
 		return err

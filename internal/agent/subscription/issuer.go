@@ -134,7 +134,7 @@ func codexKey(t tokens) secret.Key {
 	return key
 }
 
-// splitCodexFile takes the whole file if it has tokens, because the file then describes nothing but that login.
+// splitCodexFile leaves no rest if the file has tokens, because such a file describes nothing but that login.
 func splitCodexFile(loginFile []byte) (taken tokens, rest []byte) {
 	section := gjson.GetBytes(loginFile, "tokens")
 	if !section.IsObject() {

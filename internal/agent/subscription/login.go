@@ -34,9 +34,9 @@ type Login struct {
 	obtained tokens
 	// email is the address of the account, as the issuer has given it.
 	email string
-	// ended means that the command has exited. A tunnel that the guest has kept open is then good for nothing.
+	// ended means that the command has exited. Requests are then refused, even on a tunnel that the guest has kept open.
 	ended bool
-	// failure is why the host has refused or failed the command's exchange of its code.
+	// failure is the latest error with which the host has failed one of the command's calls.
 	failure error
 }
 
@@ -95,7 +95,8 @@ func (l *Login) exchangeCode(ctx context.Context, header http.Header, body []byt
 	// the host.
 	isJSON := strings.HasPrefix(header.Get("Content-Type"), "application/json")
 	grant := decodeGrant(body, isJSON)
-	if grant["grant_type"] != "authorization_code" || l.obtained.Access != "" {
+	alreadyExchanged := l.obtained.Access != ""
+	if grant["grant_type"] != "authorization_code" || alreadyExchanged {
 		return errorResponse(http.StatusForbidden, errors.New("a login may exchange only one authorization code")), nil
 	}
 	answer, err := l.store.call(ctx, http.MethodPost, l.store.Issuer.tokenURL, header, encodeGrant(grant, isJSON))
@@ -137,7 +138,9 @@ func (l *Login) forward(
 	}
 	answer.body = bytes.ReplaceAll(answer.body, []byte(l.obtained.Access), []byte(placeholder))
 
-	if method+" "+address != claudeProfileCall || answer.status != http.StatusOK {
+	// Claude's profile names the subscription's plan, as in "claude_max".
+	isProfile := method+" "+address == claudeProfileCall && answer.status == http.StatusOK
+	if !isProfile {
 		return answer, nil
 	}
 	organizationType := gjson.GetBytes(answer.body, "organization.organization_type").Str
@@ -162,7 +165,8 @@ func withPlaceholders(granted gjson.Result) []byte {
 			fields[name] = granted.Get(name).Value()
 		}
 	}
-	// Codex reads the account from the claims of the ID token. Without its signature, the token proves nothing.
+	// Codex reads the account from the ID token, which has the form "header.claims.signature". The guest gets the token
+	// without its signature, which makes it useless as a credential.
 	parts := strings.Split(granted.Get("id_token").Str, ".")
 	if len(parts) == 3 {
 		fields["id_token"] = parts[0] + "." + parts[1] + "." + placeholder
@@ -171,7 +175,7 @@ func withPlaceholders(granted gjson.Result) []byte {
 	return encoded
 }
 
-// decodeGrant returns the fields of a token request that the exchange of a code needs.
+// decodeGrant parses a token request. It keeps only the fields that are needed to exchange an authorization code.
 func decodeGrant(body []byte, isJSON bool) map[string]string {
 	form, _ := url.ParseQuery(string(body)) // The issuer reports a field that is missing.
 	grant := map[string]string{}

@@ -28,8 +28,8 @@ const (
 	tokensVersion = 1
 	// issuerTimeout bounds one call to an issuer.
 	issuerTimeout = 45 * time.Second
-	// minRefreshInterval is the pause after a refresh that has failed, or that a rejected model call has caused. A guest
-	// can repeat a call at will, and must not be able to flood the issuer that way.
+	// minRefreshInterval keeps a guest from flooding the issuer by repeating a model call. It is the pause after a failed
+	// refresh, and after a refresh that was made because the provider had rejected the token.
 	minRefreshInterval = 10 * time.Second
 	// maxMessageSize bounds a request to an issuer, and its response.
 	maxMessageSize = 256 << 10
@@ -66,7 +66,8 @@ func (t tokens) updatedBy(response gjson.Result, now time.Time) tokens {
 
 	lifetime := time.Duration(response.Get("expires_in").Int()) * time.Second
 	if lifetime <= 0 {
-		lifetime = time.Unix(claimsOf(t.Access).Get("exp").Int(), 0).Sub(now)
+		expiry := time.Unix(claimsOf(t.Access).Get("exp").Int(), 0)
+		lifetime = expiry.Sub(now)
 	}
 	if lifetime <= 0 { // The issuer does not say. If the token expires sooner, the rejected call causes a refresh.
 		lifetime = 24 * time.Hour
@@ -124,7 +125,7 @@ func (s Store) Peek() (key secret.Key, plan string, err error) {
 }
 
 // Adopt takes the tokens from an agent's own login file and stores them, unless the Store has a file already. A guest
-// has seen those tokens, so the first call of [Store.Key] replaces them.
+// has seen those tokens, so they are stored as due for a refresh, and the first call of [Store.Key] replaces them.
 func (s Store) Adopt(ctx context.Context, loginFile []byte) error {
 	adopted, _ := s.Issuer.split(loginFile)
 	if adopted.Access == "" {
@@ -155,8 +156,12 @@ func (s Store) refreshIf(ctx context.Context, isStale func(tokens) bool) (tokens
 	err := s.withLock(ctx, func() error {
 		var err error
 		current, err = s.load()
-		if err != nil || !isStale(current) || time.Now().Before(current.NotBefore) {
+		if err != nil {
 			return err
+		}
+		tooSoon := time.Now().Before(current.NotBefore)
+		if !isStale(current) || tooSoon {
+			return nil
 		}
 		current, err = s.refresh(ctx, current)
 		return err
@@ -166,10 +171,10 @@ func (s Store) refreshIf(ctx context.Context, isStale func(tokens) bool) (tokens
 
 // refresh exchanges the refresh token for new tokens, and stores them. The caller holds the lock.
 func (s Store) refresh(ctx context.Context, old tokens) (tokens, error) {
-	isEarly := time.Now().Before(old.RefreshAt)
+	wasDue := !time.Now().Before(old.RefreshAt)
 
-	// NotBefore is saved before the call to the issuer, which also shows that the disk has room. With a full disk, the
-	// issuer could retire the old refresh token, and the new token would then be lost.
+	// The issuer retires the old refresh token, so the login is lost if a full disk keeps the new token from being saved.
+	// Saving NotBefore first also tests that the disk has room.
 	old.NotBefore = time.Now().Add(minRefreshInterval)
 	if err := s.save(old); err != nil {
 		return tokens{}, err
@@ -197,8 +202,8 @@ func (s Store) refresh(ctx context.Context, old tokens) (tokens, error) {
 		return tokens{}, fmt.Errorf("%s answered a refresh with status %d and no token", s.Issuer.tokenURL, response.status)
 	}
 	refreshed := old.updatedBy(gjson.ParseBytes(response.body), time.Now())
-	// A refresh that was due needs no pause after it. An early refresh keeps the pause, because a rejected call caused it.
-	if !isEarly {
+	// Only an early refresh needs the pause, because a guest can cause one with a model call that the provider rejects.
+	if wasDue {
 		refreshed.NotBefore = time.Time{}
 	}
 	return refreshed, s.save(refreshed)

@@ -14,8 +14,8 @@ import (
 type screen struct {
 	// tail is the end of the output.
 	tail []byte
-	// modes has an entry for each mode that is set. The key is the sequence that resets the mode,
-	// and the value is the sequence that has set the mode.
+	// modes has an entry for each terminal mode, such as mouse reports, that the application has turned on. The key is the
+	// escape sequence that resets the mode, and the value is the sequence that has set it.
 	modes map[string]string
 }
 
@@ -80,9 +80,11 @@ func (s *screen) track(sequence string) {
 	final := sequence[len(sequence)-1]
 	switch final {
 	case 'u': // kitty's keyboard protocol
-		s.recordMode(sequence, "<u", sequence[0] == '>')
+		isSet := sequence[0] == '>'
+		s.recordMode(sequence, "<u", isSet)
 	case 'm': // xterm's modifyOtherKeys
-		s.recordMode(sequence, ">4m", sequence != ">4m" && sequence != ">4;0m")
+		isReset := sequence == ">4m" || sequence == ">4;0m"
+		s.recordMode(sequence, ">4m", !isReset)
 	default: // "?", a list of DEC private modes, and then "h" to set them or "l" to reset them
 		for mode := range strings.SplitSeq(sequence[1:len(sequence)-1], ";") {
 			s.trackPrivateMode(mode, final == 'h')
@@ -92,7 +94,7 @@ func (s *screen) track(sequence string) {
 
 func (s *screen) trackPrivateMode(mode string, on bool) {
 	switch {
-	case mode == cursorVisibleMode:
+	case mode == cursorVisibleMode: // The cursor is visible by default, so the mode to restore is "hidden".
 		s.recordMode("?25l", "?25h", !on)
 	case slices.Contains(trackedModes, mode):
 		s.recordMode("?"+mode+"h", "?"+mode+"l", on)

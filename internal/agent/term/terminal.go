@@ -49,7 +49,7 @@ type viewer struct {
 	detach context.CancelCauseFunc
 }
 
-// These errors are the causes for which a viewer leaves. They are shown to the user as sentences.
+// These errors say why a viewer has left. They are shown to the user as sentences.
 //
 //nolint:revive,staticcheck // sentences have capitals and full stops
 var (
@@ -161,7 +161,8 @@ func (t *Terminal) Attach(ctx context.Context, size runner.WindowSize, stdio run
 	// Applications redraw themselves when their window changes, so Attach forces a redraw by making the window one column
 	// narrower for a moment.
 	var restoreSize <-chan time.Time
-	if size != oldSize || len(replay) > 0 {
+	needsRedraw := size != oldSize || len(replay) > 0
+	if needsRedraw {
 		t.resize(runner.WindowSize{Rows: size.Rows, Columns: max(size.Columns, 2) - 1})
 		restoreSize = time.After(redrawDelay)
 	}

@@ -24,7 +24,8 @@ type lineWatcher struct {
 	isPasting bool
 }
 
-// keyPattern matches one escape sequence or one character.
+// keyPattern matches one escape sequence or one character. After the ESC, its alternatives are a control sequence
+// (CSI), a control string (OSC or DCS), a function key (SS3), and a key that is pressed with Alt.
 var keyPattern = lazy.Regexp(`(?s)\x1b(?:\[[0-?]*[ -/]*[@-~]|[\]P].*?(?:\x07|\x1b\\)|O.|.)?|.`)
 
 func (w *lineWatcher) Read(p []byte) (int, error) {

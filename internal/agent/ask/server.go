@@ -39,7 +39,7 @@ type session struct {
 	askUser Func
 	// pending is a semaphore that limits the unanswered questions. Each of them takes one slot.
 	pending chan struct{}
-	// asking is a lock that is held while the user is being asked a question.
+	// asking is a lock that is held while the user is being asked a question. Unlike a mutex, it can be used in a select.
 	asking chan struct{}
 	// mcpConnections counts the task's connections to the MCP server.
 	mcpConnections atomic.Int64

@@ -49,10 +49,11 @@ func readACPToolCall(r *Reader, call gjson.Result) {
 	status := call.Get("status").Str
 	hasEnded := status == "completed" || status == "failed"
 	input := call.Get("rawInput")
-	isAnnouncement := cmp.Or(status, "pending") == "pending" && input.Exists() && !input.Get("command").Exists() &&
-		call.Get("kind").Str == "execute"
+	isPending := status == "" || status == "pending"
+	isShellCall := call.Get("kind").Str == "execute"
+	awaitsCommand := isPending && isShellCall && input.Exists() && !input.Get("command").Exists()
 
-	if !r.reportedCalls[id] && !isAnnouncement {
+	if !r.reportedCalls[id] && !awaitsCommand {
 		r.markReported(id)
 		if command := input.Get("command").Str; command != "" {
 			r.step(Command, command)

@@ -84,11 +84,11 @@ func claudeCodeEnv(launch Launch) []string {
 	if len(launch.Routes) > 0 {
 		env = append(env, "CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST=1")
 	}
-	// With /login, the real tokens would arrive in the guest. The subscription's type decides which models Claude Code
-	// offers.
 	if launch.Agent.Login {
-		env = append(env, "DISABLE_LOGIN_COMMAND=1", "DISABLE_LOGOUT_COMMAND=1",
-			"CLAUDE_CODE_SUBSCRIPTION_TYPE="+launch.SubscriptionPlan)
+		// Claude Code's own /login command would bring the subscription's real tokens into the guest.
+		env = append(env, "DISABLE_LOGIN_COMMAND=1", "DISABLE_LOGOUT_COMMAND=1")
+		// The subscription's type decides which models Claude Code offers.
+		env = append(env, "CLAUDE_CODE_SUBSCRIPTION_TYPE="+launch.SubscriptionPlan)
 	}
 	// A task's agent asks the user a question with an MCP tool call, which may take hours. These variables keep Claude
 	// Code from timing that call out, and from moving it to the background.

@@ -53,7 +53,8 @@ func codexSettings(launch Launch) []string {
 
 	// The model proxy is declared as a new provider, because Codex's built-in provider would first try a WebSocket, which
 	// the proxy does not support.
-	if !launch.Agent.Login || len(launch.Routes) > 0 {
+	callsProviderDirectly := launch.Agent.Login && len(launch.Routes) == 0
+	if !callsProviderDirectly {
 		provider := fmt.Sprintf(
 			`{name="vivarium",base_url=%q,env_key="OPENAI_API_KEY",wire_api="responses",`+
 				`supports_standalone_web_search=true}`,
@@ -86,7 +87,8 @@ func codexMCPServer(launch Launch, server proto.MCPServer) string {
 		fields = append(fields, "url="+quote(server.URL), "http_headers={"+strings.Join(headers, ",")+"}")
 	}
 
-	// Codex does not wait for a server that is not required, and a task has only one turn in which to use it.
+	// Unless a server is required, Codex sends the prompt without waiting for the server to start. A task has only that
+	// one prompt, and so would miss the server's tools.
 	if launch.Headless {
 		fields = append(fields, "required=true")
 	}

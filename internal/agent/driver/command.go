@@ -11,7 +11,8 @@ import (
 var commandAgent = Driver{Plan: planCommand}
 
 func planCommand(launch Launch) Plan {
-	servers := object{"mcpServers": launch.mcpEntries(func(proto.MCPServer, object) {})}
+	noAdjustment := func(proto.MCPServer, object) {}
+	servers := object{"mcpServers": launch.mcpEntries(noAdjustment)}
 	return Plan{
 		Args: slices.Clone(launch.Agent.Command),
 		env:  append(slices.Clip(launch.Env), "VIVARIUM_MODEL="+launch.Agent.Model, "VIVARIUM_MCP_CONFIG="+encode(servers)),

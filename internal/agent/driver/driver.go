@@ -84,8 +84,8 @@ func (l Launch) route() modelproxy.Route { return l.Routes[0] }
 // otherProviderID is the name under which an agent is told of a provider that is not a standard provider.
 const otherProviderID = "vivarium"
 
-// providerID returns the agent's own name for its provider. An agent knows the standard providers by the same names as
-// vivarium does, and knows the limits of their models.
+// providerID returns the name under which the agent is told of its provider. A standard provider, such as "anthropic",
+// keeps its name, because the agent knows that name and the limits of that provider's models.
 func (l Launch) providerID() string {
 	if l.route().IsStandard() {
 		return l.route().Name

@@ -16,8 +16,8 @@ import (
 // An object is a JSON object.
 type object = map[string]any
 
-// mcpServers returns the sandbox's MCP servers, with placeholders in their headers. A task also gets vivarium's own
-// server, through which it asks questions.
+// mcpServers returns the sandbox's MCP servers, with placeholders for the secrets in their headers. A task also gets
+// vivarium's own server, through which it asks questions.
 func (l Launch) mcpServers() []proto.MCPServer {
 	var servers []proto.MCPServer
 	if l.Headless {
@@ -48,8 +48,8 @@ func (l Launch) mcpEntries(adjust func(server proto.MCPServer, entry object)) ob
 	return entries
 }
 
-// variablesOf returns the names of the variables that a server's command needs. Some agents pass on only the variables
-// that they are told to.
+// variablesOf returns the names of the environment variables that a server's command needs. Some agents give a server
+// only the variables that its entry lists.
 func (l Launch) variablesOf(server proto.MCPServer) []string {
 	if server.Name == config.OwnMCPServer {
 		return []string{proto.AskVariable}

@@ -66,7 +66,8 @@ func piProvider(launch Launch) object {
 		return provider
 	}
 
-	// These are pi's own defaults for a model in its settings file.
+	// pi does not know this provider, so the model has to be described. The values are those that pi itself assumes for a
+	// model in its settings file.
 	const contextWindow, maxTokens = 128_000, 16_384
 	provider["api"] = protocol.name
 	provider["models"] = []object{{

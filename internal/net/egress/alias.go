@@ -32,8 +32,10 @@ type aliasTable struct {
 func aliasAt(index int) netip.Addr {
 	block := index / aliasesPerBlock
 	lastByte := index%aliasesPerBlock + 1
+	offset := uint32(block*256 + lastByte)
 	addr := netrule.Aliases.Addr().As4()
-	binary.BigEndian.PutUint32(addr[:], binary.BigEndian.Uint32(addr[:])+uint32(block*256+lastByte))
+	base := binary.BigEndian.Uint32(addr[:])
+	binary.BigEndian.PutUint32(addr[:], base+offset)
 	return netip.AddrFrom4(addr)
 }
 
@@ -53,7 +55,7 @@ func (t *aliasTable) addrOf(name string) netip.Addr {
 	if index == len(t.names) {
 		t.names = append(t.names, "")
 	}
-	delete(t.byName, t.names[index])
+	delete(t.byName, t.names[index]) // If the ring is full, this evicts the oldest name.
 	t.names[index] = name
 	t.byName[name] = index
 	return aliasAt(index)
@@ -64,7 +66,9 @@ func (t *aliasTable) nameOf(addr netip.Addr) string {
 	if !netrule.Aliases.Contains(addr) {
 		return ""
 	}
-	offset := int(binary.BigEndian.Uint32(addr.AsSlice()) - binary.BigEndian.Uint32(netrule.Aliases.Addr().AsSlice()))
+	// This is the inverse of aliasAt.
+	base := binary.BigEndian.Uint32(netrule.Aliases.Addr().AsSlice())
+	offset := int(binary.BigEndian.Uint32(addr.AsSlice()) - base)
 	block := offset / 256
 	lastByte := offset % 256
 	index := block*aliasesPerBlock + lastByte - 1

@@ -20,8 +20,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/termtext"
 )
 
-// This file holds a connection to an unlisted name while the user decides. Until the user approves, the name has only
-// an alias, so no query for the name leaves the host.
+// This file keeps a connection waiting while the user decides about a name that the allowlist lacks. Until the user
+// approves, the guest has only a made-up address for the name (see [aliasTable]), so no DNS query leaves the host.
 
 // mayAskAbout reports whether the user is asked about a name if the allowlist lacks that name. A name that looks
 // private is never offered. Nor is a name that starts with "-", which could pass for a flag in the command that the
@@ -68,7 +68,7 @@ func (s *Stack) forwardUnlisted(ctx context.Context, request *tcp.ForwarderReque
 		return
 	}
 	defer f.close()
-	freeSlot()
+	freeSlot() // The connection now counts as a flow.
 	r, server, err := f.connectToServer()
 	if err != nil {
 		guest.reset()
@@ -118,9 +118,10 @@ func (s *Stack) explainRefusal(guest *guestConn, to netrule.Destination, verdict
 	}
 
 	subject := to.Rule().String()
-	rule := subject
-	if verdict.Setting != netrule.AllowSetting && verdict != netrule.Denied {
-		rule = ""
+	rule := ""
+	allowingWouldHelp := verdict.Setting == netrule.AllowSetting || verdict == netrule.Denied
+	if allowingWouldHelp {
+		rule = subject
 	}
 	server := &http.Server{
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
@@ -150,7 +151,7 @@ func forbid(w http.ResponseWriter, subject, reason, rule string) {
 // NameOf returns the name that the guest means by an address, or "" if the address is not an alias.
 func (s *Stack) NameOf(addr netip.Addr) string { return s.aliases.nameOf(addr.Unmap()) }
 
-// interceptTLS terminates the guest's TLS connection, with a certificate for a name from the sandbox's authority.
+// interceptTLS terminates the guest's TLS connection. The sandbox's authority signs a certificate for name.
 func (s *Stack) interceptTLS(guest net.Conn, name string, protocols ...string) net.Conn {
 	return tls.Server(guest, &tls.Config{
 		NextProtos: protocols,

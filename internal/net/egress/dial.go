@@ -30,10 +30,11 @@ func (f *flow) dial(r route) (net.Conn, error) {
 	} else {
 		conn, err = dialParallel(ctx, r.addrs, f.Port)
 		if opErr, ok := errors.AsType[*net.OpError](err); ok {
-			err = opErr.Err // The record names the destination already.
+			err = opErr.Err // Drop the address from the text, because the ledger's entry names the destination.
 		}
 	}
-	if err == nil && r.proxy == nil && hostport.IsReserved(conn.RemoteAddr().(*net.TCPAddr).AddrPort()) {
+	connectedDirectly := err == nil && r.proxy == nil
+	if connectedDirectly && hostport.IsReserved(conn.RemoteAddr().(*net.TCPAddr).AddrPort()) {
 		_ = conn.Close()
 		f.record(f.Destination, netrule.Verdict{Reason: "vivarium's own server, which no guest may reach"})
 		return nil, errRefused

@@ -34,6 +34,7 @@ func (s *Stack) serveDNS(ctx context.Context, conn net.Conn, overTCP bool) {
 
 	buf := make([]byte, maxQuerySize)
 	for {
+		// Writes get a later deadline than reads, because a reply has to wait for its lookup.
 		_ = conn.SetDeadline(time.Now().Add(dnsIdleTimeout + dnsTimeout))
 		_ = conn.SetReadDeadline(time.Now().Add(dnsIdleTimeout))
 		size, err := readQuery(conn, buf, overTCP)
@@ -113,7 +114,8 @@ func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (reco
 	listed := settings.Policy.HasName(name)
 	// The host must know which name a connection is for if a rule lists the name, if the name receives a secret, or if
 	// there is a proxy. The guest then gets a made-up address in place of the real address; see [aliasTable].
-	aliased := valid && (listed || len(settings.Swaps.For(name, 0)) > 0 || s.proxy != nil)
+	const anyPort = 0
+	aliased := valid && (listed || len(settings.Swaps.For(name, anyPort)) > 0 || s.proxy != nil)
 
 	switch {
 	case qtype == dns.TypeAXFR, qtype == dns.TypeIXFR, qtype == dns.TypeANY:
@@ -128,7 +130,7 @@ func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (reco
 	case !valid && name != "":
 		return nil, dns.RcodeNameError
 
-	case name == netrule.Host && qtype == dns.TypeA: // The name "host" works only in rules.
+	case name == netrule.Host && qtype == dns.TypeA: // "host" works only in rules, so record which name to use instead.
 		s.record(netrule.Destination{Name: name}, netrule.Verdict{Reason: "in the guest, the host is " + netrule.HostName})
 		return nil, dns.RcodeNameError
 
@@ -136,7 +138,7 @@ func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (reco
 		// The user is asked once the guest connects. Until then, the name has an alias and no other record.
 		return addressRecords(question, s.aliases.addrOf(name)), dns.RcodeSuccess
 
-	case settings.Policy.Denies(name, 0) && !wantsAddress:
+	case settings.Policy.Denies(name, 0) && !wantsAddress: // Answer with no records, and ask no name server.
 		return nil, dns.RcodeSuccess
 
 	case settings.Policy.Allowlist && !listed:

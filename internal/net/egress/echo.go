@@ -44,7 +44,8 @@ func parseEchoRequest(frame []byte) (echoRequest, bool) {
 		if !v4.IsValid(len(packet)) || v4.TransportProtocol() != header.ICMPv4ProtocolNumber {
 			return echoRequest{}, false
 		}
-		if v4.More() || v4.FragmentOffset() != 0 {
+		isFragment := v4.More() || v4.FragmentOffset() != 0
+		if isFragment {
 			return echoRequest{}, false
 		}
 		ip = v4
@@ -106,7 +107,8 @@ func (r echoRequest) undeliverable() []byte {
 // unreachable returns the frame with a "destination unreachable" error from the guest's default gateway.
 func (r echoRequest) unreachable(code4 header.ICMPv4Code, code6 header.ICMPv6Code) []byte {
 	// The sender matches an error to its request by the headers that the error quotes.
-	quoted := r.packet[:len(r.packet)-len(r.message)+icmpHeaderSize]
+	ipHeaderSize := len(r.packet) - len(r.message)
+	quoted := r.packet[:ipHeaderSize+icmpHeaderSize]
 	message := append(make([]byte, icmpHeaderSize), quoted...)
 	if r.isIPv4() {
 		message[0] = byte(header.ICMPv4DstUnreachable)

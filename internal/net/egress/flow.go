@@ -16,7 +16,8 @@ var errRefused = errors.New("refused by the policy")
 // A flow is one TCP connection of the guest, the UDP datagrams between two ports, or one ping.
 type flow struct {
 	*Stack
-	// Destination has a Name and no Addr if the guest addressed the flow to an alias; see [aliasTable].
+	// Destination has a Name and no Addr if the guest addressed the flow to an alias, which is a made-up address that
+	// stands for that name; see [aliasTable].
 	netrule.Destination
 
 	// ctx is cancelled to cut the flow off.
@@ -24,10 +25,11 @@ type flow struct {
 	cancel context.CancelFunc
 	// dialled lists the real addresses that the flow has been routed to. It is guarded by the Stack's mutex.
 	dialled []netip.Addr
-	// uninspected means that the flow's bytes are relayed without being read as requests, and upgrade is the last request
-	// that asked to switch to another protocol. Both are guarded by the Stack's mutex.
+	// uninspected means that the flow's bytes are relayed without being parsed as HTTP requests. It is guarded by the
+	// Stack's mutex.
 	uninspected bool
-	upgrade     *netrule.Request
+	// upgrade is the last request that asked to switch to another protocol, or nil. It is guarded by the Stack's mutex.
+	upgrade *netrule.Request
 	// slots is the Stack's semaphore in which the flow holds a token.
 	slots chan struct{}
 }
@@ -94,8 +96,8 @@ func (s *Stack) decideNewFlow(d netrule.Destination) netrule.Verdict {
 }
 
 // findRefusal checks an open flow, and each address that it has dialled, against the current policy. It returns the
-// first refusal, if there is any. The caller holds the Stack's mutex.
-func (f *flow) findRefusal() (netrule.Verdict, bool) {
+// first refusal, which is the zero Verdict if only a request rule refuses the flow. The caller holds the Stack's mutex.
+func (f *flow) findRefusal() (refusal netrule.Verdict, refused bool) {
 	for _, addr := range append([]netip.Addr{f.Addr}, f.dialled...) {
 		verdict := f.decideAt(addr)
 		if !verdict.Allowed {
@@ -132,9 +134,8 @@ func (f *flow) hostPort() string {
 	return net.JoinHostPort(f.Name, strconv.Itoa(int(f.Port)))
 }
 
-// checkName reports whether requested, a server name that the guest has sent inside the flow, is the name that the
-// guest connected to. If the names differ, checkName records a refusal. The field, such as "SNI", says where the guest
-// put the name.
+// checkName reports whether the guest asks the server for the same name that it connected to, and records a refusal if
+// not. requested is the name that the guest has sent in field, such as "SNI" or "Host".
 func (f *flow) checkName(requested, field string) bool {
 	name, valid := netrule.CleanName(requested)
 	if valid && name == f.Name {

@@ -28,7 +28,7 @@ func NewHostTransport() *http.Transport {
 
 // A GuardedTransport sends the host's HTTP requests to URLs that come from a project's files, for example to pull an
 // image. A project's file must not be able to use the host as a proxy into the host's own networks. So each request,
-// including each redirect, needs permission to go to a private address, and uses plain HTTP only on loopback.
+// including each redirect, needs permission to go to a private address, and may use plain HTTP only on loopback.
 type GuardedTransport struct {
 	allowPrivate    func(hostPort string) error
 	direct, proxied *http.Transport
@@ -49,8 +49,8 @@ func NewGuardedTransport(allowPrivate func(hostPort string) error) *GuardedTrans
 	proxied := direct.Clone()
 	proxied.Proxy = func(r *http.Request) (*url.URL, error) { return ProxyFor(r.URL) }
 
-	// The name is not looked up a second time, because the answer could then differ from the answer that was checked.
 	direct.Proxy = nil
+	// Dial the addresses that RoundTrip has checked. A second lookup of the name could return different addresses.
 	direct.DialContext = func(ctx context.Context, _, hostPort string) (net.Conn, error) {
 		_, portText, _ := net.SplitHostPort(hostPort)
 		port, err := net.LookupPort("tcp", portText)
@@ -86,7 +86,8 @@ func (t *GuardedTransport) RoundTrip(request *http.Request) (*http.Response, err
 	}
 
 	isRemote := func(addr netip.Addr) bool { return !addr.IsLoopback() }
-	if request.URL.Scheme != "https" && (len(addrs) == 0 || slices.ContainsFunc(addrs, isRemote)) {
+	onlyLoopback := len(addrs) > 0 && !slices.ContainsFunc(addrs, isRemote)
+	if request.URL.Scheme != "https" && !onlyLoopback {
 		return nil, hint.Wrap(fmt.Errorf("%s would be reached by plain HTTP, which only loopback may use", request.URL.Host),
 			"serve it by HTTPS, with a certificate that this host trusts")
 	}
@@ -97,7 +98,8 @@ func (t *GuardedTransport) RoundTrip(request *http.Request) (*http.Response, err
 	}
 	// If the lookup failed, only the proxy can resolve the name. The name's form is then the only sign that its address
 	// may be private.
-	if private || lookupErr != nil && looksInternal(host) {
+	mayBePrivate := lookupErr != nil && looksInternal(host)
+	if private || mayBePrivate {
 		if err := t.allowPrivate(request.URL.Host); err != nil {
 			return nil, err
 		}

@@ -165,8 +165,9 @@ func (h *httpRelay) allows(r *http.Request) bool {
 	if r.URL.Opaque != "" || r.Method == http.MethodConnect {
 		return false
 	}
-	// The response to TRACE echoes the request, which would hold the proxy's credential.
-	return r.Method != http.MethodTrace || h.requestProxy == nil
+	// The response to TRACE echoes the request.
+	revealsProxyCredential := r.Method == http.MethodTrace && h.requestProxy != nil
+	return !revealsProxyCredential
 }
 
 // forward sends a request to the server, and copies the response to the guest with every secret masked.
@@ -177,7 +178,7 @@ func (h *httpRelay) forward(w http.ResponseWriter, r *http.Request) {
 	w.Header()["Content-Type"] = nil
 	w.Header()["Date"] = nil
 
-	var mask secret.Mask
+	var mask secret.Mask // Rewrite sets mask, before any response arrives.
 	secretIsRestricted := len(h.limitsOn(r)) > 0
 	reverseProxy := &httputil.ReverseProxy{
 		Transport: h.transportFor(r),

@@ -77,7 +77,7 @@ func newRequestEntry(d netrule.Destination, request netrule.Request, verdict net
 	if entry.Setting != "" {
 		entry.Rule = netrule.RuleFor(request, d.Port)
 	}
-	if entry.Rule == "" {
+	if entry.Rule == "" { // No rule could allow the request, so there is no setting to suggest.
 		entry.Setting = ""
 	}
 	return entry
@@ -88,7 +88,9 @@ func (e Entry) Subject() string { return cmp.Or(e.Method, e.Protocol) + " " + e.
 
 // key identifies the attempts that are counted together.
 func (e Entry) key() string {
-	if e.Allowed && e.Method != "" { // One install makes thousands of requests.
+	// Installing a package can make thousands of requests. So allowed requests are grouped by their reason, which names
+	// the rule, and not by their path.
+	if e.Allowed && e.Method != "" {
 		return e.Method + " " + e.To + " " + e.Reason
 	}
 	return e.Subject()

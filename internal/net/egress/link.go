@@ -155,9 +155,11 @@ func (s *Stack) handleFrame(ctx context.Context, nic *channel.Endpoint, frame []
 }
 
 // isForNetstack reports whether a frame may be given to the gVisor stack. That stack answers for every address, so two
-// kinds of frame must not reach it. The first is an ARP probe for the guest's own address: the stack's answer would
-// tell the guest that the address is taken. The second is a fragment of a ping to a remote server: the stack would
-// answer in the server's place.
+// kinds of frame must not reach it:
+//
+//   - An ARP probe for the guest's own address. The stack's answer would tell the guest that the address is taken.
+//   - A ping to a remote server. The stack would answer in the server's place. [Stack.handleFrame] forwards whole pings
+//     itself, but a fragmented ping gets this far.
 func isForNetstack(frame []byte) bool {
 	if len(frame) < header.EthernetMinimumSize {
 		return false
@@ -178,20 +180,31 @@ func isForNetstack(frame []byte) bool {
 			return false
 		}
 		isICMP := ip.TransportProtocol() == header.ICMPv4ProtocolNumber
-		return !isICMP || toAddr(ip.DestinationAddress()) == netrule.Gateway4
+		isRemoteICMP := isICMP && toAddr(ip.DestinationAddress()) != netrule.Gateway4
+		return !isRemoteICMP
 
 	case header.IPv6ProtocolNumber:
 		ip := header.IPv6(packet)
 		if len(ip) <= header.IPv6MinimumSize {
 			return false
 		}
-		isICMP := ip.NextHeader() == uint8(header.ICMPv6ProtocolNumber)
-		isPing := isICMP && header.ICMPv6Type(ip[header.IPv6MinimumSize]) == header.ICMPv6EchoRequest
-		// A fragment header starts with the protocol of the packet that was split.
-		isFragment := ip.NextHeader() == header.IPv6FragmentHeader
-		isPing = isPing || (isFragment && ip[header.IPv6MinimumSize] == uint8(header.ICMPv6ProtocolNumber))
-		return !isPing || toAddr(ip.DestinationAddress()) == netrule.Gateway6
+		isRemotePing := mayBePing6(ip) && toAddr(ip.DestinationAddress()) != netrule.Gateway6
+		return !isRemotePing
 
+	default:
+		return false
+	}
+}
+
+// mayBePing6 reports whether an IPv6 packet is an echo request, or a fragment of any ICMP message. The packet's payload
+// must not be empty.
+func mayBePing6(ip header.IPv6) bool {
+	firstByte := ip[header.IPv6MinimumSize]
+	switch ip.NextHeader() {
+	case uint8(header.ICMPv6ProtocolNumber):
+		return header.ICMPv6Type(firstByte) == header.ICMPv6EchoRequest
+	case header.IPv6FragmentHeader: // A fragment header starts with the protocol of the packet that was split.
+		return firstByte == uint8(header.ICMPv6ProtocolNumber)
 	default:
 		return false
 	}

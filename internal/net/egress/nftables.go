@@ -10,8 +10,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
 
-// RefusedInGuest reports the destinations that the guest's own firewall has refused. The host never saw those
-// connections. The firewall adds each such destination to an nft set, and listing is nft's JSON output for those sets.
+// RefusedInGuest returns the destinations that the guest's own firewall has refused, and that the host therefore never
+// saw. The firewall collects those destinations in nftables sets, and listing is nft's JSON output for the sets.
 // Each entry has the reason that the host would have given. A destination is left out if the host would allow it.
 func (s *Stack) RefusedInGuest(listing io.Reader) []Entry {
 	const maxListingSize = 1 << 20

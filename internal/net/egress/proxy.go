@@ -44,8 +44,8 @@ func ProxyFor(target *url.URL) (*url.URL, error) {
 	return proxyOf(target)
 }
 
-// proxyFromEnvironment reads the host's proxy settings. If a setting names no usable proxy, it returns an error,
-// because the user would not expect connections to go direct instead.
+// proxyFromEnvironment reads the host's proxy settings. A malformed setting is an error, because ignoring it would
+// silently send connections past the proxy.
 func proxyFromEnvironment() (proxyFunc, error) {
 	settings := httpproxy.FromEnvironment()
 	settings.CGI = false

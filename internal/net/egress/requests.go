@@ -12,10 +12,11 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
 
-// This file applies the request rules, and the limits of secrets that have git_push, to each request of a flow.
+// This file makes two checks on each HTTP request of a flow. Request rules say which methods and paths the guest may
+// request from a server. Limits come from a secret's git_push setting, and say where that secret may be used to push.
 
-// authorizeRequest reports whether a request may be forwarded, and answers the request if not. It changes the request's
-// path to the path that was judged.
+// authorizeRequest reports whether a request may be forwarded, and answers the request if not. The checks normalize the
+// path, so authorizeRequest also updates r, to give the server exactly the path that was checked.
 func (h *httpRelay) authorizeRequest(w http.ResponseWriter, r *http.Request) bool {
 	request := netrule.Request{
 		Host:   h.Name,
@@ -42,7 +43,8 @@ func (h *httpRelay) authorizeRequest(w http.ResponseWriter, r *http.Request) boo
 		}
 	}
 
-	if verdict.Reason != "" {
+	wasChecked := verdict.Reason != "" // Without a reason, no rule or limit has applied.
+	if wasChecked {
 		h.recordRequest(h.Destination, request, verdict.Verdict)
 	}
 	r.URL.RawPath = request.Path
@@ -53,7 +55,8 @@ func (h *httpRelay) authorizeRequest(w http.ResponseWriter, r *http.Request) boo
 // decideRequest applies the flow's request rules, and reports whether there are any. If there are none, the request is
 // allowed with no reason.
 func (f *flow) decideRequest(request netrule.Request) (verdict netrule.RequestVerdict, hasRules bool) {
-	// Stack.Update stores new settings, and then takes this lock to check every upgrade again.
+	// Stack.Update stores new settings, and then takes this lock to check f.upgrade again. So either the check below uses
+	// the new settings, or Update finds the request there.
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	verdict = netrule.RequestVerdict{Verdict: netrule.Verdict{Allowed: true}, Path: request.Path}
@@ -69,7 +72,7 @@ func (f *flow) decideRequest(request netrule.Request) (verdict netrule.RequestVe
 
 // markUninspected notes that the flow's bytes are relayed without being read as requests, so that [Stack.Update] cuts
 // the flow off if the name gets request rules. It returns false if the name has request rules already.
-func (f *flow) markUninspected() bool {
+func (f *flow) markUninspected() (allowed bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.uninspected = f.settings.Load().Policy.RequestRules(f.Name, f.Port) == nil
@@ -83,7 +86,10 @@ func (f *flow) violatesRequestRules() bool {
 	if rules == nil {
 		return false
 	}
-	return f.uninspected || (f.upgrade != nil && !netrule.DecideRequest(rules, *f.upgrade).Allowed)
+	if f.uninspected {
+		return true
+	}
+	return f.upgrade != nil && !netrule.DecideRequest(rules, *f.upgrade).Allowed
 }
 
 // limitsOn returns the limits of the secrets that would be put into a request.
@@ -104,7 +110,7 @@ func (h *httpRelay) applyLimits(
 		h.refuse(w, r, request, netrule.Verdict{Reason: err.Error()})
 		return allowed, false
 	}
-	if allowed.MustDownload {
+	if allowed.MustDownload { // This is a Git LFS request, and only its body says whether it downloads or uploads.
 		const maxBatchSize = 1 << 20
 		body, _ := io.ReadAll(io.LimitReader(r.Body, maxBatchSize)) // A body that is cut short is not valid JSON.
 		r.Body = io.NopCloser(bytes.NewReader(body))
@@ -162,7 +168,8 @@ func (h *httpRelay) rejectPush(
 
 // refuse records that a request was refused, and tells the guest why.
 func (h *httpRelay) refuse(w http.ResponseWriter, r *http.Request, request netrule.Request, verdict netrule.Verdict) {
-	// Only an approved change of the configuration can widen the rules of a private destination.
+	// For a private destination, do not suggest `vivarium net allow`. Only an approved change to allow_private can widen
+	// its rules.
 	if verdict.Setting != "" && h.settings.Load().Policy.Decide(h.Destination, nil).Private {
 		verdict.Setting = netrule.PrivateSetting
 	}
@@ -180,7 +187,11 @@ func (h *httpRelay) refuse(w http.ResponseWriter, r *http.Request, request netru
 // end of the request, the server resets the stream, and some versions of curl then drop the response.
 func discardSmallBody(w http.ResponseWriter, r *http.Request) {
 	const maxSize, timeout = 1 << 20, 2 * time.Second
-	if r.ProtoMajor == 2 && http.NewResponseController(w).SetReadDeadline(time.Now().Add(timeout)) == nil {
-		_, _ = io.CopyN(io.Discard, r.Body, maxSize)
+	if r.ProtoMajor != 2 {
+		return
 	}
+	if err := http.NewResponseController(w).SetReadDeadline(time.Now().Add(timeout)); err != nil {
+		return
+	}
+	_, _ = io.CopyN(io.Discard, r.Body, maxSize)
 }

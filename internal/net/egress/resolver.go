@@ -13,7 +13,8 @@ const (
 	proxiedLookupTimeout = 2 * time.Second
 	// lookupTTL is how long the result of a lookup is cached.
 	lookupTTL = 2 * time.Second
-	// proxiedTimeoutTTL is how long a timeout is cached for a name that goes through a proxy.
+	// proxiedTimeoutTTL replaces lookupTTL if the lookup of a proxied name has timed out, so that later connections do not
+	// each wait for the same timeout.
 	proxiedTimeoutTTL = time.Minute
 	maxCachedLookups  = 1000
 )

@@ -63,13 +63,16 @@ func (f *flow) decideUnresolved(proxied bool) netrule.Verdict {
 	if !verdict.Allowed {
 		return verdict
 	}
-	if !proxied || (looksInternal(f.Name) && !verdict.Private) {
+	lacksPrivateGrant := looksInternal(f.Name) && !verdict.Private
+	if !proxied || lacksPrivateGrant {
 		return netrule.Verdict{Reason: "the host cannot resolve it"}
 	}
 	return verdict
 }
 
-// selectAddresses returns r with the candidates that the flow may use, and with the verdict on the route as a whole.
+// selectAddresses returns r with the candidates that the flow may use, and with the verdict on the route as a whole. A
+// route never mixes private and public addresses. If the policy allows any private candidate, the public candidates are
+// dropped.
 func (f *flow) selectAddresses(r route, candidates []netip.Addr) route {
 	var refusal netrule.Verdict
 	for _, addr := range candidates {
@@ -77,21 +80,23 @@ func (f *flow) selectAddresses(r route, candidates []netip.Addr) route {
 		switch {
 		case !verdict.Allowed:
 			refusal = verdict
-		case verdict.Private == r.verdict.Private:
+		case verdict.Private == r.verdict.Private: // The address is of the same kind as those selected so far.
 			r.verdict = verdict
 			r.addrs = append(r.addrs, addr)
-		case verdict.Private:
-			// If one of a name's addresses is private and granted, the name counts as private, and its public addresses are not
-			// used.
+		case verdict.Private: // The first private address replaces the public ones.
 			r.verdict = verdict
 			r.addrs = []netip.Addr{addr}
 		}
 	}
 
+	someAllowed := len(r.addrs) > 0
+	someRefused := refusal.Reason != ""
 	switch {
-	case r.verdict.Private && len(r.addrs) > 0:
+	case someAllowed && r.verdict.Private:
 		r.proxy = nil // The host reaches its own networks directly.
-	case refusal.Reason != "" && (len(r.addrs) == 0 || r.proxy != nil):
+	case someRefused && !someAllowed:
+		r.verdict = refusal
+	case someRefused && r.proxy != nil:
 		// With a proxy, one refused address refuses the whole name, because the proxy might pick that address.
 		r.verdict = refusal
 	}
@@ -105,7 +110,8 @@ var internalTopLevelDomains = []string{
 // looksInternal reports whether a proxy would be likely to resolve a name to the proxy's own machine or network.
 func looksInternal(name string) bool {
 	lastLabel := name[strings.LastIndexByte(name, '.')+1:]
-	return lastLabel == name || slices.Contains(internalTopLevelDomains, lastLabel)
+	hasNoDot := lastLabel == name
+	return hasNoDot || slices.Contains(internalTopLevelDomains, lastLabel)
 }
 
 // proxiesRequests reports whether plain HTTP to port is sent to the route's proxy as requests rather than through a

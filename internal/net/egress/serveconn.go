@@ -26,7 +26,7 @@ func serveConn(server *http.Server, conn net.Conn) {
 	}
 	_ = server.Serve(listener) // Serve always returns the listener's net.ErrClosed.
 
-	handlers.Lock()
+	handlers.Lock() // This waits for the handlers that are still running.
 	defer handlers.Unlock()
 }
 

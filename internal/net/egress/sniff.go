@@ -79,15 +79,18 @@ func sniff(in *bufio.Reader, webPort bool) protocol {
 	}
 }
 
-func isTLSRecordType(b byte) bool { return b >= 20 && b <= 24 }
+func isTLSRecordType(b byte) bool {
+	const changeCipherSpec, heartbeat = 20, 24 // These are the lowest and the highest type.
+	return b >= changeCipherSpec && b <= heartbeat
+}
 
 // needsMoreBytes reports whether start could still grow into the beginning of TLS, SSH or HTTP.
 func needsMoreBytes(start string) bool {
 	if len(start) == 1 && isTLSRecordType(start[0]) {
 		return true
 	}
-	continuesStart := func(prefix string) bool { return strings.HasPrefix(prefix, start) }
-	return continuesStart(sshBanner) || slices.ContainsFunc(httpPrefixes, continuesStart)
+	couldBecome := func(known string) bool { return strings.HasPrefix(known, start) }
+	return couldBecome(sshBanner) || slices.ContainsFunc(httpPrefixes, couldBecome)
 }
 
 // errHelloRead aborts a TLS handshake once the ClientHello has been parsed.

@@ -67,10 +67,10 @@ type Stack struct {
 	aliases  aliasTable
 
 	// Each of these semaphores holds a token for every open flow or request of its kind. DNS has its own semaphore, so
-	// that a flood of other flows cannot stop lookups.
+	// that a flood of other flows cannot stop lookups. waitingSlots is for connections that await the user's approval.
 	tcpSlots, udpSlots, dnsSlots, pingSlots, requestSlots, waitingSlots chan struct{}
 
-	// mu guards flows and the dialled addresses of every flow.
+	// mu guards flows, and also the fields of each flow that [Stack.Update] checks.
 	mu    sync.Mutex
 	flows map[*flow]bool
 }
@@ -103,7 +103,7 @@ func (s *Stack) Update(settings Settings) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for f := range s.flows {
-		if verdict, ok := f.findRefusal(); ok {
+		if verdict, refused := f.findRefusal(); refused {
 			verdict.Reason = "cut, as the list has changed"
 			s.record(f.Destination, verdict)
 			f.cancel()

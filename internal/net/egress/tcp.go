@@ -50,7 +50,7 @@ func (f *flow) relay(guest, server net.Conn, r route) {
 	switch {
 	case f.isDNS():
 		f.serveDNS(f.ctx, guest, true)
-	case server == nil:
+	case server == nil: // This is plain HTTP, whose requests go to the host's proxy.
 		f.relayHTTP(guest, nil, r)
 	default:
 		f.relayTCP(guest, server, r)
@@ -83,10 +83,10 @@ func (f *flow) relayTCP(guest, server net.Conn, r route) {
 	stop := context.AfterFunc(f.ctx, func() { resetConn(server) })
 	defer stop()
 
-	// In many protocols the server speaks first, so its bytes are relayed while the guest's first bytes are awaited.
 	webPort := f.Name != "" && netrule.IsWebPort(f.Port)
+	// In many protocols the server speaks first, so copying to the guest starts before the guest has sent anything.
 	down := f.startDownload(guest, server, webPort)
-	if f.Name == "" {
+	if f.Name == "" { // The guest connected by address, so there is no name to check.
 		f.pipe(server, guest)
 		<-down.done
 		return
@@ -115,6 +115,7 @@ func (f *flow) relayTCP(guest, server net.Conn, r route) {
 	}
 
 	if allowed {
+		// markUninspected refuses the flow if its name has request rules, which raw bytes would bypass.
 		allowed = f.markUninspected()
 		if !allowed && buffered.Buffered() > 0 { // A client that has sent nothing has only checked that the port is open.
 			f.record(f.Destination, netrule.Verdict{Reason: "its rules allow only HTTP requests"})
@@ -199,9 +200,9 @@ func (f *flow) checkClientHello(guest net.Conn) (net.Conn, bool) {
 	return rewound, true
 }
 
-// pipe copies one direction of a connection until that direction ends, or a read deadline interrupts it. It returns
-// false only if the deadline came before any data.
-func (f *flow) pipe(dst, src net.Conn) bool {
+// pipe copies one direction of a connection until that direction ends, or a read deadline interrupts it. It reports
+// whether src has been used. That is false only if the deadline came before any data.
+func (f *flow) pipe(dst, src net.Conn) (used bool) {
 	// The wrappers hide ReadFrom and WriteTo, so that io.CopyBuffer uses this buffer, which holds a whole frame.
 	n, err := io.CopyBuffer(struct{ io.Writer }{dst}, struct{ io.Reader }{src}, make([]byte, 64<<10))
 	switch {

@@ -52,7 +52,9 @@ func (f *flow) serveUDP(guest net.Conn) {
 	if err != nil {
 		return
 	}
-	server, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(r.addrs[0], f.Port)))
+	// The policy refuses UDP to a name, so an allowed route always has an address.
+	to := netip.AddrPortFrom(r.addrs[0], f.Port)
+	server, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(to))
 	if err != nil {
 		return
 	}
@@ -73,7 +75,8 @@ func relayDatagrams(dst, src net.Conn, counter *atomic.Int64) {
 		countBefore := counter.Load()
 		_ = src.SetReadDeadline(time.Now().Add(udpIdleTimeout))
 		size, err := src.Read(buf)
-		if errors.Is(err, os.ErrDeadlineExceeded) && counter.Load() != countBefore {
+		otherDirectionIsActive := counter.Load() != countBefore
+		if errors.Is(err, os.ErrDeadlineExceeded) && otherDirectionIsActive {
 			continue
 		}
 		if err != nil {

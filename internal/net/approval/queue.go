@@ -22,12 +22,12 @@ const (
 	// A guest can make requestBurst new requests at once, and after that one for each requestInterval.
 	requestBurst    = 20
 	requestInterval = 15 * time.Second
-	// The user is told of noticeBurst requests at once, and after that of one for each noticeInterval.
+	// The user gets up to noticeBurst notifications at once, and after that one for each noticeInterval.
 	noticeBurst    = 3
 	noticeInterval = 30 * time.Second
 )
 
-// A Request is a server that the guest waits to reach. Its fields appear in --json.
+// A Request asks the user whether the guest may reach a server. Its fields appear in --json output.
 //
 // The public package runner exports this type as runner.HostRequest, so its fields must stay compatible.
 type Request struct {
@@ -74,8 +74,8 @@ type pendingRequest struct {
 	undecided func() bool
 }
 
-// NewQueue returns an empty queue, which calls notify in a new goroutine for the requests that the user should be told
-// of.
+// NewQueue returns an empty queue. The queue calls notify, in a new goroutine, to tell the user of a new request. Those
+// calls are rate-limited.
 func NewQueue(notify func(Request)) *Queue {
 	return &Queue{
 		notify:   notify,
@@ -85,8 +85,8 @@ func NewQueue(notify func(Request)) *Queue {
 	}
 }
 
-// Wait lists a request for a named destination, until undecided returns false or the timeout has passed. undecided is
-// called again after each [Queue.PolicyChanged].
+// Wait adds a request for a named destination to the queue, and blocks until undecided returns false or the timeout has
+// passed. undecided is called again after each [Queue.PolicyChanged].
 func (q *Queue) Wait(
 	ctx context.Context, to netrule.Destination, timeout time.Duration, undecided func() bool,
 ) Outcome {

@@ -17,8 +17,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// This file carries the user's decisions to a sandbox's machines. A machine need not have a keeper: it may belong to a
-// `vivarium run`, or build an image. So each machine has a socket of its own, which takes one message per connection.
+// This file carries the user's decisions to a sandbox's running machines, which are its VMs or containers. The
+// decisions cannot go through the sandbox's keeper, because a machine may belong to a `vivarium run`, or be building an
+// image. So each machine has a socket of its own, which takes one message per connection.
 
 // callTimeout bounds one message and its answer.
 const callTimeout = 15 * time.Second
@@ -48,7 +49,7 @@ func Listen(dir string, machine Machine) (stop func(), err error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	opened, err := openAndSweep(dir)
+	opened, err := openAndSweep(dir) // This also locks the directory.
 	if err != nil {
 		return nil, err
 	}
@@ -122,7 +123,7 @@ func serve(conn net.Conn, machine Machine) {
 		return
 	}
 
-	// If the guest hangs, the client should get that error before it gives up.
+	// This timeout is shorter than the client's, so that if the guest hangs, the client still gets an error that says so.
 	ctx, cancel := context.WithTimeout(context.Background(), callTimeout/2)
 	defer cancel()
 	var result answer
@@ -186,22 +187,23 @@ func (c Client) broadcast(m message) ([]Request, error) {
 	}
 
 	var requests []Request
-	var results []error
+	var firstErr error
+	foundMachine := false
 	for _, name := range names {
 		pending, err := call(shortPath(dir, name), m)
 		if errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, fs.ErrNotExist) { // The machine is gone.
 			continue
 		}
+		foundMachine = true
 		requests = append(requests, pending...)
-		results = append(results, err)
+		if firstErr == nil {
+			firstErr = err
+		}
 	}
-	if len(results) == 0 {
+	if !foundMachine {
 		return nil, ErrNoMachine
 	}
-	if failed := slices.IndexFunc(results, func(err error) bool { return err != nil }); failed >= 0 {
-		return requests, results[failed]
-	}
-	return requests, nil
+	return requests, firstErr
 }
 
 func call(socket string, m message) ([]Request, error) {

@@ -48,7 +48,8 @@ func (s *Set) Update(wanted []config.Forward) error {
 	}
 
 	if err := s.update(wanted, wanted); err != nil {
-		return errors.Join(err, s.update(previous, previousPorts))
+		restoreErr := s.update(previous, previousPorts)
+		return errors.Join(err, restoreErr)
 	}
 	return nil
 }
@@ -83,11 +84,11 @@ func (s *Set) add(forward, listenOn config.Forward) (uint16, error) {
 	return p.number, nil
 }
 
-// remove closes the forwards that a function picks. The caller holds s.mu.
-func (s *Set) remove(picks func(config.Forward) bool) {
+// remove closes each forward for which matches returns true. The caller holds s.mu.
+func (s *Set) remove(matches func(config.Forward) bool) {
 	var kept []*openPort
 	for _, p := range s.open {
-		if picks(p.requested) {
+		if matches(p.requested) {
 			p.close()
 		} else {
 			kept = append(kept, p)
@@ -105,11 +106,11 @@ func (s *Set) Add(forward config.Forward) (config.Forward, error) {
 	return forward, err
 }
 
-// RemoveFunc closes the forwards that a function picks.
-func (s *Set) RemoveFunc(picks func(config.Forward) bool) {
+// RemoveFunc closes each forward for which matches returns true.
+func (s *Set) RemoveFunc(matches func(config.Forward) bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.remove(picks)
+	s.remove(matches)
 }
 
 func (s *Set) isOpen(forward config.Forward) bool {

@@ -56,7 +56,8 @@ func OpenTap(ctx context.Context, name string) (*os.File, error) {
 		return nil, hint.Wrap(fmt.Errorf("joining bridge %s: %w: %s", name, err, stderr.Tail(2)), fix)
 	}
 
-	// With the helper's end still open here, receiving would block forever if the helper sent nothing.
+	// Close this process's copy of the helper's socket. Otherwise receiving would block forever if the helper sent
+	// nothing.
 	_ = childSocket.Close()
 	tap, err := fds.ReceiveFile(parentSocket)
 	if err != nil {

@@ -72,8 +72,8 @@ func Check() error {
 	)
 }
 
-// Extra returns, as PEM, the certificates in the files that this process's environment names. It takes nothing else
-// from those files, because a file may also hold a private key.
+// Extra returns, as PEM, the certificates in the files that [Variables] and SSL_CERT_DIR name in this process's
+// environment. It takes nothing else from those files, because a file may also hold a private key.
 func Extra() []byte {
 	var bundle []byte
 	seen := map[string]bool{}

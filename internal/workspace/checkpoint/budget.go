@@ -8,7 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// This file decides what a [Recorder] does when the history is full. prune.go does the dropping.
+// This file decides what a [Recorder] does when the history is full. To make room, the Recorder may drop a saved
+// version of a file that the guest wrote, but never a version that the user wrote. prune.go does the dropping.
 
 const (
 	// minJournalLimit lets a guest make ordinary changes however small the limit on the history is.
@@ -24,15 +25,15 @@ type budget struct {
 
 	// expiredAt is when old checkpoints were last removed.
 	expiredAt time.Time
-	// compactedAt is when the journals were last rewritten without making enough room.
-	compactedAt time.Time
+	// compactionFailedAt is when the journals were last rewritten without making enough room.
+	compactionFailedAt time.Time
 
 	// guestVersions has the files whose content the guest wrote before the checkpoint with the ID versionsFor.
 	guestVersions map[fileID]*change
 	versionsFor   int64
 	// hasGuestVersions is false once nothing is left to drop.
 	hasGuestVersions bool
-	// isCrowded means that the user's versions leave little room for any others.
+	// isCrowded means that the last attempt to make room fell short, because the user's versions fill most of the history.
 	isCrowded bool
 }
 
@@ -59,12 +60,14 @@ func (r *Recorder) makeRoomForRecords() error {
 	if r.store.head.JournalSize < limit {
 		return nil
 	}
-	if time.Since(r.budget.compactedAt) > retryInterval {
-		if err := errors.Join(r.store.compact(limit*3/4), r.catchUp()); err != nil {
+	if time.Since(r.budget.compactionFailedAt) > retryInterval {
+		goal := limit * 3 / 4
+		if err := errors.Join(r.store.compact(goal), r.catchUp()); err != nil {
 			return err
 		}
-		if r.store.head.JournalSize > limit*7/8 {
-			r.budget.compactedAt = time.Now()
+		isStillNearlyFull := r.store.head.JournalSize > limit*7/8
+		if isStillNearlyFull {
+			r.budget.compactionFailedAt = time.Now()
 		}
 	}
 	if r.store.head.JournalSize >= limit {
@@ -93,18 +96,19 @@ func (r *Recorder) saveWithinLimit(s state, save func() error) error {
 		r.budget.isCrowded = false
 	}
 	version := r.budget.guestVersions[s.ID]
-	isGuests := version != nil && version.matchesGuestFile(s)
+	isGuestVersion := version != nil && version.matchesGuestFile(s)
 
 	canEverFit := s.DiskSize <= r.budget.savedLimit
-	isWorthDropping := r.budget.hasGuestVersions && (!isGuests || !r.budget.isCrowded)
-	if canEverFit && isWorthDropping {
+	// In a crowded history, another attempt to make room is worth its cost only for a version that the user wrote.
+	isWorthAnAttempt := !isGuestVersion || !r.budget.isCrowded
+	if canEverFit && r.budget.hasGuestVersions && isWorthAnAttempt {
 		isDiskFull := err != errOverLimit
 		if err := r.dropGuestVersions(s.DiskSize, isDiskFull); err != nil {
 			return err
 		}
 		err = r.saveIfItFits(s, save)
 	}
-	if isGuests && isNoSpace(err) {
+	if isGuestVersion && isNoSpace(err) {
 		return markDropped(r.savedPath(s.ID, copySuffix))
 	}
 	return err
@@ -119,14 +123,16 @@ func (r *Recorder) saveIfItFits(s state, save func() error) error {
 	if err := save(); err != nil {
 		return fmt.Errorf("saving the file in %s: %w", r.store.dir, err)
 	}
-	r.budget.hasGuestVersions = r.budget.hasGuestVersions || r.budget.guestVersions[s.ID] != nil
+	if r.budget.guestVersions[s.ID] != nil { // The version that was just saved may be dropped later.
+		r.budget.hasGuestVersions = true
+	}
 	return nil
 }
 
 func isNoSpace(err error) bool { return errors.Is(err, unix.ENOSPC) || errors.Is(err, unix.EDQUOT) }
 
 // dropGuestVersions makes room for size bytes, and for a tenth of the limit besides. If the disk itself is full, it
-// drops all that it may.
+// drops every version that the guest wrote.
 func (r *Recorder) dropGuestVersions(size int64, isDiskFull bool) error {
 	goal := r.budget.savedLimit - r.budget.savedLimit/10 - size
 	if isDiskFull {

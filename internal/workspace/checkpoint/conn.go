@@ -20,7 +20,7 @@ import (
 // The server sends a request with each change, and waits for the reply. It then makes the change, and sends a "done"
 // message, whose content is ignored. An [EndWrites] request has no reply, and a [Write] request has no "done" message.
 
-// A request starts a message from the server. The paths follow, with a zero byte between them.
+// A request is the header of a message from the server. The change's two paths follow, with a zero byte between them.
 type request struct {
 	Op                          Op
 	ReplacesOpenFile, StaysOpen bool
@@ -76,7 +76,8 @@ func (r *Recorder) serve(socket *os.File) {
 		err = r.Record(change, func(generation int64) {
 			sendReply(fd, reply{Generation: generation})
 			if change.Op != Write {
-				_, _, _ = fds.ReceivePacket(fd, buffer) // If the server has died, the next receive fails too.
+				// Wait for the "done" message. If the server has died, the next receive fails too.
+				_, _, _ = fds.ReceivePacket(fd, buffer)
 			}
 		})
 		if err != nil && change.Op != EndWrites {
@@ -134,7 +135,8 @@ type Client struct {
 // NewClient returns a Client that uses the files from [Recorder.Connect].
 func NewClient(socket, headFile *os.File) *Client { return &Client{socket: socket, headFile: headFile} }
 
-// Generation returns the store's generation. A lease to write is valid only in the generation that it was given in.
+// Generation returns the store's generation, a counter that grows with each new checkpoint, and is the first field of
+// the head file. A lease to write is valid only in the generation that it was given in.
 func (c *Client) Generation() int64 {
 	var encoded [8]byte
 	_, _ = unix.Pread(int(c.headFile.Fd()), encoded[:], 0) // After an error, no lease is valid.
@@ -161,7 +163,8 @@ func (c *Client) Record(change Change, fd int, apply func() error) error {
 	}
 
 	if change.Op != Write {
-		defer func() { _ = fds.SendPacket(socket, []byte{0}) }() // If the runner is gone, so is this process soon.
+		// Send the "done" message after apply. That fails only if the runner is gone, and then this process ends soon too.
+		defer func() { _ = fds.SendPacket(socket, []byte{0}) }()
 	}
 	c.generation = answer.Generation
 	c.allowedAt = time.Now()

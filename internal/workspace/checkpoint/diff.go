@@ -25,7 +25,7 @@ type Diff struct {
 // Diff compares the paths of a request with the checkpoint request.To. nameOf gives the name to show for each path.
 // If nameOf returns "", the patch leaves that path out.
 func (s Store) Diff(ctx context.Context, request Request, nameOf func(path string) string) (Diff, error) {
-	// A diff only reads, so it cannot put anything that the host would run at a protected path.
+	// A diff is the plan of an undo, shown backwards and never carried out. It writes nothing, so no path is protected.
 	request.Protection = func(func(string) bool) Protection { return nothingIsProtected }
 	diff := Diff{Changes: []FileChange{}, Edited: []Problem{}, Skipped: []Problem{}}
 	_, err := s.withHistory(ctx, func(store *openStore, h *history, t *tree) (Result, error) {
@@ -53,11 +53,11 @@ func (d *Diff) addSteps(p *plan, nameOf func(path string) string) error {
 			continue
 		}
 
-		oldContent := s.path
+		oldContentPath := s.path
 		if s.file != nil {
-			oldContent = s.file.content
+			oldContentPath = s.file.contentPath
 		}
-		oldFile, err := p.tree.readForPatch(oldContent, s.want)
+		oldFile, err := p.tree.readForPatch(oldContentPath, s.want)
 		if err != nil {
 			return err
 		}
@@ -73,9 +73,9 @@ func (d *Diff) addSteps(p *plan, nameOf func(path string) string) error {
 	return nil
 }
 
-// readForPatch returns a file in the state s, whose content is at the given path. It returns nil for anything but a
-// regular file or a symbolic link.
-func (t *tree) readForPatch(content string, s state) (*git.PatchFile, error) {
+// readForPatch returns one side of a patch: a file in the state s, whose content is at contentPath. It returns nil for
+// anything but a regular file or a symbolic link.
+func (t *tree) readForPatch(contentPath string, s state) (*git.PatchFile, error) {
 	if s.isSymlink() {
 		return &git.PatchFile{Mode: fs.ModeSymlink, Size: s.Size, Text: s.data}, nil
 	}
@@ -87,7 +87,7 @@ func (t *tree) readForPatch(content string, s state) (*git.PatchFile, error) {
 	if s.Size > git.MaxPatchFileSize {
 		return result, nil
 	}
-	file, err := t.openContent(content, os.O_RDONLY)
+	file, err := t.openContent(contentPath, os.O_RDONLY)
 	if err != nil {
 		return nil, err
 	}

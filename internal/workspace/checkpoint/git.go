@@ -20,13 +20,15 @@ func (c *change) isRefresh(a, b state) bool {
 	return c.isGitIndex && a.isFile() && b.isFile() && a.Size == b.Size && a.ID != b.ID
 }
 
-// keepObjectsInUse cancels the removal of the guest's git objects from each repository in which the user has moved a
-// ref since the target. The user's ref may lead to those objects, and an object that nothing needs does no harm.
+// keepObjectsInUse keeps an undo from removing git objects that the user may need. If the user has moved a ref since
+// the target checkpoint, that ref may lead to objects that the guest added. All the guest's objects in that repository
+// then stay, since an unused object does no harm.
 func (p *plan) keepObjectsInUse(steps []*step) {
 	isInUse := map[string]bool{}
 	for _, s := range steps {
 		end := strings.LastIndex(s.path, "/objects/")
-		if end < 0 || s.action != replace || s.want.exists() || !s.have.isFile() {
+		removesFile := s.action == replace && s.have.isFile() && !s.want.exists()
+		if end < 0 || !removesFile {
 			continue
 		}
 		gitDir := strings.TrimSuffix(s.path[:end], "/lfs")
@@ -46,8 +48,10 @@ func (p *plan) hasUsersNewRef(gitDir string) bool {
 	check := func(path string) {
 		s, _ := p.tree.stat(path)
 		events := p.history.names[path]
-		isGuests := len(events) > 0 && p.isAsTheGuestLeftIt(events, s)
-		found = found || (s.isFile() && s.Modified > since && !isGuests)
+		isGuestVersion := len(events) > 0 && p.isAsTheGuestLeftIt(events, s)
+		if s.isFile() && s.Modified > since && !isGuestVersion {
+			found = true
+		}
 	}
 
 	check(filepath.Join(gitDir, "HEAD"))

@@ -72,7 +72,7 @@ func (s *openStore) load() (*history, error) {
 	}
 	h := &history{names: map[string]timeline{}, files: map[fileID]timeline{}}
 	for _, id := range ids {
-		if id > s.head.Current { // A crash has kept this checkpoint from starting.
+		if id > s.head.Current { // A process made this directory, but crashed before it updated the head.
 			break
 		}
 		c, err := s.loadCheckpoint(id)
@@ -139,16 +139,13 @@ func (c *checkpoint) countChanges() int {
 			changed[path] = true
 		}
 	}
-	count := len(changed)
-	isCounted := map[string]bool{}
+	changedParents := map[string]bool{}
 	for path := range changed {
-		parent := filepath.Dir(path)
-		if changed[parent] && !isCounted[parent] {
-			isCounted[parent] = true
-			count--
+		if parent := filepath.Dir(path); changed[parent] {
+			changedParents[parent] = true
 		}
 	}
-	return count
+	return len(changed) - len(changedParents)
 }
 
 func (c *checkpoint) hasChanges() bool {
@@ -160,9 +157,8 @@ func (c *checkpoint) hasChanges() bool {
 	return len(c.held) > 0
 }
 
-// A position says where undo and redo lead, as in an editor: each undo goes one change set further back, and each redo
-// takes back one undo. Here a change set is a checkpoint together with the [HostEdit] checkpoints that directly follow
-// it.
+// A position says where undo and redo lead, as in an editor: each undo goes one group of changes further back, and each
+// redo takes back one undo. A group is a checkpoint together with the [HostEdit] checkpoints that directly follow it.
 type position struct {
 	// undoTargets has, for each checkpoint, where an undo would have led when that checkpoint started. The last element
 	// says where an undo leads now.
@@ -171,6 +167,7 @@ type position struct {
 	undos []int
 }
 
+// position replays the checkpoints from the oldest, and tracks where an undo would lead after each.
 func (h *history) position() position {
 	var p position
 	undoTarget, groupStart, lastGuestChange := none, none, none
@@ -185,13 +182,16 @@ func (h *history) position() position {
 		switch {
 		case c.Cause == Undo:
 			p.undos = append(p.undos, index)
-			if !c.Failed && len(c.Paths) == 0 {
+			restoredEverything := !c.Failed && len(c.Paths) == 0
+			if restoredEverything {
 				undoTarget = p.undoTargetAt(target)
 			}
 		case c.Cause == Redo && !c.Failed:
 			p.undos = slices.DeleteFunc(p.undos, func(undo int) bool { return undo == target })
 			undoTarget = p.undoTargetAt(target)
-			if lastGuestChange > target { // The files are now in a state that they never had before.
+			// If the guest changed files between the undo and this redo, the files are now in a state that they never had
+			// before. The next undo then takes back only the redo.
+			if lastGuestChange > target {
 				undoTarget = index
 			}
 		case !c.isRestore() && c.hasChanges():

@@ -37,8 +37,8 @@ func statAt(fd int, name string) (fixedState, error) {
 }
 
 // identify returns the ID of a regular file. File systems reuse inode numbers at once, so the ID also covers the birth
-// time and the file's NFS handle, which has a generation number. A file system may lack either of those. The device
-// number is left out, because it can change when the host reboots.
+// time and the file's NFS handle, which changes when the inode is reused. It covers both because a file system may lack
+// either. The device number is left out, because it can change when the host reboots.
 func identify(fd int, name string, stat *unix.Statx_t) fileID {
 	identity := binary.LittleEndian.AppendUint64(nil, stat.Ino)
 	identity = binary.LittleEndian.AppendUint64(identity, uint64(scan.Nanoseconds(stat.Btime)))

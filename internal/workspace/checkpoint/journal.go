@@ -14,20 +14,20 @@ type record struct {
 	// path is "" if the record is only about a regular file, and not about any of the file's names.
 	path  string
 	state state
-	// until is a time in nanoseconds since the Unix epoch, or zero. The guest may change the file until then with no
-	// further record. In a record from before a change, this time covers a crash in the middle of that change. In a record
-	// from after a change, it covers the writes through an open file.
+	// until is a time in nanoseconds since the Unix epoch, or zero. Any change to the file up to that time counts as the
+	// guest's, even if no later record describes it. A "before" record needs this because a crash may keep the "after"
+	// record from being written. An "after" record needs it because single writes to an open file are not recorded.
 	until int64
 }
 
 type recordFlags uint32
 
 const (
-	// isAfter marks the state that a change has left. Any other record has the state before a change.
+	// isAfter marks an "after" record, which has the state that a change has left. A "before" record lacks this flag.
 	isAfter recordFlags = 1 << iota
 	// isWritten says that the change creates the file or writes to it.
 	isWritten
-	// setsUntil says that a record with isAfter replaces the time until which the file may be written.
+	// setsUntil says that the until of an "after" record replaces the file's earlier until.
 	setsUntil
 	// isHeld marks a record that has only a path, whose deletion is held for review.
 	isHeld
@@ -73,7 +73,8 @@ type changeSet struct {
 type change struct {
 	// For a file, before is the zero state if the guest created the file, or has only closed it in this checkpoint.
 	before, after state
-	// until is as in [record].
+	// until is the time up to which a change counts as the guest's; see [record]. For a name, it is zero unless the last
+	// change has no "after" record, so that its outcome is unknown.
 	until int64
 	// written says that the file was created or written to.
 	written    bool
@@ -84,8 +85,8 @@ func newChangeSet() *changeSet {
 	return &changeSet{names: map[string]*change{}, files: map[fileID]*change{}, held: map[string]bool{}}
 }
 
-// read adds the records at the start of a journal, and returns their size. A crash may have cut the last record short,
-// and that record is left unread.
+// read adds the complete records in journal to the set, and returns the number of bytes that they take. If a crash has
+// left the last record incomplete, that record is not read.
 func (set *changeSet) read(journal []byte) int {
 	size := 0
 	for {
@@ -156,7 +157,8 @@ func (set *changeSet) addToFile(r record) {
 	}
 }
 
-// records returns the fewest records that give the same change set again.
+// records returns the fewest records that give the same change set again. A name's record also updates the file that
+// the name leads to, so each file's first state comes before the names' records, and its last state comes after them.
 func (set *changeSet) records() []record {
 	var fileStarts, names, fileEnds []record
 	for _, file := range set.files {
@@ -187,16 +189,18 @@ func (set *changeSet) records() []record {
 
 // matchesGuestName reports whether the guest can have left a name in the given state. If not, the host has changed it.
 func (c *change) matchesGuestName(s state) bool {
-	wasCutShort := c.until != 0 && s.Changed <= c.until
-	return wasCutShort || c.after.sameName(s) || c.isRefresh(c.after, s)
+	isFromInterruptedChange := c.until != 0 && s.Changed <= c.until
+	return isFromInterruptedChange || c.after.sameName(s) || c.isRefresh(c.after, s)
 }
 
 // matchesGuestFile reports whether the guest can have left a file in the given state. If not, the host has changed it.
 func (c *change) matchesGuestFile(s state) bool {
-	return s.Changed <= c.until || c.after.sameVersion(s)
+	changedDuringLease := s.Changed <= c.until
+	return changedDuringLease || c.after.sameVersion(s)
 }
 
-// matchesGuestState reports whether the change set accounts for the state of a path, or knows nothing of it.
+// matchesGuestState reports whether the guest can have left a path in the state s. It also returns true if the guest
+// has touched neither the path nor its file in this checkpoint.
 func (set *changeSet) matchesGuestState(path string, s state) bool {
 	name := set.names[path]
 	if name != nil && !name.matchesGuestName(s) {
@@ -210,7 +214,7 @@ func (set *changeSet) matchesGuestState(path string, s state) bool {
 func (set *changeSet) changesPath(path string) bool {
 	name := set.names[path]
 	switch {
-	case name.until != 0:
+	case name.until != 0: // The last change was interrupted, so assume that it took effect.
 		return true
 	case !name.before.sameName(name.after):
 		return !name.isRefresh(name.before, name.after)

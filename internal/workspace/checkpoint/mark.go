@@ -19,7 +19,7 @@ import (
 func (s Store) Mark(ctx context.Context, cause Cause, label string) error {
 	const (
 		maxLabelLength = 72
-		// A process that is stopped may be holding the lock, and the caller's command must still run.
+		// A suspended process could hold the lock indefinitely, and that must not block the caller's command.
 		timeout = 10 * time.Second
 	)
 	if !s.Exists() {
@@ -28,7 +28,8 @@ func (s Store) Mark(ctx context.Context, cause Cause, label string) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, errors.New("another process is using the history"))
 	defer cancel()
 
-	words := strings.Fields(label[:min(len(label), 16*maxLabelLength)])
+	const maxScanned = 16 * maxLabelLength // A prompt may be very long, so only its start is split into words.
+	words := strings.Fields(label[:min(len(label), maxScanned)])
 	label = termtext.Summary(strings.Join(words, " "), maxLabelLength)
 	return s.withLock(ctx, func(store *openStore) error { return store.mark(description{Cause: cause, Label: label}) })
 }
@@ -39,7 +40,8 @@ var validName = lazy.Regexp(`^[\pL\pN_][\pL\pM\pN_./ -]{0,63}$`)
 
 // MarkNamed starts a checkpoint that the user can refer to by name, and returns the checkpoint's ID.
 func (s Store) MarkNamed(ctx context.Context, name string) (int64, error) {
-	if !validName().MatchString(name) || strings.Trim(name, "0123456789") == "" {
+	isNumber := strings.Trim(name, "0123456789") == ""
+	if isNumber || !validName().MatchString(name) {
 		return 0, hint.Wrap(fmt.Errorf("%q cannot be the name of a checkpoint", name),
 			`use up to 64 letters, digits, spaces and "-_./", such as before-refactor; a number would look like an ID`)
 	}

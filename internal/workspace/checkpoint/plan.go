@@ -32,7 +32,8 @@ type scope struct {
 	// selects reports whether a path should be restored.
 	selects     func(path string) bool
 	isProtected Protection
-	// untouchable has the paths that must not be replaced even to make a directory for a selected path.
+	// untouchable has the paths that the user has edited since an undo was killed. They must not be replaced, even to make
+	// a directory for a selected path.
 	untouchable map[string]bool
 	// roots are the directories in which to search for the other names of a hard-linked file.
 	roots []string
@@ -66,7 +67,8 @@ const (
 	replace
 )
 
-// newPlan works out a plan. Its only side effect is that t unlocks directories which the guest has made unreadable.
+// newPlan works out a plan. Its only side effect is that directories which the guest has made unreadable become
+// readable until t is closed.
 func (s *openStore) newPlan(h *history, target int, t *tree, within scope) (*plan, error) {
 	saved, err := s.indexSaved(h.checkpoints[target:])
 	if err != nil {
@@ -83,6 +85,7 @@ func (s *openStore) newPlan(h *history, target int, t *tree, within scope) (*pla
 	for _, s := range steps {
 		switch {
 		case !within.selects(s.path) || p.changesCancelOut(s):
+			// Leave the path as it is.
 		case p.wouldBypassReview(s.path, s.want):
 			p.skip(s, whyProtected)
 		case s.want.isFile():
@@ -119,12 +122,14 @@ func (p *plan) skip(s *step, why string) {
 	p.skipped = append(p.skipped, Problem{Path: s.path, Why: why})
 }
 
-// unlockDirs unlocks the directories that the guest has left without the permissions to list and enter them.
+// unlockDirs temporarily restores the permissions to list and enter the directories from which the guest has removed
+// them.
 func (p *plan) unlockDirs() {
 	var locked []string
 	for path, events := range p.history.names {
 		last := events.last()
-		if last.after.isDir() && (last.after.permissions()&canList != canList || last.until != 0) {
+		wasInterrupted := last.until != 0 // The permissions that the change has left are unknown.
+		if last.after.isDir() && (last.after.permissions()&canList != canList || wasInterrupted) {
 			locked = append(locked, path)
 		}
 	}
@@ -154,8 +159,8 @@ func (p *plan) readTouchedPaths() ([]*step, error) {
 	return steps, nil
 }
 
-// withFirstAttributes returns the earliest state of a regular file since the target. That state is earlier than s if
-// the guest first reached the file by another name.
+// withFirstAttributes takes the first state that was recorded for a path since the target, and returns the first state
+// of the regular file at that path. The two differ if the guest had already changed the file through another name.
 func (p *plan) withFirstAttributes(s state) state {
 	if !s.isFile() {
 		return s
@@ -168,11 +173,12 @@ func (p *plan) withFirstAttributes(s state) state {
 	return s
 }
 
-// changesCancelOut reports whether the guest's changes to a path cancel out, as they do for a lock file. Whatever is
-// at such a path now is the user's.
+// changesCancelOut reports whether the guest's changes to a path cancel out, as when it creates and deletes a lock
+// file. If such a path is different now, the user has changed it.
 func (p *plan) changesCancelOut(s *step) bool {
 	last := s.events.last()
-	if last.until != 0 || !last.after.sameName(s.want) || p.lastHostEdit(s) != none {
+	wasInterrupted := last.until != 0
+	if wasInterrupted || !last.after.sameName(s.want) || p.lastHostEdit(s) != none {
 		return false
 	}
 	if !s.want.isFile() {
@@ -198,14 +204,21 @@ func (p *plan) wouldBypassReview(path string, want state) bool {
 	return p.scope.isProtected(path, kind)
 }
 
-// wasMadeByGuest reports whether the guest may have had a hand in the state s that a path had at a checkpoint.
+// isGuestWrite reports whether the guest, and not an undo or a redo, created or wrote to a file in an event.
+func (p *plan) isGuestWrite(e event) bool {
+	return e.written && !p.history.checkpoints[e.index].isRestore()
+}
+
+// wasMadeByGuest reports whether the guest may have produced the state s, which a path had at the checkpoint with the
+// given index.
 func (p *plan) wasMadeByGuest(path string, s state, index int) bool {
-	isGuestsWrite := func(e event) bool { return e.written && !p.history.checkpoints[e.index].isRestore() }
-	if s.isFile() && slices.ContainsFunc(p.history.files[s.ID].before(index), isGuestsWrite) {
-		return true
-	}
-	if events := p.history.files[s.ID]; s.isFile() && isGuestsWrite(events[0]) && !events[0].before.exists() {
-		return true // The guest created the file.
+	if s.isFile() {
+		events := p.history.files[s.ID]
+		guestWroteEarlier := slices.ContainsFunc(events.before(index), p.isGuestWrite)
+		guestCreated := p.isGuestWrite(events[0]) && !events[0].before.exists()
+		if guestWroteEarlier || guestCreated {
+			return true
+		}
 	}
 
 	earlier := p.history.names[path].before(index)
@@ -217,7 +230,7 @@ func (p *plan) wasMadeByGuest(path string, s state, index int) bool {
 	if !c.isRestore() || restored == none {
 		return true
 	}
-	// An undo has put back what the path had at an earlier checkpoint.
+	// The last change was an undo, which put back the path's state from an earlier checkpoint. Check that state instead.
 	return p.wasMadeByGuest(path, p.history.names[path].since(restored)[0].before, restored)
 }
 
@@ -238,13 +251,17 @@ func (p *plan) planParents(s *step) error {
 	}
 
 	willBeReplaced := parent.action == replace
+	planned := parent.have
+	if willBeReplaced {
+		planned = parent.want
+	}
 	switch {
-	case willBeReplaced && parent.want.isDir(), !willBeReplaced && parent.have.isDir():
+	case planned.isDir():
 		return nil
-	case willBeReplaced && parent.want.exists(), p.scope.untouchable[path]:
+	case willBeReplaced && planned.exists(), p.scope.untouchable[path]:
 		p.skip(s, whyNoParent)
 		return nil
-	case parent.have.isDir(): // The user has put the file into a directory that the guest made.
+	case parent.have.isDir(): // The guest made the directory, but the user's file belongs in it, so cancel its removal.
 		parent.action = leave
 		return nil
 	}
@@ -270,7 +287,10 @@ func (p *plan) keepOccupiedDirs(steps []*step) error {
 		isOccupied := false
 		for _, entry := range entries {
 			child := p.steps[filepath.Join(s.path, entry.Name())]
-			isOccupied = isOccupied || child == nil || child.action != replace || child.want.exists()
+			willBeRemoved := child != nil && child.action == replace && !child.want.exists()
+			if !willBeRemoved {
+				isOccupied = true
+			}
 		}
 
 		switch {
@@ -299,15 +319,17 @@ func (p *plan) activeSteps() []*step {
 func (p *plan) lastHostEdit(s *step) int {
 	last := none
 	for i, e := range s.events {
+		// The host has replaced what is at the path if this change starts from another state than the previous change left.
 		if i > 0 && !s.events[i-1].matchesGuestName(e.before) {
 			last = e.index
 		}
 		if !e.before.isFile() {
 			continue
 		}
+		// The same test on the file itself finds an edit in place.
 		previous := p.history.files[e.before.ID].since(p.target).lastBefore(e.index)
-		first := p.history.checkpoints[e.index].files[e.before.ID].before
-		if previous != nil && first.exists() && !previous.matchesGuestFile(first) {
+		startState := p.history.checkpoints[e.index].files[e.before.ID].before
+		if previous != nil && startState.exists() && !previous.matchesGuestFile(startState) {
 			last = e.index
 		}
 	}
@@ -319,6 +341,7 @@ func (p *plan) isAsTheGuestLeftIt(events timeline, s state) bool {
 	return events.last().matchesGuestName(s) && p.isFileAsTheGuestLeftIt(s)
 }
 
+// isFileAsTheGuestLeftIt returns false only for a regular file that the host has edited since the guest's last change.
 func (p *plan) isFileAsTheGuestLeftIt(s state) bool {
 	events := p.history.files[s.ID]
 	return !s.isFile() || len(events) == 0 || events.last().matchesGuestFile(s)

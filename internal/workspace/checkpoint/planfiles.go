@@ -8,10 +8,12 @@ import (
 	"sync"
 )
 
-// This file decides where each wanted regular file comes from. There are three sources, in order of preference:
+// This file decides where each regular file that an undo must restore comes from. The "original" is the very inode that
+// was at the path at the target checkpoint. There are three sources, in order of preference:
 //
-//  1. A file in the tree is kept, and gets any names that it lacks.
-//  2. The parked file is moved back, which takes no time and no space.
+//  1. A file that is still in a share is kept, and gets any names that it lacks.
+//  2. The original is moved back, if it is parked, which means that the history has a hard link to it. That takes no
+//     time and no space.
 //  3. A new file is made from saved content.
 
 // A wantedFile is a regular file that one or more paths must lead to.
@@ -23,18 +25,18 @@ type wantedFile struct {
 	isHardLinked bool
 	// kept is the step of a path whose file is kept, or nil.
 	kept *step
-	// original is a path that leads to the original file now, or "". content is a path that has the wanted content.
-	original, content string
+	// originalPath leads to the original file now, or is "". contentPath leads to a file with the wanted content.
+	originalPath, contentPath string
 	// needsRewrite means that the original file comes back, and has the wrong content.
 	needsRewrite bool
 	// isEditedElsewhere means that the content comes from the original file, which the user has edited at another path.
 	isEditedElsewhere bool
 }
 
-// planFiles plans the steps that want a regular file. The parameter all has the steps of every touched path.
-func (p *plan) planFiles(steps, all []*step) error {
+// planFiles plans fileSteps, which are the steps that want a regular file. allSteps has a step for every touched path.
+func (p *plan) planFiles(fileSteps, allSteps []*step) error {
 	byID := map[fileID]*wantedFile{}
-	for _, s := range steps {
+	for _, s := range fileSteps {
 		file := byID[s.want.ID]
 		if file == nil {
 			file = &wantedFile{want: s.want}
@@ -48,8 +50,8 @@ func (p *plan) planFiles(steps, all []*step) error {
 	}
 
 	finder := fileFinder{plan: p, wanted: byID, touched: map[fileID][]*step{}}
-	finder.untouched = sync.OnceValue(func() map[fileID][]string { return p.tree.findNames(p.scope.roots) })
-	for _, s := range all {
+	finder.allNames = sync.OnceValue(func() map[fileID][]string { return p.tree.findNames(p.scope.roots) })
+	for _, s := range allSteps {
 		if s.have.isFile() {
 			finder.touched[s.have.ID] = append(finder.touched[s.have.ID], s)
 		}
@@ -68,8 +70,8 @@ type fileFinder struct {
 	wanted map[fileID]*wantedFile
 	// touched has the steps of the paths that lead to each file.
 	touched map[fileID][]*step
-	// untouched returns the names of every file in the shares. It is slow, and is needed only for hard links.
-	untouched func() map[fileID][]string
+	// allNames returns the names of every file in the shares. It is slow, and is needed only for hard links.
+	allNames func() map[fileID][]string
 }
 
 // chooseSource decides where a file comes from, and sets the actions of its steps.
@@ -80,18 +82,19 @@ func (f fileFinder) chooseSource(file *wantedFile) error {
 		f.skipFile(file, whyDropped)
 		return nil
 	}
+	// A copy is made before a file's first write, so a file that has no copy still has the wanted content.
 	if file.isHardLinked || !hasCopy {
 		if err := f.keepOriginal(file); err != nil {
 			return err
 		}
 	}
 
-	file.original = f.pathOfOriginal(file)
-	file.content = file.original
+	file.originalPath = f.pathOfOriginal(file)
+	file.contentPath = file.originalPath
 	if hasCopy {
-		file.content = savedCopy.path
+		file.contentPath = savedCopy.path
 	}
-	if file.content == "" {
+	if file.contentPath == "" {
 		f.skipFile(file, whyDropped)
 		return nil
 	}
@@ -99,8 +102,8 @@ func (f fileFinder) chooseSource(file *wantedFile) error {
 		file.isEditedElsewhere = !f.isFileAsTheGuestLeftIt(moved[0].have)
 	}
 
-	if file.isHardLinked && file.original != "" {
-		file.needsRewrite = hasCopy && !f.tree.sameContent(file.original, file.content)
+	if file.isHardLinked && file.originalPath != "" {
+		file.needsRewrite = hasCopy && !f.tree.sameContent(file.originalPath, file.contentPath)
 	} else if file.kept == nil {
 		f.keepEqualFile(file)
 	}
@@ -108,7 +111,7 @@ func (f fileFinder) chooseSource(file *wantedFile) error {
 		return nil
 	}
 
-	// Other names of the kept file may be protected.
+	// A rewrite also changes the content at the kept path, which may be protected even if the selected paths are not.
 	if file.needsRewrite && f.wouldBypassReview(file.kept.path, file.want) {
 		f.skipFile(file, whyProtected)
 		return nil
@@ -129,7 +132,9 @@ func (f fileFinder) skipFile(file *wantedFile, why string) {
 func (f fileFinder) keepOriginal(file *wantedFile) error {
 	id := file.want.ID
 	for _, s := range f.touched[id] {
-		if s.file == file || (file.isHardLinked && s.action == leave && file.kept == nil) {
+		isWantedPath := s.file == file
+		isOtherLinkThatStays := file.isHardLinked && s.action == leave
+		if isWantedPath || (isOtherLinkThatStays && file.kept == nil) {
 			file.kept = s
 		}
 	}
@@ -137,7 +142,8 @@ func (f fileFinder) keepOriginal(file *wantedFile) error {
 		return nil
 	}
 
-	for _, path := range f.untouched()[id] {
+	// Look for a hard link to the file at a path that the guest has not touched.
+	for _, path := range f.allNames()[id] {
 		if f.steps[path] != nil {
 			continue
 		}
@@ -183,12 +189,14 @@ func (f fileFinder) keepEqualFile(file *wantedFile) {
 			continue
 		}
 		names := f.touched[s.have.ID]
-		belongsElsewhere := slices.ContainsFunc(names, func(name *step) bool { return name.file != file })
-		owner := f.wanted[s.have.ID]
-		if belongsElsewhere || int(s.have.Links) != len(names) || (owner != nil && owner != file) {
+		hasUnwantedName := slices.ContainsFunc(names, func(name *step) bool { return name.file != file })
+		hasUntouchedName := int(s.have.Links) != len(names)
+		wantedAs := f.wanted[s.have.ID]
+		isWantedElsewhere := wantedAs != nil && wantedAs != file
+		if hasUnwantedName || hasUntouchedName || isWantedElsewhere {
 			continue
 		}
-		if f.tree.sameContent(s.path, file.content) {
+		if f.tree.sameContent(s.path, file.contentPath) {
 			file.kept = s
 			return
 		}
@@ -206,10 +214,11 @@ func (f fileFinder) updateKeptFile(file *wantedFile) {
 			s.action = keptAction
 		}
 	}
-	if keptAction == update { // The kept path may be a name that was not selected.
-		*file.kept = step{
-			path: file.kept.path, have: file.kept.have, want: file.want, events: file.kept.events, action: update, file: file,
-		}
+	// The loop above has missed the kept path if that path is a hard link that was not selected.
+	if keptAction == update {
+		file.kept.want = file.want
+		file.kept.action = update
+		file.kept.file = file
 	}
 }
 
@@ -221,7 +230,8 @@ func (t *tree) startsWith(path, prefixPath string) bool {
 	return t.compare(path, prefixPath, bytes.HasPrefix)
 }
 
-// compare reports whether two regular files can both be read, and matches accepts each pair of their chunks.
+// compare reads two regular files side by side, a chunk at a time, until the second file ends. It reports whether both
+// files could be read and the function matches returned true for every pair of chunks.
 func (t *tree) compare(pathA, pathB string, matches func(a, b []byte) bool) bool {
 	const chunkSize = 64 << 10
 	a, err := t.openContent(pathA, os.O_RDONLY)

@@ -10,8 +10,8 @@ import (
 	"time"
 )
 
-// This file keeps a history within its bounds. Only age ever removes a version that the user wrote, so a guest cannot
-// push such a version out.
+// This file keeps a history within its limits on age and size. A version of a file that the user wrote is removed only
+// when it is too old, so a guest cannot evict that version by filling the history.
 
 // MaxAge is how long a checkpoint is kept after the last change in it.
 const MaxAge = 30 * 24 * time.Hour
@@ -64,7 +64,8 @@ func (s *openStore) expire() error {
 	return s.remove(ids)
 }
 
-// remove removes the oldest checkpoints. It goes from old to new, because a checkpoint needs all later checkpoints.
+// remove removes the checkpoints in ids, which must be the oldest ones. It goes from old to new, because an undo to a
+// checkpoint needs all later checkpoints.
 func (s *openStore) remove(ids []int64) error {
 	// The disk may be full, so no file is created until the old checkpoints have been removed.
 	s.head.Generation++
@@ -113,8 +114,8 @@ func (s *openStore) measure() error {
 	return s.writeHead()
 }
 
-// guestVersionsBefore returns the files whose content was the guest's when the checkpoint with the given index started.
-// Each change has the state in which the guest left the file.
+// guestVersionsBefore returns the files that had content written by the guest when the checkpoint with the given index
+// started. It maps each file to its last change, which has the state in which the guest left the file.
 func (h *history) guestVersionsBefore(index int) map[fileID]*change {
 	versions := map[fileID]*change{}
 	for _, c := range h.checkpoints[:index] {
@@ -123,14 +124,14 @@ func (h *history) guestVersionsBefore(index int) map[fileID]*change {
 	return versions
 }
 
-// updateGuestVersions changes the result of guestVersionsBefore for c into the result for the checkpoint after c.
+// updateGuestVersions applies c's changes to versions, which has the files whose content the guest wrote.
 func (c *checkpoint) updateGuestVersions(versions map[fileID]*change) {
 	for id, file := range c.files {
-		isGuests := c.startsWithGuestVersion(id, versions)
+		isGuestVersion := c.startsWithGuestVersion(id, versions)
 		if file.written {
-			isGuests = !c.isRestore()
+			isGuestVersion = !c.isRestore()
 		}
-		if isGuests {
+		if isGuestVersion {
 			versions[id] = file
 		} else {
 			delete(versions, id)
@@ -141,7 +142,11 @@ func (c *checkpoint) updateGuestVersions(versions map[fileID]*change) {
 // startsWithGuestVersion reports whether the guest wrote the content that a file had before its changes in c.
 func (c *checkpoint) startsWithGuestVersion(id fileID, versions map[fileID]*change) bool {
 	file, version := c.files[id], versions[id]
-	return file != nil && version != nil && (!file.before.exists() || version.matchesGuestFile(file.before))
+	if file == nil || version == nil {
+		return false
+	}
+	hostEditedSince := file.before.exists() && !version.matchesGuestFile(file.before)
+	return !hostEditedSince
 }
 
 // dropGuestVersions drops saved files whose content the guest wrote, oldest first, until the saved files take at most
@@ -210,8 +215,8 @@ func (s *openStore) compact(goal int64) error {
 	return nil
 }
 
-// rewriteJournal replaces a checkpoint's journal with the fewest records that an undo needs. The new journal expires
-// when the journal of the checkpoint with the ID ageOf would, because it gets that journal's modification time.
+// rewriteJournal replaces a checkpoint's journal with the fewest records that an undo needs. A journal's modification
+// time decides when its checkpoint expires. The new journal takes that time from the checkpoint with the ID ageOf.
 func (s *openStore) rewriteJournal(c *checkpoint, ageOf int64) error {
 	old, err := os.Stat(s.path(ageOf, journalFile))
 	if errors.Is(err, fs.ErrNotExist) {
@@ -221,6 +226,7 @@ func (s *openStore) rewriteJournal(c *checkpoint, ageOf int64) error {
 		return err
 	}
 
+	// Forget the temporary names and files, which the guest both created and removed within the checkpoint.
 	maps.DeleteFunc(c.names, func(_ string, name *change) bool {
 		return !name.before.exists() && !name.after.exists() && name.until == 0
 	})
@@ -230,7 +236,8 @@ func (s *openStore) rewriteJournal(c *checkpoint, ageOf int64) error {
 		isNamed[name.after.ID] = true
 	}
 	maps.DeleteFunc(c.files, func(id fileID, file *change) bool {
-		return !isNamed[id] && !file.before.exists() && file.written
+		wasCreated := !file.before.exists() && file.written
+		return wasCreated && !isNamed[id]
 	})
 
 	path := s.path(c.id, journalFile)
@@ -241,7 +248,7 @@ func (s *openStore) rewriteJournal(c *checkpoint, ageOf int64) error {
 }
 
 // mergeOlderHalf merges the older half of the checkpoints that can be merged, each into the checkpoint before it. It
-// reports whether there was any.
+// reports whether it merged any.
 func (s *openStore) mergeOlderHalf(h *history) (bool, error) {
 	var candidates []int
 	for i := 1; i < len(h.checkpoints)-1; i++ {
@@ -251,12 +258,14 @@ func (s *openStore) mergeOlderHalf(h *history) (bool, error) {
 	}
 	candidates = candidates[:(len(candidates)+1)/2]
 
+	// Each run of consecutive candidates is merged at once, into the checkpoint before the run.
 	for rest := candidates; len(rest) > 0; {
+		first := rest[0]
 		count := 1
-		for count < len(rest) && rest[count] == rest[0]+count {
+		for count < len(rest) && rest[count] == first+count {
 			count++
 		}
-		if err := s.merge(h.checkpoints[rest[0]-1], h.checkpoints[rest[0]:rest[0]+count]); err != nil {
+		if err := s.merge(h.checkpoints[first-1], h.checkpoints[first:first+count]); err != nil {
 			return false, err
 		}
 		rest = rest[count:]
@@ -265,7 +274,8 @@ func (s *openStore) mergeOlderHalf(h *history) (bool, error) {
 }
 
 // canMerge reports whether the checkpoint with the given index can be merged into the checkpoints before it. It cannot
-// if it starts with an edit of the user's to something that the guest had changed, because that version would be lost.
+// if it has saved the user's edit of something that the guest had changed earlier. A merge keeps only the earliest
+// version of each file, so the user's version would be lost.
 func (h *history) canMerge(index int) bool {
 	c := h.checkpoints[index]
 	if len(c.Names) > 0 || c.isRestore() || h.checkpoints[index-1].isRestore() {
@@ -285,22 +295,21 @@ func (h *history) canMerge(index int) bool {
 	return true
 }
 
-// merge adds the changes of the later checkpoints to the checkpoint before them, which is the parameter into. It then
-// removes the later checkpoints.
-func (s *openStore) merge(into *checkpoint, later []*checkpoint) error {
+// merge adds the changes of the later checkpoints to the earlier checkpoint, and then removes the later checkpoints.
+func (s *openStore) merge(earlier *checkpoint, later []*checkpoint) error {
 	for _, c := range later {
 		if err := ignoreNotExist(os.Remove(s.path(c.id, descriptionFile))); err != nil {
 			return err
 		}
-		if err := s.moveSaved(c, into); err != nil {
+		if err := s.moveSaved(c, earlier); err != nil {
 			return err
 		}
 		for _, r := range c.records() {
-			into.add(r)
+			earlier.add(r)
 		}
 	}
 
-	if err := s.rewriteJournal(into, later[len(later)-1].id); err != nil {
+	if err := s.rewriteJournal(earlier, later[len(later)-1].id); err != nil {
 		return err
 	}
 	for _, c := range later {
@@ -311,8 +320,8 @@ func (s *openStore) merge(into *checkpoint, later []*checkpoint) error {
 	return nil
 }
 
-// moveSaved moves the saved files of one checkpoint to an earlier checkpoint. It leaves out the files that the guest
-// wrote in the earlier checkpoint, which has saved their earlier content already.
+// moveSaved links the saved files of one checkpoint into an earlier checkpoint. It skips a file that the guest wrote to
+// in the earlier checkpoint, because an undo needs only the content from before that write.
 func (s *openStore) moveSaved(from, to *checkpoint) error {
 	saved, err := s.listSaved(from.id)
 	if err != nil {

@@ -33,10 +33,11 @@ const (
 	HoldDeletion
 	// SetAttributes changes the mode, the times or the extended attributes of File.
 	SetAttributes
-	// Write allows any number of writes to File, for [WriteLease] or until a new checkpoint starts.
+	// Write asks for a lease on File. The lease allows any number of writes to File without further requests. It lasts
+	// for [WriteLease], or until a new checkpoint starts.
 	Write
-	// EndWrites says that the writes to File have ended. The guest made every change of File up to Time. If the host has
-	// edited the file during the lease, Time is the Unix epoch.
+	// EndWrites ends the lease on File. The changes to File up to Time count as the guest's. If the host has edited the
+	// file during the lease, Time is the Unix epoch, so that the file's present state counts as the host's.
 	EndWrites
 )
 
@@ -56,7 +57,8 @@ type Change struct {
 	ReplacesOpenFile bool
 	// StaysOpen says that the guest gets a lease to write to the file that it creates.
 	StaysOpen bool
-	Time      time.Time
+	// Time is used only by [EndWrites].
+	Time time.Time
 }
 
 // RecorderOptions configure a [Recorder].
@@ -94,7 +96,8 @@ func (s Store) NewRecorder(opts RecorderOptions) (*Recorder, error) {
 }
 
 // Record saves what a change would destroy, calls apply to make the change, and then records the result. apply gets the
-// store's generation, for which a lease is valid. If Record returns an error, it has not called apply.
+// store's generation, a counter that grows with each new checkpoint. A lease that comes with the change is valid only
+// while the generation stays the same. If Record returns an error, it has not called apply.
 //
 // The store is locked meanwhile, so no undo and no checkpoint can come in between.
 func (r *Recorder) Record(c Change, apply func(generation int64)) error {
@@ -234,7 +237,7 @@ func (r *Recorder) locateFile(lastPath string, s state) record {
 		return record{state: s}
 	}
 	atPath, err := r.tree.stat(lastPath)
-	if errors.Is(err, unix.EACCES) { // The guest has locked a directory, and can still write through its open file.
+	if errors.Is(err, unix.EACCES) { // The guest has made a parent directory inaccessible, but has the file open.
 		r.tree.unlockParents(lastPath)
 		atPath, _ = r.tree.stat(lastPath)
 	}
@@ -243,7 +246,9 @@ func (r *Recorder) locateFile(lastPath string, s state) record {
 		return record{path: lastPath, state: atPath}
 	case s.isFile() && atPath.ID == s.ID:
 		return record{path: lastPath, state: s}
-	case !s.isFile() || r.hasWritten(s.ID): // A file that was written before has been searched for already.
+	case !s.isFile(): // Only a regular file has an ID to search for.
+		return record{state: s}
+	case r.hasWritten(s.ID): // The search below was done at the file's first write in this checkpoint.
 		return record{state: s}
 	}
 
@@ -271,17 +276,23 @@ func (r *Recorder) saveContent(c Change, target record) error {
 	if !s.isFile() || s.Links == 0 || r.hasWritten(s.ID) {
 		return nil
 	}
+	unlinksPath := c.Op == Create || c.Op == Remove || c.Op == Rename
 	switch {
 	case c.Op == Write:
-		err := r.saveWithinLimit(s, func() error { return r.copyFile(c.File, s) })
-		if mayBeParked := s.Links > 1 || target.path == ""; err != nil || !mayBeParked {
+		if err := r.saveWithinLimit(s, func() error { return r.copyFile(c.File, s) }); err != nil {
 			return err
 		}
-		// The copy replaces any parked name. A parked file is a hard link, so writes could make it grow without limit.
+		// The file may be parked, which means that the history has a hard link to it. The copy replaces that link, because
+		// the guest's writes to a parked file could make the history grow without limit.
+		mayBeParked := s.Links > 1 || target.path == ""
+		if !mayBeParked {
+			return nil
+		}
 		return r.store.removeParked(s)
-	case c.Op != Create && c.Op != Remove && c.Op != Rename:
+	case !unlinksPath:
 		return nil
-	case c.ReplacesOpenFile: // A parked file has a name, and programs expect a file that they have deleted to have none.
+	case c.ReplacesOpenFile:
+		// Copy the file instead of linking to it, because a program that deletes its open file expects a link count of zero.
 		return r.saveWithinLimit(s, func() error { return r.copyPath(&r.tree, c.Path, s) })
 	default:
 		return r.saveWithinLimit(s, func() error { return r.saveBeforeRemoval(&r.tree, c.Path, s) })
@@ -341,7 +352,7 @@ func (r *Recorder) endWrites(c Change) error {
 	if s.Changed <= c.Time.UnixNano() {
 		return r.append(record{flags: isAfter | setsUntil, state: s})
 	}
-	// The file has changed since the last write, so its state now is not the guest's doing.
+	// The host has changed the file since the guest's last write, so do not record the present state as the guest's.
 	return r.shortenLease(s.ID, c.Time)
 }
 

@@ -14,13 +14,14 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// This file carries out a plan. Whatever the plan would destroy is saved first, so an undo can be stopped at any point,
-// and then be finished by planning it again.
+// This file carries out the plan of an undo or a redo. Whatever the plan would destroy is saved first, so an undo can
+// be stopped at any point, and then be finished by planning it again.
 
 // A restorer carries out one plan, and records that in the store's current checkpoint.
 type restorer struct {
 	*plan
 	writer
+	// active has the plan's steps that do something, in the order of their paths.
 	active []*step
 	// stayingNames maps a file to one of its names that the undo does not remove. A file with such a name needs no saving.
 	stayingNames map[fileID]string
@@ -51,7 +52,8 @@ func newRestorer(store *openStore, p *plan, d description) *restorer {
 // temporaryName returns a file name that belongs to one undo, and that a guest cannot have taken beforehand.
 func (d description) temporaryName() string { return ".vivarium-" + d.Token }
 
-// restore starts a checkpoint with the description d, and carries out a plan in it. For force, see restorer.mayDrop.
+// restore starts a checkpoint with the description d, and carries out a plan in it. If force is true, restore goes on
+// even if there is no room to save a version that the guest wrote.
 func (s *openStore) restore(p *plan, d description, force bool) error {
 	d.Token = rand.Text()
 	s.head.Undo = undoSaving
@@ -96,7 +98,8 @@ func (r *restorer) saveCurrentState() error {
 	until := leaseEnd()
 	for _, s := range r.active {
 		records = append(records, record{path: s.path, state: s.have, until: until})
-		if s.action == replace && s.have.isFile() && r.stayingNames[s.have.ID] == "" {
+		removesFile := s.action == replace && s.have.isFile()
+		if removesFile && r.stayingNames[s.have.ID] == "" {
 			r.store.beforeStep()
 			if err := r.saveRemoved(s); err != nil {
 				return fmt.Errorf("saving %s: %w", s.path, err)
@@ -105,7 +108,8 @@ func (r *restorer) saveCurrentState() error {
 	}
 
 	for _, file := range r.files {
-		// An undo that is finished after a crash knows only the paths in its journal, so record the kept path too.
+		// The kept path does not change, but other paths become hard links to it. Record it too, because an undo that is
+		// resumed after a crash knows only the paths in its journal.
 		if file.kept != nil && file.kept.action == leave && slices.ContainsFunc(file.steps, (*step).isReplaced) {
 			records = append(records, record{path: file.kept.path, state: file.kept.have, until: until})
 		}
@@ -128,9 +132,8 @@ func (r *restorer) saveRemoved(s *step) error {
 	if !isNoSpace(err) {
 		return err
 	}
-	isWritten := func(e event) bool { return e.written && !r.history.checkpoints[e.index].isRestore() }
-	wasWritten := slices.ContainsFunc(r.history.files[s.have.ID].since(r.target), isWritten)
-	if !wasWritten || !r.isFileAsTheGuestLeftIt(s.have) {
+	guestWroteIt := slices.ContainsFunc(r.history.files[s.have.ID].since(r.target), r.isGuestWrite)
+	if !guestWroteIt || !r.isFileAsTheGuestLeftIt(s.have) {
 		return err
 	}
 	if !r.mayDrop {
@@ -143,12 +146,12 @@ func (s *step) isReplaced() bool { return s.action == replace }
 
 // saveOriginal saves the content of a hard-linked file that is about to be rewritten, and returns the file's state.
 func (r *restorer) saveOriginal(file *wantedFile) (state, error) {
-	original, err := r.tree.stat(file.original)
+	original, err := r.tree.stat(file.originalPath)
 	if err != nil {
 		return original, err
 	}
 	r.store.beforeStep()
-	return original, r.copyPath(r.tree, file.original, original)
+	return original, r.copyPath(r.tree, file.originalPath, original)
 }
 
 // finish changes the files, records the result, and ends the undo's checkpoint. It ends that checkpoint even if a step
@@ -176,6 +179,8 @@ func (s *openStore) markUndoFailed() error {
 	return s.describe(s.head.Current, d)
 }
 
+// changeFiles carries out the steps. It first removes what must go, deepest path first. It then restores everything but
+// the regular files, parents first, and finally the regular files.
 func (r *restorer) changeFiles() error {
 	// The files that have just been saved may be needed at other paths.
 	justSaved, err := r.store.indexSaved([]*checkpoint{{id: r.store.head.Current}})
@@ -192,7 +197,7 @@ func (r *restorer) changeFiles() error {
 	}
 	for _, s := range r.active {
 		if s.file == nil && s.want.exists() && (s.action == replace || s.want.isDir()) {
-			if err := r.restoreOther(s); err != nil {
+			if err := r.restoreNonRegular(s); err != nil {
 				return fmt.Errorf("restoring %s: %w", s.path, err)
 			}
 		}
@@ -223,15 +228,15 @@ func (r *restorer) remove(s *step) error {
 	if !s.have.isDir() {
 		return unix.Unlinkat(dirFD, name, 0)
 	}
-	delete(r.tree.realPermissions, s.path)
+	delete(r.tree.realPermissions, s.path) // A removed directory must not get its permissions back when the tree closes.
 	return unix.Unlinkat(dirFD, name, unix.AT_REMOVEDIR)
 }
 
-// restoreOther restores anything but a regular file.
-func (r *restorer) restoreOther(s *step) error {
+// restoreNonRegular restores a directory, a symbolic link, a pipe or a socket.
+func (r *restorer) restoreNonRegular(s *step) error {
 	have := s.have
 	if s.action == replace {
-		if err := r.makeOther(s); err != nil {
+		if err := r.makeNonRegular(s); err != nil {
 			return err
 		}
 		have = state{}
@@ -250,7 +255,7 @@ func (r *restorer) restoreOther(s *step) error {
 	return r.setAttributes(s.path, have, writable)
 }
 
-func (r *restorer) makeOther(s *step) error {
+func (r *restorer) makeNonRegular(s *step) error {
 	dirFD, name, err := r.locateForChange(s.path)
 	switch {
 	case err != nil:

@@ -13,11 +13,14 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
 
-// This file puts regular files back, from the sources that planfiles.go has chosen.
+// This file puts regular files back, from the sources that planfiles.go has chosen. A file is "parked" if the history
+// has a hard link to it, so that the original inode can come back.
 
 // restoreFile gives a file its names, its content and its attributes. justSaved has the files that the undo has saved.
 func (r *restorer) restoreFile(file *wantedFile, justSaved savedIndex) error {
+	// missing has the steps of the names that the file lacks.
 	missing := slices.DeleteFunc(slices.Clone(file.steps), func(s *step) bool { return !s.isReplaced() || s.file == nil })
+	// The file is first found or put at one path. Its other names then become hard links to that path.
 	var path string
 	switch {
 	case file.kept != nil && (file.kept.action == update || len(missing) > 0):
@@ -41,11 +44,12 @@ func (r *restorer) restoreFile(file *wantedFile, justSaved savedIndex) error {
 	if err != nil {
 		return err
 	}
-	if have.ID == file.want.ID {
+	isOriginal := have.ID == file.want.ID
+	if isOriginal {
 		r.removeParked(file, justSaved)
 	}
-	if file.needsRewrite && have.ID == file.want.ID {
-		if err := r.rewrite(path, file.content); err != nil {
+	if isOriginal && file.needsRewrite {
+		if err := r.rewrite(path, file.contentPath); err != nil {
 			return err
 		}
 		have.Mode = 0 // The write may have cleared a setuid bit, so make sure that the mode is set below.
@@ -56,7 +60,8 @@ func (r *restorer) restoreFile(file *wantedFile, justSaved savedIndex) error {
 	return r.setAttributes(path, have, file.want)
 }
 
-// bringBack puts a file at the path of a step: the parked original if that will do, and otherwise a new file.
+// bringBack puts a file at the path of a step. It uses the parked original if that still has the wanted content, or is
+// needed for the sake of its other hard links. Otherwise it makes a new file.
 func (r *restorer) bringBack(file *wantedFile, s *step, justSaved savedIndex) error {
 	id := file.want.ID
 	_, hasCopy := r.saved.copies[id]
@@ -66,14 +71,14 @@ func (r *restorer) bringBack(file *wantedFile, s *step, justSaved savedIndex) er
 	}
 
 	if hasCopy {
-		return r.create(s, file.content)
+		return r.create(s, file.contentPath)
 	}
-	// The original is in the tree, unless the undo has just copied it and removed it.
+	// The original has the wanted content. It is still in a share, unless this undo has just saved a copy and removed it.
 	return r.create(s, cmp.Or(r.stayingNames[id], justSaved.copies[id].path))
 }
 
-// removeParked removes the parked names of a file that is back in the tree, where the file will be saved again before
-// it changes.
+// removeParked removes the history's hard links to a file that is back in a share. They are no longer needed, because
+// the file will be saved again before its next change.
 func (r *restorer) removeParked(file *wantedFile, justSaved savedIndex) {
 	for _, path := range slices.Concat(r.saved.parked[file.want.ID], justSaved.parked[file.want.ID]) {
 		if unix.Unlink(path) == nil { // If Unlink fails, the name merely takes up space.
@@ -101,10 +106,9 @@ func (r *restorer) unpark(parked string, s *step) error {
 	return nil
 }
 
-// create makes a new file at the path of a step, as a copy of another file. The parameter content is the path of that
-// other file.
-func (r *restorer) create(s *step, content string) error {
-	source, err := r.tree.openContent(content, os.O_RDONLY)
+// create makes a new file at the path of a step, as a copy of the file at contentPath.
+func (r *restorer) create(s *step, contentPath string) error {
+	source, err := r.tree.openContent(contentPath, os.O_RDONLY)
 	if err != nil {
 		return err
 	}
@@ -128,8 +132,8 @@ func (r *restorer) create(s *step, content string) error {
 	return unix.Renameat(dirFD, r.temporaryName, dirFD, name)
 }
 
-// fill gives a new file the content of source. A file that was deleted gets its old time back too. A file that
-// replaces other content keeps the present time, so that build tools notice the change.
+// fill gives a new file the content of source. A file that was deleted gets its old modification time back too. A file
+// that replaces other content keeps the present time, so that build tools notice the change.
 func fill(target, source *os.File, s *step) error {
 	if err := hostfs.CopyContent(target, source); err != nil {
 		return err
@@ -157,8 +161,8 @@ func (r *restorer) link(path, newPath string) error {
 }
 
 // rewrite replaces the content of the file at path, and so changes the content at all the file's names.
-func (r *restorer) rewrite(path, content string) error {
-	source, err := r.tree.openContent(content, os.O_RDONLY)
+func (r *restorer) rewrite(path, contentPath string) error {
+	source, err := r.tree.openContent(contentPath, os.O_RDONLY)
 	if err != nil {
 		return err
 	}

@@ -10,7 +10,8 @@ import (
 // This file finishes or drops an undo that was killed.
 
 // Resume deals with an undo that was killed halfway. It returns "finished" or "rolled back", or "" if there was no such
-// undo. It does not wait for the store's lock, because whoever takes the lock deals with such an undo first.
+// undo. The work is done by taking the store's lock, because every holder of the lock first deals with such an undo.
+// For the same reason, Resume does not wait if another process has the lock.
 func (s Store) Resume() (outcome string, err error) {
 	if !s.Exists() {
 		return "", nil
@@ -68,6 +69,7 @@ func (s *openStore) resumeUndo() error {
 	}
 
 	// The user may have edited files since the undo was killed. Those edits have not been saved, so they are left alone.
+	// within.selects reads within.untouchable, so the second plan leaves those paths out.
 	for _, step := range p.activeSteps() {
 		var saved state
 		if name := undo.names[step.path]; name != nil {
@@ -92,24 +94,25 @@ func (s *openStore) resumeUndo() error {
 	return r.finish()
 }
 
-// wasEditedSinceKill reports whether a step would destroy something other than saved, which is what the undo found at
-// the step's path.
+// wasEditedSinceKill reports whether a step would destroy an edit that the user made after the undo was killed. saved
+// is the state in which the undo found the step's path.
 func wasEditedSinceKill(t *tree, s *step, saved state) bool {
 	if s.action == update && s.file != nil && s.file.needsRewrite {
-		isHalfWritten := t.startsWith(s.file.content, s.path)
+		isHalfWritten := t.startsWith(s.file.contentPath, s.path) // The undo was killed while it rewrote the file.
 		return !isHalfWritten && saved.ID == s.have.ID && !saved.sameVersion(s.have)
 	}
 	if s.action != replace || !s.have.exists() || s.have.isDir() {
 		return false
 	}
-	// If the path has a pipe or a socket of the wanted type, only its mode remains to be set.
-	if s.have.fileType() == s.want.fileType() && !s.have.isFile() && !s.have.isSymlink() {
+	isPipeOrSocket := !s.have.isFile() && !s.have.isSymlink()
+	if isPipeOrSocket && s.have.fileType() == s.want.fileType() { // The undo made it, but had yet to set its mode.
 		return false
 	}
 	return !saved.sameName(s.have) || (s.have.isFile() && !saved.sameVersion(s.have))
 }
 
-// removeTemporaryFiles removes the file that the undo may have been writing.
+// removeTemporaryFiles removes the temporary file that the undo may have been writing. That file can be in the
+// directory of any of the undo's paths.
 func removeTemporaryFiles(t *tree, undo *checkpoint) {
 	isDone := map[string]bool{}
 	for path := range undo.names {

@@ -10,12 +10,13 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A savedFile is a copy or a parked file in a checkpoint's directory.
+// A savedFile is a file in a checkpoint's directory. It is either a copy of a user's file, or a hard link to that file,
+// which is then said to be parked.
 type savedFile struct {
 	id       fileID
 	path     string
 	isParked bool
-	// isDropped means that only a marker is left of a copy.
+	// isDropped means that the copy was dropped to make room, and only a marker is left; see [markDropped].
 	isDropped bool
 }
 
@@ -30,15 +31,16 @@ func (s *openStore) listSaved(checkpointID int64) ([]savedFile, error) {
 
 	var saved []savedFile
 	for _, entry := range entries {
-		digits, suffix, _ := strings.Cut(entry.Name(), ".")
+		digits, extension, _ := strings.Cut(entry.Name(), ".")
+		suffix := "." + extension
 		id, err := strconv.ParseUint(digits, 16, 64)
-		if err != nil || ("."+suffix != copySuffix && "."+suffix != parkedSuffix) {
+		if err != nil || (suffix != copySuffix && suffix != parkedSuffix) {
 			continue
 		}
 		saved = append(saved, savedFile{
 			id:        fileID(id),
 			path:      dir.Name() + "/" + entry.Name(),
-			isParked:  "."+suffix == parkedSuffix,
+			isParked:  suffix == parkedSuffix,
 			isDropped: !entry.Type().IsRegular(),
 		})
 	}

@@ -23,7 +23,7 @@ type fixedState struct {
 	Size  int64
 	// DiskSize is the space that the file takes, which is less than Size if the file has holes.
 	DiskSize int64
-	// The times are in nanoseconds since the Unix epoch.
+	// Modified and Changed are the file's mtime and ctime, in nanoseconds since the Unix epoch.
 	Modified, Changed int64
 }
 
@@ -54,7 +54,7 @@ func (s state) sameName(other state) bool {
 }
 
 // sameVersion reports whether two states of one regular file show no sign that the host has edited the file. It ignores
-// the change time, which a rename or a new link moves too.
+// the ctime, because a rename or a new hard link updates the ctime too.
 func (s state) sameVersion(other state) bool {
 	return s.Mode == other.Mode && s.Size == other.Size && s.Modified == other.Modified
 }

@@ -39,7 +39,7 @@ type Store struct {
 	BeforeStep func()
 }
 
-// A head is the part of a store that every change needs to know.
+// A head is the content of a store's headFile: the little state that must be read before any change is recorded.
 type head struct {
 	// Generation grows whenever a checkpoint starts or a journal is rewritten. It is the first field, where
 	// [Client.Generation] finds it.
@@ -53,7 +53,8 @@ type head struct {
 	Undo undoPhase
 }
 
-// An undoPhase says what the next holder of the lock must do if an undo is killed.
+// An undoPhase says how far an undo has got. If the undo's process is killed, the phase tells the next holder of the
+// lock what to do.
 type undoPhase int64
 
 const (
@@ -82,7 +83,8 @@ const (
 	HostEdit Cause = "edit"
 	Undo     Cause = "undo"
 	Redo     Cause = "redo"
-	// Background is the cause of the checkpoint after an undo or a redo, for the guest's programs that are still running.
+	// Background is the cause of the checkpoint that follows an undo or a redo. It takes the changes of any programs that
+	// are still running in the guest.
 	Background Cause = "background"
 )
 
@@ -160,7 +162,8 @@ func (s Store) withLock(ctx context.Context, use func(*openStore) error) error {
 	}
 }
 
-// lock takes the store's lock, and reads the head. It finishes an undo that was killed halfway. flags is for flock.
+// lock takes the store's lock, and reads the head. It finishes an undo that was killed halfway. flags is 0 to wait for
+// the lock, or unix.LOCK_NB.
 func (s *openStore) lock(flags int) error {
 	err := unix.Flock(int(s.file.Fd()), unix.LOCK_EX|flags)
 	for err == unix.EINTR {
@@ -293,7 +296,8 @@ func (s *openStore) readDescription(id int64) (description, error) {
 	if err != nil {
 		return d, err
 	}
-	if err := json.Unmarshal(encoded, &d); err != nil { // A power cut has emptied the file. The journal may be whole.
+	if err := json.Unmarshal(encoded, &d); err != nil {
+		// A power cut has emptied the file. The journal may still be intact, so a placeholder keeps the checkpoint usable.
 		return description{Cause: Boot}, nil
 	}
 	return d, nil

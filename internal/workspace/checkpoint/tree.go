@@ -20,12 +20,13 @@ type tree struct {
 	// dir is the directory at dirPath. It stays open, because the next path is usually in the same directory.
 	dir     *os.File
 	dirPath string
-	// realPermissions has the permissions of each directory that the tree has made accessible for the time being.
+	// realPermissions has the permissions to restore for each directory that the tree has unlocked. To unlock a directory
+	// is to give its owner full access temporarily; see [tree.unlockDir].
 	realPermissions map[string]uint32
 }
 
-// locate returns the directory that contains a path, and the last name of the path. The directory is valid until the
-// next call of any method.
+// locate returns a descriptor of the directory that contains a path, and the path's last element. The descriptor is
+// valid until the next call of any method.
 func (t *tree) locate(path string) (dirFD int, name string, err error) {
 	if len(path) >= unix.PathMax {
 		return -1, "", unix.ENAMETOOLONG
@@ -62,12 +63,12 @@ func (t *tree) stat(path string) (state, error) {
 	}
 
 	s := state{fixedState: fixed}
-	shortPath := fds.PathOf(t.dir) + "/" + name
+	pathViaFD := fds.PathOf(t.dir) + "/" + name
 	if s.isSymlink() {
-		s.data, err = os.Readlink(shortPath)
+		s.data, err = os.Readlink(pathViaFD)
 		return s, err
 	}
-	s.data = readXattrs(shortPath, unix.Llistxattr, unix.Lgetxattr)
+	s.data = readXattrs(pathViaFD, unix.Llistxattr, unix.Lgetxattr)
 	if permissions, ok := t.realPermissions[path]; ok && s.isDir() {
 		s.Mode = unix.S_IFDIR | permissions
 	}
@@ -116,7 +117,7 @@ func (t *tree) openContent(path string, access int) (*os.File, error) {
 }
 
 // reopen opens a regular file again, for reading or for writing. If the file's permissions forbid that to its owner,
-// reopen lifts them for a moment.
+// reopen gives the owner access just long enough to open the file.
 func reopen(file *os.File, access int) (*os.File, error) {
 	info, err := file.Stat()
 	if err != nil {
@@ -130,7 +131,7 @@ func reopen(file *os.File, access int) (*os.File, error) {
 	fd, err := unix.Open(path, access|unix.O_CLOEXEC, 0)
 	if err == unix.EACCES && os.Chmod(path, info.Mode()|0o600) == nil {
 		fd, err = unix.Open(path, access|unix.O_CLOEXEC, 0)
-		_ = os.Chmod(path, info.Mode()) // The same call has just succeeded.
+		_ = os.Chmod(path, info.Mode()) // Restore the mode. A chmod of this file has just succeeded.
 	}
 	if err != nil {
 		return nil, &fs.PathError{Op: "opening", Path: file.Name(), Err: err}
@@ -219,7 +220,8 @@ func (t *tree) unlockDir(path string, needed uint32) {
 	}
 }
 
-// setPermissionsLater makes [tree.close] set a directory's permissions. [tree.stat] reports them at once.
+// setPermissionsLater makes [tree.close] set a directory's permissions. Until then, [tree.stat] reports the permissions
+// as if they were already set.
 func (t *tree) setPermissionsLater(dir string, permissions uint32) {
 	if t.realPermissions == nil {
 		t.realPermissions = map[string]uint32{}

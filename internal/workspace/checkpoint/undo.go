@@ -25,8 +25,9 @@ type Request struct {
 
 	// Roots are the shared directories.
 	Roots []string
-	// Protection is called at most once, and only if an undo would put back a version that the guest made. wasShared
-	// reports whether the history has any change of a path.
+	// Protection returns the test for protected paths. It is called at most once, and only if an undo would put back a
+	// version that the guest made. Its argument, wasShared, reports whether the history has any change of a path, which
+	// shows that the guest could once write there without review.
 	Protection func(wasShared func(path string) bool) Protection
 }
 
@@ -126,8 +127,8 @@ func (r Request) description() description {
 	return d
 }
 
-// selection returns a function that reports whether an undo or a redo covers a path. A redo covers the paths that its
-// target, which is an undo, has changed.
+// selection returns a function that reports whether an undo or a redo covers a path. An undo covers the paths at and
+// below d.Paths, and ignores target. A redo covers the paths that were changed by the undo at the index target.
 func (h *history) selection(d description, target int) func(path string) bool {
 	if d.Cause == Redo {
 		return func(path string) bool { return h.checkpoints[target].names[path] != nil }
@@ -171,14 +172,20 @@ func (s *openStore) planUndo(h *history, t *tree, request Request) (*plan, error
 	position := h.position()
 	for target := position.undoTargetAt(len(h.checkpoints)); target != none; target = position.undoTargetAt(target) {
 		p, err := s.newPlan(h, target, t, within)
-		if err != nil || len(p.activeSteps())+len(p.skipped) > 0 || p.startsWithHeldDeletion() {
+		if err != nil {
 			return p, err
+		}
+		makesDifference := len(p.activeSteps()) > 0 || len(p.skipped) > 0 || p.startsWithHeldDeletion()
+		if makesDifference {
+			return p, nil
 		}
 	}
 	return nil, ErrNothingToUndo
 }
 
-// startsWithHeldDeletion reports whether the target's change set has a held deletion of a selected path.
+// startsWithHeldDeletion reports whether the guest deleted a selected path, and that deletion was held for review. It
+// looks only at the target checkpoint and the [HostEdit] checkpoints that directly follow it. Such a deletion needs no
+// step, because the host still has the file, but it is something to undo.
 func (p *plan) startsWithHeldDeletion() bool {
 	for i, c := range p.history.checkpoints[p.target:] {
 		if i > 0 && c.Cause != HostEdit {
@@ -191,7 +198,8 @@ func (p *plan) startsWithHeldDeletion() bool {
 	return false
 }
 
-// checkPaths refuses a path at and below which the guest has changed nothing, since that is most likely a mistake.
+// checkPaths returns an error if the guest has changed nothing at or below one of paths. Such a path is most likely a
+// mistake.
 func (h *history) checkPaths(paths []string) error {
 	if len(paths) == 0 {
 		return nil
@@ -235,11 +243,12 @@ func (s *openStore) carryOut(p *plan, d description, request Request, whyConflic
 		}
 	}
 
-	isIdle := len(result.Changes)+len(result.Skipped) == 0 && d.Cause == Undo && !p.startsWithHeldDeletion()
+	hasNoSteps := len(result.Changes) == 0 && len(result.Skipped) == 0
+	isEmptyUndo := d.Cause == Undo && hasNoSteps && !p.startsWithHeldDeletion()
 	switch {
 	case len(result.Conflicts) > 0 && !request.Force:
 		return result, ErrConflict
-	case request.DryRun || isIdle:
+	case request.DryRun || isEmptyUndo:
 		return result, nil
 	}
 	d.Target = target.id

@@ -12,7 +12,8 @@ import (
 
 // This file appends records to the current checkpoint, and saves files in that checkpoint's directory.
 
-// The suffixes of the saved files.
+// The suffixes of the saved files. A file is saved either as a copy of its content, or by "parking" it, which means
+// making a hard link to the file in the checkpoint's directory.
 const (
 	copySuffix   = ".copy"
 	parkedSuffix = ".parked"
@@ -24,8 +25,9 @@ type writer struct {
 	// generation is the store's generation when journal was opened.
 	generation int64
 	journal    *os.File
-	// set sums up the first size bytes of the journal.
-	set  *changeSet
+	// set summarizes the records that the writer has read or written so far.
+	set *changeSet
+	// size is the number of bytes that those records take in the journal.
 	size int64
 }
 
@@ -49,12 +51,13 @@ func (w *writer) catchUp() error {
 	if w.size == end {
 		return nil
 	}
-	return w.journal.Truncate(w.size) // The last record is incomplete.
+	return w.journal.Truncate(w.size) // Discard the last record, which was only partly written.
 }
 
 func (w *writer) openJournal() error {
 	w.close()
-	if _, err := os.Stat(w.store.path(w.store.head.Current, "")); err != nil { // A crash has cut a removal short.
+	// The current checkpoint's directory is missing if a process deleted it, and crashed before starting a new checkpoint.
+	if _, err := os.Stat(w.store.path(w.store.head.Current, "")); err != nil {
 		if err := w.store.startCheckpoint(description{Cause: Background}); err != nil {
 			return err
 		}
@@ -88,7 +91,9 @@ func (w *writer) append(records ...record) error {
 	return w.store.writeHead()
 }
 
-// hasWritten reports whether a file was created or written in this checkpoint. If so, its content needs no saving.
+// hasWritten reports whether a file was created or written to in this checkpoint. Such a file need not be saved again:
+// an undo wants only the content from the start of the checkpoint, and either the file did not exist then, or that
+// content was saved before the first write.
 func (w *writer) hasWritten(id fileID) bool {
 	file := w.set.files[id]
 	return file != nil && file.written
@@ -99,8 +104,8 @@ func (w *writer) savedPath(id fileID, suffix string) string {
 	return w.store.path(w.store.head.Current, savedName(id, suffix))
 }
 
-// saveBeforeRemoval saves the regular file at a path whose name is about to go. It parks the file if it can, and
-// otherwise copies the content.
+// saveBeforeRemoval saves the regular file at path, which is about to be unlinked or replaced. It makes a hard link to
+// the file in the checkpoint's directory. If that fails, as it does across file systems, it copies the content.
 func (w *writer) saveBeforeRemoval(t *tree, path string, s state) error {
 	dirFD, name, err := t.locate(path)
 	if err != nil {
@@ -110,7 +115,7 @@ func (w *writer) saveBeforeRemoval(t *tree, path string, s state) error {
 	case nil:
 		w.store.head.SavedSize += s.DiskSize
 		return nil
-	case unix.EEXIST: // The file was parked when another of its names went.
+	case unix.EEXIST: // The file was already saved when another hard link to it was removed.
 		return nil
 	}
 	return w.copyPath(t, path, s)
@@ -150,8 +155,9 @@ func (w *writer) copyFile(file *os.File, s state) error {
 	return unix.Rename(temporary, w.savedPath(s.ID, copySuffix))
 }
 
-// markDropped puts a symbolic link at the path of a copy, which says that the history does not have that content.
-// Without the link, an undo would take a later content of the file for the wanted content.
+// markDropped records that a version of a file is not in the history, by putting a symbolic link at copyPath, where
+// that version's copy belongs. A missing copy would not do: an undo would conclude that the file was not written to in
+// this checkpoint, and would restore a later version by mistake.
 func markDropped(copyPath string) error {
 	temporary := copyPath + ".new"
 	_ = os.Remove(temporary) // A crash may have left the link.

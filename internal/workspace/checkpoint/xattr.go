@@ -15,8 +15,8 @@ import (
 // guest can change. They include the owner that the guest sees. Each is encoded as its name, a zero byte, its value in
 // hexadecimal, and another zero byte.
 
-// readXattrs returns the encoded attributes of a path. list and get decide whether a link at the path is followed.
-// An attribute that cannot be read is left out.
+// readXattrs returns the encoded attributes of a path. list and get are unix.Listxattr and unix.Getxattr, or their
+// variants that do not follow a symbolic link. An attribute that cannot be read is left out.
 func readXattrs(
 	path string, list func(string, []byte) (int, error), get func(string, string, []byte) (int, error),
 ) string {

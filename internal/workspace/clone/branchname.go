@@ -28,7 +28,8 @@ func (c *Clone) CheckBranch(ctx context.Context, name string) error {
 	if err := CheckName(ctx, name); err != nil {
 		return err
 	}
-	if c.Plain && !strings.HasPrefix(name, BranchPrefix) {
+	isUsersChoice := !strings.HasPrefix(name, BranchPrefix)
+	if c.Plain && isUsersChoice {
 		err := errors.New("the workspace is not the top of a repository, so its work comes as a patch")
 		return hint.Wrap(err, "leave out --branch")
 	}
@@ -41,9 +42,10 @@ func CheckFree(ctx context.Context, repo git.Repo, name string) error {
 	firstPart, _, _ := strings.Cut(name, "/")
 	pattern := "refs/heads/" + firstPart
 
-	// There may be very many branches directly below BranchPrefix, so do not list them all. Only the branch "vivarium",
-	// and the branches at or below name, can conflict with name.
-	if firstPart+"/" == BranchPrefix && strings.Count(name, "/") == 1 {
+	// For a name such as "vivarium/x", that pattern could list very many branches. Only the branch "vivarium", and the
+	// branches at or below name, can conflict with such a name, so look for just those.
+	isDirectlyBelowPrefix := firstPart+"/" == BranchPrefix && strings.Count(name, "/") == 1
+	if isDirectlyBelowPrefix {
 		id, err := repo.Resolve(ctx, "refs/heads/"+firstPart)
 		if err != nil {
 			return err

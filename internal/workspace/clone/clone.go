@@ -31,7 +31,8 @@ const (
 	// DirName is the name of a clone's directory on the host. The directory is next to the guest's disk, and the disk has
 	// the clone's files.
 	DirName = "clone"
-	// GuestDir is the path at which the guest sees the clone alone, with no other share mounted inside it.
+	// GuestDir is a second path at which the guest sees the clone. Unlike the workspace's path, it never has other shares
+	// mounted inside it.
 	GuestDir = "/run/vivarium/clone"
 	// guestHistoryDir is the directory in which the guest sees the host's object directories.
 	guestHistoryDir = "/run/vivarium/history/"
@@ -148,7 +149,7 @@ func (c *Clone) Seeded() bool { return c.seeded }
 
 func (c *Clone) save() error { return hostfs.Save(recordPath(c.dir), formatVersion, c) }
 
-// objectsDir returns the clone's own object directory for repository i. It has the objects of the user's uncommitted
+// objectsDir returns the clone's own object directory for c.Repos[i]. It has the objects of the user's uncommitted
 // work, and it borrows all other objects from the user's repository.
 func (c *Clone) objectsDir(i int) string { return filepath.Join(c.dir, fmt.Sprint("objects-", i)) }
 
@@ -173,8 +174,8 @@ func (c *Clone) History() map[string]string {
 	return byGuestPath(dirs)
 }
 
-// HistoryOf returns what [Clone.History] would return for a clone of source, without making that clone. It is for a
-// live share that tasks will clone later.
+// HistoryOf is like [Clone.History] for the top repository of source, but needs no clone. It is for a live share that
+// tasks will clone later.
 func HistoryOf(source string, rules *pathrule.Rules) map[string]string {
 	top, isRepo := git.Open(source)
 	if !isRepo || hidesHistory(source, rules) {
@@ -188,7 +189,7 @@ func hidesHistory(workTree string, rules *pathrule.Rules) bool {
 	return rules.At(workTree+"/.git", pathrule.Directory).Class() == pathrule.Hidden
 }
 
-// byGuestPath maps the guest's path of each of the host's object directories to its path on the host.
+// byGuestPath returns hostDirs as a map, in which each directory's key is its path in the guest.
 func byGuestPath(hostDirs []string) map[string]string {
 	dirs := map[string]string{}
 	for _, hostDir := range hostDirs {

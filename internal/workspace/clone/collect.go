@@ -123,6 +123,7 @@ func (r *report) checkObjects(ctx context.Context) error {
 		return errors.New("the guest named objects that it did not send")
 	}
 
+	// rev-list fails if it cannot reach an object.
 	_, err = r.quarantine.RunWithInput(ctx, ids,
 		"rev-list", "--objects", "--quiet", "--missing=allow-promisor", "--stdin", "--not", "--all")
 	return err
@@ -159,8 +160,7 @@ func (r *report) hasUnpulledWork() bool {
 	return false
 }
 
-// wasPulled reports whether one of the pulls in r.Pulled, which has each branch's latest pull, brought a state to the
-// host.
+// wasPulled reports whether the latest pull to any branch brought the given state to the host.
 func (r *repo) wasPulled(state repoState) bool {
 	for _, pulled := range r.Pulled {
 		if pulled.repoState == state {

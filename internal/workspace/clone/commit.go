@@ -9,8 +9,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
-// ownIdentity is the environment that makes git use vivarium's own name and email. It is for reflog entries. Only
-// vivarium reads those entries, and git must be able to write them even if the user has set no identity.
+// ownIdentity is the environment that makes git use vivarium's own name and email in reflog entries. Git must be able
+// to write those entries even if the user has set no identity, and only vivarium reads them.
 var ownIdentity = identityEnv(config.Git{})
 
 // identityEnv returns the environment variables that make author both the author and the committer.

@@ -22,7 +22,7 @@ type Comparison struct {
 	Workspace, Path string
 }
 
-// Comparisons returns a comparison for each of the guest's working trees. They are valid until the work is closed.
+// Comparisons returns a comparison for each of the guest's working trees. They are valid until [Work.Close] is called.
 func (w *Work) Comparisons() []Comparison {
 	var comparisons []Comparison
 	for _, r := range w.reports {

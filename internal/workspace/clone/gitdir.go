@@ -37,9 +37,9 @@ type gitDirOptions struct {
 	skipOwnBranches bool
 }
 
-// sendGitDir sends a git directory for r, with refs but without a HEAD, an index or any objects. It returns the object
-// ID that each ref points to directly. It also sets r.Tips to the refs' IDs, without duplicates, and with each
-// annotated tag replaced by the tag's target.
+// sendGitDir sends a git directory for r, with refs but without a HEAD, an index or any objects. It returns the IDs of
+// the refs, where an annotated tag has the ID of the tag object. It also sets r.Tips to the commits that the refs lead
+// to, without duplicates.
 func (c *Clone) sendGitDir(
 	ctx context.Context, archive transfer.Archive, r *repo, options gitDirOptions,
 ) ([]string, error) {
@@ -119,7 +119,7 @@ func listRefs(ctx context.Context, r git.Repo, skipOwnBranches bool) ([]gitRef, 
 	var refs []gitRef
 	for line := range strings.SplitSeq(listing, "\n") {
 		fields := strings.Split(line, " ")
-		if len(fields) != 3 {
+		if len(fields) != 3 { // the listing is empty
 			continue
 		}
 		ref := gitRef{id: fields[0], name: fields[1], peeledID: cmp.Or(fields[2], fields[0])}
@@ -135,7 +135,7 @@ func listRefs(ctx context.Context, r git.Repo, skipOwnBranches bool) ([]gitRef, 
 }
 
 // guestExcludes returns the text of info/exclude for the guest's copy of r.
-// It has the user's own patterns, the patterns in hide, and the nested repositories.
+// The text has the user's own patterns, the patterns in hide, and the nested repositories.
 func (r *repo) guestExcludes(hide []string) string {
 	lines := []string{hostfs.ReadHead(r.Git.CommonDir() + "/info/exclude")}
 	for _, pattern := range hide {
@@ -222,5 +222,6 @@ func sendObjectDir(archive transfer.Archive, guestDir, hostDir string) error {
 		return err
 	}
 	defer dir.Close()
-	return archive.Tree(guestDir, dir, ".", func(name string, _ fs.FileMode) bool { return name == "info" })
+	skipInfo := func(name string, _ fs.FileMode) bool { return name == "info" }
+	return archive.Tree(guestDir, dir, ".", skipInfo)
 }

@@ -39,7 +39,7 @@ func (c *Clone) lfsSettings(r *repo) []git.Setting {
 		return nil
 	}
 	if c.PointersOnly {
-		// Turn the filter off explicitly, because the guest's system-wide settings may ask for it.
+		// Empty commands turn the filter off. That must be explicit, because the guest's system-wide settings may ask for it.
 		return []git.Setting{
 			{Key: "filter.lfs.clean"},
 			{Key: "filter.lfs.smudge"},
@@ -149,8 +149,9 @@ func lfsFromStore(from lfs.Store) lfsFetcher {
 	}
 }
 
-// missingLFS finds the Git LFS objects that the commits or trees in revisions point to, and returns the objects that
-// the user's repository lacks. If any object is missing, it also returns that repository's store.
+// missingLFS returns the Git LFS objects that the commits or trees in revisions point to, and that the user's
+// repository lacks. If there are any, it also returns that repository's store. It returns no objects if r.fetchLFS is
+// nil, because nothing could fetch them.
 func (r *report) missingLFS(ctx context.Context, revisions ...string) ([]lfs.Object, lfs.Store, error) {
 	objects, err := lfs.Referenced(ctx, r.quarantine, append(revisions, "--not", "--all")...)
 	if err != nil || len(objects) == 0 || r.fetchLFS == nil {

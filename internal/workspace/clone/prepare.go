@@ -93,14 +93,17 @@ func (c *Clone) addRepo(ctx context.Context, r *repo, rules *pathrule.Rules) err
 		return err
 	}
 	r.files = tracked
-	children := r.openChildren(submodules, true, rules)
+	children := r.openChildren(submodules, rules)
+	for _, child := range children {
+		child.Submodule = true
+	}
 
 	untracked, nestedRepos, err := listUntracked(ctx, r.Git, rules)
 	if err != nil {
 		return err
 	}
 	r.nestedRepos = nestedRepos
-	children = append(children, r.openChildren(nestedRepos, false, rules)...)
+	children = append(children, r.openChildren(nestedRepos, rules)...)
 
 	if err := c.snapshot(ctx, r, private, untracked); err != nil {
 		return err
@@ -121,9 +124,9 @@ func (c *Clone) addChild(ctx context.Context, child *repo, rules *pathrule.Rules
 		return nil
 	}
 
-	// Only the top repository's git directory has been checked, or approved, as the user's own. The guest gets to read
-	// every object directory, so a nested repository must keep its objects in the workspace, or in the top repository's
-	// git directory or object directories.
+	// The guest gets to read every object directory, so a nested repository could expose any history on the host by
+	// pointing at it. Only the top repository is known to be the user's own. A nested repository must therefore keep its
+	// objects in the workspace, or in the top repository's git directory or object directories.
 	top := c.Repos[0]
 	trusted := append([]string{c.Source, top.Git.CommonDir()}, top.Borrowed...)
 	for _, dir := range child.Git.ObjectDirs() {
@@ -137,12 +140,12 @@ func (c *Clone) addChild(ctx context.Context, child *repo, rules *pathrule.Rules
 
 // openChildren returns the repositories in the given directories, which are relative to r.
 // It skips a directory that has no repository, or whose git directory is hidden.
-func (r *repo) openChildren(dirs []string, areSubmodules bool, rules *pathrule.Rules) []*repo {
+func (r *repo) openChildren(dirs []string, rules *pathrule.Rules) []*repo {
 	var children []*repo
 	for _, dir := range dirs {
 		child, isRepo := git.Open(filepath.Join(r.Git.WorkTree, dir))
 		if isRepo && !hidesHistory(child.WorkTree, rules) {
-			children = append(children, &repo{Path: path.Join(r.Path, dir), Git: child, Submodule: areSubmodules})
+			children = append(children, &repo{Path: path.Join(r.Path, dir), Git: child})
 		}
 	}
 	return children
@@ -255,11 +258,11 @@ func (c *Clone) addPlain(ctx context.Context, rules *pathrule.Rules) error {
 	return err
 }
 
-// listPlainFiles lists the files below dir for a workspace that is not a repository. The parameter plain is the
-// repository that addPlain created. The list includes the files of nested repositories. Each nested repository's ignore
-// rules apply, and if dir is inside a repository, that repository's ignore rules apply too.
-func listPlainFiles(ctx context.Context, plain git.Repo, dir string, rules *pathrule.Rules) ([]string, error) {
-	names, err := listVisible(ctx, repoForListing(ctx, plain, dir), dir, rules, "--cached", "--others")
+// listPlainFiles lists the files below dir for a workspace that is not a repository. plainRepo is the repository that
+// addPlain created. The list includes the files of nested repositories. Each nested repository's ignore rules apply,
+// and if dir is inside a repository, that repository's ignore rules apply too.
+func listPlainFiles(ctx context.Context, plainRepo git.Repo, dir string, rules *pathrule.Rules) ([]string, error) {
+	names, err := listVisible(ctx, repoForListing(ctx, plainRepo, dir), dir, rules, "--cached", "--others")
 	if err != nil {
 		return nil, err
 	}
@@ -276,7 +279,7 @@ func listPlainFiles(ctx context.Context, plain git.Repo, dir string, rules *path
 		if _, isRepo := git.Open(hostPath); !isRepo {
 			continue
 		}
-		nestedFiles, err := listPlainFiles(ctx, plain, hostPath, rules)
+		nestedFiles, err := listPlainFiles(ctx, plainRepo, hostPath, rules)
 		if err != nil {
 			return nil, err
 		}
@@ -288,10 +291,10 @@ func listPlainFiles(ctx context.Context, plain git.Repo, dir string, rules *path
 }
 
 // repoForListing returns the repository whose ignore rules apply in dir. That is normally the repository that contains
-// dir. If no repository contains dir, or if that repository ignores dir as a whole, the result is the parameter plain
-// with dir as its working tree.
-func repoForListing(ctx context.Context, plain git.Repo, dir string) git.Repo {
-	fallback := git.Repo{Dir: plain.Dir, WorkTree: dir}
+// dir. If no repository contains dir, or if that repository ignores dir as a whole, the result is plainRepo with dir as
+// its working tree.
+func repoForListing(ctx context.Context, plainRepo git.Repo, dir string) git.Repo {
+	fallback := git.Repo{Dir: plainRepo.Dir, WorkTree: dir}
 	enclosing, ok := git.Enclosing(dir)
 	if !ok {
 		return fallback

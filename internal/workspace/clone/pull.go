@@ -42,9 +42,8 @@ func (e BranchTakenError) Error() string { return "branch " + e.Branch + " " + e
 const reflogMessage = "vivarium pull"
 
 // Pull puts the guest's work on the named branch, in each repository that has work. Each of the guest's other branches,
-// tags, stashes and worktrees goes to a side branch called "NAME.SIDE", where NAME is the parameter name and SIDE is
-// the guest's name for the ref. If any of these branches must not be moved, Pull moves none, and returns a
-// [BranchTakenError].
+// tags, stashes and worktrees goes to a side branch. For example, in a pull to "work", the guest's branch "fix" becomes
+// "work.fix". If any of these branches must not be moved, Pull moves none, and returns a [BranchTakenError].
 func (w *Work) Pull(ctx context.Context, name string) ([]Branch, error) {
 	if err := CheckName(ctx, name); err != nil {
 		return nil, err
@@ -119,7 +118,7 @@ func (w *Work) planBranches(ctx context.Context, name string) ([]Branch, error) 
 }
 
 // treeWithSubmodules returns the current tree of r, with each submodule set to the commit that has the submodule's
-// work. It takes each of those commits from the submodule's branch in planned that has the given name.
+// work. planned has the branches that are planned so far, and name is the branch that gets each submodule's work.
 func (w *Work) treeWithSubmodules(ctx context.Context, r *report, name string, planned []Branch) (string, error) {
 	var entries strings.Builder
 	for _, branch := range planned {
@@ -158,9 +157,9 @@ func (w *Work) parentOf(child *report) *report {
 	return parent
 }
 
-// commitFor returns a commit with the given tree, to put on branch. It first tries the guest's HEAD. If the guest's
-// state has not changed since the last pull, it then tries the commit from that pull. If neither commit has the tree,
-// it creates a commit on top of the guest's HEAD.
+// commitFor returns a commit with the given tree, to put on branch. It reuses a commit that has this tree if it can:
+// the guest's HEAD, or else the commit of the last pull if the guest has changed nothing since. Otherwise it creates a
+// commit on top of the guest's HEAD.
 func (w *Work) commitFor(ctx context.Context, r *report, branch, tree string) (string, error) {
 	candidates := []string{r.current.Head}
 	lastPull := r.Pulled[branch]
@@ -218,10 +217,13 @@ func (b *Branch) checkMovable(ctx context.Context) error {
 	if strings.Contains(worktrees+"\n", "\nbranch "+ref+"\n") {
 		return BranchTakenError{Branch: b.Name, Why: "is checked out"}
 	}
-	if b.oldCommit == "" || b.oldCommit == b.report.Pulled[b.Name].Commit {
+	isNew := b.oldCommit == ""
+	isAtOwnLastPull := b.oldCommit == b.report.Pulled[b.Name].Commit
+	if isNew || isAtOwnLastPull {
 		return nil
 	}
 
+	// The reflog shows whether an earlier sandbox's pull put the branch where it is.
 	lastMove, _ := userRepo.Run(ctx, "log", "--walk-reflogs", "--max-count=1", "--format=%H %gs", ref, "--")
 	if lastMove != b.oldCommit+" "+reflogMessage {
 		return BranchTakenError{Branch: b.Name, Why: "has commits that no pull put there"}
@@ -264,9 +266,11 @@ func (b Branch) move(ctx context.Context) error {
 		}
 	}
 
-	if err := r.copyNewObjects(ctx, r.Git.ObjectDirs()[0], b.Commit); err != nil {
+	usersObjectDir := r.Git.ObjectDirs()[0]
+	if err := r.copyNewObjects(ctx, usersObjectDir, b.Commit); err != nil {
 		return err
 	}
+	// rev-list fails if the user's repository still lacks an object that the commit needs.
 	_, err = r.Git.Run(ctx, "rev-list", "--objects", "--quiet", "--missing=allow-promisor", b.Commit, "--not", "--all")
 	if err != nil {
 		return fmt.Errorf("checking the copy of the guest's work: %w", err)
@@ -279,8 +283,8 @@ func (b Branch) move(ctx context.Context) error {
 	return err
 }
 
-// copyNewObjects copies objects from the quarantine to the object directory dir. It copies every object that the
-// commits or trees in revisions need, unless the object is already reachable from the user's own refs.
+// copyNewObjects copies the guest's objects from their temporary object directory to the object directory dir. It
+// copies every object that the commits or trees in revisions need, unless it is already reachable from the user's refs.
 func (r *report) copyNewObjects(ctx context.Context, dir string, revisions ...string) error {
 	args := []string{"rev-list", "--objects", "--no-object-names", "--missing=allow-promisor"}
 	args = append(args, revisions...)

@@ -155,15 +155,15 @@ func (r *report) parseObjectLine(line string) error {
 		return fmt.Errorf("the guest sent the unexpected line %q", line)
 	}
 
-	id := match[1]
-	switch match[2] {
+	id, label, refKind, refName := match[1], match[2], match[3], match[4]
+	switch label {
 	case "tree":
 		r.current.Tree = id
 	case "HEAD":
 		r.current.Head = id
 	default:
 		if !slices.Contains(r.Tips, id) {
-			name := sideRefPrefixes[match[3]] + match[4]
+			name := sideRefPrefixes[refKind] + refName
 			r.sideRefs[name] = id
 		}
 	}

@@ -29,10 +29,11 @@ func KeepPatch(name, patch string) (string, error) {
 	return path, hostfs.WriteFile(path, []byte(patch))
 }
 
-// Rescue copies the guest's directory dir to the host, for work that cannot become a branch. The copy's name starts
-// with name, and Rescue accepts at most limit bytes. Rescue returns a sentence that says where the copy is. The copy is
-// a tar archive with everything and, next to the archive, a directory of the same files. That directory leaves out the
-// protected files, because the host might run them. If Rescue fails, it leaves neither the archive nor the directory.
+// Rescue copies the guest's directory dir to the host, for work that cannot become a branch. It accepts at most limit
+// bytes, and returns a sentence that tells the user where the files are.
+//
+// It makes two copies, whose names start with name. The first is a tar archive with everything. The second is a
+// directory without the protected files, which the host might run. If Rescue fails, it leaves neither copy.
 func Rescue(ctx context.Context, guest transfer.ExecFunc, dir, name string, limit int64) (string, error) {
 	path, err := hostfs.StateDir(keptDir, name+time.Now().Format("-20060102-150405.000"))
 	if err != nil {
@@ -71,8 +72,9 @@ func IsDiskFull(err error) bool {
 	return errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT)
 }
 
-// RetryWhileFull calls try until try no longer fails because of a full disk, or until ctx is done. Use it when a guest
-// has the only copy of some work, and is about to be thrown away. It calls warn once, before the first wait.
+// RetryWhileFull calls try again and again for as long as it fails because of a full disk, or until ctx is done. It
+// calls warn once, before the first wait. Use it when a guest that is about to be discarded has the only copy of some
+// work.
 func RetryWhileFull(ctx context.Context, warn func(string), try func() error) error {
 	const retryDelay = 3 * time.Second
 	for attempt := 0; ; attempt++ {

@@ -10,10 +10,10 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/transfer"
 )
 
-// This file starts a task's copy from other commits than those that the task was given.
+// This file changes the commits that a task's copy starts from: to check the task's result, to follow another task, or
+// to rebase the task.
 
-// CheckOutPulled is like [Clone.CheckOut], but checks out what was last pulled to a branch, and leaves the record as it
-// is.
+// CheckOutPulled is like [Clone.CheckOut], but checks out what was last pulled to a branch. It does not change c.
 func (c *Clone) CheckOutPulled(
 	ctx context.Context, guest transfer.ExecFunc, dir, branch string, hide []string, history map[string]string,
 ) error {
@@ -24,9 +24,10 @@ func (c *Clone) CheckOutPulled(
 	return pulled.sendCheckout(ctx, guest, dir, branch, hide, history)
 }
 
-// resultOn returns the commit that holds the repository's part of the work on a branch.
+// resultOn returns the commit that was last pulled to a branch of r, or r.Start if nothing was pulled to that branch.
 func (r *repo) resultOn(branch string) string { return cmp.Or(r.Pulled[branch].Commit, r.Start) }
 
+// withCopiedRepos returns a copy of c whose repos can be changed without affecting c. Their maps are still shared.
 func (c *Clone) withCopiedRepos() *Clone {
 	copied := *c
 	copied.Repos = nil
@@ -38,8 +39,8 @@ func (c *Clone) withCopiedRepos() *Clone {
 	return &copied
 }
 
-// CopyBase writes a new record to dir, for a task that is given the same files as this clone's task was given. The
-// clone must not be plain.
+// CopyBase creates a clone in dir for another task, which starts from the same files as c's task did. The new clone has
+// none of the work of c's task. c.Plain must be false.
 func (c *Clone) CopyBase(dir string) error {
 	copied := c.withCopiedRepos()
 	copied.dir = dir
@@ -54,8 +55,8 @@ func (c *Clone) CopyBase(dir string) error {
 	return copied.save()
 }
 
-// Follow makes the next [Clone.CheckOut] start from the work that another clone has on a branch. c must come from that
-// clone's [Clone.CopyBase].
+// Follow makes the next [Clone.CheckOut] start from the work that parent has on a branch. c must have been created by
+// parent's [Clone.CopyBase].
 func (c *Clone) Follow(parent *Clone, branch string) error {
 	for i, r := range c.Repos {
 		// The parent may have been rebased since c was made.
@@ -76,10 +77,9 @@ func (c *Clone) HasNestedWork(branch string) bool {
 	})
 }
 
-// Rebase makes the next [Clone.CheckOut] start from another commit, onto, as if the task had been added there. The
-// parameter earlier is the commit that has the task's work so far, which the guest also gets. The parameter aside is
-// the name to which the task's branch is renamed.
-func (c *Clone) Rebase(ctx context.Context, branch, aside, onto, earlier string) error {
+// Rebase makes the next [Clone.CheckOut] start from the commit onto, as if the task had been created at that commit.
+// The guest also gets earlierWork, the commit that has the task's work so far. The task's branch is renamed to newName.
+func (c *Clone) Rebase(ctx context.Context, branch, newName, onto, earlierWork string) error {
 	top := c.Repos[0]
 	tree, err := top.Git.Resolve(ctx, onto+"^{tree}")
 	if err != nil {
@@ -90,12 +90,12 @@ func (c *Clone) Rebase(ctx context.Context, branch, aside, onto, earlier string)
 	}
 
 	top.Start = ""
-	if _, err := c.SetAside(ctx, branch, aside); err != nil {
+	if _, err := c.SetAside(ctx, branch, newName); err != nil {
 		return err
 	}
 	top.Base = repoState{Head: onto, Tree: tree}
 	top.Dirty = false
-	top.Earlier = earlier
+	top.Earlier = earlierWork
 	return c.save()
 }
 

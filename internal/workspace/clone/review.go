@@ -138,7 +138,9 @@ func (w *Work) UnpullableDirs() []string {
 func (w *Work) StartedDirty(ctx context.Context) bool {
 	top := w.reports[0]
 	committedTree, _ := top.quarantine.Resolve(ctx, top.Base.Head+"^{tree}")
-	return top.Dirty || (top.Base.Head != "" && committedTree != top.Base.Tree)
+	differedFromHead := top.Base.Head != "" && committedTree != top.Base.Tree
+	// For a task, the uncommitted work has become the commit Base.Head, so only Dirty shows it.
+	return differedFromHead || top.Dirty
 }
 
 // Plain reports whether the workspace is not a repository, and so has no branch to pull to.

@@ -30,7 +30,7 @@ const (
 	savedDir  = "saved"
 	savedFile = "saved.json"
 
-	// SavedPrefix starts the ID of saved work. A task's ID never has a dash, so the two kinds of ID cannot be confused.
+	// SavedPrefix starts the ID of saved work. Its dash tells such an ID apart from a task's ID, which never has one.
 	SavedPrefix = "run-"
 )
 
@@ -86,7 +86,7 @@ func (w *Work) Save(ctx context.Context, branch string) (string, error) {
 	return id, nil
 }
 
-// write fills the saved work's directory: first the objects, then a copy of the clone's record, and last s itself.
+// write fills the saved work's directory: first the objects, then clone.json, and last saved.json.
 func (s *Saved) write(ctx context.Context, w *Work) error {
 	savedClone := *w.clone
 	savedClone.dir = s.dir
@@ -106,6 +106,7 @@ func (s *Saved) write(ctx context.Context, w *Work) error {
 // saveObjects copies each object that the guest's work needs, unless the user's repository already has the object. Git
 // objects go to objectsDir, and Git LFS objects go to store.
 func (r *report) saveObjects(ctx context.Context, objectsDir string, store lfs.Store) error {
+	// Create objectsDir, with the user's object directory as its alternate.
 	if _, err := r.Git.WithObjectDir(objectsDir, r.Borrowed[0]); err != nil {
 		return err
 	}
@@ -155,7 +156,8 @@ func loadSaved(parent string, entry os.DirEntry) (*Saved, bool) {
 		if err != nil {
 			return nil, false
 		}
-		if errors.Is(loadErr, os.ErrNotExist) && time.Since(info.ModTime()) < time.Hour {
+		mayBeInProgress := errors.Is(loadErr, os.ErrNotExist) && time.Since(info.ModTime()) < time.Hour
+		if mayBeInProgress {
 			return nil, false
 		}
 		saved = Saved{ID: entry.Name(), Time: info.ModTime(), Source: "an unreadable record"}
@@ -214,8 +216,8 @@ func (s *Saved) Open() (*Work, error) {
 	return work, nil
 }
 
-// AdoptPulls updates c, a task's own clone, after the task's saved work was pulled. The saved work has its own copy of
-// the clone's record, so only that copy knows of the pull.
+// AdoptPulls copies the record of pulls from a task's saved work to c, which is the task's own clone. Call it after
+// pulling the saved work, because such a pull updates only the saved work's copy of clone.json.
 func (c *Clone) AdoptPulls(saved *Work) error {
 	for i, r := range saved.clone.Repos {
 		c.Repos[i].Pulled = r.Pulled

@@ -54,11 +54,11 @@ func (c *Clone) Seed(ctx context.Context, guest transfer.ExecFunc, hide []string
 	return c.save()
 }
 
-// sendSeedRepo sends the git directory of repository i, with the same HEAD and index as the user has.
+// sendSeedRepo sends the git directory of c.Repos[i], with the same HEAD and index as the user has.
 func (c *Clone) sendSeedRepo(ctx context.Context, archive transfer.Archive, i int, options gitDirOptions) error {
 	r := c.Repos[i]
 	head := r.Base.Head
-	if branch, err := r.Git.Run(ctx, "symbolic-ref", "--quiet", "HEAD"); err == nil {
+	if branch, err := r.Git.Run(ctx, "symbolic-ref", "--quiet", "HEAD"); err == nil { // HEAD is not detached
 		head = "ref: " + branch
 	}
 	headOrTree := cmp.Or(r.Base.Head, r.Base.Tree) // the repository may have no commit yet

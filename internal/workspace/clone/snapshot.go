@@ -21,18 +21,19 @@ import (
 // This file makes a git tree of the user's files as they are now, like `git add --all` on a copy of the index.
 //
 // It runs no git filter, since the guest may have written the filter's command. A file that has a filter cannot be
-// added unfiltered either: git-crypt's plain text would end up in a commit. So the tree gets the staged version of such
-// a file. Git LFS is the exception, because package lfs does that filter's work without running any command.
+// added unfiltered either: if the filter encrypts, as git-crypt does, the plain text would end up in a commit. So the
+// tree gets the staged version of such a file. Git LFS is the exception, because package lfs does that filter's work
+// without running any command.
 
 // lfsFilter is the name of the Git LFS filter in git's attributes and configuration.
 const lfsFilter = "lfs"
 
 // snapshot sets r.Base.Tree to the tree of the user's files, and fills in the fields of r that describe those files.
-// r.files must list the tracked files already. The parameter private is the repository in which git runs, and its
-// object directory gets the new objects.
+// r.files must list the tracked files already. Git runs in the repository private, whose object directory belongs to
+// the clone, so the user's repository gets no new objects.
 func (c *Clone) snapshot(ctx context.Context, r *repo, private git.Repo, untracked []string) error {
 	index := filepath.Join(c.dir, "index")
-	defer func() { _ = os.Remove(index) }() // the next repository may have no index to overwrite this copy with
+	defer func() { _ = os.Remove(index) }() // otherwise a later repository that has no index would use this copy
 	if err := copyIndex(r.Git.Dir+"/index", index); err != nil {
 		return err
 	}
@@ -93,9 +94,8 @@ func copyIndex(from, to string) error {
 	return os.Chtimes(to, info.ModTime(), info.ModTime())
 }
 
-// filtersOf returns a map from a file's name to the name of its git filter. It covers only the regular files in files
-// that have a filter. As in git, a filter is ignored unless the configuration defines it. The Git LFS filter always
-// counts.
+// filtersOf finds the regular files among files that have a git filter, and maps each to its filter's name. As in git,
+// a filter is ignored unless the configuration defines it, except that the Git LFS filter always counts.
 func filtersOf(ctx context.Context, repo git.Repo, files []string) (map[string]string, error) {
 	answers, err := repo.RunWithInput(ctx, strings.Join(files, "\x00"), "check-attr", "-z", "--stdin", "filter")
 	if err != nil {
@@ -113,13 +113,16 @@ func filtersOf(ctx context.Context, repo git.Repo, files []string) (map[string]s
 
 	filters := map[string]string{}
 	for answer := range slices.Chunk(strings.Split(answers, "\x00"), 3) { // a path, "filter" and the filter's name
-		if len(answer) < 3 || !defined[answer[2]] {
+		if len(answer) < 3 {
 			continue
 		}
-		name := answer[0]
+		name, filter := answer[0], answer[2]
+		if !defined[filter] {
+			continue
+		}
 		info, err := os.Lstat(filepath.Join(repo.WorkTree, name))
 		if err == nil && info.Mode().IsRegular() {
-			filters[name] = answer[2]
+			filters[name] = filter
 		}
 	}
 	return filters, nil
@@ -195,7 +198,8 @@ func updateIndex(ctx context.Context, repo git.Repo, records []string, options .
 }
 
 // resolvedEntries returns index entries that resolve the conflicts in files. Each entry takes the user's side of the
-// conflict if that side has the file. conflicts is the output of git ls-files --unmerged.
+// conflict ("ours") if that side has the file, and otherwise the first side that is listed. conflicts is the output of
+// git ls-files --unmerged.
 func resolvedEntries(conflicts string, files []string) []string {
 	const ourStage = "2"
 	entries := map[string]string{}
@@ -240,9 +244,9 @@ func pointerEntries(ctx context.Context, repo git.Repo, files []string) ([]strin
 	return entries, nil
 }
 
-// A storedForm is the content that git stores for a file that has a filter. If the guest lacks the filter, the guest
-// gets this content. Given the working tree's content instead, such as git-crypt's plain text, the guest would commit
-// that content unfiltered.
+// A storedForm is the content that git stores for a file that has a filter, such as git-crypt's encrypted text. A guest
+// that lacks the filter gets this content. If it got the plain text from the working tree instead, it would commit that
+// text unfiltered.
 type storedForm struct {
 	filter  string
 	content string

@@ -90,7 +90,8 @@ func (c *Clone) SetAside(ctx context.Context, branch, newName string) (bool, err
 	found := false
 	for _, r := range c.Repos {
 		for _, old := range slices.Sorted(maps.Keys(r.Pulled)) {
-			if old != branch && !strings.HasPrefix(old, branch+".") {
+			isSideBranch := strings.HasPrefix(old, branch+".")
+			if old != branch && !isSideBranch {
 				continue
 			}
 			tip, err := r.Git.Resolve(ctx, "refs/heads/"+old)
@@ -106,7 +107,7 @@ func (c *Clone) SetAside(ctx context.Context, branch, newName string) (bool, err
 					return found, err
 				}
 			}
-			if old != branch {
+			if isSideBranch {
 				delete(r.Pulled, old)
 			}
 		}
@@ -139,7 +140,7 @@ sync -f .`
 // CheckOut gives a task its files, in the guest's directory dir and on the named branch. The guest's git ignores any
 // path that matches a pattern in hide.
 //
-// history lists the host's object directories that the guest can read, in the form that [Clone.History] returns.
+// history has the host's object directories that the guest can read, keyed by their paths in the guest.
 // If a repository needs an object directory that is not listed, CheckOut sends the repository's history as a pack.
 func (c *Clone) CheckOut(
 	ctx context.Context, guest transfer.ExecFunc, dir, branch string, hide []string, history map[string]string,
@@ -215,7 +216,7 @@ func (c *Clone) sendTaskRepo(
 			return err
 		}
 	}
-	if r.Dirty {
+	if r.Dirty { // the commit of the user's uncommitted work is only in the clone's own object directory
 		if err := sendObjectDir(archive, gitDir+"/objects", c.objectsDir(i)); err != nil {
 			return err
 		}

@@ -61,6 +61,7 @@ func (w *Work) Warnings(ctx context.Context, branch string, pulled []Branch) []s
 	if top.Dirty {
 		const format = "its branch starts with what you had not committed (%s); " +
 			"`vivarium task land` takes only its own work"
+		// Base.Head is the commit that vivarium made of the user's uncommitted work.
 		names, _ := top.quarantine.Run(ctx,
 			"diff-tree", "-r", "-z", "--root", "--no-commit-id", "--name-only", top.Base.Head)
 		warnings = append(warnings, fmt.Sprintf(format, abbreviateList(git.SplitNUL(names))))

@@ -37,7 +37,8 @@ func commandWords(command string) []string {
 	// So each quoted string counts as a word too, and so does the whole command.
 	for _, quote := range []string{`"`, `'`} {
 		for i, part := range strings.Split(command, quote) {
-			if i%2 == 1 {
+			isQuoted := i%2 == 1
+			if isQuoted {
 				words = append(words, part)
 			}
 		}
@@ -62,8 +63,8 @@ func FilesOfCommand(command, dir string) []string {
 		if strings.HasPrefix(word, "~/") {
 			word = home + word[1:]
 		}
-		foundInPATH := i == 0 && !strings.Contains(word, "/")
-		if foundInPATH || word == "" || strings.HasPrefix(word, "-") {
+		isLookedUpInPATH := i == 0 && !strings.Contains(word, "/")
+		if isLookedUpInPATH || word == "" || strings.HasPrefix(word, "-") {
 			continue
 		}
 
@@ -78,9 +79,9 @@ func FilesOfCommand(command, dir string) []string {
 	return paths
 }
 
-// LoadsFromTree reports whether a command runs an interpreter that loads more code from the working directory. Such a
-// command is not safe even if the files that it names are held, because the guest can change the other code that the
-// command loads.
+// LoadsFromTree reports whether a command runs an interpreter that loads more code from the working directory. Holding
+// the guest's changes to the files that such a command names does not make it safe, because the guest can change the
+// other code that the command loads.
 func LoadsFromTree(command string) bool {
 	words := commandWords(command)
 	isPython := slices.ContainsFunc(words, func(word string) bool { return strings.Contains(word, "python") })

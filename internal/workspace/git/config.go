@@ -30,7 +30,7 @@ func (r Repo) Config(ctx context.Context, keys string, options ...string) ([]Set
 	var settings []Setting
 	for pair := range slices.Chunk(SplitNUL(out), 2) { // an origin, then a key with its value
 		key, value, hasValue := strings.Cut(pair[len(pair)-1], "\n")
-		if !hasValue {
+		if !hasValue { // in git's configuration, a key without a value means true
 			value = "true"
 		}
 		setting := Setting{Key: key, Value: value}

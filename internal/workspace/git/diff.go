@@ -60,7 +60,9 @@ func ParseRaw(output string) []Change {
 		header := strings.TrimSpace(records[0])
 		parents := len(header) - len(strings.TrimLeft(header, ":"))
 		fields := strings.Fields(header[parents:])
-		if parents == 0 || len(fields) != 2*(parents+1)+1 || len(records) == 1 {
+		isHeader := parents > 0 && len(fields) == 2*(parents+1)+1
+		hasPath := len(records) > 1
+		if !isHeader || !hasPath {
 			commit = header
 			continue
 		}
@@ -76,16 +78,19 @@ func ParseRaw(output string) []Change {
 
 // parseRawHeader returns the change that the fields of a raw diff header describe, without its commit and its path.
 func parseRawHeader(fields []string, parents int) Change {
-	status := Modified
 	mode := fields[parents]
-	switch fields[len(fields)-1][0] {
+	id := fields[2*parents+1]
+	statusLetter := fields[len(fields)-1][0]
+
+	status := Modified
+	switch statusLetter {
 	case 'A':
 		status = Added
 	case 'D':
 		status = Deleted
 		mode = fields[0] // a deleted file has only its old mode
 	}
-	return Change{ID: fields[2*parents+1], Status: status, Kind: KindOf(mode), Executable: mode == "100755"}
+	return Change{ID: id, Status: status, Kind: KindOf(mode), Executable: mode == "100755"}
 }
 
 // KindOf returns the kind of file that a checkout creates for a tree entry with the given mode.

@@ -34,8 +34,8 @@ func (r Repo) WithSetting(setting string) Repo {
 	return r
 }
 
-// maxOutput limits how many bytes of git's output are kept in memory, since a guest could make a few objects describe a
-// vast tree.
+// maxOutput limits how many bytes of git's output are kept in memory. A guest could craft a few tree objects that
+// expand to a huge number of files.
 const maxOutput = 256 << 20
 
 // Run runs a git command and returns its output without the final newline.

@@ -87,8 +87,8 @@ func (r Repo) CommonDir() string {
 	return r.Dir
 }
 
-// LinkedTree returns "" unless r is a linked worktree. For a linked worktree, it returns the working tree that r.Dir
-// points back to.
+// LinkedTree returns the working tree that r.Dir points back to, if r was made by `git worktree add`. For any other
+// repository it returns "".
 func (r Repo) LinkedTree() string {
 	if pointer := ReadPointer(r.Dir + "/gitdir"); pointer != "" {
 		return filepath.Dir(hostfs.Resolve(Join(r.Dir, pointer)))
@@ -99,7 +99,8 @@ func (r Repo) LinkedTree() string {
 // OwnsWorkTree reports whether the git directory itself names r.WorkTree as its working tree. Anyone can write a .git
 // file that points at a git directory, but only the directory's owner can make the git directory point back.
 func (r Repo) OwnsWorkTree(ctx context.Context) bool {
-	if r.CommonDir() != r.Dir {
+	isLinkedWorktree := r.CommonDir() != r.Dir
+	if isLinkedWorktree {
 		return r.LinkedTree() == r.WorkTree && filepath.Dir(r.Dir) == r.CommonDir()+"/worktrees"
 	}
 

@@ -21,14 +21,15 @@ import (
 type subcommand struct {
 	// flags are always passed, ahead of the caller's arguments.
 	flags []string
-	// drivers is true for a subcommand that can start a filter or a hook that the configuration defines. Git has no switch
-	// that turns off all filters and hooks, so each one is looked up and turned off by name, at the cost of one more
-	// process.
+	// drivers is true for a subcommand that can start a driver: a filter or a hook that the configuration defines. Git has
+	// no switch that turns off all drivers, so each one is turned off by name. Looking up their names costs one more git
+	// process, which the other subcommands are spared.
 	drivers bool
 }
 
-// subcommands lists every git subcommand that vivarium may run. None starts a merge driver: merge-file merges
-// only by lines. `add` is absent because it runs git in each submodule, where the submodule's own filters apply.
+// subcommands lists every git subcommand that vivarium may run. None starts a merge driver, not even merge-file, which
+// always uses git's built-in text merge. `add` is absent because it runs git in each submodule, where the submodule's
+// own filters apply.
 var subcommands = map[string]subcommand{
 	"cat-file":         {},
 	"check-attr":       {},
@@ -94,8 +95,8 @@ var droppedVariables = []string{
 
 // Stream runs a git command with the given standard input and output. Git starts no hook, filter, text converter, diff
 // or merge driver, file system monitor or pager. It starts a signing command only if the caller passes --gpg-sign. To
-// reach a remote, git does start the user's SSH command and credential helpers; if the files of those commands lie in a
-// share, package scan marks the files as held.
+// reach a remote, git does start the user's SSH command and credential helpers. If those programs lie in a share,
+// package scan protects them, so a guest's changes to them wait for the user's review.
 func (r Repo) Stream(ctx context.Context, stdin io.Reader, stdout io.Writer, args ...string) error {
 	name := args[0]
 	sub, allowed := subcommands[name]
@@ -116,7 +117,7 @@ func (r Repo) Stream(ctx context.Context, stdin io.Reader, stdout io.Writer, arg
 		dir = r.WorkTree
 	}
 	var stderr termtext.Ring
-	cmd := hostcmd.Command(ctx, dir, binary, slices.Concat(options, args[:1], sub.flags, args[1:])...)
+	cmd := hostcmd.Command(ctx, dir, binary, slices.Concat(options, []string{name}, sub.flags, args[1:])...)
 	cmd.Env = r.environment()
 	cmd.Stdin = stdin
 	cmd.Stdout = stdout

@@ -27,10 +27,9 @@ func SplitPatch(patch string) iter.Seq2[string, string] {
 	}
 }
 
-// patchedFile returns NAME from the "a/NAME b/NAME" of a patch's header. Git quotes unusual names, in a syntax that is
-// also Go's.
+// patchedFile returns NAME from the "a/NAME b/NAME" of a patch's header. Git quotes an unusual name like a Go string.
 func patchedFile(names string) string {
-	name := names[:len(names)/2]
+	name := names[:len(names)/2] // NAME may contain spaces, but both halves have the same length
 	if unquoted, err := strconv.Unquote(name); err == nil {
 		name = unquoted
 	}

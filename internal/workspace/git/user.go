@@ -46,7 +46,7 @@ func ReadUserSettings(ctx context.Context, sandbox *config.Sandbox) UserSettings
 		values = settingsAt(ctx, "/", `^core\.excludesfile$`)
 	}
 	if path := IgnoreFile(values[excludesKey]); path != "" {
-		// Package scan marks the ignore file as held, so no guest can have replaced it with a symlink.
+		// Following symlinks is safe here: package scan protects the ignore file, so no guest can have replaced it with one.
 		user.Ignores = hostfs.ReadHead(hostfs.Resolve(path))
 	}
 	return user
@@ -66,7 +66,7 @@ func identityOf(sandbox *config.Sandbox, values map[string]string) config.Git {
 }
 
 // IgnoreFile returns the path of the user's global ignore file, given the value of core.excludesFile, which may be "".
-// It returns "" for a relative path, because git looks such a path up in each working tree.
+// It returns "" for a relative path, which names a different file in each working tree.
 func IgnoreFile(path string) string {
 	home, _ := os.UserHomeDir() // without a home directory, the file is simply not found
 	if strings.HasPrefix(path, "~/") {

@@ -1,5 +1,6 @@
-// Package landing puts a task's own commits on top of another commit, and moves the user's branch and files there. It
-// runs no hook, filter or merge driver, so nothing that came from the task runs on the host.
+// Package landing lands a task: it recreates the task's own commits on top of another commit, as a rebase does, and
+// moves the user's branch and files to the result. It runs no hook, filter or merge driver, so nothing that came from
+// the task runs on the host.
 package landing
 
 import (
@@ -28,7 +29,7 @@ type Work struct {
 	Rules *pathrule.Rules
 }
 
-// A ConflictError lists the files in which a task's changes conflict with those of the commit that they are put on.
+// A ConflictError lists the files in which a task's changes conflict with the commit that the task is landed on.
 type ConflictError struct{ Paths []string }
 
 func (e ConflictError) Error() string {
@@ -48,21 +49,22 @@ type step struct {
 
 // A Plan holds the trees of the commits to create. Making a plan changes no ref and no file.
 type Plan struct {
-	work  Work
+	work Work
+	// onto is the commit that the work is landed on.
 	onto  string
 	steps []step
-	// Changes lists what differs between the commit that the work is put on and the result.
+	// Changes lists what the landing as a whole changes.
 	Changes []clone.Change
 	// Protected lists the changes of protected files, including those that a later commit takes back.
 	Protected []clone.Change
 }
 
-// IsEmpty reports whether the commit that the work is put on already has all of the work.
+// IsEmpty reports whether the landing would change nothing, because all of the work is there already.
 func (p *Plan) IsEmpty() bool { return len(p.Changes) == 0 }
 
-// landedTrailer starts the last line in the message of the last commit that a landing creates. That line names the
-// task's own last commit. So a later landing of a follow-up, or of a task that followed this task, can leave out the
-// work that has been landed already.
+// landedTrailer marks how much of a task has been landed, so that a later landing can leave that work out. The later
+// landing may be of a follow-up prompt, or of another task that builds on this one. The trailer ends the message of the
+// last commit that a landing creates, and its value is the ID of the task's own last commit.
 const landedTrailer = "Vivarium-Landed: "
 
 var landedLine = lazy.Regexp(`(?m)^` + landedTrailer + `(.*)\n?`)
@@ -82,7 +84,8 @@ func NewPlan(ctx context.Context, work Work, onto string, squash bool, message s
 	if err != nil {
 		return nil, err
 	}
-	if squash || len(steps) == 0 || steps[0].parent != base {
+	startsAtBase := len(steps) > 0 && steps[0].parent == base
+	if squash || !startsAtBase {
 		steps = []step{{original: work.Tip, parent: base, message: message}}
 	}
 	if len(steps) > maxCommits {
@@ -143,18 +146,20 @@ func listSteps(ctx context.Context, repo git.Repo, base, tip string) ([]step, er
 		if len(fields) < fieldCount {
 			break
 		}
-		firstParent, _, _ := strings.Cut(fields[1], " ")
+		id, parents, name, email, date, message := fields[0], fields[1], fields[2], fields[3], fields[4], fields[5]
+		firstParent, _, _ := strings.Cut(parents, " ")
 		steps = append(steps, step{
-			original:  fields[0],
+			original:  id,
 			parent:    firstParent,
-			authorEnv: []string{"GIT_AUTHOR_NAME=" + fields[2], "GIT_AUTHOR_EMAIL=" + fields[3], "GIT_AUTHOR_DATE=" + fields[4]},
-			message:   fields[5],
+			authorEnv: []string{"GIT_AUTHOR_NAME=" + name, "GIT_AUTHOR_EMAIL=" + email, "GIT_AUTHOR_DATE=" + date},
+			message:   message,
 		})
 	}
 	return steps, nil
 }
 
-// merge fills in the plan. It leaves out each step that changes nothing.
+// merge applies the steps in turn on top of p.onto, and records the resulting trees and changes in the plan. It leaves
+// out each step that changes nothing.
 func (p *Plan) merge(ctx context.Context, steps []step) error {
 	scratch, err := hostfs.NewScratch()
 	if err != nil {
@@ -191,7 +196,8 @@ func (p *Plan) merge(ctx context.Context, steps []step) error {
 func (p *Plan) addProtected(changes []clone.Change) {
 	for _, change := range changes {
 		isListed := slices.ContainsFunc(p.Protected, func(listed clone.Change) bool { return listed.Path == change.Path })
-		if change.Why != "" && !isListed {
+		isProtected := change.Why != ""
+		if isProtected && !isListed {
 			p.Protected = append(p.Protected, change)
 		}
 	}
@@ -211,6 +217,7 @@ func (p *Plan) Commit(ctx context.Context) ([]string, error) {
 	var commits []string
 	parent := p.onto
 	for i, s := range p.steps {
+		// Remove any landedTrailer from the task's own messages. Only the last new commit gets one.
 		message := strings.TrimSpace(landedLine().ReplaceAllString(s.message, "")) + "\n"
 		if i == len(p.steps)-1 {
 			if !endsWithTrailer().MatchString(message) {

@@ -29,7 +29,8 @@ type version struct{ mode, id string }
 
 func (v version) isRegular() bool { return strings.HasPrefix(v.mode, "100") }
 
-// mergeTrees returns ours, with the changes from base to theirs. If that fails, it returns the paths that conflict.
+// mergeTrees does a three-way merge: it applies the changes between base and theirs to ours, and returns the resulting
+// tree. If any paths conflict, it returns those paths instead.
 func (m merger) mergeTrees(
 	ctx context.Context, base, ours, theirs string,
 ) (tree string, conflicts []string, err error) {
@@ -50,7 +51,7 @@ func (m merger) mergeTrees(
 	if err != nil {
 		return "", nil, err
 	}
-	isKept := setOf(git.SplitNUL(allPaths))
+	inResult := setOf(git.SplitNUL(allPaths))
 
 	var resolved strings.Builder
 	for path, sides := range parseUnmerged(listing) {
@@ -62,12 +63,12 @@ func (m merger) mergeTrees(
 			conflicts = append(conflicts, path)
 		}
 		if merged == (version{}) {
-			delete(isKept, path)
-			merged = version{mode: "0", id: strings.Repeat("0", len(theirs))} // This is how git spells a removal.
+			delete(inResult, path)
+			merged = version{mode: "0", id: strings.Repeat("0", len(theirs))} // Mode 0 makes update-index remove the path.
 		}
 		resolved.WriteString(merged.mode + " " + merged.id + "\t" + path + "\x00")
 	}
-	conflicts = append(conflicts, filesThatAreDirectories(isKept)...)
+	conflicts = append(conflicts, filesThatAreDirectories(inResult)...)
 	if len(conflicts) > 0 {
 		slices.Sort(conflicts)
 		return "", slices.Compact(conflicts), nil
@@ -112,8 +113,8 @@ func parseUnmerged(listing string) map[string][3]version {
 
 // mergeVersions merges a file that git has left unmerged. If isClean is false, the two sides conflict.
 func (m merger) mergeVersions(ctx context.Context, sides [3]version) (merged version, isClean bool, err error) {
-	// If a file and a directory have replaced each other, git leaves a path unmerged even if only one side changed it.
 	base, ours, theirs := sides[0], sides[1], sides[2]
+	// Git usually resolves a change on only one side by itself, but not if a file has replaced a directory or vice versa.
 	if ours == base {
 		return theirs, true, nil
 	}
@@ -145,8 +146,8 @@ func (m merger) mergeVersions(ctx context.Context, sides [3]version) (merged ver
 }
 
 func (m merger) readBlob(ctx context.Context, id string) ([]byte, error) {
-	// Run bounds the size of the output, and removes a final line feed. --batch adds a line feed after the content, so the
-	// content itself arrives whole.
+	// RunWithInput bounds the size of the output, but also strips a final line feed. --batch adds a line feed after the
+	// content, so only that extra line feed is stripped.
 	output, err := m.repo.RunWithInput(ctx, id+"\n", "cat-file", "--batch")
 	header, content, _ := strings.Cut(output, "\n")
 	if err == nil && !strings.Contains(header, " blob ") {

@@ -36,8 +36,8 @@ type mergedFile struct {
 	before, after version
 }
 
-// Land creates the plan's commits on the current branch, which must be at the commit that the plan was made for. If a
-// change collides with the user's uncommitted work, Land changes nothing. It returns the new commits.
+// Land creates the plan's commits on the current branch, and returns them. The branch must be at the commit that the
+// plan was made for. If a change collides with the user's uncommitted work, Land changes nothing.
 func (p *Plan) Land(ctx context.Context) ([]string, error) {
 	scratch, err := hostfs.NewScratch()
 	if err != nil {
@@ -47,6 +47,7 @@ func (p *Plan) Land(ctx context.Context) ([]string, error) {
 	m := merger{repo: p.work.Repo, scratch: scratch.Dir}
 
 	tree := p.steps[len(p.steps)-1].tree
+	// Check for collisions before any commit is created.
 	if _, err := m.mergeUncommitted(ctx, p.onto, tree); err != nil {
 		return nil, err
 	}
@@ -54,7 +55,7 @@ func (p *Plan) Land(ctx context.Context) ([]string, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Signing can wait for a passphrase, and the user may have edited files in that time.
+	// Check again, because signing the commits can wait for a passphrase, and the user may have edited files meanwhile.
 	merged, err := m.mergeUncommitted(ctx, p.onto, tree)
 	if err != nil {
 		return nil, err
@@ -72,7 +73,7 @@ func (p *Plan) Land(ctx context.Context) ([]string, error) {
 	return commits, nil
 }
 
-// moveHead moves the current branch, and fails unless from is the commit that the branch is at.
+// moveHead moves the current branch from one commit to another. It fails if the branch is not at the first commit.
 func (m merger) moveHead(ctx context.Context, from, to string) error {
 	_, err := m.repo.Run(ctx, "update-ref", "-m", "vivarium task land", "HEAD", to, from)
 	return err
@@ -101,13 +102,14 @@ func (m merger) mergeUncommitted(ctx context.Context, head, tree string) ([]merg
 	var collisions []string
 	for record := range slices.Chunk(git.SplitNUL(raw), 2) {
 		header := strings.Fields(strings.TrimPrefix(record[0], ":"))
-		file := mergedFile{path: record[1], before: version{header[0], header[2]}, after: version{header[1], header[3]}}
+		oldMode, newMode, oldID, newID, status := header[0], header[1], header[2], header[3], header[4]
+		file := mergedFile{path: record[1], before: version{oldMode, oldID}, after: version{newMode, newID}}
 		// If a file takes a submodule's place, git deletes the submodule's directory with all that is in it.
 		if file.before.mode == git.SubmoduleMode || file.after.mode == git.SubmoduleMode {
 			return nil, hint.Wrap(fmt.Errorf("%w, %q", clone.ErrNestedWork, file.path), "merge its branch with git")
 		}
 
-		isNew := header[4] == "A"
+		isNew := status == "A"
 		collides := isStaged[file.path] || (isNew && m.isInTheWay(file.path, isDeleted))
 		if isUnstaged[file.path] && !collides {
 			isClean, err := m.mergeIntoWorkTree(ctx, &file)
@@ -135,14 +137,15 @@ func setOf(paths []string) map[string]bool {
 	return set
 }
 
-// isInTheWay reports whether the working tree has a file at or below the path of a new file, or in place of one of the
-// new file's directories. Git itself would overwrite such a file if it is ignored. A file that the task deletes does
-// not count.
+// isInTheWay reports whether creating a new file at path would destroy a file of the working tree. That file may be at
+// path, below it, or in place of one of its parent directories. A file that the task deletes does not count. Git's own
+// check is not enough, because git overwrites ignored files.
 func (m merger) isInTheWay(path string, isDeleted map[string]bool) bool {
 	for name := path; name != "."; name = filepath.Dir(name) {
 		info, err := os.Lstat(filepath.Join(m.repo.WorkTree, name))
 		switch {
 		case errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR):
+			// Nothing is here, so go on to the parent.
 		case err != nil:
 			return true
 		case !info.IsDir() && !isDeleted[name]:
@@ -158,14 +161,15 @@ func (m merger) isInTheWay(path string, isDeleted map[string]bool) bool {
 func (m merger) keepsFiles(dir string, isDeleted map[string]bool) bool {
 	err := fs.WalkDir(os.DirFS(m.repo.WorkTree), dir, func(path string, entry fs.DirEntry, err error) error {
 		if err == nil && !entry.IsDir() && !isDeleted[path] {
-			return fs.ErrExist
+			return fs.ErrExist // Any error ends the walk, and makes the answer true.
 		}
 		return err
 	})
 	return err != nil
 }
 
-// mergeIntoWorkTree fills in what a file of the working tree should become. It returns false if the changes collide.
+// mergeIntoWorkTree merges the task's change of a file with the user's version in the working tree. It sets
+// file.content and file.mode, and does not write the file. It returns false if the changes collide.
 func (m merger) mergeIntoWorkTree(ctx context.Context, file *mergedFile) (bool, error) {
 	path := filepath.Join(m.repo.WorkTree, file.path)
 	info, err := os.Lstat(path)
@@ -173,27 +177,28 @@ func (m merger) mergeIntoWorkTree(ctx context.Context, file *mergedFile) (bool, 
 	if !isPlainFile || !file.before.isRegular() || file.before.mode != file.after.mode {
 		return false, nil
 	}
-	users, readErr := os.ReadFile(path)
+	usersVersion, readErr := os.ReadFile(path)
 	before, beforeErr := m.readBlob(ctx, file.before.id)
 	after, afterErr := m.readBlob(ctx, file.after.id)
 	if err := errors.Join(readErr, beforeErr, afterErr); err != nil {
 		return false, err
 	}
 
-	content, isClean, err := m.mergeText(ctx, before, users, after)
+	content, isClean, err := m.mergeText(ctx, before, usersVersion, after)
 	file.content = content
 	file.mode = info.Mode().Perm()
 	return isClean, err
 }
 
-// checkOut moves the index and the working tree from head to tree. Git moves every file but the merged ones, and checks
-// once more that it overwrites no change.
+// checkOut updates the index and the working tree from head to tree. Git updates every file except the merged ones, and
+// checks once more that it overwrites no change. checkOut then writes the merged files itself.
 func (m merger) checkOut(ctx context.Context, head, tree string, merged []mergedFile) error {
 	var before, after strings.Builder
 	for _, file := range merged {
 		before.WriteString(file.before.mode + " " + file.before.id + "\t" + file.path + "\x00")
 		after.WriteString(file.after.mode + " " + file.after.id + "\t" + file.path + "\x00")
 	}
+	// In this tree, the merged files have their versions from head, so git leaves them alone.
 	withoutMerged, err := m.editTree(ctx, tree, before.String())
 	if err != nil {
 		return err

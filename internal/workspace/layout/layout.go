@@ -1,5 +1,5 @@
-// Package layout fits a sandbox's shares to the host. It works out which extra directories git needs,
-// where each share is mounted, what must be scanned for files to guard, and which settings cannot work.
+// Package layout works out how a sandbox's shares are set up on this host: which extra directories git needs, where
+// each share is mounted, what must be scanned for files to hold or hide, and which settings cannot work.
 package layout
 
 import (
@@ -108,7 +108,7 @@ func ruleRoots(sandbox *config.Sandbox, shares []config.Share) []pathrule.Root {
 	return roots
 }
 
-// dirsToScan returns, sorted, the directories in which to search for files to guard.
+// dirsToScan returns, sorted, the directories in which to search for files to hold or hide.
 func dirsToScan(sandbox *config.Sandbox, shares []config.Share) []string {
 	var dirs []string
 	for _, share := range shares {
@@ -163,9 +163,10 @@ func SecretPatterns(sandbox *config.Sandbox, dir string) []string {
 	return patterns
 }
 
-// Link returns the workspace's path in the guest, and whether that path must be a symbolic link instead of a mount. A
-// link is needed if the workspace and its outside git directory name each other by relative paths. Those paths work
-// only if the workspace is mounted at the same path in the guest as on the host, so target becomes a link to that path.
+// Link returns the workspace's path in the guest, and whether that path must be a symbolic link instead of a mount.
+//
+// A link is needed if the workspace and its outside git directory name each other by relative paths. Those paths work
+// only if the guest mounts the workspace at its host path, so target becomes a link to that mount.
 func (l Layout) Link() (target string, linked bool) {
 	workspace, _ := l.Workspace()
 	return workspace.Target, l.Git != nil && l.Git.Relative && workspace.Target != workspace.Source
@@ -234,7 +235,9 @@ func (l Layout) UnverifiedGitDirs(ctx context.Context) []config.Share {
 		commonDir := repo.CommonDir()
 		isOutside := !hostfs.Within(commonDir, share.Source)
 		// A git directory that contains the workspace contains other checkouts too, so it never counts as verified.
-		if isOutside && !hostfs.Within(share.Source, commonDir) && repo.OwnsWorkTree(ctx) {
+		containsWorkspace := hostfs.Within(share.Source, commonDir)
+		isVerified := isOutside && !containsWorkspace && repo.OwnsWorkTree(ctx)
+		if isVerified {
 			continue
 		}
 

@@ -35,7 +35,7 @@ func (l Layout) Warnings() []string {
 }
 
 // reflogHasCredential reports whether the reflog of HEAD has a URL with a credential.
-// Git writes the arguments of a pull to the reflog as they were typed.
+// That happens after `git pull https://user:token@host/repo`, because git logs the arguments as they were typed.
 func reflogHasCredential(repo git.Repo) bool {
 	reflog := hostfs.ReadHead(repo.Dir + "/logs/HEAD")
 	return strings.Contains(reflog, "://") && pathrule.Redact(reflog) != reflog

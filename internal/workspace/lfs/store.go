@@ -19,8 +19,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
-// A Store is a directory of objects, laid out like .git/lfs. On a live share the guest
-// can write to the store, so no method follows a symlink inside the store.
+// A Store is a directory of objects, laid out like .git/lfs. A guest can write to the store if the store is in a shared
+// directory, so no method follows a symlink inside the store.
 type Store struct{ Dir string }
 
 // StoreOf returns the store in which git-lfs keeps a repository's objects.
@@ -146,6 +146,7 @@ func openRegular(path string) (*os.File, error) {
 	}
 	defer dir.Close()
 
+	// Without O_NONBLOCK, opening a pipe would block.
 	file, err := os.OpenFile(fds.PathOf(dir)+"/"+filepath.Base(path), os.O_RDONLY|unix.O_NOFOLLOW|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, fmt.Errorf("opening %s: %w", path, errors.Unwrap(err))

@@ -14,6 +14,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/transfer"
 )
 
+// addClone adds a workspace in clone mode. The guest mounts the clone twice: at the workspace's path, and at
+// [clone.GuestDir], where no other share is mounted inside it.
 func (s *Session) addClone(ctx context.Context, share config.Share) error {
 	if err := s.prepareClone(ctx, share.Source); err != nil {
 		return err
@@ -33,8 +35,8 @@ func (s *Session) prepareClone(ctx context.Context, source string) error {
 	}
 	recordDir := filepath.Join(s.opts.Dir, clone.DirName)
 	if !s.opts.HasDisk {
-		// The record of a clone is useless without its disk. The error is ignored, because Prepare clears the directory again
-		// and reports any failure.
+		// The clone's files were on the guest's disk, so without that disk its record is useless. The error is ignored,
+		// because Prepare clears the directory again and reports any failure.
 		_ = clone.Clear(recordDir)
 	}
 	s.clone, err = clone.Prepare(ctx, recordDir, source, scanned.Rules())

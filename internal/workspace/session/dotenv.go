@@ -16,14 +16,15 @@ import (
 
 // This file puts files into the guest's workspace in place of hidden files of the host, such as a .env file.
 
-// PlaceReplacements puts files into the guest's workspace. Their paths are hidden paths, so the host's own files do not
-// change. files maps each path, relative to the workspace, to its content.
+// PlaceReplacements puts files into the guest's workspace. files maps each path, relative to the workspace, to its
+// content. The host's files at those paths are hidden from the guest, and do not change.
 func (s *Session) PlaceReplacements(ctx context.Context, asUser transfer.ExecFunc, files map[string]string) error {
 	workspace, _ := s.opts.Layout.Workspace()
 	if workspace.Mode == config.Clone {
 		return SendReplacements(ctx, asUser, workspace.Target, files)
 	}
-	// On a live share, the guest may be unable to write, so the files go straight into the layer for hidden paths.
+	// A live share may be read-only for the guest. So the host writes the files itself, into HiddenDir, which is the layer
+	// that the file server shows at hidden paths.
 	for name, content := range files {
 		onHost := filepath.Join(hostfs.Resolve(filepath.Join(workspace.Source, filepath.Dir(name))), filepath.Base(name))
 		path := filepath.Join(hostfs.Resolve(s.opts.Dir), HiddenDir, onHost)
@@ -34,7 +35,7 @@ func (s *Session) PlaceReplacements(ctx context.Context, asUser transfer.ExecFun
 	return nil
 }
 
-// replaceInLayer writes a file in a directory in which the guest may have put anything.
+// replaceInLayer writes a file below [HiddenDir]. It replaces whatever the guest has put at path, even a directory.
 func replaceInLayer(path, content string) error {
 	dir, err := hostfs.MakeDir(filepath.Dir(path))
 	if err != nil {

@@ -16,7 +16,8 @@ import (
 
 // setupOutputsOf returns the paths in a share that come from a cached setup.
 func (s *Session) setupOutputsOf(share config.Share) []string {
-	if share.Name != "" || share.Mode != config.ReadWrite {
+	isWorkspace := share.Name == ""
+	if !isWorkspace || share.Mode != config.ReadWrite {
 		return nil
 	}
 	return s.opts.SetupOutputs
@@ -32,9 +33,9 @@ func (s *Session) setupOutputPaths() []string {
 	return paths
 }
 
-// scanForServer is like [Session.scan], but also hides the output of a cached setup. Only the file server may use that
-// result. A guest has chosen the output's paths, so hiding them must not keep a scan or a check of commits from finding
-// a held file.
+// scanForServer is like [Session.scan], but also marks the output of a cached setup as hidden. Only the file server may
+// use this result. A guest chose the output's paths, so if scans or the check of commits treated those paths as hidden,
+// the guest could make them overlook a held file.
 func (s *Session) scanForServer(fresh bool) scan.Result {
 	result := s.scan(fresh)
 	result.Findings.Hidden = s.setupOutputPaths()
@@ -46,7 +47,8 @@ func (s *Session) HiddenDirs() *proto.HiddenDirs {
 	var shares []proto.HidingShare
 	for _, share := range s.opts.Layout.Shares {
 		outputs := s.setupOutputsOf(share)
-		// A container keeps only the setup's output on its disk, because it does not intercept system calls.
+		// Moving directories that match a pattern needs a guest kernel that intercepts system calls. A container has none, so
+		// it keeps only the setup's output on its disk.
 		hasPatterns := share.Mode == config.ReadWrite && len(share.Hide) > 0 && s.opts.Capabilities.HasKernel
 		if !hasPatterns && len(outputs) == 0 {
 			continue

@@ -13,7 +13,7 @@ import (
 
 // This file connects the file server to the history from which the user can undo the guest's changes.
 
-// connectHistory starts a recorder for the exports that ask for one. It returns nil if none does.
+// connectHistory starts a recorder for the exports whose changes are to be recorded. It returns nil if there are none.
 func (s *Session) connectHistory() (*checkpoint.Connection, error) {
 	var roots []string
 	for _, export := range s.exports {
@@ -46,7 +46,8 @@ func (s *Session) connectHistory() (*checkpoint.Connection, error) {
 	return connection, nil
 }
 
-// markBoot starts a checkpoint, so that the changes of the setup and the services do not count as an earlier command's.
+// markBoot starts a checkpoint. Otherwise the history would attribute the changes that the setup and the services make
+// to the last command before the boot.
 func (s *Session) markBoot(ctx context.Context) {
 	if s.recorderDone == nil {
 		return

@@ -19,9 +19,9 @@ import (
 // backend sends the server its device: the descriptor on which the guest's file requests arrive. exports lists
 // everything that the guest may see, including the guest's image.
 //
-// The server is started even if it has nothing to serve. It must be the first member of the group. The group is set up
-// to die with vivarium only after its first member has started. If vivarium died just before that, the server would
-// exit by itself, but no other member would.
+// The server must be the first member of the group, so it is started even if it has nothing to serve. The reason is
+// that the group is set up to die with vivarium only after its first member has started. If vivarium dies in between,
+// the first member must exit by itself, and only the server does that.
 func (s *Session) StartServer(procs *procgroup.Group, exports []proto.Export, output io.Writer) (*os.File, error) {
 	serverEnd, ourEnd, err := fds.SocketPair()
 	if err != nil {
@@ -59,7 +59,8 @@ func (s *Session) noteHeld(path string) {
 	s.opts.Audit.AddLimited("", audit.Event{Kind: audit.Held, Action: "held", Subject: path})
 }
 
-// noteEdit never blocks, so that a slow guest cannot hold up the file server.
+// noteEdit tells [Session.ReplayEdits] that the host has changed a share. It never blocks, so that a slow guest cannot
+// hold up the file server.
 func (s *Session) noteEdit() {
 	select {
 	case s.edits <- struct{}{}:
@@ -67,8 +68,8 @@ func (s *Session) noteEdit() {
 	}
 }
 
-// ReplayEdits has the supervisor repeat the host's changes to the shares, which wakes the guest's file
-// watchers. It runs until ctx is cancelled.
+// ReplayEdits wakes the guest's file watchers whenever the host changes a share. It asks the supervisor, vivarium's
+// process in the guest, to replay the changes there as file events. It runs until ctx is cancelled.
 func (s *Session) ReplayEdits(ctx context.Context, guest *client.Client) {
 	// A backend that shares files by descriptor, such as gVisor, raises a file event only if the file is really opened for
 	// writing. Such a backend cannot replay the host's edits.

@@ -67,9 +67,9 @@ type Session struct {
 	clone *clone.Clone
 	// extraFiles are the inputs of a cached setup that were sent in addition to the clone.
 	extraFiles []string
-	// serverSocket is where the file server waits to be sent its device.
+	// serverSocket is the socket that [Session.StartServer] has returned.
 	serverSocket *os.File
-	// edits holds a value while the guest has yet to hear of a change that the host made to a share.
+	// edits signals that the host has changed a share, and that the guest has not been told yet.
 	edits chan struct{}
 	// commitWatch is nil until [Session.BeginWrites], and stays nil if no share is writable.
 	commitWatch *quarantine.Session
@@ -107,10 +107,10 @@ func (s *Session) resetScanner() {
 	s.scanner.Store(scan.New(s.opts.Layout.Scope, quarantine.FilesDir(s.opts.HeldDir)))
 }
 
-// scan returns what is protected in the shares. If fresh is true, it does not use a cached result. The error for an
-// unreadable directory is safe to ignore. The scanner read that directory before the guest could make it unreadable,
-// and the scanner keeps its earlier findings.
+// scan returns what is protected in the shares. If fresh is true, it does not use a cached result.
 func (s *Session) scan(fresh bool) scan.Result {
+	// The error for an unreadable directory is safe to ignore. The scanner read that directory before the guest could make
+	// it unreadable, and the scanner keeps its earlier findings.
 	result, _ := s.scanner.Load().Current(context.Background(), fresh)
 	return result
 }
@@ -123,7 +123,8 @@ func (s *Session) addShare(ctx context.Context, share config.Share) error {
 		return err
 	}
 	// Each task gets a clone of a live workspace, and that clone borrows the workspace's git objects.
-	if share.Name == "" && s.opts.Layout.Cloned {
+	isWorkspace := share.Name == ""
+	if isWorkspace && s.opts.Layout.Cloned {
 		s.addAlternates(clone.HistoryOf(share.Source, s.scan(false).Rules()))
 	}
 	return nil
@@ -131,8 +132,9 @@ func (s *Session) addShare(ctx context.Context, share config.Share) error {
 
 func (s *Session) addLiveShare(share config.Share, targets ...string) error {
 	export := proto.Export{Path: share.Source, Writable: share.Mode == config.ReadWrite, Live: true}
-	// In a read-only share, the layer for hidden paths takes nothing but the files of [Session.PlaceReplacements].
+	// privateDirs points to the fields of export whose directories must be created, and their paths resolved.
 	var privateDirs []*string
+	// Even a read-only share needs a directory for its hidden paths, for the files of [Session.PlaceReplacements].
 	if export.Writable || len(share.Hide) > 0 {
 		export.Hidden = filepath.Join(s.opts.Dir, HiddenDir, share.Source)
 		privateDirs = append(privateDirs, &export.Hidden)

@@ -58,8 +58,8 @@ func (s *Session) sendExtraFiles(ctx context.Context, asUser transfer.ExecFunc) 
 	return asUser.Send(ctx, fill, `cd "$1"; tar -xpf -`, clone.GuestDir)
 }
 
-// KeepOnlySetupOutput removes the clone from the guest's disk. The files that the setup has added to the clone are
-// kept, in [proto.InheritedDir] and [proto.SetupOutputDir].
+// KeepOnlySetupOutput removes the clone from the guest's disk, but keeps the files that the setup has added to the
+// clone. They are kept twice: in [proto.InheritedDir] for tasks, and in [proto.SetupOutputDir] for the workspace.
 func (s *Session) KeepOnlySetupOutput(ctx context.Context, asRoot transfer.ExecFunc) error {
 	hasOutput, err := s.CacheSetupOutput(ctx, asRoot)
 	if err != nil || !hasOutput {
@@ -84,9 +84,10 @@ func (s *Session) SetupOutputs() ([]string, error) {
 	return outputs, nil
 }
 
-// topmostPaths collects the paths that the setup has added, each cut off at the first directory that the setup has
-// made.
+// topmostPaths collects the paths that the setup has added. If the setup has made a whole directory, only that
+// directory is recorded: "web/node_modules/a/b.js" becomes "web/node_modules".
 type topmostPaths struct {
+	// sourceDirs has the directories that contain the user's own files.
 	sourceDirs map[string]bool
 	paths      map[string]bool
 }

@@ -17,9 +17,9 @@ import (
 )
 
 // Tasks get what the sandbox's setup added to the workspace, such as node_modules. This file keeps a copy of that
-// output in [proto.InheritedDir]. The output is taken to be everything in the workspace that is not the user's own
-// source. Comparing the workspace before and after the setup would miss some output, because the setup changes nothing
-// if its work is already done.
+// output in [proto.InheritedDir]. Everything in the workspace that is not the user's own source counts as output.
+// Comparing the workspace before and after the setup would not work: if node_modules is already up to date, for
+// example, the setup leaves it unchanged.
 
 const (
 	// listWorkspaceScript lists the files and empty directories in $1, unless the copy in $2 exists already.
@@ -67,7 +67,7 @@ func (s *Session) CacheSetupOutput(ctx context.Context, asRoot transfer.ExecFunc
 	for _, name := range s.extraFiles {
 		skipped[name] = true
 	}
-	for _, share := range s.opts.Layout.Shares {
+	for _, share := range s.opts.Layout.Shares { // skip the shares that are mounted inside the workspace too
 		if relative, inside := strings.CutPrefix(share.Target, workspace.Target+"/"); inside {
 			skipped[relative] = true
 		}
@@ -79,6 +79,8 @@ func (s *Session) CacheSetupOutput(ctx context.Context, asRoot transfer.ExecFunc
 		from = s.cloneOnDisk()
 		cpOptions = "--link"
 	}
+
+	// One script in the guest lists the workspace, the host filters that list, and a second script copies what is left.
 	topmost := newTopmostPaths(skipped)
 	var filtering sync.WaitGroup
 	copyUnskipped := func(listing io.Reader) error {
@@ -114,7 +116,7 @@ func (s *Session) sourcePaths(ctx context.Context, workspace config.Share) (map[
 }
 
 // filterListing copies a list of NUL-terminated paths, and leaves out each path at or below a skipped path. It calls
-// noteKept with each other path.
+// noteKept with each path that it copies.
 func filterListing(to io.Writer, from io.Reader, skipped map[string]bool, noteKept func(string)) error {
 	reader := bufio.NewReader(from)
 	writer := bufio.NewWriter(to)

@@ -56,9 +56,9 @@ func (s Store) Changes() ([]Change, error) {
 	return changes, err
 }
 
-// changesAt returns the changes that one held file stands for. The held file is the given entry of the store's
-// directory dir, and path is the corresponding path on the host. A deletion marker may stand for many changes. If the
-// held file is the same as the host's file, there is no change.
+// changesAt compares one held file with the host's file at path. The held file is the given entry of dir, a directory
+// in the store. The result is usually one change. It is empty if the two files are the same, and it may have many
+// changes if the held file marks the deletion of a directory.
 func (s Store) changesAt(dir *os.Root, path string, entry fs.DirEntry) ([]Change, error) {
 	state := s.Rules.At(path, pathrule.KindOf(entry.Type()))
 	guest, err := readVersion(dir, entry.Name(), nil)
@@ -83,9 +83,10 @@ func (s Store) changesAt(dir *os.Root, path string, entry fs.DirEntry) ([]Change
 		return nil, nil
 	}
 
-	base, _ := os.Readlink(filepath.Join(BasesDir(s.Dir), BaseName(path)))
+	// This link has the change time that the host's file had when the guest made its own version.
+	baseCtime, _ := os.Readlink(filepath.Join(BasesDir(s.Dir), BaseName(path)))
 	change.Status = git.Modified
-	change.Overtaken = base != strconv.FormatInt(host.ctime, 10)
+	change.Overtaken = baseCtime != strconv.FormatInt(host.ctime, 10)
 	return []Change{change}, nil
 }
 
@@ -116,7 +117,8 @@ func (s Store) deletions(topPath string, marker *version) ([]Change, error) {
 	if err != nil {
 		return nil, err
 	}
-	if top == nil || marker.text != DeletionMarker(top.ctime) {
+	isObsolete := top == nil || marker.text != DeletionMarker(top.ctime) // The host has removed or changed topPath since.
+	if isObsolete {
 		return nil, nil
 	}
 	group := ""

@@ -28,8 +28,8 @@ type Commit struct {
 	Paths []string `json:"paths"`
 }
 
-// unchecked reports whether c is a placeholder for a history that git could not read.
-func (c Commit) unchecked() bool { return len(c.Paths) == 0 }
+// isUnreadableHistory reports whether c is not a real commit, but a placeholder for a history that git could not read.
+func (c Commit) isUnreadableHistory() bool { return len(c.Paths) == 0 }
 
 // Commits lists the flagged commits that are still reachable from a ref.
 func (s Store) Commits(ctx context.Context) ([]Commit, error) {
@@ -107,12 +107,13 @@ func (s Store) isStillPresent(ctx context.Context, repo git.Repo, commit Commit)
 		})
 	}
 
-	unreachable, err := repo.Run(ctx, "rev-list", "--max-count=1", "--ignore-missing", commit.ID, "--not", "--all")
+	// rev-list prints the commit's ID only if no ref leads to the commit.
+	unreachableID, err := repo.Run(ctx, "rev-list", "--max-count=1", "--ignore-missing", commit.ID, "--not", "--all")
 	id, _ := repo.Resolve(ctx, commit.ID+"^{commit}")
 	if err == nil && id == "" {
 		return false // the repository no longer has the commit at all
 	}
-	return unreachable == ""
+	return unreachableID == ""
 }
 
 // isProtected reports whether a change is to a path that is held or hidden.
@@ -159,8 +160,8 @@ func (s Store) stagedProtected(ctx context.Context, repo git.Repo) []git.Change 
 // commitsSince lists the changes to protected paths that were committed or staged after a session began. known has
 // the IDs of the objects that the repository's refs and index named at that time.
 //
-// If git cannot read the history, that failure is flagged too, because a guest could break one ref to defeat the
-// search.
+// If git cannot read the history, the list gets a placeholder that says so. Otherwise a guest could hide its commits by
+// corrupting one ref.
 func (s Store) commitsSince(ctx context.Context, repo git.Repo, known []string, began time.Time) []Commit {
 	var commits []Commit
 	raw, err := repo.RawDiffsSince(ctx, known, "--all")
@@ -191,7 +192,7 @@ func (s Store) commitsSince(ctx context.Context, repo git.Repo, known []string, 
 func addChange(commits []Commit, repo git.Repo, change git.Change, subject func() string) []Commit {
 	if len(commits) > 0 {
 		last := &commits[len(commits)-1]
-		if last.ID == change.Commit && !last.unchecked() {
+		if last.ID == change.Commit && !last.isUnreadableHistory() {
 			last.Paths = append(last.Paths, change.Path)
 			return commits
 		}

@@ -19,9 +19,9 @@ var gitBulkPattern = lazy.Regexp(
 
 // Patches returns the changes as a unified diff, in which nameOf gives the name to show for each path.
 //
-// The diff leaves out the objects, index and sample hooks of a new repository, which would bury the repository's
-// settings. If any change is a symlink, the diff includes those files after all. Otherwise a symlink could make the
-// host run a file that the user has not seen.
+// The diff leaves out the objects, index and sample hooks of a new repository, so that the user can spot the
+// repository's settings. But if any change is a symlink, nothing is left out, because the symlink could point at an
+// omitted file and make the host run it unseen.
 func Patches(changes []Change, nameOf func(path string) string) string {
 	hasSymlink := slices.ContainsFunc(changes, func(c Change) bool {
 		return c.guest != nil && c.guest.mode.Type() == fs.ModeSymlink

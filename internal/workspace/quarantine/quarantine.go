@@ -1,6 +1,7 @@
-// Package quarantine owns the work that waits for the user's review, which users know as "held": a guest's writes to
-// held paths, and the guest's commits that change such paths. It lists, shows, accepts and rejects that work.
-// It has nothing to do with git's quarantine of incoming objects, which package clone uses.
+// Package quarantine lists, shows, accepts and rejects a guest's work that waits for the user's review. Some paths,
+// such as git hooks, are "held": the host might run them, so a guest's writes to them are kept aside. The guest's
+// commits that change such paths wait for review too. The package has nothing to do with git's quarantine of incoming
+// objects, which package clone uses.
 //
 // The layout of a [Store]'s directory is a stored format:
 //
@@ -35,8 +36,8 @@ type Store struct {
 }
 
 // DeletionMarker returns the target for a symlink that records the guest's deletion of a host file. ctime is the change
-// time of the host's file. The deletion is discarded once the file has another change time, so the user's later work is
-// never deleted.
+// time of the host's file. If the user edits the file later, its change time no longer matches and the deletion is
+// discarded, so the user's work is never deleted.
 func DeletionMarker(ctime int64) string { return deletionPrefix + strconv.FormatInt(ctime, 10) }
 
 // IsDeletion reports whether a symlink with this target is a [DeletionMarker], and not a symlink that the guest made.

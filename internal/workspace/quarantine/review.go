@@ -74,7 +74,8 @@ func (s Store) accept(changes []Change, shown shownDigests, force bool) error {
 	return s.resolve(headsLast(changes), true)
 }
 
-// checkAcceptable returns an error if a change must not be applied. shown is nil if the user has never run diff.
+// checkAcceptable returns an error if a change must not be applied. If shown is nil, as it is until the user first runs
+// diff, the change is not compared with what the user has seen.
 func checkAcceptable(c Change, shown shownDigests, force bool) error {
 	if c.guest != nil && pathrule.KindOf(c.guest.mode) == pathrule.Special {
 		return hint.Wrap(fmt.Errorf("%s is a pipe or a socket", c.Path), "reject it")
@@ -89,8 +90,9 @@ func checkAcceptable(c Change, shown shownDigests, force bool) error {
 
 	// The user may accept a file that diff did not show, but only by giving its exact path.
 	shownDigest := shown[c.shownKey()]
-	namedUnseen := c.named && shownDigest == ""
-	if shown != nil && shownDigest != c.guestDigest() && !namedUnseen {
+	differsFromShown := shown != nil && shownDigest != c.guestDigest()
+	isUnseenButNamed := shownDigest == "" && c.named
+	if differsFromShown && !isUnseenButNamed {
 		err := fmt.Errorf("the guest has changed %s since you last looked", c.Path)
 		return hint.Wrap(err, "read `vivarium diff` again")
 	}
@@ -211,7 +213,7 @@ func resolveNewDir(files *os.Root, newDir string, accept bool) error {
 	var subdirs []string
 	err = walk(top, newDir, func(_ *os.Root, path string, entry fs.DirEntry) error {
 		if !entry.IsDir() {
-			return fs.SkipAll
+			return fs.SkipAll // walk returns this like any other error
 		}
 		subdirs = append(subdirs, path)
 		return nil
@@ -256,7 +258,7 @@ func (s Store) apply(files *os.Root, c Change) error {
 	defer dir.Close()
 
 	name := filepath.Base(c.Path)
-	mode := c.guest.mode &^ 0o022
+	mode := c.guest.mode &^ 0o022 // only the owner may write
 	if !mode.IsRegular() {
 		return hostfs.Replace(dir, name, mode, strings.NewReader(c.guest.text)) // the text is a symlink's target
 	}
@@ -266,7 +268,8 @@ func (s Store) apply(files *os.Root, c Change) error {
 	content := buffer.String()
 	old, _ := readVersion(dir, name, nil)
 	if old != nil && old.mode.IsRegular() {
-		mode = old.mode.Perm()&^0o111 | mode&0o111
+		const executableBits = 0o111
+		mode = (old.mode.Perm() &^ executableBits) | (mode & executableBits)
 		if s.Rules.At(c.Path, pathrule.File).Redacted() {
 			content = pathrule.Unredact(content, old.text)
 		}
@@ -280,7 +283,7 @@ func applyDeletion(c Change) error {
 	top := cmp.Or(c.Group, c.Path)
 	for path := c.Path; hostfs.Within(path, top); path = filepath.Dir(path) {
 		err := removeFromHost(path)
-		if err != nil && path == c.Path { // a directory that is not empty is expected to stay
+		if err != nil && path == c.Path { // for a parent directory, an error is expected unless the directory is empty
 			return err
 		}
 	}

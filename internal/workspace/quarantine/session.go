@@ -21,7 +21,8 @@ import (
 // lockSuffix turns the path of a session's record into the path of its lock file.
 const lockSuffix = ".lock"
 
-// A Session is the period during which one machine can write to the shares. It lasts as long as its lock is held.
+// A Session is the period during which one machine can write to the shares. It runs for as long as its lock is held,
+// and then it has ended. An ended session is closed once its commits have been checked; see [Store.Close].
 type Session struct {
 	lock *os.File
 }
@@ -83,7 +84,7 @@ func (s Store) Begin(ctx context.Context, repos []git.Repo) (*Session, error) {
 }
 
 // knownObjects returns the object IDs of a repository's refs, its HEAD and its staged protected files. It ignores
-// errors, because whatever git cannot read now simply counts as new later.
+// errors, which is safe: an object that is missing from the list is later checked as if the guest had added it.
 func (s Store) knownObjects(ctx context.Context, repo git.Repo) []string {
 	tips, _ := repo.Run(ctx, "for-each-ref", "--format=%(objectname)")
 	head, _ := repo.Resolve(ctx, "HEAD")
@@ -148,7 +149,7 @@ func (s Store) closeSession(ctx context.Context, path string) error {
 		return err
 	}
 
-	if slices.ContainsFunc(flagged, Commit.unchecked) {
+	if slices.ContainsFunc(flagged, Commit.isUnreadableHistory) {
 		return nil // the session stays open until git can read the history again
 	}
 	if len(flagged) > 0 {

@@ -11,8 +11,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
-// This file finds the files that an .envrc loads. direnv asks for approval only when the .envrc itself
-// changes, so it would run a changed flake or a changed sourced file at the user's next prompt.
+// This file finds the files that an .envrc loads, and marks them as held, so that a guest's changes to them wait for
+// review. direnv asks for approval only when the .envrc itself changes, so it would run a changed flake or a changed
+// sourced file at the user's next shell prompt.
 
 const envrcName = ".envrc"
 
@@ -57,13 +58,13 @@ func (s *Scanner) readScript(path, workDir string, visited map[scriptRun]bool) {
 
 	script := shellComment().ReplaceAllString(hostfs.ReadHead(run.path), "")
 	if nixCommand().MatchString(script) {
-		s.markSeen("direnv uses nix")
+		s.markSeen("direnv uses nix") // A new finding calls for another pass, with the new rules.
 		s.result.Findings.DirenvUsesNix = true
 	}
 
 	for _, match := range loadCommand().FindAllStringSubmatch(script, -1) {
-		command := match[0]
-		loaded, ok := loadedFile(match[1], workDir)
+		command, argument := match[0], match[1]
+		loaded, ok := loadedFile(argument, workDir)
 		if !ok {
 			continue
 		}

@@ -12,7 +12,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
-// This file finds the files that git's configuration names, which the user's git would run or obey.
+// This file finds the files that git's configuration names, which the user's git would run or obey. It marks them as
+// held, so that a guest's changes to them wait for review.
 
 const (
 	excludesKey = "core.excludesfile"
@@ -39,7 +40,7 @@ func (s *Scanner) holdConfiguredFiles(ctx context.Context, repo git.Repo) {
 
 	const maxFiles = 100 // Includes can form a cycle.
 	files := []string{globalConfig, repo.CommonDir() + "/config", repo.Dir + "/config.worktree"}
-	for i := 0; i < min(len(files), maxFiles); i++ {
+	for i := 0; i < min(len(files), maxFiles); i++ { // files grows during the loop.
 		for _, setting := range s.readConfig(ctx, files[i], home) {
 			included := s.holdFilesOfSetting(setting, runDir, home)
 			if included != "" {
@@ -56,14 +57,15 @@ func (s *Scanner) holdFilesOfSetting(setting git.Setting, runDir, home string) (
 	if strings.HasPrefix(path, "~/") {
 		path = home + path[1:]
 	}
-	if path == "" || setting.Key == excludesKey {
+	if path == "" || setting.Key == excludesKey { // holdIgnoreFile deals with excludesKey.
 		return ""
 	}
 
+	isInclude := strings.HasPrefix(setting.Key, "include")
 	switch {
 	case setting.Key == "core.hookspath":
 		s.hold(git.Join(runDir, path), pathrule.WhyHooks)
-	case !strings.HasPrefix(setting.Key, "include"):
+	case !isInclude: // The setting is a command.
 		for _, file := range git.FilesOfCommand(setting.Value, runDir) {
 			s.hold(file, pathrule.WhyGitProgram)
 		}

@@ -12,9 +12,11 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
-// inspectGitDir reports whether dir is a complete or a broken git directory, and records dir if so. A complete git
-// directory must be the user's own, because it needs a HEAD, and any new HEAD that a guest writes is held. A broken git
-// directory is held as a whole, because the guest may have broken it in order to get at the remaining files.
+// inspectGitDir reports whether dir is a git directory, complete or broken, and records dir if so.
+//
+// A complete git directory is known to be the user's own. A guest cannot create one on the host, because it needs a
+// HEAD, and any new HEAD that a guest writes is held for review. A broken git directory is held as a whole, because the
+// guest may have broken it so that its hooks and settings would lose their protection.
 func (s *Scanner) inspectGitDir(ctx context.Context, dir string) bool {
 	if git.IsGitDir(dir) {
 		s.addRepo(ctx, git.Repo{Dir: dir})
@@ -24,7 +26,7 @@ func (s *Scanner) inspectGitDir(ctx context.Context, dir string) bool {
 		return false
 	}
 
-	wasComplete := s.seen[findingKey("git", dir)]
+	wasComplete := s.seen[findingKey("git", dir)] // If so, it is still protected as a git directory.
 	if !wasComplete {
 		s.hold(dir, pathrule.WhyGit)
 	}
@@ -54,14 +56,16 @@ func (s *Scanner) inspectWorkTree(ctx context.Context, dir string) {
 // addRepo records a repository's git directories and working tree, and holds the files that its settings name.
 func (s *Scanner) addRepo(ctx context.Context, repo git.Repo) {
 	linkedTree := repo.LinkedTree()
+	isLinkedWorktree := linkedTree != ""
 	// The guest's git cannot see a worktree outside the shares, and would prune that worktree. To prevent that, leave the
 	// worktree's git directory out of Findings.Git: a git directory that is not in the list is held as a whole.
-	if linkedTree != "" && !s.overlapsScope(linkedTree) {
+	if isLinkedWorktree && !s.overlapsScope(linkedTree) {
 		return
 	}
 
 	commonDir := repo.CommonDir()
-	if linkedTree != "" && !s.isInScope(filepath.Dir(commonDir)) {
+	mainWorktree := filepath.Dir(commonDir)
+	if isLinkedWorktree && !s.isInScope(mainWorktree) {
 		// These two files belong to the main worktree, which is not shared.
 		s.hold(commonDir+"/HEAD", pathrule.WhyGit)
 		s.hold(commonDir+"/index", pathrule.WhyGit)

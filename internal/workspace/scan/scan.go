@@ -42,7 +42,7 @@ type Result struct {
 // Rules compiles the result's roots and findings into rules.
 func (r Result) Rules() *pathrule.Rules { return pathrule.Compile(r.Roots, r.Findings) }
 
-// An Inode identifies a file. The birth time tells apart two files that had the same inode number in turn.
+// An Inode identifies a file. The birth time tells a deleted file apart from a later file that reuses its inode number.
 type Inode struct {
 	Device, Number uint64
 	Born           int64
@@ -89,7 +89,8 @@ func (s *Scanner) Current(ctx context.Context, force bool) (Result, error) {
 
 	if force || time.Now().After(s.expiry) {
 		passDuration := s.scanUntilStable(ctx)
-		// With this factor, a guest that keeps writing spends about a twentieth of its time waiting for scans.
+		// The slower the scan, the longer its result is used. A guest that keeps writing thus spends only about a twentieth
+		// of its time waiting for scans.
 		const ttlFactor = 20
 		s.expiry = time.Now().Add(max(time.Second, ttlFactor*passDuration))
 	}
@@ -173,8 +174,8 @@ func (s *Scanner) addHeld(finding pathrule.Finding) {
 	}
 }
 
-// followLinks resolves a path. It records each step of the way in the result,
-// because a symbolic link put at any of those steps would change where the path leads.
+// followLinks resolves a path. It records every path that it passes through in Findings.LinkPaths, because a guest
+// could change where the path leads by putting a symbolic link at any of them.
 func (s *Scanner) followLinks(path string) string {
 	// For a cycle of links, the result is some path in the cycle.
 	resolved, _ := hostfs.Follow(path, func(step string, _ bool) error {

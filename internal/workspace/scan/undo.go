@@ -11,10 +11,12 @@ import (
 // WithRepairedRepositories returns the result as it would be if the guest had not broken any git directory. A scan
 // holds a broken git directory as a whole, which would keep an undo from putting back its refs and its index.
 //
-// A directory counts as one of the host's git directories if it has a HEAD, or if wasShared says that the guest could
-// once change a HEAD there. Any other HEAD that a guest writes is held.
+// A broken directory counts as one of the user's own git directories if it still has a HEAD, or if wasShared says that
+// the guest once changed a HEAD there without review. A guest cannot fake either sign, because any HEAD that it writes
+// elsewhere is held.
 func (r Result) WithRepairedRepositories(wasShared func(path string) bool) Result {
 	r.Findings.Git = slices.Clone(r.Findings.Git)
+	// Move those directories from Findings.Held to Findings.Git.
 	r.Findings.Held = slices.DeleteFunc(slices.Clone(r.Findings.Held), func(finding pathrule.Finding) bool {
 		hadHead := git.HasHead(finding.Path) || wasShared(filepath.Join(finding.Path, "HEAD"))
 		if finding.Why != pathrule.WhyGit || !hadHead {

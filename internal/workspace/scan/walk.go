@@ -18,7 +18,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
-// walk scans a directory and everything below it. state is the state of the rules at the directory.
+// walk scans a directory and everything below it. state says how the path rules classify dir.
 func (s *Scanner) walk(ctx context.Context, dir string, state pathrule.State) {
 	entries, err := readDir(dir)
 	// If an unreadable directory belongs to another user, it is harmless, because the guest cannot enter it either. If the
@@ -45,8 +45,8 @@ func (s *Scanner) walk(ctx context.Context, dir string, state pathrule.State) {
 			s.readEnvrc(dir)
 		case name == ".git" && class != pathrule.Hidden:
 			s.inspectWorkTree(ctx, dir)
-		case name == "refs" && s.heldDir != "" && !state.InGit() && git.HasHead(s.heldDir+dir):
-			s.hold(dir, pathrule.WhyGit) // The guest has made a bare repository, whose HEAD is held.
+		case name == "refs" && !state.InGit() && s.hasHeldHead(dir): // The guest has made a bare repository here.
+			s.hold(dir, pathrule.WhyGit)
 		}
 
 		switch {
@@ -65,7 +65,12 @@ func (s *Scanner) walk(ctx context.Context, dir string, state pathrule.State) {
 	}
 }
 
-// addGuardedLink records a symbolic link at a guarded path, so that the link's target is guarded too.
+// hasHeldHead reports whether the guest has written a git HEAD file in dir that is held for review.
+func (s *Scanner) hasHeldHead(dir string) bool {
+	return s.heldDir != "" && git.HasHead(s.heldDir+dir)
+}
+
+// addGuardedLink records a symbolic link at a held or hidden path, so that the same rules apply to its target.
 func (s *Scanner) addGuardedLink(path string) {
 	target := s.followLinks(path)
 	isNew := s.markSeen("link", path, target)

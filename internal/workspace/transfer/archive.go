@@ -43,8 +43,8 @@ func (a Archive) Dir(name string) error {
 	return a.out.WriteHeader(&tar.Header{Typeflag: tar.TypeDir, Name: name + "/", Mode: 0o755, ModTime: time.Now()})
 }
 
-// File adds the file at source in dir, under the given name. A directory is added without its contents.
-// Pipes, sockets and devices are left out.
+// File adds a file of the host under the given name. source is the file's path within dir. A directory is added without
+// its contents. Pipes, sockets and devices are left out.
 func (a Archive) File(name string, dir *os.Root, source string) error {
 	info, err := dir.Lstat(source)
 	if err != nil {
@@ -75,6 +75,7 @@ func (a Archive) File(name string, dir *os.Root, source string) error {
 
 // addRegular writes header, followed by the content of the regular file at source in dir.
 func (a Archive) addRegular(header *tar.Header, dir *os.Root, source string) error {
+	// O_NONBLOCK keeps the call from blocking if the file has just been replaced by a pipe.
 	file, err := dir.OpenFile(source, os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return err
@@ -91,7 +92,7 @@ func (a Archive) addRegular(header *tar.Header, dir *os.Root, source string) err
 	return err
 }
 
-// Tree adds the file or directory at source in dir, under the given name, with everything below it.
+// Tree is like [Archive.File], but adds a directory with everything below it.
 // It leaves out each entry below source for which skip returns true.
 func (a Archive) Tree(name string, dir *os.Root, source string, skip func(source string, mode fs.FileMode) bool) error {
 	info, err := dir.Lstat(source)

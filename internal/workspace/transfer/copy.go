@@ -20,8 +20,8 @@ import (
 // A Copy copies files between the host and a guest in the manner of `cp -R`. If the target is a directory, the source
 // is copied into it. Otherwise the copy gets the target's name. A source of "DIR/." means the contents of DIR.
 //
-// If the source is a directory, a Copy leaves out the protected files inside it. If the source itself is protected, the
-// source is still copied.
+// A Copy leaves out protected files only when it finds them inside a directory. The source itself is always copied,
+// even if it is protected.
 type Copy struct {
 	Exec ExecFunc
 	// Rules say which files are protected. Hidden files are not copied to the guest,
@@ -75,7 +75,8 @@ func (c Copy) In(ctx context.Context, source, target string) error {
 	}
 	guestDir := target
 	name := baseName(source)
-	if answer.Tail(1) != "directory" && !strings.HasSuffix(target, "/") {
+	targetIsDir := answer.Tail(1) == "directory" || strings.HasSuffix(target, "/")
+	if !targetIsDir {
 		guestDir = path.Dir(target)
 		name = path.Base(target)
 	}
@@ -128,7 +129,8 @@ func (c Copy) resolve(hostPath string) (string, error) {
 		return "", err
 	}
 	return hostfs.Follow(git.Join(hostfs.Resolve(workDir), hostPath), func(step string, isLink bool) error {
-		if isLink && c.Rules.At(filepath.Dir(step), pathrule.Directory).Covered() {
+		isLinkInShare := isLink && c.Rules.At(filepath.Dir(step), pathrule.Directory).Covered()
+		if isLinkInShare {
 			err := fmt.Errorf("%s is a link, which the guest may have made", step)
 			return hint.Wrap(err, "give a path that does not go through the link")
 		}
@@ -146,8 +148,8 @@ func baseName(source string) string {
 	return name
 }
 
-// skip reports whether to leave out a path because its class under rules is minClass or stricter.
-// It also tells c.Skipped about such a path.
+// skip reports whether to leave out a path because rules give it minClass or a stricter class. Hidden is stricter than
+// held. skip also tells c.Skipped about such a path.
 func (c Copy) skip(rules *pathrule.Rules, hostPath string, kind pathrule.Kind, minClass pathrule.Class) bool {
 	if c.All {
 		return false

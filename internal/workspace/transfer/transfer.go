@@ -66,8 +66,8 @@ func (exec ExecFunc) Send(ctx context.Context, fill func(Archive) error, script 
 
 // writeArchive writes a tar archive to w, with the entries that fill adds.
 func writeArchive(w io.Writer, fill func(Archive) error) error {
-	const frameSize = 64 << 10
-	buffered := bufio.NewWriterSize(w, frameSize)
+	const bufferSize = 64 << 10
+	buffered := bufio.NewWriterSize(w, bufferSize)
 	archive := Archive{out: tar.NewWriter(buffered)}
 	if err := fill(archive); err != nil {
 		return err
@@ -106,6 +106,7 @@ func (exec ExecFunc) Receive(
 		return readErr
 	default:
 	}
+	// The script is still running. If read has failed, do not wait: returning cancels the script.
 	if readErr != nil {
 		return readErr
 	}

@@ -31,7 +31,8 @@ func (u unpacker) unpack(stream io.Reader) error {
 	}
 	archive := tar.NewReader(stream)
 
-	// The parent of each entry must have come earlier in this archive as a directory, so the parent is never a symlink.
+	// isDir has the directories that were extracted so far. Each entry's parent must be one of them, so that the guest
+	// cannot send a symlink and then write through it.
 	isDir := map[string]bool{}
 	// lastSkipped is the last protected path that was left out. The initial value matches no path.
 	lastSkipped := "\x00"

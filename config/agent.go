@@ -111,7 +111,7 @@ func decodeAgent(b *block) Agent {
 		Seccomp:     parsed(b, "seccomp", SeccompEnforce, `"log"`, parseSeccomp),
 		Budget:      decodeBudget(b.single("budget")),
 	}
-	// A problem with the agent's own package is reported at the line that sets its kind.
+	// The agent's nixpkgs package is in no tools list, so a problem with it is reported at the line that sets the kind.
 	b.origins["tools."+agentkind.Named(agent.Kind).NixPackage] = b.origins[b.path+"kind"]
 
 	checkAgentConflicts(b, agent)
@@ -123,17 +123,20 @@ func decodeAgent(b *block) Agent {
 
 func decodeBudget(b *block) Budget {
 	defer b.finish()
-	const maxTokens = 1 << 50
+	const (
+		maxTokens = 1 << 50
+		mayBeZero = false // A zero in a Budget would mean no limit.
+	)
 
 	return Budget{
 		Tokens: int64(b.integer("tokens", 0, 1, maxTokens)),
-		USD:    b.dollars("usd", 0, false),
+		USD:    b.dollars("usd", 0, mayBeZero),
 	}
 }
 
 // checkAgentConflicts reports the settings of an agent block that contradict each other.
 func checkAgentConflicts(b *block, agent Agent) {
-	refuse := func(name, summary, detail string) {
+	reportSetting := func(name, summary, detail string) {
 		b.add(b.attribute(name).Expr.Range(), summary, detail)
 	}
 
@@ -144,24 +147,25 @@ func checkAgentConflicts(b *block, agent Agent) {
 
 	switch {
 	case agent.HasOwnCommand() && agent.Login:
-		refuse("auth", "A command has no login",
+		reportSetting("auth", "A command has no login",
 			`vivarium would not know which files to keep. Give it a "provider" or a "secret".`)
 	case speaksSeveralAPIs && agent.Login:
-		refuse("auth", "vivarium cannot keep this agent's login", `Remove this line, and give the agent a "provider".`)
+		reportSetting("auth", "vivarium cannot keep this agent's login",
+			`Remove this line, and give the agent a "provider".`)
 	case agent.Login && agent.Provider != "":
-		refuse("provider", "A provider needs the gateway", `Remove this line, or auth = "login".`)
+		reportSetting("provider", "A provider needs the gateway", `Remove this line, or auth = "login".`)
 	case agent.HasOwnCommand():
 		b.require("command", `["./my-agent"]`)
 	case agent.Kind != "" && agent.Command != nil:
-		refuse("command", fmt.Sprintf(`"command" does not go with kind %q`, agent.Kind),
+		reportSetting("command", fmt.Sprintf(`"command" does not go with kind %q`, agent.Kind),
 			`Remove it, or write kind = "command".`)
 	case agent.Login && !agentkind.KeepsLoginOnHost(agent.Kind) && agent.Budget != Budget{}:
-		refuse("auth", "A budget needs the gateway",
+		reportSetting("auth", "A budget needs the gateway",
 			"With a login, this agent calls its provider directly, so nothing counts its tokens. Remove one of the two.")
 	}
 
 	if agent.NoJail && b.isSet("seccomp") && agent.Seccomp != SeccompOff {
-		refuse("seccomp", "Seccomp needs a jail", `Remove this line, or "jail = false".`)
+		reportSetting("seccomp", "Seccomp needs a jail", `Remove this line, or "jail = false".`)
 	}
 }
 
@@ -197,7 +201,9 @@ func parseSeccomp(written string) (modeOrPath, complaint string) {
 		return mode, ""
 	}
 
-	if !strings.ContainsAny(written, "./") || !filepath.IsLocal(written) || strings.HasPrefix(written, "~") {
+	looksLikePath := strings.ContainsAny(written, "./")
+	isInProject := filepath.IsLocal(written) && !strings.HasPrefix(written, "~")
+	if !looksLikePath || !isInProject {
 		return "", `Use "enforce", "log", "off", or the path of a profile inside the project, such as "./seccomp.json".`
 	}
 	return "./" + path.Clean(written), ""
@@ -234,7 +240,7 @@ func budgetProblems(agent Agent, providers []Provider) []Problem {
 
 	var problems []Problem
 	for _, provider := range providers {
-		// With several providers, there is no telling which of them serves the model.
+		// With several providers, there is no telling which of them serves the model. Check each as if no model were named.
 		model := agent.Model
 		if len(providers) > 1 {
 			model = ""
@@ -252,14 +258,20 @@ func budgetProblems(agent Agent, providers []Provider) []Problem {
 	return problems
 }
 
-// mayHavePrice reports whether the calls for an agent's model are likely to have a price. An agent chooses the model
-// itself if the name is empty, or is an alias of one word such as "opus".
+// mayHavePrice reports whether the calls for an agent's model are likely to have a price.
 func mayHavePrice(provider Provider, model string) bool {
 	name, _, _ := strings.Cut(model, "[") // Claude Code takes options, as in "sonnet[1m]".
 	_, hasOwnPrice := provider.PriceOf(model)
 	_, hasListPrice := provider.ListPriceOf(name)
+	if hasOwnPrice || hasListPrice {
+		return true
+	}
+
+	// If the name is empty, or is a one-word alias such as "opus", the agent chooses the real model at run time. It is
+	// then enough that the provider has prices for some of its models.
 	agentChooses := !strings.ContainsAny(name, "-:/.0123456789")
-	return hasOwnPrice || hasListPrice || (agentChooses && (provider.IsStandard() || len(provider.Prices) > 0))
+	hasSomePrices := provider.IsStandard() || len(provider.Prices) > 0
+	return agentChooses && hasSomePrices
 }
 
 // readProfiles reads the agents' seccomp profiles into s.Profiles, and returns a problem for each unreadable file.

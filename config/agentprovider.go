@@ -10,15 +10,14 @@ import (
 
 // This file decides which providers an agent calls.
 
-// ProvidersOf returns the providers that an agent reaches through the gateway, at most one for each API.
+// ProvidersOf returns the providers that an agent reaches through the gateway, at most one for each API. Each API has a
+// standard provider, which is named after the API, such as "anthropic", and exists even if it is not declared.
 //
 //   - An agent with [Agent.Login] set reaches none; see [Sandbox.SubscriptionProvider].
 //   - An agent with [Agent.Provider] set reaches that provider.
 //   - An agent whose kind speaks one API reaches that API's standard provider.
 //   - Any other agent reaches the declared providers whose APIs it speaks. Of several providers with the same API, it
 //     reaches only the standard provider.
-//
-// An API's standard provider is the provider that is named after the API. It exists even if it is not declared.
 func (s *Sandbox) ProvidersOf(a Agent) []Provider {
 	if a.Login {
 		return nil
@@ -44,8 +43,9 @@ func (s *Sandbox) ProvidersOf(a Agent) []Provider {
 	return found
 }
 
-// SubscriptionProvider returns the settings for the calls that an agent makes to an API with a subscription. It copies
-// only the prices and hosted_tools of the API's standard provider, so a config cannot change where the login is sent.
+// SubscriptionProvider returns the provider for an agent that logs in to a subscription and has no API key. It copies
+// only the prices and hosted_tools of the API's standard provider. It leaves out base_url and the rest, so that a
+// configuration cannot change where the login's token is sent.
 func (s *Sandbox) SubscriptionProvider(api string) Provider {
 	provider := Provider{Name: api}
 	for _, declared := range s.providerNamed(api) {
@@ -80,7 +80,8 @@ func (s *Sandbox) providersSpeaking(api string) []Provider {
 	return slices.DeleteFunc(slices.Clone(s.Providers), func(p Provider) bool { return p.APIName() != api })
 }
 
-// providerProblems reports an agent for which [Sandbox.ProvidersOf] has no clear and usable answer.
+// providerProblems returns a problem if an agent's provider is unknown, is ambiguous, or has an API that the agent does
+// not speak.
 func (s *Sandbox) providerProblems(agent Agent) []Problem {
 	if agent.Login || agent.Kind == "" {
 		return nil
@@ -88,13 +89,14 @@ func (s *Sandbox) providerProblems(agent Agent) []Problem {
 	problem := func(setting, summary, detail string) []Problem {
 		return []Problem{{Setting: "agent." + agent.Name + "." + setting, Summary: summary, Detail: detail}}
 	}
-	names := slices.Clone(apisOf(agent))
+	// choices are the names of the providers that the agent could call, to suggest in a message.
+	choices := slices.Clone(apisOf(agent))
 	for _, provider := range s.Providers {
 		if slices.Contains(apisOf(agent), provider.APIName()) {
-			names = append(names, provider.Name)
+			choices = append(choices, provider.Name)
 		}
 	}
-	names = slices.Compact(slices.Sorted(slices.Values(names)))
+	choices = slices.Compact(slices.Sorted(slices.Values(choices)))
 
 	providers := s.ProvidersOf(agent)
 	usedAPIs := map[string]bool{}
@@ -102,14 +104,15 @@ func (s *Sandbox) providerProblems(agent Agent) []Problem {
 		usedAPIs[provider.APIName()] = true
 	}
 	twoShareAnAPI := len(usedAPIs) < len(providers)
+	// A built-in kind of agent needs exactly one provider. An agent with its own command may have any number.
 	lacksSingleProvider := !agent.HasOwnCommand() && len(providers) != 1
 
 	switch {
 	case agent.Provider != "" && len(providers) == 0:
-		return problem("provider", "Unknown provider", hint.Suggest(agent.Provider, names))
+		return problem("provider", "Unknown provider", hint.Suggest(agent.Provider, choices))
 	case twoShareAnAPI || lacksSingleProvider:
 		return problem("kind", "Which provider should the agent call?",
-			"Set provider in the agent block, to "+hint.OneOf(names)+".")
+			"Set provider in the agent block, to "+hint.OneOf(choices)+".")
 	case len(providers) == 1 && !slices.Contains(apisOf(agent), providers[0].APIName()):
 		return problem("provider", "The agent does not speak that API",
 			fmt.Sprintf("Name a provider whose api is %s.", hint.OneOf(apisOf(agent))))

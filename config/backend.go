@@ -38,6 +38,8 @@ const (
 	GVisor Isolation = "gvisor"
 )
 
+var isolations = []Isolation{VM, Container, GVisor}
+
 // InContainer reports whether the sandbox runs on Podman, in which case [Sandbox.Hypervisor] is not used.
 func (s *Sandbox) InContainer() bool { return s.Isolation == Container || s.Isolation == GVisor }
 
@@ -54,8 +56,8 @@ type unsupported struct {
 	setting string
 	// action completes the sentence "BACKEND cannot ...".
 	action string
-	// fix says why the backend cannot do the action, and what to change. It has no final full stop, since an alternative
-	// is appended to it.
+	// fix says why the backend cannot do the action, and what to change. It has no final full stop, because
+	// backendProblems appends an alternative such as `, or use hypervisor "qemu".`
 	fix string
 }
 
@@ -111,7 +113,7 @@ func (s *Sandbox) unsupportedShares(can caps.Capabilities) unsupportedList {
 		return nil
 	}
 
-	usableMode := NoShare
+	usableMode := NoShare // A clone needs no virtiofs, but works only if vivarium boots the backend itself.
 	if can.Bootable {
 		usableMode = Clone
 	}
@@ -141,8 +143,10 @@ func (s *Sandbox) unsupportedDevices(can caps.Capabilities) unsupportedList {
 		}
 	}
 
-	otherHypervisor := !s.InContainer() && s.Hypervisor != QEMU
-	if s.isWritten("channel") && otherHypervisor && (s.Channel == Serial || !can.HasControlChannel) {
+	// QEMU has both channels. Any other hypervisor has at most vsock.
+	isOtherHypervisor := !s.InContainer() && s.Hypervisor != QEMU
+	lacksChannel := isOtherHypervisor && (s.Channel == Serial || !can.HasControlChannel)
+	if s.isWritten("channel") && lacksChannel {
 		found.add("channel", fmt.Sprintf("use the %s channel", s.Channel), "Remove this line")
 	}
 
@@ -155,8 +159,8 @@ func (s *Sandbox) unsupportedDevices(can caps.Capabilities) unsupportedList {
 	return found
 }
 
-// unsupportedAtRunTime lists more settings that the backend does not support. They matter only if vivarium boots the
-// backend itself.
+// unsupportedAtRunTime lists the network and agent settings that the backend does not support. They matter only if
+// vivarium boots the backend itself, and not if it only generates a flake.
 func (s *Sandbox) unsupportedAtRunTime(can caps.Capabilities) unsupportedList {
 	var found unsupportedList
 	if !can.HasNIC && s.Network.Mode == Bridged {

@@ -12,9 +12,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/lazy"
 )
 
-// A block is one block of the configuration while it is being decoded. There is no separate schema: the block records
-// each name that a function such as decodeNetwork asks for, and finish reports every other name as a mistake. No
-// setting can therefore be accepted and then ignored.
+// A block is one block of the configuration while it is being decoded. A decoder, such as decodeNetwork, asks the block
+// for each setting by name. There is no separate schema: the block records those names, and [block.finish] reports
+// every other name as a mistake. No setting can therefore be accepted and then ignored.
 type block struct {
 	*evaluator
 	name string
@@ -80,12 +80,13 @@ func (b *block) require(name, example string) {
 	}
 }
 
-// repeated returns the nested blocks of one type that take no name, unmerged.
+// repeated returns every nested block of a type that takes no name and may appear several times, such as locals.
 func (b *block) repeated(kind string) []*hclsyntax.Block {
 	return b.nested(kind, 0, fmt.Sprintf("It takes no name: %s { ... }", kind))
 }
 
-// single returns the nested block of one type. If the block is left out, the result has no layers.
+// single returns the nested block of a type that takes no name and may appear once in each file, such as network. If
+// both files leave the block out, the result is an empty block for which isOmitted is true.
 func (b *block) single(kind string) *block {
 	if merged := b.merge(kind, b.repeated(kind)); len(merged) > 0 {
 		return merged[0]
@@ -93,7 +94,10 @@ func (b *block) single(kind string) *block {
 	return &block{evaluator: b.evaluator, at: b.at, path: b.path + kind + ".", origins: b.origins}
 }
 
-// labelled returns the nested blocks of one type that take a name, sorted by name.
+// isOmitted reports whether the block is left out of both files.
+func (b *block) isOmitted() bool { return len(b.layers) == 0 }
+
+// labelled returns the nested blocks of a type that takes a name, such as share. They are sorted by name.
 func (b *block) labelled(kind string) []*block {
 	found := b.nested(kind, 1, fmt.Sprintf(`It takes one name: %s "NAME" { ... }`, kind))
 	for _, nested := range found {
@@ -125,8 +129,8 @@ func (b *block) nested(kind string, labels int, usage string) []*hclsyntax.Block
 	return found
 }
 
-// merge layers each block of the local file over the block of the same name in the main file, and reports a name if one
-// file uses it twice. The result is sorted by name.
+// merge combines the blocks in found that have the same name into one block, in which the local file's body is layered
+// over the main file's. It reports a mistake if one file uses a name twice. The result is sorted by name.
 func (b *block) merge(kind string, found []*hclsyntax.Block) []*block {
 	byName := map[string]*block{}
 	for _, nested := range found {
@@ -173,6 +177,7 @@ func (b *block) finish() {
 		for name, attr := range layer.Attributes {
 			switch {
 			case slices.Contains(b.attrNames, name):
+				continue
 			case slices.Contains(b.blockNames, name):
 				b.add(attr.NameRange, fmt.Sprintf("%q is a block", name), fmt.Sprintf(`Write it without "=": %s { ... }`, name))
 			default:
@@ -184,6 +189,7 @@ func (b *block) finish() {
 			name := nested.Type
 			switch {
 			case slices.Contains(b.blockNames, name):
+				continue
 			case slices.Contains(b.attrNames, name):
 				b.add(nested.TypeRange, fmt.Sprintf("%q is not a block", name), fmt.Sprintf(`Write it with "=": %s = ...`, name))
 			default:

@@ -45,9 +45,8 @@ type Sandbox struct {
 	Name string `json:"name"`
 	// Dir is the directory of the file that declares the sandbox.
 	Dir string `json:"dir"`
-	// CommandDir is the directory in which the command of a [Source] runs. If it is empty, the command runs in Dir. No
-	// configuration file can set CommandDir. Callers set it to keep the command out of a project whose files they do not
-	// trust.
+	// CommandDir is the working directory of a [Source.Command], which prints a secret. If it is empty, the command runs
+	// in Dir. No configuration file can set CommandDir. Callers set it if they do not trust the files in Dir.
 	CommandDir string `json:"-"`
 	// File is the name, within Dir, of the file that declares the sandbox.
 	File string `json:"file,omitempty"`
@@ -101,7 +100,7 @@ type Sandbox struct {
 	Modules []string `json:"modules,omitempty"`
 	// ModuleFiles holds the text of every file in Modules, keyed by the file's path relative to Dir.
 	ModuleFiles map[string]string `json:"module_files,omitempty"`
-	// Lock holds the pins of the project's lock file, or is nil if there is no lock file. See [Sandbox.Pins].
+	// Lock holds the [Lock.Inputs] of the project, or is nil if no lock file pins them. See [Sandbox.Pins].
 	Lock *Pins `json:"lock,omitempty"`
 	// Workspace is the share of the project's directory. Its mode is [NoShare] if the guest gets no workspace.
 	Workspace Share `json:"workspace"`
@@ -136,11 +135,12 @@ type Sandbox struct {
 	// Profiles holds the text of the agents' seccomp profiles, keyed by their paths relative to Dir.
 	Profiles map[string]string `json:"profiles,omitempty"`
 
+	// origins records where each setting was written, for error messages.
 	origins origins
 }
 
 // An Image is the system that a guest boots. It is one of the constants below, a reference to a container image such as
-// "node:22", or the path of an archive after [OCIArchivePrefix] or [DockerArchivePrefix].
+// "node:22", or [OCIArchivePrefix] or [DockerArchivePrefix] followed by the path of an archive.
 type Image string
 
 // These are the fixed values of [Sandbox.Image].
@@ -307,9 +307,10 @@ type Secret struct {
 	Hosts []string `json:"hosts,omitempty"`
 	// Expose gives the guest the real value rather than a placeholder. Hosts is then empty.
 	Expose bool `json:"expose,omitempty"`
-	// GitPush, if it is not empty, lists the only "REPOSITORY:BRANCH" patterns that the secret may push to. Any other
-	// request that writes may then use the secret only if a rule in AllowWrites matches the request.
-	GitPush     []string `json:"git_push,omitempty"`
+	// GitPush holds "REPOSITORY:BRANCH" patterns. If it is not empty, the secret may be used only to read, to push to
+	// those branches, and for the requests in AllowWrites.
+	GitPush []string `json:"git_push,omitempty"`
+	// AllowWrites holds rules for further HTTP requests that may use the secret. It applies only with GitPush.
 	AllowWrites []string `json:"allow_writes,omitempty"`
 }
 
@@ -337,7 +338,8 @@ func (s *Sandbox) Files() []string {
 	files := append([]string{cmp.Or(s.File, FileName), LocalFileName, LockFileName}, s.Modules...)
 	files = append(files, slices.Sorted(maps.Keys(s.Profiles))...)
 	if s.Image == DockerfileImage {
-		// Dockerfile.dockerignore overrides the context's .dockerignore, even if the context lies outside the project.
+		// Dockerfile.dockerignore overrides the context's .dockerignore, so it decides which files the build can copy, even
+		// if the context lies outside the project.
 		files = append(files, s.Build.Dockerfile, s.Build.Dockerfile+".dockerignore")
 	}
 	if s.Devcontainer != nil {
@@ -354,7 +356,8 @@ func (s *Sandbox) Files() []string {
 // It returns nil if the sandbox has no dev shell, or if the flake is not on this machine.
 func (s *Sandbox) DevshellFiles() []string {
 	dir, _, _ := strings.Cut(strings.TrimPrefix(s.Devshell, "path:"), "#")
-	if s.Devshell == "" || strings.Contains(dir, ":") {
+	isRemote := strings.Contains(dir, ":") // A remote flake has a scheme, such as "github:".
+	if s.Devshell == "" || isRemote {
 		return nil
 	}
 	if !filepath.IsAbs(dir) {
@@ -363,7 +366,7 @@ func (s *Sandbox) DevshellFiles() []string {
 	return []string{filepath.Join(dir, "flake.nix"), filepath.Join(dir, "flake.lock")}
 }
 
-// Sources returns where the sandbox's secrets, including its .env files, and the keys of its providers come from.
+// Sources returns the [Source] of each of the sandbox's secrets, .env files and provider keys.
 func (s *Sandbox) Sources() []Source {
 	var sources []Source
 	for _, secret := range s.Secrets {

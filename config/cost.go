@@ -26,40 +26,42 @@ const (
 type limitExceeded struct{}
 
 // spend deducts cost from the limit, and panics with limitExceeded if the limit is used up.
-func (b *costLimit) spend(cost int) {
-	b.remaining -= min(cost, maxCost+1)
-	if b.remaining < 0 {
+func (l *costLimit) spend(cost int) {
+	l.remaining -= min(cost, maxCost+1) // The cap keeps the subtraction from overflowing.
+	if l.remaining < 0 {
 		panic(limitExceeded{})
 	}
 }
 
-// charge deducts the cost of v and of its elements from the limit. depth is 0, except when charge calls itself for an
-// element.
-func (b *costLimit) charge(v cty.Value, depth int) {
+// charge deducts the cost of v and of its elements from the limit. A value that is nested too deeply, or a number that
+// is too extreme, uses up the whole limit.
+func (l *costLimit) charge(v cty.Value) { l.chargeAtDepth(v, 0) }
+
+func (l *costLimit) chargeAtDepth(v cty.Value, depth int) {
 	// Printing or dividing a number is slow if its binary exponent is larger than this.
 	const maxExponent = 2048
 
-	b.spend(valueCost)
+	l.spend(valueCost)
 	ty := v.Type()
 	switch {
 	case depth > maxDepth:
-		b.spend(maxCost)
+		l.spend(maxCost)
 	case v.IsNull() || !v.IsKnown():
 		return
 	case ty == cty.String:
-		b.spend(len(v.AsString()))
+		l.spend(len(v.AsString()))
 	case ty == cty.Number:
 		exponent := v.AsBigFloat().MantExp(nil)
 		if exponent > maxExponent || exponent < -maxExponent {
-			b.spend(maxCost)
+			l.spend(maxCost)
 		}
 	case v.CanIterateElements():
 		for it := v.ElementIterator(); it.Next(); {
 			key, element := it.Element()
 			if ty.IsMapType() || ty.IsObjectType() {
-				b.spend(len(key.AsString()))
+				l.spend(len(key.AsString()))
 			}
-			b.charge(element, depth+1)
+			l.chargeAtDepth(element, depth+1)
 		}
 	}
 }
@@ -83,25 +85,26 @@ func (e *evaluator) withinCostLimit(decode func()) {
 type metered struct {
 	hclsyntax.Expression
 	costLimit *costLimit
-	// operandOf is the type that an operator will convert the value to, if any.
-	operandOf cty.Type
+	// convertsTo is the type that an operator will convert the value to, or cty.NilType if the value is not an operand.
+	convertsTo cty.Type
 }
 
 // Value evaluates the expression, and charges for the result.
 func (m metered) Value(ctx *hcl.EvalContext) (cty.Value, hcl.Diagnostics) {
-	m.costLimit.spend(0) // This panics again if try() caught the first panic.
+	// HCL's try() can swallow the limitExceeded panic. Spending 0 panics again if the limit is already used up.
+	m.costLimit.spend(0)
 	m.costLimit.at = m.Range()
 	v, diags := m.Expression.Value(ctx)
 	m.costLimit.spend(len(diags) * valueCost)
 
-	m.costLimit.at = m.Range() // Evaluating the subexpressions has moved the position.
-	m.costLimit.charge(v, 0)
+	m.costLimit.at = m.Range() // The subexpressions have overwritten it with their own ranges.
+	m.costLimit.charge(v)
 
 	// A short string such as "1e99999999" becomes a huge number when an operator converts it.
-	if m.operandOf == cty.Number && v.Type() == cty.String && v.IsKnown() && !v.IsNull() {
+	if m.convertsTo == cty.Number && v.Type() == cty.String && v.IsKnown() && !v.IsNull() {
 		number, err := cty.ParseNumberVal(v.AsString())
 		if err == nil {
-			m.costLimit.charge(number, 0)
+			m.costLimit.charge(number)
 		}
 	}
 	return v, diags
@@ -118,13 +121,13 @@ func unwrap(expr hclsyntax.Expression) hclsyntax.Expression {
 	return expr
 }
 
-// meter returns expr wrapped in a [metered] expression, called its meter. It also rewrites the syntax tree of expr in
-// place, so that a subexpression gets a meter too if a larger value is built from it.
-func (b *costLimit) meter(expr hclsyntax.Expression) hclsyntax.Expression {
-	wrap := func(as cty.Type, parts ...*hclsyntax.Expression) {
+// meter returns expr wrapped in a [metered] expression. It also rewrites the syntax tree of expr in place, to wrap each
+// subexpression from which a larger value is built, such as the elements of a list and the arguments of a call.
+func (l *costLimit) meter(expr hclsyntax.Expression) hclsyntax.Expression {
+	wrap := func(convertsTo cty.Type, parts ...*hclsyntax.Expression) {
 		for _, part := range parts {
 			if *part != nil {
-				*part = metered{Expression: unwrap(*part), costLimit: b, operandOf: as}
+				*part = metered{Expression: unwrap(*part), costLimit: l, convertsTo: convertsTo}
 			}
 		}
 	}
@@ -134,7 +137,7 @@ func (b *costLimit) meter(expr hclsyntax.Expression) hclsyntax.Expression {
 		}
 	}
 
-	// Collect the nodes before wrapping any, because a meter hides its node from the walk.
+	// Collect the nodes before wrapping any, because VisitAll would see only the wrapper and not the node inside.
 	var nodes []hclsyntax.Node
 	_ = hclsyntax.VisitAll(expr, func(node hclsyntax.Node) hcl.Diagnostics {
 		nodes = append(nodes, node)

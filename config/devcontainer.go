@@ -31,9 +31,8 @@ type Devcontainer struct {
 }
 
 const (
-	// DirNameVariable stands for the name of [Sandbox.Dir] in a [Share.Target]. The variable appears only in a target that
-	// comes from a devcontainer.json. Loading does not substitute it, so that the generated files are the same in every
-	// checkout.
+	// DirNameVariable may appear in a [Share.Target] that comes from a devcontainer.json. It stands for the base name of
+	// [Sandbox.Dir]. Loading does not substitute it, so that the generated files are the same in every checkout.
 	DirNameVariable = devcontainer.DirNameVariable
 	// DevcontainerMountPrefix starts the name of each share that comes from the mounts of a devcontainer.
 	DevcontainerMountPrefix = "devcontainer-mount-"
@@ -74,11 +73,12 @@ func (s *Sandbox) readDevcontainer() []Diagnostic {
 	}
 	s.usePorts(file)
 	s.useMounts(file)
-	return s.locate(s.backendProblems())
+	return s.locate(s.backendProblems()) // Check again, because the devcontainer has added settings.
 }
 
-// fromDevcontainer turns a path that is relative to the devcontainer.json into a path that is relative to Dir.
-func (s *Sandbox) fromDevcontainer(written string) string {
+// projectPath turns a path that is written in the devcontainer.json into a path that is relative to s.Dir. An absolute
+// path stays as it is.
+func (s *Sandbox) projectPath(written string) string {
 	if inProject, ok := strings.CutPrefix(written, "${localWorkspaceFolder}"); ok {
 		return path.Join(".", inProject)
 	}
@@ -88,7 +88,7 @@ func (s *Sandbox) fromDevcontainer(written string) string {
 	return path.Join(path.Dir(s.Devcontainer.Path), written)
 }
 
-// useImage sets the sandbox's image or Dockerfile. If it cannot, it returns sentences that say why.
+// useImage takes the sandbox's image or Dockerfile from the devcontainer. If it cannot, the result tells the user why.
 func (s *Sandbox) useImage(file *devcontainer.Config) string {
 	if s.Image != AutoImage {
 		return ""
@@ -96,8 +96,8 @@ func (s *Sandbox) useImage(file *devcontainer.Config) string {
 	if file.Build.Dockerfile != "" {
 		s.Image = DockerfileImage
 		s.Build = cmp.Or(s.Build, &Build{})
-		s.Build.Dockerfile = s.fromDevcontainer(file.Build.Dockerfile)
-		s.Build.Context = cmp.Or(s.Build.Context, s.fromDevcontainer(file.Build.Context))
+		s.Build.Dockerfile = s.projectPath(file.Build.Dockerfile)
+		s.Build.Context = cmp.Or(s.Build.Context, s.projectPath(file.Build.Context))
 		s.Build.Target = cmp.Or(s.Build.Target, file.Build.Target)
 		args := map[string]string{}
 		maps.Copy(args, file.Build.Args)
@@ -106,14 +106,14 @@ func (s *Sandbox) useImage(file *devcontainer.Config) string {
 		return ""
 	}
 
-	ref := devcontainer.Variables{}.Substitute(file.Image)
+	ref := devcontainer.Variables{}.Substitute(file.Image) // With no variables given, each gets its default.
 	if ref != file.Image {
 		s.Devcontainer.Ignored = append(s.Devcontainer.Ignored, "the variables in image (their defaults are used)")
 	}
 	if ref == "" {
 		return `It names neither an "image" nor a "build.dockerfile". Add one there, or set image here.`
 	}
-	if !strings.ContainsAny(ref, ":/@") {
+	if !strings.ContainsAny(ref, referenceMarks) {
 		ref += ":latest"
 	}
 	image, complaint := parseImage(ref)
@@ -125,7 +125,8 @@ func (s *Sandbox) useImage(file *devcontainer.Config) string {
 	return ""
 }
 
-// useFeatures records where the features come from. If it cannot, it returns sentences that say why.
+// useFeatures records the registry reference or the directory of each of the devcontainer's features. If it cannot, the
+// result tells the user why.
 func (s *Sandbox) useFeatures(file *devcontainer.Config) string {
 	if len(file.Features) > 0 && s.Image.ArchivePath() != "" {
 		return "Its features cannot be added to an image in an archive. Use an image of a registry, or a Dockerfile."
@@ -135,7 +136,7 @@ func (s *Sandbox) useFeatures(file *devcontainer.Config) string {
 			s.addImageRef(devcontainer.FeatureRef(id))
 			continue
 		}
-		dir := s.fromDevcontainer(id)
+		dir := s.projectPath(id)
 		if !filepath.IsLocal(dir) {
 			return fmt.Sprintf("Its feature %q lies outside the project. Move the feature beside the file.", id)
 		}
@@ -144,7 +145,7 @@ func (s *Sandbox) useFeatures(file *devcontainer.Config) string {
 	return ""
 }
 
-// useWorkspace sets the workspace's target. If it cannot, it returns sentences that say why.
+// useWorkspace takes the workspace's target from the devcontainer. If it cannot, the result tells the user why.
 func (s *Sandbox) useWorkspace(file *devcontainer.Config) string {
 	if s.isWritten("workspace.target") {
 		return ""
@@ -181,28 +182,29 @@ func (s *Sandbox) useMounts(file *devcontainer.Config) {
 			share.Mode = ReadOnly
 		}
 
-		var reason string
+		var whyIgnored string
 		switch {
 		case !caps.Of(s.Backend()).HasShares:
-			reason = s.Backend() + " has no shares"
+			whyIgnored = s.Backend() + " has no shares"
 		case sourceComplaint != "" || targetComplaint != "":
-			reason = "its source or target is not allowed for a share"
+			whyIgnored = "its source or target is not allowed for a share"
 		case slices.ContainsFunc(s.Mounts(), func(m Share) bool { return m.Target == target || m.Name == share.Name }):
-			reason = "another share is mounted there"
+			whyIgnored = "another share is mounted there"
 		default:
 			s.Shares = append(s.Shares, share)
 			continue
 		}
-		s.Devcontainer.Ignored = append(s.Devcontainer.Ignored, fmt.Sprintf("the mount at %s (%s)", mount.Target, reason))
+		ignored := fmt.Sprintf("the mount at %s (%s)", mount.Target, whyIgnored)
+		s.Devcontainer.Ignored = append(s.Devcontainer.Ignored, ignored)
 	}
 }
 
-// Warnings returns the warnings about a valid sandbox. Each warning is safe to print only after its control characters
-// have been escaped.
+// Warnings returns the warnings about a valid sandbox. A warning can quote the project's files, so escape its control
+// characters before printing it.
 func (s *Sandbox) Warnings() []string {
 	if s.Devcontainer == nil || len(s.Devcontainer.Ignored) == 0 {
 		return nil
 	}
-	return []string{fmt.Sprintf("warning: sandbox %q ignores these parts of %s: %s",
-		s.Name, s.Devcontainer.Path, strings.ReplaceAll(strings.Join(s.Devcontainer.Ignored, ", "), "\n", " "))}
+	ignored := strings.ReplaceAll(strings.Join(s.Devcontainer.Ignored, ", "), "\n", " ")
+	return []string{fmt.Sprintf("warning: sandbox %q ignores these parts of %s: %s", s.Name, s.Devcontainer.Path, ignored)}
 }

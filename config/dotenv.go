@@ -18,7 +18,8 @@ import (
 type Dotenv struct {
 	// Path is the file's path relative to [Sandbox.Dir]. The file lies in the workspace.
 	Path string `json:"path"`
-	// Secrets maps each key that gets a placeholder to the servers that receive its real value.
+	// Secrets maps a key to the servers that receive its real value. The guest sees a placeholder, which the host replaces
+	// in requests to those servers.
 	Secrets map[string][]string `json:"secrets,omitempty"`
 	// Expose holds patterns for the keys that keep their real values. In a pattern, * matches any text.
 	Expose []string `json:"expose,omitempty"`
@@ -40,7 +41,7 @@ func decodeDotenv(b *block) Dotenv {
 	defer b.finish()
 
 	dotenv := Dotenv{Path: filepath.Clean(b.name), Secrets: decodeDotenvSecrets(b)}
-	b.origins["dotenv."+dotenv.Path] = b.place(b.at)
+	b.origins["dotenv."+dotenv.Path] = b.place(b.at) // dotenvProblems names the block by its cleaned path.
 	for _, item := range b.items("expose", cty.List(cty.String), `["PORT", "LOG_*"]`) {
 		pattern := strings.TrimSpace(item.value)
 		switch {
@@ -126,8 +127,9 @@ func (s *Sandbox) dotenvProblems() []Problem {
 			problems = append(problems, Problem{Setting: "dotenv." + dotenv.Path, Summary: summary, Detail: detail})
 		}
 		isRelative := !filepath.IsAbs(dotenv.Path) && !strings.HasPrefix(dotenv.Path, "~")
+		isWellFormed := isRelative && !strings.ContainsFunc(dotenv.Path, unicode.IsControl)
 		switch {
-		case !isRelative || strings.ContainsFunc(dotenv.Path, unicode.IsControl) || s.PathInWorkspace(dotenv.Path) == "":
+		case !isWellFormed || s.PathInWorkspace(dotenv.Path) == "":
 			report("File is not in the workspace", `Give the relative path of a file in the workspace, such as ".env".`)
 		case slices.ContainsFunc(s.Dotenvs[:i], func(earlier Dotenv) bool { return earlier.Path == dotenv.Path }):
 			report("Two blocks for one file", "Merge the two blocks.")

@@ -79,8 +79,11 @@ func (s *Sandbox) Report(problems ...Problem) error {
 	return newError(s.locate(problems))
 }
 
-// origins maps the dotted path of each setting to the place where it was written. The key "" is the sandbox block.
+// origins maps the dotted path of each setting to the place where it was written.
 type origins map[string]place
+
+// sandboxBlock is the key in origins of the sandbox block itself, whose dotted path is empty.
+const sandboxBlock = ""
 
 // locate turns problems into diagnostics, each at the place of its setting or of the nearest enclosing block.
 func (s *Sandbox) locate(problems []Problem) []Diagnostic {
@@ -88,8 +91,8 @@ func (s *Sandbox) locate(problems []Problem) []Diagnostic {
 	for _, p := range problems {
 		setting := p.Setting
 		at, written := s.origins[setting]
-		for !written && setting != "" {
-			setting = setting[:max(0, strings.LastIndexByte(setting, '.'))]
+		for !written && setting != sandboxBlock {
+			setting = setting[:max(0, strings.LastIndexByte(setting, '.'))] // "a.b" becomes "a", and "a" becomes "".
 			at, written = s.origins[setting]
 		}
 		found = append(found, at.diagnostic(p.Summary, p.Detail))
@@ -169,7 +172,8 @@ func (r *report) addAll(diags hcl.Diagnostics) {
 	}
 }
 
-// CompareByPosition orders the sandboxes of one file as the file declares them, for [slices.SortFunc].
+// CompareByPosition is a comparison for [slices.SortFunc] that puts the sandboxes of one file in the order in which the
+// file declares them.
 func CompareByPosition(a, b *Sandbox) int {
-	return cmp.Compare(a.origins[""].pos.Byte, b.origins[""].pos.Byte)
+	return cmp.Compare(a.origins[sandboxBlock].pos.Byte, b.origins[sandboxBlock].pos.Byte)
 }

@@ -14,8 +14,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// An evaluator computes the values of expressions. An expression that fails is reported once and gets an unknown value,
-// so that it causes no further errors in the expressions that depend on it.
+// An evaluator computes the values of expressions. An expression that fails is reported once and gets the unknown value
+// [cty.DynamicVal], so that it causes no further errors in the expressions that depend on it.
 type evaluator struct {
 	*report
 	costLimit costLimit
@@ -57,7 +57,7 @@ func (e *evaluator) compute(expr hclsyntax.Expression) cty.Value {
 		name := referencedName(reference)
 		value, ok := e.resolve(reference, name)
 		if !ok {
-			// resolve has searched for a similar name to suggest, so charge for that search.
+			// To suggest a similar name, resolve may have searched every declared name. Count that against the cost limit.
 			e.costLimit.spend(valueCost * (len(e.vars) + len(e.locals)))
 			allResolved = false
 			continue
@@ -122,7 +122,7 @@ func (e *evaluator) resolveLocal(name string, at hcl.Range) (cty.Value, bool) {
 		e.add(at, "Nested too deeply",
 			fmt.Sprintf("A local depends on a chain of at most %d others. Shorten this one.", maxChain))
 	default:
-		return e.local(name), true
+		return e.evaluateLocal(name), true
 	}
 	return cty.NilVal, false
 }
@@ -135,8 +135,8 @@ func suggestName(name string, declared []string, kind string) string {
 	return fmt.Sprintf("Declare it in a %s block.", kind)
 }
 
-// local evaluates a declared local, and keeps its name in e.resolving meanwhile so that a cycle can be detected.
-func (e *evaluator) local(name string) cty.Value {
+// evaluateLocal evaluates a declared local. It keeps the name in e.resolving meanwhile, so that a cycle is detected.
+func (e *evaluator) evaluateLocal(name string) cty.Value {
 	e.resolving = append(e.resolving, name)
 	defer func() { e.resolving = e.resolving[:len(e.resolving)-1] }()
 	return e.evaluate(e.locals[name].Expr)
@@ -159,6 +159,6 @@ func (e *evaluator) declareLocals(blocks []*hclsyntax.Block) {
 		}
 	}
 	for _, name := range slices.Sorted(maps.Keys(e.locals)) {
-		e.local(name)
+		e.evaluateLocal(name)
 	}
 }

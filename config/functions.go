@@ -13,9 +13,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/lazy"
 )
 
-// functions returns the functions that expressions may call, each of which charges its cost to b.
+// functions returns the functions that expressions may call, each of which deducts its cost from limit.
 // None of them reads anything from the host.
-func functions(b *costLimit) map[string]function.Function {
+func functions(limit *costLimit) map[string]function.Function {
 	all := map[string]function.Function{
 		"abs":             stdlib.AbsoluteFunc,
 		"ceil":            stdlib.CeilFunc,
@@ -81,7 +81,7 @@ func functions(b *costLimit) map[string]function.Function {
 		"zipmap":          stdlib.ZipmapFunc,
 	}
 	for name, f := range all {
-		all[name] = withCost(b, name, f)
+		all[name] = withCost(limit, name, f)
 	}
 	// The functions try() and can() take expressions rather than values. They need no wrapper, because those expressions
 	// charge their own cost; see [metered].
@@ -120,19 +120,19 @@ var coalesceFunc = function.New(&function.Spec{
 	},
 })
 
-// withCost wraps f so that the estimated cost of each call is charged to b before the call is made.
-func withCost(b *costLimit, name string, f function.Function) function.Function {
+// withCost wraps f so that the estimated cost of each call is deducted from limit before the call is made.
+func withCost(limit *costLimit, name string, f function.Function) function.Function {
 	return function.New(&function.Spec{
 		Params:   f.Params(),
 		VarParam: f.VarParam(),
 		Type:     function.StaticReturnType(cty.DynamicPseudoType),
 		Impl: func(args []cty.Value, _ cty.Type) (cty.Value, error) {
-			before := b.remaining
+			before := limit.remaining
 			for _, arg := range args {
-				b.charge(arg, 0)
+				limit.charge(arg)
 			}
-			argsCost := float64(before - b.remaining)
-			b.spend(int(min(extraCost(name, args, argsCost), maxCost)))
+			argsCost := float64(before - limit.remaining)
+			limit.spend(int(min(extraCost(name, args, argsCost), maxCost)))
 			return f.Call(args)
 		},
 	})
@@ -142,49 +142,52 @@ func withCost(b *costLimit, name string, f function.Function) function.Function 
 var widthPattern = lazy.Regexp(`%[-+# 0]*(\d*)\.?(\d*)`)
 
 // extraCost returns an upper bound on the cost of a call, if the function's result or running time can be far larger
-// than its arguments. For any other function it returns zero. size is the total cost of the arguments.
-func extraCost(name string, args []cty.Value, size float64) float64 {
+// than its arguments. For any other function it returns zero. argsCost is the total cost of the arguments.
+func extraCost(name string, args []cty.Value, argsCost float64) float64 {
 	switch name {
 	case "format", "formatlist":
-		return formatCost(name, args, size)
+		return formatCost(name, args, argsCost)
 	case "indent":
 		spaces, _ := args[0].AsBigFloat().Float64()
-		return max(0, spaces) * float64(1+strings.Count(args[1].AsString(), "\n"))
-	case "join":
-		return lengthOf(args[0]) * size / valueCost
+		lines := float64(1 + strings.Count(args[1].AsString(), "\n"))
+		return max(0, spaces) * lines
+	case "join": // The separator is repeated for each element, and there are at most argsCost/valueCost elements.
+		return lengthOf(args[0]) * argsCost / valueCost
 	case "replace":
-		return float64(strings.Count(args[0].AsString(), args[1].AsString())) * lengthOf(args[2])
-	case "regex", "regexall", "regexreplace":
-		return size * size / 4
-	case "split", "csvdecode", "jsondecode":
-		return size * valueCost
-	case "distinct":
-		return lengthOf(args[0]) * size / 8
+		matches := float64(strings.Count(args[0].AsString(), args[1].AsString()))
+		return matches * lengthOf(args[2])
+	case "regex", "regexall", "regexreplace": // The work grows with the pattern's length times the text's length.
+		return argsCost * argsCost / 4
+	case "split", "csvdecode", "jsondecode": // Each byte may become a value of its own.
+		return argsCost * valueCost
+	case "distinct": // Each element is compared with the others.
+		return lengthOf(args[0]) * argsCost / 8
 	case "setproduct":
+		cost := argsCost
 		for _, arg := range args {
-			size *= max(1, lengthOf(arg))
+			cost *= max(1, lengthOf(arg))
 		}
-		return size
+		return cost
 	}
 	return 0
 }
 
 // formatCost is extraCost for format and formatlist, whose verbs can pad a short value to any width.
-func formatCost(name string, args []cty.Value, size float64) float64 {
+func formatCost(name string, args []cty.Value, argsCost float64) float64 {
 	verbsCost := 0.0
 	for _, verb := range widthPattern().FindAllStringSubmatch(args[0].AsString(), -1) {
 		width, _ := strconv.ParseFloat("0"+verb[1], 64)
 		precision, _ := strconv.ParseFloat("0"+verb[2], 64)
-		verbsCost += width + precision + size
+		verbsCost += width + precision + argsCost
 	}
 
-	rows := 1.0
+	rows := 1.0 // formatlist formats one row for each element of its list arguments.
 	for _, arg := range args[1:] {
 		if name == "formatlist" && arg.CanIterateElements() {
 			rows = max(rows, lengthOf(arg))
 		}
 	}
-	return (verbsCost + size) * rows
+	return (verbsCost + argsCost) * rows
 }
 
 // lengthOf returns the number of elements in a collection, one more than the number of bytes in a string,

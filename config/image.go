@@ -30,9 +30,12 @@ const (
 	DockerArchivePrefix = "docker-archive:"
 )
 
+// referenceMarks are the characters that tell a container image, such as "node:22", from a keyword, such as "nixos".
+const referenceMarks = ":/@"
+
 // IsContainerImage reports whether the image comes from a registry, an archive or a Dockerfile.
 func (i Image) IsContainerImage() bool {
-	return i == DockerfileImage || strings.ContainsAny(string(i), ":/@")
+	return i == DockerfileImage || strings.ContainsAny(string(i), referenceMarks)
 }
 
 // ArchivePath returns the path of the archive that holds the image, as it is written, or "" if the image is not in an
@@ -62,7 +65,8 @@ type Build struct {
 	Allow []string `json:"allow,omitempty"`
 }
 
-// parseImage reads the value of the setting image, or of the flag that overrides it.
+// parseImage parses the value of the "image" setting, or of the flag that overrides it. If the value is invalid,
+// complaint tells the user what to write instead.
 func parseImage(written string) (image Image, complaint string) {
 	image = Image(strings.TrimSpace(written))
 	keywords := []string{string(AutoImage), string(NixOSImage), string(HostImage)}
@@ -70,7 +74,7 @@ func parseImage(written string) (image Image, complaint string) {
 	switch {
 	case slices.Contains(keywords, word):
 		return Image(word), ""
-	case !strings.ContainsAny(word, ":/@"):
+	case !strings.ContainsAny(word, referenceMarks):
 		if meant := hint.Closest(word, keywords); meant != "" {
 			return "", fmt.Sprintf("Did you mean %q? For a container image of this name, write %q.", meant, word+":latest")
 		}
@@ -84,7 +88,8 @@ func parseImage(written string) (image Image, complaint string) {
 	}
 
 	image = Image(strings.TrimPrefix(string(image), "docker://"))
-	if _, err := name.ParseReference(string(image)); err != nil || strings.HasPrefix(word, ".") {
+	isRelativePath := strings.HasPrefix(word, ".")
+	if _, err := name.ParseReference(string(image)); err != nil || isRelativePath {
 		return "", `Write it in lower case as [REGISTRY/]NAME[:TAG][@DIGEST], such as "node:22". ` +
 			`For a file, write "oci-archive:PATH" or "docker-archive:PATH".`
 	}
@@ -93,7 +98,7 @@ func parseImage(written string) (image Image, complaint string) {
 
 func decodeImage(b *block, override string) Image {
 	image := AutoImage
-	use := func(written string, at hcl.Range, summary string) {
+	setImage := func(written string, at hcl.Range, summary string) {
 		parsed, complaint := parseImage(written)
 		if complaint != "" {
 			b.add(at, summary, complaint)
@@ -102,17 +107,17 @@ func decodeImage(b *block, override string) Image {
 		image = parsed
 	}
 	if v, expr, ok := b.value("image", cty.String, `"node:22"`); ok {
-		use(v.AsString(), expr.Range(), "Unknown image")
+		setImage(v.AsString(), expr.Range(), "Unknown image")
 	}
 	if override != "" {
-		use(override, hcl.Range{}, fmt.Sprintf("Unknown image %q", override))
+		setImage(override, hcl.Range{}, fmt.Sprintf("Unknown image %q", override))
 	}
 	return image
 }
 
 func decodeBuild(b *block) *Build {
 	defer b.finish()
-	if len(b.layers) == 0 {
+	if b.isOmitted() {
 		return nil
 	}
 	build := &Build{
@@ -145,6 +150,8 @@ func parseProjectFile(written string) (file, complaint string) {
 // they conflict. A conflict is not reported if the image comes from a flag (isOverridden), or if vivarium.local.hcl
 // sets the image but not the conflicting setting. The image then wins, and that setting is dropped.
 func (s *Sandbox) chooseImage(isOverridden bool) []Problem {
+	// A build block implies a Dockerfile. The exception is a block that names none and sits next to a devcontainer: that
+	// block only adjusts the devcontainer's own build.
 	hasDockerfile := s.Build != nil && (s.Devcontainer == nil || s.Build.Dockerfile != "")
 	if s.Image == AutoImage {
 		if hasDockerfile {
@@ -166,10 +173,13 @@ func (s *Sandbox) chooseImage(isOverridden bool) []Problem {
 		return nil
 	}
 	s.Build = nil
-	if s.Devcontainer == nil && s.Setup != nil && s.Setup.Command == nil { // The setup was the devcontainer's.
+	// A setup block without a command runs the devcontainer's commands, so it is dropped along with the devcontainer.
+	if s.Devcontainer == nil && s.Setup != nil && s.Setup.Command == nil {
 		s.Setup = nil
 	}
-	if isOverridden || s.isLocal("image") && !s.isLocal(conflict) {
+
+	isOverriddenLocally := s.isInLocalFile("image") && !s.isInLocalFile(conflict)
+	if isOverridden || isOverriddenLocally {
 		return nil
 	}
 	return []Problem{{
@@ -179,13 +189,14 @@ func (s *Sandbox) chooseImage(isOverridden bool) []Problem {
 	}}
 }
 
-// isLocal reports whether a setting is written in the local file.
-func (s *Sandbox) isLocal(setting string) bool {
+// isInLocalFile reports whether a setting is written in vivarium.local.hcl.
+func (s *Sandbox) isInLocalFile(setting string) bool {
 	source := s.origins[setting].source
 	return source != nil && source.name == LocalFileName
 }
 
-// needsContainerImage reports whether a sandbox's image is, or will turn out to be, a container image.
+// needsContainerImage reports whether a sandbox's image is a container image, or will be one once its devcontainer.json
+// has been read.
 func (s *Sandbox) needsContainerImage() bool {
 	return s.Image.IsContainerImage() || s.Devcontainer != nil
 }
@@ -232,8 +243,8 @@ func (s *Sandbox) ImageDigest(ref string) string {
 	return s.ImagePins[ref]
 }
 
-// staticBuildArgs returns the build's arguments as they would be if no variable were set on the host. The arguments can
-// refer to the host's variables only if the sandbox has a devcontainer.
+// staticBuildArgs returns the build's arguments without reading the host's environment. Only a devcontainer's arguments
+// can refer to the host's variables, and each such variable is treated as unset.
 func (s *Sandbox) staticBuildArgs() map[string]string {
 	args := map[string]string{}
 	for argName, value := range s.Build.Args {

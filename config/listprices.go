@@ -9,7 +9,8 @@ import (
 // for a short context. The figures come from LiteLLM 1.115.1 and Pydantic's genai-prices 0.4.2, which collect them from
 // the makers' price lists.
 //
-// Every model is named in full, because a pattern would give a future model a price that may be far too low.
+// Every model is named in full, because a pattern would give a future model a price that may be far too low. The four
+// figures in each row are the US dollars for input, output, cache reads and cache writes.
 var listPrices = map[string][]Price{
 	Anthropic: slices.Concat(
 		priced(0.1, 0.5, 0.01, 0.125, "claude-haiku-5-5"),
@@ -68,7 +69,8 @@ func priced(input, output, cacheRead, cacheWrite float64, models string) []Price
 	return prices
 }
 
-// ListPrices returns the prices that apply to the provider's models if its own [Provider.Prices] do not match.
+// ListPrices returns vivarium's built-in prices for the provider's API. They apply to a model that has no price in
+// [Provider.Prices].
 func (p Provider) ListPrices() []Price { return slices.Clone(listPrices[p.APIName()]) }
 
 // ListPriceOf returns a model's price in [Provider.ListPrices].

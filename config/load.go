@@ -126,7 +126,7 @@ func Load(path string, opts Options) (*File, error) {
 // readReferencedFiles gives each sandbox the project's pins, and the text of the files that the sandbox names.
 func (f *File) readReferencedFiles(opts Options) error {
 	lock, err := LoadLock(filepath.Dir(f.Path))
-	if opts.NoLock {
+	if opts.NoLock { // Even a damaged lock file is ignored.
 		lock = Lock{}
 	} else if err != nil {
 		return err
@@ -156,34 +156,34 @@ func Parse(path string, src []byte, opts Options) (*File, error) {
 	return decodeFile(path, src, nil, opts)
 }
 
-// decodeFile parses and evaluates the content of the main file, and of the local file that overrides it.
-func decodeFile(path string, main, local []byte, opts Options) (*File, error) {
+// decodeFile parses and evaluates the text of the main file, and of the local file that overrides it.
+func decodeFile(path string, mainText, localText []byte, opts Options) (*File, error) {
 	r := &report{sources: map[string]*source{}}
-	base := r.parse(filepath.Base(path), main)
-	override := r.parse(LocalFileName, local)
-	if base == nil || override == nil {
+	main := r.parse(filepath.Base(path), mainText)
+	local := r.parse(LocalFileName, localText)
+	if main == nil || local == nil {
 		return nil, newError(r.found)
 	}
 
-	top := newEvaluator(r).root(base.body, override.body)
+	top := newEvaluator(r).root(main.body, local.body)
 	file := &File{Path: path}
 	top.withinCostLimit(func() {
 		top.declareVariables(top.labelled("variable"), opts)
 		top.declareLocals(top.repeated("locals"))
 		for _, b := range top.labelled("sandbox") {
-			var replaced Override
+			var override Override
 			if opts.Override != nil && namePattern().MatchString(b.name) {
-				replaced = opts.Override(b.name)
+				override = opts.Override(b.name)
 			}
-			file.Sandboxes = append(file.Sandboxes, decodeSandbox(b, path, replaced))
+			file.Sandboxes = append(file.Sandboxes, decodeSandbox(b, path, override))
 		}
 		top.finish()
-		r.checkOverrides(base.body, override.body)
+		r.checkLocalSandboxes(main.body, local.body)
 		r.checkSandboxNames(file)
 	})
 
 	if len(file.Sandboxes) == 0 && len(r.found) == 0 {
-		r.add(hcl.Range{Filename: base.name, Start: hcl.InitialPos}, "No sandbox",
+		r.add(hcl.Range{Filename: main.name, Start: hcl.InitialPos}, "No sandbox",
 			`Declare one: sandbox "dev" {} is a complete file.`)
 	}
 	if err := newError(r.found); err != nil {
@@ -192,12 +192,12 @@ func decodeFile(path string, main, local []byte, opts Options) (*File, error) {
 	return file, nil
 }
 
-// checkOverrides reports each sandbox that only the local file declares. The sandbox's name is then most likely a
+// checkLocalSandboxes reports each sandbox that only the local file declares. The sandbox's name is then most likely a
 // misspelling, which would silently leave the intended sandbox unchanged.
-func (r *report) checkOverrides(base, override *hclsyntax.Body) {
-	declared := sandboxRanges(base)
+func (r *report) checkLocalSandboxes(main, local *hclsyntax.Body) {
+	declared := sandboxRanges(main)
 	names := slices.Sorted(maps.Keys(declared))
-	for name, at := range sandboxRanges(override) {
+	for name, at := range sandboxRanges(local) {
 		if _, ok := declared[name]; !ok {
 			r.add(at, "No such sandbox to override", "The main file does not declare it. "+hint.Suggest(name, names))
 		}
@@ -223,7 +223,7 @@ func (r *report) checkSandboxNames(file *File) {
 		folded := strings.ToLower(s.Name)
 		if other, taken := seen[folded]; taken {
 			detail := fmt.Sprintf("Rename this one or %q.", other)
-			r.found = append(r.found, s.origins[""].diagnostic("Sandbox names differ only in case", detail))
+			r.found = append(r.found, s.origins[sandboxBlock].diagnostic("Sandbox names differ only in case", detail))
 		}
 		seen[folded] = s.Name
 	}

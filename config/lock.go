@@ -112,7 +112,8 @@ func (p Pins) LockText() []byte { return Lock{Inputs: &p}.Text() }
 // ErrLaterLock is wrapped by the error for a lock file whose format is newer than this version of vivarium.
 var ErrLaterLock = errors.New("was written by a later vivarium")
 
-// ReadLock returns the [Lock.Inputs] of the lock file in dir. If there is no lock file, it returns nil and no error.
+// ReadLock is like [LoadLock], but returns only the [Lock.Inputs]. If there is no lock file, it returns nil and no
+// error.
 func ReadLock(dir string) (*Pins, error) {
 	lock, err := LoadLock(dir)
 	return lock.Inputs, err
@@ -148,6 +149,7 @@ func LoadLock(dir string) (Lock, error) {
 	return file.Lock, nil
 }
 
+// isValid reports whether the lock pins at least one thing, and every pin is well formed.
 func (l Lock) isValid() bool {
 	for _, digest := range l.Images {
 		if !digestPattern().MatchString(digest) {

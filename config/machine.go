@@ -31,12 +31,15 @@ func decodePinnedCPUs(b *block) []int {
 	return slices.Compact(cpus)
 }
 
-// decodePool returns the size of the pool. The default is 1 if there is a pool block, and 0 if there is not.
+// decodePool returns the size of the pool, which is the number of guests to boot ahead of time.
 func decodePool(b *block) int {
 	defer b.finish()
 	const maxSize = 64
 
-	defaultSize := min(1, len(b.layers))
+	defaultSize := 1
+	if b.isOmitted() {
+		defaultSize = 0
+	}
 	return b.integer("size", defaultSize, 0, maxSize)
 }
 
@@ -44,7 +47,7 @@ func decodePool(b *block) int {
 // to open the network for the devcontainer's lifecycle commands.
 func decodeSetup(b *block, hasDevcontainer bool) *Setup {
 	defer b.finish()
-	if len(b.layers) == 0 {
+	if b.isOmitted() {
 		return nil
 	}
 	if !hasDevcontainer {
@@ -61,7 +64,7 @@ func decodeSetupInputs(b *block) []string {
 	var inputs []string
 	for _, item := range b.items("inputs", cty.List(cty.String), `["package.json", "package-lock.json"]`) {
 		pattern := path.Clean(strings.TrimSpace(item.value))
-		_, globErr := path.Match(pattern, "")
+		_, globErr := path.Match(pattern, "") // Match is called only to check the pattern's syntax.
 		switch {
 		case strings.TrimSpace(item.value) == "" || !fs.ValidPath(pattern) || strings.HasPrefix(pattern, "~/"):
 			b.add(item.at, "Invalid input", `Give a path inside the workspace, from its top, such as "app/go.sum".`)

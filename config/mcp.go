@@ -21,7 +21,8 @@ type MCPServer struct {
 	Command []string `json:"command,omitempty"`
 	// URL is the address at which the guest reaches the server over HTTP.
 	URL string `json:"url,omitempty"`
-	// Headers are sent to URL. In a value, $NAME stands for the placeholder of the secret NAME.
+	// Headers are sent to URL. In a value, $NAME stands for the secret NAME. The guest sends a placeholder, which the host
+	// replaces with the secret's value.
 	Headers map[string]string `json:"headers,omitempty"`
 }
 
@@ -85,7 +86,8 @@ func (m MCPServer) HeadersWith(valueOf func(secretName string) string) map[strin
 	return headers
 }
 
-// mcpProblems reports each header of an MCP server that names something other than a secret for that server.
+// mcpProblems returns a problem for each $NAME in an MCP server's headers, unless NAME is a secret that has the server
+// among its hosts.
 func (s *Sandbox) mcpProblems() []Problem {
 	var problems []Problem
 	for _, server := range s.MCPServers {

@@ -39,11 +39,12 @@ func decodeNetwork(b *block) Network {
 }
 
 // dropUnusedSettings returns network without the settings that its mode does not use, and reports those settings as
-// mistakes. There is no mistake if the setting is in vivarium.hcl and vivarium.local.hcl sets the mode. The local file
-// can then switch modes without having to unset the lists.
+// mistakes. As an exception, a setting in vivarium.hcl is dropped silently if the mode comes from vivarium.local.hcl.
+// That lets the local file switch modes without having to unset the lists.
 func dropUnusedSettings(b *block, network Network) Network {
-	refuse := func(setting, why string) {
-		if b.isSet(setting) && b.layerOf(setting) >= b.layerOf("mode") {
+	reportIfSet := func(setting, why string) {
+		onlyModeIsLocal := b.layerOf("mode") > b.layerOf(setting)
+		if b.isSet(setting) && !onlyModeIsLocal {
 			summary := fmt.Sprintf("%q does not go with mode %q", setting, network.Mode)
 			b.add(b.attribute(setting).NameRange, summary, why+" Remove one of the two.")
 		}
@@ -51,22 +52,22 @@ func dropUnusedSettings(b *block, network Network) Network {
 
 	switch network.Mode {
 	case Internet:
-		refuse(netrule.AllowSetting, "The whole internet would be open, whatever the list says.")
+		reportIfSet(netrule.AllowSetting, "The whole internet would be open, whatever the list says.")
 		network.Allow = nil
 	case NoNetwork, Bridged:
 		why := "The guest has no network."
 		if network.Mode == Bridged {
 			why = "A guest on a bridge does not pass through vivarium, so no list can be enforced."
 		}
-		refuse(netrule.AllowSetting, why)
-		refuse(netrule.PrivateSetting, why)
+		reportIfSet(netrule.AllowSetting, why)
+		reportIfSet(netrule.PrivateSetting, why)
 		network.Allow = nil
 		network.AllowPrivate = nil
 	case Allowlist: // This mode uses both lists.
 	}
 
 	if network.Mode != Allowlist && network.Asks() {
-		refuse("ask", "Only an allowlist has unlisted names to ask about.")
+		reportIfSet("ask", "Only an allowlist has unlisted names to ask about.")
 		network.AskTimeout = 0
 	}
 
@@ -74,7 +75,7 @@ func dropUnusedSettings(b *block, network Network) Network {
 		b.require("bridge", `"br0"`)
 		return network
 	}
-	refuse("bridge", "The guest would not be on it.")
+	reportIfSet("bridge", "The guest would not be on it.")
 	network.Bridge = ""
 	return network
 }
@@ -82,6 +83,7 @@ func dropUnusedSettings(b *block, network Network) Network {
 // decodeAsk returns how long a connection waits for the user's decision, or zero if the user is not asked.
 func decodeAsk(b *block) time.Duration {
 	const defaultTimeout = 2 * time.Minute
+	// Read ask_timeout even if ask is off, or b.finish would report it as unknown.
 	timeout := parsed(b, "ask_timeout", defaultTimeout, `"2m"`, parseAskTimeout)
 	if !b.boolean("ask") {
 		return 0
@@ -141,10 +143,10 @@ func parsePrivateRule(text string) (string, error) {
 }
 
 // InspectsRequests reports whether the host may have to read the guest's HTTPS requests to apply its network policy:
-// the sandbox has a rule with a method, or asks the user about unlisted names.
+// the sandbox has a rule with an HTTP method, such as "GET example.com/docs/**", or asks the user about unlisted names.
 func (s *Sandbox) InspectsRequests() bool {
 	entries := slices.Concat(s.Network.Allow, s.Network.AllowPrivate)
-	if s.Setup != nil && s.Network.Mode != Internet {
+	if s.Setup != nil && s.Network.Mode != Internet { // With the whole internet open, the setup's rules limit nothing.
 		entries = append(entries, s.Setup.Allow...)
 	}
 	return s.Network.Asks() || slices.ContainsFunc(netrule.ParseAll(entries), netrule.Rule.IsRequestRule)
@@ -162,7 +164,7 @@ func (s *Sandbox) Presets() map[string][]string {
 	return netrule.PresetsIn(lists...)
 }
 
-// networkProblems lists the grants and secrets that conflict with the rest of the sandbox.
+// networkProblems lists the allow_private rules and the secrets that conflict with the rest of the sandbox.
 func (s *Sandbox) networkProblems() []Problem {
 	var problems []Problem
 	for _, r := range netrule.ParseAll(s.Network.AllowPrivate) {
@@ -227,7 +229,7 @@ func (s *Sandbox) forwardProblems() []Problem {
 	var problems []Problem
 	byPort := map[uint16][]Forward{}
 	for _, f := range s.Network.Forwards {
-		if f.Host == 0 {
+		if f.Host == 0 { // The forward takes any free port.
 			continue
 		}
 		i := slices.IndexFunc(byPort[f.Host], f.overlaps)
@@ -248,7 +250,8 @@ func (s *Sandbox) forwardProblems() []Problem {
 // overlaps reports whether two forwards listen on a common address.
 func (f Forward) overlaps(other Forward) bool {
 	covers := func(a, b netip.Addr) bool {
-		return a == b || a.IsUnspecified() || (!a.IsValid() && b.IsLoopback())
+		isLocalhost := !a.IsValid() // The zero value stands for both loopback addresses.
+		return a == b || a.IsUnspecified() || (isLocalhost && b.IsLoopback())
 	}
 	return covers(f.Address, other.Address) || covers(other.Address, f.Address)
 }

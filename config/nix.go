@@ -28,14 +28,16 @@ func parseDevshell(written string) (ref, complaint string) {
 	return ref, ""
 }
 
-// hidesLocalPath reports whether a flake reference names a local flake by something other than a plain path. vivarium
-// must know which files make up a local flake, so that it can hold the guest's changes to those files for review.
+// hidesLocalPath reports whether a flake reference names a local flake by something other than a plain path, as in
+// "git+file:///src" or ".?dir=nix". vivarium must know which files make up a local flake, so that it can hold the
+// guest's changes to those files for review.
 func hidesLocalPath(ref string) bool {
 	location, _, _ := strings.Cut(strings.TrimPrefix(ref, "path:"), "#")
 	if scheme, _, hasScheme := strings.Cut(location, ":"); hasScheme {
-		return strings.HasSuffix(scheme, "file") || strings.ContainsAny(scheme, "./")
+		isPathWithColon := strings.ContainsAny(scheme, "./") // As in "./a:b".
+		return strings.HasSuffix(scheme, "file") || isPathWithColon
 	}
-	return strings.ContainsAny(location, "?%")
+	return strings.ContainsAny(location, "?%") // The path has a query or a percent escape.
 }
 
 func decodeModules(b *block) []string {
@@ -112,7 +114,8 @@ func (s *Sandbox) readModule(module string, maxSize int) (int, error) {
 		if s.ModuleFiles == nil {
 			s.ModuleFiles = map[string]string{}
 		}
-		s.ModuleFiles[module+file[len(root):]] = content
+		pathInProject := module + strings.TrimPrefix(file, root)
+		s.ModuleFiles[pathInProject] = content
 		return nil
 	})
 	if err != nil {

@@ -26,9 +26,9 @@ var apiNames = []string{Anthropic, Google, OpenAI}
 
 // A Provider says where model calls go, and which key they use.
 //
-// A standard provider is named for its API. For such a provider, an empty BaseURL means the public API, and an empty
-// Source means the API's usual environment variables. Any other provider has a BaseURL, and no key unless it has a
-// Source.
+// A standard provider has the same name as its API, such as "anthropic". For such a provider, an empty BaseURL means
+// the public API, and an empty Source means the API's usual environment variables. Any other provider has a BaseURL,
+// and has a key only if it has a Source.
 type Provider struct {
 	// Name is the label of the provider block.
 	Name string `json:"name"`
@@ -43,7 +43,8 @@ type Provider struct {
 	Headers map[string]string `json:"headers,omitempty"`
 	// Bearer sends the key as "Authorization: Bearer", in place of the API's own header.
 	Bearer bool `json:"bearer,omitempty"`
-	// NoHostedTools removes from each call the tools with which the provider would reach the network for the guest.
+	// NoHostedTools removes from each call the tools that run at the provider, such as web search, through which the guest
+	// could reach the network.
 	NoHostedTools bool `json:"no_hosted_tools,omitempty"`
 }
 
@@ -109,7 +110,7 @@ func decodeProvider(b *block) Provider {
 		Name:    b.name,
 		API:     decodeAPI(b),
 		BaseURL: parsed(b, "base_url", "", `"https://llm.example.com"`, parseBaseURL),
-		Source:  decodeSource(b, false),
+		Source:  decodeSource(b, sourceOptional),
 		Headers: decodeHeaders(b),
 		Bearer:  b.boolean("bearer"),
 
@@ -124,7 +125,7 @@ func decodeProvider(b *block) Provider {
 	return provider
 }
 
-// decodeAPI returns the value of [Provider.API].
+// decodeAPI returns the value of [Provider.API], which is empty for a standard provider.
 func decodeAPI(b *block) string {
 	api := keyword(b, "api", "", "", apiNames...)
 	isStandard := slices.Contains(apiNames, b.name)
@@ -146,13 +147,14 @@ func decodePrice(b *block) Price {
 
 	b.require("input", "3")
 	b.require("output", "15")
-	input := b.dollars("input", 0, true)
+	const mayBeZero = true
+	input := b.dollars("input", 0, mayBeZero)
 	return Price{
 		Model:      strings.TrimSpace(b.name),
 		Input:      input,
-		Output:     b.dollars("output", 0, true),
-		CacheRead:  b.dollars("cache_read", input, true),
-		CacheWrite: b.dollars("cache_write", input, true),
+		Output:     b.dollars("output", 0, mayBeZero),
+		CacheRead:  b.dollars("cache_read", input, mayBeZero),
+		CacheWrite: b.dollars("cache_write", input, mayBeZero),
 	}
 }
 

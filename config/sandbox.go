@@ -17,12 +17,13 @@ import (
 // decodeSandbox decodes a sandbox block of the file at path, and reports the settings that conflict with each other.
 func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	// Each sandbox has its own origins, whose keys are relative to the sandbox block.
-	b.origins = origins{"": b.origins["sandbox."+b.name]}
+	b.origins = origins{sandboxBlock: b.origins["sandbox."+b.name]}
 	b.path = ""
 	s := &Sandbox{Name: b.name, Dir: filepath.Dir(path), File: filepath.Base(path), origins: b.origins}
 
+	// In each call of keyword, integer or size, the default comes first, followed by the choices or the range.
 	s.Hypervisor = keyword(b, "hypervisor", override.Hypervisor, QEMU, hypervisors...)
-	s.Isolation = keyword(b, "isolation", override.Isolation, VM, VM, Container, GVisor)
+	s.Isolation = keyword(b, "isolation", override.Isolation, VM, isolations...)
 	s.Image = decodeImage(b, override.Image)
 	s.Build = decodeBuild(b.single("build"))
 	s.Devcontainer = decodeDevcontainer(b)
@@ -92,8 +93,8 @@ func defaultChannel(hypervisor Hypervisor) Channel {
 	return Vsock
 }
 
-// defaultWorkspaceMode returns Clone if vivarium boots the backend and the backend cannot share directories. Otherwise
-// it returns ReadWrite.
+// defaultWorkspaceMode returns ReadWrite, or Clone if the backend cannot share directories. Clone needs a backend that
+// vivarium can boot, as opposed to one for which it only generates a flake.
 func defaultWorkspaceMode(backend string) ShareMode {
 	can := caps.Of(backend)
 	if can.Bootable && !can.HasShares {
@@ -119,6 +120,7 @@ func decodeTools(b *block) []string {
 				`Give one per string, such as "ripgrep" or "python3Packages.pytest".`, name))
 			continue
 		}
+		// The key leaves out b.path, so that an agent's tools have the same keys as the sandbox's. See [Problem.Setting].
 		b.origins["tools."+name] = b.place(tool.at)
 		tools = append(tools, name)
 	}
@@ -150,7 +152,7 @@ func decodeEnv(b *block) map[string]string {
 
 func decodeDocker(b *block) *Docker {
 	defer b.finish()
-	if len(b.layers) == 0 {
+	if b.isOmitted() {
 		return nil
 	}
 	defaultSubnet := netip.MustParsePrefix("172.20.0.0/14")
@@ -175,7 +177,9 @@ func parseDockerSubnet(written string) (subnet netip.Prefix, complaint string) {
 	}
 
 	for _, r := range netrule.Private() {
-		if r.Prefix.Addr().IsPrivate() && r.Prefix.Contains(subnet.Addr()) && r.Prefix.Bits() <= subnet.Bits() {
+		isRFC1918 := r.Prefix.Addr().IsPrivate() // netrule.Private also lists loopback, multicast and more.
+		enclosesSubnet := r.Prefix.Contains(subnet.Addr()) && r.Prefix.Bits() <= subnet.Bits()
+		if isRFC1918 && enclosesSubnet {
 			return subnet, ""
 		}
 	}

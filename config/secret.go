@@ -20,7 +20,7 @@ func decodeSecret(b *block) Secret {
 	}
 	secret := Secret{
 		Name:   b.name,
-		Source: decodeSource(b, true),
+		Source: decodeSource(b, sourceRequired),
 		Expose: b.boolean("expose"),
 		Hosts:  decodeRules(b, "hosts", `["api.github.com"]`, parseSecretHost),
 
@@ -72,7 +72,7 @@ func parseWriteRule(text string) (string, error) {
 	return rule.String(), nil
 }
 
-// checkPushSettings reports a git_push or an allow_writes that would limit nothing.
+// checkPushSettings reports a mistake if the git_push or allow_writes setting would have no effect.
 func checkPushSettings(b *block, secret Secret) {
 	limitsPushes := b.isSet("git_push")
 	switch {
@@ -88,6 +88,12 @@ func checkPushSettings(b *block, secret Secret) {
 	}
 }
 
+// These are the values of decodeSource's parameter required. A secret needs a source, but a provider's key does not.
+const (
+	sourceRequired = true
+	sourceOptional = false
+)
+
 // decodeSource reads the from_env, from_file and from_command settings. If vivarium.local.hcl sets any of the three,
 // all three are ignored in vivarium.hcl. If required is false, the block may have no source.
 func decodeSource(b *block, required bool) Source {
@@ -99,7 +105,7 @@ func decodeSource(b *block, required bool) Source {
 	switch {
 	case len(given) == 0 && !required:
 		return Source{}
-	case len(given) != 1 && !required:
+	case len(given) > 1 && !required:
 		b.add(b.at, "Key has several sources", `Keep one of "from_env", "from_file" and "from_command".`)
 		return Source{}
 	case len(given) != 1:
@@ -115,7 +121,8 @@ func decodeSource(b *block, required bool) Source {
 	}
 }
 
-// setInLastLayer finds the last layer of b that sets any of the named settings, and returns the names set there.
+// setInLastLayer returns those of the named settings that vivarium.local.hcl sets. If that file sets none of them, it
+// returns those that vivarium.hcl sets.
 func setInLastLayer(b *block, names ...string) []string {
 	var given []string
 	lastLayer := -1

@@ -16,7 +16,7 @@ import (
 // DefaultUndoLimit is the limit on a sandbox's undo history if [Sandbox.UndoLimit] is zero.
 const DefaultUndoLimit = 10 * GiB
 
-// decodeWorkspace also returns the block's undo_limit, which is zero if it is not set.
+// decodeWorkspace returns the workspace's share, and the block's undo_limit, which is zero if it is not set.
 func decodeWorkspace(b *block, defaultMode ShareMode) (Share, Size) {
 	defer b.finish()
 	undoLimit := b.size("undo_limit", 0, MiB, 15*tib)
@@ -98,13 +98,14 @@ func parseSource(written string) (source, complaint string) {
 	case written == "" || strings.ContainsRune(written, 0):
 		return "", `Give the path of a directory, such as "./docs".`
 	case first == "~":
-		return strings.TrimSuffix("~/"+path.Clean("./"+rest), "/."), ""
+		belowHome := path.Clean("./" + rest) // Cleaning the whole path would turn "~/../a" into "a".
+		return strings.TrimSuffix("~/"+belowHome, "/."), ""
 	case strings.HasPrefix(first, "~"):
 		return "", `Only "~/" is expanded. Write the full path, or start with "./" for a directory of this name.`
 	}
 
 	source = path.Clean(written)
-	if strings.HasPrefix(source, "~") {
+	if strings.HasPrefix(source, "~") { // Clean has dropped the "./" from a path such as "./~a".
 		source = "./" + source
 	}
 	return source, ""
@@ -127,15 +128,15 @@ func parseTarget(written string) (target, complaint string) {
 // targetComplaint says why no share can be mounted at a path in the guest. It returns "" if a share can be mounted
 // there.
 func targetComplaint(target string) string {
-	// A share may be mounted below one of systemDirs, but not below one of systemTrees.
+	// No share may be mounted at any of these paths. It may be mounted below one of systemDirs, but not of systemTrees.
 	systemDirs := []string{"/", "/etc", "/home", "/nix", "/run", "/usr", "/usr/bin", "/usr/lib", "/usr/sbin", "/var"}
 	systemTrees := []string{"/bin", "/dev", "/lib", "/lib64", "/nix/store", "/proc", "/run/vivarium", "/sbin", "/sys"}
 
-	needed := slices.Contains(systemDirs, target)
+	isSystemPath := slices.Contains(systemDirs, target)
 	for _, tree := range systemTrees {
-		needed = needed || strings.HasPrefix(target+"/", tree+"/")
+		isSystemPath = isSystemPath || strings.HasPrefix(target+"/", tree+"/")
 	}
-	if needed {
+	if isSystemPath {
 		return fmt.Sprintf(`The guest's system needs %s. Use a directory of its own, such as "/mnt/data".`, target)
 	}
 	return ""
@@ -146,8 +147,8 @@ func (s *Sandbox) targetProblems() []Problem {
 }
 
 // CheckTargets returns a problem for each share whose target is used by an earlier share or by the guest's system.
-// [Load] and [Parse] already check every target except [SameTarget], so call CheckTargets after replacing
-// SameTarget with the path on the host.
+// [Load] and [Parse] already check every target except [SameTarget], whose path they do not know. So call CheckTargets
+// after replacing each SameTarget with the share's path on the host.
 func CheckTargets(shares []Share) []Problem {
 	var problems []Problem
 	byTarget := map[string]Share{}

@@ -31,6 +31,8 @@ func (s Size) String() string {
 	return fmt.Sprintf("%dB", int64(s))
 }
 
+// sizePattern matches a size in lower case. Its groups are the number, the first letter of a unit such as "gib", "gb",
+// "gi" or "g", and the unit "b". At most one of the last two groups is set.
 var sizePattern = lazy.Regexp(`^(\d{1,20}(?:\.\d{1,20})?)\pZ*(?:([kmgt])(?:i?b|i)?|(b))?$`)
 
 // ParseSize parses a size as it is written in a configuration, such as "512MiB" or "1.5G". A unit is required, and
@@ -57,7 +59,8 @@ func parseSize(written string) (size Size, complaint string) {
 	}
 
 	amount, _ := new(big.Rat).SetString(number) // sizePattern matches only valid numbers.
-	unitBytes := int64(1) << (10 * strings.Index("bkmgt", unit))
+	powerOf1024 := strings.Index("bkmgt", unit)
+	unitBytes := int64(1) << (10 * powerOf1024)
 	mebibytes, _ := amount.Mul(amount, big.NewRat(unitBytes, int64(MiB))).Float64()
 
 	const maxMebibytes = 1 << 40 // This exceeds every limit, yet does not overflow as a number of bytes.

@@ -23,8 +23,8 @@ const (
 	maxFileSize = 1 << 20
 	// maxDepth limits the nesting of blocks, brackets and values.
 	maxDepth = 64
-	// maxChain limits two things: the operators in a row, each of which deepens the syntax tree, and the length of a chain
-	// of locals that refer to one another.
+	// maxChain limits the number of operators in a row, as in a+b+c, because each one deepens the syntax tree. It also
+	// limits the length of a chain of locals that refer to one another.
 	maxChain = 1000
 )
 
@@ -35,8 +35,8 @@ type source struct {
 	body *hclsyntax.Body
 }
 
-// readFile reads a regular file. It stops one byte after maxFileSize, so that the caller can tell if the file is too
-// large.
+// readFile reads a regular file, and refuses a symbolic link that leads out of its directory. It stops one byte after
+// maxFileSize, so that the caller can tell if the file is too large.
 func readFile(path string) ([]byte, error) {
 	info, err := os.Stat(path)
 	if err != nil {
@@ -90,17 +90,18 @@ func (r *report) parse(name string, raw []byte) *source {
 // No-break spaces inside strings are kept.
 func replaceNoBreakSpaces(src []byte, tokens hclsyntax.Tokens) []byte {
 	var clean []byte
-	done := 0
+	copiedUntil := 0
 	for _, token := range tokens {
 		if token.Type == hclsyntax.TokenInvalid && string(token.Bytes) == "\u00a0" {
-			clean = append(clean, src[done:token.Range.Start.Byte]...)
+			clean = append(clean, src[copiedUntil:token.Range.Start.Byte]...)
 			clean = append(clean, ' ')
-			done = token.Range.End.Byte
+			copiedUntil = token.Range.End.Byte
 		}
 	}
-	return append(clean, src[done:]...)
+	return append(clean, src[copiedUntil:]...)
 }
 
+// hugeExponent matches an exponent of four or more digits, as in 1e1000.
 var hugeExponent = lazy.Regexp(`[eE][-+]?\d{4}`)
 
 // checkNesting reports input that would make HCL's recursive parser go too deep or take too long.
@@ -137,7 +138,7 @@ func (r *report) checkNesting(tokens hclsyntax.Tokens) bool {
 				r.add(token.Range, "Expression too costly", "Use a number with a smaller exponent.")
 				return false
 			}
-		case hclsyntax.TokenComma, hclsyntax.TokenEqual:
+		case hclsyntax.TokenComma, hclsyntax.TokenEqual: // A new expression starts.
 			chains[top] = 0
 		case hclsyntax.TokenBang, hclsyntax.TokenMinus, hclsyntax.TokenPlus, hclsyntax.TokenStar, hclsyntax.TokenSlash,
 			hclsyntax.TokenPercent, hclsyntax.TokenAnd, hclsyntax.TokenOr, hclsyntax.TokenQuestion, hclsyntax.TokenDot,
@@ -163,7 +164,7 @@ func (r *report) checkNesting(tokens hclsyntax.Tokens) bool {
 // lineAt returns the line of text that contains pos, shortened if it is long.
 func (s *source) lineAt(pos hcl.Pos) string {
 	const maxSnippetLength = 240
-	at := min(pos.Byte, len(s.text)-1)
+	at := min(pos.Byte, len(s.text)-1) // An error at the end of the file is shown on the last line.
 	start := bytes.LastIndexByte(s.text[:at], '\n') + 1
 	line, _, _ := bytes.Cut(s.text[start:min(len(s.text), start+maxSnippetLength+1)], []byte("\n"))
 	return shorten(string(line), maxSnippetLength)

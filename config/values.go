@@ -18,7 +18,8 @@ import (
 // setting is left out, null or invalid, and reports an invalid setting. A reader's example parameter is a valid value
 // in HCL syntax, which the report shows to the user.
 
-// value evaluates a setting and converts it to the given type. It returns false if there is no usable value.
+// value evaluates a setting and converts it to the given type. It also returns the setting's expression, so that the
+// caller can report a mistake there. It returns false if there is no usable value.
 func (b *block) value(name string, want cty.Type, example string) (cty.Value, hclsyntax.Expression, bool) {
 	attr := b.attribute(name)
 	if attr == nil {
@@ -69,7 +70,7 @@ func keyword[T ~string](b *block, name, override string, fallback T, choices ...
 	}
 
 	result := fallback
-	match := func(written string, at hcl.Range, summary string) {
+	setResult := func(written string, at hcl.Range, summary string) {
 		word := strings.ToLower(strings.TrimSpace(written))
 		if slices.Contains(words, word) {
 			result = T(word)
@@ -79,16 +80,17 @@ func keyword[T ~string](b *block, name, override string, fallback T, choices ...
 	}
 
 	if v, expr, ok := b.value(name, cty.String, fmt.Sprintf("%q", choices[0])); ok {
-		match(v.AsString(), expr.Range(), "Unknown "+name)
+		setResult(v.AsString(), expr.Range(), "Unknown "+name)
 	}
 	if override != "" {
-		match(override, hcl.Range{}, fmt.Sprintf("Unknown %s %q", name, override))
+		setResult(override, hcl.Range{}, fmt.Sprintf("Unknown %s %q", name, override))
 	}
 	return result
 }
 
 func (b *block) integer(name string, fallback, minimum, maximum int) int {
-	v, expr, ok := b.value(name, cty.Number, fmt.Sprint(max(fallback, minimum)))
+	example := fmt.Sprint(max(fallback, minimum)) // The fallback may be 0 for "not set", which is below the minimum.
+	v, expr, ok := b.value(name, cty.Number, example)
 	if !ok {
 		return fallback
 	}
@@ -121,7 +123,7 @@ func (b *block) command(name, example string) []string {
 		args = []string{"sh", "-c", v.AsString()}
 	} else {
 		if _, _, ok := b.value(name, cty.List(cty.String), example); !ok {
-			return nil
+			return nil // The wrong type has been reported, so do not report an empty command too.
 		}
 		for _, item := range b.items(name, cty.List(cty.String), example) {
 			args = append(args, item.value)
@@ -129,7 +131,8 @@ func (b *block) command(name, example string) []string {
 	}
 
 	isEmpty := len(args) == 0 || args[0] == "" || slices.Equal(args, []string{"sh", "-c", ""})
-	if isEmpty || strings.ContainsRune(strings.Join(args, ""), 0) {
+	hasNUL := strings.ContainsRune(strings.Join(args, ""), 0)
+	if isEmpty || hasNUL {
 		b.add(attr.Expr.Range(), "Invalid "+name, fmt.Sprintf("Give a line for the shell, or a list such as %s.", example))
 		return nil
 	}
@@ -196,7 +199,7 @@ func (b *block) items(name string, want cty.Type, example string) []item {
 }
 
 // itemPositions returns the elements of a list literal, or the ranges of the keys of a map literal, so that a mistake
-// can be reported at the item that has it. Both results are empty if the collection is computed.
+// can be reported at the item that has it. Both results are empty if expr is not a literal, as in concat(a, b).
 func itemPositions(expr hclsyntax.Expression) (byIndex []hclsyntax.Expression, byKey map[string]hcl.Range) {
 	byKey = map[string]hcl.Range{}
 	switch literal := unwrap(expr).(type) {

@@ -54,7 +54,7 @@ func givenVariables(opts Options) map[string]string {
 
 // variable returns the value of the variable that b declares: the given value if there is one, or else the default.
 func (b *block) variable(given map[string]string) cty.Value {
-	b.value("description", cty.String, `"what it is for"`)
+	b.value("description", cty.String, `"what it is for"`) // The description is checked, but not used.
 	defaultAttr := b.attribute("default")
 	want, optionalDefaults, diags := b.variableType()
 	if len(diags) > 0 {
@@ -69,7 +69,7 @@ func (b *block) variable(given map[string]string) cty.Value {
 
 	written, isGiven := given[b.name]
 	switch {
-	case isGiven && want == cty.DynamicPseudoType:
+	case isGiven && want == cty.DynamicPseudoType: // No type is declared, so go by the type of the default.
 		value = b.givenValue(written, value.Type())
 	case isGiven:
 		value = b.givenValue(written, want)
@@ -97,7 +97,8 @@ func (b *block) variableType() (cty.Type, *typeexpr.Defaults, hcl.Diagnostics) {
 	if attr == nil {
 		return cty.DynamicPseudoType, nil, nil
 	}
-	b.costLimit.meter(attr.Expr) // The defaults of optional attributes are expressions, so they need meters too.
+	// A type can contain expressions, as in optional(string, "a"). meter rewrites them in place to charge their cost.
+	b.costLimit.meter(attr.Expr)
 	return typeexpr.TypeConstraintWithDefaults(attr.Expr)
 }
 

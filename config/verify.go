@@ -5,14 +5,14 @@ type Verify struct {
 	// Command runs on a fresh checkout of the task's branch, and must exit with 0. A shell line is stored as "sh", "-c"
 	// and the line.
 	Command []string `json:"command"`
-	// Retries is how many times a failure goes back to the agent.
+	// Retries is how many times the agent is asked to fix its work after Command has failed.
 	Retries int `json:"retries,omitempty"`
 }
 
 func decodeVerify(b *block) *Verify {
 	defer b.finish()
 	const maxRetries = 20
-	if len(b.layers) == 0 {
+	if b.isOmitted() {
 		return nil
 	}
 	b.require("command", `"make test"`)

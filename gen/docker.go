@@ -29,12 +29,13 @@ func addDocker(files Files, s *config.Sandbox) error {
 	subnet := s.Docker.Subnet
 	halfBits := subnet.Bits() + 1
 	quarterBits := subnet.Bits() + 2
-	// Each network is a /24, or is smaller if the pools would otherwise hold fewer than twelve networks.
+	// Each network is a /24, but at most a sixteenth of the subnet, so that the pools hold at least twelve networks.
 	networkBits := max(24, subnet.Bits()+4)
 
 	return renderJSON(files, DockerFile, daemonConfig{
 		Bridge: netip.PrefixFrom(subnet.Addr().Next(), quarterBits),
 		Pools: []addressPool{
+			// Three quarters are not one prefix, so the pools are the second quarter and the second half.
 			{Base: netip.PrefixFrom(quarterStart(subnet, 1), quarterBits), Size: networkBits},
 			{Base: netip.PrefixFrom(quarterStart(subnet, 2), halfBits), Size: networkBits},
 		},
@@ -44,7 +45,8 @@ func addDocker(files Files, s *config.Sandbox) error {
 // quarterStart returns the first address of quarter n of an IPv4 subnet, counting from 0.
 func quarterStart(subnet netip.Prefix, n uint32) netip.Addr {
 	addr := subnet.Addr().As4()
-	offset := n << (30 - subnet.Bits())
+	hostBits := 32 - subnet.Bits()
+	offset := n << (hostBits - 2)
 	binary.BigEndian.PutUint32(addr[:], binary.BigEndian.Uint32(addr[:])+offset)
 	return netip.AddrFrom4(addr)
 }

@@ -18,10 +18,11 @@ type firewallView struct {
 // addFirewall adds the guest's firewall rules, in the formats of nftables, iptables and ip6tables.
 func addFirewall(files Files, s *config.Sandbox) error {
 	view := firewallView{Lines: firewall.For(s), Docker: s.Docker != nil}
+	ipv4View, ipv6View := view.family(false), view.family(true)
 	return errors.Join(
 		render(files, NftablesFile, NftablesFile, view),
-		render(files, iptablesFile, iptablesFile, view.family(false)),
-		render(files, ip6tablesFile, iptablesFile, view.family(true)),
+		render(files, iptablesFile, iptablesFile, ipv4View),
+		render(files, ip6tablesFile, iptablesFile, ipv6View), // Both versions of IP use the same template.
 	)
 }
 

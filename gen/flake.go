@@ -22,11 +22,17 @@ const (
 type flakeView struct {
 	Name, Hostname, Hypervisor, HostOS string
 	config.Pins
-	Modules, UserModules, Backend []string
-	Packages, AgentPackages       []string
-	CPUs                          int
-	MemoryMiB                     int64
-	Nix, Vsock                    bool
+	// Modules names the files in nixlib that the guest always imports.
+	Modules []string
+	// Backend names the files in nixlib that are also needed when vivarium boots the guest.
+	Backend []string
+	// UserModules are the paths of the user's own modules.
+	UserModules             []string
+	Packages, AgentPackages []string
+	CPUs                    int
+	MemoryMiB               int64
+	// Nix and Vsock say whether the guest has Nix, and whether the flake declares a vsock device.
+	Nix, Vsock bool
 }
 
 // addFlake adds flake.nix, flake.lock, and the modules that the flake imports.

@@ -95,8 +95,8 @@ func addAppArmor(files Files, s *config.Sandbox) error {
 	return render(files, "apparmor.profile", "apparmor.profile", s)
 }
 
-// A manifest holds the settings that reach a guest at run time, and so are not in its flake.
-// It is generated so that a change to those settings shows in `vivarium plan`.
+// A manifest is the content of sandbox.json. It holds the settings that reach a guest at run time, and so are not in
+// its flake. It is generated so that a change to those settings shows in `vivarium plan`.
 type manifest struct {
 	Isolation    config.Isolation    `json:"isolation"`
 	Image        config.Image        `json:"image"`

@@ -31,7 +31,7 @@ func (f Files) writeNAR(w io.Writer) error {
 
 	nodes := f.narNodes()
 	for _, nodePath := range slices.SortedFunc(maps.Keys(nodes), compareByComponent) {
-		text := f[nodePath[1:]]
+		text := f[strings.TrimPrefix(nodePath, "/")] // The text is empty for a directory.
 		header := &nar.Header{Path: nodePath, Type: nodes[nodePath], Size: int64(len(text))}
 		if err := archive.WriteHeader(header); err != nil {
 			return err
@@ -50,6 +50,7 @@ func (f Files) writeNAR(w io.Writer) error {
 func (f Files) narNodes() map[string]nar.NodeType {
 	nodes := map[string]nar.NodeType{"/": nar.TypeDirectory}
 	for name := range f {
+		// Add the file, and then each directory above it, until one is already there.
 		nodeType := nar.TypeRegular
 		for nodePath := "/" + name; nodes[nodePath] == ""; nodePath = path.Dir(nodePath) {
 			nodes[nodePath] = nodeType

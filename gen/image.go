@@ -17,7 +17,8 @@ func addImageFiles(files Files, s *config.Sandbox) error {
 	return nil
 }
 
-// An imageManifest is the part of the manifest with the settings that a flake would otherwise hold.
+// An imageManifest is the part of sandbox.json that only a sandbox with a container image has. It holds the settings
+// that other sandboxes have in their flake.
 type imageManifest struct {
 	// Digests has an entry for each of [config.Sandbox.ImageRefs] that is pinned.
 	Digests      map[string]string `json:"digests,omitempty"`
@@ -48,7 +49,7 @@ func newImageManifest(s *config.Sandbox) *imageManifest {
 	}
 	if s.Build != nil {
 		build := *s.Build
-		build.Text = "" // The text is a generated file of its own.
+		build.Text = "" // addImageFiles puts the Dockerfile's text in a file of its own.
 		m.Build = &build
 	}
 	if s.Devcontainer != nil {

@@ -15,7 +15,8 @@ const (
 	Copilot    = "copilot"
 )
 
-// Kind describes a coding agent to the packages that do not run the agent.
+// A Kind holds the facts about a coding agent that are needed to configure and install it. How to run the agent is left
+// to its driver.
 type Kind struct {
 	Name string
 	// Command is the executable that the agent's package puts on PATH.
@@ -36,6 +37,7 @@ type Kind struct {
 func All() []Kind {
 	anyAPI := []string{"anthropic", "google", "openai"}
 	return []Kind{
+		// Name, Command, NPMPackage, TestedVersion, NixPackage, APIs
 		{ClaudeCode, "claude", "@anthropic-ai/claude-code", "2.1.358", "claude-code", []string{"anthropic"}},
 		{Codex, "codex", "@openai/codex", "0.177.3", "codex", []string{"openai"}},
 		{GeminiCLI, "gemini", "@google/gemini-cli", "0.72.0", "gemini-cli", []string{"google"}},

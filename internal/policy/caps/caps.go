@@ -13,15 +13,15 @@ type Capabilities struct {
 	HasShares bool
 	// HasControlChannel is true if the backend gives the host a way to connect to the guest.
 	HasControlChannel bool
-	// HasNIC is true if the backend gives the guest a network interface. Otherwise the guest's frames travel over the
-	// control channel.
+	// HasNIC is true if the backend gives the guest a network interface. Otherwise the guest's network traffic travels
+	// over the control channel.
 	HasNIC bool
 	// SeccompNotify is true if a seccomp filter in the guest can report a system call and then let the call proceed.
 	SeccompNotify bool
-	// SharesByFD is true if the backend reaches the host's files through file descriptors. If the host replaces a file,
-	// such a backend keeps its stale descriptor, and cannot look the name up again. Such a backend also cannot cheaply
-	// tell the guest's file watchers about the host's edits, because it reports an edit only if the file is opened for
-	// writing.
+	// SharesByFD is true if the backend reaches the host's files through file descriptors. That has two drawbacks. If the
+	// host replaces a file, the backend keeps the old file's descriptor, and cannot look the name up again. And there is
+	// no cheap way to tell the guest's file watchers about the host's edits, because the backend notifies a watcher only
+	// if the file is opened for writing.
 	SharesByFD bool
 	// PairsCPUs is true if the backend presents CPUs in pairs, so that their number must be one or even.
 	PairsCPUs bool
@@ -74,6 +74,7 @@ var byBackend = map[string]Capabilities{
 		MaxCPUs:           MaxCPUs,
 	},
 
+	// vivarium cannot boot the backends below. It only writes their flakes.
 	"crosvm": {
 		HasKernel:         true,
 		HasShares:         true,

@@ -1,8 +1,8 @@
 // Package firewall turns a sandbox's network settings into the rules of the firewall inside its guest. That firewall
 // is a second line of defence, behind the host's own filter.
 //
-// Package gen writes the rules as text, which `vivarium plan` shows. A guest loads them as [Rules.Netlink] encodes
-// them.
+// The rules have two encodings. Package gen writes them as text, which `vivarium plan` shows. [Rules.Netlink] encodes
+// them as netlink messages, which a guest loads.
 package firewall
 
 import (
@@ -15,8 +15,8 @@ import (
 )
 
 // Rules are the lines of a guest's firewall. They are checked in order, and the first match decides. A packet that
-// matches no line is accepted. Rules hold only addresses and fixed words, so no text that the user wrote can reach
-// them.
+// matches no line is accepted. Rules hold only addresses, ports and fixed words, so a configuration cannot inject text
+// into the firewall.
 type Rules []Line
 
 // For returns the rules for a sandbox.
@@ -50,7 +50,7 @@ type Line struct {
 func (l Line) PortList(separator string) string {
 	ports := *l.Ports
 	switch {
-	case ports == netrule.Ports{}:
+	case ports == netrule.Ports{}: // The zero value stands for the web's two ports.
 		return "80,443"
 	case ports.First == ports.Last:
 		return fmt.Sprint(ports.First)
@@ -92,7 +92,7 @@ func (rules *Rules) addPolicy(p netrule.Policy) {
 
 	rules.addGrants(p.Private)
 	for _, private := range netrule.Private() {
-		if private.Prefix != netrule.Aliases {
+		if private.Prefix != netrule.Aliases { // That range was accepted above.
 			rules.reject(private)
 		}
 	}
@@ -108,7 +108,8 @@ func (rules *Rules) addPolicy(p netrule.Policy) {
 	}
 }
 
-// addGrants adds the lines that open the host and the granted private ranges.
+// addGrants adds a line for each grant that opens a port of the host or a private range. A grant is a rule in
+// allow_private.
 func (rules *Rules) addGrants(grants []netrule.Rule) {
 	var rangeGrants []netrule.Rule
 	for _, grant := range grants {

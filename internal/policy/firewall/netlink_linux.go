@@ -16,8 +16,8 @@ import (
 )
 
 // This file builds the same rules as the template nftables.nft, and a test in package gen compares the two. The guest
-// does not simply pass the template's text to nft, because starting nft would take a fifth of the time that an emulated
-// guest needs to start from a snapshot.
+// does not simply pass the template's text to nft, because nft is slow to start. Without hardware virtualization, it
+// would take a fifth of the time that a guest needs to start from a snapshot.
 
 // Netlink returns the batch of netlink messages that replaces the nftables table "vivarium" with the rules. The kernel
 // answers the batch only if it fails.
@@ -25,7 +25,7 @@ func (rules Rules) Netlink() ([]byte, error) {
 	var batch []byte
 	record := func(messages []netlink.Message) ([]netlink.Message, error) {
 		for _, message := range messages {
-			message.Header.Flags &^= netlink.Acknowledge | netlink.Echo
+			message.Header.Flags &^= netlink.Acknowledge | netlink.Echo // Ask for no answer on success.
 			encoded, err := message.MarshalBinary()
 			if err != nil {
 				return nil, err
@@ -61,18 +61,37 @@ type builder struct {
 // each other in the nftables register 1.
 type match []expr.Any
 
-// A family has what differs between IPv4 and IPv6.
+// A family holds the values that differ between IPv4 and IPv6.
 type family struct {
+	// number is the family's NFPROTO constant, icmp is its protocol number for ICMP, and echoRequest is the ICMP type of a
+	// ping.
 	number, icmp, echoRequest byte
 	// addressOffset and addressLength locate the destination in the IP header.
 	addressOffset, addressLength uint32
 	addressType                  nftables.SetDatatype
-	refusedSet                   string
+	// refusedSet names the set in which refused destinations are recorded.
+	refusedSet string
 }
 
 var (
-	ipv4 = family{unix.NFPROTO_IPV4, unix.IPPROTO_ICMP, 8, 16, net.IPv4len, nftables.TypeIPAddr, "refused4"}
-	ipv6 = family{unix.NFPROTO_IPV6, unix.IPPROTO_ICMPV6, 128, 24, net.IPv6len, nftables.TypeIP6Addr, "refused6"}
+	ipv4 = family{
+		number:        unix.NFPROTO_IPV4,
+		icmp:          unix.IPPROTO_ICMP,
+		echoRequest:   8,
+		addressOffset: 16,
+		addressLength: net.IPv4len,
+		addressType:   nftables.TypeIPAddr,
+		refusedSet:    "refused4",
+	}
+	ipv6 = family{
+		number:        unix.NFPROTO_IPV6,
+		icmp:          unix.IPPROTO_ICMPV6,
+		echoRequest:   128,
+		addressOffset: 24,
+		addressLength: net.IPv6len,
+		addressType:   nftables.TypeIP6Addr,
+		refusedSet:    "refused6",
+	}
 )
 
 func (b *builder) addTable(rules Rules) {
@@ -85,6 +104,7 @@ func (b *builder) addTable(rules Rules) {
 	egress := b.addChain("egress", nil)
 	refuse := b.addChain("refuse", nil)
 
+	// Loopback traffic and IPv6 neighbor discovery are accepted. Every other packet goes to the egress chain.
 	const neighborSolicitation, neighborAdvertisement = 135, 136
 	accept := match{&expr.Verdict{Kind: expr.VerdictAccept}}
 	loopback := append([]byte("lo"), make([]byte, unix.IFNAMSIZ-len("lo"))...)
@@ -95,6 +115,7 @@ func (b *builder) addTable(rules Rules) {
 		b.addRule(chain, match{&expr.Verdict{Kind: expr.VerdictJump, Chain: egress.Name}})
 	}
 
+	// The egress chain accepts the replies on incoming connections, and then applies the rules.
 	const replyDirection = 1
 	b.addRule(egress, match{&expr.Ct{Key: expr.CtKeyDIRECTION, Register: 1}}, equals(replyDirection), accept)
 	for _, line := range rules {
@@ -105,6 +126,7 @@ func (b *builder) addTable(rules Rules) {
 		b.addRule(egress, b.matchLine(line), verdict)
 	}
 
+	// The refuse chain records the destination, and rejects the packet with a TCP reset or an ICMP error.
 	for _, f := range []family{ipv4, ipv6} {
 		b.addRule(refuse, b.isTCPOrUDP(), f.isFamily(), b.recordRefusal(f))
 	}
@@ -212,8 +234,9 @@ func (b *builder) recordRefusal(f family) match {
 	}
 	b.addSet(set)
 
-	// The protocol, address and port must lie in consecutive 32-bit registers. The protocol is loaded into register 1,
-	// which starts at NFT_REG32_00, so the address goes into NFT_REG32_01.
+	// The protocol, address and port must lie in consecutive 32-bit registers. The kernel numbers its registers in two
+	// ways, and register 1 starts at the same place as NFT_REG32_00. With the protocol in register 1, the address
+	// therefore goes into NFT_REG32_01.
 	const addressRegister = unix.NFT_REG32_01
 	return match{
 		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
@@ -243,6 +266,7 @@ func loadICMPType() match {
 	return match{&expr.Payload{DestRegister: 1, Base: expr.PayloadBaseTransportHeader, Len: 1}}
 }
 
+// loadPort loads the destination port of a TCP or UDP packet.
 func loadPort(register uint32) expr.Any {
 	return &expr.Payload{DestRegister: register, Base: expr.PayloadBaseTransportHeader, Offset: 2, Len: 2}
 }

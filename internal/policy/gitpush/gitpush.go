@@ -1,7 +1,7 @@
 // Package gitpush decides what a token may do if its secret has the setting git_push. It does no I/O of its own.
 //
-// Such a token may read, and may push to the listed branches. A forge's API can move a branch too, so the token may
-// send no other request that writes, unless the user lists that request.
+// Such a token may read, and may push to the listed branches. The API of a forge, such as GitHub, can move a branch
+// too. So the token may send no other request that writes, unless the user lists that request in allow_writes.
 package gitpush
 
 import (
@@ -12,6 +12,7 @@ import (
 	"regexp"
 	"slices"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/tidwall/gjson"
 
@@ -42,7 +43,7 @@ func ParseTarget(text string) (Target, error) {
 	}
 
 	isValid := len(text) <= maxLength && validRepo().MatchString(repo) && !invalidRef().MatchString(fullRef)
-	if !isValid || strings.ToValidUTF8(ref, "") != ref {
+	if !isValid || !utf8.ValidString(ref) {
 		return Target{}, netrule.ParseError(`Give the repository's path with no server, a colon, and a branch, ` +
 			`as in "me/repo:vivarium/*". For tags, write "me/repo:refs/tags/v*".`)
 	}
@@ -118,9 +119,13 @@ func (l *Limits) CheckRequest(request netrule.Request, port uint16) (AllowedRequ
 		return AllowedRequest{Path: path.Escaped}, nil
 	case call.Kind == netrule.GitLFSBatch:
 		return AllowedRequest{Path: path.Escaped, MustDownload: !isTarget}, nil
-	case !isTarget:
+	}
+
+	// The remaining kinds write to the repository: the two requests of a push, and Git LFS's uploads and locks.
+	if !isTarget {
 		return AllowedRequest{}, l.errNotATarget()
-	case call.Kind == netrule.GitPush:
+	}
+	if call.Kind == netrule.GitPush {
 		return AllowedRequest{Path: path.Escaped, PushesTo: call.Repo}, nil
 	}
 	return AllowedRequest{Path: path.Escaped}, nil
@@ -163,6 +168,7 @@ func (l *Limits) CheckPush(repo string, push Push) error {
 // CheckLFSBatch returns an error unless the body of a batch request asks only for downloads. The answer to any other
 // batch request holds credentials for an upload, which vivarium could not limit.
 func (l *Limits) CheckLFSBatch(body []byte) error {
+	// A body may repeat the key "operation", in any letter case, and the server could obey any of them. So check all.
 	downloads := false
 	for key, value := range gjson.ParseBytes(body).ForEach {
 		if !strings.EqualFold(key.Str, "operation") {

@@ -11,7 +11,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/lazy"
 )
 
-// This file reads and writes the few messages of gitprotocol-pack(5) that a verdict on a push needs.
+// This file reads the commands at the start of a push, and writes the response that rejects a push. The format is that
+// of gitprotocol-pack(5).
 
 const (
 	// maxCommandBytes bounds the commands of one push, which the host holds in memory.
@@ -25,7 +26,7 @@ const (
 type Push struct {
 	// Commands is empty in the probe that git sends before a large push.
 	Commands []Command
-	// Raw holds every byte that was read.
+	// Raw holds every byte that was read, so that the caller can forward the whole body.
 	Raw          []byte
 	capabilities []string
 }
@@ -37,6 +38,8 @@ type Command struct {
 }
 
 var (
+	// commandLine matches "OLD-ID NEW-ID REF". Its groups are the new ID if it is SHA-1, the new ID if it is SHA-256, and
+	// the ref.
 	commandLine = lazy.Regexp(`^(?:[0-9a-f]{40} ([0-9a-f]{40})|[0-9a-f]{64} ([0-9a-f]{64})) (refs/[^*]+)$`)
 	shallowLine = lazy.Regexp(`^shallow (?:[0-9a-f]{40}|[0-9a-f]{64})$`)
 
@@ -86,10 +89,11 @@ func readPacket(body io.Reader) ([]byte, error) {
 	return append(header, payload...), nil
 }
 
+// addLine adds the payload of one packet to the push. The client's capabilities may follow the command, after a NUL.
 func (p *Push) addLine(line string) error {
 	line, capabilities, _ := strings.Cut(strings.TrimSuffix(line, "\n"), "\x00")
 	for capability := range strings.FieldsSeq(capabilities) {
-		name, _, _ := strings.Cut(capability, "=") // Git ignores the value of a capability that takes none.
+		name, _, _ := strings.Cut(capability, "=") // Git reads "push-options=x" as "push-options", so keep only the name.
 		p.capabilities = append(p.capabilities, name)
 	}
 	if line == "push-cert" {
@@ -104,7 +108,8 @@ func (p *Push) addLine(line string) error {
 		return errMalformed
 	}
 	newID := match[1] + match[2]
-	p.Commands = append(p.Commands, Command{Ref: match[3], Deletes: strings.Trim(newID, "0") == ""})
+	deletes := strings.Trim(newID, "0") == "" // An ID of all zeros deletes the ref.
+	p.Commands = append(p.Commands, Command{Ref: match[3], Deletes: deletes})
 	return nil
 }
 
@@ -123,7 +128,7 @@ func (p Push) Rejection(reason string) []byte {
 	)
 	report := packet("unpack ok\n")
 	for _, command := range p.Commands {
-		line := "ng " + command.Ref + " " + reason
+		line := "ng " + command.Ref + " " + reason // "ng" is the protocol's word for a rejected ref.
 		report = append(report, packet(line[:min(len(line), maxPayload)]+"\n")...)
 	}
 	report = append(report, flushPacket...)
@@ -131,6 +136,7 @@ func (p Push) Rejection(reason string) []byte {
 		return report
 	}
 
+	// The client expects several streams in one, so wrap the report in packets of the data stream.
 	var multiplexed []byte
 	for chunk := range slices.Chunk(report, maxPayload) {
 		multiplexed = append(multiplexed, packet(dataBand+string(chunk))...)

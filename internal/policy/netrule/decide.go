@@ -6,7 +6,7 @@ import (
 	"slices"
 )
 
-// A Policy says what one sandbox may reach.
+// A Policy says what one sandbox may reach. A rule in allow_private is also called a grant.
 type Policy struct {
 	// Allowlist is true if the guest may reach only the parts of the internet that Allow lists.
 	Allowlist bool
@@ -14,7 +14,7 @@ type Policy struct {
 	Allow, Private []Rule
 	// Denied holds the names that the user has denied while the guest runs. It overrides Allow and Private.
 	Denied []Denial
-	// Blocked holds the ranges of addresses that the program that made the sandbox has blocked. It overrides Allow and
+	// Blocked holds the ranges of addresses that an API client closed when it created the sandbox. It overrides Allow and
 	// Private.
 	Blocked []netip.Prefix
 }
@@ -55,7 +55,7 @@ func (d Destination) Rule() Rule {
 		rule.Prefix = netip.PrefixFrom(d.Addr, d.Addr.BitLen())
 	}
 
-	if !defaultPorts.Has(d.Port) || rule.Name == Host {
+	if !IsWebPort(d.Port) || rule.Name == Host {
 		rule.Ports = Ports{First: d.Port, Last: d.Port}
 	}
 	return rule
@@ -103,7 +103,7 @@ func (p Policy) IsPrivateName(name string) bool {
 // A Denial is a rule for names that the user has denied while the guest runs.
 type Denial struct {
 	Rule Rule
-	// Except holds the rules that the user has allowed after this denial. The denial does not apply to what they cover.
+	// Except holds the rules that the user has allowed since making this denial. They override the denial.
 	Except []Rule
 }
 
@@ -141,7 +141,8 @@ func (p Policy) Decide(d Destination, local []netip.Prefix) Verdict {
 	case d.Addr == Gateway4:
 		return p.decideHost(d.Port)
 	}
-	return p.decideAddr(d, false, local)
+	const nameGranted = false // The destination has no name.
+	return p.decideAddr(d, nameGranted, local)
 }
 
 // decideHost returns the verdict on a port of the host itself.
@@ -162,19 +163,20 @@ func (p Policy) decideName(d Destination, local []netip.Prefix) Verdict {
 
 	nameGranted := matchesName(p.Private, d.Name, d.Port)
 	if p.Allowlist && !nameGranted && !matchesName(p.Allow, d.Name, d.Port) {
-		return p.refusePort(d.Name)
+		return p.refuseName(d.Name)
 	}
-	if !d.Addr.IsValid() {
+	if !d.Addr.IsValid() { // The name has not been looked up yet.
 		return Verdict{Allowed: true, Private: nameGranted, Reason: "the name may be looked up"}
 	}
+	// A name that resolves to loopback leads to the host, so a rule for the host's port opens it too.
 	if d.Addr.IsLoopback() && (nameGranted || p.grantsHost(d.Port)) {
 		return granted
 	}
 	return p.decideAddr(d, nameGranted, local)
 }
 
-// refusePort returns the verdict on a name that no rule opens on the port in question.
-func (p Policy) refusePort(name string) Verdict {
+// refuseName returns the verdict on a name that no rule opens on the port in question.
+func (p Policy) refuseName(name string) Verdict {
 	limitsName := func(r Rule) bool { return r.IsRequestRule() && r.HasName(name) }
 	switch {
 	case slices.ContainsFunc(p.Allow, limitsName):
@@ -201,7 +203,8 @@ func (p Policy) decideAddr(d Destination, nameGranted bool, local []netip.Prefix
 	}
 
 	if !isPublic {
-		// A loopback address cannot be granted, but a name that resolves to a loopback address can.
+		// Suggest allow_private only if it would help. It cannot list a loopback address, but it can list a name that
+		// resolves to one.
 		if grantable || (d.Name != "" && d.Addr.IsLoopback()) {
 			verdict.Setting = PrivateSetting
 		}

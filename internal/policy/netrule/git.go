@@ -31,9 +31,9 @@ const (
 // A GitCall is a request as git sees it.
 type GitCall struct {
 	Kind GitKind
-	// Repo is the repository's decoded path, with a slash before it and no ".git" after it.
+	// Repo is the repository's decoded path without ".git", such as "/me/repo".
 	Repo string
-	// Prefix is the repository's decoded path, with the ".git" if the request has that suffix.
+	// Prefix is like Repo, but keeps the ".git" if the request has that suffix.
 	Prefix string
 }
 
@@ -60,14 +60,15 @@ var gitRoutes = []struct {
 }
 
 // apiPaths matches the paths at which the common forges have their APIs and web pages. Such a path never counts as a
-// git request, because it can end in the name of a file to create. The guest could choose that name so that a call of
-// the API looks like a git request.
+// git request. An API's path can end in the name of a file to create, so the guest could disguise a write as a fetch by
+// naming the file "git-upload-pack".
 var apiPaths = lazy.Regexp(`(?i)^/(api|rest)/|/(api/v\d+|rest/api|-|_apis)/`)
 
 // ClassifyGit says what a request, whose normalized path is path, does to a git repository.
 func ClassifyGit(request Request, path Path) GitCall {
 	isAPI := strings.HasPrefix(request.Host, "api.") || apiPaths().MatchString(path.Loose)
-	if isAPI || request.Upgrades() || path.Strict != path.Loose {
+	hasEncodedSlash := path.Strict != path.Loose
+	if isAPI || request.Upgrades() || hasEncodedSlash {
 		return GitCall{}
 	}
 
@@ -79,7 +80,7 @@ func ClassifyGit(request Request, path Path) GitCall {
 	contentType, _, _ := strings.Cut(request.Header.Get("Content-Type"), ";")
 	for _, route := range gitRoutes {
 		match := route.line().FindStringSubmatch(line)
-		// A query can contain a "?" too, so the repository must come from the path.
+		// If the captured repository contains a "?", the pattern has matched part of the query as if it were the path.
 		if match == nil || strings.Contains(match[1], "?") {
 			continue
 		}

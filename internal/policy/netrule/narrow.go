@@ -6,7 +6,8 @@ import (
 
 // This file narrows a list of rules for a caller that may restrict a guest's network, but never widen it.
 
-// ParseTarget parses a name, a name that starts with "*.", an address or a range. The rule covers every port.
+// ParseTarget parses a target for [Intersect]: a name, a name that starts with "*.", an address or a range. It returns
+// the target as a rule that covers every port.
 func ParseTarget(text string) (Rule, error) {
 	if addr, err := netip.ParseAddr(text); err == nil {
 		addr = addr.Unmap()
@@ -16,7 +17,7 @@ func ParseTarget(text string) (Rule, error) {
 		return Rule{Prefix: prefix.Masked(), Ports: allPorts}, nil
 	}
 	rule, err := ParseName(text)
-	if err == nil && rule.Ports != allPorts {
+	if err == nil && rule.Ports != allPorts { // The text names a port.
 		return Rule{}, ParseError("Leave the port out.")
 	}
 	return rule, err

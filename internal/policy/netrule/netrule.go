@@ -61,8 +61,10 @@ var privateRanges = []Range{
 func Private() []Range { return slices.Clone(privateRanges) }
 
 // Ungrantable returns the ranges that no address in allow_private can open. A range is listed for one of three reasons:
-// it is another way to write the host's address or an IPv4 address, it belongs to vivarium's network stack, or its
-// addresses do not name a single destination.
+//
+//   - It is another way to write the host's address or an IPv4 address, as loopback and NAT64 addresses are.
+//   - It belongs to vivarium's network stack, as the guest's link and the [Aliases] do.
+//   - Its addresses do not name a single destination, as with multicast.
 func Ungrantable() []Range {
 	ranges := []Range{
 		{Guest4.Masked(), "the guest's link"},
@@ -90,7 +92,7 @@ func isGrantable(addr netip.Addr) bool {
 type Verdict struct {
 	Allowed bool
 	Reason  string
-	// Private is true if the destination is allowed only because of a grant.
+	// Private is true if the destination is allowed only because of a rule in allow_private.
 	Private bool
 	// Setting names the setting to which the user could add a rule that allows the destination. It is empty if no rule can
 	// allow the destination.

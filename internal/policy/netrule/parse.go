@@ -52,7 +52,7 @@ func Parse(text string) (Rule, error) {
 	return parseHostRule(text)
 }
 
-// parseHostRule reads a rule that opens whole servers.
+// parseHostRule reads a rule that has no HTTP methods, such as "example.com:8443", "ssh://example.com" or "10.0.0.0/8".
 func parseHostRule(text string) (Rule, error) {
 	rest := text
 
@@ -65,7 +65,8 @@ func parseHostRule(text string) (Rule, error) {
 		impliedPort, knownScheme = schemePorts[strings.ToLower(scheme)]
 	}
 	user, afterUser, hasAt := strings.Cut(rest, "@")
-	if hasAt && !strings.ContainsAny(user, `/?#\`) {
+	hasUser := hasAt && !strings.ContainsAny(user, `/?#\`) // An "@" in the path or the query does not end a user name.
+	if hasUser {
 		if strings.Contains(user, ":") {
 			return Rule{}, ParseError("Leave the password out: this file is checked in.")
 		}
@@ -83,12 +84,12 @@ func parseHostRule(text string) (Rule, error) {
 		port = impliedPort
 	}
 
-	rule, err := parseTarget(target, hasPath(rest))
+	rule, err := parseAddressOrName(target, hasPath(rest))
 	if err != nil {
 		return rule, err
 	}
 	if !hasPort && port == "" {
-		return rule, nil
+		return rule, nil // The rule has the default ports.
 	}
 	rule.Ports, err = parsePorts(port)
 	return rule, err
@@ -99,6 +100,7 @@ func parseHostRule(text string) (Rule, error) {
 func ParseAll(list []string) []Rule {
 	var rules []Rule
 	for _, text := range list {
+		// For a preset, the inner loop adds its rules and Parse fails. For any other entry, the inner loop is empty.
 		for _, rule := range ParseAll(presets[text]) {
 			rule.Preset = text
 			rules = append(rules, rule)
@@ -133,9 +135,9 @@ func splitPort(text string) (target, port string, hasPort bool) {
 	return strings.Cut(text, ":")
 }
 
-// parseTarget returns a rule, without ports, for an address, a range or a name. withPath says that the rule's text
-// seems to have a path. A path is an error only after a name, because the "/24" of a range looks like a path too.
-func parseTarget(target string, withPath bool) (Rule, error) {
+// parseAddressOrName returns a rule, without ports, for an address, a range or a name. withPath says that the rule's
+// text seems to have a path. A path is an error only after a name, because the "/24" of a range looks like a path too.
+func parseAddressOrName(target string, withPath bool) (Rule, error) {
 	prefix, err := parsePrefix(target)
 	if err != nil || prefix.IsValid() {
 		return Rule{Prefix: prefix}, err
@@ -145,7 +147,7 @@ func parseTarget(target string, withPath bool) (Rule, error) {
 		return Rule{}, ParseError(`A rule with a path starts with its methods, as in "GET https://example.com/docs/**" ` +
 			`or "GIT-FETCH https://github.com/me/repo". To open the whole host, leave the path out.`)
 	}
-	name, err := parseName(target)
+	name, err := parseNamePattern(target)
 	return Rule{Name: name}, err
 }
 
@@ -201,8 +203,8 @@ func CleanName(name string) (string, bool) {
 	return name, len(name) <= maxLength && validName().MatchString(name) && !endsInNumber().MatchString(name)
 }
 
-// parseName returns the canonical spelling of a DNS name that may start with a wildcard.
-func parseName(text string) (string, error) {
+// parseNamePattern returns the canonical spelling of a DNS name that may start with a wildcard.
+func parseNamePattern(text string) (string, error) {
 	rest, hasWildcard := strings.CutPrefix(text, "*.")
 	switch {
 	case looksLikePort(text):

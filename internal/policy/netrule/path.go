@@ -11,9 +11,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/lazy"
 )
 
-// This file normalizes the path of an HTTP request, and matches it against a pattern. A path rule is only as good as
-// the agreement between vivarium and the server about what a path means. So vivarium forwards the normalized path, and
-// refuses a path that servers are known to read in different ways.
+// This file normalizes the path of an HTTP request, and matches it against a pattern. If vivarium and the server read a
+// path differently, the guest could bypass a rule, as with "/docs/../admin". So vivarium forwards the normalized path,
+// and refuses a path that servers are known to read in different ways.
 
 // encodedSlash is how a slash inside a segment appears in [Path.Strict].
 const encodedSlash = "%2F"
@@ -56,11 +56,12 @@ func NormalizePath(escaped string) (Path, error) {
 // with an empty segment.
 func removeDotSegments(segments []string) ([]string, error) {
 	var kept []string
-	isDirectory := false
+	endsInName := true
 	for _, segment := range segments {
-		isDirectory = segment == "" || segment == "." || segment == ".."
+		isName := segment != "" && segment != "." && segment != ".."
+		endsInName = isName
 		switch {
-		case !isDirectory:
+		case isName:
 			kept = append(kept, segment)
 		case segment == ".." && len(kept) == 0:
 			return nil, errors.New("it leads above the root")
@@ -68,7 +69,7 @@ func removeDotSegments(segments []string) ([]string, error) {
 			kept = kept[:len(kept)-1]
 		}
 	}
-	if isDirectory {
+	if !endsInName {
 		kept = append(kept, "")
 	}
 	return kept, nil
@@ -89,7 +90,7 @@ func decodeSegment(segment string) (string, error) {
 	}
 
 	for part := range strings.SplitSeq(decoded, "/") {
-		// Servers on Windows ignore the dots and spaces at the end of a name.
+		// Servers on Windows ignore the dots and spaces at the end of a name, so ".. " counts as a dot segment too.
 		if decoded != "" && strings.Trim(part, ". ") == "" {
 			return "", errors.New("it has an encoded dot segment or empty segment")
 		}
@@ -127,6 +128,7 @@ func parsePathPattern(text string, ignoreCase bool) (pathPattern, error) {
 	}, nil
 }
 
+// wildcards turns "/**" and "*", as [regexp.QuoteMeta] has escaped them, into regular expressions.
 var wildcards = strings.NewReplacer(`/\*\*`, `(/.*)?`, `\*`, `[^/]*`)
 
 func compilePattern(decoded string, ignoreCase bool) *regexp.Regexp {

@@ -9,6 +9,7 @@ import (
 // no matter which ports the rule names. A rule in allow_private, however, opens only the ports that it names, so no
 // ping reaches a private address.
 func (p Policy) decidePing(d Destination, local []netip.Prefix) Verdict {
+	// Until a name has been looked up, there is no address to check. The caller asks again once it has the address.
 	verdict := Verdict{Allowed: true, Reason: "the name may be looked up"}
 	awaitsLookup := d.Name != "" && !d.Addr.IsValid()
 	if !awaitsLookup {

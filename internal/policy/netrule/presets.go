@@ -12,7 +12,8 @@ import (
 // download, including the servers that downloads are redirected to, and no request that publishes. docs/allowlist.md
 // names the source of each list.
 //
-// No preset has a wildcard for a domain in which anybody can get a name, or which has an open proxy.
+// No preset has a wildcard for a domain in which anybody can register a subdomain, or in which some server is an open
+// proxy.
 var presets = map[string][]string{
 	"@npm": {
 		"GET https://registry.npmjs.org/**",
@@ -119,7 +120,8 @@ func rubygemsRules(host string) []string {
 // PresetNames returns the sorted names of the presets, each with its "@".
 func PresetNames() []string { return slices.Sorted(maps.Keys(presets)) }
 
-// IsPreset reports whether an entry of a list is written as the name of a preset, which need not exist.
+// IsPreset reports whether an entry of a list starts with "@", as a preset does. It does not check that the preset
+// exists.
 func IsPreset(text string) bool { return strings.HasPrefix(strings.TrimSpace(text), "@") }
 
 // ParsePreset returns the canonical name of a preset. Any error is a [ParseError].

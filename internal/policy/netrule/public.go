@@ -36,7 +36,8 @@ func ParsePublic(text string) (string, error) {
 	if rule.NamesHost() {
 		rule = Rule{Name: Host, Ports: rule.Ports}
 	}
-	if _, private := EnclosingRange(rule.Prefix, privateRanges); private || rule.Name == Host {
+	_, inPrivateRange := EnclosingRange(rule.Prefix, privateRanges)
+	if inPrivateRange || rule.Name == Host {
 		return "", parseErrorf("That is not on the internet. To open it, write %s = [%q].", PrivateSetting, rule)
 	}
 	return rule.String(), nil

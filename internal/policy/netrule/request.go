@@ -36,7 +36,8 @@ var overrideHeaders = []string{
 	"X-Http-Method-Override", "X-Http-Method", "X-Method-Override", "X-Original-Url", "X-Rewrite-Url",
 }
 
-// overrideParameter matches "_method", and the other names that PHP reads as "_method".
+// overrideParameter matches the query parameter "_method", which makes some servers use another method than the
+// request's own. It also matches the other spellings that PHP reads as "_method".
 var overrideParameter = lazy.Regexp(`(?i)^ *[_.\[]method(\x00|$)`)
 
 // CheckOverrides returns an error if the request asks the server to use another method or path than its own.
@@ -62,7 +63,7 @@ func (r Request) Upgrades() bool { return r.Header.Get("Upgrade") != "" }
 
 // A RequestMatcher is the part of a [Rule] that says which HTTP requests the rule allows.
 type RequestMatcher struct {
-	// methods is sorted.
+	// methods is sorted and never empty. If it has anyMethod or gitFetchMethod, that is its only element.
 	methods []string
 	path    pathPattern
 }
@@ -113,6 +114,7 @@ func parseRequestRule(methodList, location string) (Rule, error) {
 	if err != nil {
 		return Rule{}, err
 	}
+	// The path can still have a suffix, if it had two or was normalized into having one.
 	if isGit && trimGitSuffix(pattern.text) != pattern.text {
 		return Rule{}, ParseError(`End the path after the repository's name, as in "github.com/me/repo".`)
 	}
@@ -183,6 +185,7 @@ func (r *RequestMatcher) allowsMethod(request Request) bool {
 	case request.Method == http.MethodHead && slices.Contains(r.methods, http.MethodGet):
 		return true
 	}
+	// gitFetchMethod exists only in rules, so a request that literally has that method matches nothing.
 	return slices.Contains(r.methods, request.Method) && request.Method != gitFetchMethod
 }
 
@@ -204,7 +207,8 @@ func (p Policy) RequestRules(name string, port uint16) []Rule {
 	if len(rules) == 0 && p.Allowlist {
 		rules = rulesFor(p.Allow, name, port)
 	}
-	if slices.ContainsFunc(rules, func(r Rule) bool { return !r.IsRequestRule() }) {
+	opensWholeServer := func(r Rule) bool { return !r.IsRequestRule() }
+	if slices.ContainsFunc(rules, opensWholeServer) {
 		return nil
 	}
 	return rules
@@ -275,7 +279,7 @@ func RuleFor(request Request, port uint16) string {
 	case call.fetches():
 		method = gitFetchMethod
 		pattern = call.Repo
-	case call.Kind != NotGit:
+	case call.Kind != NotGit: // A push or an upload takes several requests below the repository's path.
 		method = "GET,POST"
 		pattern = call.Prefix + anyPath
 	case !slices.Contains(httpMethods, method):

@@ -49,7 +49,7 @@ func (p Ports) Has(port uint16) bool {
 	return p.First <= port && port <= p.Last
 }
 
-// covers reports whether p includes both ends of other.
+// covers reports whether p includes the first and the last port of other.
 func (p Ports) covers(other Ports) bool {
 	if other == defaultPorts {
 		return p.Has(80) && p.Has(443)

@@ -27,13 +27,14 @@ const (
 type builtinRow struct {
 	// why is the short label that `vivarium diff` prints.
 	why string
-	// reason says what the host would do with a guest's version of the files.
+	// reason is the longer explanation for the docs. It says what the host would do with a guest's version of the files.
 	reason string
 	// patterns are in gitignore syntax, separated by spaces. Each pattern matches at any depth.
 	patterns string
 }
 
-// builtin lists the files that are held by default. A "!" pattern in the configuration can take a file off the list.
+// builtin lists the files that are held by default, which means that a guest's changes to them wait for review. A "!"
+// pattern in the configuration can take a file off the list.
 var builtin = []builtinRow{
 	{
 		why:      WhyConfig,

@@ -5,10 +5,12 @@ import (
 	"strings"
 )
 
-// A gitPlace says where a path lies in a git directory. In a git directory that the host's git uses, the guest writes
-// directly only to the files that commits need. Those files are called shared, and writes to all other files are held
-// for review. The lists in this file name the shared files rather than the held files. So if a later version of git
-// starts to obey a new file, that file is held by default.
+// In a git directory that the host's git uses, the guest writes directly only to the files that commits need. Those
+// files are called shared, and writes to all other files are held for review. The lists in this file name the shared
+// files rather than the held files. So if a later version of git starts to obey a new file, that file is held by
+// default.
+
+// A gitPlace says where a path lies in a git directory.
 type gitPlace uint8
 
 const (
@@ -67,8 +69,8 @@ func (p gitPlace) step(name string, kind Kind) gitPlace {
 		return sharedIf(strings.HasPrefix(name, "packs") || strings.HasPrefix(name, "commit-graph"))
 	}
 
-	// Git takes a directory for a repository if it has HEAD and either "refs" or "commondir". A ref may be named HEAD, so
-	// the guest must not be able to add "refs" or "commondir" next to such a ref.
+	// The guest must not be able to create a repository among the shared files. Git treats a directory as a repository if
+	// it has HEAD and either "refs" or "commondir". HEAD is a valid name for a ref, so the other two names are held.
 	return sharedIf(name != "refs" && name != "commondir")
 }
 
@@ -87,7 +89,8 @@ func topEntryPlace(name string, kind Kind) gitPlace {
 // lock file counts as the file that it locks.
 func isSharedGitFile(name string) bool {
 	name = strings.TrimSuffix(name, ".lock")
-	if slices.Contains(sharedGitFiles, name) || strings.HasSuffix(name, "_head") {
+	isSpecialHead := strings.HasSuffix(name, "_head") // As in ORIG_HEAD and FETCH_HEAD.
+	if slices.Contains(sharedGitFiles, name) || isSpecialHead {
 		return true
 	}
 	return slices.ContainsFunc(sharedGitFilePrefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
@@ -102,4 +105,7 @@ func sharedIf(shared bool) gitPlace {
 
 // IsGitData reports whether a name at the top of a git directory names a tree of objects, refs or logs. Such a tree
 // contains no settings.
-func IsGitData(name string) bool { return gitDataDirs[name] != outsideGit }
+func IsGitData(name string) bool {
+	_, ok := gitDataDirs[name]
+	return ok
+}

@@ -9,9 +9,9 @@ type rule struct {
 	hides bool
 	// why is the reason for which the rule holds a path.
 	why string
-	// exempts is true for the rule that matches [agentWorktrees]. That directory lies inside an agent's settings
-	// directory, which is held. The rule keeps it from inheriting that class, so the paths below it are held only if some
-	// other rule matches them.
+	// exempts is true only for the rule that matches [agentWorktrees]. All of .claude is held, but .claude/worktrees
+	// contains ordinary checkouts. The rule exempts that directory, so the paths below it are held only if some other rule
+	// matches them.
 	exempts bool
 	// rank orders the rules: if two rules match, the rule with the higher rank decides. Built-in rules have rank 0.
 	rank int

@@ -1,9 +1,10 @@
 // Package pathrule decides, for each path of the host, whether a guest sees the file and whether the guest's writes
 // reach it. The package does no I/O: the caller passes in the facts about the files, as [Findings].
 //
-// Rules are keyed by the host's paths and not by share. If two shares contain the same file, the guest therefore cannot
-// use one share to bypass the hide and protect patterns of the other share. A path that is [Held] or [Hidden] is called
-// guarded.
+// Each path is [Shared], [Held] or [Hidden]. A path that is held or hidden is called guarded.
+//
+// Two shares may contain the same file, and the guest must not be able to use one share to bypass the hide and protect
+// patterns of the other. Rules are therefore keyed by the host's paths, and not by share.
 package pathrule
 
 import (
@@ -54,13 +55,14 @@ type Root struct {
 	Path string
 	// Hide and Protect are lines of gitignore syntax, for the paths to hide and the paths to hold.
 	Hide, Protect []string
-	// Fresh keeps the root from inheriting the class [Held] from a directory above it. The project's directory is a fresh
-	// root.
+	// Fresh keeps the root from inheriting the class [Held] from a directory above it. It is set for the project's
+	// directory, so that a project inside a held directory is not held as a whole.
 	Fresh bool
 }
 
 // Findings are the facts that a scan of the host's files adds to the patterns.
 type Findings struct {
+	// Held lists further paths to hold.
 	Held []Finding
 	// Links lists the host's symlinks at guarded paths. The rules for such a symlink also apply to its target.
 	Links []Symlink
@@ -70,7 +72,7 @@ type Findings struct {
 	// Git lists the git directories that the host's git can use.
 	Git []string
 	// Hidden lists further paths to hide. Unlike a pattern, such a path hides only that exact spelling, and not a name
-	// that differs in letter case. It does not hide the targets of symlinks either.
+	// that differs in letter case. If the path is a symlink, its target is not hidden.
 	Hidden []string
 	// DirenvUsesNix is true if an .envrc makes Nix evaluate the project's files.
 	DirenvUsesNix bool
@@ -94,14 +96,15 @@ type Rules struct {
 	lastRank int
 }
 
-// A node holds what the roots and the findings say about one path. The nodes form a tree that is keyed by names as
-// [fold] spells them.
+// A node holds what the roots and the findings say about one path. The nodes form a tree, whose keys are file names
+// that have been normalized by [fold].
 type node struct {
 	children map[string]*node
 
-	// unanchored and cursors are the rules that take effect below the path.
+	// unanchored holds the rules that can match at any depth below the path, such as "*.log".
 	unanchored []*rule
-	cursors    []cursor
+	// cursors holds the rules whose match continues directly below the path, such as "deploy/keys".
+	cursors []cursor
 
 	// why is the reason for which the path is held, or "".
 	why string
@@ -137,9 +140,11 @@ func Compile(roots []Root, found Findings) *Rules {
 	}
 
 	r.guardLinkTargets(found.Links)
+	// These paths are added after guardLinkTargets, so that they do not hide the targets of symlinks.
 	for _, path := range found.Hidden {
 		n := r.ensureNode(path)
-		n.hiddenSpellings = append(n.hiddenSpellings, path[strings.LastIndexByte(path, '/')+1:])
+		baseName := path[strings.LastIndexByte(path, '/')+1:]
+		n.hiddenSpellings = append(n.hiddenSpellings, baseName)
 	}
 	return r
 }
@@ -219,6 +224,7 @@ func (n *node) inherit(link State) bool {
 
 	n.hidden = n.hidden || link.hidden
 	n.gitConfig = n.gitConfig || link.gitConfig
+	// A symlink may only add protection to its target, so the "!" patterns are left out.
 	guarding := slices.DeleteFunc(slices.Clone(link.cursors), func(c cursor) bool { return c.negated })
 	n.cursors = union(n.cursors, guarding)
 	if n.why == "" {

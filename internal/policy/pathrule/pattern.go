@@ -35,6 +35,7 @@ const (
 	wildcards = `*?[]\`
 )
 
+// escaper escapes the special characters of gitignore syntax. A line feed cannot be escaped, so it becomes a wildcard.
 var escaper = strings.NewReplacer(`\`, `\\`, "*", `\*`, "?", `\?`, "[", `\[`, " ", `\ `, "\n", "?")
 
 // Literal escapes a path, so that the result is a gitignore pattern that matches the path.
@@ -57,7 +58,7 @@ func parsePattern(line string) (pattern, error) {
 	dropsLeadingAnyDepth := line != anyDepth && !strings.HasPrefix(line, "/**")
 
 	for glob := range strings.SplitSeq(line, "/") {
-		glob = strings.ReplaceAll(glob, "[!", "[^")
+		glob = strings.ReplaceAll(glob, "[!", "[^") // path.Match negates a class only with "^".
 		if _, err := path.Match(glob, ""); err != nil {
 			return p, errors.New(`it has an unclosed "[" or ends in "\"`)
 		}
@@ -109,8 +110,8 @@ func fold(name string) string {
 		name = norm.NFC.String(name)
 	}
 
-	// Trim trailing dots and spaces, unless nothing would be left, or unless a glob's backslash would lose the character
-	// that it escapes.
+	// Trim trailing dots and spaces, unless nothing would be left. Globs are folded too, so also keep an escaped
+	// character, as in `a\.`, whose removal would leave a dangling backslash.
 	trimmed := strings.TrimRight(name, ". ")
 	if trimmed != "" && !strings.HasSuffix(trimmed, `\`) {
 		name = trimmed

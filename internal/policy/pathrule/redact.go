@@ -61,7 +61,8 @@ func Unredact(edited, original string) string {
 		if len(queue) > 0 {
 			originalLine := queue[0]
 			originals[key] = queue[1:]
-			if Redact(originalLine) != originalLine {
+			hadCredential := Redact(originalLine) != originalLine
+			if hadCredential {
 				line = originalLine + "\n"
 			}
 		}

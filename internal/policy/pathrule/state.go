@@ -15,16 +15,17 @@ type State struct {
 	cursors []cursor
 	// node is nil if no root or finding lies at or below the path.
 	node *node
-	git  gitPlace
+	// git says where the path lies in a git directory, if it lies in one.
+	git gitPlace
 
 	// why is the reason for which the path is held, or "". The paths below inherit the reason.
 	why    string
 	hidden bool
-	// lifted is true if a "!" pattern has taken the path off the list of held files.
-	lifted bool
-	// redirects is true for a symlink at, or on the way to, a path that may be guarded. With such a symlink, the guest
-	// could make the host read a shared file in place of the guarded file.
-	redirects bool
+	// unprotected is true if a "!" pattern has taken the path off the list of held files.
+	unprotected bool
+	// couldRedirect is true for a symlink at, or on the way to, a path that may be held or hidden. Such a symlink is held
+	// too. Otherwise the guest could point .config at a shared directory, and so supply the held path .config/git.
+	couldRedirect bool
 	// gitConfig is true if git may read the path as configuration.
 	gitConfig bool
 }
@@ -42,7 +43,7 @@ func (s State) Class() Class {
 
 // Reason says why the path is held. It returns "" if the path is not held.
 func (s State) Reason() string {
-	if s.redirects {
+	if s.couldRedirect {
 		return cmp.Or(s.why, whyLink)
 	}
 	return s.why
@@ -51,7 +52,8 @@ func (s State) Reason() string {
 // Redacted reports whether the guest may read the host's file only after [Redact] has removed its credentials.
 func (s State) Redacted() bool { return s.gitConfig && s.Class() == Held }
 
-// Covered reports whether the path is a [Root] or lies below a root.
+// Covered reports whether the path is a [Root] or lies below a root. Every root adds the built-in rules, which are
+// unanchored, and only a hidden path drops them.
 func (s State) Covered() bool { return s.hidden || len(s.unanchored) > 0 }
 
 // InGit reports whether the path is a git directory or lies below a git directory.
@@ -63,12 +65,12 @@ func (s State) IsGitDir() bool { return s.git == gitTop }
 // SameRulesBelow reports whether the directories s and other are certain to classify their contents alike, so that any
 // relative path has the same class below both directories.
 func (s State) SameRulesBelow(other State) bool {
-	if s.node != nil || other.node != nil {
+	if s.node != nil || other.node != nil { // Some rules apply only to particular paths there.
 		return false
 	}
 	return s.git == other.git &&
 		s.Class() == other.Class() &&
-		s.lifted == other.lifted &&
+		s.unprotected == other.unprotected &&
 		slices.Equal(s.cursors, other.cursors) &&
 		slices.Equal(s.unanchored, other.unanchored)
 }
@@ -97,11 +99,11 @@ func (s State) Step(name string, kind Kind) State {
 	name = fold(name)
 	matched := s.match(name, kind)
 	next := State{
-		unanchored: s.unanchored,
-		cursors:    matched.cursors,
-		git:        s.git.step(name, kind),
-		why:        s.why,
-		lifted:     s.lifted,
+		unanchored:  s.unanchored,
+		cursors:     matched.cursors,
+		git:         s.git.step(name, kind),
+		why:         s.why,
+		unprotected: s.unprotected,
 	}
 	if s.node != nil {
 		next.node = s.node.children[name]
@@ -114,8 +116,9 @@ func (s State) Step(name string, kind Kind) State {
 	}
 
 	next.classify(name, kind, matched.protect)
-	if kind == Link && !next.lifted {
-		next.redirects = next.node != nil || slices.ContainsFunc(next.cursors, func(c cursor) bool { return !c.negated })
+	if kind == Link && !next.unprotected {
+		isGuarding := func(c cursor) bool { return !c.negated }
+		next.couldRedirect = next.node != nil || slices.ContainsFunc(next.cursors, isGuarding)
 	}
 	return next
 }
@@ -136,13 +139,8 @@ func (s *State) match(name string, kind Kind) matchResult {
 
 // appliesIn reports whether an unanchored rule applies to the entries of a directory at the given place.
 //
-// In general, such a rule does not apply in a git directory: as in gitignore, a pattern such as "logs" does not mean
-// git's own logs, and hiding "*.pack" does not hide git's packs. There are two exceptions below the top of a git
-// directory.
-//
-// First, rules that hold files still apply, because the guest could create a file in a shared directory there, and then
-// point a symlink at that directory. Second, rules that hide files still apply in the held parts of a git directory.
-// The guest can make any directory count as a held repository, and that must not uncover the directory's hidden files.
+// As in gitignore, a pattern is not meant for git's own files: "logs" does not mean .git/logs, and hiding "*.pack" does
+// not hide git's packs. So in a git directory, a rule applies only where the guest could exploit its absence.
 func (r *rule) appliesIn(place gitPlace) bool {
 	switch {
 	case place == outsideGit:
@@ -150,8 +148,11 @@ func (r *rule) appliesIn(place gitPlace) bool {
 	case place == gitTop:
 		return false
 	case r.hides:
+		// The guest can make any directory count as a held repository, and that must not uncover its hidden files.
 		return place == gitHeld
 	}
+	// A rule that holds files applies, because the guest could create such a file in a shared part of the git directory,
+	// and then point a symlink at that part.
 	return !r.negated
 }
 
@@ -168,10 +169,10 @@ func (s *State) classify(name string, kind Kind, matched *rule) {
 	if n.fresh {
 		s.why = ""
 		s.git = outsideGit
-		s.lifted = false
+		s.unprotected = false
 		matched = nil
 	}
-	if matched != nil && matched.exempts {
+	if matched != nil && matched.exempts { // The path is .claude/worktrees, which holds checkouts and not settings.
 		if kind == Directory && s.why == whyAgent {
 			s.why = ""
 		}
@@ -194,8 +195,8 @@ func (s *State) applyRule(matched *rule) {
 		return
 	}
 
-	s.lifted = matched.negated
-	if s.lifted {
+	s.unprotected = matched.negated
+	if s.unprotected {
 		s.why = ""
 	} else {
 		s.why = matched.why
@@ -216,11 +217,12 @@ func (s *State) finalGitPlace(n *node, matched *rule) gitPlace {
 	return s.git
 }
 
-// finalReason returns the reason for which the path is held, or "". The reason [WhyGit] is not simply inherited,
-// because parts of a git directory are shared.
+// finalReason returns the reason for which the path is held, or "". A path keeps the reason that it has so far, except
+// for [WhyGit]. That reason is worked out again for each path, because parts of a git directory are shared.
 func (s *State) finalReason(n *node, name string, kind Kind) string {
+	hasOtherReason := s.why != "" && s.why != WhyGit
 	switch {
-	case s.lifted, s.why != "" && s.why != WhyGit:
+	case s.unprotected || hasOtherReason:
 		return s.why
 	case n.why != "":
 		return n.why

@@ -25,8 +25,9 @@ const (
 func load(offset uint32) bpf.Instruction { return bpf.LoadAbsolute{Off: offset, Size: 4} }
 
 // compile turns a profile into a BPF filter, which gives each system call the action of the first rule that matches.
-// If report is true, a call that matches no rule is reported to the filter's listener and not given the default action.
-func compile(profile *specs.LinuxSeccomp, report bool) ([]bpf.RawInstruction, error) {
+// A call that matches no rule gets the profile's default action. If notifyUnmatched is true, such a call is instead
+// reported to the process that listens for the filter's notifications.
+func compile(profile *specs.LinuxSeccomp, notifyUnmatched bool) ([]bpf.RawInstruction, error) {
 	table, err := arch.GetInfo("")
 	if err != nil {
 		return nil, err
@@ -35,7 +36,7 @@ func compile(profile *specs.LinuxSeccomp, report bool) ([]bpf.RawInstruction, er
 	if err != nil {
 		return nil, err
 	}
-	if report {
+	if notifyUnmatched {
 		defaultReturn.Val = unix.SECCOMP_RET_USER_NOTIF
 	}
 
@@ -115,7 +116,8 @@ func compileRule(rule specs.LinuxSyscall) ([]bpf.Instruction, error) {
 // there is one group. As in runc, if two conditions are on the same argument, every condition is a group of its own.
 func alternativesOf(rule specs.LinuxSyscall) ([][]specs.LinuxSeccompArg, error) {
 	const (
-		maxArguments  = 6
+		maxArguments = 6
+		// maxConditions keeps a rule's code short enough to jump over. A conditional jump skips at most 255 instructions.
 		maxConditions = 4 * maxArguments
 	)
 
@@ -127,7 +129,8 @@ func alternativesOf(rule specs.LinuxSyscall) ([][]specs.LinuxSeccompArg, error) 
 		arguments[condition.Index] = true
 	}
 
-	if len(arguments) < len(rule.Args) {
+	repeatsArgument := len(arguments) < len(rule.Args)
+	if repeatsArgument {
 		return slices.Collect(slices.Chunk(rule.Args, 1)), nil
 	}
 	return [][]specs.LinuxSeccompArg{rule.Args}, nil
@@ -144,8 +147,9 @@ var comparisons = map[specs.LinuxSeccompOperator]struct{ less, equal, greater bo
 	specs.OpGreaterEqual: {equal: true, greater: true},
 }
 
-// compileCondition returns code that falls through if a condition holds, and otherwise skips the next skip
-// instructions. BPF has 32-bit registers, so the code compares the two halves of the argument separately.
+// compileCondition returns code that falls through if a condition holds. Otherwise the code jumps over the instructions
+// that follow it, and skip says over how many. BPF has 32-bit registers, so the code compares the two halves of the
+// argument separately.
 func compileCondition(condition specs.LinuxSeccompArg, skip uint8) ([]bpf.Instruction, error) {
 	offset := argumentsOffset + 8*uint32(condition.Index)
 	loadLow := load(offset)
@@ -155,6 +159,7 @@ func compileCondition(condition specs.LinuxSeccompArg, skip uint8) ([]bpf.Instru
 
 	if condition.Op == specs.OpMaskedEqual {
 		// For this operator, Value is the mask and ValueTwo is the value to compare with.
+		// If the high half differs, the first jump also has to skip the 3 instructions for the low half.
 		want := condition.ValueTwo & condition.Value
 		return []bpf.Instruction{
 			loadHigh,

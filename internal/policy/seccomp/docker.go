@@ -14,14 +14,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// jailSyscalls are the system calls with which the supervisor in a container mounts the guest's system and creates
-// jails.
+// jailSyscalls are the system calls that the supervisor, vivarium's own process in a container, needs to mount the
+// guest's system and to create jails.
 var jailSyscalls = []string{"chroot", "clone", "clone3", "mount", "pivot_root", "sethostname", "umount2", "unshare"}
 
 // ForContainer returns the seccomp profile of a whole container, as JSON. The profile is Docker's default profile, with
 // [jailSyscalls] allowed too. Podman's default profile is not used, because it lets a process use the host's keyrings
 // and vsock, which no namespace isolates.
 func ForContainer(onGVisor bool) ([]byte, error) {
+	// Docker's own rules for these calls are removed, and one rule that allows them is added.
 	profile, err := dockerProfile(jailSyscalls)
 	if err != nil {
 		return nil, err
@@ -80,13 +81,14 @@ func ForCommands() ([]bpf.RawInstruction, error) {
 	}
 	for _, rule := range profile.Syscalls {
 		if slices.Equal(rule.Names, []string{"clone"}) {
-			rule.Args[0].Value &^= unix.CLONE_NEWUSER
+			rule.Args[0].Value &^= unix.CLONE_NEWUSER // Value is the mask of the flags that clone must not use.
 		}
 	}
 	return compile(profile, false)
 }
 
-// noCapabilities returns the spec of a container that has no capabilities. Docker's profiles depend on the spec.
+// noCapabilities returns the spec of a container that has no capabilities. Loading a profile takes a spec, because some
+// rules apply only if the container has a certain capability.
 func noCapabilities() *specs.Spec {
 	return &specs.Spec{Process: &specs.Process{Capabilities: &specs.LinuxCapabilities{}}}
 }

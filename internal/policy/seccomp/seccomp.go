@@ -17,6 +17,7 @@ import (
 )
 
 // alsoRefused lists the system calls that Docker allows but a jail refuses, because they can inspect another process.
+// Docker's profile refuses by default, so removing its rules for a call is enough to refuse the call.
 var alsoRefused = []string{"ptrace", "process_vm_readv", "process_vm_writev"}
 
 // For returns the filter for the jail of a sandbox's agent, or nil if the agent has seccomp turned off.

@@ -10,10 +10,10 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
 
-// This file finds the files that a source's command uses, because a guest that can change those files can run code on
-// the host.
+// A secret's source can be a command that runs on the host. This file finds the files that such a command uses, because
+// a guest that can change those files can run code on the host.
 
-// CommandFiles returns the files of the project that a source's command names. The host runs or reads those files at
+// CommandFiles returns the paths of the files that a source's command names. The host runs or reads those files at
 // each boot. A name that starts with "./" counts even if the file does not exist yet.
 func CommandFiles(sandbox *config.Sandbox, source config.Source) []string {
 	var paths []string
@@ -36,9 +36,9 @@ func wordsOf(arg string) []string {
 	return append(strings.FieldsFunc(arg, isSeparator), arg)
 }
 
-// CheckUnattended checks that a source's command is safe to run without the user, at a moment that the guest chooses.
-// An unattended command runs in "/", so it reaches the project only through an absolute path. CheckUnattended returns
-// an error if the command names a file in the project or in a writable share.
+// CheckUnattended checks that a source's command is safe to run while the user is not involved, as when a guest's model
+// call makes the host renew a key. It returns an error if the command names a file in the project or in a writable
+// share. Relative paths in the arguments are not checked, because the caller runs the command in "/".
 //
 // Holding the guest's changes to that file for review would not be enough, because a script can load modules from its
 // own directory, where the guest can write.

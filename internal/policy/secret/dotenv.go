@@ -53,8 +53,9 @@ func parseDotenv(text string) ([]assignment, error) {
 			firstLine = line
 		}
 		pending.WriteString(next)
-		if firstLine < line && !strings.ContainsAny(next, `"'`) {
-			// A line without a quotation mark cannot close the open quote.
+		isInOpenQuote := firstLine < line
+		if isInOpenQuote && !strings.ContainsAny(next, `"'`) {
+			// A line without a quotation mark cannot close the quote.
 			continue
 		}
 
@@ -62,7 +63,7 @@ func parseDotenv(text string) ([]assignment, error) {
 		if err != nil {
 			continue
 		}
-		for key, value := range parsed {
+		for key, value := range parsed { // A blank line or a comment has no key.
 			if len(parsed) > 1 || !validKey().MatchString(key) {
 				return nil, malformedLineError(firstLine)
 			}
@@ -79,8 +80,8 @@ func parseDotenv(text string) ([]assignment, error) {
 
 var commentStart = lazy.Regexp(`["'\s]#`)
 
-// parseStatement parses the lines of one assignment, and returns those lines without the comment at their end. The
-// comment starts at the first "#" before which the quotes are closed.
+// parseStatement parses the lines of one assignment, and returns those lines without the comment at their end. A "#"
+// may be inside quotes, so parseStatement cuts the text at each "#" in turn, and keeps the first cut that parses.
 func parseStatement(lines string) (statement string, parsed map[string]string, err error) {
 	var hashOffsets []int
 	for _, match := range commentStart().FindAllStringIndex(lines, -1) {
@@ -132,6 +133,7 @@ func readDotenv(sandbox *config.Sandbox, dotenv config.Dotenv) ([]byte, error) {
 		return nil, err
 	}
 	for _, a := range assignments {
+		// The guest gets an exposed value as it is, so any keys that the value has swallowed would leak.
 		if isExposed(dotenv, a.key) && swallowedAssignment().MatchString(a.text) {
 			err := fmt.Errorf("the value of %s has an unclosed quote, so it includes the keys after it", a.key)
 			return nil, hint.Wrap(err, "close the quote on the line where the value starts")

@@ -29,14 +29,16 @@ func (k Key) URL(provider, path string) (*url.URL, error) {
 
 	basePath := strings.TrimRight(base.Path, "/")
 	version, endpoint, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
-	hasVersion := strings.HasSuffix(basePath, "/"+version)
-	// OpenAI's clients add only the endpoint to their base URL, and never a version. The base URL of a service that
-	// imitates OpenAI may therefore have its version anywhere in the path, or in the query, or nowhere. Such a URL must be
-	// used as it is.
+
+	// A base URL is complete if only the endpoint has to be appended, and not the version.
+	isComplete := strings.HasSuffix(basePath, "/"+version)
+	// OpenAI's clients never append a version. So the base URL of a service that imitates OpenAI may have its version
+	// anywhere in the path, or in the query. If the URL comes from OPENAI_BASE_URL, it was written for those clients, and
+	// is complete even with no version at all.
 	if provider == config.OpenAI && basePath != "" {
-		hasVersion = k.URLFromEnv || base.RawQuery != "" || versionSegment().MatchString(basePath)
+		isComplete = k.URLFromEnv || base.RawQuery != "" || versionSegment().MatchString(basePath)
 	}
-	if !hasVersion {
+	if !isComplete {
 		basePath += "/" + version
 	}
 
@@ -66,7 +68,8 @@ func (k Key) Secrets() []string {
 	return secrets
 }
 
-// headersFromEnv returns the headers that the provider's own agent would take from this environment.
+// headersFromEnv returns the extra headers that the provider's own agent, such as Claude Code, would take from this
+// process's environment.
 func headersFromEnv(provider string) (map[string]string, error) {
 	headers := map[string]string{}
 	switch provider {

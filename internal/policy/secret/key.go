@@ -53,7 +53,8 @@ var providerDefaults = map[string]defaults{
 type Key struct {
 	Value   []byte
 	BaseURL string
-	// Variable is the provider's standard environment variable for this type of key.
+	// Variable is the provider's standard environment variable for this type of key, wherever the key was read from. For
+	// Anthropic, it tells an API key from a bearer token or an OAuth token.
 	Variable string
 	// URLFromEnv is true if BaseURL came from the provider's standard environment variable, and is therefore in the
 	// form that the provider's clients expect.
@@ -112,7 +113,7 @@ func MissingKey(sandbox *config.Sandbox, p config.Provider) error {
 }
 
 // KeySource returns the source of a provider's key. If the configuration gives no source, KeySource returns the first
-// of the provider's standard variables that is set, or the first of those variables if none is set.
+// of the provider's standard variables that is set. If none is set, it returns the first of them all the same.
 func KeySource(p config.Provider) config.Source {
 	// A standard variable such as OPENAI_API_KEY holds a key for the company that defines the API. That key must not go to
 	// another provider that offers the same API.
@@ -120,8 +121,8 @@ func KeySource(p config.Provider) config.Source {
 		return p.Source
 	}
 
-	// If several variables are set, Claude Code uses BearerVariable. That variable therefore holds the key that the server
-	// at the user's ANTHROPIC_BASE_URL expects.
+	// BearerVariable goes first, as it does in Claude Code. If the user has set several variables, that one holds the key
+	// that the server at their ANTHROPIC_BASE_URL expects.
 	if p.Name == config.Anthropic && os.Getenv(BearerVariable) != "" {
 		return config.Source{Env: BearerVariable}
 	}
@@ -158,7 +159,8 @@ func ReadKey(ctx context.Context, sandbox *config.Sandbox, p config.Provider) (K
 		}
 	}
 
-	key.Value, err = read(ctx, sandbox, source, true)
+	const forHeader = true
+	key.Value, err = read(ctx, sandbox, source, forHeader)
 	if err != nil {
 		return key, fmt.Errorf("the key for %s: %w", p.Name, err)
 	}
@@ -167,8 +169,9 @@ func ReadKey(ctx context.Context, sandbox *config.Sandbox, p config.Provider) (K
 	if p.APIName() != config.Anthropic {
 		return key, nil
 	}
+	const oauthTokenPrefix = "sk-ant-oat"
 	switch {
-	case source.Env == OAuthVariable || strings.HasPrefix(string(key.Value), "sk-ant-oat"):
+	case source.Env == OAuthVariable || strings.HasPrefix(string(key.Value), oauthTokenPrefix):
 		key.Variable = OAuthVariable
 	case source.Env == BearerVariable:
 		key.Variable = BearerVariable

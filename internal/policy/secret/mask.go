@@ -72,9 +72,9 @@ func (m Mask) Body(body io.ReadCloser) io.ReadCloser {
 	return masked
 }
 
-// maxLeakedPrefix is how many bytes from the start of a secret may reach the guest unmasked, if a read ends inside the
-// secret. A read often ends by chance with a few bytes that look like the start of a secret. Withholding those bytes
-// until more data came would stall an interactive protocol.
+// If a read ends with what could be the start of a secret, those bytes are withheld until more data comes. But a very
+// short match often occurs by chance, and withholding it would stall an interactive protocol. So a match of up to
+// maxLeakedPrefix bytes is delivered at once, and that much of a real secret may reach the guest unmasked.
 const maxLeakedPrefix = 3
 
 // A maskedBody masks a stream, even if a secret is split across reads.
@@ -112,7 +112,8 @@ func (b *maskedBody) available() int {
 
 // fill reads once from the underlying stream into scratch, and adds the masked data to the buffer.
 func (b *maskedBody) fill(scratch []byte) {
-	// The last few delivered bytes stay in the buffer, because they may be the start of a secret.
+	// The last few delivered bytes stay in the buffer. If they are the start of a secret, overwrite needs them to
+	// recognize the secret and mask the rest of it.
 	dropped := max(0, b.delivered-maxLeakedPrefix)
 	kept := copy(b.buffer, b.buffer[dropped:])
 	b.delivered -= dropped

@@ -26,7 +26,8 @@ const maxSize = 64 << 10
 func Read(ctx context.Context, sandbox *config.Sandbox) (Values, error) {
 	values := Values{}
 	for _, s := range sandbox.Secrets {
-		value, err := read(ctx, sandbox, s.Source, !s.Expose)
+		forHeader := !s.Expose // The host puts such a secret into the headers of the guest's requests.
+		value, err := read(ctx, sandbox, s.Source, forHeader)
 		if err != nil {
 			return nil, fmt.Errorf("secret %q: %w", s.Name, err)
 		}

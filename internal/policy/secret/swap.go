@@ -60,6 +60,7 @@ func (swaps Swaps) LimitsOn(header http.Header) []*gitpush.Limits {
 		if s.Limits == nil {
 			continue
 		}
+		// The request uses the secret if swapping in that secret alone changes the header.
 		swapped := header.Clone()
 		Swaps{s}.Apply(swapped)
 		if !maps.EqualFunc(header, swapped, slices.Equal) {
@@ -96,8 +97,8 @@ func (swaps Swaps) Apply(header http.Header) Mask {
 	return mask
 }
 
-// replace returns text with the real value in place of each placeholder. It makes a single pass, so the guest cannot
-// assemble one placeholder from pieces around another.
+// replace returns text with the real value in place of each placeholder. It makes a single pass, so the result of one
+// replacement can never join the text around it to form another placeholder.
 func (swaps Swaps) replace(text string) string {
 	var pairs []string
 	for _, s := range swaps {

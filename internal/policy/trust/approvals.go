@@ -18,6 +18,7 @@ type approvals struct {
 	Grants []Grant `json:"grants"`
 }
 
+// Stored implements [hostfs.Stored].
 func (approvals) Stored() {}
 
 // pathFor returns the path of the file that stores the approvals for a configuration file.
@@ -26,8 +27,8 @@ func pathFor(configPath string) (string, error) {
 }
 
 // load returns the path of a configuration file's stored approvals, and the grants that are approved there.
-func load(configPath string) (string, []Grant, error) {
-	path, err := pathFor(configPath)
+func load(configPath string) (path string, approved []Grant, err error) {
+	path, err = pathFor(configPath)
 	if err != nil {
 		return "", nil, err
 	}
@@ -60,10 +61,10 @@ func Approve(configPath string, grants []Grant) error {
 	if err != nil {
 		return err
 	}
-	// When the user approves a secret with git_push, drop the earlier approvals of that secret and server. Otherwise the
-	// configuration could later remove or widen the limits without a new approval.
+	// The git_push setting limits what a secret may do. When the user approves such limits, drop the earlier approvals of
+	// that secret and server. Otherwise the configuration could go back to wider limits, or none, without a new approval.
 	approved = slices.DeleteFunc(approved, func(old Grant) bool {
-		return slices.ContainsFunc(grants, func(g Grant) bool { return g.changesLimitsOf(old) })
+		return slices.ContainsFunc(grants, func(g Grant) bool { return g.supersedes(old) })
 	})
 	all := Sort(append(approved, grants...))
 	return hostfs.Save(path, formatVersion, approvals{Config: configPath, Grants: all})

@@ -4,6 +4,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"strings"
 
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
@@ -47,7 +48,7 @@ func symlinksIn(tree Dotfile, limit int) []Dotfile {
 		}
 		target, err := filepath.EvalSymlinks(path)
 		if err == nil && !hostfs.Within(path, target) {
-			links = append(links, Dotfile{Name: tree.Name + path[len(tree.Source):], Source: target})
+			links = append(links, Dotfile{Name: tree.Name + strings.TrimPrefix(path, tree.Source), Source: target})
 		}
 		return nil
 	})

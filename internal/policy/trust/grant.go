@@ -55,8 +55,8 @@ var Kinds = []Kind{Read, Write, Listen, Vsock, Reach, Pull, Bridge, Kernel, Buil
 type Grant struct {
 	Kind    Kind   `json:"kind"`
 	Subject string `json:"subject,omitempty"`
-	// For names the setting that asks for the grant. For is only shown to the user. An approval covers a grant of the same
-	// kind and subject, no matter which setting asked for the grant.
+	// For names the setting that asks for the grant, and is only for display. An approval covers a grant of the same kind
+	// and subject, no matter which setting asked for the grant.
 	For string `json:"for,omitempty"`
 }
 
@@ -113,9 +113,9 @@ func (g Grant) covers(other Grant) bool {
 	return g.Kind == other.Kind && g.Subject == other.Subject
 }
 
-// changesLimitsOf reports whether g is a grant for a secret with git_push, and old is a grant for the same secret and
-// server with other limits, or with none.
-func (g Grant) changesLimitsOf(old Grant) bool {
+// supersedes reports whether g is a grant for a secret that git_push limits, and old is any grant for the same secret
+// and server, with or without limits.
+func (g Grant) supersedes(old Grant) bool {
 	use, _, isLimited := strings.Cut(g.Subject, limitsPrefix)
 	oldUse, _, _ := strings.Cut(old.Subject, limitsPrefix)
 	return g.Kind == Secret && old.Kind == Secret && isLimited && use == oldUse
@@ -123,7 +123,8 @@ func (g Grant) changesLimitsOf(old Grant) bool {
 
 // Sort sorts grants in place, and returns a copy without the grants that another grant covers.
 func Sort(grants []Grant) []Grant {
-	// A grant must come before the grants that it covers: writes before reads, and a directory before its contents.
+	// A grant must come before the grants that it covers. Kinds are in descending order, which puts "write" before "read".
+	// Subjects are in ascending order, which puts a directory before its contents.
 	slices.SortStableFunc(grants, func(a, b Grant) int {
 		return cmp.Or(cmp.Compare(b.Kind, a.Kind), cmp.Compare(a.Subject, b.Subject))
 	})
@@ -137,7 +138,7 @@ func Sort(grants []Grant) []Grant {
 	return kept
 }
 
-// Covered reports whether approving the grants in by also approves grant.
-func Covered(by []Grant, grant Grant) bool {
-	return slices.ContainsFunc(by, func(g Grant) bool { return g.covers(grant) })
+// Covered reports whether any of the approved grants covers grant.
+func Covered(approved []Grant, grant Grant) bool {
+	return slices.ContainsFunc(approved, func(g Grant) bool { return g.covers(grant) })
 }

@@ -44,7 +44,8 @@ func ForSandbox(sandbox *config.Sandbox, shares []config.Share) []Grant {
 	if sandbox.Devshell != "" {
 		grants = append(grants, forDevshell(sandbox))
 	}
-	if sandbox.Image != config.HostImage && !sandbox.Image.IsContainerImage() {
+	mayBuildWithNix := sandbox.Image != config.HostImage && !sandbox.Image.IsContainerImage()
+	if mayBuildWithNix {
 		grants = append(grants, forNixImage(sandbox)...)
 	}
 	return append(grants, forIsolation(sandbox)...)
@@ -55,7 +56,8 @@ func ForNotify(sandbox *config.Sandbox) Grant {
 	return Grant{Kind: Notify, Subject: fmt.Sprintf("%q", sandbox.Notify), For: "notify"}
 }
 
-// forShare returns the grants for a share that lies outside the project, and for each of its "!" protect patterns.
+// forShare returns the grants that a share needs: one if it lies outside the project, one if it is writable without
+// undo, and one for each protect pattern that starts with "!".
 func forShare(sandbox *config.Sandbox, share config.Share) []Grant {
 	setting := "workspace"
 	if share.Name != "" {
@@ -118,8 +120,8 @@ func forSecret(sandbox *config.Sandbox, s config.Secret) []Grant {
 // limitsPrefix starts the part of a secret's grant that says what git_push allows.
 const limitsPrefix = ", only to read and to push to "
 
-// describeLimits returns the end of a secret's grant. The limits are part of the grant, so that a change of the
-// checked-in file cannot widen or remove them without a new approval.
+// describeLimits returns the text that a secret's git_push and allow_writes add to the subject of its grant. The limits
+// are part of the subject, so that a change to vivarium.hcl cannot widen or remove them without a new approval.
 func describeLimits(s config.Secret) string {
 	if len(s.GitPush) == 0 {
 		return ""
@@ -156,7 +158,9 @@ func forDotenv(sandbox *config.Sandbox, dotenv config.Dotenv) []Grant {
 // ForExposedVariable returns the grant to pass a variable of the host into the guest. setting names the setting that
 // asks for the grant.
 func ForExposedVariable(name, setting string) Grant {
-	grant := forSecret(nil, config.Secret{Source: config.Source{Env: name}, Expose: true})[0]
+	// An exposed secret has exactly one grant. Describing a variable needs no sandbox.
+	exposed := config.Secret{Source: config.Source{Env: name}, Expose: true}
+	grant := forSecret(nil, exposed)[0]
 	grant.For = setting
 	return grant
 }

@@ -50,8 +50,8 @@ type Event struct {
 	Detail  string `json:"detail,omitempty"`
 }
 
-// Ended takes the event e for the start of a command, and returns the event for the command's end. The result's Detail
-// is the text of err, or the exit status if err is nil.
+// Ended returns a copy of e, the event for the start of a command, that records the command's end. The copy's Detail is
+// the text of err, or the exit status if err is nil.
 func (e Event) Ended(status int, err error) Event {
 	e.Action = "ended"
 	e.Detail = fmt.Sprint("status ", status)

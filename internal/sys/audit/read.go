@@ -36,8 +36,8 @@ func (r *Reader) Read(visit func(Event) error) error {
 		return err
 	}
 
-	// Trimming moves the events, so the offset is no longer valid. Read from the start, and use the events' times to skip
-	// the events that were visited before.
+	// If the log has been trimmed since the last call, the offset is no longer valid. In that case, read from the start,
+	// and use the events' times to skip the events that were visited before.
 	var skipUntil time.Time
 	if !os.SameFile(r.file, info) || info.Size() < r.offset {
 		r.file = info

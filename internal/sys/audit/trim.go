@@ -60,7 +60,7 @@ func trim(path string, limit int64) error {
 		return err
 	}
 
-	// Other processes may have appended to the old file in the meantime.
+	// Other processes may have appended to the old file in the meantime. Copy their lines to the new file.
 	_, err = jsonl.ReadFrom(old, copiedUntil, func(line []byte) error {
 		_, err := appendTo(path, line)
 		return err
@@ -90,8 +90,9 @@ func excess(sizes map[class]int64, capacity int64) map[class]int64 {
 
 	toDrop := map[class]int64{}
 	for i, c := range smallestFirst {
-		share := capacity / int64(len(smallestFirst)-i)
-		kept := min(sizes[c], share)
+		classesLeft := int64(len(smallestFirst) - i)
+		equalPart := capacity / classesLeft
+		kept := min(sizes[c], equalPart)
 		toDrop[c] = sizes[c] - kept
 		capacity -= kept
 	}

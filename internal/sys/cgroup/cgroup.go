@@ -22,8 +22,8 @@ import (
 const (
 	// namePrefix starts the name of every cgroup that this package creates.
 	namePrefix = "vivarium-"
-	// guestLeaf is the child cgroup that holds the confined processes. Those processes own the files of their cgroup, and
-	// could raise any limit there, so the limits are set on the parent cgroup.
+	// Confined processes own the files of their cgroup, and could raise any limit there. So each group has two levels: the
+	// limits are set on the group's own cgroup, and the processes run in its child, guestLeaf.
 	guestLeaf = "/guest"
 	// cpuPeriod is the period, in microseconds, to which a CPU quota applies.
 	cpuPeriod = 100_000
@@ -50,9 +50,9 @@ type Group struct {
 //
 // In version 1 of cgroups, each controller has its own parent: this process's cgroup for that controller.
 //
-// In version 2, there is one parent: the cgroup that [Adopt] has emptied, or the root cgroup if there is none. This
-// process's own cgroup will not do, because version 2 allows no limits on the children of a non-root cgroup that
-// contains processes.
+// Version 2 allows no limits on the children of a cgroup that contains processes, unless that cgroup is the root. This
+// process's own cgroup therefore cannot be the parent. The one parent is the cgroup that [Adopt] has moved this process
+// out of, or else the root cgroup.
 func parentDirs() []string {
 	if isV2() {
 		return []string{cmp.Or(adoptedDir(), root)}
@@ -121,7 +121,7 @@ func (g *Group) create(name string, pid int, limits Limits) error {
 		g.usageFile = g.dirs[0] + "/memory.current"
 		return setLimitsV2(g.dirs[0], limits)
 	}
-	cpuDir, memoryDir, pidsDir := g.dirs[0], g.dirs[1], g.dirs[2]
+	cpuDir, memoryDir, pidsDir := g.dirs[0], g.dirs[1], g.dirs[2] // The order is that of controllers.
 	g.usageFile = memoryDir + "/memory.usage_in_bytes"
 	return setLimitsV1(cpuDir, memoryDir, pidsDir, limits)
 }
@@ -146,8 +146,8 @@ func setLimitsV1(cpuDir, memoryDir, pidsDir string, limits Limits) error {
 	return errors.Join(cpuErr, memoryErr, pidsErr)
 }
 
-// enterWithRetries calls [enter] until it succeeds, up to a limit. A [Sweep] by another process may remove the new
-// cgroup while the cgroup is still empty.
+// enterWithRetries creates the cgroup at dir and moves a process into it. It tries a few times, because a [Sweep] by
+// another process may remove the new cgroup while it is still empty.
 func enterWithRetries(dir string, pid int) error {
 	const maxAttempts = 5
 

@@ -19,10 +19,12 @@ const serviceLeaf = "/vivarium.self"
 // It does nothing unless systemd has delegated that cgroup and this process is the only process in it.
 func Adopt() error {
 	dir := dirOf("self", "")
-	if !isDelegated(dir) || !isV2() || !isWritable(dir) || missingController(dir) != "" {
+	isUsable := isDelegated(dir) && isV2() && isWritable(dir) && missingController(dir) == ""
+	if !isUsable {
 		return nil
 	}
-	if readText(dir+"/cgroup.procs") != strconv.Itoa(os.Getpid()) {
+	isOnlyProcess := readText(dir+"/cgroup.procs") == strconv.Itoa(os.Getpid())
+	if !isOnlyProcess {
 		return nil
 	}
 	return enter(dir+serviceLeaf, os.Getpid())

@@ -47,7 +47,7 @@ func checkSystemd() error {
 
 // scopeArgs returns the arguments of the busctl call that starts a transient scope unit around a process.
 func scopeArgs(unit string, pid int, limits Limits) []string {
-	// Each property is a name, a D-Bus type and a value.
+	// Each property is a name, a D-Bus type and a value. The value of an array ("au") starts with its length.
 	properties := [][]string{
 		{"PIDs", "au", "1", strconv.Itoa(pid)},
 		{"MemoryMax", "t", fmt.Sprint(limits.Memory)},
@@ -59,6 +59,7 @@ func scopeArgs(unit string, pid int, limits Limits) []string {
 		{"CollectMode", "s", "inactive-or-failed"},
 	}
 
+	// The method takes the unit's name, a mode, an array of properties and an array of auxiliary units.
 	args := []string{
 		"call", "org.freedesktop.systemd1", "/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager",
 		"StartTransientUnit", "ssa(sv)a(sa(sv))", unit, "fail", strconv.Itoa(len(properties)),

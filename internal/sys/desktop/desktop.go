@@ -20,7 +20,8 @@ var sessionVariables = []string{"DBUS_SESSION_BUS_ADDRESS", "WAYLAND_DISPLAY", "
 
 // Notify shows a notification with libnotify's notify-send. It does nothing if the process is not in a desktop session.
 func Notify(ctx context.Context, title, body string) error {
-	if !slices.ContainsFunc(sessionVariables, func(name string) bool { return os.Getenv(name) != "" }) {
+	inSession := slices.ContainsFunc(sessionVariables, func(name string) bool { return os.Getenv(name) != "" })
+	if !inSession {
 		return nil
 	}
 	const timeout = 10 * time.Second

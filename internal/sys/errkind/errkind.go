@@ -20,7 +20,7 @@ const (
 	NewerWork Kind = "newer_work"
 	// NeedsApproval means that a sandbox has grants that the user has not approved.
 	NeedsApproval Kind = "needs_approval"
-	// NotSucceeded, ProtectedFiles and MergeConflict are the reasons why a task's work cannot land.
+	// NotSucceeded, ProtectedFiles and MergeConflict are the reasons why a task's work cannot land on the user's branch.
 	NotSucceeded   Kind = "not_succeeded"
 	ProtectedFiles Kind = "protected_files"
 	MergeConflict  Kind = "merge_conflict"

@@ -23,14 +23,14 @@ func Step() error {
 	defer counter.Close()
 
 	_, _ = counter.WriteString(".")
-	step, _ := counter.Seek(0, io.SeekCurrent)
+	step, _ := counter.Seek(0, io.SeekCurrent) // The offset after the append is this step's number.
 
 	switch os.Getenv("VIVARIUM_FAULT") {
 	case fmt.Sprint("fail ", step):
 		return errors.New("injected fault")
 	case fmt.Sprint("kill ", step):
 		_ = syscall.Kill(os.Getpid(), syscall.SIGKILL)
-		select {}
+		select {} // Wait for the signal to take effect.
 	}
 	return nil
 }

@@ -32,7 +32,7 @@ func (f *Files) Close() {
 
 // CloseInheritedOnExec keeps child processes from inheriting this process's descriptors, other than the standard three.
 // A parent such as make or a shell may wait until every copy of a pipe is closed, and would hang if a long-lived child,
-// such as a sandbox's keeper, inherited a copy. A hypervisor needs none of these descriptors either.
+// such as a sandbox's background process, inherited a copy. A hypervisor should not get these descriptors either.
 func CloseInheritedOnExec() error {
 	entries, err := os.ReadDir(descriptorDir)
 	for _, entry := range entries {

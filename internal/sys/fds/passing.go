@@ -43,7 +43,7 @@ func ReceiveFile(socket *os.File) (*os.File, error) {
 	var receiveErr error
 	readErr := raw.Read(func(fd uintptr) bool {
 		received, receiveErr = receiveDescriptors(int(fd))
-		return receiveErr != unix.EAGAIN
+		return receiveErr != unix.EAGAIN // On false, Read waits until the socket is readable and calls again.
 	})
 	if err := errors.Join(readErr, receiveErr); err != nil {
 		return nil, err

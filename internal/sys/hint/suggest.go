@@ -16,7 +16,7 @@ func Closest(word string, choices []string) string {
 	}
 
 	word = strings.ToLower(word)
-	maxDistance := min(3, 1+len(word)/4)
+	maxDistance := min(3, 1+len(word)/4) // A longer word may have more typos, up to three.
 	best := ""
 	bestDistance := maxDistance + 1
 	for _, choice := range choices {

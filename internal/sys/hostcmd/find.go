@@ -57,7 +57,7 @@ func DropFromPath(project string) error {
 }
 
 // passesThrough reports whether the absolute path dir, or any of its parents, resolves to a path within project. The
-// parents matter because dir may pass through a symlink in the project, which a guest can point anywhere.
+// parents matter because PROJECT/link/bin may resolve to a path outside the project, yet a guest can change the link.
 func passesThrough(dir, project string) bool {
 	for current := filepath.Clean(dir); current != "/"; current = filepath.Dir(current) {
 		if hostfs.Within(hostfs.Resolve(current), project) {

@@ -35,6 +35,7 @@ func parseRelease(release string) Family {
 		}
 	}
 
+	// Ubuntu comes before Debian, because its ID_LIKE names Debian too.
 	for _, family := range []Family{Ubuntu, Debian, Fedora, ArchOS, NixOS} {
 		if slices.Contains(ids, string(family)) {
 			return family

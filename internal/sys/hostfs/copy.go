@@ -16,6 +16,7 @@ func CopyContent(target, source *os.File) error {
 		return err
 	}
 
+	// Each pass skips a hole, and copies the run of data from start to end.
 	for end := int64(0); end < size; {
 		start, err := source.Seek(end, unix.SEEK_DATA)
 		if errors.Is(err, unix.ENXIO) { // The file ends in a hole.

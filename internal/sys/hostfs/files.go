@@ -111,6 +111,7 @@ func RemoveMade(ctx context.Context, path string) error {
 
 	scratch := final + scratchSuffix
 	if path == final {
+		// Rename first, which is atomic, so that an interrupted removal leaves its remains at the temporary path.
 		if err := errors.Join(RemoveAll(scratch), os.Rename(final, scratch)); err != nil {
 			return err
 		}
@@ -118,8 +119,8 @@ func RemoveMade(ctx context.Context, path string) error {
 	return errors.Join(RemoveAll(scratch), os.Remove(lock.Name()))
 }
 
-// Rewrite is like [WriteFile], for a file of the user's. It keeps the file's mode, and if path is a symbolic link, it
-// rewrites the link's target.
+// Rewrite is like [WriteFile], but for one of the user's own files. It keeps the file's mode, and if path is a symbolic
+// link, it replaces the file that the link points to.
 func Rewrite(path string, content []byte) error {
 	path = Resolve(path)
 	info, err := os.Stat(path)

@@ -40,7 +40,8 @@ func TryLock(path string) (*os.File, error) {
 			return nil, fmt.Errorf("locking %s: %w", path, err)
 		}
 
-		// The previous holder may have deleted the file, and a lock on a deleted file guards nothing.
+		// The previous holder may have deleted the file since we opened it. A lock on a deleted file guards nothing, so in
+		// that case start again.
 		if isAtPath(file, path) {
 			return file, nil
 		}
@@ -48,7 +49,7 @@ func TryLock(path string) (*os.File, error) {
 	}
 }
 
-// isAtPath reports whether path still names an open file.
+// isAtPath reports whether path still leads to file.
 func isAtPath(file *os.File, path string) bool {
 	opened, _ := file.Stat()
 	current, err := os.Stat(path)

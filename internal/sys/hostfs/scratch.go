@@ -25,7 +25,8 @@ func NewScratch() (*Scratch, error) {
 		return nil, err
 	}
 
-	// SweepScratch in another process may see the new lock file and take the lock first, but only for a moment.
+	// SweepScratch in another process may see the new lock file and take the lock first. It releases the lock at once, so
+	// keep trying.
 	lock, err := TryLock(dir + lockSuffix)
 	for errors.Is(err, ErrLocked) {
 		lock, err = TryLock(dir + lockSuffix)
@@ -69,7 +70,7 @@ func SweepScratch() {
 		}
 		lock, err := TryLock(dir + lockSuffix)
 		if err != nil {
-			continue
+			continue // The directory is still in use.
 		}
 		abandoned := &Scratch{Dir: dir, lock: lock}
 		_ = abandoned.Close() // If the removal fails, the next sweep tries again.

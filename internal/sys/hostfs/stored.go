@@ -30,8 +30,8 @@ func Save(path string, version int, value Stored) error {
 	return WriteFile(path, append(content, '\n'))
 }
 
-// Load reads a value that [Save] wrote. It refuses a file whose format is newer than version, because this vivarium
-// would not know the newer fields, and would lose them when it saved the value again.
+// Load reads a value that [Save] wrote. It refuses a file whose format is newer than version, because this build of
+// vivarium would not know the newer fields, and would lose them when it saved the value again.
 func Load[T Stored](path string, version int) (T, error) {
 	var value T
 	content, err := os.ReadFile(path)

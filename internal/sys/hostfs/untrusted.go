@@ -20,6 +20,7 @@ func OpenDir(path string) (*os.Root, error) {
 		return nil, err
 	}
 	defer dir.Close()
+	// Reopen the directory through its descriptor, because the guest could have put a symlink in path by now.
 	return os.OpenRoot(fds.PathOf(dir))
 }
 

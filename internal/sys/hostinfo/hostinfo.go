@@ -22,7 +22,7 @@ func KernelRelease() string {
 	return string(release)
 }
 
-// ElsewhereHint says what vivarium can do on a system that cannot run guests. It completes a sentence that starts with
-// "vivarium can".
+// ElsewhereHint is the advice for a user whose system cannot run guests, such as macOS. It completes a sentence that
+// starts with "vivarium can".
 const ElsewhereHint = "check the file, and write what it generates. " +
 	"To run it, use a Lima VM or a Linux host over SSH: docs/hosts.md, in vivarium's source, says how"

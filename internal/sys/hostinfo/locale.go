@@ -9,8 +9,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostcmd"
 )
 
-// Locale returns LANG and the LC_ variables as sorted NAME=VALUE entries. It leaves out a variable if its locale is not
-// installed or does not use UTF-8, because commands would then fall back to ASCII. It also leaves out C.UTF-8.
+// Locale returns the LANG and LC_ variables to pass to a guest, as sorted NAME=VALUE entries. It leaves out a variable
+// if its locale is not installed or does not use UTF-8, because commands would then fall back to ASCII. It also leaves
+// out C.UTF-8, which is the guest's default.
 func Locale(ctx context.Context) []string {
 	var entries []string
 	for _, entry := range os.Environ() {

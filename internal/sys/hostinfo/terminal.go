@@ -53,5 +53,7 @@ func findTerminfo(name string) []byte {
 // hasTerminfoMagic reports whether content starts like a compiled terminfo entry. The entry is passed to the guest, so
 // without this check a symlink in a terminfo directory could give the guest any of the user's files.
 func hasTerminfoMagic(content []byte) bool {
-	return bytes.HasPrefix(content, []byte{0x1a, 0x01}) || bytes.HasPrefix(content, []byte{0x1e, 0x02})
+	legacyMagic := []byte{0x1a, 0x01}
+	extendedMagic := []byte{0x1e, 0x02} // This format has 32-bit numbers; see term(5).
+	return bytes.HasPrefix(content, legacyMagic) || bytes.HasPrefix(content, extendedMagic)
 }

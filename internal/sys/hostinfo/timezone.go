@@ -21,7 +21,7 @@ type TimeZone struct {
 }
 
 // LocalTimeZone returns the time zone that TZ names, or the system's time zone if TZ is not set. If it finds no zone
-// file, it returns UTC with no data.
+// file, it returns the name "UTC" and no data. The value of TZ then becomes the Rule, unless it is an absolute path.
 func LocalTimeZone() TimeZone {
 	value, isSet := os.LookupEnv("TZ")
 	if !isSet {

@@ -18,15 +18,17 @@ import (
 
 func reservationOf(port uint16) string { return fmt.Sprint("@vivarium/reserved-port/", port) }
 
-// IsReserved reports whether an address is a port that [Listen] has opened. Call it after connecting to the address and
-// not before, because a port can become reserved between a check and a later connection.
+// IsReserved reports whether an address is a port that [Listen] has opened. To connect on a guest's behalf, connect
+// first, and then hang up if IsReserved is true. In the other order, the port could become reserved after the check.
 func IsReserved(address netip.AddrPort) bool {
 	if !address.Addr().Unmap().IsLoopback() {
 		return false
 	}
 	conn, err := net.Dial("unixgram", reservationOf(address.Port()))
 	if err != nil {
-		return !errors.Is(err, syscall.ECONNREFUSED) // If there is any doubt, the port counts as reserved.
+		// Only ECONNREFUSED proves that there is no reservation. After any other error, the port counts as reserved.
+		isFree := errors.Is(err, syscall.ECONNREFUSED)
+		return !isFree
 	}
 	_ = conn.Close()
 	return true
@@ -43,8 +45,8 @@ func Listen(address string) (net.Listener, error) {
 		return nil, err
 	}
 
-	// The first listener only finds a free port. It is closed again, because a guest could have connected to it before
-	// the port was reserved.
+	// The first listener only finds a free port. It cannot be kept, because the port is not reserved yet, so a guest may
+	// already have connected to it.
 	trial, err := listenTCP(wanted)
 	if err != nil {
 		return nil, err
@@ -70,6 +72,7 @@ func listenTCP(address netip.AddrPort) (net.Listener, error) {
 	return listener, hint.Wrap(err, "choose another port with --listen; port 0 means any free port")
 }
 
+// parse reads an address of the form "IP:PORT", "localhost:PORT", ":PORT" or "PORT". The last three mean 127.0.0.1.
 func parse(address string) (netip.AddrPort, error) {
 	withHost := address
 	port := strings.TrimPrefix(strings.TrimPrefix(address, "localhost"), ":")

@@ -13,8 +13,10 @@ import (
 )
 
 // Decode unmarshals a line, and reports whether it succeeded. The line must hold a JSON object whose first key is
-// "version". If a crash cut the previous write short, that write has no line feed, so its remains are at the start of
-// line. Decode skips those remains by starting at the last `{"version":`.
+// "version".
+//
+// A crash can leave a partial record with no line feed, and the next record is then appended to the same line. Decode
+// skips the partial record by starting at the last `{"version":`.
 func Decode(line []byte, value any) bool {
 	start := max(0, bytes.LastIndex(line, []byte(`{"version":`)))
 	return json.Unmarshal(line[start:], value) == nil

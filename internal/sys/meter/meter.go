@@ -1,6 +1,6 @@
-// Package meter records how much CPU time and memory each machine, meaning a guest's VM or container, uses on the host.
-// The records go to a file with one [Span] in JSON on each line. Later versions of vivarium must be able to read that
-// file.
+// Package meter records how much of the host's CPU time and memory each machine uses. A machine is a guest's VM or
+// container. The records go to a file with one [Span] in JSON on each line. Later versions of vivarium must be able to
+// read that file.
 package meter
 
 import (

@@ -53,6 +53,8 @@ func (s *Sampler) Start(ctx context.Context, startupTime time.Duration) {
 // Close reports the last span. Call it while the machine's processes still exist, so that their CPU time can be read.
 func (s *Sampler) Close() { s.sample(0, true) }
 
+// sample reports the span since the previous sample. startupTime is zero except in the first span. If isLast is true,
+// later calls do nothing.
 func (s *Sampler) sample(startupTime time.Duration, isLast bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

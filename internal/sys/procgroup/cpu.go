@@ -38,17 +38,17 @@ func treeTicks(pid string) int64 {
 // processTicks returns the clock ticks of CPU time that a process and the children it has reaped have used.
 func processTicks(pid string) int64 {
 	// According to proc(5), utime, stime, cutime and cstime are the twelfth to fifteenth fields after the name.
-	const start, end = 11, 15
+	const utimeIndex, cstimeIndex = 11, 14
 
 	stat, _ := os.ReadFile("/proc/" + pid + "/stat")
 	afterName := stat[bytes.LastIndexByte(stat, ')')+1:]
 	fields := strings.Fields(string(afterName))
-	if len(fields) < end {
+	if len(fields) <= cstimeIndex {
 		return 0
 	}
 
 	var ticks int64
-	for _, field := range fields[start:end] {
+	for _, field := range fields[utimeIndex : cstimeIndex+1] {
 		used, _ := strconv.ParseInt(field, 10, 64)
 		ticks += used
 	}

@@ -9,9 +9,9 @@ import (
 // killGroupOnClose makes the kernel send SIGKILL to a process group when the write end of a pipe closes.
 func killGroupOnClose(pipeRead *os.File, groupID int) error {
 	settings := []struct{ command, value int }{
-		{unix.F_SETOWN, -groupID},
-		{unix.F_SETSIG, int(unix.SIGKILL)},
-		{unix.F_SETFL, unix.O_ASYNC},
+		{unix.F_SETOWN, -groupID},          // Signal the whole process group.
+		{unix.F_SETSIG, int(unix.SIGKILL)}, // Send SIGKILL in place of SIGIO.
+		{unix.F_SETFL, unix.O_ASYNC},       // Send it when the pipe becomes readable, as it does when the write end closes.
 	}
 	for _, setting := range settings {
 		if _, err := unix.FcntlInt(pipeRead.Fd(), setting.command, setting.value); err != nil {
@@ -42,7 +42,8 @@ func awaitExit(pid int) {
 // becomeSubreaper does nothing and returns false.
 func becomeSubreaper() (bool, error) {
 	err := unix.Waitid(unix.P_ALL, 0, &unix.Siginfo{}, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil)
-	if err != unix.ECHILD {
+	hasChildren := err != unix.ECHILD
+	if hasChildren {
 		return false, nil
 	}
 	return true, unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

@@ -41,8 +41,8 @@ type Member struct {
 	stderr termtext.Ring
 }
 
-// New returns an empty group. The group's processes carry mark in their environment, so that [Sweep] can recognize
-// them even after they have left the group.
+// New returns an empty group. mark is a string that identifies the group. The group's processes carry it in their
+// environment, so that [Sweep] can recognize them even after they have left the group.
 func New(mark string) (*Group, error) {
 	ends, err := pipe()
 	if err != nil {
@@ -58,9 +58,9 @@ func New(mark string) (*Group, error) {
 
 // Start runs cmd as a member of the group, and copies the command's standard error to log.
 //
-// The kill signal can be set up only once the group has an ID, which is the ID of its first member. If the owner died
-// just before that, the first member would survive. The first member must therefore have another pipe to the owner, and
-// must exit by itself when that pipe closes.
+// The first member must have a pipe of its own to the owner, and must exit by itself when that pipe closes. The reason
+// is that the group's SIGKILL can be set up only after the first member has started, since that member's ID becomes the
+// group's ID. If the owner died in between, nothing else would end the first member.
 func (g *Group) Start(name string, cmd *exec.Cmd, log io.Writer) (*Member, error) {
 	member := &Member{Name: name, cmd: cmd, done: make(chan struct{})}
 
@@ -183,7 +183,7 @@ func (m *Member) Err() error {
 	const stderrLines = 5
 
 	state := m.cmd.ProcessState
-	if state == nil {
+	if state == nil { // Kill gave up before it could reap the member.
 		return errors.New(m.Name + " cannot be killed")
 	}
 	if state.Success() {

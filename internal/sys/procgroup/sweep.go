@@ -35,15 +35,16 @@ var children struct {
 // process. A descendant then cannot hide from [Group.Kill], even if it leaves the process group and clears its
 // environment.
 //
-// After this call, Kill takes any child in another Unix process group for an escaped descendant, unless a [Group] has
-// started that child. So start such children only through a Group. AdoptOrphans does nothing in a process that already
-// has children.
+// After this call, Kill also kills every child that is outside this process's own process group, because such a child
+// looks like an escaped descendant. The members of other Groups are spared, so start such children only through a
+// [Group].
+//
+// AdoptOrphans does nothing in a process that already has children. For example, after the shell line
+// `server & exec vivarium run`, the server is a child of this process, and Kill must not kill it.
 func AdoptOrphans() error {
 	children.Lock()
 	defer children.Unlock()
 
-	// becomeSubreaper returns false if this process already has children. After the shell line
-	// `server & exec vivarium run`, the server is such a child, and Kill must not mistake it for an escaped descendant.
 	adopting, err := becomeSubreaper()
 	if adopting {
 		children.adopting = true
@@ -76,7 +77,7 @@ func forgetMember(pid int) {
 func Sweep(mark string) error { return sweep(mark, 0) }
 
 // sweep kills every process that has the mark or belongs to the process group groupID, and repeats until no such
-// process is left. The caller must keep groupID from being reused, or pass 0.
+// process is left. The caller must keep the kernel from reusing groupID, by leaving a member unreaped, or must pass 0.
 func sweep(mark string, groupID int) error {
 	deadline := time.Now().Add(killTimeout)
 	for {
@@ -129,7 +130,8 @@ func isLeftover(pid int, mark string, groupID int) bool {
 	}
 
 	// An adopted orphan counts even as a zombie, because this process has to reap it.
-	if children.adopting && stat.Parent == os.Getpid() && stat.Group != unix.Getpgrp() {
+	isAdoptedOrphan := children.adopting && stat.Parent == os.Getpid() && stat.Group != unix.Getpgrp()
+	if isAdoptedOrphan {
 		return true
 	}
 	if stat.Zombie {

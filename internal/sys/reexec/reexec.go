@@ -1,5 +1,5 @@
-// Package reexec runs a function of the current binary in a process of its own. As a result, a Go binary that imports
-// the runner needs no other vivarium binary on the host.
+// Package reexec runs a function of the current binary in a process of its own, by starting the binary again. As a
+// result, a Go program that imports package runner needs no other vivarium binary on the host.
 package reexec
 
 import (

@@ -53,7 +53,7 @@ func Read(pid int) (string, error) {
 		path := findDumpFile(pid)
 		content, _ := os.ReadFile(path) // The file may not exist yet.
 		if stacks, ok := strings.CutSuffix(string(content), endMark); ok {
-			return stacks, os.Truncate(path, 0)
+			return stacks, os.Truncate(path, 0) // Empty the file, so that the next Read does not get these stacks again.
 		}
 		time.Sleep(20 * time.Millisecond)
 	}

@@ -40,7 +40,8 @@ func (b *Bar) Add(bytes int64) {
 	}
 	b.percent = percent
 	filled := strings.Repeat("=", int(percent*width/100))
-	b.report(fmt.Sprintf("%s%s [%-*s] %3d%% of %.1f MB", BarPrefix, b.label, width, filled, percent, float64(b.total)/1e6))
+	totalMB := float64(b.total) / 1e6
+	b.report(fmt.Sprintf("%s%s [%-*s] %3d%% of %.1f MB", BarPrefix, b.label, width, filled, percent, totalMB))
 }
 
 // Write counts the bytes of p as done.

@@ -27,6 +27,7 @@ func (w *plainWriter) Write(p []byte) (int, error) {
 	const maxPending = 64 << 10
 
 	w.pending = append(w.pending, p...)
+	// Write the complete lines. An unfinished line waits for its line feed, unless it has grown too long.
 	end := bytes.LastIndexByte(w.pending, '\n') + 1
 	if len(w.pending)-end > maxPending {
 		end = len(w.pending)

@@ -15,7 +15,7 @@ import (
 // A file that starts with a UTF-16 byte order mark is converted to UTF-8. Any other file is not converted, so bytes
 // that are not valid UTF-8 stay as they are for the caller to report.
 func Decode(raw []byte) []byte {
-	// The UTF-16 decoder replaces what it cannot read, so the transformation never fails.
+	// The transformation never fails, because the UTF-16 decoder turns invalid input into U+FFFD.
 	text, _, _ := transform.Bytes(unicode.BOMOverride(transform.Nop), raw)
 
 	// The decoder removes only the first mark, and a file that was converted twice may start with several.

@@ -47,7 +47,8 @@ func (c Checkout) Remote(ctx context.Context, typed string) (string, error) {
 	if address != "" && !filepath.IsAbs(address) {
 		address, _ = filepath.Abs(filepath.Join(relativeTo, address))
 	}
-	// An absolute path that the user typed may exist only on the workers.
+	// The remote is a local path. It must exist here, unless the user typed an absolute path, which may exist only on the
+	// workers.
 	if _, err := os.Stat(address); err != nil && !filepath.IsAbs(typed) {
 		return "", hint.Wrap(
 			fmt.Errorf("this directory has no git remote %q for the workers to fetch from", cmp.Or(typed, "origin")),
@@ -109,9 +110,11 @@ func (c Checkout) Commit(ctx context.Context, typed string) (commit string, warn
 }
 
 // Pull fetches a run's branch from the remote into the local branch called name. If name is empty, the local branch is
-// named like the run's branch. An existing local branch is only fast-forwarded, with one exception. A retry moves the
-// earlier run's work to another branch of the remote. If the local branch points at that work, Pull overwrites the
-// local branch, since the remote still has the work.
+// named like the run's branch.
+//
+// An existing local branch is normally only fast-forwarded. But a retry replaces the task's branch on the remote, after
+// saving the earlier run's work as BRANCH.run-N. If the local branch points at such saved work, Pull overwrites the
+// local branch, which loses nothing.
 func (c Checkout) Pull(ctx context.Context, r Run, name string) (clone.Branch, error) {
 	branch := clone.Branch{Name: cmp.Or(name, r.Status.Branch), Repository: c.WorkTree}
 	if !r.Status.Finished() || r.Status.Commit == "" {
@@ -131,7 +134,7 @@ func (c Checkout) Pull(ctx context.Context, r Run, name string) (clone.Branch, e
 
 	refspec := "refs/heads/" + r.Status.Branch + ":" + ref
 	if c.wasSetAside(ctx, r, before) {
-		refspec = "+" + refspec
+		refspec = "+" + refspec // force the update
 	}
 	_, err = withObjectChecks(c.Repo).Run(ctx,
 		"fetch", "--no-tags", "--no-write-fetch-head", "--", r.Order.Remote, refspec)

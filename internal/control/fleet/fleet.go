@@ -44,7 +44,7 @@ func (f *Fleet) Add(ctx context.Context, order Order) (Run, error) {
 	return f.queueNextRun(ctx, order)
 }
 
-// queueNextRun queues the run that follows order.Run.
+// queueNextRun increments order.Run, which is 0 for a new task, and queues the order.
 func (f *Fleet) queueNextRun(ctx context.Context, order Order) (Run, error) {
 	order.Version = Version
 	if order.needsExtendedVersion() {
@@ -80,7 +80,7 @@ func (f *Fleet) Rerun(ctx context.Context, r Run, prompt string) (Run, error) {
 		order.Continues = true
 		order.EarlierWork = ""
 		order.Branch = r.Status.Branch
-	case leftBranch: // start again from where the last run started
+	case leftBranch: // A retry starts where the last run started, and not from that run's work.
 		order.Continues = false
 		order.From = r.Status.From
 		order.Branch = r.Status.Branch
@@ -127,7 +127,7 @@ func (f *Fleet) Forget(ctx context.Context, r Run) error {
 		return hint.Wrap(fmt.Errorf("task %s has not finished", r.Order.ID), "cancel it, or pass --force")
 	}
 	f.MarkReported(r.Order.ID)
-	if r.neverStarted() {
+	if r.neverStarted() { // there are no records to delete
 		return f.Remove(ctx, r.Order.ID)
 	}
 
@@ -154,6 +154,7 @@ func (f *Fleet) scratchRepo(ctx context.Context, order Order) (git.Repo, error) 
 		f.scratch = scratch
 	}
 
+	// The repository must use the same hash function as the remote. The length of a commit's ID shows which that is.
 	const sha1Length = 40
 	format := "sha256"
 	if len(order.Commit) == sha1Length {

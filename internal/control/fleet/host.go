@@ -69,7 +69,7 @@ func (h *Host) Claim(ctx context.Context) (*os.File, error) {
 
 func (h *Host) workDir() string { return filepath.Join(h.Dir, "work") }
 
-// removeCheckout destroys the sandboxes of a checkout, revokes its approvals, and deletes it.
+// removeCheckout destroys the sandboxes of a checkout, revokes their approved grants, and deletes the checkout.
 // It goes on after an error, and returns all errors together.
 func (h *Host) removeCheckout(ctx context.Context, checkout string) error {
 	stateDirs, err := state.All()
@@ -77,7 +77,7 @@ func (h *Host) removeCheckout(ctx context.Context, checkout string) error {
 	for _, dir := range stateDirs {
 		if hostfs.Within(dir.Config, checkout) {
 			p := &project.Project{Path: dir.Config, Progress: func(line string) { h.Log.Info(line) }}
-			errs = append(errs, p.Destroy(ctx, dir, true))
+			errs = append(errs, p.Destroy(ctx, dir, true /* force */))
 		}
 	}
 

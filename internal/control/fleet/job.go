@@ -45,7 +45,8 @@ type Job struct {
 	subscriptionDir *state.Dir
 	// remoteTip is the commit of the order's branch when the job was opened, or "" if the remote had no such branch.
 	remoteTip string
-	record    Record
+	// record is what the job pushes to the remote about the run. It is filled in as the run goes on.
+	record Record
 	// notes are added to the notes of the task's outcome.
 	notes []string
 }
@@ -128,11 +129,12 @@ func (j *Job) chooseStart(ctx context.Context, earlier []Record) error {
 // startCommit returns the commit from which the agent's work starts.
 func (j *Job) startCommit() string { return cmp.Or(j.record.Status.From, j.Order.Commit) }
 
-// checkOut checks out the order's commit. It does so even for a follow-up, whose agent starts from the task's branch.
-// The sandbox's settings are read from this checkout, and they must not come from the task's branch, where a guest may
-// have changed vivarium.hcl.
+// checkOut checks out the order's commit, from which the sandbox's settings are then read. It does so even for a
+// follow-up, whose agent starts from the task's branch. The settings must not come from that branch, because a guest
+// may have changed vivarium.hcl there.
 func (j *Job) checkOut(ctx context.Context) error {
-	for _, commit := range []string{j.Order.Commit, j.startCommit(), cmp.Or(j.Order.EarlierWork, j.Order.Commit)} {
+	needed := []string{j.Order.Commit, j.startCommit(), cmp.Or(j.Order.EarlierWork, j.Order.Commit)}
+	for _, commit := range needed {
 		if !isPushed(ctx, j.repo, commit) {
 			return PermanentError{
 				fmt.Errorf("no branch or tag of the remote has commit %.12s; push it, and retry the task", commit),
@@ -161,7 +163,7 @@ func isPushed(ctx context.Context, repo git.Repo, commit string) bool {
 
 // Close removes the job's sandbox, its checkout, and the Nix GC root of its dev shell.
 func (j *Job) Close(ctx context.Context) error {
-	if j.repo.WorkTree == "" {
+	if j.repo.WorkTree == "" { // Open failed before it made a checkout
 		return nil
 	}
 	removeErr := j.host.removeCheckout(ctx, j.repo.WorkTree)

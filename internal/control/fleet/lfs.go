@@ -31,6 +31,7 @@ func (j *Job) lfsClient(ctx context.Context) (git.Repo, lfs.Store, error) {
 		return git.Repo{}, lfs.Store{}, err
 	}
 
+	// git-lfs has to read the task's commits, so the empty repository borrows the checkout's git objects.
 	client := git.Repo{Dir: dir}.
 		WithEnv("GIT_OBJECT_DIRECTORY=" + filepath.Join(j.repo.Dir, "objects")).
 		WithSetting("remote.origin.url=" + j.Order.Remote)
@@ -76,7 +77,7 @@ func (j *Job) pushLFS(ctx context.Context, commit string) error {
 	if err != nil {
 		return err
 	}
-	objects = checkoutStore.Present(objects)
+	objects = checkoutStore.Present(objects) // only these can be uploaded
 	if len(objects) == 0 {
 		return nil
 	}

@@ -21,7 +21,8 @@ import (
 // This file reads the sandbox that a job's commit declares, and decides whether the worker may run it.
 
 // loadSandbox reads the job's sandbox from its checkout. Before anything is built or run, it refuses the sandbox if the
-// sandbox cannot run on a worker, or needs a grant that is not in accepted.
+// sandbox cannot run on a worker, or needs a grant that the worker's policy does not give. accepted has the policy's
+// grants.
 func (j *Job) loadSandbox(ctx context.Context, accepted []trust.Grant) error {
 	order := j.Order
 	path := filepath.Join(j.repo.WorkTree, order.File)
@@ -44,7 +45,8 @@ func (j *Job) loadSandbox(ctx context.Context, accepted []trust.Grant) error {
 		return PermanentError{errors.New(j.describeError(err))}
 	}
 	j.sandbox = sandbox
-	if j.host.Override.Isolation != "" { // the operator chose the isolation, so Approve accepts it without a grant
+	// If the operator chose the isolation, the policy need not grant it. The Approve function above sees this addition.
+	if j.host.Override.Isolation != "" {
 		accepted = append(accepted, trust.Grant{Kind: trust.Kernel, Subject: string(sandbox.Isolation)})
 	}
 	// The notify command is meant for the user's own machine, so a task must not be refused because of it. If the policy
@@ -104,8 +106,8 @@ func adaptToWorker(sandbox *config.Sandbox, author config.Git) error {
 	sandbox.PinCPUs = nil
 	sandbox.Pool = 0
 
-	// Without inputs, the setup's result is not cached. A cache would let one commit's scripts choose the files that tasks
-	// of other commits start with.
+	// The setup's result must not be cached, or one commit's scripts could choose the files that tasks of other commits
+	// start with. Only a setup that has inputs is cached.
 	if sandbox.Setup != nil {
 		sandbox.Setup.Inputs = nil
 	}
@@ -123,7 +125,7 @@ func adaptToWorker(sandbox *config.Sandbox, author config.Git) error {
 func (j *Job) describeError(err error) string {
 	text := strings.TrimSpace(err.Error() + "\n" + hint.Of(err))
 	if configErr, ok := errors.AsType[*config.Error](err); ok {
-		const noPosition = ":0: "
+		const noPosition = ":0: " // how a line starts if its diagnostic has no file and no line number
 		var lines []string
 		for _, d := range configErr.Diagnostics {
 			line := fmt.Sprintf("%s:%d: %s. %s", d.File, d.Line, d.Summary, d.Detail)

@@ -17,8 +17,9 @@ import (
 // the worker's machine. Tasks may use that project's subscription logins.
 const loginsGrant trust.Kind = "logins"
 
-// findLogin returns the state directory that holds the subscription for an agent with auth = "login". It searches the
-// project of each logins grant in accepted, for the login of an agent with the same name and kind.
+// findLogin finds the subscription login for an agent with auth = "login", and returns the state directory that holds
+// it. It looks in each project that a loginsGrant in accepted names. The login must belong to an agent with the same
+// name and kind.
 func findLogin(accepted []trust.Grant, agent config.Agent, remote string) (*state.Dir, error) {
 	issuer, ok := subscription.IssuerFor(agent)
 	if !ok {

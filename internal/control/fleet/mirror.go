@@ -63,7 +63,7 @@ func updateMirror(ctx context.Context, mirror git.Repo, remote string) error {
 	// foreground, because a background collection would remove files while a clone is copying them.
 	mirror = mirror.
 		WithSetting("maintenance.auto=true").
-		WithSetting("gc.auto=6700").
+		WithSetting("gc.auto=6700"). // git's default
 		WithSetting("gc.autoDetach=false").
 		WithSetting("maintenance.autoDetach=false")
 	_, err := withObjectChecks(mirror).Run(ctx,

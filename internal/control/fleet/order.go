@@ -23,8 +23,9 @@ import (
 // Version is the version of the stored formats of an [Order], a [Status] and a [Record].
 const Version = 1
 
-// extendedVersion is the version of an order that uses features unknown to a worker of [Version]. Such a worker refuses
-// the order, and so cannot let a task succeed unverified, or start it from the wrong commit.
+// extendedVersion is the version of an order that needs features which older workers lack. An older worker refuses any
+// version above [Version]. Otherwise it would ignore the new fields, and so skip a task's verification or start the
+// task from the wrong commit.
 const extendedVersion = 2
 
 // An Order asks for one run of a task.
@@ -47,7 +48,8 @@ type Order struct {
 	Prompts []string   `json:"prompts"`
 	Author  config.Git `json:"author"`
 	Branch  string     `json:"branch"`
-	// Verify, Group and After are as in [task.Task].
+	// Verify is the command that checks the task's work. Group is shared by the tasks that were given the same prompt.
+	// After is the ID of a task whose result this task starts from. See [task.Task].
 	Verify []string `json:"verify,omitempty"`
 	Group  string   `json:"group,omitempty"`
 	After  string   `json:"after,omitempty"`
@@ -61,23 +63,25 @@ type Order struct {
 	Priority int `json:"priority,omitempty"`
 	// Tries is the number of attempts that the run may get.
 	Tries int `json:"tries"`
-	// Patience is how long a worker may be silent before its attempt is given up.
+	// Patience is the heartbeat timeout. If a worker is silent for this long, its attempt counts as failed.
 	Patience time.Duration `json:"patience"`
 	Created  time.Time     `json:"created"`
 }
 
-// needsExtendedVersion reports whether the order has a field that a worker of [Version] does not know.
+// needsExtendedVersion reports whether the order relies on a field that older workers do not know.
 func (o Order) needsExtendedVersion() bool {
 	return o.Verify != nil || o.EarlierWork != "" || o.AwaitsParent()
 }
 
-// HasLostFields reports whether the order has passed through an older worker, which drops unknown fields.
+// HasLostFields reports whether the order has passed through an older worker, which drops unknown fields. Such an order
+// still has extendedVersion, but none of the fields that called for that version.
 func (o Order) HasLostFields() bool { return o.Version == extendedVersion && !o.needsExtendedVersion() }
 
-// AwaitsParent reports whether the run is to start from the result of its parent, the task that After names, and that
-// result is not known yet.
+// AwaitsParent reports whether the run must start from the final commit of its parent task, and that commit is not
+// known yet. The parent is the task that After names.
 func (o Order) AwaitsParent() bool {
-	return o.After != "" && o.From == "" && !o.Continues && o.EarlierWork == ""
+	startIsKnown := o.From != "" || o.Continues || o.EarlierWork != ""
+	return o.After != "" && !startIsKnown
 }
 
 // projectName returns the last part of the remote's address.
@@ -90,7 +94,8 @@ type Place struct {
 	Label  string `json:"label,omitempty"`
 }
 
-// A Status is the state of a run. The only text in it that comes from the guest is the names of models.
+// A Status is the state of a run. The dispatcher stores it, so it holds no text from the guest, except for the names of
+// models in Used.
 type Status struct {
 	State  task.State `json:"state"`
 	Worker string     `json:"worker,omitempty"`

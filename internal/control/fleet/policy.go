@@ -77,10 +77,12 @@ func (p *Policy) addLine(line string) error {
 }
 
 func (p *Policy) addRemote(pattern string) error {
-	if strings.Contains(strings.Join(strings.Fields(pattern), " "), " # ") {
+	singleSpaced := strings.Join(strings.Fields(pattern), " ")
+	if strings.Contains(singleSpaced, " # ") {
 		return errors.New("put the comment on a line of its own")
 	}
-	if _, err := path.Match(pattern, ""); err != nil || pattern == "" {
+	_, syntaxErr := path.Match(pattern, "")
+	if syntaxErr != nil || pattern == "" {
 		return errMalformedLine
 	}
 	p.remotes = append(p.remotes, remoteRule{pattern: normalizeRemote(pattern)})
@@ -138,16 +140,17 @@ func normalizeRemote(url string) string {
 	return strings.TrimSuffix(strings.TrimRight(url, "/"), ".git")
 }
 
-// matchRemote reports whether a remote matches a pattern of the policy. A wildcard must not lead to an unintended
-// repository. So a wildcard never matches text such as "..", which a server or a file system could read as a parent
-// directory. Nor does a wildcard match ":" or "@", which separate the server's name from the rest of the address.
+// matchRemote reports whether a remote matches a pattern of the policy. It is stricter than [path.Match], so that a
+// wildcard cannot admit an unintended repository.
 func matchRemote(pattern, remote string) bool {
 	if pattern == remote {
 		return true
 	}
+	// A server or a file system could read such text as another path: ".." and "%2e%2e" both lead to the parent directory.
 	if strings.Contains(remote, "..") || strings.ContainsAny(remote, "%\\?# \t\n") {
 		return false
 	}
+	// A wildcard must not match ":" or "@", which separate the server's name from the rest of the address.
 	for _, separator := range []string{":", "@"} {
 		if strings.Count(pattern, separator) != strings.Count(remote, separator) {
 			return false

@@ -40,8 +40,8 @@ type pushVariant struct {
 	withoutGuestText bool
 }
 
-// pushVariants are tried in order. If the remote rejects a push, the worker moves on to the next variant. The first six
-// are all the full result, so that a temporary fault does not make the worker settle for less.
+// pushVariants are tried in order. If the remote rejects a push, the worker moves on to the next variant. The plain
+// variant, {}, is repeated so that a temporary fault does not make the worker give up the branch or the transcript.
 var pushVariants = []pushVariant{
 	{}, {}, {}, {}, {}, {},
 	{toFallbackBranch: true},
@@ -120,6 +120,7 @@ func (j *Job) deliver(ctx context.Context) (Status, error) {
 		if strings.Contains(err.Error(), "(stale info)") {
 			branchHasMoved = true
 		}
+		// This matches both "[rejected]" and "[remote rejected]". After any other error, the same variant is tried again.
 		if strings.Contains(err.Error(), "rejected]") {
 			variants = variants[1:]
 		}
@@ -132,8 +133,9 @@ func (j *Job) deliver(ctx context.Context) (Status, error) {
 	return j.keepRepository()
 }
 
-// renameSideBranchesInNotes replaces the local names of the side branches with the names that those branches get on the
-// remote. It does so in the notes, and in the transcript's copies of the notes.
+// renameSideBranchesInNotes corrects the notes in the task's outcome, which tell the user about side branches by their
+// local names. It puts in the names that those branches get on the remote, and corrects the transcript's copies of the
+// notes too.
 func (j *Job) renameSideBranchesInNotes() {
 	notes := j.record.Outcome.Notes
 	for i, note := range notes {
@@ -219,9 +221,10 @@ func (j *Job) finalRecord(variant pushVariant) (Record, error) {
 	record.transcript = ""
 	record.Outcome.Result = ""
 	record.Outcome.Error = ""
-	if checked := record.Outcome.Verification; checked != nil {
-		record.Outcome.Verification = new(*checked)
-		record.Outcome.Verification.Output = ""
+	if record.Outcome.Verification != nil {
+		redacted := *record.Outcome.Verification // a copy, because j.record has the same pointer
+		redacted.Output = ""
+		record.Outcome.Verification = &redacted
 	}
 	record.Outcome.Notes = append(record.Outcome.Notes,
 		fmt.Sprintf("the remote did not take the transcript, which worker %s has in %s", j.host.Name, kept))
@@ -239,19 +242,21 @@ type refUpdate struct {
 // branchUpdates returns the updates that put a run's work on the branch that its status names.
 func (j *Job) branchUpdates(status Status) []refUpdate {
 	ref := "refs/heads/" + status.Branch
-	if status.Branch != j.Order.Branch {
+	isFallback := status.Branch != j.Order.Branch
+	if isFallback {
 		return []refUpdate{{ref: ref, commit: status.Commit}}
 	}
 
 	updates := []refUpdate{{ref: ref, commit: status.Commit, expected: j.remoteTip}}
-	if j.remoteTip != "" && !j.Order.Continues { // a retry sets the previous run's work aside
+	// A retry or a rebase replaces the branch, so the previous run's work is saved on a branch of its own.
+	if j.remoteTip != "" && !j.Order.Continues {
 		updates = append(updates, refUpdate{ref: fmt.Sprintf("%s.run-%d", ref, j.Order.Run-1), commit: j.remoteTip})
 	}
 	return updates
 }
 
-// sideBranchUpdates returns the updates that create the task's side branches on the remote. See
-// [Order.sideBranchPrefix].
+// sideBranchUpdates returns the updates that create the task's side branches on the remote. The local branch
+// BRANCH.NAME becomes BRANCH.run-N.NAME there.
 func (j *Job) sideBranchUpdates(ctx context.Context) ([]refUpdate, error) {
 	localPrefix := "refs/heads/" + j.Order.Branch + "."
 	remotePrefix := "refs/heads/" + j.Order.sideBranchPrefix()

@@ -32,7 +32,7 @@ func (f *Fleet) Find(ctx context.Context, idOrPrefix string) (Run, error) {
 		if !slices.Contains(matches, r.Order.ID) {
 			matches = append(matches, r.Order.ID)
 		}
-		return len(matches) < 2
+		return len(matches) < 2 // a second match is enough to know that the prefix is ambiguous
 	})
 	switch {
 	case err != nil:
@@ -51,7 +51,7 @@ func (f *Fleet) List(ctx context.Context, remote string, filter task.Filter) (ru
 	onlyUnfinished := len(filter.States) > 0 && !slices.ContainsFunc(filter.States, isFinished)
 	seen := map[string]bool{}
 	err = f.Each(ctx, "", onlyUnfinished, func(r Run) bool {
-		// Each visits the newest runs first, so a task that has been seen has had its last run visited already.
+		// Only a task's last run counts. That run is visited before the task's other runs.
 		if seen[r.Order.ID] {
 			return true
 		}
@@ -121,8 +121,8 @@ func (f *Fleet) Wait(ctx context.Context, runs []Run, stopAtQuestion bool) error
 	}
 }
 
-// poll updates each unfinished element of runs once. If the dispatcher does not answer for a run, poll calls the
-// function show with a warning, and counts the run as unfinished.
+// poll updates each unfinished element of runs once. It calls show with warnings, and with the reason why a run is
+// still queued. If the dispatcher does not answer for a run, that run counts as unfinished.
 func (f *Fleet) poll(ctx context.Context, runs []Run, show func(string)) (unfinished int, hasQuestion bool, err error) {
 	for i, r := range runs {
 		if r.Status.Finished() {

@@ -44,9 +44,9 @@ func (o Order) liveRecordRef() string { return o.recordRefPrefix() + "live" }
 // finalRecordRef returns the ref that exists once the order's run has been delivered.
 func (o Order) finalRecordRef() string { return o.recordRefPrefix() + strconv.Itoa(o.Run) }
 
-// validatedStatus returns the status in a record that was fetched from the remote. Anybody who can push may have
-// written the record, so the status is checked against the order. If no worker could have written that status, the
-// result is a failed status instead.
+// validatedStatus returns the status in a record that was fetched from the remote. Anybody who can push to the remote
+// could have forged the record. So if the status is not plausible for the order, validatedStatus returns a failed
+// status instead. Otherwise it removes any free-form text, because the status goes to the [Dispatcher].
 func (r Record) validatedStatus(order Order) Status {
 	status := r.Status
 	if !isPlausible(status, order) {
@@ -162,7 +162,7 @@ func deleteRecords(ctx context.Context, repo git.Repo, order Order) error {
 	var refspecs []string
 	for field := range strings.FieldsSeq(listed) {
 		if strings.HasPrefix(field, prefix) {
-			refspecs = append(refspecs, ":"+field)
+			refspecs = append(refspecs, ":"+field) // pushing ":REF" deletes REF
 		}
 	}
 	if len(refspecs) == 0 {

@@ -33,7 +33,8 @@ type Reporter interface {
 }
 
 // ErrSuperseded means that another worker has taken the task. If a job's context is cancelled with this cause, the job
-// pushes no unfinished work. If the context is cancelled with any other cause, the job pushes its work as cancelled.
+// drops its work, unless the task has already succeeded. With any other cause, the job pushes its work so far, and the
+// run counts as cancelled.
 var ErrSuperseded = errors.New("the task has gone to another worker")
 
 // startTimeout keeps a setup that never ends from holding the worker's capacity.
@@ -60,16 +61,20 @@ func (j *Job) Run(ctx context.Context, attempt int, reporter Reporter) (Status, 
 	local := tasks.NewLocal(j.project)
 	defer local.Close()
 	local.SubscriptionDir = j.subscriptionDir
-	t, err := local.RunStandalone(ctx, j.sandbox, j.taskSpec(), func(t tasks.Task, done <-chan struct{}) {
+	follow := func(t tasks.Task, done <-chan struct{}) {
 		startTimer.Stop()
 		w := watcher{job: j, local: local, reporter: reporter, reported: reportErr == nil}
 		w.watch(uncancelled, t, done)
-	})
+	}
+	t, err := local.RunStandalone(ctx, j.sandbox, j.taskSpec(), follow)
 
+	started := t.Task != nil
+	succeeded := started && t.State == task.Succeeded
+	hasResult := started && t.Finished && t.State != task.Interrupted
 	switch {
-	case errors.Is(context.Cause(ctx), ErrSuperseded) && (t.Task == nil || t.State != task.Succeeded):
+	case errors.Is(context.Cause(ctx), ErrSuperseded) && !succeeded:
 		return *status, ErrSuperseded
-	case t.Task != nil && t.Finished && t.State != task.Interrupted:
+	case hasResult:
 		j.recordResult(uncancelled, local, t)
 	case errors.Is(context.Cause(ctx), errStartTimeout):
 		j.recordFailure(errStartTimeout)
@@ -125,7 +130,8 @@ func (j *Job) taskSpec() task.Spec {
 // sandboxFailure returns the error for a sandbox that did not start, or that ended while its task was running. err may
 // be nil.
 func (j *Job) sandboxFailure(err error) RetryableError {
-	if _, ok := errors.AsType[*config.Error](err); ok { // another host may have what this host lacks
+	// A config.Error here means that this host lacks something that the settings ask for. Another worker may have it.
+	if _, ok := errors.AsType[*config.Error](err); ok {
 		return RetryableError{err, j.describeError(err)}
 	}
 	if err == nil {

@@ -132,7 +132,7 @@ func (s *Service) List(ctx context.Context, filter task.Filter) (tasks.List, err
 	runs, more, err := s.Fleet.List(ctx, remote, filter)
 	list := tasks.List{Tasks: wrapAll(runs)}
 	if more {
-		list.Omitted = 1
+		list.Omitted = 1 // The true count is not known. See [tasks.List].
 	}
 	return list, err
 }
@@ -181,16 +181,17 @@ func (s *Service) Transcript(ctx context.Context, t tasks.Task) ([]byte, error) 
 	return []byte(transcript), err
 }
 
-// Wait implements [tasks.Service]. No keeper watches a fleet's tasks, so Wait shows the desktop notifications itself.
+// Wait implements [tasks.Service]. It also shows desktop notifications. A sandbox's keeper does that for a local task,
+// but a fleet's task has no keeper on this host.
 func (s *Service) Wait(ctx context.Context, list []tasks.Task) error {
 	before := slices.Clone(list)
-	if err := s.wait(ctx, list, true); err != nil {
+	if err := s.wait(ctx, list, true /* stopAtQuestion */); err != nil {
 		return err
 	}
 	for i, t := range list {
 		needsUser := t.State == task.Waiting || (t.Finished && t.State != task.Cancelled)
 		if needsUser && t.State != before[i].State {
-			_ = notify.OnDesktop(runOf(t).Order.projectName(), t.Task) // The command prints the same news.
+			_ = notify.OnDesktop(runOf(t).Order.projectName(), t.Task) // If this fails, the user still has the output.
 		}
 	}
 	return nil
@@ -242,7 +243,7 @@ func (s *Service) Cancel(ctx context.Context, list []tasks.Task) error {
 	notice := time.AfterFunc(noticeDelay, func() { s.Progress("The cancellation is stored, and waits for a worker.") })
 	defer notice.Stop()
 
-	waitErr := s.wait(ctx, list, false)
+	waitErr := s.wait(ctx, list, false /* stopAtQuestion */)
 	return errors.Join(waitErr, s.MarkReported(ctx, list))
 }
 

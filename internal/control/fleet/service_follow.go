@@ -66,20 +66,21 @@ func (s *Service) follow(ctx context.Context, r Run, opts tasks.LogOptions, onQu
 		}
 
 		var err error
-		r, err = s.awaitChange(ctx, r, onQuestion != nil)
+		stopAtQuestion := onQuestion != nil
+		r, err = s.awaitChange(ctx, r, stopAtQuestion)
 		if err != nil {
 			return r, err
 		}
 	}
 }
 
-// stageOf returns a string that changes whenever a run's record is worth fetching at once.
+// stageOf returns a string that changes with a run's state, and with each new attempt and each new question. After any
+// of those changes, the transcript is worth fetching at once.
 func stageOf(r Run) string { return fmt.Sprint(r.Status.State, r.Status.Tries, r.Status.Asked) }
 
-// writeNewEntries fetches the transcript, and writes the part that is new. shown is the part of the transcript that
-// earlier calls have written. Pass the result as shown to the next call. If the transcript has started over, for
-// example after a lost attempt, it is written in full. A failure to fetch is only a warning, unless this is the last
-// fetch.
+// writeNewEntries fetches the transcript, writes the part that follows shown, and returns the new value for shown. If
+// the transcript has started over, for example on another worker, it is written in full. A failure to fetch is only a
+// warning, unless isLast says that no other fetch will follow.
 func (s *Service) writeNewEntries(
 	ctx context.Context, r Run, shown string, opts tasks.LogOptions, isLast bool,
 ) (string, error) {
@@ -122,16 +123,17 @@ type answerer struct {
 	fleet *Fleet
 	// typed is nil if nobody is at a terminal.
 	typed <-chan string
-	// question identifies the last question that was seen. It is a result of [stageOf].
-	question string
+	// questionStage is the [stageOf] the run when its last question was seen. It tells a new question from an old one.
+	questionStage string
 }
 
-// tryToAnswer waits a moment for the user's answer to the open question of a run.
+// tryToAnswer answers a run's open question, if the user types a line within a second. If nobody is at a terminal, it
+// answers with [tasks.NobodyIsHere].
 func (a *answerer) tryToAnswer(ctx context.Context, r Run) {
 	answer := tasks.NobodyIsHere
 	if a.typed != nil {
-		if a.question != stageOf(r) {
-			a.question = stageOf(r)
+		if a.questionStage != stageOf(r) {
+			a.questionStage = stageOf(r)
 			a.discardTyped()
 		}
 		answer, _ = a.nextLine(time.Second)

@@ -49,12 +49,14 @@ func (s *Service) Rebase(ctx context.Context, t tasks.Task, instructions string)
 	return wrapResult(s.queueNextRun(ctx, order))
 }
 
+// rebaseOrder returns the order for a run that brings a task's work over to the user's current commit.
 func (s *Service) rebaseOrder(ctx context.Context, t tasks.Task, instructions string) (Order, error) {
 	r := runOf(t)
 	order := r.Order
-	// An earlier rebase may have failed before its agent began, for example on a mistake in the user's vivarium.hcl. It is
-	// then repeated on the current commit.
-	if t.Finished && t.Commit == "" && order.EarlierWork != "" && s.Checkout.Found {
+	// The last run may have been a rebase that failed before its agent began, for example on a mistake in the user's
+	// vivarium.hcl. Its order already has the prompt and the work to rebase, so only the commit needs updating.
+	isFailedRebase := t.Finished && t.Commit == "" && order.EarlierWork != ""
+	if isFailedRebase && s.Checkout.Found {
 		var err error
 		order.Commit, err = landing.Head(ctx, s.Checkout.Repo)
 		return order, err
@@ -77,7 +79,8 @@ func (s *Service) rebaseOrder(ctx context.Context, t tasks.Task, instructions st
 	return order, nil
 }
 
-// startAfter makes an order start from the result of another task. See [Order.AwaitsParent].
+// startAfter makes an order start from the final commit of another task, its parent. If the parent has not succeeded
+// yet, a worker looks that commit up later. See [Order.AwaitsParent].
 func (s *Service) startAfter(ctx context.Context, order Order, parentID string) (Order, error) {
 	parent, err := s.Fleet.Find(ctx, parentID)
 	if err != nil {

@@ -34,9 +34,10 @@ func (f *Fleet) MarkReported(id string) {
 	_ = os.Remove(filepath.Join(f.UnreportedDir, id)) // the task may have been sent from another host
 }
 
-// Own returns the user's own tasks that match a filter, oldest first. A task is the user's own if it belongs to remote
-// and its author has the given email address. It is also the user's own if it was sent from this host and its result
-// has not been reported. If remote or email is empty, Own returns only the unreported tasks.
+// Own returns the user's own tasks that match a filter, oldest first. There are two kinds:
+//
+//   - tasks for remote whose author has the given email address, unless remote or email is empty;
+//   - tasks that were sent from this host, and whose result has not been reported.
 func (f *Fleet) Own(ctx context.Context, remote, email string, filter task.Filter) ([]Run, error) {
 	var runs []Run
 	if remote != "" && email != "" {
@@ -55,7 +56,7 @@ func (f *Fleet) Own(ctx context.Context, remote, email string, filter task.Filte
 		}
 		r, err := f.Get(ctx, id)
 		switch {
-		case errors.Is(err, task.ErrNoTask):
+		case errors.Is(err, task.ErrNoTask): // the task was removed, so its marker is stale
 			f.MarkReported(id)
 		case err != nil:
 			return nil, err

@@ -58,7 +58,8 @@ func (w *watcher) watch(ctx context.Context, t tasks.Task, done <-chan struct{})
 		// the record is pushed before the question is reported. If the pushes keep failing, the question is reported without
 		// its text.
 		err := w.pushIfDue(ctx, t, asking)
-		if err != nil && asking && w.pushFailures < maxPushFailures {
+		retryPushFirst := err != nil && asking && w.pushFailures < maxPushFailures
+		if retryPushFirst {
 			continue
 		}
 		w.reportIfChanged()
@@ -68,12 +69,13 @@ func (w *watcher) watch(ctx context.Context, t tasks.Task, done <-chan struct{})
 	}
 }
 
-// updateQuestion brings the job's record in line with the task's open question, which is "" if there is none.
-// Each question costs a push, so a guest that keeps asking is slowed to the pace of the transcript's pushes.
+// updateQuestion copies the task's open question to the job's record. question is "" if there is none. Each question
+// costs a push, so questions are rate-limited. A question over the limit counts as no question until a later poll.
 func (w *watcher) updateQuestion(question string) {
 	record := &w.job.record
-	allowed := questionBurst + int(time.Since(record.Status.Started)/livePushInterval)
-	if question != record.Question && record.Status.Asked >= allowed {
+	maxAsked := questionBurst + int(time.Since(record.Status.Started)/livePushInterval)
+	isOverLimit := question != record.Question && record.Status.Asked >= maxAsked
+	if isOverLimit {
 		question = ""
 	}
 	if question != record.Question {
@@ -102,7 +104,8 @@ func (w *watcher) pushIfDue(ctx context.Context, t tasks.Task, asking bool) erro
 	}
 
 	w.lastPush = time.Now()
-	if err := w.job.pushLive(ctx, t, !w.reported); err != nil {
+	statusHasChanged := !w.reported
+	if err := w.job.pushLive(ctx, t, statusHasChanged); err != nil {
 		w.job.log.Warn("the transcript is not pushed", "error", err)
 		w.pushFailures++
 		return err
@@ -117,9 +120,11 @@ func (w *watcher) reportIfChanged() {
 	if w.reported {
 		return
 	}
-	err := w.reporter.Report(w.job.record.Status)
-	w.reported = err == nil
-	if record := w.job.record; w.reported && record.Status.State == task.Waiting {
+	if err := w.reporter.Report(w.job.record.Status); err != nil {
+		return
+	}
+	w.reported = true
+	if record := w.job.record; record.Status.State == task.Waiting {
 		go w.job.notify(record.Status, record.Question)
 	}
 }

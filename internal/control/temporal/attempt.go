@@ -17,7 +17,8 @@ import (
 )
 
 // This file implements the Temporal activity, which is one worker's attempt at one run of a task. A worker can decline
-// a run, for example because it lacks the capacity, and a declined attempt is not counted.
+// a run, for example because it lacks the capacity. Any attempt that is not declined uses up one of the run's tries, of
+// which there are [fleet.Order.Tries].
 
 const (
 	// callTimeout limits one call to Temporal.
@@ -25,10 +26,12 @@ const (
 	// workerSilentReason is the reason given if an attempt's heartbeats stop. The text is stored in heartbeats, as
 	// [attemptState.LastFailure].
 	workerSilentReason = "its worker fell silent"
-	// maxDeliveryChecks limits the extra attempts that a run gets after its last try. Such an attempt runs nothing, and
-	// only asks the remote whether the last try has delivered its result. It is repeated if the remote does not answer.
+	// maxDeliveryChecks limits the delivery checks of a run. A worker may push its result to the git remote, and die
+	// before it can tell Temporal. So a run that is out of tries gets an extra attempt, which runs no agent and only looks
+	// for a result on the remote. The check is repeated if the remote does not answer.
 	maxDeliveryChecks = 5
-	// retriesPerPatience sets the delay after a failed attempt, which is [fleet.Order.Patience] divided by this number.
+	// retriesPerPatience sets the delay after a failed attempt. The delay is the heartbeat timeout,
+	// [fleet.Order.Patience], divided by this number.
 	retriesPerPatience = 8
 )
 
@@ -87,19 +90,23 @@ func (w *worker) runAttempt(activityCtx context.Context, order fleet.Order) (fle
 	if err != nil {
 		return fleet.Status{}, err
 	}
-	if time.Now().Before(before.ExcludedUntil[w.host.Name]) {
-		return fleet.Status{}, declinedError(before.LastFailure, order.Patience/retriesPerPatience)
+	retryDelay := order.Patience / retriesPerPatience
+	recentlyFailedHere := time.Now().Before(before.ExcludedUntil[w.host.Name])
+	if recentlyFailedHere {
+		return fleet.Status{}, declinedError(before.LastFailure, retryDelay)
 	}
 
-	if order.HasLostFields() { // An older worker has run the workflow. The memo has the order as it was sent.
-		sent, err := w.getInTime(ctx, order.ID)
+	// The order reaches this activity through the workflow. If a worker with an older vivarium ran the workflow, that
+	// worker dropped the fields that it does not know. In that case, fetch the order as the client sent it.
+	if order.HasLostFields() {
+		original, err := w.getWithTimeout(ctx, order.ID)
 		if err != nil {
-			return fleet.Status{}, declinedError("its order could not be read", order.Patience/retriesPerPatience)
+			return fleet.Status{}, declinedError("its order could not be read", retryDelay)
 		}
-		order = sent.Order
+		order = original.Order
 	}
 	if order.AwaitsParent() {
-		before.From, err = w.resultOfParent(ctx, order, before)
+		before.From, err = w.parentCommit(ctx, order, before)
 		if err != nil {
 			return fleet.Status{}, err
 		}
@@ -114,7 +121,7 @@ func (w *worker) runAttempt(activityCtx context.Context, order fleet.Order) (fle
 
 	err = a.heartbeat(func(state *attemptState) {
 		state.Count++
-		state.LastFailure = workerSilentReason
+		state.LastFailure = workerSilentReason // This reason stands if the worker dies.
 	})
 	if err != nil {
 		return fleet.Status{}, err
@@ -130,13 +137,13 @@ func (w *worker) runAttempt(activityCtx context.Context, order fleet.Order) (fle
 	return status, nil
 }
 
-// resultOfParent returns the commit with which the task order.After has succeeded. Until that task has ended, it
-// declines the run.
-func (w *worker) resultOfParent(ctx context.Context, order fleet.Order, before attemptState) (string, error) {
+// parentCommit returns the final commit of the parent task, which order.After names. While the parent is unfinished,
+// the error declines the run. If the parent has ended without a usable commit, the error fails the run.
+func (w *worker) parentCommit(ctx context.Context, order fleet.Order, before attemptState) (string, error) {
 	if before.From != "" {
 		return before.From, nil
 	}
-	parent, err := w.getInTime(ctx, order.After)
+	parent, err := w.getWithTimeout(ctx, order.After)
 
 	switch {
 	case errors.Is(err, task.ErrNoTask):
@@ -154,8 +161,8 @@ func (w *worker) resultOfParent(ctx context.Context, order fleet.Order, before a
 	return parent.Status.Commit, nil
 }
 
-// getInTime returns a task's last run, or fails after callTimeout.
-func (w *worker) getInTime(ctx context.Context, id string) (fleet.Run, error) {
+// getWithTimeout returns a task's last run, or fails after callTimeout.
+func (w *worker) getWithTimeout(ctx context.Context, id string) (fleet.Run, error) {
 	ctx, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()
 	return w.Get(ctx, id)
@@ -178,19 +185,23 @@ func readAttemptState(activityCtx context.Context) (attemptState, error) {
 // runJob opens the order's job, and runs the job if it fits the worker's free capacity. before is the state from before
 // this attempt was counted.
 func (a *attempt) runJob(ctx context.Context, before attemptState) (fleet.Status, error) {
-	job, err := a.worker.host.Open(ctx, a.order)
+	job, openErr := a.worker.host.Open(ctx, a.order)
 	defer a.worker.closeJob(job)
 	if job.Delivered != nil { // an earlier attempt pushed the result, and its worker died before it could say so
 		return *job.Delivered, nil
 	}
 
-	// An attempt beyond the order's limit only checks whether an earlier attempt has delivered.
-	checksSoFar := before.Count - a.order.Tries
-	if checksSoFar >= 0 && (err == nil || checksSoFar >= maxDeliveryChecks) {
-		return fleet.Status{}, exhaustedError(a.order.Tries, before.LastFailure)
+	// If the run is out of tries, this attempt was only a delivery check, and it has found no result. If Open failed, the
+	// result may exist all the same, so the check is worth repeating. See maxDeliveryChecks.
+	if before.Count >= a.order.Tries {
+		earlierChecks := before.Count - a.order.Tries
+		checkAgain := openErr != nil && earlierChecks < maxDeliveryChecks
+		if !checkAgain {
+			return fleet.Status{}, exhaustedError(a.order.Tries, before.LastFailure)
+		}
 	}
-	if err != nil {
-		return fleet.Status{}, err
+	if openErr != nil {
+		return fleet.Status{}, openErr
 	}
 
 	if err := a.reserve(job.Size); err != nil {
@@ -210,7 +221,7 @@ func (a *attempt) runJob(ctx context.Context, before attemptState) (fleet.Status
 // a [fleet.RetryableError], handleFailure passes on only its Reason, because the wrapped error may hold text from the
 // guest.
 func (a *attempt) handleFailure(ctx context.Context, err error, before attemptState) error {
-	if _, ok := errors.AsType[*temporal.ApplicationError](err); ok {
+	if _, isConverted := errors.AsType[*temporal.ApplicationError](err); isConverted {
 		return err
 	}
 	if errors.Is(context.Cause(ctx), task.ErrCancelled) {
@@ -235,7 +246,11 @@ func (a *attempt) handleFailure(ctx context.Context, err error, before attemptSt
 		state.ExcludedUntil = excluded
 	})
 
-	if before.Count+1 == a.order.Tries && !before.MayHaveDelivered {
+	// The run fails after its last try, unless an earlier attempt may have pushed a result. Then the run is retried, and
+	// the next attempt is a delivery check. Those checks come after the last try, and runJob decides when they end.
+	thisTry := before.Count + 1
+	isLastTry := thisTry == a.order.Tries
+	if isLastTry && !before.MayHaveDelivered {
 		return exhaustedError(a.order.Tries, reason)
 	}
 	options := temporal.ApplicationErrorOptions{NextRetryDelay: a.order.Patience / retriesPerPatience}
@@ -262,32 +277,33 @@ func exhaustedError(attempts int, lastFailure string) error {
 
 // reserve changes the attempt's part of the worker's capacity to size. If size does not fit, it declines the task.
 func (a *attempt) reserve(size fleet.Size) error {
-	const maxRetryDelay = time.Minute
+	const maxReofferDelay = time.Minute
 	host := a.worker.host
 
-	// If the task would fit once the worker is idle, Temporal offers it again soon, and the worker takes no other tasks
-	// for a while in order to make room. If the task can never fit here, it is offered again later, and the worker hardly
-	// pauses.
+	// Declining a task starts two waits. Temporal waits for reofferDelay before it offers the task again, and this worker
+	// stops asking for tasks for up to pollPause. Normally the pause is the longer wait, so that smaller tasks do not keep
+	// taking the capacity that the declined task needs.
 	reason := ""
-	retryDelay := time.Second
-	backoff := 5 * time.Second
-	if size.CPUs > host.Size.CPUs || size.Memory > host.Size.Memory {
+	reofferDelay := time.Second
+	pollPause := 5 * time.Second
+	canNeverFit := size.CPUs > host.Size.CPUs || size.Memory > host.Size.Memory
+	if canNeverFit { // There is no point in saving capacity for the task.
 		reason = fmt.Sprintf("it needs %s, and worker %s has %s in all", size, host.Name, host.Size)
-		retryDelay = 10 * time.Second
-		backoff = 100 * time.Millisecond
+		reofferDelay = 10 * time.Second
+		pollPause = 100 * time.Millisecond
 	}
 
-	fits := a.worker.capacity.resize(&a.reserved, size, backoff)
+	fits := a.worker.capacity.resize(&a.reserved, size, pollPause)
 	if fits {
 		return nil
 	}
-	return declinedError(reason, stretchWithAge(retryDelay, maxRetryDelay, time.Since(a.order.Created)))
+	return declinedError(reason, stretchWithAge(reofferDelay, maxReofferDelay, time.Since(a.order.Created)))
 }
 
 // stretchWithAge lengthens an interval as a task grows older, up to maxInterval. Temporal Cloud bills each heartbeat
 // and each retry, and a few more seconds of delay hardly matter to a task that is an hour old.
 func stretchWithAge(interval, maxInterval, age time.Duration) time.Duration {
-	const ageDivisor = 60
+	const ageDivisor = 60 // one second of interval for each minute of age
 	return min(max(interval, age/ageDivisor), maxInterval)
 }
 
@@ -323,7 +339,7 @@ func (a *attempt) sendHeartbeats(done <-chan struct{}) {
 		case <-done:
 			return
 		case <-time.After(interval):
-			_ = a.heartbeat(func(*attemptState) {}) // the server may be restarting
+			_ = a.heartbeat(func(*attemptState) {}) // keep going after an error: the server may be restarting
 		}
 	}
 }
@@ -337,8 +353,9 @@ func (a *attempt) Report(status fleet.Status) error {
 	return a.worker.client.SignalWorkflow(ctx, execution.ID, execution.RunID, statusKey, status)
 }
 
-// Answer implements [fleet.Reporter]. The text of a long answer is not in the workflow's memo, and must be fetched from
-// its history. Answer does that only if the answer is for the open question.
+// Answer implements [fleet.Reporter]. It reads the last answer from the workflow's memo (see memo.go). The memo lacks
+// the text of a long answer, so Answer fetches that text from the workflow's history, but only if the answer is for the
+// open question.
 func (a *attempt) Answer() (fleet.Answer, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), callTimeout)
 	defer cancel()

@@ -21,10 +21,10 @@ var minTaskSize = fleet.Size{CPUs: 1, Memory: 256 * config.MiB}
 type capacity struct {
 	mu   sync.Mutex
 	free fleet.Size
-	// declined is the size of the last task that did not fit.
-	// Until backoffEnd, the worker asks for no task unless a task of that size would fit.
-	declined   fleet.Size
-	backoffEnd time.Time
+	// declined is the size of the last task that did not fit. To leave capacity for that task, the worker asks for no
+	// tasks until pauseEnd, or until that much capacity is free.
+	declined fleet.Size
+	pauseEnd time.Time
 }
 
 // fits reports whether size is free. The caller holds c.mu.
@@ -33,8 +33,8 @@ func (c *capacity) fits(size fleet.Size) bool {
 }
 
 // resize frees the reservation in *reserved, and reserves size in its place. If size does not fit, resize reports
-// false, leaves nothing reserved, and makes the worker back off for the given time.
-func (c *capacity) resize(reserved *fleet.Size, size fleet.Size, backoff time.Duration) bool {
+// false, leaves nothing reserved, and stops the worker from asking for tasks for up to pollPause.
+func (c *capacity) resize(reserved *fleet.Size, size fleet.Size, pollPause time.Duration) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 
@@ -43,7 +43,7 @@ func (c *capacity) resize(reserved *fleet.Size, size fleet.Size, backoff time.Du
 	*reserved = fleet.Size{}
 	if !c.fits(size) {
 		c.declined = size
-		c.backoffEnd = time.Now().Add(backoff)
+		c.pauseEnd = time.Now().Add(pollPause)
 		return false
 	}
 
@@ -66,7 +66,8 @@ func (c *capacity) available() fleet.Size {
 func (c *capacity) TryReserveSlot(sdkworker.SlotReservationInfo) *sdkworker.SlotPermit {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.fits(minTaskSize) && (c.fits(c.declined) || time.Now().After(c.backoffEnd)) {
+	pauseIsOver := c.fits(c.declined) || time.Now().After(c.pauseEnd)
+	if pauseIsOver && c.fits(minTaskSize) {
 		return &sdkworker.SlotPermit{}
 	}
 	return nil
@@ -87,6 +88,8 @@ func (c *capacity) ReserveSlot(ctx context.Context, info sdkworker.SlotReservati
 		}
 	}
 }
+
+// The other methods of [sdkworker.SlotSupplier] have nothing to do, because a permit reserves nothing.
 
 func (*capacity) MarkSlotUsed(sdkworker.SlotMarkUsedInfo) {}
 func (*capacity) ReleaseSlot(sdkworker.SlotReleaseInfo)   {}

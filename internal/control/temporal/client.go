@@ -94,11 +94,12 @@ func (d *dispatcher) Get(ctx context.Context, id string) (fleet.Run, error) {
 		return r, err
 	}
 
-	// The workflow is not told when an attempt fails and another is scheduled, so the status in its memo is still the
-	// failed attempt's status. The pending activity has the newer information.
+	// If an attempt has failed and the next one has not begun, the run is queued again. The workflow is not told of that,
+	// so r still has the last status that the failed attempt reported. Correct r from the pending activity.
 	for _, activity := range described.GetPendingActivities() {
 		failure := activity.GetLastFailure()
-		if failure == nil || activity.GetState() != enums.PENDING_ACTIVITY_STATE_SCHEDULED {
+		awaitsRetry := failure != nil && activity.GetState() == enums.PENDING_ACTIVITY_STATE_SCHEDULED
+		if !awaitsRetry {
 			continue
 		}
 		r.Status.State = task.Queued
@@ -125,8 +126,8 @@ func (d *dispatcher) describe(
 	return described, err
 }
 
-// readRun returns the run that a workflow's memo describes.
-// If the workflow was closed before the run finished, the run counts as failed.
+// readRun returns the run that is stored in a workflow's memo (see memo.go). If the workflow ended before the run
+// finished, for example because an operator terminated it, the run counts as failed.
 func (d *dispatcher) readRun(ctx context.Context, info *workflowpb.WorkflowExecutionInfo) (fleet.Run, error) {
 	order, err := readMemo[fleet.Order](info.GetMemo(), orderKey)
 	if err != nil {

@@ -65,7 +65,8 @@ func answerForMemo(answer fleet.Answer) fleet.Answer {
 func (d *dispatcher) completeOrder(
 	ctx context.Context, execution *common.WorkflowExecution, order fleet.Order,
 ) (fleet.Order, error) {
-	if len(order.Prompts) > 0 || order.ID == "" {
+	promptsWereDropped := order.ID != "" && len(order.Prompts) == 0 // the ID is empty if the memo has no order
+	if !promptsWereDropped {
 		return order, nil
 	}
 	err := d.searchHistory(ctx, execution, func(event *history.HistoryEvent) (bool, error) {
@@ -79,7 +80,8 @@ func (d *dispatcher) completeOrder(
 func (d *dispatcher) completeAnswer(
 	ctx context.Context, execution *common.WorkflowExecution, answer fleet.Answer,
 ) (fleet.Answer, error) {
-	if answer.Text != "" || answer.Asked == 0 {
+	textWasDropped := answer.Asked != 0 && answer.Text == "" // Asked is 0 if the memo has no answer
+	if !textWasDropped {
 		return answer, nil
 	}
 	var sent fleet.Answer
@@ -89,7 +91,8 @@ func (d *dispatcher) completeAnswer(
 			return false, nil
 		}
 		err := converter.GetDefaultDataConverter().FromPayloads(signal.GetInput(), &sent)
-		return sent.Tries == answer.Tries && sent.Asked == answer.Asked, err
+		isSameQuestion := sent.Tries == answer.Tries && sent.Asked == answer.Asked
+		return isSameQuestion, err
 	})
 	return sent, err
 }

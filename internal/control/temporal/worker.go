@@ -54,8 +54,7 @@ func Work(ctx context.Context, host *fleet.Host) error {
 		jobs:       map[*fleet.Job]metrics.Source{},
 	}
 
-	// The metrics outlive ctx, so that they are still served while the worker drains. Draining means finishing the running
-	// tasks.
+	// The metrics outlive ctx, so that they are still served while the worker finishes its running tasks.
 	metricsCtx, stopMetrics := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopMetrics()
 	if err := w.serveMetrics(metricsCtx); err != nil {
@@ -64,7 +63,8 @@ func Work(ctx context.Context, host *fleet.Host) error {
 	return w.run(ctx)
 }
 
-// run polls Temporal until ctx is cancelled or the SDK reports a fatal error, and then drains the worker.
+// run polls Temporal until ctx is cancelled or the SDK reports a fatal error. It then drains the worker, which means
+// that it takes no more tasks and waits for the running ones.
 func (w *worker) run(ctx context.Context) error {
 	fatal := make(chan error, 1)
 	options := sdkworker.Options{OnFatalError: func(err error) {
@@ -117,6 +117,7 @@ func (w *worker) startActivityPollers(options sdkworker.Options) ([]sdkworker.Wo
 	options.WorkerStopTimeout = math.MaxInt64 // draining waits for every running task
 
 	var pollers []sdkworker.Worker
+	// The empty architecture and the empty label name the queues of the tasks that ask for none.
 	for _, arch := range []string{"", hostinfo.Arch()} {
 		for _, label := range append([]string{""}, w.host.Labels...) {
 			poller := sdkworker.New(w.client, activityQueue(arch, label), options)
@@ -130,7 +131,9 @@ func (w *worker) startActivityPollers(options sdkworker.Options) ([]sdkworker.Wo
 	return pollers, nil
 }
 
-// newTuner returns a tuner that takes the slots for activities from activitySlots. No other kind of slot is used.
+// newTuner returns a tuner, which is how the SDK decides when a worker may ask for more work. The tuner leaves that
+// decision to activitySlots. The SDK also requires suppliers for other kinds of work, which the activity pollers never
+// do.
 func newTuner(activitySlots sdkworker.SlotSupplier) (sdkworker.WorkerTuner, error) {
 	unused, err := sdkworker.NewFixedSizeSlotSupplier(1)
 	if err != nil {
@@ -159,7 +162,9 @@ func (w *worker) rememberEnded(execution workflow.Execution) {
 	const maxEarlier = 64
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.ended = w.ended[max(0, len(w.ended)-maxEarlier):]
+	if excess := len(w.ended) - maxEarlier; excess > 0 {
+		w.ended = w.ended[excess:]
+	}
 	w.ended = append(w.ended, execution)
 }
 

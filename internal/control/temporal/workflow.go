@@ -36,7 +36,9 @@ func activityQueue(arch, label string) string {
 	return fmt.Sprintf("%s/%s/%s", workflowQueue, arch, label)
 }
 
-// runWorkflow is the workflow of one run. It starts the activity, and keeps the run's status in the memo.
+// runWorkflow is the workflow of one run. It starts the activity, which runs the task on a worker. Until the activity
+// ends, it copies the worker's status reports and the user's answers, which arrive as signals, to the workflow's memo.
+// Clients and workers read them there. See memo.go.
 //
 // Temporal replays stored histories against this function.
 // Any change to the commands that it issues, or to their order, needs [workflow.GetVersion].
@@ -49,7 +51,7 @@ func runWorkflow(ctx workflow.Context, order fleet.Order) (fleet.Status, error) 
 	selector.AddReceive(workflow.GetSignalChannel(ctx, statusKey), func(c workflow.ReceiveChannel, _ bool) {
 		var reported fleet.Status
 		c.Receive(ctx, &reported)
-		if reported.Tries < status.Tries { // the report is from an attempt that has been given up
+		if reported.Tries < status.Tries { // a late report from an earlier attempt
 			return
 		}
 		status = reported
@@ -80,7 +82,7 @@ func runWorkflow(ctx workflow.Context, order fleet.Order) (fleet.Status, error) 
 func activityOptions(order fleet.Order) workflow.ActivityOptions {
 	const (
 		maxRunTime = 365 * 24 * time.Hour
-		// Temporal's priority keys run from 1, which comes first, to 5.
+		// An order's priority runs from 2 (first) to -2 (last). Temporal's priority keys run from 1 (first) to 5 (last).
 		defaultPriorityKey = 3
 		maxPriority        = 2
 	)
@@ -106,7 +108,7 @@ func finalStatus(ctx workflow.Context, result workflow.Future, status fleet.Stat
 
 	status.Asked = 0
 	status.Ended = workflow.Now(ctx)
-	if ctx.Err() != nil {
+	if ctx.Err() != nil { // the workflow was cancelled
 		status.State = task.Cancelled
 		return status
 	}

@@ -65,14 +65,14 @@ func (p *Project) checkAgent(ctx context.Context, target Target, request AgentRe
 		return agent, err
 	}
 
-	// The new keeper will get its keys from this process, so a key that cannot be read here would be missing there. A key
-	// that comes from a command is not tried here, because the boot is about to run that command anyway.
+	// The new keeper will get its API keys from this process, so check before the boot that a key can be read here. Skip
+	// the check if any key comes from a command. The boot is about to run that command, and it should not run twice.
 	for _, provider := range sandbox.ProvidersOf(agent) {
 		if len(provider.Command) > 0 {
 			return agent, nil
 		}
 	}
-	keys, err := manager.ReadKeys(ctx, sandbox, []config.Agent{agent}, false)
+	keys, err := manager.ReadKeys(ctx, sandbox, []config.Agent{agent}, false /* runCommands */)
 	if len(keys) > 0 { // an agent that may use several providers can start with any one key
 		return agent, nil
 	}
@@ -99,7 +99,7 @@ func (c *Change) CheckAgentCommands(agent config.Agent, forTask bool) error {
 // keys come from a command, which may be slow or ask for a password. So handOverKeys runs those commands only if the
 // agent cannot start with the other keys.
 func handOverKeys(ctx context.Context, dir state.Dir, sandbox *config.Sandbox, agent config.Agent, forTask bool) error {
-	try := func(runCommands bool) error {
+	handOver := func(runCommands bool) error {
 		keys, readErr := manager.ReadKeys(ctx, sandbox, []config.Agent{agent}, runCommands)
 		request := keeperapi.CheckAgentRequest{Name: agent.Name, ForTask: forTask, Keys: keys}
 		err := keeperclient.For(dir).CheckAgent(ctx, request)
@@ -108,16 +108,16 @@ func handOverKeys(ctx context.Context, dir state.Dir, sandbox *config.Sandbox, a
 		}
 		return err
 	}
-	if err := try(false); err == nil {
+	if err := handOver(false /* runCommands */); err == nil {
 		return nil
 	}
-	return try(true)
+	return handOver(true /* runCommands */)
 }
 
 // readAllKeys reads the keys of all of a sandbox's agents. A key that cannot be read is not an error, because it
 // affects only the agents that need it. If warn is set, the user gets a warning.
 func (p *Project) readAllKeys(ctx context.Context, sandbox *config.Sandbox, warn bool) secret.Keys {
-	keys, err := manager.ReadKeys(ctx, sandbox, sandbox.Agents, true)
+	keys, err := manager.ReadKeys(ctx, sandbox, sandbox.Agents, true /* runCommands */)
 	if err != nil && warn {
 		p.Progress(fmt.Sprintf("warning: %v; the rest works without it", err))
 	}

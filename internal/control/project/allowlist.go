@@ -38,7 +38,7 @@ func (p *Project) SaveAllowed(entry string, local bool) (string, error) {
 
 	path := p.Path
 	var inherited []string
-	if local { // A list in the local file replaces the list in the main file.
+	if local { // A list in the local file replaces the main file's list, so it must start with the same entries.
 		path = filepath.Join(filepath.Dir(p.Path), config.LocalFileName)
 		inherited = sandbox.Network.Allow
 	}
@@ -54,8 +54,9 @@ func (p *Project) SaveAllowed(entry string, local bool) (string, error) {
 		return "", err
 	}
 
+	// If the edited file does not load, undo the edit. That can happen if the list is an expression whose value is null.
 	saved, err := p.Sandbox()
-	if err != nil { // For example, the list is computed, and is null with the current variables.
+	if err != nil {
 		err = hint.Wrap(fmt.Errorf("%s cannot be extended: %w", filepath.Base(path), err), "add the entry by hand")
 		return "", errors.Join(err, hostfs.Rewrite(path, original))
 	}

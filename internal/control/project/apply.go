@@ -88,20 +88,22 @@ func (p *Project) build(ctx context.Context, c *Change) error {
 	if c.Last == nil && c.Next.Sandbox.Image == config.AutoImage {
 		p.Progress(fmt.Sprintf("Using the %s image for sandbox %q", c.Next.Image, c.Dir.Name))
 	}
-	opts := keeper.ThrowawayOptions(c.Dir) // A cached setup runs in a machine of its own.
+	opts := keeper.ThrowawayOptions(c.Dir) // To cache the setup's result, the build boots a temporary machine.
 	opts.Inputs = p.Inputs
 	opts.Cold = p.Cold
 	opts.FreshSetup = c.opts.Fresh
-	if c.keepsDisk() { // The build then sees that the guest has a disk, and does not fill the setup's cache.
+	// The setup's cached result is only for a new disk. If opts.Dir already has a disk, the build skips that step.
+	if c.keepsDisk() {
 		opts.Dir = c.Dir.Root
 	}
-	if err := p.realize(ctx, c, p.askingOnTerminal(c, opts)); err != nil {
+	if err := p.realize(ctx, c, p.withNetworkPrompts(c, opts)); err != nil {
 		return err
 	}
 	if c.Last == nil || c.Next.Built == c.Last.Built {
 		return nil
 	}
 
+	// The build has produced a different image, so plan again.
 	alreadyPlannedBoot := c.Plan.Boots()
 	revised, err := plan.Make(c.observed, c.Next, c.opts)
 	if err != nil {
@@ -115,15 +117,15 @@ func (p *Project) build(ctx context.Context, c *Change) error {
 }
 
 // updateLive changes a running sandbox. It runs even if the plan has no action, to store new values of --image,
-// --hypervisor and --isolation, and to send the keeper the current value of each secret. realized says whether
+// --hypervisor and --isolation, and to send the keeper the current value of each secret. built says whether
 // [Project.build] has run, and so has already read the secrets.
-func (p *Project) updateLive(ctx context.Context, c *Change, realized bool) error {
+func (p *Project) updateLive(ctx context.Context, c *Change, built bool) error {
 	sandbox := c.Next.Sandbox
 	client := keeperclient.For(c.Dir)
 	c.Next.Built = c.Last.Built
 
 	secrets := c.Blueprint.Secrets()
-	if !realized {
+	if !built {
 		var err error
 		secrets, err = runner.ReadSecrets(ctx, sandbox)
 		if err != nil {
@@ -138,13 +140,14 @@ func (p *Project) updateLive(ctx context.Context, c *Change, realized bool) erro
 		}
 	}
 
-	keys := p.readAllKeys(ctx, sandbox, c.Plan.AddsTools)
+	warnOfMissingKeys := c.Plan.AddsTools
+	keys := p.readAllKeys(ctx, sandbox, warnOfMissingKeys)
 	status, err := client.Update(ctx, keeperapi.UpdateRequest{Applied: c.Next, Secrets: secrets, Keys: keys})
 	if err != nil {
 		return err
 	}
 	c.Status = status
-	return p.updatePool(ctx, c, realized)
+	return p.updatePool(ctx, c, built)
 }
 
 // updatePool passes the new settings to a running sandbox's pool, after a change that needed no restart. built says
@@ -174,7 +177,7 @@ func (p *Project) reboot(ctx context.Context, c *Change) error {
 	if c.LeavesSystemChanges() {
 		p.Progress(LeftChangesWarning)
 	}
-	keys := p.readAllKeys(ctx, c.Next.Sandbox, true)
+	keys := p.readAllKeys(ctx, c.Next.Sandbox, true /* warn */)
 
 	if err := p.stopOldMachine(ctx, c); err != nil {
 		return err
@@ -209,7 +212,7 @@ func (p *Project) reboot(ctx context.Context, c *Change) error {
 	return nil
 }
 
-// stopOldMachine stops the sandbox, and drops what the plan drops.
+// stopOldMachine stops the sandbox, and deletes its disk or its clone if the plan says so.
 //
 // The guest has kept running since the plan was made, perhaps through a long build. So stopOldMachine first
 // drains the sandbox, which keeps new work from starting, and then checks the plan's conditions once more.

@@ -82,8 +82,13 @@ func (p *Project) planFrom(
 	}
 	var err error
 	c.Blueprint, err = runner.PrepareWith(ctx, sandbox, autoImage)
-	if err != nil && (c.Blueprint == nil || !errors.As(err, &c.HostErr)) {
-		return nil, err
+	if err != nil {
+		// If the host merely lacks what a setting asks for, there is still a blueprint, and planning can go on.
+		hostErr, isHostErr := errors.AsType[*config.Error](err)
+		if c.Blueprint == nil || !isHostErr {
+			return nil, err
+		}
+		c.HostErr = hostErr
 	}
 	c.PendingGrants, err = trust.Pending(p.Path, c.Blueprint.Grants())
 	if err != nil {
@@ -96,7 +101,8 @@ func (p *Project) planFrom(
 	if err != nil {
 		return nil, err
 	}
-	if c.Last != nil && c.keepsDisk() && !c.Plan.RerunsSetup && !c.Plan.DropsClone {
+	keepsSetupResult := c.Last != nil && c.keepsDisk() && !c.Plan.RerunsSetup && !c.Plan.DropsClone
+	if keepsSetupResult {
 		c.Next.SetupInputs = c.Last.SetupInputs // Keep the inputs with which the setup last ran on this disk.
 	}
 	return c, nil
@@ -124,7 +130,7 @@ func (p *Project) newApplied(sandbox *config.Sandbox, blueprint *runner.Blueprin
 		SetupInputs: blueprint.SetupInputs(),
 		Missing:     blueprint.Missing(),
 		CanAddTools: blueprint.ToolsCanBeAdded(),
-		Override:    p.overrideAfter(sandbox.Name, last),
+		Override:    p.effectiveOverride(sandbox.Name, last),
 		Vars:        p.Vars,
 		Environ:     p.Environ,
 		Inputs:      p.Inputs,
@@ -141,7 +147,8 @@ func (p *Project) observe(s currentState, sandbox *config.Sandbox, opts plan.Opt
 		Running: s.status.Running(),
 		DiskErr: runner.CheckDisk(s.dir.Root, sandbox),
 	}
-	if opts.Fresh || observed.DiskErr != nil { // otherwise the disk stays, and the answer does not matter
+	mayDropDisk := opts.Fresh || observed.DiskErr != nil
+	if mayDropDisk {
 		observed.DiskIsPersistent = p.isPersistent(s.dir)
 	}
 	if record, _ := clone.Load(s.dir.Path(clone.DirName)); record != nil {
@@ -165,7 +172,7 @@ func (p *Project) Refusals(ctx context.Context, c *Change) []plan.Refusal {
 		hazards.Undelivered = refuseToLoseTaskWork(ctx, c.Dir)
 	}
 	if c.Plan.MustBePulled {
-		hazards.Unpulled = explainUnpulled(checkPulled(ctx, c.Dir, false))
+		hazards.Unpulled = explainUnpulled(checkPulled(ctx, c.Dir, false /* endPrograms */))
 	}
 	return c.Plan.Refusals(hazards)
 }
@@ -186,7 +193,7 @@ func (c *Change) checkPorts() error {
 	return nil
 }
 
-// explainBusy says why it matters that the sandbox is busy. It returns nil if busy is nil.
+// explainBusy adds to the error busy that the change would restart the sandbox. It returns nil if busy is nil.
 func (c *Change) explainBusy(busy error) error {
 	if busy == nil {
 		return nil
@@ -230,12 +237,13 @@ func (c *Change) PlannedInstallWarnings() []string {
 	return warnings
 }
 
-// CheckHost returns whatever on this host would keep the sandbox from booting. It is more thorough than HostErr.
+// CheckHost returns an error if something on this host would keep the sandbox from booting. Besides HostErr, it checks
+// Nix and the forwarded ports.
 func (c *Change) CheckHost(ctx context.Context) error {
 	if c.HostErr != nil {
 		return c.HostErr
 	}
-	// A plan only looks for the nix command, because checking that Nix works takes time.
+	// Planning has only checked that the nix command exists, because checking that it works is slow.
 	if c.Next.Image == config.NixOSImage {
 		if err := nix.Check(ctx); err != nil {
 			return fmt.Errorf("the nixos image needs Nix, and %w", err)

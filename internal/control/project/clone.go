@@ -24,9 +24,9 @@ func HasClone(dir state.Dir) bool {
 	return runner.HasDisk(dir.Root) && clone.Exists(dir.Path(clone.DirName))
 }
 
-// checkPulled returns an error if dropping a sandbox's clone could lose work. The message is written to follow the
-// words "its clone". With endPrograms, checkPulled first ends the guest's processes, so that none of them can add work
-// after the check.
+// checkPulled returns an error if dropping a sandbox's clone could lose work. The error's text has no subject, because
+// callers put "its clone" before it. With endPrograms, checkPulled first ends the guest's processes, so that none of
+// them can add work after the check.
 func checkPulled(ctx context.Context, dir state.Dir, endPrograms bool) error {
 	if !HasClone(dir) {
 		return nil
@@ -76,10 +76,10 @@ func explainUnpulled(unpulled error) error {
 // disturbs nothing, so a refusal leaves the guest's processes running. The second check ends those processes first, so
 // that none of them can add work afterwards.
 func refuseToLoseClone(ctx context.Context, dir state.Dir) error {
-	if err := checkPulled(ctx, dir, false); err != nil {
+	if err := checkPulled(ctx, dir, false /* endPrograms */); err != nil {
 		return explainUnpulled(err)
 	}
-	return explainUnpulled(checkPulled(ctx, dir, true))
+	return explainUnpulled(checkPulled(ctx, dir, true /* endPrograms */))
 }
 
 // WithWork collects the work in a sandbox's clone, and passes it to use. It boots the sandbox if necessary.
@@ -119,6 +119,7 @@ func withWork(
 	return errors.Join(use(work), work.Close())
 }
 
+// loadClone returns the host's record of a machine's clone, or an error if the machine has no clone.
 func loadClone(machineDir string) (*clone.Clone, error) {
 	record, err := clone.Load(filepath.Join(machineDir, clone.DirName))
 	if err != nil {

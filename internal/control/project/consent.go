@@ -22,8 +22,8 @@ func (p *Project) ConsentToEvaluate(sandbox *config.Sandbox) error {
 	return p.requireGrants(sandbox.Name, trust.ForFlake(sandbox))
 }
 
-// ConsentToBootLike is like [Project.Consent], but for a test guest, as in `vivarium doctor --boot`. The test guest
-// takes only its image, pins, backend and channel from the sandbox, so only those settings need approval.
+// ConsentToBootLike is like [Project.Consent], but for the test guest of `vivarium doctor --boot`. That guest copies
+// only a few of the sandbox's settings, so only those settings need approval.
 func (p *Project) ConsentToBootLike(sandbox *config.Sandbox, image config.Image) error {
 	bare := &config.Sandbox{
 		Image:      image,

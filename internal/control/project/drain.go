@@ -29,7 +29,7 @@ func drain(ctx context.Context, dir state.Dir, force bool) (resume func(), err e
 	if status := keeperclient.For(dir).Status(ctx); !status.Running() {
 		return func() {}, refuseIfUnresponsive(dir, status)
 	}
-	resume, err = keeperclient.For(dir).Drain(ctx, false)
+	resume, err = keeperclient.For(dir).Drain(ctx, false /* force */)
 	if err != nil {
 		return func() {}, explainKeeperRefusal(err)
 	}
@@ -44,7 +44,8 @@ func checkIdle(ctx context.Context, dir state.Dir, status keeperapi.Status) erro
 	return explainKeeperRefusal(keeperclient.For(dir).CheckIdle(ctx))
 }
 
-// explainKeeperRefusal adds a hint to the keeper's answer. A sandbox that has stopped meanwhile is idle.
+// explainKeeperRefusal adds a hint to the error of a keeper that is busy. It returns nil if err is nil, or if the
+// sandbox has stopped meanwhile and so is idle.
 func explainKeeperRefusal(err error) error {
 	if errors.Is(err, keeperapi.ErrNotRunning) {
 		return nil
@@ -59,19 +60,21 @@ func refuseIfUnresponsive(dir state.Dir, status keeperapi.Status) error {
 		return nil
 	}
 	last, _ := dir.Applied()
-	if last != nil && len(last.Sandbox.Agents) == 0 && last.Sandbox.Pool == 0 && !task.Exists(dir) {
+	cannotHaveWork := last != nil && len(last.Sandbox.Agents) == 0 && last.Sandbox.Pool == 0 && !task.Exists(dir)
+	if cannotHaveWork {
 		return nil
 	}
 	return hint.Wrap(fmt.Errorf("cannot tell whether agents or tasks are running: %s", status.Reason),
 		"try again in a moment, or interrupt whatever runs with --force, which keeps a task's work")
 }
 
-// interrupt ends a sandbox's agents, and waits a limited time for their work. It fails only if ctx is cancelled.
+// interrupt ends a sandbox's agents, and waits up to forceTimeout for their work to be delivered. It ignores a keeper
+// that fails or hangs, and returns an error only if ctx is cancelled.
 func interrupt(ctx context.Context, dir state.Dir) (resume func(), err error) {
-	keeper.Thaw(dir)
+	keeper.Thaw(dir) // The keeper may have been suspended with SIGSTOP.
 	limited, cancel := context.WithTimeout(ctx, forceTimeout)
 	defer cancel()
-	resume, err = keeperclient.For(dir).Drain(limited, true)
+	resume, err = keeperclient.For(dir).Drain(limited, true /* force */)
 	if err == nil {
 		return resume, nil
 	}
@@ -98,6 +101,7 @@ func refuseToLoseTaskWork(ctx context.Context, dir state.Dir) error {
 // checkTasksFinished returns an error if deleting a sandbox's state would lose a task or its work.
 func checkTasksFinished(ctx context.Context, dir state.Dir) error {
 	return task.With(ctx, dir, func(q *task.Queue) error {
+		// A draft is a task that a command is still adding.
 		if drafts := q.DraftIDs(ctx); len(drafts) > 0 {
 			return hint.Wrap(fmt.Errorf("task %s is about to start", drafts[0]), "wait for it, or drop it with --force")
 		}

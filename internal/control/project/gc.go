@@ -67,37 +67,45 @@ func sandboxGarbage(progress func(string)) (found []Garbage, inUse []string, err
 			found = append(found, Garbage{What: what, Remove: history.Expire})
 		}
 		last, readErr := dir.Applied()
-		reason := abandoned(dir, last)
+		reason := whyAbandoned(dir, last)
 		switch {
 		case reason != "" && readErr == nil:
 			precious := holdsWork(dir)
 			found = append(found, Garbage{
 				What:     fmt.Sprintf("sandbox %q of %s (%s)", dir.Name, dir.Config, reason),
 				Precious: precious,
-				Remove:   func(ctx context.Context) error { return collect(ctx, dir, precious, progress) },
+				Remove:   func(ctx context.Context) error { return removeAbandoned(ctx, dir, precious, progress) },
 			})
 		case last != nil:
-			agents, err := agentCacheOf(last)
+			paths, err := cachePathsOf(last)
 			if err != nil {
 				return nil, nil, err
 			}
-			inUse = append(inUse, agents...)
-			if last.Image.IsContainerImage() {
-				paths, err := imageCacheOf(last)
-				if err != nil {
-					return nil, nil, err
-				}
-				inUse = append(inUse, paths...)
-			}
-			imageRoot, imageErr := nix.Root(last.Files.Flake(), last.Inputs)
-			shellRoot, shellErr := nix.ShellRoot(last.Sandbox.Dir, last.Sandbox.Devshell)
-			if err := errors.Join(imageErr, shellErr); err != nil {
-				return nil, nil, err
-			}
-			inUse = append(inUse, imageRoot, shellRoot)
+			inUse = append(inUse, paths...)
 		}
 	}
 	return found, inUse, nil
+}
+
+// cachePathsOf returns the paths in the cache that an applied sandbox needs.
+func cachePathsOf(applied *state.Applied) ([]string, error) {
+	paths, err := agentCacheOf(applied)
+	if err != nil {
+		return nil, err
+	}
+	if applied.Image.IsContainerImage() {
+		imagePaths, err := imageCacheOf(applied)
+		if err != nil {
+			return nil, err
+		}
+		paths = append(paths, imagePaths...)
+	}
+	imageRoot, imageErr := nix.Root(applied.Files.Flake(), applied.Inputs)
+	shellRoot, shellErr := nix.ShellRoot(applied.Sandbox.Dir, applied.Sandbox.Devshell)
+	if err := errors.Join(imageErr, shellErr); err != nil {
+		return nil, err
+	}
+	return append(paths, imageRoot, shellRoot), nil
 }
 
 // approvalGarbage lists the approvals for configuration files that no longer exist.
@@ -127,10 +135,10 @@ func holdsWork(dir state.Dir) bool {
 		checkTasksFinished(context.Background(), dir) != nil
 }
 
-// collect removes an abandoned sandbox. The user may have been slow to confirm, so collect first checks, under the
+// removeAbandoned removes an abandoned sandbox. The user may have been slow to confirm. So it first checks, under the
 // sandbox's lock, that the sandbox is still abandoned and has not gained work since it was listed. wasPrecious is the
 // [Garbage.Precious] that the user confirmed.
-func collect(ctx context.Context, dir state.Dir, wasPrecious bool, progress func(string)) error {
+func removeAbandoned(ctx context.Context, dir state.Dir, wasPrecious bool, progress func(string)) error {
 	lock, err := lockSandbox(ctx, dir, progress)
 	if err != nil {
 		return err
@@ -138,10 +146,10 @@ func collect(ctx context.Context, dir state.Dir, wasPrecious bool, progress func
 	defer lock.Close()
 
 	last, err := dir.Applied()
-	if err != nil || abandoned(dir, last) == "" || (holdsWork(dir) && !wasPrecious) {
+	if err != nil || whyAbandoned(dir, last) == "" || (holdsWork(dir) && !wasPrecious) {
 		return errors.New("it is in use again")
 	}
-	if err := stop(ctx, dir, true, progress); err != nil {
+	if err := stop(ctx, dir, true /* discardDisk */, progress); err != nil {
 		return err
 	}
 	return dir.Remove()
@@ -152,8 +160,8 @@ func isGone(path string) bool {
 	return errors.Is(err, fs.ErrNotExist)
 }
 
-// abandoned returns the reason why no project uses a state directory, or "" if a project may use it.
-func abandoned(dir state.Dir, last *state.Applied) string {
+// whyAbandoned returns the reason why no project uses a state directory, or "" if a project may use it.
+func whyAbandoned(dir state.Dir, last *state.Applied) string {
 	if dir.Config == "" { // the directory does not say which sandbox it belongs to
 		if runner.HasDisk(dir.Root) || last != nil {
 			return "" // most likely a later version of vivarium wrote it
@@ -165,7 +173,7 @@ func abandoned(dir state.Dir, last *state.Applied) string {
 	}
 
 	owner := (&Project{Path: dir.Config}).withLastInputs(dir, last)
-	owner.Selected = ""
+	owner.Selected = "" // Load all sandboxes, because selecting one that is not declared is an error.
 	declared, err := owner.Sandboxes()
 	if err != nil || slices.ContainsFunc(declared, func(s *config.Sandbox) bool { return s.Name == dir.Name }) {
 		return ""
@@ -210,6 +218,6 @@ func isCollectable(kind string, entry fs.DirEntry) bool {
 	if err != nil {
 		return false
 	}
-	isSnapshot := kind == bootcache.CacheName && filepath.Ext(entry.Name()) == ""
-	return kind == "nix" || isSnapshot || time.Since(info.ModTime()) > minAge
+	isFinishedSnapshot := kind == bootcache.CacheName && filepath.Ext(entry.Name()) == ""
+	return kind == "nix" || isFinishedSnapshot || time.Since(info.ModTime()) > minAge
 }

@@ -14,7 +14,7 @@ import (
 )
 
 // A HeldItem is what the user accepts or rejects in one step: a held file, or all the held files of a directory that
-// the guest has added or deleted.
+// the guest has added or deleted. A held file is a guest's change to a protected file, kept aside for review.
 type HeldItem struct {
 	// ID is made from Path. Unlike a path, it is always short and valid UTF-8.
 	ID string `json:"id"`
@@ -27,7 +27,7 @@ type HeldItem struct {
 	store quarantine.Store
 }
 
-// Items groups the held files.
+// Items groups the held files into the items that the user decides on.
 func (w Waiting) Items() []HeldItem {
 	var items []HeldItem
 	indexOf := map[string]int{}
@@ -47,7 +47,7 @@ func (w Waiting) Items() []HeldItem {
 }
 
 // Accept puts the item's files on the host, but only if the item still has the version that the user has seen. With
-// force, it also replaces files that the user has changed since the guest wrote its own.
+// force, it overwrites a file even if the user has edited that file since the guest's change.
 func (item HeldItem) Accept(dir state.Dir, seenVersion string, force bool) error {
 	if err := item.checkVersion(seenVersion); err != nil {
 		return err

@@ -56,8 +56,10 @@ type UndoOptions struct {
 	Force, DryRun bool
 }
 
-// Undo takes a sandbox's shares back to a checkpoint. It also discards the held deletions that the guest has made since
-// then, so that the guest sees those files again. Other held changes stay held.
+// Undo takes a sandbox's shares back to a checkpoint.
+//
+// If the guest has deleted a protected file since then, the host still has the file, and the deletion is held for
+// review. Undo discards such deletions, so that the guest sees those files again. Other held changes stay held.
 func (p *Project) Undo(ctx context.Context, dir state.Dir, opts UndoOptions) (checkpoint.Result, error) {
 	request, err := p.undoRequest(ctx, dir, opts)
 	if err != nil {
@@ -67,12 +69,13 @@ func (p *Project) Undo(ctx context.Context, dir state.Dir, opts UndoOptions) (ch
 	if err != nil || opts.DryRun {
 		return result, err
 	}
-	defer announce(dir, "undone", result)
+	defer auditAndAwaitGuest(dir, "undone", result)
 
 	held := quarantine.Store{Dir: dir.Path(state.HeldDir)}
-	result.HeldDeletions, err = held.DiscardDeletions(result.Target.Time, func(path string) bool {
+	isRequested := func(path string) bool {
 		return len(request.Paths) == 0 || hostfs.FirstOverlap(path, request.Paths) != ""
-	})
+	}
+	result.HeldDeletions, err = held.DiscardDeletions(result.Target.Time, isRequested)
 	return result, err
 }
 
@@ -83,7 +86,7 @@ func (p *Project) Redo(ctx context.Context, dir state.Dir, opts UndoOptions) (ch
 		return checkpoint.Result{}, err
 	}
 	result, err := dir.History().Redo(ctx, request)
-	announce(dir, "redone", result)
+	auditAndAwaitGuest(dir, "redone", result)
 	return result, err
 }
 
@@ -112,7 +115,7 @@ func (p *Project) undoRequest(ctx context.Context, dir state.Dir, opts UndoOptio
 	request.Roots = shares.WritableDirs()
 	request.Protection = func(wasShared func(string) bool) checkpoint.Protection {
 		scanner := scan.New(shares.Scope, quarantine.FilesDir(dir.Path(state.HeldDir)))
-		result, err := scanner.Current(ctx, true)
+		result, err := scanner.Current(ctx, true /* force */)
 		if err != nil { // If the rules are not known, every path counts as protected.
 			return func(string, pathrule.Kind) bool { return true }
 		}
@@ -134,10 +137,12 @@ func resolveParent(path string) (string, error) {
 	return filepath.Join(hostfs.Resolve(filepath.Dir(absolute)), filepath.Base(absolute)), nil
 }
 
-// protectionOf applies the rules of a scan. Nothing is known of a path outside the shares, so it counts as protected.
+// protectionOf returns a function that reports whether a path is protected, according to a scan of the shares. The scan
+// says nothing about a path outside the shares, so such a path counts as protected.
 func protectionOf(scanned scan.Result, shares []string) checkpoint.Protection {
 	rules := scanned.Rules()
-	// An undo asks about the files of one directory in a row, so the state of the last directory is cached.
+	// An undo asks about the files of one directory in a row. So the rules are matched once for the directory, and then
+	// advanced by one step for each file's name.
 	var lastDir string
 	var dirState pathrule.State
 	return func(path string, kind pathrule.Kind) bool {
@@ -148,12 +153,13 @@ func protectionOf(scanned scan.Result, shares []string) checkpoint.Protection {
 			lastDir = dir
 			dirState = rules.At(dir, pathrule.Directory)
 		}
-		return dirState.Step(filepath.Base(path), kind).Class() != pathrule.Shared || scanned.HoldsFileAt(path)
+		class := dirState.Step(filepath.Base(path), kind).Class()
+		return class != pathrule.Shared || scanned.HoldsFileAt(path)
 	}
 }
 
-// announce records an undo or a redo in the audit log, and returns once a running guest sees its result.
-func announce(dir state.Dir, action string, result checkpoint.Result) {
+// auditAndAwaitGuest records an undo or a redo in the audit log, and returns once a running guest sees its result.
+func auditAndAwaitGuest(dir state.Dir, action string, result checkpoint.Result) {
 	if !result.Applied {
 		return
 	}
@@ -173,11 +179,13 @@ func announce(dir state.Dir, action string, result checkpoint.Result) {
 
 // keepOrDropHistory decides what Destroy does with a sandbox's history, tells the user, and reports whether the
 // history's directory must stay.
-func (p *Project) keepOrDropHistory(ctx context.Context, dir state.Dir, force bool) (bool, error) {
-	isInUse := quarantine.Store{Dir: dir.Path(state.HeldDir)}.InUse() // by a temporary machine, such as a `vivarium run`
+func (p *Project) keepOrDropHistory(ctx context.Context, dir state.Dir, force bool) (keepDir bool, err error) {
+	// A temporary machine, such as that of a `vivarium run`, may still be writing to the history. The store of held files
+	// knows whether such a machine is running.
+	isInUse := quarantine.Store{Dir: dir.Path(state.HeldDir)}.InUse()
 	listing, err := dir.History().List(ctx)
 	if err != nil && !force {
-		return true, nil // A later vivarium may be able to read it.
+		return true, nil // Keep an unreadable history, because a later vivarium may be able to read it.
 	}
 	if len(listing.Checkpoints) == 0 {
 		return isInUse, nil
@@ -193,8 +201,8 @@ func (p *Project) keepOrDropHistory(ctx context.Context, dir state.Dir, force bo
 	return true, nil
 }
 
-// expireDestroyedHistories removes the old checkpoints of destroyed sandboxes, which have no guest to do that. It is
-// only housekeeping, so it gives up soon, and leaves any error to `vivarium gc`.
+// expireDestroyedHistories removes the old checkpoints of destroyed sandboxes. Otherwise checkpoints expire only while
+// their sandbox is in use. This is only housekeeping, so it gives up soon, and leaves any error to `vivarium gc`.
 func expireDestroyedHistories(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, time.Second)
 	defer cancel()

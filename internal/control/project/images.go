@@ -26,7 +26,8 @@ import (
 
 // This file keeps the pins of container images in the lock file, and finds the cached images that nothing uses.
 
-// realize builds a change's blueprint with opts, and pins the references that the build has resolved.
+// realize builds a change's blueprint with opts. If the build has resolved image references to digests, realize pins
+// those digests in the change and in the lock file.
 func (p *Project) realize(ctx context.Context, c *Change, opts runner.Options) error {
 	opts.Progress = p.Progress
 	opts.Output = func(name string) io.Writer { return c.Dir.Log(state.OutputLog(name)) }
@@ -86,8 +87,7 @@ func (p *Project) addPins(pins map[string]string) error {
 }
 
 // LatestImagePins asks the registries for the present digest of each image reference that the sandboxes use. It skips a
-// reference that already names a digest. If a sandbox has a devcontainer, the rest of the current pins are kept,
-// because they may belong to features that other features depend on.
+// reference that already names a digest. current has the pins in the lock file.
 func (p *Project) LatestImagePins(
 	ctx context.Context, sandboxes []*config.Sandbox, current map[string]string,
 ) (map[string]string, error) {
@@ -112,6 +112,8 @@ func (p *Project) LatestImagePins(
 	if !slices.ContainsFunc(sandboxes, func(s *config.Sandbox) bool { return s.Devcontainer != nil }) {
 		return pins, nil
 	}
+	// A devcontainer's features can depend on other features, which ImageRefs does not list. Keep the rest of the current
+	// pins, because they may be for those features.
 	merged := maps.Clone(current)
 	maps.Copy(merged, pins)
 	return merged, nil
@@ -151,9 +153,9 @@ func unusedImages(keep []string) ([]Garbage, error) {
 		for _, entry := range entries {
 			path := filepath.Join(dir, entry.Name())
 			isBusy := hostfs.IsBeingMade(path) || hostfs.IsLocked(filepath.Join(path, guestimage.BuilderLock))
-			// A throwaway machine has no record of what it uses, so an agent stays for a day after its last use.
-			isBusy = isBusy || (kind == npmagent.CacheName && !isCollectable(kind, entry))
-			if !entry.IsDir() || isBusy || slices.Contains(keep, path) {
+			// An agent stays for a day after its last use, because `vivarium run` may need an agent that is not in keep.
+			isRecentAgent := kind == npmagent.CacheName && !isCollectable(kind, entry)
+			if !entry.IsDir() || isBusy || isRecentAgent || slices.Contains(keep, path) {
 				continue
 			}
 			found = append(found, Garbage{
@@ -173,6 +175,9 @@ const LeftChangesWarning = "warning: the new image starts without what the guest
 // LeavesSystemChanges reports whether the change replaces the container image of a persistent sandbox. The guest's
 // changes to the old image's system files are then left behind.
 func (c *Change) LeavesSystemChanges() bool {
-	return c.Last != nil && c.Last.Sandbox.Persistent && c.Last.Image.IsContainerImage() &&
-		c.Next.Built != c.Last.Built && !c.Plan.DropsDisk && runner.HasDisk(c.Dir.Root)
+	if c.Last == nil || !c.Last.Sandbox.Persistent {
+		return false
+	}
+	replacesImage := c.Last.Image.IsContainerImage() && c.Next.Built != c.Last.Built
+	return replacesImage && !c.Plan.DropsDisk && runner.HasDisk(c.Dir.Root)
 }

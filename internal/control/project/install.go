@@ -22,13 +22,13 @@ import (
 // withAgentsInstalled installs the agents that an authorized change lacks, and returns the change planned anew. An
 // agent that cannot be installed only causes a warning, because the rest of the sandbox works without it.
 func (p *Project) withAgentsInstalled(ctx context.Context, c *Change) (*Change, error) {
-	opts := p.askingOnTerminal(c, runner.Options{Cold: p.Cold, Progress: p.Progress})
+	opts := p.withNetworkPrompts(c, runner.Options{Cold: p.Cold, Progress: p.Progress})
 	opts.Approve = func(grants []trust.Grant) error { return p.approveDuringPull(c.Dir.Name, grants) }
 	pins, err := c.Blueprint.InstallAgents(ctx, opts)
 	if err != nil {
 		return nil, err
 	}
-	maps.Copy(pins, c.agentsToKeep(pins))
+	maps.Copy(pins, c.fallbackAgents(pins))
 	if len(pins) == 0 {
 		return c, nil
 	}
@@ -44,8 +44,9 @@ func (p *Project) withAgentsInstalled(ctx context.Context, c *Change) (*Change, 
 	return revised, p.authorize(revised)
 }
 
-// agentsToKeep returns the last applied version of each agent whose pinned version could not be installed.
-func (c *Change) agentsToKeep(installed map[string]string) map[string]string {
+// fallbackAgents returns a version to fall back on for each agent that could not be installed: the version of the last
+// apply, if there is one. installed and the result both map npm packages to versions.
+func (c *Change) fallbackAgents(installed map[string]string) map[string]string {
 	kept := map[string]string{}
 	for _, kind := range agentkind.All() {
 		isMissing := slices.Contains(c.Next.Missing, kind.NixPackage) && installed[kind.NPMPackage] == ""
@@ -56,8 +57,9 @@ func (c *Change) agentsToKeep(installed map[string]string) map[string]string {
 	return kept
 }
 
-// recordAgents pins the installed agents that a change uses, and marks them as used so that gc keeps them. It must run
-// only after a new task has its copy of the workspace, or the lock file would count as the user's uncommitted work.
+// recordAgents pins the installed agents that a change uses, and marks them as used so that gc keeps them. If a task is
+// being added, call recordAgents after the task has copied the workspace. Otherwise the changed lock file would be in
+// that copy, as if it were the user's uncommitted work.
 func (p *Project) recordAgents(c *Change) {
 	if len(c.Next.InstalledAgents) == 0 {
 		return
@@ -80,11 +82,12 @@ func (p *Project) addAgentPins(versions map[string]string) error {
 	}
 	pins := maps.Clone(versions)
 	maps.Copy(pins, lock.Agents)
-	if len(pins) == len(lock.Agents) {
+	if len(pins) == len(lock.Agents) { // there is no new package
 		return nil
 	}
 	lock.Agents = pins
-	if lock.Inputs == nil && len(lock.Images) == 0 { // An older vivarium would report such a lock as damaged.
+	// An older vivarium reports a lock file as damaged if it pins neither inputs nor images, so add the default inputs.
+	if lock.Inputs == nil && len(lock.Images) == 0 {
 		lock.Inputs = new(config.BuiltinPins())
 	}
 	if err := lock.Save(dir); err != nil {

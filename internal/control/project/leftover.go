@@ -34,6 +34,7 @@ func (p *Project) PullThrowaway(
 		if pullErr == nil {
 			return nil
 		}
+		// Only a failure to save the work is returned here, because an error makes withLeftover copy the guest's files.
 		advice, err := saveWork(ctx, work, dir)
 		pullErr = hint.Wrap(pullErr, advice)
 		return err
@@ -64,7 +65,7 @@ func (p *Project) SaveThrowaway(
 // saveWork saves a guest's work on the host, and returns a sentence that says how to get the work.
 // A workspace that is not a repository is saved as a patch.
 func saveWork(ctx context.Context, work *clone.Work, dir state.Dir) (string, error) {
-	if work.Plain() {
+	if work.Plain() { // not a repository
 		patch, err := savePatch(ctx, work, PullOptions{Branch: BranchOf(dir)})
 		if err != nil || patch == "" {
 			return "", err
@@ -80,9 +81,11 @@ func saveWork(ctx context.Context, work *clone.Work, dir state.Dir) (string, err
 		"`vivarium pull %[1]s` puts it on a branch, and `vivarium gc` drops it", id), nil
 }
 
-// withLeftover calls keep with a throwaway machine's work, and retries while the host's disk is full.
-// If that fails, or if git cannot carry all of the work, withLeftover copies the guest's files to the host,
-// and the hint of its error says where they are.
+// withLeftover collects the work that is left in a throwaway machine, and calls keep to store that work on the host. It
+// retries while the host's disk is full.
+//
+// If keep fails, or if some of the work is outside any git repository, withLeftover falls back to copying the guest's
+// files to the host. It then returns an error whose hint says where the files are.
 func (p *Project) withLeftover(
 	ctx context.Context, machine Throwaway, sandbox *config.Sandbox, keep func(context.Context, *clone.Work) error,
 ) error {

@@ -29,9 +29,9 @@ type Project struct {
 	Override config.Override
 	// Inputs replace inputs of the flake.
 	Inputs map[string]string
-	// Cold makes guests boot without a snapshot or a pool.
+	// Cold makes guests boot from scratch, without a snapshot or a pool.
 	Cold bool
-	// FreshSetup makes a throwaway machine run a cached setup again.
+	// FreshSetup makes a [Throwaway] run the sandbox's setup again, even if the setup's result is cached.
 	FreshSetup bool
 
 	// Approve asks the user about grants that are not approved yet. It returns an error unless the user agrees.
@@ -42,8 +42,8 @@ type Project struct {
 	Progress func(string)
 }
 
-// Sandboxes loads the file, and returns the selected sandboxes as apply would make them: with the user's
-// local file, and with the overrides of earlier applies.
+// Sandboxes loads the file, and returns the selected sandboxes as apply would make them. That includes the user's
+// vivarium.local.hcl (the local file), and any [Project.Override] that an earlier apply has stored.
 func (p *Project) Sandboxes() ([]*config.Sandbox, error) {
 	file, err := p.load()
 	if err != nil {
@@ -76,8 +76,9 @@ func (p *Project) CheckedInSandboxes() ([]*config.Sandbox, error) {
 	return selectByName(file.Sandboxes, p.Selected, sandboxName)
 }
 
-// SandboxesToPin returns every sandbox twice: once with this user's local file and overrides, and once as it is checked
-// in. It does not read the lock file.
+// SandboxesToPin returns the sandboxes whose images and agents need pins in the lock file. Every sandbox is there
+// twice: once with this user's local file and overrides, and once as it is checked in. The current lock file is not
+// read.
 func (p *Project) SandboxesToPin() ([]*config.Sandbox, error) {
 	opts := p.loadOptions()
 	opts.NoLock = true
@@ -86,7 +87,7 @@ func (p *Project) SandboxesToPin() ([]*config.Sandbox, error) {
 		return nil, err
 	}
 	checkedIn, err := config.Load(p.Path, config.Options{Vars: p.Vars, Environ: p.Environ, NoLocal: true, NoLock: true})
-	if err != nil { // The file may be complete only together with a local file.
+	if err != nil { // Without its local file, the configuration may be incomplete. That is no error.
 		return file.Sandboxes, nil
 	}
 	return append(file.Sandboxes, checkedIn.Sandboxes...), nil
@@ -100,14 +101,14 @@ func (p *Project) loadOptions() config.Options {
 		if dir, err := state.For(p.Path, name); err == nil {
 			last, _ = dir.Applied() // planning reports a damaged record
 		}
-		return p.overrideAfter(name, last)
+		return p.effectiveOverride(name, last)
 	}
 	return config.Options{Vars: p.Vars, Environ: p.Environ, Override: overrideOf}
 }
 
-// overrideAfter returns the overrides of a sandbox's last apply, with the user's current flags taking precedence. last
-// is nil if the sandbox was never applied.
-func (p *Project) overrideAfter(name string, last *state.Applied) config.Override {
+// effectiveOverride returns the overrides of a sandbox's last apply, with the user's current flags taking precedence.
+// last is nil if the sandbox was never applied.
+func (p *Project) effectiveOverride(name string, last *state.Applied) config.Override {
 	var override config.Override
 	if last != nil {
 		override = last.Override
@@ -118,8 +119,8 @@ func (p *Project) overrideAfter(name string, last *state.Applied) config.Overrid
 	return override
 }
 
-// StateDirs returns the state directories of the selected sandboxes, whether the file declares them now or
-// they were applied once. So a sandbox can be stopped even while its file is broken.
+// StateDirs returns the state directories of the selected sandboxes. It includes sandboxes that were applied once but
+// are not declared now, so that a sandbox can be stopped even while its file is broken.
 func (p *Project) StateDirs() ([]state.Dir, error) {
 	declared, loadErr := p.declaredDirs()
 	undeclared, err := p.undeclaredDirs(declared, loadErr)
@@ -191,9 +192,9 @@ func (p *Project) undeclaredDirs(declared []state.Dir, loadErr error) ([]state.D
 		if slices.Contains(declared, dir) {
 			return true
 		}
-		// Leave out a sandbox whose first apply failed, unless it has a keeper or held files. Only `vivarium gc` needs to
-		// know of its directory.
-		return !dir.WasApplied() && !dir.KeeperAlive() && !hasHeldFiles(dir)
+		// A failed first apply can leave a directory with nothing of value. Only `vivarium gc` needs to know of it.
+		isLeftover := !dir.WasApplied() && !dir.KeeperAlive() && !hasHeldFiles(dir)
+		return isLeftover
 	}), nil
 }
 

@@ -34,7 +34,7 @@ type Pulled struct {
 	Guarded []clone.Change `json:"guarded"`
 	// WithYours means that the branch also has the user's uncommitted changes from the time that the clone was made.
 	WithYours bool `json:"with_yours,omitempty"`
-	// Stray are the directories with work that git cannot carry.
+	// Stray are the directories whose work could not be pulled.
 	Stray []string `json:"stray,omitempty"`
 }
 
@@ -52,8 +52,11 @@ func (p *Project) Pull(ctx context.Context, dir state.Dir, opts PullOptions) (Pu
 	return pulled, err
 }
 
-// PullSaved pulls the saved work whose ID starts with id. If the work goes on a branch, PullSaved then calls afterPull
-// with the branch of the workspace's top-level repository. afterPull may be nil.
+// PullSaved pulls the saved work whose ID starts with id. Saved work is a guest's work that is stored on the host, but
+// is not yet in the user's repository.
+//
+// If the work goes on a branch, PullSaved then calls afterPull with the branch of the workspace's top-level repository.
+// afterPull may be nil.
 func (p *Project) PullSaved(
 	ctx context.Context, id string, opts PullOptions, afterPull func(*clone.Work, clone.Branch) error,
 ) (Pulled, error) {
@@ -64,9 +67,12 @@ func (p *Project) PullSaved(
 			opts.Unique = true
 		}
 		pulled, err = PullWork(ctx, work, p.RulesOfSaved(ctx, saved), opts)
-		if err != nil || opts.Patch != "" {
-			// A patch lacks the commits and the other branches, so the saved work is not marked as pulled.
+		if err != nil {
 			return err
+		}
+		if opts.Patch != "" {
+			// A patch lacks the commits and the other branches, so the saved work is not marked as pulled.
+			return nil
 		}
 		if afterPull != nil {
 			err = afterPull(work, pulled.Branches[0])
@@ -83,7 +89,7 @@ func PullWork(ctx context.Context, work *clone.Work, rules *pathrule.Rules, opts
 		return Pulled{}, err
 	}
 	pulled := Pulled{Branches: []clone.Branch{}, Guarded: ProtectedChanges(changes), Stray: work.UnpullableDirs()}
-	if work.Plain() || opts.Patch != "" {
+	if work.Plain() || opts.Patch != "" { // A plain workspace is not a repository, so it has no branches.
 		pulled.Patch, err = savePatch(ctx, work, opts)
 		return pulled, err
 	}
@@ -98,7 +104,7 @@ func PullWork(ctx context.Context, work *clone.Work, rules *pathrule.Rules, opts
 func ProtectedChanges(changes []clone.Change) []clone.Change {
 	protected := []clone.Change{}
 	for _, change := range changes {
-		if change.Why != "" {
+		if change.Why != "" { // Why is the reason that the file is protected
 			protected = append(protected, change)
 		}
 	}
@@ -119,7 +125,7 @@ func pullBranches(ctx context.Context, work *clone.Work, opts PullOptions) ([]cl
 
 // savePatch writes the work as a patch, and returns the path. It returns "" if the guest has changed nothing.
 func savePatch(ctx context.Context, work *clone.Work, opts PullOptions) (string, error) {
-	patch, err := work.Patch(ctx, true)
+	patch, err := work.Patch(ctx, true /* binary */)
 	if err != nil {
 		return "", err
 	}
@@ -144,7 +150,7 @@ func writePatch(patch string, opts PullOptions) (string, error) {
 	}
 	_, writeErr := file.WriteString(patch)
 	if err := errors.Join(writeErr, file.Close()); err != nil {
-		return "", errors.Join(err, os.Remove(opts.Patch)) // a part of a patch could pass for the whole
+		return "", errors.Join(err, os.Remove(opts.Patch)) // a truncated patch could be mistaken for a complete one
 	}
 	return opts.Patch, nil
 }

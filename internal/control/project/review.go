@@ -24,8 +24,8 @@ import (
 )
 
 // This file lists, accepts and rejects the guest's changes that wait for the user's review. There are two kinds. A held
-// file is the guest's change to a protected file in a live share. A flagged commit would bring such a change into the
-// user's next checkout.
+// file is the guest's change to a protected file in a live share, kept aside so that the host does not see it. A
+// flagged commit is a commit of the guest's that would change a protected file if the user checked it out.
 
 // Rules returns the rules that say which of a sandbox's files are protected.
 // It uses the sandbox as it was last applied, or as it is declared if it was never applied.
@@ -55,10 +55,10 @@ func (p *Project) sharesOf(dir state.Dir) (*config.Sandbox, []config.Share) {
 }
 
 // ScanRules scans resolved shares, and returns the rules that say which of their files are protected.
-// heldFiles is the directory of a guest's held files, and may be empty.
+// heldFiles is the directory of a guest's held files, or "" for none.
 func ScanRules(ctx context.Context, sandbox *config.Sandbox, shares []config.Share, heldFiles string) *pathrule.Rules {
 	scanner := scan.New(layout.New(sandbox, shares).Scope, heldFiles)
-	result, _ := scanner.Current(ctx, true) // after an error, the result still covers all that could be read
+	result, _ := scanner.Current(ctx, true /* force */) // after an error, the result still covers all that could be read
 	return result.Rules()
 }
 
@@ -139,7 +139,7 @@ func (w Waiting) Accept(force bool) error {
 	w.waitForGuestCache()
 
 	for _, commit := range w.Commits {
-		if commit.ID == "" { // staged changes and an unreadable history have no commit to unflag
+		if commit.ID == "" { // not a real commit: it stands for staged changes, or for a history that git cannot read
 			continue
 		}
 		if err := w.store.Unflag(commit.ID); err != nil {
@@ -167,7 +167,9 @@ func (w Waiting) Reject() error {
 func (w Waiting) BrokenRepositories() []string {
 	var broken []string
 	for _, change := range w.Files {
-		if change.Status != git.Deleted || filepath.Base(change.Path) != "config" || change.Why != pathrule.WhyGit {
+		deletesGitConfig := change.Status == git.Deleted &&
+			filepath.Base(change.Path) == "config" && change.Why == pathrule.WhyGit
+		if !deletesGitConfig {
 			continue
 		}
 		dir := filepath.Dir(change.Path)
@@ -178,7 +180,8 @@ func (w Waiting) BrokenRepositories() []string {
 	return broken
 }
 
-// waitForGuestCache returns once a running guest's cache has expired, so that the guest sees the files as they are.
+// waitForGuestCache sleeps until a running guest's file cache has expired, so that the guest sees the effect of
+// accepting or rejecting the files.
 func (w Waiting) waitForGuestCache() {
 	if len(w.Files) > 0 && w.store.InUse() {
 		time.Sleep(fileserver.CacheTTL)

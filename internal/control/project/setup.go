@@ -17,7 +17,8 @@ type SetupPlan struct {
 	Reason string `json:"reason"`
 }
 
-// PlanSetup returns nil if the sandbox declares no setup, or if there is nothing to say about the setup.
+// PlanSetup says whether the change runs the sandbox's setup, and why. It returns nil if the sandbox declares no setup,
+// or if the sandbox keeps running and its setup is up to date.
 func (c *Change) PlanSetup(ctx context.Context) *SetupPlan {
 	if c.Next.Sandbox.Setup == nil {
 		return nil
@@ -50,7 +51,8 @@ func (c *Change) planSetupOnKeptDisk() *SetupPlan {
 	if !slices.Equal(last.Command, next.Command) || !slices.Equal(last.Allow, next.Allow) {
 		changes = append(changes, "the setup block")
 	}
-	if c.Last.Image != c.Next.Image || (c.Next.Image.IsContainerImage() && c.Last.Built != c.Next.Built) {
+	hasNewContainerImage := c.Next.Image.IsContainerImage() && c.Last.Built != c.Next.Built
+	if c.Last.Image != c.Next.Image || hasNewContainerImage {
 		changes = append(changes, "the image")
 	}
 	if c.Plan.RerunsSetup {
@@ -60,7 +62,7 @@ func (c *Change) planSetupOnKeptDisk() *SetupPlan {
 	switch {
 	case len(changes) > 0:
 		return &SetupPlan{Runs: true, Reason: setupcache.DescribeChanges(changes)}
-	case len(changedInputs) > 0:
+	case len(changedInputs) > 0: // The inputs have changed on the host, but not in the guest's clone.
 		return &SetupPlan{Reason: "the guest keeps its own copy of the workspace, although " +
 			setupcache.DescribeChanges(changedInputs) + "; `vivarium apply --fresh` takes a new copy"}
 	case c.Plan.Boots():

@@ -23,7 +23,7 @@ import (
 func (p *Project) Stop(ctx context.Context, dir state.Dir, force bool) error {
 	hostfs.SweepScratch()
 	expireDestroyedHistories(ctx)
-	if !dir.Has("") {
+	if !dir.Has("") { // the directory does not exist
 		return nil
 	}
 	waitCtx := ctx
@@ -49,16 +49,16 @@ func (p *Project) Stop(ctx context.Context, dir state.Dir, force bool) error {
 	defer resume()
 
 	if p.isPersistent(dir) {
-		return stop(ctx, dir, false, p.Progress)
+		return stop(ctx, dir, false /* discardDisk */, p.Progress)
 	}
-	if err := checkPulled(waitCtx, dir, true); err != nil {
+	if err := checkPulled(waitCtx, dir, true /* endPrograms */); err != nil {
 		return p.stopKeepingDisk(ctx, dir, fmt.Sprintf("its clone %v; see `vivarium pull`", err))
 	}
-	if err := stop(ctx, dir, false, p.Progress); err != nil {
+	if err := stop(ctx, dir, false /* discardDisk */, p.Progress); err != nil {
 		return err
 	}
 
-	// The task queue is read only after the keeper has stopped, because a frozen keeper could have had it locked.
+	// This check reads the task queue. It comes after the stop, because a hung keeper may hold the queue's lock.
 	if err := checkDelivered(ctx, dir); err != nil {
 		p.reportKeptDisk(dir, fmt.Sprintf("%v; %s", err, hint.Of(err)))
 		return nil
@@ -68,7 +68,7 @@ func (p *Project) Stop(ctx context.Context, dir state.Dir, force bool) error {
 
 // stopKeepingDisk stops a sandbox, and tells the user why its disk is kept.
 func (p *Project) stopKeepingDisk(ctx context.Context, dir state.Dir, reason string) error {
-	if err := stop(ctx, dir, false, p.Progress); err != nil {
+	if err := stop(ctx, dir, false /* discardDisk */, p.Progress); err != nil {
 		return err
 	}
 	p.reportKeptDisk(dir, reason)
@@ -84,7 +84,7 @@ func (p *Project) reportKeptDisk(dir state.Dir, reason string) {
 func (p *Project) Destroy(ctx context.Context, dir state.Dir, force bool) error {
 	hostfs.SweepScratch()
 	expireDestroyedHistories(ctx)
-	if !dir.Has("") {
+	if !dir.Has("") { // the directory does not exist
 		return nil
 	}
 	lock, err := lockSandbox(ctx, dir, p.Progress)
@@ -110,7 +110,7 @@ func (p *Project) Destroy(ctx context.Context, dir state.Dir, force bool) error 
 			return err
 		}
 	}
-	if err := stop(ctx, dir, true, p.Progress); err != nil {
+	if err := stop(ctx, dir, true /* discardDisk */, p.Progress); err != nil {
 		return err
 	}
 
@@ -158,9 +158,9 @@ func (p *Project) isPersistent(dir state.Dir) bool {
 	return declared.Persistent
 }
 
-// markPersistence records, before a boot, whether the disk is persistent. The mark lasts as long as the disk.
-// Otherwise, checking out a vivarium.hcl that lacks the setting would make the next stop discard the disk, which may
-// hold weeks of work.
+// markPersistence records in a marker file, before a boot, that the disk is persistent. The marker lasts as long as the
+// disk, even if the setting is removed. Otherwise, checking out a vivarium.hcl that lacks the setting would make the
+// next stop discard the disk, which may hold weeks of work.
 func (p *Project) markPersistence(c *Change) error {
 	marker := c.Dir.Path(state.PersistentFile)
 	switch {

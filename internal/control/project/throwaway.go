@@ -26,8 +26,8 @@ type Throwaway interface {
 
 // StartThrowaway starts a throwaway machine of a sandbox.
 //
-// A machine from the pool ends when the keeper ends, and the sandbox's own guest can end the keeper by crashing the
-// sandbox. Set noPool if the throwaway's work must survive such a crash.
+// The machine may come from the pool of the sandbox's keeper. If the sandbox's main guest crashes, the keeper exits and
+// takes the pool's machines with it. Set noPool if the throwaway's work must survive such a crash.
 func (p *Project) StartThrowaway(ctx context.Context, sandbox *config.Sandbox, noPool bool) (Throwaway, error) {
 	c, err := p.PlanThrowaway(ctx, sandbox)
 	if err != nil {
@@ -115,14 +115,14 @@ func (p *Project) RealizeThrowaway(ctx context.Context, c *Change) (runner.Optio
 	opts.Progress = p.Progress
 	opts.Cold = p.Cold
 	opts.FreshSetup = p.FreshSetup
-	opts = p.askingOnTerminal(c, opts)
+	opts = p.withNetworkPrompts(c, opts)
 	p.recordAgents(c)
 	return opts, p.realize(ctx, c, opts)
 }
 
-// askingOnTerminal returns options with which a machine of this process can ask the user about names that its allowlist
-// lacks.
-func (p *Project) askingOnTerminal(c *Change, opts runner.Options) runner.Options {
+// withNetworkPrompts adjusts opts for a machine that runs in this process. If the guest waits for approval to reach a
+// name that its allowlist lacks, the user is told so on the terminal, as well as on the desktop.
+func (p *Project) withNetworkPrompts(c *Change, opts runner.Options) runner.Options {
 	// The user's decisions reach a machine through a socket, which is left behind if this process is killed. So a machine
 	// that never asks gets no socket.
 	if c.Next.Sandbox.Network.AskTimeout == 0 {

@@ -23,7 +23,7 @@ import (
 type Target struct {
 	// Applied has the settings with which the sandbox runs, or is about to boot.
 	*state.Applied
-	// boot is nil if the sandbox is already running.
+	// boot is the change that is about to boot the sandbox. It is nil if the sandbox is already running.
 	boot *Change
 }
 
@@ -137,7 +137,8 @@ func (p *Project) sandboxToBoot(current currentState) (*config.Sandbox, error) {
 		return p.withLastInputs(current.dir, current.applied).Sandbox()
 	}
 	sandbox := current.applied.Sandbox
-	// Only apply may change the image, because the guest's changes to its system belong to one image.
+	// Keep the container image of the last apply. The guest's changes to system files are stored on top of that image, and
+	// would be left behind with another one.
 	if sandbox.Image.IsContainerImage() {
 		sandbox.BuiltImage = current.applied.Built
 	}
@@ -148,8 +149,9 @@ func (p *Project) sandboxToBoot(current currentState) (*config.Sandbox, error) {
 	return sandbox, nil
 }
 
-// withLastInputs returns a copy of the project that selects one sandbox. If the user has not given a variable or the
-// flake inputs to this command, the copy takes them from last, the sandbox's last apply. last may be nil.
+// withLastInputs returns a copy of the project that selects the sandbox of dir. The copy inherits the variables and the
+// flake inputs of last, the sandbox's last apply, unless the user has given new ones. Vars are inherited one by one,
+// and Environ and Inputs only as a whole. last may be nil.
 func (p *Project) withLastInputs(dir state.Dir, last *state.Applied) *Project {
 	project := *p
 	project.Selected = dir.Name

@@ -28,8 +28,8 @@ func AddOne(ctx context.Context, service Service, spec task.Spec) (Task, error) 
 	return added[0], nil
 }
 
-// AddAll implements [Service]. It checks the tasks and captures the workspace first, and only then boots the sandbox.
-// So a mistake costs no boot, and edits that the user makes during the boot stay out of the tasks.
+// AddAll implements [Service]. It checks the tasks and copies the workspace first, and only then boots the sandbox. So
+// a mistake costs no boot, and edits that the user makes during the boot stay out of the tasks.
 func (l *Local) AddAll(ctx context.Context, specs []task.Spec) ([]Task, error) {
 	dir, err := l.project.StateDir()
 	if err != nil {
@@ -46,7 +46,8 @@ func (l *Local) AddAll(ctx context.Context, specs []task.Spec) ([]Task, error) {
 			draft.Discard()
 		}
 	}()
-	capture := func(target project.Target, _ config.Agent) (err error) {
+	// A draft is a task that has its copy of the workspace, but is not queued yet.
+	makeDrafts := func(target project.Target, _ config.Agent) (err error) {
 		q, err = l.openQueue(ctx, dir)
 		if err != nil {
 			return err
@@ -55,11 +56,11 @@ func (l *Local) AddAll(ctx context.Context, specs []task.Spec) ([]Task, error) {
 		return err
 	}
 	for _, agent := range agentsOf(specs) {
-		request := project.AgentRequest{Name: agent, ForTask: true, BeforeBoot: capture}
+		request := project.AgentRequest{Name: agent, ForTask: true, BeforeBoot: makeDrafts}
 		if _, err := l.project.PrepareAgent(ctx, dir, request); err != nil {
 			return nil, err
 		}
-		capture = nil // The first call has captured the workspace for every task.
+		makeDrafts = nil // The call for the first agent has made the drafts of all tasks.
 	}
 	l.project.WarnIfOutdated(dir)
 
@@ -79,13 +80,15 @@ func (l *Local) AddAll(ctx context.Context, specs []task.Spec) ([]Task, error) {
 	return added, nil
 }
 
+// checkSpecs refuses an invalid branch name, and any setting that the sandbox's keeper is too old to support.
 func checkSpecs(ctx context.Context, dir state.Dir, specs []task.Spec) error {
 	for _, spec := range specs {
 		if err := checkBranchName(ctx, spec.Branch); err != nil {
 			return err
 		}
 	}
-	if slices.ContainsFunc(specs, func(s task.Spec) bool { return s.Verify != nil || s.Group != "" || s.After != "" }) {
+	needsCurrentKeeper := func(s task.Spec) bool { return s.Verify != nil || s.Group != "" || s.After != "" }
+	if slices.ContainsFunc(specs, needsCurrentKeeper) {
 		return project.CheckKeeperIsCurrent(ctx, dir)
 	}
 	return nil
@@ -102,7 +105,7 @@ func agentsOf(specs []task.Spec) []string {
 	return names
 }
 
-// newDrafts captures the workspace for each task. Even if it fails, the caller must discard the drafts that it returns.
+// newDrafts copies the workspace for each task. Even if it fails, the caller must discard the drafts that it returns.
 func newDrafts(ctx context.Context, q *Queue, applied *state.Applied, specs []task.Spec) ([]*task.Draft, error) {
 	tree := workspaceOf(ctx, applied)
 	var drafts []*task.Draft
@@ -118,6 +121,7 @@ func newDrafts(ctx context.Context, q *Queue, applied *state.Applied, specs []ta
 		}
 		drafts = append(drafts, draft)
 
+		// The tasks of a group are attempts at the same prompt, so they must all start from the same files.
 		isLaterAttempt := i > 0 && spec.Group != "" && spec.Group == specs[i-1].Group
 		if isLaterAttempt && !draft.SameTree(drafts[i-1]) {
 			return drafts, hint.Wrap(errors.New("the workspace changed while it was copied for the attempts"),

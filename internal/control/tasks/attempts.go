@@ -12,7 +12,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// This file gives one prompt to several agents, and compares their results.
+// This file runs one prompt as several independent tasks, called attempts, and compares their results.
 
 // MaxAttempts is the most attempts that one prompt can get.
 const MaxAttempts = 32
@@ -69,6 +69,7 @@ func Compare(ctx context.Context, service Service, t Task) ([]Details, error) {
 	return compared, nil
 }
 
+// rank returns a task's place in the order of [Compare]. The lowest rank comes first.
 func rank(t Task) int {
 	switch {
 	case t.Verified():
@@ -93,7 +94,7 @@ type ChangeTotals struct {
 func (d Details) Totals() ChangeTotals {
 	totals := ChangeTotals{Protected: len(project.ProtectedChanges(d.Changes))}
 	for _, change := range d.Changes {
-		if change.Branch == "" { // Only the task's own branch lands.
+		if change.Branch == "" { // Branch is set only for a change on another of the guest's branches.
 			totals.Files++
 			totals.Added += change.Added
 			totals.Removed += change.Removed

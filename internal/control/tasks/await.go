@@ -22,8 +22,8 @@ func FindAll(ctx context.Context, service Service, ids []string) ([]Task, error)
 
 // Await waits for tasks as [Service.Wait] does, and then marks them as reported.
 //
-// If ctx is cancelled or a task has a question, Await marks no task. The user will then wait again, and the next wait
-// must find the same tasks. A wait without IDs would skip any task that is marked as reported.
+// If ctx is cancelled or a task has a question, Await marks no task, not even one that has finished. The user will wait
+// again, and `vivarium task wait` without IDs would skip a task that is marked.
 func Await(ctx context.Context, service Service, tasks []Task) error {
 	if err := service.Wait(ctx, tasks); err != nil {
 		return err

@@ -19,17 +19,17 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/quarantine"
 )
 
-// This file takes a task's work into the user's own branch. Only the user's own commands call it.
+// This file lands a task's work, which means putting it on the user's own branch. Only the user's own commands do that.
 
 // LandOptions are the options of [Land] and [OpenPullRequest].
 type LandOptions struct {
 	// Squash makes one commit of the whole work.
 	Squash bool
-	// AllowFailed takes the work of a task that has not succeeded, and AllowProtected takes changes of protected files.
+	// AllowFailed allows the work of a task that has not succeeded. AllowProtected allows changes to protected files.
 	AllowFailed, AllowProtected bool
 	// Commit, unless it is "", is the commit that the user has reviewed. Any other tip of the task's branch is refused.
 	Commit string
-	// Warn is called with each thing that the user should know.
+	// Warn is called with each warning for the user.
 	Warn func(string)
 }
 
@@ -46,7 +46,7 @@ type Landed struct {
 // Land puts a task's own changes on the current branch of the user's repository. If it fails, it has changed nothing.
 func Land(ctx context.Context, service Service, t Task, opts LandOptions) (Landed, error) {
 	landed := Landed{Task: t.ID, Commits: []string{}, Changes: []clone.Change{}}
-	details, work, err := acceptWork(ctx, service, t, opts)
+	details, work, err := landableWork(ctx, service, t, opts)
 	if err != nil {
 		return landed, err
 	}
@@ -85,11 +85,12 @@ func Land(ctx context.Context, service Service, t Task, opts LandOptions) (Lande
 	return landed, nil
 }
 
-// markLanded takes a local task out of the dashboard's inbox. approved holds the new commits if the user has allowed
-// them to change protected files. markLanded records those commits as accepted. They would otherwise be flagged for
-// review, as if a running guest had made them.
+// markLanded takes a local task out of the dashboard's inbox, and records the commits in approved as reviewed.
 //
-// markLanded ignores errors, which only leave the user with something to dismiss.
+// While a guest is running, any new commit that changes a protected file is flagged for review, because the guest may
+// have made it. approved holds the landed commits that the user has already allowed to change such files.
+//
+// markLanded ignores errors. At worst, the user has to dismiss the task or accept the commits by hand.
 func markLanded(ctx context.Context, t Task, approved []string) {
 	q, isLocal := t.Handle.(*Queue)
 	if !isLocal {
@@ -101,8 +102,9 @@ func markLanded(ctx context.Context, t Task, approved []string) {
 	}
 }
 
-// acceptWork returns a task's details and its work, unless the task has not succeeded and opts does not allow that.
-func acceptWork(ctx context.Context, service Service, t Task, opts LandOptions) (Details, landing.Work, error) {
+// landableWork returns a task's details and its work. It refuses a task that has not succeeded, unless opts.AllowFailed
+// is set, and a branch that has moved away from opts.Commit.
+func landableWork(ctx context.Context, service Service, t Task, opts LandOptions) (Details, landing.Work, error) {
 	work, err := service.Work(ctx, t)
 	if err != nil {
 		return Details{}, work, err
@@ -198,8 +200,10 @@ func RemoveOtherAttempts(ctx context.Context, service Service, t Task) ([]string
 		}
 		removed = append(removed, other.ID)
 		tip, _ := work.Repo.Resolve(ctx, "refs/heads/"+other.Branch)
-		// A follow-up starts from the branch, so after a follow-up even the task's own commit may contain the user's commits.
-		if tip == "" || tip != other.Commit || len(other.FollowUps) > 0 {
+		// The user may have committed to the branch. Such commits either come after the task's last commit, or came before a
+		// follow-up, which built on them.
+		hasOnlyAgentCommits := tip == other.Commit && len(other.FollowUps) == 0
+		if tip == "" || !hasOnlyAgentCommits {
 			continue
 		}
 		if _, err := work.Repo.Run(ctx, "branch", "--delete", "--force", "--", other.Branch); err != nil {

@@ -23,8 +23,8 @@ import (
 // Each sandbox has a queue in a SQLite database, which is the authoritative record of its tasks. Local changes the
 // database itself, and then tells the sandbox's keeper, which runs the tasks.
 type Local struct {
-	// SubscriptionDir, if it is set, is the state directory of another sandbox, whose subscription logins standalone
-	// tasks use.
+	// SubscriptionDir, if it is set, lets [Local.RunStandalone] use the subscription logins of another sandbox. It is that
+	// sandbox's state directory.
 	SubscriptionDir *state.Dir
 
 	project *project.Project
@@ -33,7 +33,7 @@ type Local struct {
 
 var _ Service = (*Local)(nil)
 
-// A Queue is the open queue of one sandbox. It is the Handle of that sandbox's tasks.
+// A Queue is the open queue of one sandbox. Each of the sandbox's tasks has it in [Task.Handle].
 type Queue struct {
 	*task.Queue
 	Dir state.Dir
@@ -58,7 +58,7 @@ func (q *Queue) wrap(t *task.Task) Task {
 // notify tells the keeper that a task has changed. It ignores errors, because the change is stored, and if no keeper is
 // running, the next keeper finds the change when it starts.
 func (q *Queue) notify(ctx context.Context, t *task.Task) {
-	if !t.Standalone() {
+	if !t.Standalone() { // A standalone task is run by the command that started it, and not by the keeper.
 		_ = keeperclient.For(q.Dir).TaskChanged(context.WithoutCancel(ctx), t.ID)
 	}
 }
@@ -214,7 +214,7 @@ func (q *Queue) pendingHosts(listed []Task) map[string][]string {
 	if !slices.ContainsFunc(listed, func(t Task) bool { return t.State == task.Running }) {
 		return nil
 	}
-	requests, _ := project.Approvals(q.Dir).Pending() // The list is useful without them.
+	requests, _ := project.Approvals(q.Dir).Pending() // After an error, the tasks are listed without their requests.
 	hosts := map[string][]string{}
 	for _, request := range requests {
 		for _, id := range request.Tasks {
@@ -238,7 +238,8 @@ func (l *Local) Details(ctx context.Context, t Task) (Details, error) {
 		return details, err
 	}
 
-	if !t.Finished || (t.Commit == "" && t.Patch == "") {
+	leftWork := t.Commit != "" || t.Patch != ""
+	if !t.Finished || !leftWork {
 		return details, nil
 	}
 	changes, err := l.Changes(ctx, t)
@@ -333,7 +334,7 @@ func (l *Local) Cancel(ctx context.Context, tasks []Task) error {
 		}
 		tasks[i] = cancelled
 	}
-	return l.wait(ctx, tasks, false)
+	return l.wait(ctx, tasks, false /* stopAtQuestion */)
 }
 
 // CancelOrder returns the indexes of the unfinished tasks, in the order in which to cancel them.

@@ -22,11 +22,11 @@ func (l *Local) Transcript(_ context.Context, t Task) ([]byte, error) {
 func (l *Local) Log(ctx context.Context, t Task, opts LogOptions) error {
 	q := QueueOf(t)
 	progress := q.Progress(t.ID)
-	watcher := newWatcher(ctx, true)
+	watcher := newWatcher(ctx, true /* withOutput */)
 	defer watcher.close()
 
 	for {
-		// The task is read before the transcript. So if t has finished, the transcript that is read here is complete.
+		// t was loaded before this read of the transcript. So if t.Finished is true, no output can be missed.
 		if err := writeProgress(progress, opts); err != nil {
 			return err
 		}
@@ -77,7 +77,8 @@ func (l *Local) FollowAll(ctx context.Context, agent string, output io.Writer) e
 			return err
 		}
 		for _, t := range list.Tasks {
-			if followed[t.ID] == nil && (!t.Finished || t.Ended.After(start)) {
+			endedBeforeStart := t.Finished && !t.Ended.After(start)
+			if followed[t.ID] == nil && !endedBeforeStart {
 				followed[t.ID] = QueueOf(t).Progress(t.ID)
 			}
 		}

@@ -44,7 +44,7 @@ func OpenPullRequest(ctx context.Context, service Service, t Task, opts PullRequ
 	if _, err := hostcmd.Find("gh"); err != nil {
 		return result, hint.Wrap(err, "install GitHub's command, from https://cli.github.com")
 	}
-	details, work, err := acceptWork(ctx, service, t, opts.LandOptions)
+	details, work, err := landableWork(ctx, service, t, opts.LandOptions)
 	if err != nil {
 		return result, err
 	}
@@ -63,7 +63,6 @@ func OpenPullRequest(ctx context.Context, service Service, t Task, opts PullRequ
 		}
 	}
 
-	// gh runs outside the repository, because in a repository it would run git with the task's attributes.
 	args := []string{
 		"pr", "create", "--repo=" + pathrule.Redact(remoteURL), "--head=" + t.Branch,
 		"--title=" + titleOf(t), "--body=" + describe(details),
@@ -74,6 +73,7 @@ func OpenPullRequest(ctx context.Context, service Service, t Task, opts PullRequ
 	if opts.Draft {
 		args = append(args, "--draft")
 	}
+	// gh runs in "/", because inside the repository it would run git, which would obey the task's .gitattributes.
 	url, err := hostcmd.Run(ctx, "/", "gh", args...)
 	result.URL = strings.TrimSpace(url)
 	return result, hint.Wrap(err, "branch "+t.Branch+" is pushed")
@@ -82,7 +82,7 @@ func OpenPullRequest(ctx context.Context, service Service, t Task, opts PullRequ
 // planOnOwnBase plans to put a task's work on the user's last commit from before the task.
 func planOnOwnBase(ctx context.Context, t Details, work landing.Work, opts LandOptions) (*landing.Plan, error) {
 	onto := work.Base
-	if work.BaseIsUncommitted {
+	if work.BaseIsUncommitted { // Base is vivarium's commit of the user's uncommitted work, so take its parent.
 		onto += "^"
 	}
 	onto, err := work.Repo.Resolve(ctx, onto)
@@ -102,8 +102,8 @@ func planOnOwnBase(ctx context.Context, t Details, work landing.Work, opts LandO
 	return plan, nil
 }
 
-// push creates a plan's commits, and pushes them to a branch of a remote. It replaces an earlier push of the same task,
-// but no commit that somebody else has pushed since.
+// push creates a plan's commits, and pushes them to a branch of a remote. It overwrites an earlier push of the same
+// task, but fails if somebody else has pushed to the branch since.
 func push(
 	ctx context.Context, plan *landing.Plan, work landing.Work, remote, branch string,
 ) (url, tip string, err error) {
@@ -152,7 +152,8 @@ func pushLFS(ctx context.Context, repo git.Repo, remote, tip string) error {
 // describe returns the description of a task's pull request, as Markdown.
 func describe(t Details) string {
 	verdict := "The work was not verified."
-	if t.Verified() || (t.Verification != nil && !t.Verification.Passed) {
+	failedVerification := t.Verification != nil && !t.Verification.Passed
+	if t.Verified() || failedVerification {
 		verdict = codeBlock(t.Verification.Summary())
 	}
 	prompts := strings.Join(append([]string{t.Prompt}, t.FollowUps...), "\n\n")
@@ -160,8 +161,8 @@ func describe(t Details) string {
 		"Agent `%s`, task `%s`: %s.\n", codeBlock(prompts), codeBlock(t.Result), verdict, t.Agent, t.ID, t.State)
 }
 
-// codeBlock returns text as an indented block of Markdown, in which it can mention nobody and close no issue. It cuts
-// the text so that three blocks fit in a pull request.
+// codeBlock returns text as an indented code block of Markdown, in which GitHub ignores "@name" and "fixes #1". It cuts
+// the text so that the three blocks of [describe] fit in a pull request's description.
 func codeBlock(text string) string {
 	const maxLength = 20_000
 	block := "    " + strings.ReplaceAll(termtext.Block(text), "\n", "\n    ")

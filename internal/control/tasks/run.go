@@ -18,7 +18,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// A standalone task has a throwaway machine to itself, and is run by this process instead of by a keeper.
+// This file runs standalone tasks. A standalone task has a temporary machine to itself, and is run by this process
+// instead of by a keeper.
 
 // outputBatchInterval is the pause after each batch of output, so that an agent cannot keep this process busy by
 // printing without end.
@@ -48,7 +49,8 @@ func (l *Local) followAndAnswer(ctx context.Context, t Task, done <-chan struct{
 	defer events.Close()
 
 	answer := ""
-	for finished := false; ; {
+	finished := false
+	for {
 		_ = writeProgress(progress, LogOptions{Output: opts.Output}) // the task goes on even if the terminal is gone
 		if finished {
 			return
@@ -63,7 +65,7 @@ func (l *Local) followAndAnswer(ctx context.Context, t Task, done <-chan struct{
 		answer = ""
 		select {
 		case <-done:
-			finished = true
+			finished = true // One more round writes the last of the progress.
 		case answer = <-typed:
 		case <-events.Ready():
 			events.Take()
@@ -100,7 +102,8 @@ func (l *Local) RunStandalone(
 	return t, err
 }
 
-// A standaloneJob is a standalone task that has been checked, and whose workspace has been captured.
+// A standaloneJob is a standalone task that is ready to run. Its draft has a copy of the workspace, but the task is not
+// in the queue's database yet.
 type standaloneJob struct {
 	change *project.Change
 	agent  config.Agent
@@ -125,17 +128,17 @@ func (l *Local) prepareStandalone(
 	if err != nil {
 		return nil, err
 	}
-	if err := change.CheckAgentCommands(agent, true); err != nil {
+	if err := change.CheckAgentCommands(agent, true /* forTask */); err != nil {
 		return nil, err
 	}
-	// This run would replace the login's tokens with fresh ones. If the sandbox has an older keeper, that keeper's agents
-	// would go on using the old tokens.
+	// This run may refresh the tokens of a subscription login, which the sandbox's keeper uses too. The keeper of an older
+	// vivarium would not notice, and its agents would go on using the old tokens.
 	if _, isSubscription := subscription.IssuerFor(agent); isSubscription {
 		if err := project.CheckKeeperIsCurrent(ctx, change.Dir); err != nil {
 			return nil, err
 		}
 	}
-	keys, err := manager.ReadKeys(ctx, sandbox, []config.Agent{agent}, true)
+	keys, err := manager.ReadKeys(ctx, sandbox, []config.Agent{agent}, true /* runCommands */)
 	if err != nil && len(keys) == 0 { // an agent that may use several providers can start with any one key
 		return nil, err
 	}
@@ -169,7 +172,7 @@ func (l *Local) runIn(
 	if l.SubscriptionDir != nil {
 		agents.SubscriptionDir = l.SubscriptionDir
 	}
-	if _, err := agents.Check(job.agent.Name, true); err != nil {
+	if _, err := agents.Check(job.agent.Name, true /* forTask */); err != nil {
 		return Task{}, err
 	}
 
@@ -180,6 +183,7 @@ func (l *Local) runIn(
 	t := q.wrap(stored)
 	l.project.WarnAboutClone(q.Path(t.ID, clone.DirName))
 
+	// runCtx ends when ctx does, but always with the cause task.ErrCancelled.
 	runCtx, cancelRun := context.WithCancelCause(context.WithoutCancel(ctx))
 	defer cancelRun(nil)
 	stopWatching := context.AfterFunc(ctx, func() { cancelRun(task.ErrCancelled) })

@@ -16,8 +16,8 @@ import (
 type Service interface {
 	// Add queues a task, and returns without waiting for it.
 	Add(ctx context.Context, spec task.Spec) (Task, error)
-	// AddAll is like Add for several tasks. The attempts at one prompt start from the same files. Even if AddAll fails, it
-	// returns the tasks that it has queued.
+	// AddAll is like Add for several tasks. Tasks that were made by [Attempts] all start from the same files. Even if
+	// AddAll fails, it returns the tasks that it has queued.
 	AddAll(ctx context.Context, specs []task.Spec) ([]Task, error)
 	// Run runs one task in a fresh sandbox, and returns when the task has finished. Cancelling ctx cancels the task. Once
 	// the task exists, Run returns the task even if it also returns an error.
@@ -29,7 +29,8 @@ type Service interface {
 	List(ctx context.Context, filter task.Filter) (List, error)
 	// ListOwn is like List, but leaves out the tasks of other users. It is for commands that act on all tasks.
 	ListOwn(ctx context.Context, filter task.Filter) ([]Task, error)
-	// Details adds a task's usage and changed files. If some details cannot be read, Details warns and returns the rest.
+	// Details returns a task with its usage and its changed files. If some details cannot be read, Details warns and
+	// returns the rest.
 	Details(ctx context.Context, t Task) (Details, error)
 	// Transcript returns the task's whole transcript so far, as lines of JSON.
 	Transcript(ctx context.Context, t Task) ([]byte, error)
@@ -68,7 +69,7 @@ type Task struct {
 	*task.Task
 	Sandbox string `json:"sandbox"`
 	// Finished means that nothing more will happen to the task unless the user asks. An interrupted task is not finished
-	// until its work has been fetched.
+	// until its work has been fetched from the guest's disk.
 	Finished bool `json:"finished"`
 	// Transcript is the path of the transcript. It is empty for a task on a fleet.
 	Transcript string `json:"transcript"`
@@ -77,7 +78,7 @@ type Task struct {
 	// Fleet is nil for a local task.
 	Fleet *FleetInfo `json:"fleet,omitempty"`
 
-	// Handle is for the service that returned the task, and means nothing to any other code.
+	// Handle is private data of the service that returned the task, such as the queue that the task is in.
 	Handle any `json:"-"`
 }
 

@@ -16,7 +16,12 @@ import (
 const maxBoots = 4
 
 // Wait implements [Service]. It boots the tasks' sandboxes if necessary, and boots them again after a crash.
-func (l *Local) Wait(ctx context.Context, tasks []Task) error { return l.wait(ctx, tasks, true) }
+func (l *Local) Wait(ctx context.Context, tasks []Task) error {
+	return l.wait(ctx, tasks, true /* stopAtQuestion */)
+}
+
+// wait returns when all the tasks have finished or, with stopAtQuestion, when any of them has a question. It updates
+// the tasks in place, even if it fails.
 
 func (l *Local) wait(ctx context.Context, tasks []Task, stopAtQuestion bool) error {
 	waitErr := l.waitUntilDone(ctx, tasks, stopAtQuestion)
@@ -29,7 +34,7 @@ func (l *Local) wait(ctx context.Context, tasks []Task, stopAtQuestion bool) err
 }
 
 func (l *Local) waitUntilDone(ctx context.Context, remaining []Task, stopAtQuestion bool) error {
-	watcher := newWatcher(ctx, false)
+	watcher := newWatcher(ctx, false /* withOutput */)
 	defer watcher.close()
 	boots := map[*Queue]int{}
 
@@ -103,7 +108,8 @@ func needsKeeper(ctx context.Context, q *Queue, tasks []Task) bool {
 	})
 }
 
-// ensureKeeper makes sure that a queue's tasks get run. attempt counts the calls for this queue, from 1.
+// ensureKeeper boots a queue's sandbox if necessary, and gives its keeper the keys that the queued tasks need. attempt
+// counts the calls for this queue, from 1.
 func (l *Local) ensureKeeper(ctx context.Context, q *Queue, tasks []Task, attempt int) error {
 	if attempt > 1 {
 		if err := l.checkMayRestart(ctx, q.Dir, attempt); err != nil {
@@ -127,8 +133,8 @@ func (l *Local) ensureKeeper(ctx context.Context, q *Queue, tasks []Task, attemp
 	return nil
 }
 
-// checkMayRestart decides whether to boot a sandbox that ended during a wait. A sandbox that crashed is
-// booted again. A sandbox that the user stopped stays stopped.
+// checkMayRestart returns an error if a sandbox that ended during a wait should not be booted again. That is so if the
+// user has stopped the sandbox, or if it keeps crashing.
 func (l *Local) checkMayRestart(ctx context.Context, dir state.Dir, attempt int) error {
 	status, err := project.SettledStatus(ctx, dir)
 	switch {
@@ -144,10 +150,11 @@ func (l *Local) checkMayRestart(ctx context.Context, dir state.Dir, attempt int)
 	return nil
 }
 
-// AwaitJail returns a task of a [Local] once the task's agent has started, or the task is no longer running. A task can
-// be running before its agent has started, and it has no jail until then.
+// AwaitJail waits until a running task of a [Local] has a jail, which is the task's isolated place in the guest, and
+// returns the updated task. The jail exists only once the agent has started. AwaitJail also returns if the task is not
+// running.
 func AwaitJail(ctx context.Context, t Task) (Task, error) {
-	watcher := newWatcher(ctx, false)
+	watcher := newWatcher(ctx, false /* withOutput */)
 	defer watcher.close()
 	for t.State == task.Running && t.Started.IsZero() {
 		if err := watcher.awaitChange([]Task{t}); err != nil {

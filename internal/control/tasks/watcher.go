@@ -12,9 +12,8 @@ import (
 
 // A watcher sleeps until a task may have changed. It listens to the event streams of the tasks' keepers.
 //
-// It polls only if there is no stream. There is no stream if the sandbox is not running, or if its keeper is too old to
-// have one. Nor is there a stream for a task of `vivarium task run`, because that task's events stay inside the
-// command's process.
+// It polls for a task that has no stream. That is the case if the sandbox is not running, if its keeper is too old to
+// send events, or if the task is standalone. A standalone task is run by `vivarium task run`, and not by a keeper.
 type watcher struct {
 	ctx    context.Context
 	cancel context.CancelFunc
@@ -36,7 +35,7 @@ func (w *watcher) close() { w.cancel() }
 
 // awaitChange returns when the caller should read the tasks again. It fails only if the context is cancelled.
 func (w *watcher) awaitChange(tasks []Task) error {
-	interval := task.RecheckInterval
+	interval := task.RecheckInterval // Even a stream needs a slow poll, because an event can be lost.
 	if slices.ContainsFunc(tasks, func(t Task) bool { return t.Standalone() && !t.Finished }) {
 		interval = task.PollInterval
 	}

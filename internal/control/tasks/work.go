@@ -47,7 +47,7 @@ func (l *Local) WithWork(ctx context.Context, t Task, use func(*clone.Work) erro
 	if err := t.CheckDelivered(); err != nil {
 		return err
 	}
-	if t.SavedWork() != "" {
+	if t.SavedWork() != "" { // The work could not be put on the task's branch, and was saved on the host instead.
 		return project.WithSavedWork(t.SavedWork(), func(_ *clone.Saved, work *clone.Work) error { return use(work) })
 	}
 
@@ -58,6 +58,8 @@ func (l *Local) WithWork(ctx context.Context, t Task, use func(*clone.Work) erro
 	return errors.Join(use(work), work.Close())
 }
 
+// openWork returns a task's work. It collects the work from the guest if the task is running in a keeper's sandbox, and
+// otherwise returns the work that was last delivered to the task's branch.
 func openWork(ctx context.Context, t Task) (*clone.Work, error) {
 	q := QueueOf(t)
 	record, err := q.Clone(t.ID)
@@ -104,7 +106,8 @@ func (l *Local) Pull(ctx context.Context, t Task, opts project.PullOptions) (pro
 	return pulled, err
 }
 
-// markDelivered records that a task's saved work is on a branch now, so that the saved copy can be deleted.
+// markDelivered records that a task's saved work is on a branch now, so that the saved copy can be deleted. top is the
+// branch in the workspace's top-level repository.
 func markDelivered(ctx context.Context, t Task, saved *clone.Work, top clone.Branch) error {
 	q := QueueOf(t)
 	record, err := q.Clone(t.ID)
@@ -140,7 +143,7 @@ func (l *Local) redeliver(ctx context.Context, t Task, branch string) (Task, err
 		return t, err
 	}
 	awaited := []Task{t}
-	if err := l.wait(ctx, awaited, false); err != nil {
+	if err := l.wait(ctx, awaited, false /* stopAtQuestion */); err != nil {
 		return t, err
 	}
 	t = awaited[0]
@@ -152,8 +155,11 @@ func (l *Local) redeliver(ctx context.Context, t Task, branch string) (Task, err
 
 // checkBranchFree refuses a branch that the workspace's repository already has.
 func checkBranchFree(ctx context.Context, shares []config.Share, branch string) error {
+	if branch == "" {
+		return nil
+	}
 	for _, share := range shares {
-		if share.Name != "" || branch == "" { // only the workspace has no name
+		if share.Name != "" { // only the workspace has no name
 			continue
 		}
 		if repo, isRepo := git.Open(share.Source); isRepo {

@@ -81,8 +81,9 @@ func (k *keeper) handleCheckAgent(_ http.ResponseWriter, r *http.Request) error 
 		return err
 	}
 
+	// Add the keys, and leave the settings as they are. A queued task may have been waiting for one of these keys.
 	agents.manager.Update(nil, request.Keys)
-	agents.scheduler.Wake() // a queued task may have been waiting for one of these keys
+	agents.scheduler.Wake()
 	_, err = agents.manager.Check(request.Name, request.ForTask)
 	return err
 }
@@ -109,7 +110,7 @@ func (k *keeper) handleRunAgent(w http.ResponseWriter, r *http.Request) error {
 
 	// The agent is checked before serveCommand upgrades the connection. After the upgrade, an error could not be sent as
 	// an HTTP response, and only an HTTP response can carry a hint.
-	if _, err := agents.manager.Check(request.Name, false); err != nil {
+	if _, err := agents.manager.Check(request.Name, false /* forTask */); err != nil {
 		return err
 	}
 	return serveCommand(w, func(ctx context.Context, stdio runner.Stdio) (int, error) {

@@ -52,7 +52,7 @@ func (k *keeper) handleDrain(w http.ResponseWriter, r *http.Request) error {
 		defer resume()
 	}
 
-	flush(w)
+	flush(w) // The response's header tells the client that the keeper is drained.
 	select {
 	case <-r.Context().Done():
 	case <-k.closing:

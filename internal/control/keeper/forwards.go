@@ -37,8 +37,9 @@ func newExtraForwards(machine *runner.Machine) *extraForwards {
 	return &extraForwards{machine: machine, set: portforward.NewSet(connect)}
 }
 
-// open forwards a port of the host's loopback to a port of the guest, unless a fitting forward is open already. If
-// hostPort is 0, open chooses the port: the guest's port number if that is free on the host, or else any free port.
+// open forwards a port of the host's loopback to a port of the guest. If such a forward is open already, open returns
+// that one. If hostPort is 0, open chooses the port: the guest's port number if that is free on the host, or else any
+// free port.
 func (e *extraForwards) open(guestPort, hostPort uint16) (config.Forward, error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()

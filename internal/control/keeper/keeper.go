@@ -57,7 +57,8 @@ type keeper struct {
 	stopping atomic.Bool
 
 	commands commandList
-	leases   sync.Map // from the ID of a lease to the context.CancelFunc that ends it
+	// leases maps the ID of each [pool.Lease] to the context.CancelFunc that ends the lease.
+	leases sync.Map
 	// closing is closed when the server shuts down, which ends the requests that stay open.
 	closing chan struct{}
 }
@@ -154,7 +155,7 @@ func (k *keeper) serve(bootCtx context.Context, config Config) error {
 	k.log.Info("ready",
 		"after", time.Since(k.started).Round(time.Millisecond), "backend", config.Applied.Sandbox.Backend(),
 		"accel", machine.Status().Accel)
-	_ = json.NewEncoder(os.Stdout).Encode(startResult{Status: status})
+	_ = json.NewEncoder(os.Stdout).Encode(startResult{Status: status}) // Start is waiting for this.
 
 	stopWatching := context.AfterFunc(k.ctx, func() {
 		k.stopping.Store(true)
@@ -163,7 +164,7 @@ func (k *keeper) serve(bootCtx context.Context, config Config) error {
 	})
 	defer stopWatching()
 	err = machine.Wait()
-	_ = k.dir.SaveDestinations(machine.Destinations(k.ctx)) // like a log, this record is no reason to fail
+	_ = k.dir.SaveDestinations(machine.Destinations(k.ctx)) // best effort, as for a log
 	return err
 }
 
@@ -176,7 +177,7 @@ func (k *keeper) boot(ctx context.Context, config Config) (*runner.Machine, erro
 	}
 
 	k.log.Info("starting", "image", config.Applied.Image)
-	opts := ThrowawayOptions(k.dir)
+	opts := ThrowawayOptions(k.dir) // The sandbox's own machine shares these options, and adds a few.
 	opts.Dir = k.dir.Root
 	opts.Cold = config.Cold
 	opts.Log = k.log
@@ -190,7 +191,7 @@ func (k *keeper) boot(ctx context.Context, config Config) (*runner.Machine, erro
 	if err := errors.Join(k.dir.SaveApplied(config.Applied), failpoint.Step()); err != nil {
 		return nil, errors.Join(err, machine.Stop())
 	}
-	if queue == nil {
+	if queue == nil { // the sandbox has no agents and no tasks
 		return machine, nil
 	}
 	if err := k.startAgents(queue, machine, sandbox, config.Keys); err != nil {
@@ -222,7 +223,8 @@ func (k *keeper) status() keeperapi.Status {
 	return status
 }
 
-// thawMachine continues the machine's processes if SIGSTOP has frozen any, so that the guest can finish its writes.
+// thawMachine sends SIGCONT to the machine's process group, in case SIGSTOP has suspended it. The guest can then finish
+// its writes.
 func (k *keeper) thawMachine() {
 	if machine := k.machine.Load(); machine != nil {
 		_ = syscall.Kill(-machine.Status().Group, syscall.SIGCONT)
@@ -244,9 +246,8 @@ func ThrowawayOptions(dir state.Dir) runner.Options {
 	}
 }
 
-// notifyOfRequest tells the user's desktop that a guest waits to reach a server. The title has only the registered
-// domain, such as "evil.example" for "github.com.evil.example", because a desktop cuts long text short, and the guest
-// chooses the rest of the name.
+// notifyOfRequest shows a desktop notification that a guest waits to reach a server. The title has only the registered
+// domain. A desktop cuts long titles short, so the full name "github.com.evil.example" could appear as "github.com...".
 func notifyOfRequest(dir state.Dir, request runner.HostRequest) {
 	title := "A sandbox wants to reach " + request.Site
 	body := fmt.Sprintf("Sandbox %s of %s waits for %s. To decide, run there: vivarium net --watch",

@@ -36,6 +36,7 @@ func (k *keeper) handleExec(w http.ResponseWriter, r *http.Request) error {
 
 	cmd := request.Decode()
 	return serveCommand(w, func(ctx context.Context, stdio runner.Stdio) (int, error) {
+		// List the user's commands in the sandbox's own machine, so that apply can say what a restart would interrupt.
 		if !cmd.Unrecorded && machine == k.machine.Load() {
 			unlist := k.commands.add(cmd.Args)
 			defer unlist()
@@ -108,13 +109,14 @@ func (k *keeper) handleUpdate(w http.ResponseWriter, r *http.Request) error {
 		return keeperapi.NewError(keeperapi.CodeBadRequest, errors.New("the update has no sandbox"))
 	}
 
-	// The change is finished even if the client leaves. The timeout is a little shorter than the client's timeout. So if
-	// the guest hangs, the client gets the keeper's error before it gives up.
+	// The context is not the request's, so that the update completes even if the client leaves. The timeout is a little
+	// shorter than the client's, so that the client gets the keeper's error if the guest hangs.
 	ctx, cancel := context.WithTimeout(context.Background(), keeperapi.ResponseTimeout-time.Second)
 	defer cancel()
 	machine := k.machine.Load()
 	updateErr := machine.Update(ctx, request.Applied.Sandbox, request.Secrets)
-	if updateErr != nil && !errors.Is(updateErr, runner.ErrGuestUnchanged) {
+	inForceOnHost := updateErr == nil || errors.Is(updateErr, runner.ErrGuestUnchanged)
+	if !inForceOnHost {
 		return updateErr
 	}
 	if err := k.updateAgents(machine, request.Applied.Sandbox, request.Keys); err != nil {

@@ -14,8 +14,8 @@ import (
 // newTaskNotifier returns a function that tells the user that a task has ended or has a question. sandbox returns the
 // settings that are in force.
 func (k *keeper) newTaskNotifier(sandbox func() *config.Sandbox) func(*task.Task) {
-	// Only questions are rate-limited, because an agent can ask and withdraw them without end, but cannot end more tasks
-	// than the user has added.
+	// An agent could flood the user by asking and withdrawing questions, so questions are rate-limited. The ends of tasks
+	// need no limit, because only the user adds tasks.
 	const questionInterval, questionBurst = 30 * time.Second, 5
 	questions := rate.NewLimiter(rate.Every(questionInterval), questionBurst)
 

@@ -18,8 +18,8 @@ func (k *keeper) handleSetPoolTemplate(_ http.ResponseWriter, r *http.Request) e
 	if err != nil {
 		return err
 	}
-	// The blueprint describes the sandbox as the client built it. An apply may have changed the sandbox since then, and an
-	// outdated blueprint is ignored.
+	// An apply may have changed the sandbox since the client built the blueprint. Ignore a blueprint that does not match
+	// the last apply.
 	applied, _ := k.dir.Applied()
 	if applied != nil && blueprint.Generates(applied.Files) {
 		k.pool.SetTemplate(blueprint)
@@ -44,9 +44,9 @@ func (k *keeper) handleAcquire(w http.ResponseWriter, r *http.Request) error {
 	lease, err := k.pool.Acquire(ctx, id, *request, progress)
 	if err != nil {
 		writeLine(w, keeperapi.LeaseEvent{Ended: true, Error: keeperapi.EncodeError(err)})
-		return nil
+		return nil // The response has begun, so the error goes in an event.
 	}
-	writeLine(w, keeperapi.LeaseEvent{Dir: lease.Machine.Dir()})
+	writeLine(w, keeperapi.LeaseEvent{Dir: lease.Machine.Dir()}) // The machine is ready.
 	<-lease.Released()
 	writeLine(w, keeperapi.LeaseEvent{Ended: true})
 	return nil

@@ -78,8 +78,8 @@ func (k *keeper) startServer() (shutDown func(), err error) {
 	if err != nil {
 		return nil, err
 	}
-	// The address is a path through a file descriptor, and WithSocketAddress has already closed that descriptor. So the
-	// listener cannot remove the socket when it closes, and shutDown removes the socket instead.
+	// On Close, a listener normally unlinks the path that it was given. That path leads through a file descriptor, which
+	// WithSocketAddress has already closed. So shutDown removes the socket by its real path instead.
 	listener.SetUnlinkOnClose(false)
 
 	// http.Server.Shutdown would not wait for upgraded connections, so the keeper counts its handlers itself. Each running
@@ -147,7 +147,7 @@ func writeError(w http.ResponseWriter, err error) {
 	writeJSON(w, encoded.HTTPStatus(), encoded)
 }
 
-// writeLine sends one line of JSON at once.
+// writeLine writes one line of JSON, and flushes it.
 func writeLine(w http.ResponseWriter, value any) {
 	_ = json.NewEncoder(w).Encode(value)
 	flush(w)

@@ -59,7 +59,7 @@ func Start(ctx context.Context, dir state.Dir, config Config) (keeperapi.Status,
 	var result startResult
 	readErr := json.NewDecoder(stdout).Decode(&result)
 	if readErr == nil && result.Error == nil {
-		go func() { _ = cmd.Wait() }()
+		go func() { _ = cmd.Wait() }() // Reap the keeper if it exits before this process does.
 		return result.Status, nil
 	}
 

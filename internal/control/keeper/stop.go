@@ -23,7 +23,7 @@ const (
 	// stopTimeout is longer than the steps of a teardown together: 20 seconds for the guest to shut down,
 	// 10 to power off, 2 for the processes to end, and 20 to check the guest's commits.
 	stopTimeout = time.Minute
-	// killTimeout is how long a keeper may outlive SIGKILL.
+	// killTimeout is how long to wait for a keeper to exit after SIGKILL.
 	killTimeout = 20 * time.Second
 )
 
@@ -41,13 +41,14 @@ func Stop(ctx context.Context, dir state.Dir) error {
 		return err
 	}
 
-	// A forced stop can get here without the lock that keeps other commands out, so another command may start a new keeper
-	// meanwhile. Holding the keeper's lock ensures that the cleanup below does not kill that keeper's processes.
+	// `vivarium stop --force` may call Stop without the sandbox's command lock, so another command may start a new keeper
+	// at any moment. Take the keeper's lock, so that the cleanup below cannot kill a new keeper's processes.
 	lock, err := hostfs.TryLock(dir.Path(state.KeeperLock))
 	if errors.Is(err, hostfs.ErrLocked) {
 		return hint.Wrap(errors.New("another command has started the sandbox again"), "stop it once more")
 	}
-	// On a full disk the lock file cannot be created, but then no keeper can have created it either.
+	// If the disk is too full to create the lock file, go on without the lock. No keeper can hold a lock whose file does
+	// not exist.
 	if err != nil && !errors.Is(err, syscall.ENOSPC) {
 		return err
 	}
@@ -74,8 +75,8 @@ func endKeeper(ctx context.Context, dir state.Dir) (killed bool, err error) {
 	var process *os.Process
 	var findErr error
 	for start := time.Now(); dir.KeeperAlive(); time.Sleep(pollInterval) {
-		// The keeper's process is found through its socket. A keeper has no socket in its first and last moments, so the
-		// search is repeated until it succeeds.
+		// The keeper's process is found through its socket. There is no socket just after a keeper starts or just before it
+		// exits, so the search is repeated until it succeeds.
 		if process == nil {
 			process, findErr = terminate(dir)
 		}
@@ -104,11 +105,11 @@ func terminate(dir state.Dir) (*os.Process, error) {
 		return nil, err
 	}
 	_ = process.Signal(syscall.SIGTERM)
-	_ = process.Signal(syscall.SIGCONT) // someone may have frozen the keeper
+	_ = process.Signal(syscall.SIGCONT) // the keeper may have been suspended with SIGSTOP
 	return process, nil
 }
 
-// Thaw continues a keeper that SIGSTOP has frozen, so that it can deliver the work of its tasks before it ends.
+// Thaw resumes a keeper that SIGSTOP has suspended, so that it can deliver the work of its tasks before it ends.
 func Thaw(dir state.Dir) {
 	process, err := findProcess(dir)
 	if err != nil {
@@ -141,7 +142,8 @@ func findProcess(dir state.Dir) (*os.Process, error) {
 // cleanUpAfterCrash removes any processes and any socket that a dead keeper left behind.
 func cleanUpAfterCrash(dir state.Dir) error {
 	approval.RemoveStaleSockets(dir.Path(state.ApprovalsDir))
-	// A keeper writes this file before it starts anything, and removes it after a clean stop.
+	// A keeper writes this file before it starts anything, and removes it after a clean stop. So without the file, there
+	// was no crash.
 	if !dir.Has(state.EndingFile) {
 		return nil
 	}

@@ -59,7 +59,7 @@ func EncodeError(err error) *Error {
 	return NewError(CodeFailed, err)
 }
 
-// Decode undoes [EncodeError]: the result carries the hint for [hint.Of]. It returns nil if e is nil.
+// Decode undoes [EncodeError]. It returns e as an error whose hint [hint.Of] can read, or nil if e is nil.
 func (e *Error) Decode() error {
 	if e == nil {
 		return nil

@@ -28,7 +28,8 @@ const (
 	// RouteIdle fails with [CodeBusy] if stopping the sandbox would interrupt an agent, a task or a lease. A lease is one
 	// command's use of a machine from the pool.
 	RouteIdle = "GET /v1/idle"
-	// RouteDrain takes a [DrainRequest]. No agent, task or lease starts until the client closes the response.
+	// RouteDrain takes a [DrainRequest], and prepares the sandbox for a stop. Its response stays open, and no agent, task
+	// or lease starts until the client closes it.
 	RouteDrain = "POST /v1/drain"
 	// RouteUpdate takes an [UpdateRequest], and returns a [Status].
 	RouteUpdate = "PUT /v1/settings"
@@ -55,8 +56,8 @@ const (
 	// RouteAcquire takes a [pool.Request], and streams a line of JSON for each [LeaseEvent].
 	// The lease ends with RouteRelease, or when the client closes the response.
 	RouteAcquire = "POST /v1/pool/leases"
-	// RouteRelease ends a lease. The stream of RouteAcquire then sends its last event, once the machine has released its
-	// ports and shares.
+	// RouteRelease ends a lease. Once the machine has released its ports and shares, the response of RouteAcquire gets its
+	// last event.
 	RouteRelease = "DELETE /v1/pool/leases/{id}"
 	// RouteSetPaused takes a boolean, and pauses or resumes a leased machine.
 	RouteSetPaused = "PUT /v1/pool/leases/{id}/paused"
@@ -221,7 +222,8 @@ func (c Command) Decode() runner.Command {
 }
 
 // WithSocketAddress calls use with a short address for the keeper's socket. The kernel limits a socket's path to 107
-// bytes, and the path of a home directory alone can be longer. The address is valid only during the call.
+// bytes, and the path of a home directory alone can be longer. So the address leads through an open file descriptor of
+// the state directory, and is valid only during the call.
 func WithSocketAddress(dir state.Dir, use func(*net.UnixAddr) error) error {
 	opened, err := os.Open(dir.Root)
 	if err != nil {

@@ -41,8 +41,8 @@ type Status struct {
 	// The embedded Status describes the sandbox's machine. It is nil unless the sandbox is running.
 	*runner.Status
 
-	// LegacyKeeper means that the keeper was started by a vivarium from before this API. Such a keeper
-	// lists no Commands, sends no events, and shares no pool with this version.
+	// LegacyKeeper means that the keeper was started by an older vivarium, which lacks this HTTP API. Such a keeper lists
+	// no Commands and sends no events, and this version cannot lease machines from its pool.
 	LegacyKeeper bool `json:"-"`
 }
 

@@ -1,4 +1,7 @@
 // Package keeperclient is how a command talks to the keeper of a sandbox. Package keeperapi defines the routes.
+//
+// The keeper of an older vivarium hangs up on an HTTP request. So after errHungUp, most methods repeat their request in
+// the old protocol, which is in legacy.go.
 package keeperclient
 
 import (
@@ -36,12 +39,14 @@ func (c Client) Status(ctx context.Context) keeperapi.Status {
 	const retryInterval = 10 * time.Millisecond
 	deadline := time.Now().Add(keeperapi.ResponseTimeout)
 	for c.dir.KeeperAlive() {
-		status, err := c.askStatus(context.WithoutCancel(ctx)) // a cancelled request says nothing about the keeper
+		// A request that failed because ctx was cancelled would make the keeper look unresponsive.
+		status, err := c.askStatus(context.WithoutCancel(ctx))
 		if err == nil {
 			return status
 		}
-		// A keeper is without its socket only for the first and the last moments of its life.
-		if !errors.Is(err, keeperapi.ErrNotRunning) || time.Now().After(deadline) {
+		// A live keeper has no socket just after it starts and just before it exits, so that error is worth a retry.
+		lacksSocket := errors.Is(err, keeperapi.ErrNotRunning)
+		if !lacksSocket || time.Now().After(deadline) {
 			pid, _ := c.KeeperPID()
 			return keeperapi.Status{State: keeperapi.Unresponsive, Reason: err.Error(), Keeper: pid}
 		}
@@ -85,7 +90,7 @@ func (c Client) KeeperPID() (int, error) {
 	if err := errors.Join(controlErr, peerErr); err != nil {
 		return 0, err
 	}
-	if pid <= 0 {
+	if pid <= 0 { // the process is not visible in this PID namespace
 		return 0, errors.New("the keeper runs in another container")
 	}
 	return pid, nil
@@ -224,7 +229,7 @@ func (c Client) Forward(ctx context.Context, request keeperapi.ForwardRequest) (
 	var forward config.Forward
 	var result any = &forward
 	if request.Remove {
-		result = nil
+		result = nil // the response has no body
 	}
 	err := c.call(ctx, keeperapi.RouteForward, request, result)
 	if errors.Is(err, errHungUp) {

@@ -13,8 +13,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// A Lease is a machine from a keeper's pool. This process uses the machine once, and the machine is then discarded. The
-// keeper tears the machine down when the lease's connection closes, so the machine cannot outlive this process.
+// A Lease is a machine from a keeper's pool, which this process has to itself. The machine is never reused. The keeper
+// tears it down when the lease's connection closes, so it cannot outlive this process.
 type Lease struct {
 	Machine
 	privateDir string
@@ -49,7 +49,8 @@ func (c Client) Acquire(ctx context.Context, blueprint *runner.Blueprint, progre
 	return lease, nil
 }
 
-// awaitStart reads events until the machine is ready. If ctx is cancelled, it returns once the machine is gone.
+// awaitStart reads events until the machine is ready. If ctx is cancelled, it releases the lease, and returns once the
+// keeper has ended that lease.
 func (l *Lease) awaitStart(ctx context.Context, dir state.Dir, progress func(string)) error {
 	var first keeperapi.LeaseEvent
 	if err := l.events.Decode(&first); err != nil {

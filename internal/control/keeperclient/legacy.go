@@ -16,9 +16,11 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// A keeper outlives an upgrade of vivarium. This file talks to the keeper of the first release, which
-// has no HTTP API and hangs up on an HTTP request. Its protocol is one request on each connection, as a
-// message of package proto. The keeper answers at once, and answers again when a slow request is done.
+// A keeper keeps running when vivarium is upgraded, so a command may meet a keeper of the first release. This file
+// talks to such a keeper, which has no HTTP API and hangs up on an HTTP request.
+//
+// In the old protocol, each connection carries one request, as a message of package proto. The keeper answers at once.
+// For a slow request, it answers a second time when the request is done.
 
 // legacyVersion is the only protocol version that a keeper of the first release accepts.
 const legacyVersion = 5
@@ -64,6 +66,7 @@ func (r legacyResponse) failure(code keeperapi.Code) error {
 	return (&keeperapi.Error{Code: code, Message: r.Error, Hint: r.Hint}).Decode()
 }
 
+// A legacyKeeper is a client for a keeper of the first release.
 type legacyKeeper struct{ dir state.Dir }
 
 func (k legacyKeeper) status() (keeperapi.Status, error) {

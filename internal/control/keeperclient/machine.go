@@ -11,7 +11,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// A Machine is one of a keeper's machines. Its methods behave like the methods of [runner.Machine].
+// A Machine is one of a keeper's machines: the sandbox's own, or a [Lease]. Its methods behave like the methods of
+// [runner.Machine]. If the keeper hangs up, they try again in the protocol of an older keeper. See legacy.go.
 type Machine struct {
 	dir state.Dir
 	id  string

@@ -72,6 +72,8 @@ func (m Machine) upgrade(ctx context.Context, route string, body any) (*proto.Co
 // send makes a request, and returns the body of a successful response. ctx limits only the wait for the
 // response's header. The connection then stays open until the caller closes the body.
 func (m Machine) send(ctx context.Context, r request) (io.ReadCloser, error) {
+	// The request has a context of its own, because cancelling a request's context also closes its response. ctx and the
+	// timeout can abort the request only until send returns.
 	requestCtx, abort := context.WithCancelCause(context.Background())
 	stopWatching := context.AfterFunc(ctx, func() { abort(context.Cause(ctx)) })
 	defer stopWatching()
@@ -93,9 +95,9 @@ func (m Machine) send(ctx context.Context, r request) (io.ReadCloser, error) {
 		return response.Body, nil
 	case err == nil:
 		return nil, readError(response)
-	case requestCtx.Err() != nil:
+	case requestCtx.Err() != nil: // ctx was cancelled, or the keeper did not answer in time
 		return nil, context.Cause(requestCtx)
-	case errors.Is(err, keeperapi.ErrNotRunning):
+	case errors.Is(err, keeperapi.ErrNotRunning): // dialSocket failed
 		return nil, keeperapi.ErrNotRunning
 	default:
 		return nil, errHungUp

@@ -38,9 +38,11 @@ func decideAction(last, next *state.Applied, running bool) (Action, error) {
 		return Start, nil
 	case bootSettings(last) != bootSettings(next) || !slices.Equal(last.BootInputs, next.BootInputs):
 		return Restart, nil
-	case next.Sandbox.InspectsRequests() && !last.Sandbox.InspectsRequests(): // The guest needs a new CA certificate.
+	case next.Sandbox.InspectsRequests() && !last.Sandbox.InspectsRequests():
+		return Restart, nil // The host starts to read the guest's HTTPS requests, so the guest needs a new CA certificate.
+	case replacesAgent(last, next):
 		return Restart, nil
-	case replacesAgent(last, next), changesTools(last, next) && !onlyAddsTools(last, next):
+	case changesTools(last, next) && !onlyAddsTools(last, next):
 		return Restart, nil
 	case changesTools(last, next) || !maps.Equal(last.Files, next.Files):
 		return Live, nil
@@ -49,12 +51,15 @@ func decideAction(last, next *state.Applied, running bool) (Action, error) {
 	}
 }
 
+// needsRebuild reports whether next needs another image than last. Built identifies an image, and next.Built is empty
+// while that image is not known yet.
 func needsRebuild(last, next *state.Applied) (bool, error) {
 	if next.Built != "" && next.Built != last.Built {
 		return true, nil
 	}
-	if next.Image.IsContainerImage() { // An image has no ID until its references are pinned.
-		return next.Built == "", nil
+	if next.Image.IsContainerImage() {
+		isUnpinned := next.Built == "" // The image has to be pulled to learn what it is.
+		return isUnpinned, nil
 	}
 	if next.Image != config.NixOSImage {
 		return false, nil
@@ -70,8 +75,8 @@ func needsRebuild(last, next *state.Applied) (bool, error) {
 	return last.Image != next.Image || lastHash != nextHash || !maps.Equal(last.Inputs, next.Inputs), nil
 }
 
-// replacesAgent reports whether an agent that vivarium has installed is to give way to another version, or to the
-// host's own copy.
+// replacesAgent reports whether next replaces an agent that vivarium has installed, either with another version or with
+// the host's own copy.
 func replacesAgent(last, next *state.Applied) bool {
 	for npmPackage, version := range last.InstalledAgents {
 		if next.InstalledAgents[npmPackage] != version {
@@ -112,8 +117,8 @@ func onlyAddsTools(last, next *state.Applied) bool {
 // bootSettings encodes the settings that cannot change while a machine runs. If the results for two applies differ, the
 // machine must restart.
 //
-// The function names only the settings to leave out. So if a new setting is added to the configuration, changing it
-// restarts the machine until someone lists it here. A restart is the safe default.
+// The function encodes all settings except those that it clears. So a setting that is new to the configuration causes a
+// restart by default, which is safe.
 func bootSettings(applied *state.Applied) string {
 	s := *applied.Sandbox
 
@@ -131,7 +136,7 @@ func bootSettings(applied *state.Applied) string {
 	s.ForwardAgent = false
 	s.Pool = 0
 	s.Network.Forwards = nil
-	if s.Network.Filtered() {
+	if s.Network.Filtered() { // The rules of a filtered network can change live, so all such networks compare as equal.
 		s.Network = config.Network{Mode: config.Internet}
 	}
 	if s.InContainer() {

@@ -36,8 +36,8 @@ type Options struct {
 	Fresh bool
 	// Force interrupts agents and commands. It also allows losing a persistent disk, or work that is only on the disk.
 	Force bool
-	// IgnoreSetupInputs keeps a change in the setup's input files from running the setup again. It is set when a command
-	// such as exec boots the sandbox. A guest can change those files, so only apply acts on such a change.
+	// IgnoreSetupInputs means that the setup does not run again even if its input files have changed. It is set when a
+	// command such as exec boots the sandbox. A guest can change those files, so only an explicit apply acts on them.
 	IgnoreSetupInputs bool
 }
 
@@ -84,8 +84,9 @@ func Make(observed Observed, next *state.Applied, opts Options) (Plan, error) {
 		return Plan{}, err
 	}
 	p := Plan{Action: action}
-	// A clone has its own copy of the inputs, so running the setup there would install the old versions again.
 	inputsChanged := last != nil && !maps.Equal(last.SetupInputs, next.SetupInputs)
+	// The setup's input files have changed only on the host. A guest with a clone still has the old files, so running the
+	// setup again there would gain nothing.
 	p.RerunsSetup = inputsChanged && !opts.IgnoreSetupInputs && !observed.HasClone
 	if (opts.Fresh || p.RerunsSetup) && !p.Boots() {
 		p.Action = Restart
@@ -109,8 +110,8 @@ func Make(observed Observed, next *state.Applied, opts Options) (Plan, error) {
 	hadClone := observed.CloneSource != ""
 	cloneUnreachable := hadClone && (losesAlternates || !hasCloneShare(next, observed.CloneSource))
 	p.DropsClone = p.DropsDisk || cloneUnreachable
-	p.IgnoresHideList = observed.HasClone && !p.DropsDisk && last != nil &&
-		!slices.Equal(last.Sandbox.Workspace.Hide, next.Sandbox.Workspace.Hide)
+	hideListChanged := last != nil && !slices.Equal(last.Sandbox.Workspace.Hide, next.Sandbox.Workspace.Hide)
+	p.IgnoresHideList = hideListChanged && observed.HasClone && !p.DropsDisk
 
 	if !opts.Force {
 		p.MustBeIdle = true
@@ -120,8 +121,9 @@ func Make(observed Observed, next *state.Applied, opts Options) (Plan, error) {
 	return p, nil
 }
 
-// losesGitAlternates reports whether the new backend has no shares although the old backend had shares. The clones on
-// the disk may borrow git objects through a share, and would be unreadable without that share.
+// losesGitAlternates reports whether the sandbox moves from a backend that supports shares to one that does not. The
+// clones on the disk may borrow git objects from the host through a share, as git alternates, and would be unreadable
+// without that share.
 func losesGitAlternates(last, next *state.Applied) bool {
 	return last != nil && caps.Of(last.Sandbox.Backend()).HasShares && !caps.Of(next.Sandbox.Backend()).HasShares
 }

@@ -18,8 +18,9 @@ type Refusal struct {
 	Err error
 }
 
-// Hazards are the things that could make a boot fail, or that a boot could destroy. Some are slow to check, so the
-// caller checks only the hazards that the fields of the [Plan] ask for. A nil error means that there is no such hazard.
+// Hazards are the reasons to refuse a boot that the caller has to find out, because this package does no I/O. Some are
+// slow to check, so the caller checks only those that the [Plan] asks for, with fields such as MustBeIdle. A nil error
+// means that there is no such hazard.
 type Hazards struct {
 	// PortInUse names a forwarded port that stopping the old guest will not free.
 	PortInUse error

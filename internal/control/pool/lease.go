@@ -39,12 +39,13 @@ func (p *Pool) Acquire(ctx context.Context, id string, request Request, progress
 	}
 	defer p.busy.Done()
 
-	// A short command should not have to share the host with the boot of the next spare.
+	// The next spare boots only after a delay, or once this lease has ended, so that the boot does not slow down a short
+	// command.
 	const refillDelay = time.Second
 	delayedRefill := time.AfterFunc(refillDelay, p.refill)
 	ctx, cancel := context.WithCancel(ctx)
 	stopWatching := context.AfterFunc(p.ctx, cancel)
-	finish := func() {
+	forgetLease := func() {
 		stopWatching()
 		cancel()
 		delayedRefill.Stop()
@@ -55,7 +56,7 @@ func (p *Pool) Acquire(ctx context.Context, id string, request Request, progress
 
 	machine, err := s.Start(ctx, request.Secrets, progress)
 	if err != nil {
-		finish()
+		forgetLease()
 		p.refill()
 		return nil, p.explainStartError(err)
 	}
@@ -66,9 +67,11 @@ func (p *Pool) Acquire(ctx context.Context, id string, request Request, progress
 	lease := &Lease{Machine: machine, released: make(chan struct{})}
 	p.busy.Go(func() {
 		<-ctx.Done()
+		// The lease is over as soon as the machine has released its ports and shares. The rest of the teardown goes on in the
+		// background.
 		p.busy.Go(func() { p.stopLeased(machine) })
 		<-machine.Harmless()
-		finish()
+		forgetLease()
 		close(lease.released)
 	})
 	return lease, nil
@@ -80,19 +83,20 @@ func (p *Pool) takeSpare(key, id string) *spare {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	t := p.template
-	if t == nil || t.key != key || len(t.ready) == 0 || t.ctx.Err() != nil || p.drains > 0 {
+	hasSpare := t != nil && t.key == key && len(t.ready) > 0 && t.ctx.Err() == nil
+	if !hasSpare || p.drains > 0 {
 		return nil
 	}
 	s := t.ready[0]
 	t.ready = t.ready[1:]
 	close(s.taken)
-	p.leased[id] = nil
+	p.leased[id] = nil // Acquire fills in the machine once it has started.
 	p.busy.Add(1)
 	return s
 }
 
-// explainStartError returns [ErrEmpty] if a spare failed before it ran anything of the user's. The caller then launches
-// a machine itself, which may still work. Any other error is returned unchanged.
+// explainStartError returns [ErrEmpty] if a spare failed before it ran any of the user's commands. The caller then
+// launches a machine itself, which may still work. Any other error is returned unchanged.
 func (p *Pool) explainStartError(err error) error {
 	if !errors.Is(err, runner.ErrStale) {
 		return err

@@ -47,8 +47,9 @@ type template struct {
 
 type spare struct {
 	*runner.Spare
-	// taken is closed when the spare is leased. Calling discard ends the spare, unless it has been leased.
-	taken   chan struct{}
+	// taken is closed when the spare is leased.
+	taken chan struct{}
+	// discard makes [Pool.watchSpare] remove the spare from the pool and stop it, unless it has been leased.
 	discard context.CancelFunc
 }
 
@@ -112,11 +113,11 @@ func (p *Pool) keepFull() {
 	for p.ctx.Err() == nil {
 		t := p.templateThatNeedsSpare()
 		if t == nil {
-			p.sleep(nil)
+			p.sleep(nil) // until the next refill
 			continue
 		}
 		err := p.addSpare(t)
-		if err == nil || t.ctx.Err() != nil {
+		if err == nil || t.ctx.Err() != nil { // A boot that was cancelled does not count as a failure.
 			delay = firstDelay
 			continue
 		}

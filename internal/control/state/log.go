@@ -66,12 +66,12 @@ func (d Dir) ReadLog(ctx context.Context, name string, follow bool, w io.Writer)
 
 	for {
 		file, err := os.Open(d.Path(name))
-		if errors.Is(err, fs.ErrNotExist) {
+		if errors.Is(err, fs.ErrNotExist) { // nothing has been written yet, or nothing since the last rotation
 			if !follow || !d.KeeperAlive() {
 				return nil
 			}
 			if err := waitForOutput(ctx); err != nil {
-				return nil
+				return nil // cancelling is the usual way to stop following
 			}
 			continue
 		}

@@ -46,9 +46,9 @@ const (
 	// HeldDir has the held files of the sandbox and of its temporary machines, such as the machine of a `vivarium run`. It
 	// can outlive `vivarium destroy`.
 	HeldDir = "held"
-	// HistoryDir has the undo history of the same machines. It can outlive `vivarium destroy` too.
+	// HistoryDir has the undo history of the sandbox and of its temporary machines. It can outlive `vivarium destroy`.
 	HistoryDir = "history"
-	// ApprovalsDir has a socket for each of those machines, which takes the user's decisions about the network.
+	// ApprovalsDir has a socket for each running machine, through which the user allows or denies its connections.
 	ApprovalsDir = "approvals"
 )
 
@@ -76,9 +76,11 @@ type Applied struct {
 	Image config.Image `json:"image"`
 	// Shares have their paths resolved.
 	Shares []config.Share `json:"shares,omitempty"`
-	// BootInputs are facts that are not in the settings, but that need a restart if they change. First comes the device
-	// and inode of each share's source directory, because a directory may be replaced under the same path. Next comes a
-	// hash of the dev shell's flake. Last come the files named in the commands that supply API keys.
+	// BootInputs are facts that are not in the settings, but that need a restart if they change. They are, in order:
+	//
+	//   - the device and inode of each share's source directory, which may be replaced under the same path;
+	//   - a hash of the dev shell's flake;
+	//   - the files named in the commands that supply API keys.
 	BootInputs []string `json:"folders,omitempty"`
 	// SetupInputs has a digest of each of the setup's input files, by the file's path. The digests are from when the setup
 	// ran for this disk.
@@ -96,8 +98,8 @@ type Applied struct {
 	Environ  []string          `json:"environ,omitempty"`
 	Inputs   map[string]string `json:"inputs,omitempty"`
 
-	// CanAddTools is true if the running guest can be given a new agent's tools without a restart. An older keeper cannot
-	// add tools. It does not know this field either, so the field is false in any record that it stores.
+	// CanAddTools is true if the running guest can be given a new agent's tools without a restart. An older keeper, which
+	// cannot add tools, drops this field when it stores the record. So the field is rightly false for such a keeper.
 	CanAddTools bool `json:"takes_tools,omitempty"`
 }
 
@@ -153,8 +155,8 @@ func (d Dir) History() checkpoint.Store {
 	return checkpoint.Store{Dir: d.Path(HistoryDir), BeforeStep: func() { _ = failpoint.Step() }}
 }
 
-// HasOnlyHistory reports whether nothing is left of the sandbox but its undo history. An undo adds to the audit log, so
-// that log does not count.
+// HasOnlyHistory reports whether nothing is left of the sandbox but its undo history. It ignores the owner file, the
+// lock and the audit log. An undo writes to that log even after the sandbox is destroyed.
 func (d Dir) HasOnlyHistory() bool {
 	entries, _ := os.ReadDir(d.Root)
 	isOther := func(entry fs.DirEntry) bool {
@@ -232,15 +234,16 @@ func (d Dir) Destinations() ([]egress.Entry, error) {
 	return hostfs.Load[destinations](d.Path(networkFile), formatVersion)
 }
 
-// Remove deletes the directory. If keep names any of its entries, Remove leaves those, the owner file and the lock.
+// Remove deletes the directory. If keep is not empty, the directory stays, with only the entries that keep names, the
+// owner file and the lock.
 // The caller must hold the sandbox's lock, and the sandbox must have no keeper.
 func (d Dir) Remove(keep ...string) error {
 	err := d.removeFiles(keep)
-	_ = os.Remove(d.Root) // a command that waited for the lock may be using the directory already
+	_ = os.Remove(d.Root) // fails if files were kept, or a waiting command has made new ones
 	return err
 }
 
-// removeFiles deletes the owner file last. So if the removal is cut short, the directory still names its sandbox.
+// removeFiles deletes the owner file last. So after a crash halfway, the directory still names its sandbox.
 func (d Dir) removeFiles(keep []string) error {
 	entries, err := os.ReadDir(d.Root)
 	if err != nil {

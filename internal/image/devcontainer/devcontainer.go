@@ -32,7 +32,8 @@ type Config struct {
 	Features map[string]Options
 	// InstallOrder holds the property overrideFeatureInstallOrder.
 	InstallOrder []string
-	// WorkspaceTarget is where the project is mounted. WorkspaceFolder is that directory or a subdirectory.
+	// WorkspaceTarget is where the guest mounts the project. WorkspaceFolder, where commands start, is that directory or a
+	// subdirectory.
 	WorkspaceTarget, WorkspaceFolder string
 	Ports                            []uint16
 	Mounts                           []Mount
@@ -87,7 +88,7 @@ var syntaxErrorLine = lazy.Regexp(`^hujson: line (\d+), column \d+: `)
 
 // parseObject parses JSON with comments and trailing commas. The values of the members that it returns are plain JSON.
 func parseObject(text string) ([]hujson.ObjectMember, error) {
-	// The parser calls itself for each level of nesting, so this limit keeps a file from overflowing the stack.
+	// The parser is recursive, so deep nesting could overflow the stack. The number of brackets bounds the depth.
 	const maxBrackets = 10_000
 	if strings.Count(text, "[")+strings.Count(text, "{") > maxBrackets {
 		return nil, textfile.LineError{Line: 1, Message: "It has more than 10,000 lists and objects."}
@@ -220,9 +221,10 @@ func (c *Config) addPorts(key string, raw []byte) error {
 		written := fmt.Sprint(item)
 		separator := strings.LastIndexByte(written, ':')
 		port, err := strconv.ParseUint(written[separator+1:], 10, 16)
-		// In appPort, the part before the colon is a port of the host, which vivarium chooses itself.
-		host := written[:max(0, separator)]
-		isLocal := key == "appPort" || slices.Contains([]string{"", "localhost", "127.0.0.1"}, host)
+		// In forwardPorts, the part before the colon names a machine, which must be the sandbox itself. In appPort, that
+		// part is a port of the host. It is ignored, because vivarium chooses the host's port.
+		machine := written[:max(0, separator)]
+		isLocal := key == "appPort" || slices.Contains([]string{"", "localhost", "127.0.0.1"}, machine)
 		if err != nil || port == 0 || !isLocal {
 			c.ignore(key+" "+written, "it is not a TCP port of the sandbox")
 			continue
@@ -235,18 +237,23 @@ func (c *Config) addPorts(key string, raw []byte) error {
 // placeWorkspace fills in the defaults of the workspace's paths.
 func (c *Config) placeWorkspace() {
 	if c.WorkspaceTarget == "" {
-		c.WorkspaceTarget = "/workspaces/" + DirNameVariable
-		// Other devcontainer tools mount the project at /workspaces/NAME, so a workspaceFolder below that path names a
-		// directory inside the project. If workspaceFolder is outside /workspaces, the project is mounted at workspaceFolder
-		// itself. Otherwise that directory would not show the project at all.
-		if rest, ok := strings.CutPrefix(c.WorkspaceFolder, "/workspaces/"); ok && rest != "" {
-			project, _, _ := strings.Cut(rest, "/")
-			c.WorkspaceTarget = "/workspaces/" + project
-		} else if path.IsAbs(c.WorkspaceFolder) {
-			c.WorkspaceTarget = c.WorkspaceFolder
-		}
+		c.WorkspaceTarget = defaultWorkspaceTarget(c.WorkspaceFolder)
 	}
 	if !path.IsAbs(c.WorkspaceFolder) {
 		c.WorkspaceFolder = c.WorkspaceTarget
 	}
+}
+
+// defaultWorkspaceTarget returns where to mount the project so that folder, the file's workspaceFolder, lies within it.
+func defaultWorkspaceTarget(folder string) string {
+	// Other devcontainer tools mount the project at /workspaces/NAME, so a folder below that path names a directory
+	// inside the project.
+	if rest, ok := strings.CutPrefix(folder, "/workspaces/"); ok && rest != "" {
+		project, _, _ := strings.Cut(rest, "/")
+		return "/workspaces/" + project
+	}
+	if path.IsAbs(folder) {
+		return folder
+	}
+	return "/workspaces/" + DirNameVariable
 }

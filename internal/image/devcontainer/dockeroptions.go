@@ -20,14 +20,14 @@ type DockerOptions struct {
 	SecurityOpt  json.RawMessage `json:"securityOpt,omitempty"`
 }
 
-// SplitDockerOptions returns the targets of the volumes that the entries ask for, and the names of all their other
-// [DockerOptions]. A volume counts only if it is below /var/lib, where daemons keep their data. A volume elsewhere
-// could cover a part of the guest's system, or the workspace.
+// SplitDockerOptions divides the entries' [DockerOptions] into the volumes to mount, as paths in the guest, and the
+// names of the options to ignore. A volume is mounted only if it is below /var/lib, where daemons keep their data.
+// A volume elsewhere could hide a part of the guest's system, or the workspace.
 func SplitDockerOptions(entries []Metadata) (volumes, ignored []string) {
 	isVolume := map[string]bool{}
 	isIgnored := map[string]bool{}
 	for _, entry := range entries {
-		for _, name := range entry.namesBesideMounts() {
+		for _, name := range entry.namesExceptMounts() {
 			isIgnored[name] = true
 		}
 
@@ -48,8 +48,8 @@ func SplitDockerOptions(entries []Metadata) (volumes, ignored []string) {
 	return slices.Sorted(maps.Keys(isVolume)), slices.Sorted(maps.Keys(isIgnored))
 }
 
-// namesBesideMounts returns the names of the options that are set, except for "mounts".
-func (o DockerOptions) namesBesideMounts() []string {
+// namesExceptMounts returns the names of the options that are set, except for "mounts".
+func (o DockerOptions) namesExceptMounts() []string {
 	values := map[string]json.RawMessage{
 		"capAdd":       o.CapAdd,
 		"forwardPorts": o.ForwardPorts,

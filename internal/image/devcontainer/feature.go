@@ -72,8 +72,8 @@ func ParseFeature(id string, given Options, text string) (*Feature, error) {
 		return nil, fmt.Errorf("%s: %w", FeatureFile, err)
 	}
 	feature := &Feature{ID: id, Given: given}
-	plain := hujson.Value{Value: &hujson.Object{Members: members}}
-	if err := json.Unmarshal(plain.Pack(), feature); err != nil {
+	plainJSON := hujson.Value{Value: &hujson.Object{Members: members}}
+	if err := json.Unmarshal(plainJSON.Pack(), feature); err != nil {
 		return nil, fmt.Errorf("%s: %w", FeatureFile, err)
 	}
 	for dependency := range feature.DependsOn {
@@ -92,8 +92,8 @@ func unversioned(id string) string { return versionSuffix().ReplaceAllString(Fea
 // waitsFor reports whether f must be installed after other.
 func (f *Feature) waitsFor(other *Feature) bool {
 	isOther := func(id string) bool { return unversioned(id) == unversioned(other.ID) }
-	earlier := slices.AppendSeq(slices.Clone(f.InstallsAfter), maps.Keys(f.DependsOn))
-	return f != other && slices.ContainsFunc(earlier, isOther)
+	prerequisites := slices.AppendSeq(slices.Clone(f.InstallsAfter), maps.Keys(f.DependsOn))
+	return f != other && slices.ContainsFunc(prerequisites, isOther)
 }
 
 // InstallOrder sorts features as the specification says. It works in rounds. Each round finds the features that wait
@@ -120,8 +120,8 @@ func InstallOrder(features []*Feature, override []string) ([]*Feature, error) {
 		if len(ready) == 0 {
 			return nil, fmt.Errorf("the feature %s cannot be installed, because features depend on each other", waiting[0].ID)
 		}
-		best := rank(slices.MinFunc(ready, func(a, b *Feature) int { return rank(a) - rank(b) }))
-		round := slices.DeleteFunc(ready, func(f *Feature) bool { return rank(f) != best })
+		earliest := slices.MinFunc(ready, func(a, b *Feature) int { return rank(a) - rank(b) })
+		round := slices.DeleteFunc(ready, func(f *Feature) bool { return rank(f) != rank(earliest) })
 		ordered = append(ordered, round...)
 		waiting = slices.DeleteFunc(waiting, func(f *Feature) bool { return slices.Contains(round, f) })
 	}
@@ -135,7 +135,9 @@ var (
 
 // optionVariable returns the name of the environment variable in which install.sh gets an option.
 func optionVariable(option string) string {
-	return strings.ToUpper(leadingDigits().ReplaceAllString(nonWordCharacter().ReplaceAllString(option, "_"), "_"))
+	variable := nonWordCharacter().ReplaceAllString(option, "_")
+	variable = leadingDigits().ReplaceAllString(variable, "_")
+	return strings.ToUpper(variable)
 }
 
 // InstallScript returns the shell script that runs the feature's install.sh, which is in the script's directory.
@@ -177,7 +179,8 @@ func (f *Feature) EnvInstructions() ([]string, error) {
 		if !envName().MatchString(variable) || strings.ContainsAny(value, "\r\n") {
 			return nil, errors.New("its containerEnv has an invalid name or a line break")
 		}
-		lines = append(lines, "ENV "+variable+`="`+strings.NewReplacer(`\`, `\\`, `"`, `\"`).Replace(value)+`"`)
+		escaped := strings.NewReplacer(`\`, `\\`, `"`, `\"`).Replace(value)
+		lines = append(lines, "ENV "+variable+`="`+escaped+`"`)
 	}
 	return lines, nil
 }

@@ -116,14 +116,15 @@ type Command map[string][]string
 func (c *Command) UnmarshalJSON(raw []byte) error {
 	var parts map[string]json.RawMessage
 	if err := json.Unmarshal(raw, &parts); err != nil {
-		parts = map[string]json.RawMessage{"": raw}
+		parts = map[string]json.RawMessage{"": raw} // The command is not an object, so it has one unnamed part.
 	}
 
 	*c = Command{}
 	for name, part := range parts {
 		var line string
 		var args []string
-		if json.Unmarshal(part, &line) != nil {
+		isShellLine := json.Unmarshal(part, &line) == nil
+		if !isShellLine {
 			if err := json.Unmarshal(part, &args); err != nil {
 				return err
 			}

@@ -73,18 +73,20 @@ func (c *Config) addMounts(raw []byte) error {
 	return nil
 }
 
-// sourceVariables turns the variables for the project and the home directory into the paths that vivarium.hcl uses. If
-// a devcontainer.json must also work on Windows, it writes the home directory as HOME followed by USERPROFILE, so
-// USERPROFILE is replaced with nothing.
+// sourceVariables turns the variables for the project and the home directory into the paths that vivarium.hcl uses.
+// To work on Windows too, files often write the home directory as "${localEnv:HOME}${localEnv:USERPROFILE}", expecting
+// only one of the two to be set. So USERPROFILE is replaced with nothing.
 var sourceVariables = strings.NewReplacer(
 	projectDirVariable, ".",
 	"${localEnv:HOME}", "~", "${env:HOME}", "~",
 	"${localEnv:USERPROFILE}", "", "${env:USERPROFILE}", "",
 )
 
+// hostPath returns the source of a mount as vivarium.hcl would write it.
 func hostPath(source string) string {
 	path := sourceVariables.Replace(source)
-	if strings.HasPrefix(source, "${") && strings.HasPrefix(path, "/") { // The source has USERPROFILE but no HOME.
+	// A source such as "${localEnv:USERPROFILE}/.ssh" has just become "/.ssh", but still means the home directory.
+	if strings.HasPrefix(source, "${") && strings.HasPrefix(path, "/") {
 		return "~" + path
 	}
 	return path

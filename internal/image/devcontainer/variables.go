@@ -26,7 +26,7 @@ var variablePattern = lazy.Regexp(`\$\{([^}]*)\}`)
 // shell.
 func (v Variables) Substitute(text string) string {
 	return variablePattern().ReplaceAllStringFunc(text, func(written string) string {
-		value, known := v.lookUp(written[2 : len(written)-1])
+		value, known := v.lookUp(written[len("${") : len(written)-len("}")])
 		if !known {
 			return written
 		}
@@ -34,7 +34,8 @@ func (v Variables) Substitute(text string) string {
 	})
 }
 
-func (v Variables) lookUp(variable string) (string, bool) {
+// lookUp returns the value of a variable, which has the form KIND, KIND:NAME or KIND:NAME:FALLBACK.
+func (v Variables) lookUp(variable string) (value string, known bool) {
 	kind, rest, _ := strings.Cut(variable, ":")
 	name, fallback, _ := strings.Cut(rest, ":")
 	fromEnv := func(env map[string]string) (string, bool) {
@@ -71,6 +72,7 @@ var localEnvPattern = lazy.Regexp(`\$\{(?:localEnv|env):([A-Za-z_][A-Za-z0-9_]*)
 
 // LocalEnvNames returns the sorted names of the host's variables whose values the file would pass to the guest.
 func (c *Config) LocalEnvNames() []string {
+	// Encoding the properties as one text lets a single search cover all of their strings.
 	passed, _ := json.Marshal([]any{c.Metadata, c.Build.Args, c.Features}) // These hold only strings.
 	var names []string
 	for _, match := range localEnvPattern().FindAllSubmatch(passed, -1) {

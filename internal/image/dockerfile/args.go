@@ -19,8 +19,8 @@ func WithArgs(text string, args []string) (string, error) {
 	lines := slices.Collect(strings.Lines(text))
 	for _, instruction := range parsed.AST.Children {
 		if strings.EqualFold(instruction.Value, command.From) {
-			last := &lines[instruction.EndLine-1]
-			*last = strings.TrimSuffix(*last, "\n") + "\nARG " + strings.Join(args, " ") + "\n"
+			end := instruction.EndLine - 1 // An instruction may span lines, and the parser counts lines from 1.
+			lines[end] = strings.TrimSuffix(lines[end], "\n") + "\nARG " + strings.Join(args, " ") + "\n"
 		}
 	}
 	return strings.Join(lines, ""), nil

@@ -74,14 +74,14 @@ func Parse(text string, args map[string]string, target string) (*File, error) {
 		return nil, textfile.LineError{Line: 1, Message: "It has no FROM instruction."}
 	}
 
-	last := len(a.stages) - 1
+	targetIndex := len(a.stages) - 1
 	if target != "" {
-		last = a.stageNamed(target, len(a.stages))
+		targetIndex = a.stageNamed(target, len(a.stages))
 	}
-	if last < 0 {
+	if targetIndex < 0 {
 		return nil, textfile.LineError{Line: 1, Message: fmt.Sprintf("It has no stage %q, which is the target.", target)}
 	}
-	return a.File, a.visit(last)
+	return a.File, a.visit(targetIndex)
 }
 
 func parseError(err error) error {
@@ -105,8 +105,11 @@ type analysis struct {
 func (a *analysis) add(instruction *parser.Node, args map[string]string) error {
 	keyword := strings.ToLower(instruction.Value)
 	words := wordsOf(instruction)
-	if _, known := command.Commands[keyword]; !known {
-		known := strings.Fields(strings.ToUpper(strings.Join(slices.Sorted(maps.Keys(command.Commands)), " ")))
+	if _, isKnown := command.Commands[keyword]; !isKnown {
+		var known []string
+		for _, other := range slices.Sorted(maps.Keys(command.Commands)) {
+			known = append(known, strings.ToUpper(other))
+		}
 		return errorAt(instruction, "%q is not an instruction. %s",
 			instruction.Value, hint.Suggest(strings.ToUpper(keyword), known))
 	}
@@ -150,20 +153,21 @@ const (
 	maxWordLength = 512
 )
 
-// unusable stands in for a word that is too long or too complex to expand. It is not a valid reference, so a FROM that
-// uses it is refused.
+// unusable stands in for a word that is too long or too complex to expand. It is not a valid image reference, so a FROM
+// that uses it is refused.
 const unusable = "(too long or too complex)"
 
-// replacement matches the start of ${NAME/PATTERN/TEXT}, whose result can be far longer than its input.
-var replacement = lazy.Regexp(`\$\{[^}:]*/`)
+// searchAndReplace matches the start of ${NAME/PATTERN/TEXT}, whose result can be far longer than its input.
+var searchAndReplace = lazy.Regexp(`\$\{[^}:]*/`)
 
+// declareGlobals evaluates an ARG instruction that comes before the first FROM. A value in args overrides the default.
 func (a *analysis) declareGlobals(instruction *parser.Node, args map[string]string) error {
 	for _, word := range wordsOf(instruction) {
 		if len(a.globals) == maxGlobals {
 			return errorAt(instruction, "It has too many arguments before the first FROM. Declare them in their stages.")
 		}
-		argName, written, hasDefault := strings.Cut(word, "=")
-		value, err := a.expand(instruction, written)
+		argName, defaultValue, hasDefault := strings.Cut(word, "=")
+		value, err := a.expand(instruction, defaultValue)
 		if err != nil {
 			return err
 		}
@@ -182,7 +186,7 @@ func (a *analysis) declareGlobals(instruction *parser.Node, args map[string]stri
 }
 
 func (a *analysis) expand(instruction *parser.Node, word string) (string, error) {
-	if len(word) > maxWordLength || replacement().MatchString(word) {
+	if len(word) > maxWordLength || searchAndReplace().MatchString(word) {
 		return unusable, nil
 	}
 	if !strings.ContainsAny(word, `$"'\`) {
@@ -199,7 +203,8 @@ func (a *analysis) expand(instruction *parser.Node, word string) (string, error)
 // stages.
 func (a *analysis) stageNamed(word string, count int) int {
 	for i, s := range a.stages[:count] {
-		if word == strconv.Itoa(i) || s.name != "" && strings.EqualFold(s.name, word) {
+		matchesName := s.name != "" && strings.EqualFold(s.name, word)
+		if matchesName || word == strconv.Itoa(i) {
 			return i
 		}
 	}
@@ -226,7 +231,8 @@ func (a *analysis) visit(index int) error {
 	return nil
 }
 
-// visitOrigin handles a word that names either an image, or a stage before the stage with the given index.
+// visitOrigin handles the operand of a FROM or of a --from flag, in the stage with the given index. If word names an
+// earlier stage, visitOrigin visits that stage. Otherwise it records word as an image that the build needs.
 func (a *analysis) visitOrigin(instruction *parser.Node, word string, index int) error {
 	ref, err := a.expand(instruction, word)
 	if err != nil {
@@ -245,7 +251,8 @@ func (a *analysis) visitOrigin(instruction *parser.Node, word string, index int)
 	return nil
 }
 
-// inputsOf returns the words of an instruction that name stages or images, and the paths that it reads in the context.
+// inputsOf returns where an instruction takes files from. origins are the words that name stages or images, and sources
+// are paths in the context.
 func inputsOf(instruction *parser.Node) (origins, sources []string) {
 	words := wordsOf(instruction)
 	switch strings.ToLower(instruction.Value) {
@@ -257,7 +264,8 @@ func inputsOf(instruction *parser.Node) (origins, sources []string) {
 				return []string{origin}, nil
 			}
 		}
-		for _, word := range words[:max(0, len(words)-1)] {
+		withoutDestination := words[:max(0, len(words)-1)]
+		for _, word := range withoutDestination {
 			sources = append(sources, contextPath(word))
 		}
 	case command.Run:
@@ -267,7 +275,7 @@ func inputsOf(instruction *parser.Node) (origins, sources []string) {
 			case mount["from"] != "":
 				origins = append(origins, mount["from"])
 			case mount["type"] == "bind":
-				sources = append(sources, contextPath(mount["source"]+mount["src"]))
+				sources = append(sources, contextPath(mount["source"]+mount["src"])) // two spellings of one option
 			}
 		}
 	case command.Onbuild:
@@ -277,7 +285,8 @@ func inputsOf(instruction *parser.Node) (origins, sources []string) {
 	return origins, sources
 }
 
-// contextPath returns a source as it is written, or "." if only the builder can tell which files the source means.
+// contextPath returns the source of a COPY, an ADD or a mount unchanged. If the source is empty or needs expansion,
+// which is left to the builder, contextPath returns "." for the whole context.
 func contextPath(word string) string {
 	if word == "" || strings.ContainsAny(word, `$"'\`) {
 		return "."
@@ -324,7 +333,7 @@ func (f *File) WithBases(replacements map[string]string) string {
 	return strings.Join(lines, "")
 }
 
-// replaceFirst replaces the first word in lines that follows one of the prefixes.
+// replaceFirst replaces, in place, the first occurrence of word in lines that directly follows one of the prefixes.
 func replaceFirst(lines, prefixes []string, word, replacement string) {
 	for i, line := range lines {
 		for _, prefix := range prefixes {

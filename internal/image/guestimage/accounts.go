@@ -35,7 +35,7 @@ const PathVariable = "VIVARIUM_PATH"
 
 var errNoSuchUser = errors.New("no such user")
 
-// accounts are the tables of an image's users and groups, in which one user has [proto.UserID].
+// accounts are an image's /etc/passwd and /etc/group, changed so that the guest's ordinary user has [proto.UserID].
 type accounts struct {
 	user          proto.Account
 	passwd, group table
@@ -58,8 +58,8 @@ func (t table) find(name string) int {
 	return slices.IndexFunc(t, func(row []string) bool { return row[0] == name })
 }
 
-// withFirst returns the table with a row at its start, in place of any row with the same name. Where two rows have the
-// same ID, the first row gives that ID its name.
+// withFirst returns the table with row at its start, and without any other row of the same name. The position matters
+// if another row has the same ID, because a lookup by ID returns the first match.
 func (t table) withFirst(row []string) table {
 	return append(table{row}, slices.DeleteFunc(t, func(other []string) bool { return other[0] == row[0] })...)
 }
@@ -75,13 +75,18 @@ func (t table) file(path string) proto.File {
 // newAccounts gives [proto.UserID] to the user whose name or number is userName, because every guest's ordinary user
 // has that ID. If userName is [proto.User], that user is created. Any other user must exist in the image.
 func newAccounts(passwd, group, userName string) (accounts, error) {
-	const idField, groupField, homeField = 2, 3, 5
+	const (
+		passwdFieldCount, groupFieldCount = 7, 4
+		// These are indexes into a row of /etc/passwd.
+		idField, groupField, homeField = 2, 3, 5
+	)
 	id := fmt.Sprint(proto.UserID)
-	a := accounts{passwd: parseTable(passwd, 7), group: parseTable(group, 4)}
+	a := accounts{passwd: parseTable(passwd, passwdFieldCount), group: parseTable(group, groupFieldCount)}
 
 	row := []string{proto.User, "x", id, id, "", proto.HomeDir, "/bin/sh"}
 	if userName != proto.User {
-		index := slices.IndexFunc(a.passwd, func(row []string) bool { return row[0] == userName || row[idField] == userName })
+		isWanted := func(other []string) bool { return other[0] == userName || other[idField] == userName }
+		index := slices.IndexFunc(a.passwd, isWanted)
 		if index < 0 {
 			return accounts{}, errNoSuchUser
 		}
@@ -113,7 +118,7 @@ func (a *accounts) joinDockerGroup() {
 	const membersField = 3
 	index := a.group.find("docker")
 	if index < 0 {
-		// The docker group usually has the ID 999, but images often give that ID to a database.
+		// The docker group usually has the ID 999, but images often use that ID for a database's account.
 		a.group = append(a.group, []string{"docker", "x", "60999", a.user.Name})
 		return
 	}

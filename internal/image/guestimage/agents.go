@@ -26,7 +26,8 @@ func (i *Image) MissingAgents(sandbox *config.Sandbox) []npmagent.Agent {
 	return agents
 }
 
-// pinnedAgent returns the agent that the sandbox's lock pins for a package of nixpkgs.
+// pinnedAgent returns the agent whose nixpkgs name is nixPackage, at the version that the lock file pins. ok is false
+// if the package is not an agent, or if its version is not pinned.
 func pinnedAgent(sandbox *config.Sandbox, nixPackage string) (agent npmagent.Agent, ok bool) {
 	for _, kind := range agentkind.All() {
 		version := sandbox.AgentPins[kind.NPMPackage]
@@ -38,7 +39,7 @@ func pinnedAgent(sandbox *config.Sandbox, nixPackage string) (agent npmagent.Age
 }
 
 // InstallAgent puts an agent in the cache, unless it is there already. [Builder.Plan] uses the cached agent only once
-// the sandbox's lock pins the agent's version.
+// the lock file pins the agent's version.
 func InstallAgent(ctx context.Context, agent npmagent.Agent, request BuildRequest) error {
 	dir, err := agent.Dir()
 	if err != nil {
@@ -52,7 +53,8 @@ func installInGuest(ctx context.Context, agent npmagent.Agent, request BuildRequ
 	if err != nil {
 		return err
 	}
-	// This request fails at once on a host that is offline, whereas npm would keep trying for minutes.
+	// Check that the registry is reachable. On a host that is offline, this request fails at once, whereas npm would keep
+	// trying for minutes.
 	if _, err := registry.Resolve(ctx, agent.Kind, agent.Version); err != nil {
 		return err
 	}
@@ -85,7 +87,7 @@ func installerSandbox(sandbox *config.Sandbox, registry npmagent.Registry) *conf
 		Channel:    sandbox.Channel,
 		CPUs:       1,
 		Memory:     2 << 30,
-		Disk:       2 * npmagent.MaxSize, // npm keeps the packed files too
+		Disk:       2 * npmagent.MaxSize, // room for the agent, and for npm's cache of its tarballs
 		Tools:      []string{"nodejs"},
 		Workspace:  config.Share{Mode: config.NoShare},
 		Network: config.Network{

@@ -43,8 +43,8 @@ func (containerBuilder) Plan(ctx context.Context, request PlanRequest) Plan {
 	}
 	plan.addHostTools(ctx, layout, request)
 	plan.Image.Tools.SharedPaths = append(plan.Image.Tools.SharedPaths, proto.HostRoot, proto.HelpersDir)
-	// A host command runs in this guest only because the file server changes the name of the command's dynamic loader. A
-	// plain copy of the command would not start.
+	// The file server patches each host executable that it serves to this guest, so that the executable uses the host's
+	// dynamic loader. A plain copy would lack that patch, and would not start.
 	plan.Image.Tools.Copyable = false
 
 	recipe, err := newRecipe(sandbox)
@@ -84,8 +84,8 @@ func (containerBuilder) Build(ctx context.Context, image *Image, request BuildRe
 	if err != nil {
 		return err
 	}
-	// The sandbox's previous guest may still be running. Since the plan, that guest may have replaced the approved path
-	// with a link to any other path of the host.
+	// The sandbox's previous guest may still be running. Since Plan ran, that guest may have replaced the approved path
+	// with a symbolic link to any other path on the host.
 	if recipe.hostPath != image.Source {
 		return errChanged
 	}
@@ -119,6 +119,7 @@ func (containerBuilder) Build(ctx context.Context, image *Image, request BuildRe
 	image.Tools.Missing = stillMissing(image.Tools.Missing, disk, env["PATH"])
 	image.Certificates = ownCertificates(env, disk)
 	image.exportHostCertificates()
+	// Agents' tasks run in jails. There, as in a container, the image's directories are read-only.
 	hasReadOnlyImage := len(request.Sandbox.Agents) > 0 || request.Sandbox.InContainer()
 	if hasReadOnlyImage && !image.RunsAsRoot {
 		moveDownloadsToHome(env, disk)
@@ -158,30 +159,33 @@ func stillMissing(missing map[string]string, disk *imagedisk.Disk, imagePath str
 func (i *Image) applyDevcontainer(r *recipe, stored oci.Config, env map[string]string) string {
 	fromImage := devcontainer.ParseLabel(stored.Labels[devcontainer.Label])
 	entries := append(slices.Clone(fromImage), r.devcontainer.Metadata)
-	variablesOf := func(entry int) devcontainer.Variables {
+	variablesOf := func(entryIndex int) devcontainer.Variables {
 		variables := r.variables
 		variables.ContainerEnv = maps.Clone(env)
 		// The user has approved the host's variables only for the project's devcontainer.json, so the entries from the
 		// image's label do not get them.
-		if entry < len(fromImage) {
+		isFromImage := entryIndex < len(fromImage)
+		if isFromImage {
 			variables.LocalEnv = nil
 		}
 		return variables
 	}
-	setVariables := func(entry int, values map[string]string) {
-		variables := variablesOf(entry)
+	addToEnv := func(entryIndex int, values map[string]string) {
+		variables := variablesOf(entryIndex)
 		for name, value := range values {
-			if name != "" && !strings.ContainsAny(name, "=\x00") && !strings.ContainsRune(value, 0) {
+			isValid := name != "" && !strings.ContainsAny(name, "=\x00") && !strings.ContainsRune(value, 0)
+			if isValid {
 				env[name] = variables.Substitute(value)
 			}
 		}
 	}
 
+	// Every containerEnv is set before any remoteEnv, since a remoteEnv may refer to those variables or override them.
 	for n, entry := range entries {
-		setVariables(n, entry.ContainerEnv)
+		addToEnv(n, entry.ContainerEnv)
 	}
 	for n, entry := range entries {
-		setVariables(n, entry.RemoteEnv)
+		addToEnv(n, entry.RemoteEnv)
 	}
 	var lifecycle devcontainer.Lifecycle
 	for n, entry := range entries {
@@ -221,12 +225,14 @@ func (i *Image) applyDockerOptions(stored oci.Config, disk *imagedisk.Disk, prog
 // if it exists, because a guest may have no workspace.
 const enterFolder = "if [ -d \"$1\" ]; then cd \"$1\"; fi\n"
 
-// setAccount makes the image's user with the given name or number the guest's ordinary user.
+// setAccount chooses which of the image's users is the guest's ordinary user. userName is a name or a numeric ID.
+// If it stands for root, the ordinary user is [proto.User], and commands run as root where the sandbox allows that.
 func (i *Image) setAccount(disk *imagedisk.Disk, userName string, request BuildRequest) error {
 	if userName == "root" || userName == "0" {
 		userName = proto.User
-		// In a clone, files that root had written would keep vivarium from committing the work as the ordinary user.
-		i.RunsAsRoot = caps.Of(request.Sandbox.Backend()).HasKernel && request.Sandbox.Workspace.Mode != config.Clone
+		isVM := caps.Of(request.Sandbox.Backend()).HasKernel
+		// vivarium commits the work in a clone as the ordinary user, which would fail on files that root had written.
+		i.RunsAsRoot = isVM && request.Sandbox.Workspace.Mode != config.Clone
 		if !i.RunsAsRoot {
 			request.Progress(`warning: the devcontainer's user is root, but commands run as "agent", ` +
 				"because the sandbox is not a VM or its workspace is a clone")

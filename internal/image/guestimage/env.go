@@ -47,9 +47,15 @@ func adaptEnv(env map[string]string) {
 	}
 }
 
-// downloadDirs says where each language's tool downloads packages. variable names the tool's directory, and cache is
-// the subdirectory that has the packages. inHome is the tool's default directory, relative to the home directory.
-var downloadDirs = []struct{ variable, cache, inHome string }{
+// downloadDirs says where each language's tool downloads packages.
+var downloadDirs = []struct {
+	// variable is the environment variable that names the tool's directory.
+	variable string
+	// packagesSubdir is the subdirectory that holds the downloaded packages.
+	packagesSubdir string
+	// defaultInHome is the tool's default directory, relative to the home directory.
+	defaultInHome string
+}{
 	{"GOPATH", "pkg/mod", "go"},
 	{"CARGO_HOME", "registry", ".cargo"},
 }
@@ -60,8 +66,9 @@ var downloadDirs = []struct{ variable, cache, inHome string }{
 func moveDownloadsToHome(env map[string]string, disk *imagedisk.Disk) {
 	for _, dir := range downloadDirs {
 		current := env[dir.variable]
-		if current != "" && !strings.HasPrefix(current, "/home/") && !disk.Has(path.Join(current, dir.cache)) {
-			env[dir.variable] = path.Join(proto.HomeDir, dir.inHome)
+		isOutsideHome := current != "" && !strings.HasPrefix(current, "/home/")
+		if isOutsideHome && !disk.Has(path.Join(current, dir.packagesSubdir)) {
+			env[dir.variable] = path.Join(proto.HomeDir, dir.defaultInHome)
 		}
 	}
 }
@@ -73,23 +80,23 @@ func ownCertificates(env map[string]string, disk *imagedisk.Disk) []byte {
 		paths = append(paths, env[variable])
 	}
 
-	known := map[string]bool{}
-	unknownIn := func(bundle []byte) []byte {
-		var unknown bytes.Buffer
+	seen := map[string]bool{}
+	// markSeen adds the certificates of a bundle to seen, and returns those that were new.
+	markSeen := func(bundle []byte) []byte {
+		var added bytes.Buffer
 		for block, rest := pem.Decode(bundle); block != nil; block, rest = pem.Decode(rest) {
-			if block.Type == "CERTIFICATE" && !known[string(block.Bytes)] {
-				known[string(block.Bytes)] = true
-				_ = pem.Encode(&unknown, block) // A buffer takes every write.
+			if block.Type == "CERTIFICATE" && !seen[string(block.Bytes)] {
+				seen[string(block.Bytes)] = true
+				_ = pem.Encode(&added, block) // Writing to a buffer cannot fail.
 			}
 		}
-		return unknown.Bytes()
+		return added.Bytes()
 	}
-	// This call only marks the host's certificates as known.
-	unknownIn(certs.System())
+	markSeen(certs.System())
 
 	var own []byte
 	for _, bundlePath := range slices.Compact(paths) {
-		own = append(own, unknownIn([]byte(disk.ReadText(bundlePath)))...)
+		own = append(own, markSeen([]byte(disk.ReadText(bundlePath)))...)
 	}
 	return own
 }

@@ -23,16 +23,17 @@ type Image struct {
 	// Kind is never "auto".
 	Kind config.Image
 
-	// ID identifies the content of a container image. Before the build, it is "" if a reference is not pinned yet.
+	// ID identifies the content of a container image. Before the build, it is "" if a registry reference, such as
+	// "debian:12", has not been pinned to a digest yet.
 	ID string
-	// Source is the resolved path of the archive or the build's context, as it was when the grants were worked out. The
-	// build fails if the path now resolves differently, because a guest may have replaced it with a link.
+	// Source is the resolved path of the image's archive or build context, as Plan found it. The user's approval covers
+	// only that path. A guest could replace it with a symbolic link, so Build fails if it now resolves differently.
 	Source string
 	// Disk is the path of a container image's read-only disk, and Root makes that disk the guest's root directory. The
 	// build sets both fields for a container image. They are empty for any other kind of image.
 	Disk string
 	Root *proto.Root
-	// Pins are the sandbox's pins of container images, including any pins that the build has added.
+	// Pins maps the sandbox's registry references to their digests. It includes the pins that the build has added.
 	Pins map[string]string
 	// CreateCommand and StartCommand run a devcontainer's lifecycle commands. CreateCommand runs as the sandbox's setup,
 	// and StartCommand as a service. Each is nil if it would have nothing to run.
@@ -51,7 +52,7 @@ type Image struct {
 
 	// Boot has the guest's environment and, if Nix built the image, its kernel and disks.
 	Boot nix.Boot
-	// Exports are the host's directories that the file server shows, and Mounts place them in the guest.
+	// Exports are the host directories that the file server offers to the guest. Mounts say where the guest mounts them.
 	Exports []proto.Export
 	Mounts  []proto.Mount
 	// Files are written into the guest at each boot.
@@ -124,12 +125,13 @@ type BuildRequest struct {
 	Files gen.Files
 	// Shares have their paths resolved.
 	Shares []config.Share
-	// Inputs replace inputs of the flake.
+	// Inputs maps the name of an input of the generated Nix flake to a flake reference that overrides it.
 	Inputs   map[string]string
 	Progress func(string)
 	// Approve is called with each grant that a pull needs. It returns an error unless the user approves the grant.
 	Approve func(trust.Grant) error
-	// StartBuilder boots a builder guest with the given settings. The guest keeps its disk in dir, unless dir is "".
+	// StartBuilder boots a temporary guest, with the given settings, in which to build an image or install an agent.
+	// If dir is not "", the guest's disk is kept there for the next build.
 	StartBuilder func(ctx context.Context, sandbox *config.Sandbox, dir string) (imagebuild.Guest, error)
 }
 

@@ -51,13 +51,15 @@ func (p *Plan) addHostTools(ctx context.Context, layout *hostimage.Layout, reque
 	installed := map[string]string{}
 	for _, tool := range wantedTools(sandbox) {
 		paths, err := tool.addTo(ctx, layout)
+		// If the host lacks an agent, vivarium may have installed the pinned version in its cache.
+		_, hostLacksTool := errors.AsType[hostimage.MissingError](err)
 		agent, isPinned := pinnedAgent(sandbox, tool.name)
-		if _, isAbsent := errors.AsType[hostimage.MissingError](err); isAbsent && isPinned && agent.Find() != "" {
+		if hostLacksTool && isPinned && agent.Find() != "" {
 			paths, err = tool.addFromCache(ctx, layout, agent)
 			installed[agent.NPMPackage] = agent.Version
 		}
 		if absent, ok := errors.AsType[hostimage.MissingError](err); ok && !tool.required {
-			if !tool.isExtra {
+			if !tool.isExtraHelper {
 				missing[tool.name] = absent.Command
 			}
 			continue
@@ -113,19 +115,19 @@ type wantedTool struct {
 	name string
 	// setting is the setting that asks for the package.
 	setting string
-	// required is false for an agent's own package. A missing agent matters only when it is started.
+	// required means that the plan fails if the host lacks the package. It is false for an agent's own package, because a
+	// missing agent matters only when it is started.
 	required      bool
 	onlyForAgents bool
-	// isHelper means that the host's version of the package is only a fallback: if a container image has the package, the
-	// image's version wins. isHelper is false if the user asked for the package, or if the package loads the firewall or
-	// makes a jail.
-	isHelper bool
-	// isExtra means that the package is one of the [extraHelpers].
-	isExtra bool
+	// isFallback means that a container image's own version of the package, if it has one, wins over the host's. It is
+	// false if the user asked for the package, or if the package loads the firewall or makes a jail.
+	isFallback bool
+	// isExtraHelper means that the package is one of the [extraHelpers], whose absence is not reported.
+	isExtraHelper bool
 }
 
 func (t wantedTool) addTo(ctx context.Context, layout *hostimage.Layout) ([]string, error) {
-	if t.isHelper {
+	if t.isFallback {
 		return layout.AddHelper(ctx, t.name)
 	}
 	return layout.AddTool(ctx, t.name, t.onlyForAgents)
@@ -170,11 +172,12 @@ func wantedTools(sandbox *config.Sandbox) []wantedTool {
 			required:      slices.Contains(required, name),
 			onlyForAgents: slices.Contains(sandbox.AgentPackages(), name),
 		}
-		tool.isHelper = sandbox.Image.IsContainerImage() && name == "git" && !slices.Contains(required, name)
+		tool.isFallback = sandbox.Image.IsContainerImage() && name == "git" && !tool.required
 		tools = append(tools, tool)
 	}
 	for _, name := range extraHelpers(sandbox) {
-		tools = append(tools, wantedTool{name: name, setting: "image", isHelper: name != "nftables", isExtra: true})
+		loadsFirewall := name == "nftables"
+		tools = append(tools, wantedTool{name: name, setting: "image", isFallback: !loadsFirewall, isExtraHelper: true})
 	}
 	if sandbox.Docker != nil {
 		tools = append(tools,
@@ -225,7 +228,8 @@ func (t wantedTool) checkPaths(paths []string, request PlanRequest) ([]trust.Gra
 func agentToolsComeFromNix(sandbox *config.Sandbox, toolPaths map[string][]string) bool {
 	inStore := func(path string) bool { return hostfs.Within(path, "/nix/store") }
 	for _, name := range sandbox.Packages() {
-		if !slices.Contains(sandbox.Tools, name) && slices.ContainsFunc(toolPaths[name], inStore) {
+		isSandboxTool := slices.Contains(sandbox.Tools, name)
+		if !isSandboxTool && slices.ContainsFunc(toolPaths[name], inStore) {
 			return true
 		}
 	}

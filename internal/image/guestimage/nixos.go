@@ -38,7 +38,9 @@ func (nixOSBuilder) Build(ctx context.Context, image *Image, request BuildReques
 		return nix.ExplainFailure(ctx, err, request.Sandbox, flake, request.Inputs)
 	}
 	image.Boot = boot
-	if boot.Root == "" { // a VM boots from the disks that Nix has built
+	isVM := boot.Root == "" // Nix builds a root directory only for a container.
+	if isVM {
+		// A VM needs nothing but the disks that Nix has built.
 		return nil
 	}
 
@@ -56,6 +58,7 @@ func (nixOSBuilder) Warnings(context.Context, *config.Sandbox, []config.Share) [
 // runs, such as the hypervisor.
 func checkInputs(inputs map[string]string, shares []config.Share) error {
 	for name, ref := range inputs {
+		// A reference to a local flake looks like "path:/some/dir?option=value".
 		withoutScheme := ref[strings.IndexByte(ref, ':')+1:]
 		path, _, _ := strings.Cut(withoutScheme, "?")
 		path = hostfs.Resolve(filepath.Clean(path))

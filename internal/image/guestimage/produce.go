@@ -31,7 +31,7 @@ func (r *recipe) produce(ctx context.Context, image *Image, request BuildRequest
 	client := oci.NewClient(request.Approve, request.Progress)
 	defer client.Close()
 
-	if image.ID == "" {
+	if image.ID == "" { // The ID depends on every reference's digest, and some reference is not pinned yet.
 		for _, ref := range r.sandbox.ImageRefs {
 			if _, err := r.pin(ctx, client, ref); err != nil {
 				return oci.Image{}, err
@@ -62,6 +62,7 @@ func (r *recipe) pin(ctx context.Context, client *oci.Client, ref string) (strin
 	return digest, nil
 }
 
+// filler returns the function that writes the image's disk: by building the image, pulling it, or reading its archive.
 func (r *recipe) filler(ctx context.Context, client *oci.Client, request BuildRequest, id string) oci.Filler {
 	ref := string(r.sandbox.Image)
 	switch {
@@ -69,7 +70,7 @@ func (r *recipe) filler(ctx context.Context, client *oci.Client, request BuildRe
 		return func(disk *imagedisk.Writer, _ string) (oci.Config, error) {
 			return r.build(ctx, client, request, id, disk)
 		}
-	case r.hostPath == "":
+	case r.hostPath == "": // There is no archive.
 		return client.FromRegistry(ctx, ref, r.sandbox.ImageDigest(ref))
 	}
 
@@ -85,8 +86,8 @@ func (r *recipe) filler(ctx context.Context, client *oci.Client, request BuildRe
 
 // readArchive converts the image in the recipe's archive.
 func (r *recipe) readArchive(ctx context.Context, disk *imagedisk.Writer, progress func(string)) (oci.Config, error) {
-	// A guest may put a link in place of the archive or of its directory at any time. So the archive is opened once,
-	// without following a link out of that directory, and is then read through its descriptor.
+	// At any time, a guest may replace the archive or its directory with a symbolic link. So the archive is opened once,
+	// without following a link out of that directory, and is then read only through the open descriptor.
 	dir, err := hostfs.OpenDir(filepath.Dir(r.hostPath))
 	if err != nil {
 		return oci.Config{}, err
@@ -122,7 +123,9 @@ func (r *recipe) build(
 		}
 	}
 	if r.hasFeatures() {
-		fetch := func(id string) (imagebuild.FeatureSource, error) { return r.fetchFeature(ctx, client, id) }
+		fetch := func(featureID string) (imagebuild.FeatureSource, error) {
+			return r.fetchFeature(ctx, client, featureID)
+		}
 		job.Features, err = imagebuild.LoadFeatures(r.featureOptions(), r.devcontainer.InstallOrder, fetch)
 		if err != nil {
 			return oci.Config{}, err
@@ -216,7 +219,9 @@ func builderSandbox(sandbox *config.Sandbox) *config.Sandbox {
 	}
 
 	builder.Network.Forwards = nil
-	if sandbox.Build != nil && len(sandbox.Build.Allow) > 0 && sandbox.Network.Mode != config.Internet {
+	// The build block may allow more destinations. That matters only if the sandbox cannot reach the whole internet.
+	hasBuildAllowList := sandbox.Build != nil && len(sandbox.Build.Allow) > 0
+	if hasBuildAllowList && sandbox.Network.Mode != config.Internet {
 		builder.Network.Mode = config.Allowlist
 		builder.Network.Allow = slices.Concat(sandbox.Network.Allow, sandbox.Build.Allow)
 	}

@@ -27,7 +27,8 @@ import (
 // A recipe is everything that decides the content of a container image. This file reads the recipe from the host,
 // without using the network. produce.go turns the recipe into the image.
 type recipe struct {
-	// sandbox is a copy, because pins are added to it as references are resolved.
+	// sandbox is a copy, because the recipe modifies it: each reference that is resolved to a digest is added to
+	// ImagePins.
 	sandbox *config.Sandbox
 	// devcontainer is nil if the sandbox has none.
 	devcontainer *devcontainer.Config
@@ -42,12 +43,12 @@ func newRecipe(sandbox *config.Sandbox) (*recipe, error) {
 	maps.Copy(copied.ImagePins, sandbox.ImagePins)
 	r := &recipe{sandbox: &copied}
 
-	written := sandbox.Image.ArchivePath()
+	configuredPath := sandbox.Image.ArchivePath()
 	if sandbox.Image == config.DockerfileImage {
-		written = sandbox.Build.Context
+		configuredPath = sandbox.Build.Context
 	}
-	if written != "" {
-		path, err := sandbox.HostPath(written)
+	if configuredPath != "" {
+		path, err := sandbox.HostPath(configuredPath)
 		if err != nil {
 			return nil, err
 		}
@@ -80,7 +81,7 @@ func newRecipe(sandbox *config.Sandbox) (*recipe, error) {
 	return r, nil
 }
 
-// setting returns the setting that a problem with the recipe is reported at.
+// setting returns the name of the setting in vivarium.hcl that an error message about the recipe should point to.
 func (r *recipe) setting() string {
 	switch {
 	case r.devcontainer != nil:
@@ -109,8 +110,9 @@ func (r *recipe) grants() []trust.Grant {
 	var grants []trust.Grant
 	for _, ref := range r.sandbox.ImageRefs {
 		for _, grant := range oci.ExpectedGrants(ref) {
-			// Expect no login for a feature. Nearly all features are public, even if the user is logged in to their registry.
-			if grant.Kind != trust.Secret || !r.isFeature(ref) {
+			// Nearly all devcontainer features are public, so pulling one is not expected to use the user's login.
+			isLoginForFeature := grant.Kind == trust.Secret && r.isFeature(ref)
+			if !isLoginForFeature {
 				grants = append(grants, grant)
 			}
 		}
@@ -183,8 +185,8 @@ func (r *recipe) buildInputs(ctx context.Context) ([]string, error) {
 	contexts := []*imagebuild.Context{job.Context}
 	settings := []any{r.dockerfileText(), job.Args, job.Target}
 	if r.hasFeatures() {
-		d := r.devcontainer
-		settings = append(settings, r.featureOptions(), d.InstallOrder, d.ContainerUser, d.RemoteUser)
+		settings = append(settings,
+			r.featureOptions(), r.devcontainer.InstallOrder, r.devcontainer.ContainerUser, r.devcontainer.RemoteUser)
 		for _, dir := range r.sandbox.Devcontainer.FeatureDirs {
 			files, err := r.selectFeature(ctx, dir)
 			if err != nil {
@@ -194,8 +196,9 @@ func (r *recipe) buildInputs(ctx context.Context) ([]string, error) {
 		}
 	}
 
-	// An image is not shared between sandboxes, because each sandbox builds with its own network policy and builder.
 	encoded, _ := json.Marshal(settings) // The settings hold only strings.
+	// The builder's name gives each sandbox an image of its own. Sandboxes must not share an image, because each builds
+	// with its own network policy and builder guest.
 	inputs := []string{builderName(r.sandbox), string(encoded)}
 	for _, files := range contexts {
 		hash, err := files.Hash(ctx)
@@ -207,6 +210,8 @@ func (r *recipe) buildInputs(ctx context.Context) ([]string, error) {
 	return inputs, nil
 }
 
+// dockerfileText returns the Dockerfile to build. If the sandbox only adds features to an existing image, that is a
+// single FROM line.
 func (r *recipe) dockerfileText() string {
 	if r.sandbox.Image == config.DockerfileImage {
 		return r.sandbox.Build.Text
@@ -214,12 +219,12 @@ func (r *recipe) dockerfileText() string {
 	return "FROM " + string(r.sandbox.Image) + "\n"
 }
 
-// newJob returns the part of a build that needs no download.
+// newJob returns a build job with the fields that need no download: the Dockerfile, its arguments and its context.
 func (r *recipe) newJob(ctx context.Context) (imagebuild.Job, error) {
 	job := imagebuild.Job{Args: map[string]string{}}
 	selection := imagebuild.Selection{Dir: r.sandbox.Dir}
-	// The build must use the base images that were pinned and approved. So the Dockerfile is parsed with staticArgs, in
-	// which the host's variables are not substituted.
+	// staticArgs are the build arguments without the values of the host's environment variables. The Dockerfile is parsed
+	// with them, so that such a variable cannot change a FROM line to an image that was never pinned or approved.
 	var staticArgs map[string]string
 	if r.sandbox.Image == config.DockerfileImage {
 		build := r.sandbox.Build
@@ -283,11 +288,12 @@ func (r *recipe) selectFeature(ctx context.Context, dir string) (*imagebuild.Con
 func (r *recipe) selectVisible(ctx context.Context, selection imagebuild.Selection) (*imagebuild.Context, error) {
 	// Git's config files may hold passwords. The file server would strip the passwords, but a build's files do not pass
 	// through the file server. So a build does not get the config files at all.
-	always := []string{"**/.git/**/config", "**/.git/**/config.worktree"}
+	gitConfigs := []string{"**/.git/**/config", "**/.git/**/config.worktree"}
 	dirs := slices.Compact([]string{r.sandbox.Dir, selection.Dir})
 	var roots []pathrule.Root
 	for _, dir := range dirs {
-		roots = append(roots, pathrule.Root{Path: dir, Hide: slices.Concat(always, layout.SecretPatterns(r.sandbox, dir))})
+		hide := slices.Concat(gitConfigs, layout.SecretPatterns(r.sandbox, dir))
+		roots = append(roots, pathrule.Root{Path: dir, Hide: hide})
 	}
 	hasHidePatterns := false
 	for _, share := range append([]config.Share{r.sandbox.Workspace}, r.sandbox.Shares...) {
@@ -298,8 +304,8 @@ func (r *recipe) selectVisible(ctx context.Context, selection imagebuild.Selecti
 	}
 	selection.Hidden = pathrule.Compile(roots, pathrule.Findings{})
 
-	// The target of a hidden symbolic link is hidden too, and only a scan finds those links. The scan must be complete,
-	// or a guest could conceal a link by making its directory unreadable.
+	// If a hidden path is a symbolic link, its target must be hidden too, and only a scan finds such links. An incomplete
+	// scan is an error, or a guest could expose the target by making the link's directory unreadable.
 	if hasHidePatterns && len(selection.Sources) > 0 {
 		result, err := scan.New(scan.Scope{Roots: roots, Dirs: dirs}, "").Current(ctx, true)
 		if err != nil {

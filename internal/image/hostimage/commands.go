@@ -13,7 +13,7 @@ import (
 
 // commands maps a nixpkgs package to the commands that it puts on PATH, separated by spaces. A package need not be
 // listed if its only command has the same name as the package. The package counts as installed if the host has its
-// first command. The other commands are optional. "a|b" means the command a, which Debian installs under the name b.
+// first command. The other commands are optional. In "fd|fdfind", fd is the command and fdfind is its name on Debian.
 var commands = withAgents(map[string]string{
 	"awscli":           "aws",
 	"awscli2":          "aws",
@@ -94,8 +94,8 @@ func InstallHint(command string) string {
 // versionSuffix matches the end of nodejs_22, go_1_26, python312 or jdk21_headless.
 var versionSuffix = lazy.Regexp(`[-_]?\d[\d_]*(headless|Full|Minimal)?$|Full$|Minimal$`)
 
-// commandsOf returns the commands of a package, each as the list of names that it may have on the host.
-// A version in the package's name is ignored, because the host has only one version of a tool.
+// commandsOf returns the commands of a package, each as the list of names that it may have on the host. attribute is
+// the package's name in nixpkgs. A version in that name is ignored, because the host has only one version of a tool.
 func commandsOf(attribute string) [][]string {
 	var found [][]string
 	for command := range strings.FieldsSeq(commandList(packageName(attribute))) {
@@ -103,6 +103,9 @@ func commandsOf(attribute string) [][]string {
 	}
 	return found
 }
+
+// mainCommandOf returns the first command of a package, which the host must have for the package to count as installed.
+func mainCommandOf(attribute string) string { return commandsOf(attribute)[0][0] }
 
 // packageName returns the last part of a dotted attribute name, such as "pytest" for python3Packages.pytest.
 func packageName(attribute string) string {

@@ -24,9 +24,9 @@ var commentLine = lazy.Regexp(`(?m)^\s*#.*\n`)
 func (l *Layout) addSudo() {
 	const setpriv = "/usr/bin/setpriv"
 	script := sudoScript
-	// With a container image, the script runs in the host's shell. The image's shell may prefer its built-in commands to
-	// the host's commands that the script puts on PATH.
-	if l.loader.From != "" {
+	// With a container image, change the script's "#!" line to the host's shell. The script relies on the host's
+	// commands, and the image's shell might run its own built-in versions of them instead.
+	if l.isForContainerImage() {
 		script = bytes.Replace(script, []byte("/bin/sh"), []byte(proto.HostShell), 1)
 	}
 	if hostcmd.IsExecutable(setpriv) {
@@ -69,16 +69,17 @@ func (l *Layout) addApt() error {
 			return err
 		}
 	}
-	// The guest gets empty files in place of these files of the host. The host's lock files are not world-readable, so the
-	// guest's overlay could not copy them in order to open them for writing. The host's statoverride names users that the
-	// guest lacks.
+	// Replace some of dpkg's files with empty files. To open a file for writing, the guest's overlay must first copy it,
+	// which fails for the host's lock files because they are not world-readable. statoverride names users that the guest
+	// lacks.
 	for _, name := range []string{"lock", "lock-frontend", "triggers/Lock", "statoverride"} {
 		l.Files = append(l.Files, proto.File{Path: "/var/lib/dpkg/" + name})
 	}
 	for _, dir := range aptDirs {
 		l.Files = append(l.Files, proto.File{Path: dir, Mode: os.ModeDir | 0o755, Keep: true})
 	}
-	// The guest has no _apt user to download as, and no init system to start the services that are installed.
+	// The first file makes apt download as root, because the guest has no _apt user. The second keeps packages from
+	// starting their services, because the guest has no init system.
 	l.Files = append(l.Files,
 		proto.File{Path: "/etc/apt/apt.conf.d/00vivarium", Content: []byte("APT::Sandbox::User \"root\";\n"), Keep: true},
 		proto.File{Path: "/usr/sbin/policy-rc.d", Content: []byte("#!/bin/sh\nexit 101\n"), Mode: 0o755, Keep: true})

@@ -16,12 +16,12 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
 
-// This file makes the dynamic loader of the host's commands in a guest that boots a container image. The loader is a
-// copy of glibc's loader, patched to read a separate library cache. That cache lists the host's libraries below
-// [proto.HostRoot].
+// In a guest that boots a container image, the host's commands must load the host's libraries, not the image's. This
+// file makes a dynamic loader for them: a copy of the host's glibc loader, patched to read a separate library cache.
+// That cache lists the host's libraries where the guest sees them, below [proto.HostRoot].
 
-// guestLoader, guestCache and noPreloadList each overwrite a path inside a binary, so none of them may be longer than
-// the path that it overwrites.
+// Three of these paths are patched into binaries in place, so each must be no longer than the path that it replaces.
+// guestLoader replaces the path from findLoader, guestCache replaces hostCache, and noPreloadList replaces preloadList.
 const (
 	guestLoader = proto.HostRoot + "/ld.so"
 
@@ -98,12 +98,13 @@ func writeLoader(dir, hostLoader string) error {
 	return errors.Join(hostfs.WriteFile(dir+"/loader", loader), hostfs.WriteFile(dir+"/cache", cache))
 }
 
-// libraryInGuest returns the guest's path of a library of the host. In the guest, an absolute symbolic link would lead
-// into the container image, so such a link is resolved here. A link within the library's directory is kept, because it
-// stays valid when the host is upgraded.
+// libraryInGuest returns the guest's path of a library of the host. A symbolic link to another directory is resolved
+// here, because in the guest an absolute link would lead into the container image. A link within the library's own
+// directory is kept, because it stays valid when the host is upgraded.
 func libraryInGuest(hostPath string) string {
 	target, err := os.Readlink(hostPath)
-	if err == nil && target != filepath.Base(target) {
+	linksToOtherDir := err == nil && target != filepath.Base(target)
+	if linksToOtherDir {
 		return proto.HostRoot + hostfs.Resolve(hostPath)
 	}
 	return proto.HostRoot + filepath.Join(hostfs.Resolve(filepath.Dir(hostPath)), filepath.Base(hostPath))
@@ -116,7 +117,8 @@ func relocateCache(cache []byte, move func(string) string) ([]byte, error) {
 		magic      = "glibc-ld.so.cache1.1"
 		headerSize = 48
 		entrySize  = 24
-		// pathField is where an entry has the offset of its library's path, counted from the header.
+		// pathField is the position, within an entry, of the field that points to the library's path. That field holds an
+		// offset from the start of the header.
 		pathField = 8
 	)
 	errFormat := errors.New(hostCache + " has an unknown format")
@@ -127,11 +129,12 @@ func relocateCache(cache []byte, move func(string) string) ([]byte, error) {
 		return nil, errFormat
 	}
 	original := cache[start:]
-	count := int(binary.NativeEndian.Uint32(original[len(magic):]))
+	count := int(binary.NativeEndian.Uint32(original[len(magic):])) // The number of entries follows the magic string.
 	if len(original) < headerSize+count*entrySize {
 		return nil, errFormat
 	}
 
+	// Append each new path to the end of the cache, and point the library's entry at it.
 	relocated := bytes.Clone(original)
 	for i := range count {
 		field := headerSize + i*entrySize + pathField

@@ -26,9 +26,13 @@ type Layout struct {
 	// ToolPaths maps each package to the host paths that it needs outside the system directories.
 	ToolPaths map[string][]string `json:"tool_paths"`
 
-	// loader is the zero value, except in a layout from [ForContainerImage].
+	// loader tells the file server how to change the dynamic loader of the host's executables. It is set only in a layout
+	// from [ForContainerImage].
 	loader proto.Loader
 }
+
+// isForContainerImage reports whether the layout comes from [ForContainerImage].
+func (l *Layout) isForContainerImage() bool { return l.loader.From != "" }
 
 const (
 	toolsDir      = "/run/vivarium/tools"
@@ -46,7 +50,8 @@ func PrivateBinDir(attribute string) string { return agentToolsDir + "/" + attri
 func (l *Layout) ToolLinks() []proto.File {
 	return slices.DeleteFunc(slices.Clone(l.Files), func(f proto.File) bool {
 		inToolDir := hostfs.Within(f.Path, toolsDir) || hostfs.Within(f.Path, agentToolsDir)
-		return f.Link == "" || !inToolDir
+		isToolLink := f.Link != "" && inToolDir
+		return !isToolLink
 	})
 }
 
@@ -151,7 +156,8 @@ func (l *Layout) AddModules(k kernel.Kernel, hasContainerImage bool) {
 	if hasContainerImage {
 		modulesDir = kernelRoot + "/usr/lib/modules"
 	}
-	if slices.ContainsFunc(l.Exports, func(e proto.Export) bool { return e.Path == k.Modules }) {
+	isExported := slices.ContainsFunc(l.Exports, func(e proto.Export) bool { return e.Path == k.Modules })
+	if isExported {
 		return
 	}
 	l.mount(proto.FromHost, proto.Export{Path: k.Modules}, filepath.Join(modulesDir, k.Release))

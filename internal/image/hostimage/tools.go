@@ -28,7 +28,7 @@ func (l *Layout) AddTool(ctx context.Context, attribute string, private bool) ([
 
 // AddToolAt is like [Layout.AddTool] for a package whose only command is not on PATH, but at the given path.
 func (l *Layout) AddToolAt(ctx context.Context, attribute string, private bool, path string) ([]string, error) {
-	paths, err := l.addBinary(ctx, binDirOf(attribute, private), commandsOf(attribute)[0][0], path)
+	paths, err := l.addBinary(ctx, binDirOf(attribute, private), mainCommandOf(attribute), path)
 	if err != nil {
 		return nil, err
 	}
@@ -69,8 +69,9 @@ func (l *Layout) setToolPaths(attribute string, paths []string) []string {
 	return l.ToolPaths[attribute]
 }
 
-// addCommand links a host command into binDir under the first of its names, and exports the files that the command
-// needs, including its interpreter. It returns the paths of those files.
+// addCommand links a host command into binDir, and exports the files that the command needs, including its interpreter.
+// It returns the paths of those files. names are the names that the command may have on the host. The link gets the
+// first name.
 func (l *Layout) addCommand(ctx context.Context, binDir string, names []string) ([]string, error) {
 	command := names[0]
 	found := findFirst(names)
@@ -80,25 +81,26 @@ func (l *Layout) addCommand(ctx context.Context, binDir string, names []string) 
 	return l.addBinary(ctx, binDir, command, resolveShim(ctx, found))
 }
 
-// addBinary is [Layout.addCommand] for a command that has been found.
-func (l *Layout) addBinary(ctx context.Context, binDir, command, found string) ([]string, error) {
-	binary := hostfs.Resolve(found)
-	if l.loader.From != "" {
+// addBinary is like [Layout.addCommand], for a command that is known to be at foundAt on the host.
+func (l *Layout) addBinary(ctx context.Context, binDir, command, foundAt string) ([]string, error) {
+	binary := hostfs.Resolve(foundAt)
+	if l.isForContainerImage() {
 		return l.addCommandWithImage(ctx, binDir+"/"+command, binary)
 	}
 
 	link := proto.File{Path: binDir + "/" + command, Link: binary}
 	alreadyAdded := slices.ContainsFunc(l.Files, func(f proto.File) bool { return f.Path == link.Path })
 	if alreadyAdded {
-		return installation(ctx, binary)
+		return neededPaths(ctx, binary)
 	}
 	// A system command in /usr/bin is on the guest's PATH already, and gets no link. A link would break commands such as
 	// git and gcc, which find their own files from the path by which they were run.
-	if found != filepath.Join("/usr/bin", command) || !inSystem(binary) {
+	isOnGuestPath := foundAt == filepath.Join("/usr/bin", command) && inSystem(binary)
+	if !isOnGuestPath {
 		l.Files = append(l.Files, link)
 	}
 
-	paths, err := installation(ctx, binary)
+	paths, err := neededPaths(ctx, binary)
 	for _, path := range paths {
 		l.exportToolPath(path)
 	}
@@ -106,7 +108,7 @@ func (l *Layout) addBinary(ctx context.Context, binDir, command, found string) (
 		return paths, err
 	}
 
-	interpreter := interpreterOf(binary)
+	interpreter := envInterpreterOf(binary)
 	if interpreter == "" || interpreter == command {
 		return paths, nil
 	}
@@ -178,8 +180,8 @@ func sameFile(a, b string) bool {
 	return errA == nil && errB == nil && os.SameFile(infoA, infoB)
 }
 
-// interpreterOf returns the command in a script's "#!/usr/bin/env COMMAND" line, or "" if the file has no such line.
-func interpreterOf(binary string) string {
+// envInterpreterOf returns COMMAND from a script's "#!/usr/bin/env COMMAND" line, or "" if the file has no such line.
+func envInterpreterOf(binary string) string {
 	words := shebangOf(binary)
 	if len(words) == 0 || filepath.IsAbs(words[0]) {
 		return ""
@@ -205,6 +207,7 @@ func shebangOf(binary string) []string {
 		return words
 	}
 
+	// Skip env's own options and NAME=VALUE assignments, up to the first bare command name.
 	for i := 1; i < len(words); i++ {
 		if !strings.HasPrefix(words[i], "-") && !strings.ContainsAny(words[i], "=/") {
 			return words[i:]
@@ -213,8 +216,8 @@ func shebangOf(binary string) []string {
 	return nil
 }
 
-// installedParts are the entries of an installation prefix that the guest gets. Other entries, such as etc, may hold
-// settings and logins.
+// installedParts are the entries that the guest gets from an installation prefix, which is a directory such as /opt/go
+// that has a tool's bin directory. Other entries, such as etc, may hold settings and logins.
 var installedParts = []string{
 	"bin", "sbin", "lib", "lib64", "libexec", "include", "share", "conf", "jmods", "pyvenv.cfg",
 }
@@ -224,12 +227,12 @@ var goParts = []string{"pkg", "src", "api", "go.env", "VERSION"}
 
 const nodeModules = "/node_modules/"
 
-// installation returns the paths that a binary needs and that are not in the system directories.
-func installation(ctx context.Context, binary string) ([]string, error) {
+// neededPaths returns the paths that a binary needs and that are not in the system directories.
+func neededPaths(ctx context.Context, binary string) ([]string, error) {
 	dir := filepath.Dir(binary)
 	inBinDir := filepath.Base(dir) == "bin" || filepath.Base(dir) == "sbin"
 	switch {
-	case binary == "/usr/bin/snap":
+	case binary == "/usr/bin/snap": // Every command of a snap is a link to this binary.
 		return nil, errors.New("only a snap of it, which cannot run in a guest")
 	case inSystem(binary):
 		return nil, nil
@@ -258,7 +261,8 @@ func npmPackageDir(path string) string {
 // prefixParts returns the paths of the entries of an installation prefix that the guest gets.
 func prefixParts(prefix string) []string {
 	parts := installedParts
-	if exists(prefix + "/pkg/tool") {
+	isGoRoot := exists(prefix + "/pkg/tool")
+	if isGoRoot {
 		parts = slices.Concat(parts, goParts)
 	}
 
@@ -297,7 +301,8 @@ func home() string {
 // usually serves many tools and mixes binaries with data. Such a directory counts only if it is clearly a conda
 // environment, a Python virtual environment or a Go installation.
 func isInstallPrefix(dir string) bool {
-	if hostfs.Within(home(), dir) {
+	containsHome := hostfs.Within(home(), dir)
+	if containsHome {
 		return false
 	}
 	parent := filepath.Dir(dir)

@@ -38,10 +38,12 @@ var (
 // versionInName returns the version that a package's name asks for, such as "1.26" for go_1_26, or "".
 func versionInName(attribute string) string {
 	name := packageName(attribute)
-	if commandsOf(attribute)[0][0] == name || name == "iproute2" { // The number is part of the name, as in bzip2.
+	// If the command has the package's full name, as bzip2 does, any number in that name is not a version.
+	if mainCommandOf(attribute) == name || name == "iproute2" {
 		return ""
 	}
-	version := strings.Trim(digits().FindString(versionSuffix().FindString(name)), "_")
+	suffix := versionSuffix().FindString(name) // such as "21_headless" for jdk21_headless
+	version := strings.Trim(digits().FindString(suffix), "_")
 	if strings.HasPrefix(name, "python") && len(version) > 1 { // python312 means version 3.12.
 		return version[:1] + "." + version[1:]
 	}
@@ -53,7 +55,7 @@ func versionInName(attribute string) string {
 // is reached through a link in one of them.
 func VersionMismatch(ctx context.Context, attribute string, untrusted []string) string {
 	wanted := versionInName(attribute)
-	command := commandsOf(attribute)[0][0]
+	command := mainCommandOf(attribute)
 	binary, err := hostcmd.Find(command)
 	if wanted == "" || err != nil { // AddTool reports a missing command.
 		return ""
@@ -69,6 +71,7 @@ func VersionMismatch(ctx context.Context, attribute string, untrusted []string) 
 	}
 
 	isOldJava := command == "java" && strings.HasPrefix(actual, "1."+wanted+".") // Java 8 calls itself 1.8.
+	// The added dots make the wanted version 3.1 match 3.1 and 3.1.4, but not 3.12.
 	if strings.HasPrefix(actual+".", wanted+".") || isOldJava {
 		return ""
 	}

@@ -54,8 +54,8 @@ func ForContainerImage(withRoot bool) (*Layout, error) {
 	return l, nil
 }
 
-// PathWithImage returns the guest's PATH, given the image's PATH. The tools that the sandbox asks for come first, and
-// the helpers come last, so that they only fill in for what the image lacks.
+// PathWithImage returns the guest's PATH, given the image's PATH. The tools that the sandbox asks for come first. The
+// helpers, which are host commands such as git, come last, so that they only fill in for what the image lacks.
 func PathWithImage(imagePath string) string {
 	return toolsDir + ":" + imagePath + ":" + proto.HelpersDir
 }
@@ -67,7 +67,7 @@ func (l *Layout) AddHelper(ctx context.Context, attribute string) ([]string, err
 
 // guestPath returns the path at which the guest sees hostPath. hostPath must have no symbolic links in it.
 func (l *Layout) guestPath(hostPath string) string {
-	if l.loader.From != "" && inSystem(hostPath) {
+	if l.isForContainerImage() && inSystem(hostPath) {
 		return proto.HostRoot + hostPath
 	}
 	return hostPath
@@ -79,17 +79,17 @@ func (l *Layout) addModprobe() {
 		return // The guest then has only the modules of its initramfs.
 	}
 	// The binary is usually kmod, which acts as modprobe only if it is started under that name.
-	const named = kernelRoot + "/modprobe"
+	const modprobeLink = kernelRoot + "/modprobe"
 	l.Files = append(l.Files,
-		proto.File{Path: named, Link: l.guestPath(hostfs.Resolve(modprobe))},
+		proto.File{Path: modprobeLink, Link: l.guestPath(hostfs.Resolve(modprobe))},
 		proto.File{Path: kernelRoot + "/lib", Link: "usr/lib"},
-		wrapper(Modprobe, nil, named, "--dirname", kernelRoot))
+		wrapper(Modprobe, nil, modprobeLink, "--dirname", kernelRoot))
 }
 
-// addCommandWithImage makes a binary of the host available at a path of the guest. It returns the host paths outside
-// the system directories that the binary needs.
+// addCommandWithImage makes a binary of the host available at path, in a guest that boots a container image. It returns
+// the host paths outside the system directories that the binary needs.
 func (l *Layout) addCommandWithImage(ctx context.Context, path, binary string) ([]string, error) {
-	needed, err := installation(ctx, binary)
+	needed, err := neededPaths(ctx, binary)
 	if err != nil {
 		return nil, err
 	}
@@ -101,7 +101,7 @@ func (l *Layout) addCommandWithImage(ctx context.Context, path, binary string) (
 	// A script runs with the host's interpreter. That interpreter is not put on PATH, where it would hide the image's own
 	// version from the project's commands.
 	if interpreter, args := findInterpreter(ctx, binary); interpreter != "" {
-		interpreterPaths, err := installation(ctx, interpreter)
+		interpreterPaths, err := neededPaths(ctx, interpreter)
 		if err != nil {
 			return nil, err
 		}
@@ -146,7 +146,8 @@ var compiledInDirs = []struct {
 	{"dockerd", "XTABLES_LIBDIR", []string{"/usr/lib/*/xtables", "/usr/lib64/xtables", "/usr/lib/xtables"}},
 }
 
-// relocationEnv returns the NAME=VALUE entries that tell a command where the guest sees its directories.
+// relocationEnv returns the NAME=VALUE entries that point a command to its [compiledInDirs], which the guest sees below
+// [proto.HostRoot].
 func (l *Layout) relocationEnv(command string) []string {
 	var env []string
 	for _, dir := range compiledInDirs {
@@ -170,7 +171,8 @@ var dataDirs = map[string][]string{
 	"docker": {"/usr/libexec/docker/cli-plugins", "/usr/lib/docker/cli-plugins"},
 }
 
-// linkDataDirs links each of a binary's [dataDirs] to the host's directory, unless the image has that directory.
+// linkDataDirs puts a symbolic link at each of a binary's [dataDirs] in the guest, unless the image has that path.
+// The link leads to the host's version of the directory.
 func (l *Layout) linkDataDirs(binary string) {
 	if !inSystem(binary) {
 		return

@@ -48,7 +48,7 @@ const maxContextFiles = 500_000
 
 // Select lists the files of a context.
 func Select(selection Selection) (*Context, error) {
-	wanted := cleanSources(selection.Dir, selection.Sources)
+	wanted := splitSources(selection.Dir, selection.Sources)
 	ignored, err := readIgnoreFile(selection.IgnoreFiles)
 	if err != nil {
 		return nil, err
@@ -66,8 +66,10 @@ func Select(selection Selection) (*Context, error) {
 			return err
 		}
 
+		// An ignored directory is still entered if a "!" pattern may include a file below it.
+		skip := isHidden || !isWanted(wanted, relative) || (isIgnored && !mayHaveExceptions(ignored, relative))
 		switch {
-		case isHidden || !isWanted(wanted, relative) || isIgnored && !mayHaveExceptions(ignored, relative):
+		case skip:
 			if entry.IsDir() {
 				return filepath.SkipDir
 			}
@@ -81,16 +83,16 @@ func Select(selection Selection) (*Context, error) {
 	return c, err
 }
 
-// cleanSources splits each source into the names of its path. If a source passes through a symbolic link, the link may
-// lead to any other file of the context. cleanSources then returns one empty path, which selects everything. It does
-// the same for a source that is the whole context, or that contains "**".
-func cleanSources(dir string, sources []string) [][]string {
+// splitSources splits each source into the elements of its path, for [isWanted]. Some sources select everything:
+// the context's root, a pattern with "**", and a path through a symbolic link, which may lead to any other file.
+func splitSources(dir string, sources []string) [][]string {
+	everything := [][]string{{}} // A source with no elements matches every path.
 	var split [][]string
 	for _, source := range sources {
 		cleaned := path.Clean("/" + source)
 		literal := filepath.Join(dir, cleaned)
 		if cleaned == "/" || hostfs.Resolve(literal) != literal || strings.Contains(cleaned, "**") {
-			return [][]string{{}}
+			return everything
 		}
 		split = append(split, strings.Split(cleaned[1:], "/"))
 	}
@@ -102,7 +104,9 @@ func isWanted(sources [][]string, relative string) bool {
 	names := strings.Split(relative, "/")
 	return slices.ContainsFunc(sources, func(source []string) bool {
 		for i := range min(len(source), len(names)) {
-			if matches, _ := path.Match(source[i], names[i]); !matches && source[i] != names[i] {
+			matchesAsGlob, _ := path.Match(source[i], names[i])
+			matchesLiterally := source[i] == names[i]
+			if !matchesAsGlob && !matchesLiterally {
 				return false
 			}
 		}
@@ -113,8 +117,12 @@ func isWanted(sources [][]string, relative string) bool {
 // mayHaveExceptions reports whether a "!" pattern could bring back a file below an ignored directory.
 func mayHaveExceptions(ignored *patternmatcher.PatternMatcher, dir string) bool {
 	return slices.ContainsFunc(ignored.Patterns(), func(pattern *patternmatcher.Pattern) bool {
+		isException := pattern.Exclusion() // The library calls a "!" pattern an exclusion.
+		if !isException {
+			return false
+		}
 		text := pattern.String()
-		return pattern.Exclusion() && (strings.Contains(text, "**") || isWanted([][]string{strings.Split(text, "/")}, dir))
+		return strings.Contains(text, "**") || isWanted([][]string{strings.Split(text, "/")}, dir)
 	})
 }
 

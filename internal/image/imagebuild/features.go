@@ -18,7 +18,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/transfer"
 )
 
-// This file installs devcontainer features, by a second build on top of the first.
+// This file installs devcontainer features, which are add-ons that each bring an install script. They are installed by
+// a second build, whose generated Dockerfile starts from the image of the first build.
 
 // Features are the features of a devcontainer, with everything that they depend on.
 type Features struct {
@@ -126,15 +127,15 @@ func (s FeatureSource) addTo(archive transfer.Archive, name string) error {
 // installFeatures installs the features in the image that was built last, whose configuration is base.
 // It returns the configuration of the result.
 func (b builder) installFeatures(ctx context.Context, base oci.Config) (oci.Config, error) {
-	f := b.Features
+	features := b.Features
 	metadata := devcontainer.ParseLabel(base.Labels[devcontainer.Label])
-	containerUser, remoteUser := devcontainer.Users(append(slices.Clone(metadata), f.Settings), base.User)
+	containerUser, remoteUser := devcontainer.Users(append(slices.Clone(metadata), features.Settings), base.User)
 
-	steps, featureOfStep, err := f.dockerfile()
+	steps, featureOfStep, err := features.dockerfile()
 	if err != nil {
 		return oci.Config{}, err
 	}
-	addContext := func(archive transfer.Archive) error { return f.addContext(archive, containerUser, remoteUser) }
+	addContext := func(archive transfer.Archive) error { return features.addContext(archive, containerUser, remoteUser) }
 	failure, err := b.build(ctx, strings.Join(steps, "\n")+"\n", addContext, nil)
 	if err != nil {
 		return oci.Config{}, err
@@ -147,18 +148,20 @@ func (b builder) installFeatures(ctx context.Context, base oci.Config) (oci.Conf
 	if err != nil {
 		return oci.Config{}, err
 	}
-	for _, feature := range f.ordered {
+	// The image's label records each feature's metadata, such as its entrypoint, for use when a guest boots.
+	for _, feature := range features.ordered {
 		entry := feature.Metadata
 		entry.ContainerEnv = nil // The image has these variables already.
 		metadata = append(metadata, entry)
 	}
 	label, _ := json.Marshal(metadata) // Metadata holds only strings and valid JSON.
 	result.Labels = map[string]string{devcontainer.Label: string(label)}
-	result.User = base.User
+	result.User = base.User // The generated Dockerfile has switched to root.
 	return result, nil
 }
 
-// dockerfile returns the instructions that install the features, and the ID of the feature for each step's number.
+// dockerfile returns the instructions that install the features. featureOfStep maps a step's number, counted from 1, to
+// the ID of the feature that the step belongs to.
 func (f *Features) dockerfile() (steps []string, featureOfStep map[int]string, err error) {
 	steps = []string{"FROM localhost/vivarium-image", "USER 0"}
 	featureOfStep = map[int]string{}
@@ -182,6 +185,7 @@ func (f *Features) dockerfile() (steps []string, featureOfStep map[int]string, e
 
 const installScriptName = "vivarium-install.sh"
 
+// addContext adds the files-N and script-N entries that the instructions of [Features.dockerfile] read.
 func (f *Features) addContext(archive transfer.Archive, containerUser, remoteUser string) error {
 	for i, feature := range f.ordered {
 		if err := f.sources[feature.ID].addTo(archive, fmt.Sprint("context/files-", i)); err != nil {

@@ -29,7 +29,7 @@ import (
 // A Guest is a running builder guest. Its disk keeps Buildah's cache of layers from one build to the next.
 type Guest struct {
 	AsRoot, AsUser transfer.ExecFunc
-	// Refused returns a rule for each destination that the guest's network has refused.
+	// Refused returns the destinations that the host has kept the guest from reaching, as entries for an allow list.
 	Refused func(context.Context) []string
 	Stop    func() error
 	// CABundle is the guest's path of the certificates that a build's steps must trust. It is "" if the image's own
@@ -37,16 +37,17 @@ type Guest struct {
 	CABundle string
 }
 
-// lendCertificates changes a Dockerfile's text and Buildah's flags so that each step of the build trusts the
+// withCABundle changes a Dockerfile's text and Buildah's flags so that each step of the build trusts the
 // certificates in g.CABundle. Neither the certificates nor the variables that point to them remain in the built image.
 // Each stage of the returned Dockerfile has one extra step, right after its FROM.
-func (g Guest) lendCertificates(text string, flags []string) (string, []string, error) {
+func (g Guest) withCABundle(text string, flags []string) (string, []string, error) {
 	var args []string
 	for _, name := range certs.Variables {
 		args = append(args, name+"="+g.CABundle)
 	}
 	text, err := dockerfile.WithArgs(text, args)
-	return text, append(slices.Clip(flags), "--volume="+g.CABundle+":"+g.CABundle+":ro"), err
+	mountBundle := "--volume=" + g.CABundle + ":" + g.CABundle + ":ro"
+	return text, append(slices.Clip(flags), mountBundle), err
 }
 
 // A Job is everything that one build needs. All of it is on the host already.
@@ -79,7 +80,7 @@ type builder struct {
 	guest Guest
 }
 
-// call returns the script that calls a function of buildahScript with the script's arguments.
+// call returns a shell script that runs the named function of buildah.sh, and passes its own arguments on to it.
 func call(function string) string { return buildahScript + "\n" + function + ` "$@"` }
 
 // Run builds the job's image, writes its files to a disk, and returns its configuration.
@@ -145,8 +146,10 @@ func (b builder) buildDockerfile(ctx context.Context) error {
 // registry.
 func (b builder) importBase(ctx context.Context, ref string) (string, error) {
 	dir := b.Bases[ref]
-	localName := "localhost/vivarium-base:" + dir[strings.LastIndexByte(dir, '/')+1:]
-	if b.guest.AsRoot.Script(ctx, nil, nil, call("has_image"), localName) == nil {
+	cacheKey := dir[strings.LastIndexByte(dir, '/')+1:]
+	localName := "localhost/vivarium-base:" + cacheKey
+	isImported := b.guest.AsRoot.Script(ctx, nil, nil, call("has_image"), localName) == nil
+	if isImported {
 		return localName, nil
 	}
 
@@ -156,9 +159,8 @@ func (b builder) importBase(ctx context.Context, ref string) (string, error) {
 	}
 	defer root.Close()
 	b.Progress("Loading " + ref + " into the builder")
-	addFiles := func(archive transfer.Archive) error {
-		return archive.Tree("base", root, ".", func(string, os.FileMode) bool { return false })
-	}
+	skipNothing := func(string, os.FileMode) bool { return false }
+	addFiles := func(archive transfer.Archive) error { return archive.Tree("base", root, ".", skipNothing) }
 	return localName, b.guest.AsRoot.Send(ctx, addFiles, call("import_image"), localName)
 }
 
@@ -169,14 +171,14 @@ type failure struct {
 }
 
 // build sends a Dockerfile and its context to the guest, and builds them. addContext must add the directory "context".
-// If the Dockerfile is to blame for a failed build, the result is a failure and not an error.
+// If Buildah runs and fails, build returns a *failure and a nil error. Both results are nil if the build succeeds.
 func (b builder) build(
 	ctx context.Context, text string, addContext func(transfer.Archive) error, flags []string,
 ) (*failure, error) {
-	addsStep := b.guest.CABundle != ""
-	if addsStep {
+	needsCABundle := b.guest.CABundle != ""
+	if needsCABundle {
 		var err error
-		text, flags, err = b.guest.lendCertificates(text, flags)
+		text, flags, err = b.guest.withCABundle(text, flags)
 		if err != nil {
 			return nil, err
 		}
@@ -206,8 +208,8 @@ func (b builder) build(
 
 	const shownLines = 8
 	failed := &failure{stage: log.stage, step: log.step, detail: log.tail.Tail(shownLines)}
-	// Buildah has counted the extra step from lendCertificates, which the caller's Dockerfile does not have.
-	if addsStep && failed.step > 1 {
+	// Buildah has counted the extra step from withCABundle, which the caller's Dockerfile does not have.
+	if needsCABundle && failed.step > 1 {
 		failed.step--
 	}
 	if refused := b.guest.Refused(ctx); len(refused) > 0 {
@@ -236,7 +238,7 @@ func (l *buildLog) Write(p []byte) (int, error) {
 			_, _ = io.WriteString(l.tail, line)
 			continue
 		}
-		stage, _ := strconv.Atoi(match[1])
+		stage, _ := strconv.Atoi(match[1]) // 0 if Buildah has left out the stage
 		l.stage = max(stage, 1)
 		l.step, _ = strconv.Atoi(match[2])
 		l.tail = &termtext.Ring{}

@@ -74,7 +74,8 @@ func (w *Writer) writeTree() []byte {
 
 	tableStart := w.size
 	for i, file := range inodes {
-		w.write(zeroBlock[:tableStart+int64(file.id)*inodeUnit-w.size])
+		offset := tableStart + int64(file.id)*inodeUnit
+		w.writeZeros(offset - w.size)
 		w.write(encodeInode(file, uint32(i+1)))
 	}
 	w.padBlock()
@@ -101,7 +102,8 @@ func numberInodes(root *inode) []*inode {
 	}
 
 	add(root)
-	root.links = 1
+	root.links = 1 // for the root's "..", which leads to the root itself
+	// The walk is breadth-first: inodes is also the queue, and grows during the loop.
 	for i := 0; i < len(inodes); i++ {
 		dir := inodes[i]
 		if !dir.isDir() {
@@ -110,7 +112,7 @@ func numberInodes(root *inode) []*inode {
 		dir.links++ // for "."
 		for _, name := range slices.Sorted(maps.Keys(dir.entries)) {
 			file := dir.entries[name].inode
-			if file.links == 0 {
+			if file.links == 0 { // A file with hard links is added only under its first name.
 				add(file)
 			}
 			file.links++
@@ -133,12 +135,7 @@ func (w *Writer) writeDirectory(dir *inode) {
 
 	names := slices.Sorted(maps.Keys(dir.entries))
 	for len(names) > 0 {
-		count, used := 0, 0
-		for count < len(names) && used+direntSize+len(names[count]) <= blockSize {
-			used += direntSize + len(names[count])
-			count++
-		}
-
+		count := direntsInBlock(names)
 		var block []byte
 		nameOffset := count * direntSize
 		for _, name := range names[:count] {
@@ -148,14 +145,27 @@ func (w *Writer) writeDirectory(dir *inode) {
 			nameOffset += len(name)
 		}
 		w.write(append(block, strings.Join(names[:count], "")...))
-		dir.size = w.size - int64(dir.block)*blockSize
+		dir.size = w.size - int64(dir.block)*blockSize // The size excludes the padding of the last block.
 		w.padBlock()
 		names = names[count:]
 	}
 }
 
+// direntsInBlock returns how many of the first names fit into one block, together with their directory entries.
+func direntsInBlock(names []string) int {
+	used := 0
+	for i, name := range names {
+		used += direntSize + len(name)
+		if used > blockSize {
+			return i
+		}
+	}
+	return len(names)
+}
+
 func encodeInode(file *inode, number uint32) []byte {
 	const extendedFormat = 1
+	// Despite its name, the count is a size: 1 for the header, and 1 for every 4 bytes after it.
 	xattrCount := 0
 	if len(file.xattrs) > 0 {
 		xattrCount = 1 + (len(file.xattrs)-xattrHeaderSize)/4
@@ -177,7 +187,8 @@ func encodeInode(file *inode, number uint32) []byte {
 
 // encodeDevice returns a device's number as Linux's new_encode_dev does.
 func encodeDevice(major, minor int64) uint32 {
-	return uint32(minor&0xff | major&0xfff<<8 | minor&^0xff<<12)
+	minorLow, minorHigh := minor&0xff, minor&^0xff
+	return uint32(minorLow | (major&0xfff)<<8 | minorHigh<<12)
 }
 
 const xattrHeaderSize = 12
@@ -188,7 +199,8 @@ var xattrPrefixes = []string{
 	1: "user.", 2: "system.posix_acl_access", 3: "system.posix_acl_default", 4: "trusted.", 6: "security.",
 }
 
-// encodeXattrs returns the extended attributes among the PAX records of a tar entry, as they follow an inode.
+// encodeXattrs picks the extended attributes out of a tar entry's PAX records, and returns them in the form in which
+// the disk stores them after an inode.
 func encodeXattrs(records map[string]string) ([]byte, error) {
 	var encoded []byte
 	for _, key := range slices.Sorted(maps.Keys(records)) {
@@ -207,6 +219,7 @@ func encodeXattrs(records map[string]string) ([]byte, error) {
 		if encoded == nil {
 			encoded = make([]byte, xattrHeaderSize)
 		}
+		// An entry is a struct erofs_xattr_entry, the rest of the name, the value, and padding to a multiple of 4 bytes.
 		encoded = append(encoded, byte(len(suffix)), byte(index))
 		encoded = binary.LittleEndian.AppendUint16(encoded, uint16(len(value)))
 		encoded = append(encoded, suffix+value...)

@@ -41,24 +41,24 @@ type Writer struct {
 	tree *tree
 	// copyBuffer is reused for the content of every file.
 	copyBuffer []byte
-	// unread is how many more bytes of layers may be read.
-	unread int64
+	// readBudget is how many more bytes of layers may be read.
+	readBudget int64
 }
 
 // NewWriter returns a Writer that fills an empty file.
 func NewWriter(file *os.File) *Writer {
-	w := &Writer{file: file, out: bufio.NewWriterSize(file, 1<<20), tree: newTree(), unread: MaxSize}
+	w := &Writer{file: file, out: bufio.NewWriterSize(file, 1<<20), tree: newTree(), readBudget: MaxSize}
 	w.copyBuffer = make([]byte, 256<<10)
-	w.write(zeroBlock[:]) // Close puts the superblock here.
+	w.writeZeros(blockSize) // Close puts the superblock here.
 	return w
 }
 
 // AddLayer applies an uncompressed tar archive on top of the earlier layers.
 func (w *Writer) AddLayer(layer io.Reader) error {
-	limited := &io.LimitedReader{R: layer, N: w.unread}
+	limited := &io.LimitedReader{R: layer, N: w.readBudget}
 	err := w.addEntries(tar.NewReader(bufio.NewReaderSize(limited, 64<<10)))
-	w.unread = limited.N
-	if w.unread == 0 {
+	w.readBudget = limited.N
+	if w.readBudget == 0 {
 		return ErrTooLarge
 	}
 	return err
@@ -92,7 +92,7 @@ func (w *Writer) addEntry(header *tar.Header, content io.Reader) error {
 		return ErrTooLarge
 	}
 	file, err := w.tree.apply(header)
-	if err != nil || file == nil {
+	if err != nil || file == nil { // file is nil if the entry has no content to store.
 		return err
 	}
 
@@ -113,8 +113,15 @@ func (w *Writer) write(data []byte) {
 	w.size += int64(len(data))
 }
 
+// writeZeros appends count zero bytes, where count is at most blockSize.
+func (w *Writer) writeZeros(count int64) { w.write(zeroBlock[:count]) }
+
 // padBlock fills the rest of the current block with zeros.
-func (w *Writer) padBlock() { w.write(zeroBlock[:-w.size&(blockSize-1)]) }
+func (w *Writer) padBlock() {
+	if used := w.size % blockSize; used > 0 {
+		w.writeZeros(blockSize - used)
+	}
+}
 
 func (w *Writer) nextBlock() uint32 { return uint32(w.size / blockSize) }
 

@@ -32,6 +32,7 @@ func Open(path string) (*Disk, error) {
 // Close closes the disk.
 func (d *Disk) Close() error { return d.file.Close() }
 
+// relative turns a guest's path into the form that an [fs.FS] takes: "etc/passwd" for "/etc/passwd", and "." for "/".
 func relative(guestPath string) string { return path.Clean("./" + path.Clean("/"+guestPath)) }
 
 // Has reports whether a path leads to a file of any type.
@@ -49,7 +50,7 @@ func (d *Disk) HasFile(guestPath string) bool {
 // HasContent reports whether a path leads to anything other than an empty directory.
 func (d *Disk) HasContent(guestPath string) bool {
 	entries, err := fs.ReadDir(d.files, relative(guestPath))
-	if err != nil {
+	if err != nil { // The path is missing, or is not a directory.
 		return d.Has(guestPath)
 	}
 	return len(entries) > 0

@@ -18,8 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Serve starts to serve the files of a disk on a mounted /dev/fuse, for a container. A container has only one user,
-// so every file belongs to user 0. Serving goes on in the background until the mount is gone.
+// Serve serves the files of a disk to a container through FUSE. device is an open /dev/fuse that is already mounted.
+// A container has only one user, so every file belongs to user 0. Serve returns at once, and serving goes on in the
+// background until the mount is gone.
 func Serve(disk io.ReaderAt, device *os.File) error {
 	files, err := erofs.Open(disk)
 	if err != nil {
@@ -76,14 +77,15 @@ func (f *servedFile) readAttributes() error {
 		Mode:   fileType(stat.Mode) | uint32(stat.Mode.Perm()),
 		Nlink:  uint32(stat.Nlink),
 	}
+	// go-erofs tells where the content lies through a method that [fs.FileInfo] does not have.
 	if ranges := info.(interface{ DataRange() []erofs.DataRange }).DataRange(); len(ranges) > 0 {
 		f.start = ranges[0].Offset
 	}
 	return nil
 }
 
-// fileType returns the type bits of a mode. A container can use no device of the image, so each device appears as a
-// pipe.
+// fileType returns the type bits of a mode. A container cannot use the image's device files, so they appear as
+// named pipes.
 func fileType(mode fs.FileMode) uint32 {
 	switch mode.Type() {
 	case 0:

@@ -58,8 +58,8 @@ type tree struct {
 	root *inode
 	// layer is the number of the layer that is being applied.
 	layer int
-	// files and text count towards maxFiles and maxText.
-	files, text int
+	// fileCount and textSize are the running totals that maxFiles and maxText limit.
+	fileCount, textSize int
 }
 
 func newTree() *tree {
@@ -93,7 +93,8 @@ func (t *tree) apply(header *tar.Header) (*inode, error) {
 		return nil, nil
 	}
 	dirPath, name := path.Split(path.Clean("/" + header.Name))
-	if name == "" { // Ignore a layer's owner and mode for the root: they could lock the guest's user out.
+	if name == "" {
+		// The entry is the root directory. Its owner and mode are ignored, because they could lock the guest's user out.
 		return nil, nil
 	}
 	dir, err := t.directory(dirPath, true)
@@ -103,8 +104,8 @@ func (t *tree) apply(header *tar.Header) (*inode, error) {
 
 	switch {
 	case name == opaqueMarker:
-		for name := range dir.entries {
-			t.removeLower(dir, name)
+		for sibling := range dir.entries {
+			t.removeLower(dir, sibling)
 		}
 		return nil, nil
 	case strings.HasPrefix(name, whiteoutPrefix):
@@ -118,7 +119,7 @@ func (t *tree) apply(header *tar.Header) (*inode, error) {
 }
 
 // addFile makes a file of any type, in place of whatever has its name. If a directory replaces another directory, it
-// keeps the old directory's entries.
+// keeps the old directory's entries. addFile returns an inode only if the file has content, as [tree.apply] does.
 func (t *tree) addFile(dir *inode, name string, header *tar.Header) (*inode, error) {
 	fileType, known := fileTypes[header.Typeflag]
 	if !known {
@@ -141,7 +142,7 @@ func (t *tree) addFile(dir *inode, name string, header *tar.Header) (*inode, err
 	file.gid = uint32(header.Gid)
 	file.mtime = max(0, header.ModTime.Unix())
 	file.xattrs = xattrs
-	t.text += len(xattrs) + len(header.Linkname)
+	t.textSize += len(xattrs) + len(header.Linkname)
 	if err := t.link(dir, name, file); err != nil {
 		return nil, err
 	}
@@ -178,9 +179,9 @@ func (t *tree) link(dir *inode, name string, file *inode) error {
 	if len(name) > maxNameLength {
 		return errors.New("a name in the path is too long")
 	}
-	t.files++
-	t.text += len(name)
-	if t.files > maxFiles || t.text > maxText {
+	t.fileCount++
+	t.textSize += len(name)
+	if t.fileCount > maxFiles || t.textSize > maxText {
 		return ErrTooLarge
 	}
 	// name is a substring of the whole path, so clone it to let the path be freed.
@@ -189,8 +190,8 @@ func (t *tree) link(dir *inode, name string, file *inode) error {
 }
 
 // directory returns the directory at an absolute path. It follows symbolic links as the guest would, so no path leads
-// out of the tree. If create is true, it makes the missing directories, and counts the path as part of the current
-// layer.
+// out of the tree. If create is true, it makes the missing directories. It then also marks each directory on the path
+// as part of the current layer, so that a whiteout in this layer does not remove that directory.
 func (t *tree) directory(dirPath string, create bool) (*inode, error) {
 	dir := t.root
 	names := strings.Split(dirPath, "/")
@@ -206,13 +207,14 @@ func (t *tree) directory(dirPath string, create bool) (*inode, error) {
 		}
 
 		next, exists := dir.entries[name]
+		isSymlink := exists && next.target != ""
 		switch {
 		case !exists && create:
 			next = entry{inode: newDirectory(dir), layer: t.layer}
 			if err := t.link(dir, name, next.inode); err != nil {
 				return nil, err
 			}
-		case exists && next.target != "" && hops < maxLinkHops:
+		case isSymlink && hops < maxLinkHops:
 			hops++
 			names = slices.Concat(strings.Split(next.target, "/"), names)
 			if path.IsAbs(next.target) {

@@ -42,6 +42,7 @@ func (c *cpioWriter) addDir(dir string) {
 
 func (c *cpioWriter) addEntry(name string, mode uint32, content []byte) {
 	c.lastInode++
+	nameSize := len(name) + 1 // The size includes the final NUL.
 	fields := []int{
 		c.lastInode,
 		int(mode),
@@ -50,11 +51,12 @@ func (c *cpioWriter) addEntry(name string, mode uint32, content []byte) {
 		0, // modification time
 		len(content),
 		0, 0, 0, 0, // major and minor numbers of two devices
-		len(name) + 1,
+		nameSize,
 		0, // checksum
 	}
 
-	header := []byte("070701")
+	const magic = "070701"
+	header := []byte(magic)
 	for _, field := range fields {
 		header = fmt.Appendf(header, "%08X", field)
 	}
@@ -67,6 +69,7 @@ func (c *cpioWriter) addEntry(name string, mode uint32, content []byte) {
 
 // writePadded writes data, followed by zeros up to a multiple of four bytes.
 func (c *cpioWriter) writePadded(data []byte) {
+	padding := (4 - len(data)%4) % 4
 	_, _ = c.w.Write(data)
-	_, _ = c.w.Write(make([]byte, -len(data)&3))
+	_, _ = c.w.Write(make([]byte, padding))
 }

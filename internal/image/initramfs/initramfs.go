@@ -1,5 +1,5 @@
-// Package initramfs packs the supervisor, vivarium-guest, for a guest: as an initramfs for the image "host", as the
-// content of a disk for the image "nixos", and as plain files for a container.
+// Package initramfs packs the supervisor, vivarium-guest, which is vivarium's own program inside a guest. It packs the
+// supervisor as an initramfs for the image "host", as a disk for the image "nixos", and as plain files for a container.
 package initramfs
 
 import (
@@ -28,9 +28,9 @@ func Build(supervisor string, modules [][]string) (*os.File, error) {
 		return nil, err
 	}
 
-	for list, files := range modules {
+	for listIndex, files := range modules {
 		for i, file := range files {
-			guestPath := fmt.Sprintf("%s/%d/%02d-%s", proto.BootModulesDir, list, i, filepath.Base(file))
+			guestPath := fmt.Sprintf("%s/%d/%02d-%s", proto.BootModulesDir, listIndex, i, filepath.Base(file))
 			members = append(members, member{path: guestPath, hostPath: file})
 		}
 	}

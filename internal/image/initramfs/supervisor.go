@@ -73,6 +73,7 @@ func supervisorMembers(supervisor string) ([]member, error) {
 
 	binary := proto.BinDir + "/" + supervisorName
 	members := []member{{path: binary, hostPath: supervisor}}
+	// The script is only a "#!" line, so the kernel runs it without a shell.
 	start := "#!" + binary + "\n"
 	if loader != "" {
 		// A plain `go install` links the supervisor against the host's C library, so it must be started through the host's
@@ -93,6 +94,7 @@ func dynamicDependencies(binary string) (loader string, libraries []string, err 
 	}
 	defer file.Close()
 
+	// The PT_INTERP segment holds the path of the loader.
 	i := slices.IndexFunc(file.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP })
 	if i < 0 {
 		return "", nil, nil

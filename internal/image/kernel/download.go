@@ -84,7 +84,8 @@ func indexModules(ctx context.Context, root string) error {
 	}
 
 	// depmod looks in either lib/modules or usr/lib/modules, depending on how it was built, so both must lead to the
-	// modules. The errors are ignored: if a link cannot be made, its path exists already.
+	// modules. The packages use one of the two layouts, and the link for the other layout is added. The errors are
+	// ignored, because the calls for the layout that exists already are expected to fail.
 	_ = os.Symlink("usr/lib", filepath.Join(root, "lib"))
 	_ = os.MkdirAll(filepath.Join(root, "usr/lib"), 0o755)
 	_ = os.Symlink("../../lib/modules", filepath.Join(root, "usr/lib/modules"))
@@ -96,7 +97,7 @@ func indexModules(ctx context.Context, root string) error {
 	if _, err := hostcmd.Run(ctx, root, "depmod", "-b", root, k.Release); err != nil {
 		return err
 	}
-	_, err = open(images[0])
+	_, err = locateAndCheck(images[0])
 	return err
 }
 
@@ -136,7 +137,8 @@ func aptUpdateAndDownload(ctx context.Context, workDir string, progress func(str
 	return nil
 }
 
-// versionedPackage matches a dependency that holds part of one kernel release.
+// versionedPackage matches a line of `apt-cache depends` that names a package of one kernel release, such as
+// linux-image-6.8.0-31-generic.
 var versionedPackage = lazy.Regexp(`(?m)^\s+Depends: (linux-(?:image|binary|modules)-\d\S+)$`)
 
 // aptDownload downloads into workDir the kernel packages of the first metapackage that apt knows.
@@ -146,6 +148,7 @@ func aptDownload(ctx context.Context, workDir string, progress func(string), opt
 		if len(names) == 0 {
 			continue
 		}
+		// The package with the kernel image may in turn depend on packages such as the one with its modules.
 		names = append(names, kernelDependencies(ctx, workDir, options, names[0])...)
 
 		progress("Downloading " + names[0] + " (once)")

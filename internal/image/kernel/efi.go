@@ -50,11 +50,11 @@ func unwrapStub(image []byte) ([]byte, error) {
 	if section == nil {
 		return image, nil
 	}
-	// In the file, a section is padded beyond its virtual size.
+	// The file pads each section. VirtualSize is the size without that padding.
 	return io.ReadAll(io.LimitReader(section.Open(), int64(section.VirtualSize)))
 }
 
-// These are offsets in the header of the kernel's drivers/firmware/efi/libstub/zboot-header.S.
+// These are the offsets of fields in a zboot image's header. See drivers/firmware/efi/libstub/zboot-header.S in Linux.
 const (
 	zbootMagic         = 4
 	zbootPayloadOffset = 8

@@ -36,7 +36,7 @@ var ErrNotFound = errors.New("no kernel that a guest can use is installed or cac
 func Find() (Kernel, error) {
 	named := os.Getenv("VIVARIUM_KERNEL")
 	if named != "" {
-		k, err := open(named)
+		k, err := locateAndCheck(named)
 		if err != nil {
 			return k, hint.Wrap(fmt.Errorf("VIVARIUM_KERNEL: %w", err),
 				"name a vmlinuz whose modules, indexed by depmod, are in ../lib/modules/RELEASE relative to its directory, "+
@@ -51,7 +51,7 @@ func Find() (Kernel, error) {
 	}
 	var tooOld []Kernel
 	for _, image := range append(imagesIn(downloaded), imagesIn("/")...) {
-		k, err := open(image)
+		k, err := locateAndCheck(image)
 		if err != nil {
 			continue
 		}
@@ -162,8 +162,8 @@ func locate(image string) (Kernel, error) {
 	return k, fmt.Errorf("found no modules for kernel %s", k.Release)
 }
 
-// open is like locate, but also checks that the kernel has every [Essential] driver.
-func open(image string) (Kernel, error) {
+// locateAndCheck is like locate, but also checks that the kernel has every [Essential] driver.
+func locateAndCheck(image string) (Kernel, error) {
 	k, err := locate(image)
 	if err != nil {
 		return k, err
@@ -188,11 +188,13 @@ func readRelease(image string) (string, error) {
 		return "", err
 	}
 	defer file.Close()
-	head, err := io.ReadAll(io.LimitReader(file, 1<<17))
+	const headSize = 128 << 10 // The version string's offset has 16 bits, so the string starts well within this size.
+	head, err := io.ReadAll(io.LimitReader(file, headSize))
 	if err != nil {
 		return "", err
 	}
 	if isBzImage(head) {
+		// versionField holds the offset of the version string, counted from base. The release is the string's first word.
 		const versionField, base = 0x20e, 0x200
 		start := base + int(binary.LittleEndian.Uint16(head[versionField:]))
 		version := head[min(len(head), start):]
@@ -209,6 +211,6 @@ func readRelease(image string) (string, error) {
 
 // isBzImage reports whether an image has the x86 boot header that Documentation/arch/x86/boot.rst describes.
 func isBzImage(image []byte) bool {
-	const magic, headerEnd = 0x202, 0x250
-	return len(image) >= headerEnd && string(image[magic:magic+4]) == "HdrS"
+	const magicOffset, headerEnd = 0x202, 0x250
+	return len(image) >= headerEnd && string(image[magicOffset:magicOffset+4]) == "HdrS"
 }

@@ -26,6 +26,7 @@ func (k Kernel) index() (map[string]string, error) {
 			return nil, err
 		}
 		for line := range strings.Lines(string(content)) {
+			// A line of modules.dep is "MODULE: DEPENDENCY...". A line of modules.builtin has no colon.
 			path, _, loadable := strings.Cut(strings.TrimSpace(line), ":")
 			if !loadable {
 				line = ""

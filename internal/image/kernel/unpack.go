@@ -75,7 +75,8 @@ func extract(image []byte) ([]byte, error) {
 		payloadLength = 0x24c
 	)
 	const sectorSize = 512
-	start := (int(image[setupSectors])+1)*sectorSize + int(binary.LittleEndian.Uint32(image[payloadOffset:]))
+	setupSize := (int(image[setupSectors]) + 1) * sectorSize // The field does not count the boot sector.
+	start := setupSize + int(binary.LittleEndian.Uint32(image[payloadOffset:]))
 	end := start + int(binary.LittleEndian.Uint32(image[payloadLength:]))
 
 	// The payload ends with its decompressed size. The size is part of the gzip format, but must be cut off for the other

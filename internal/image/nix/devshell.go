@@ -15,7 +15,7 @@ import (
 
 // A Shell is a dev shell that has been built.
 type Shell struct {
-	// Path is the store path whose closure holds everything that the shell needs.
+	// Path is a store path that depends, directly or indirectly, on everything that the shell needs.
 	Path string
 	// Env holds the environment variables that the shell exports.
 	Env map[string]string
@@ -26,7 +26,8 @@ type Shell struct {
 	Registration string
 }
 
-// buildOnlyVariables describe the build that Nix runs to capture a shell's environment, and not the shell itself.
+// Nix captures a shell's environment by running a build. buildOnlyVariables are dropped from the result, because their
+// values belong to that build and not to the shell.
 var buildOnlyVariables = []string{
 	"HOME", "LOGNAME", "USER", "UID", "TZ", "TERM", "SHELL", "SHLVL", "PWD", "OLDPWD", "_",
 	"TEMP", "TEMPDIR", "TMP", "TMPDIR",

@@ -21,7 +21,8 @@ type logReader struct {
 	steps int
 }
 
-// activityVerbs names the activities that get a line of progress. The keys are ActivityType in Nix's logging.hh.
+// activityVerbs has a verb for each kind of activity that gets a line of progress. The keys are the values actBuild and
+// actSubstitute of ActivityType, in Nix's logging.hh.
 var activityVerbs = map[int]string{105: "building", 108: "fetching"}
 
 // buildLogLine is the ResultType, in Nix's logging.hh, of a line that a builder printed.
@@ -49,7 +50,7 @@ type logEvent struct {
 	Fields      []json.RawMessage
 }
 
-// parseLogLine parses one line of the log. A line that is not a well-formed event is treated as a message.
+// parseLogLine parses one line of the log. A line that is not a well-formed event is treated as an error message.
 func parseLogLine(line []byte) logEvent {
 	body, tagged := bytes.CutPrefix(line, []byte("@nix "))
 	if !tagged {
@@ -73,6 +74,7 @@ func (r *logReader) readLine(line []byte) {
 		return
 	}
 
+	// In the events below, the first field is a line of a build's output, or the store path that is built or fetched.
 	if len(event.Fields) == 0 {
 		return
 	}

@@ -152,13 +152,14 @@ func readBoot(root string) (Boot, error) {
 
 // Evaluate checks that Nix can compute a guest's derivation, without building it.
 func Evaluate(ctx context.Context, flake gen.Files, inputs Inputs) error {
+	// This Nix function picks the host's package out of the flake's packages. Asking for drvPath forces its evaluation.
 	derivationPath := "all: let own = " + forHost("all") + "; in (own.boot or own.default).drvPath"
 	_, err := run(ctx, flake, inputs, func(string) {}, "eval", "--json", "path:.#packages", "--apply", derivationPath)
 	return err
 }
 
-// forHost returns the Nix expression that selects the host's system from an attribute set. It falls back to macOS,
-// because a flake for vfkit has no other system.
+// forHost returns the Nix expression that selects the host's system from an attribute set. It falls back to
+// aarch64-darwin, which is the only system in a flake for vfkit, the hypervisor of macOS.
 func forHost(set string) string {
 	return fmt.Sprintf("(%s.%s or %[1]s.aarch64-darwin)", set, System())
 }
@@ -194,6 +195,8 @@ func ExplainFailure(ctx context.Context, failure error, sandbox *config.Sandbox,
 // unknownPackages returns the names that are not packages in a flake's nixpkgs, or nil if Nix cannot tell.
 // The names need no escaping, because package config allows no double quote or dollar sign in them.
 func unknownPackages(ctx context.Context, flake gen.Files, inputs Inputs, names []string) []string {
+	// In this Nix function, find looks up a dotted name such as "python3Packages.pytest". A name is unknown if the result
+	// has no outPath, or if looking it up throws an error.
 	const filter = `all: let
 	  find = name: builtins.foldl' (set: part: set.${part} or { }) %s.pkgs ` +
 		`(builtins.filter builtins.isString (builtins.split "\\." name));
@@ -258,8 +261,8 @@ func runIn(ctx context.Context, dir string, progress func(string), args ...strin
 		return nil, failure
 	}
 	// Nix failed before it built or fetched anything, so its installation may be at fault.
-	if err := Check(ctx); err != nil {
-		return nil, hint.Wrap(failure, fmt.Sprintf("%v; %s", err, hint.Of(err)))
+	if installErr := Check(ctx); installErr != nil {
+		return nil, hint.Wrap(failure, fmt.Sprintf("%v; %s", installErr, hint.Of(installErr)))
 	}
 	return nil, failure
 }

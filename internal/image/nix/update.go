@@ -27,9 +27,10 @@ func Latest(ctx context.Context, ref string, progress func(string)) (config.Pin,
 			"write github:OWNER/REPO or github:OWNER/REPO/BRANCH")
 	}
 	pin := config.Pin{Owner: parts[1], Repo: parts[2]}
+	branchOrRevision := parts[3]
 
 	progress("Fetching " + ref)
-	expr := fetchExpression(pin.Owner, pin.Repo, parts[3])
+	expr := fetchExpression(pin.Owner, pin.Repo, branchOrRevision)
 	out, err := runIn(ctx, "/", progress, "eval", "--json", "--impure", "--refresh", "--expr", expr)
 	if err != nil {
 		return pin, err

@@ -54,20 +54,21 @@ func (a Agent) Find() string {
 	return a.commandIn(dir)
 }
 
-// commandIn returns the resolved path of the agent's command in an npm prefix, or "" if the prefix has no such command.
-// The prefix is untrusted, because a guest has made it. So a command whose link leads out of the agent's package counts
-// as missing.
+// commandIn returns the resolved path of the agent's command in prefix, a directory that `npm install --prefix` wrote.
+// It returns "" if there is no such command. A guest ran npm, so the directory is untrusted: if the command is a
+// symbolic link that leads out of the agent's package, it counts as missing.
 func (a Agent) commandIn(prefix string) string {
 	prefix = hostfs.Resolve(prefix)
 	command := hostfs.Resolve(filepath.Join(prefix, "bin", a.Command))
-	if !hostfs.Within(command, filepath.Join(prefix, "lib/node_modules", a.NPMPackage)) || !hostcmd.IsExecutable(command) {
+	packageDir := filepath.Join(prefix, "lib/node_modules", a.NPMPackage)
+	if !hostfs.Within(command, packageDir) || !hostcmd.IsExecutable(command) {
 		return ""
 	}
 	return command
 }
 
-// installScript installs the package $2 from the registry $1. With --engine-strict, a Node that is too old for the
-// agent is an error now, and not a crash later.
+// installScript installs the package $2 from the registry $1. --engine-strict makes the installation fail if Node is
+// too old for the agent, which would otherwise crash when it runs.
 const installScript = `umask 022; cd; npm install --global --prefix "$HOME/prefix" --registry "$1" ` +
 	`--engine-strict --no-fund --no-audit --no-update-notifier --loglevel=error "$2" >&2`
 

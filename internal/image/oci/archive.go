@@ -73,7 +73,8 @@ func ReadOCIArchive(
 	return convert(ctx, disk, manifest, open, termtext.NewBar("Converting", layersSize(manifest), progress))
 }
 
-// findManifest follows an index, and any index within it, to the manifest for this host. It closes the index.
+// findManifest returns the manifest of the image for this host's platform. document is the archive's index. An index
+// lists manifests or further indexes, so findManifest descends until it reaches a manifest. It closes document.
 func findManifest(document io.ReadCloser, open blobOpener) (*v1.Manifest, error) {
 	const maxDepth = 4
 	for range maxDepth {
@@ -86,7 +87,8 @@ func findManifest(document io.ReadCloser, open blobOpener) (*v1.Manifest, error)
 		if err != nil {
 			return nil, fmt.Errorf("reading the archive's manifest: %w", err)
 		}
-		if parsed.Manifests == nil {
+		isIndex := parsed.Manifests != nil
+		if !isIndex {
 			return &parsed.Manifest, nil
 		}
 

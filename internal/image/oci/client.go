@@ -32,8 +32,8 @@ type Client struct {
 	answers map[trust.Grant]error
 	// refusal is the first error that approve returned.
 	refusal error
-	// downloaded is how many bytes of layers the client has set out to download. All of a build's bases and features
-	// together have the same limit as one image.
+	// downloaded is the total size of the layers whose download has started. [imagedisk.MaxSize] limits this total, so
+	// the base images and features of one build share that limit.
 	downloaded int64
 }
 
@@ -80,6 +80,7 @@ func ExpectedGrants(ref string) []trust.Grant {
 	return grants
 }
 
+// require returns nil if the user approves grant. It asks only once for each grant.
 func (c *Client) require(grant trust.Grant) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -119,14 +120,14 @@ func (c *Client) explain(ctx context.Context, ref string, err error) error {
 	}
 }
 
-// mayNeedLogin reports whether a registry has refused a request in a way that a login might fix. Some registries deny
-// that a private image exists, and Docker Hub limits the rate of anonymous pulls.
+// mayNeedLogin reports whether a registry has refused a request in a way that a login might fix. Some registries answer
+// "not found" for a private image, and Docker Hub limits the rate of anonymous pulls.
 func mayNeedLogin(err error) bool {
-	refusal, ok := errors.AsType[*transport.Error](err)
+	registryErr, ok := errors.AsType[*transport.Error](err)
 	if !ok {
 		return false
 	}
-	switch refusal.StatusCode {
+	switch registryErr.StatusCode {
 	case http.StatusUnauthorized, http.StatusForbidden, http.StatusNotFound, http.StatusTooManyRequests:
 		return true
 	}

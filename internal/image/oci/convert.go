@@ -69,7 +69,7 @@ func (r cancellableReader) Read(p []byte) (int, error) {
 type storedLayer struct {
 	descriptor v1.Descriptor
 	open       blobOpener
-	// bar gets a copy of what is read.
+	// bar is the progress bar. It advances by the bytes that are written to it, so it gets a copy of what is read.
 	bar io.Writer
 }
 
@@ -100,6 +100,7 @@ func layersSize(manifest *v1.Manifest) int64 {
 
 // OpenArchive opens a tar archive of the host, and decompresses it if necessary.
 func OpenArchive(path string) (io.ReadCloser, error) {
+	// The archive is treated as a layer, because the registry library detects how a layer is compressed.
 	open := func(v1.Hash) (io.ReadCloser, error) { return os.Open(path) }
 	layer, err := partial.CompressedToLayer(storedLayer{open: open, bar: io.Discard})
 	if err != nil {

@@ -150,7 +150,7 @@ func (c *Client) download(ctx context.Context, ref, digest, dir string, maxSize 
 	if err != nil {
 		return nil, err
 	}
-	c.progress(fmt.Sprintf("Pulling %s (%.19s)", ref, digest))
+	c.progress(fmt.Sprintf("Pulling %s (%.19s)", ref, digest)) // "sha256:" and 12 digits
 
 	downloads, ctx := errgroup.WithContext(ctx)
 	downloads.SetLimit(parallelDownloads)
@@ -162,7 +162,8 @@ func (c *Client) download(ctx context.Context, ref, digest, dir string, maxSize 
 	if err != nil {
 		return nil, hint.Wrap(err, "use an image that is built for "+hostPlatform.String())
 	}
-	manifest, err := saveManifest(image, dir, min(maxSize, imagedisk.MaxSize-c.downloaded))
+	clientBudget := imagedisk.MaxSize - c.downloaded
+	manifest, err := saveManifest(image, dir, min(maxSize, clientBudget))
 	if err != nil {
 		return nil, err
 	}
@@ -208,6 +209,7 @@ func saveManifest(image v1.Image, dir string, maxSize int64) (*v1.Manifest, erro
 	if _, err := ReadConfig(strings.NewReader(string(rawConfig))); err != nil {
 		return nil, err
 	}
+	// The "dir" format also requires a file named "version".
 	return manifest, errors.Join(
 		hostfs.WriteFile(filepath.Join(dir, manifest.Config.Digest.Hex), rawConfig),
 		hostfs.WriteFile(filepath.Join(dir, "version"), []byte("Directory Transport Version: 1.1\n")),
@@ -228,10 +230,14 @@ func saveLayer(ctx context.Context, image v1.Image, digest v1.Hash, dir string, 
 			return err
 		}
 		size, err := saveBlob(filepath.Join(dir, digest.Hex), content, bar)
-		if err == nil || attempt == attempts || ctx.Err() != nil || errors.Is(err, syscall.ENOSPC) {
+		if err == nil {
+			return nil
+		}
+		canRetry := attempt < attempts && ctx.Err() == nil && !errors.Is(err, syscall.ENOSPC)
+		if !canRetry {
 			return err
 		}
-		bar.Add(-size)
+		bar.Add(-size) // The next attempt starts from the beginning.
 	}
 }
 

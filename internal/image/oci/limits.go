@@ -20,6 +20,8 @@ const (
 )
 
 func (t limitedTransport) RoundTrip(request *http.Request) (*http.Response, error) {
+	// After a redirect, a request's Response field is the response that redirected to it. Follow that chain back to the
+	// original request, and count the redirects.
 	original := request
 	for redirects := 0; original.Response != nil; redirects++ {
 		if redirects == maxRedirects {
@@ -40,26 +42,27 @@ func (t limitedTransport) RoundTrip(request *http.Request) (*http.Response, erro
 	}
 
 	body := response.Body
-	if path.Base(path.Dir(original.URL.Path)) == "manifests" {
+	isManifest := path.Base(path.Dir(original.URL.Path)) == "manifests" // as in /v2/NAME/manifests/TAG
+	if isManifest {
 		body = http.MaxBytesReader(nil, body, maxJSONSize)
 	}
-	stalled := time.AfterFunc(stallTimeout, func() { _ = body.Close() })
-	response.Body = watchedBody{ReadCloser: body, stalled: stalled}
+	stallTimer := time.AfterFunc(stallTimeout, func() { _ = body.Close() })
+	response.Body = watchedBody{ReadCloser: body, stallTimer: stallTimer}
 	return response, nil
 }
 
 // A watchedBody is a response body with a timer. The timer closes the body if no read starts for stallTimeout.
 type watchedBody struct {
 	io.ReadCloser
-	stalled *time.Timer
+	stallTimer *time.Timer
 }
 
 func (b watchedBody) Read(p []byte) (int, error) {
-	b.stalled.Reset(stallTimeout)
+	b.stallTimer.Reset(stallTimeout)
 	return b.ReadCloser.Read(p)
 }
 
 func (b watchedBody) Close() error {
-	b.stalled.Stop()
+	b.stallTimer.Stop()
 	return b.ReadCloser.Close()
 }

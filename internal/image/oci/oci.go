@@ -63,7 +63,9 @@ func ReadConfig(r io.Reader) (Config, error) {
 	if err := json.NewDecoder(io.LimitReader(r, maxJSONSize)).Decode(&file); err != nil {
 		return Config{}, fmt.Errorf("reading the image's configuration: %w", err)
 	}
-	if file.OS != "" && file.OS != "linux" || file.Architecture != "" && file.Architecture != runtime.GOARCH {
+	isOtherOS := file.OS != "" && file.OS != "linux"
+	isOtherArch := file.Architecture != "" && file.Architecture != runtime.GOARCH
+	if isOtherOS || isOtherArch {
 		err := fmt.Errorf("the image is for %s/%s, and this host runs %s", file.OS, file.Architecture, hostPlatform)
 		return Config{}, hint.Wrap(err, "use an image that is built for this host")
 	}

@@ -13,9 +13,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
 
-// AddAllowed takes the text of a file, as config.Format has formatted it, and returns a text in which the allow list of
-// a sandbox has one more entry. It creates the blocks that the file lacks. If the file has no such list, the new list
-// starts with the entries in inherited.
+// AddAllowed returns text with entry added to the allow list of a sandbox. text is a configuration file that
+// config.Format has formatted. AddAllowed creates the sandbox and network blocks if they are missing. If it must also
+// create the list, the new list starts with inherited, the entries that the sandbox had without it.
 func AddAllowed(text []byte, sandbox, entry string, inherited []string) ([]byte, error) {
 	text, err := unfoldBlocks(text, sandbox)
 	if err != nil {
@@ -26,7 +26,8 @@ func AddAllowed(text []byte, sandbox, entry string, inherited []string) ([]byte,
 		return nil, diags
 	}
 
-	network := findOrAppend(findOrAppend(file.Body(), "sandbox", sandbox), "network")
+	sandboxBody := findOrAppend(file.Body(), "sandbox", sandbox)
+	network := findOrAppend(sandboxBody, "network")
 	list := hclwrite.TokensForTuple(nil)
 	entries := append(slices.Clone(inherited), entry)
 	if attribute := network.GetAttribute(netrule.AllowSetting); attribute != nil && !isNull(attribute) {
@@ -44,8 +45,8 @@ func isNull(attribute *hclwrite.Attribute) bool {
 	return string(bytes.TrimSpace(attribute.Expr().BuildTokens(nil).Bytes())) == "null"
 }
 
-// unfoldBlocks puts line breaks into a sandbox block, and into its network block, if the block is written on one line.
-// HCL allows only one setting in such a block.
+// unfoldBlocks makes room for a new setting, because HCL allows only one setting in a block that is written on one
+// line. It unfolds the sandbox's network block, or the sandbox block itself if there is no network block.
 func unfoldBlocks(text []byte, sandbox string) ([]byte, error) {
 	file, diags := hclsyntax.ParseConfig(text, "", hcl.InitialPos)
 	if diags.HasErrors() {
@@ -65,6 +66,7 @@ func unfoldBlocks(text []byte, sandbox string) ([]byte, error) {
 	return text, nil
 }
 
+// unfold puts a one-line block's body and closing brace on lines of their own. It leaves any other block unchanged.
 func unfold(text []byte, block *hclsyntax.Block) []byte {
 	start := block.OpenBraceRange.End
 	end := block.CloseBraceRange.Start
@@ -89,14 +91,14 @@ func findOrAppend(body *hclwrite.Body, kind string, labels ...string) *hclwrite.
 }
 
 // appendToList returns an expression for a list with one more element. In a list of several lines, the element gets a
-// line of its own.
+// line of its own. If list is any other expression than a literal [...], the result is a call of concat.
 func appendToList(list, element hclwrite.Tokens) hclwrite.Tokens {
 	parsed, _ := hclsyntax.ParseExpression(list.Bytes(), "", hcl.InitialPos)
 	if _, isLiteral := parsed.(*hclsyntax.TupleConsExpr); !isLiteral || list[0].Type != hclsyntax.TokenOBrack {
 		return hclwrite.TokensForFunctionCall("concat", list, hclwrite.TokensForTuple([]hclwrite.Tokens{element}))
 	}
 
-	closing := len(list) - 1
+	closing := len(list) - 1 // the index of "]"
 	// The comments and line breaks after the last element stay after that element.
 	afterLast := closing
 	for list[afterLast-1].Type == hclsyntax.TokenComment || list[afterLast-1].Type == hclsyntax.TokenNewline {
@@ -107,7 +109,8 @@ func appendToList(list, element hclwrite.Tokens) hclwrite.Tokens {
 	if last := list[afterLast-1].Type; last != hclsyntax.TokenComma && last != hclsyntax.TokenOBrack {
 		separator = comma()
 	}
-	if bytes.HasSuffix(list[closing-1].Bytes, []byte("\n")) {
+	isMultiline := bytes.HasSuffix(list[closing-1].Bytes, []byte("\n"))
+	if isMultiline {
 		element = slices.Concat(element, comma(), hclwrite.Tokens{{Type: hclsyntax.TokenNewline, Bytes: []byte("\n")}})
 	}
 	return slices.Concat(list[:afterLast], separator, list[afterLast:closing], element, list[closing:])

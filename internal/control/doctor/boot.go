@@ -106,8 +106,8 @@ func CheckTarget(ctx context.Context, target Target) Finding {
 	if err != nil {
 		return Judge(check, Failure, "", err)
 	}
-	// If the target asks for the nixos image, prepare has only looked for the nix command. It has not checked Nix's
-	// version, store or daemon, and CheckHost does not fail on them, because it treats Nix as optional.
+	// The nixos image needs a working Nix, and nothing else fails without it: prepare only looks for the nix command, and
+	// CheckHost treats Nix as optional. So check Nix's version, store and daemon here.
 	if blueprint.Image() == config.NixOSImage {
 		if err := nix.Check(ctx); err != nil {
 			return Judge(check, Failure, "", fmt.Errorf("the nixos image needs Nix, but %w", err))
@@ -146,14 +146,13 @@ type guest struct {
 
 // startGuest boots a guest whose files are in dir, and returns a description of that guest.
 func startGuest(ctx context.Context, dir string, target Target, opts runner.Options) (*guest, string, error) {
-	// No approval is asked for here. The caller has already obtained the user's approval of the target. Beyond the target,
-	// this sandbox can need grants only for tools in the user's home directory, and nothing but doctor's own checks uses
-	// those tools.
+	// The sandbox's grants are deliberately not checked. The caller has had the target approved, and the only other grants
+	// that the sandbox can need are for tools in the user's home directory, which only doctor's own checks run.
 	sandbox, blueprint, err := prepare(ctx, dir, target)
 	if err != nil {
 		return nil, "", err
 	}
-	qemu.ForgetFailedTrials()
+	qemu.ForgetFailedTrials() // Try KVM again, even if it has failed before.
 	if err := blueprint.Realize(ctx, opts); err != nil {
 		return nil, "", withoutSource(err)
 	}
@@ -249,6 +248,7 @@ func (g *guest) stop() error {
 	if err := g.machine.Stop(); err != nil {
 		return err
 	}
+	// Signal 0 only tests whether the group has a process. ESRCH means that it has none.
 	if err := unix.Kill(-group, 0); !errors.Is(err, unix.ESRCH) {
 		return fmt.Errorf("process group %d is still running", group)
 	}

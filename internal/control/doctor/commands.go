@@ -19,8 +19,9 @@ var bootCommands = []string{"mkfs.ext4", "nft", "depmod"}
 // MissingBootCommands checks that the host has the commands needed to boot a sandbox. It returns a warning for each
 // missing command.
 func MissingBootCommands(sandbox *config.Sandbox, image config.Image) []string {
-	can := caps.Of(sandbox.Backend())
-	if !hostinfo.RunsGuests || image == config.NixOSImage || !can.Bootable || !can.HasKernel {
+	capabilities := caps.Of(sandbox.Backend())
+	bootsVM := hostinfo.RunsGuests && capabilities.Bootable && capabilities.HasKernel
+	if !bootsVM || image == config.NixOSImage {
 		return nil
 	}
 
@@ -29,14 +30,14 @@ func MissingBootCommands(sandbox *config.Sandbox, image config.Image) []string {
 		findHypervisor = microvm.Backend(sandbox.Hypervisor).Find
 	}
 	_, err := findHypervisor()
-	results := []error{err}
+	lookupErrs := []error{err}
 	for _, name := range bootCommands {
 		_, err := hostcmd.Find(name)
-		results = append(results, err)
+		lookupErrs = append(lookupErrs, err)
 	}
 
 	var warnings []string
-	for _, err := range results {
+	for _, err := range lookupErrs {
 		if err != nil {
 			warning := fmt.Sprintf("warning: sandbox %q cannot boot: %v\nhint: %s", sandbox.Name, err, hint.Of(err))
 			warnings = append(warnings, warning)

@@ -76,6 +76,7 @@ func (g *guest) checkShare(ctx context.Context) (string, error) {
 	return "the guest read a file of the host, and the host read a file of the guest", nil
 }
 
+// checkHeldFile has the guest write .envrc, a protected file. The write must be held for review, away from the project.
 func (g *guest) checkHeldFile(ctx context.Context) (string, error) {
 	if !g.capabilities.HasShares {
 		return noSharesDetail, nil
@@ -94,8 +95,8 @@ func (g *guest) checkHeldFile(ctx context.Context) (string, error) {
 	return "the guest's .envrc was held for review", nil
 }
 
-// checkPrivateAddress has the guest dial the private address that leads to the host's loopback.
-// If the guest got through, it would reach only the listener that is opened here.
+// checkPrivateAddress checks that the host refuses a connection to the private address that stands for the host's
+// loopback. The check is harmless even if it fails, because the guest dials only a listener that is opened for it.
 func (g *guest) checkPrivateAddress(ctx context.Context) (string, error) {
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {

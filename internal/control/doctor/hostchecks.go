@@ -80,7 +80,7 @@ func checkQEMU(ctx context.Context, ifMissing Level, progress func(string)) []Fi
 	}
 
 	image, kernelFinding := checkKernel(ctx, ifMissing)
-	qemu.ForgetFailedTrials()
+	qemu.ForgetFailedTrials() // Try KVM again, even if it has failed before.
 	prober := qemu.Prober{Program: binary, Kernel: image, Progress: progress}
 	return append(findings, kernelFinding, checkAcceleration(ctx, prober))
 }
@@ -121,7 +121,7 @@ func checkAcceleration(ctx context.Context, prober qemu.Prober) Finding {
 	switch {
 	case errors.Is(err, qemu.ErrNothingToTry):
 		return Finding{Check: check, Level: OK, Detail: "/dev/kvm opens; the first boot will try it"}
-	case choice.Why != "":
+	case choice.Why != "": // Why says why KVM cannot be used.
 		return Finding{
 			Check:  check,
 			Level:  Warning,

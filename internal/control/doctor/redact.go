@@ -51,6 +51,7 @@ func NewRedactor(projectDir string) Redactor {
 // matches.
 func pathPattern(labels map[string]string) *regexp.Regexp {
 	const (
+		// A path starts at the start of the text, after a blank, a quote, a bracket or "=", or after a scheme.
 		before   = `(^|[\s"'(\[=` + "`" + `]|path:|file://)`
 		pathChar = `[^\s"'()\[\]:,` + "`" + `]`
 		// A path may have a space in it, so a word with a slash in the middle continues the path.
@@ -74,8 +75,7 @@ func knownPaths(projectDir string) map[string]string {
 		}
 		for _, form := range []string{filepath.Clean(path), hostfs.Resolve(path)} {
 			// A system directory on PATH is not private, unless it is part of the project.
-			// Without a project, "none" stands in as a directory that contains no absolute path.
-			inProject := hostfs.Within(form, cmp.Or(projectDir, "none"))
+			inProject := projectDir != "" && hostfs.Within(form, projectDir)
 			isPublic := label == searchPathLabel && isSystemPath(form) && !inProject
 			if form != "/" && !isPublic {
 				labels[form] = label
@@ -83,6 +83,7 @@ func knownPaths(projectDir string) map[string]string {
 		}
 	}
 
+	// If a path is added twice, the later label wins.
 	for _, dir := range filepath.SplitList(os.Getenv("PATH")) {
 		add(dir, searchPathLabel)
 	}
@@ -132,7 +133,8 @@ func (r Redactor) Text(s string) string {
 	s = urlQuery().ReplaceAllString(s, "?QUERY")
 	s = r.paths.ReplaceAllStringFunc(s, func(match string) string {
 		groups := r.paths.FindStringSubmatch(match)
-		return groups[1] + r.redactPath(groups[2], groups[3])
+		before, start, rest := groups[1], groups[2], groups[3]
+		return before + r.redactPath(start, rest)
 	})
 	return namePattern().ReplaceAllStringFunc(s, func(found string) string {
 		if slices.Contains(r.names, found) {
@@ -148,11 +150,11 @@ func (r Redactor) redactPath(start, rest string) string {
 	switch {
 	case known && rest == "":
 		return label
-	case label == searchPathLabel && filepath.Dir(rest) == "/": // the name of a command
+	case label == searchPathLabel && filepath.Dir(rest) == "/": // A command keeps its name, as in "$PATH/git".
 		return label + rest
 	case known && strings.HasPrefix(rest, "/"):
 		return label + "/..."
-	case !known && (rest == "" || isSystemPath(start+rest)):
+	case !known && (rest == "" || isSystemPath(start+rest)): // "/" and the system's paths identify nobody.
 		return start + rest
 	}
 	return "/..."

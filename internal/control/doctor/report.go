@@ -78,9 +78,8 @@ func namespaceSettings() string {
 // cpuFlags returns the flags that say whether the host offers virtualization, and whether it is a VM itself.
 func cpuFlags() string {
 	flags := strings.Fields(findInFile("/proc/cpuinfo", `flags\s*: (.+)`))
-	flags = slices.DeleteFunc(flags, func(flag string) bool {
-		return flag != "vmx" && flag != "svm" && flag != "hypervisor"
-	})
+	relevant := []string{"vmx", "svm", "hypervisor"}
+	flags = slices.DeleteFunc(flags, func(flag string) bool { return !slices.Contains(relevant, flag) })
 	return cmp.Or(strings.Join(flags, " "), none)
 }
 
@@ -121,8 +120,8 @@ func pathOf(command string) string {
 	return cmp.Or(path, none)
 }
 
-// environment lists the variables that change how a guest boots. It shows a variable's value only if the value is a
-// keyword or a duration.
+// environment lists the variables that change how a guest boots. It shows the values of those that hold a keyword or
+// a duration. The others may hold private paths or passwords, so it shows only their names.
 func environment() string {
 	var set []string
 	for _, name := range []string{"VIVARIUM_ACCEL", "VIVARIUM_GUEST_TIMEOUT", "VIVARIUM_KVM_TIMEOUT"} {

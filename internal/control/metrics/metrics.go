@@ -62,7 +62,9 @@ type Set struct {
 
 // A cursor says how much of a sandbox's records has been added to the counters.
 type cursor struct {
-	meterOffset  int64
+	// meterOffset is how far the sandbox's meter file, the log of the resources that it uses, has been read.
+	meterOffset int64
+	// usageByAgent has each agent's total of model calls, as of the last update.
 	usageByAgent map[string]task.Usage
 }
 
@@ -119,14 +121,15 @@ func (s *Set) refresh(ctx context.Context, list func() ([]Source, error)) error 
 	s.sandboxes.Reset()
 	s.tasks.Reset()
 	s.memory.Reset()
-	s.sandboxes.WithLabelValues(string(keeperapi.Running)) // report 0, not nothing, if no sandbox runs
+	// Looking up a series creates it with the value 0, so it is reported even if no sandbox runs.
+	s.sandboxes.WithLabelValues(string(keeperapi.Running))
 
 	for _, source := range sources {
 		s.sandboxes.WithLabelValues(string(source.State)).Inc()
 		s.memory.WithLabelValues(source.labelValues()...).Add(float64(source.Memory))
 
-		// The meter file, which records the resources that a sandbox uses, only grows. If the file is now shorter than the
-		// offset already read, the sandbox was destroyed and made again, so counting starts over.
+		// The meter file only grows. If it is now shorter than the offset already read, the sandbox was destroyed and made
+		// again, so counting starts over.
 		if c, ok := s.cursors[source.Dir]; ok && c.meterOffset > meterSize(source.Dir) {
 			delete(s.cursors, source.Dir)
 		}
@@ -167,7 +170,8 @@ func (s *Set) updateCounters(ctx context.Context, source Source) error {
 func (s *Set) addSpan(source Source, span meter.Span) {
 	labels := source.labelValues()
 	s.cpu.WithLabelValues(labels...).Add(span.CPUSeconds)
-	s.memoryTime.WithLabelValues(labels...).Add(span.MemoryHours * float64(config.GiB) * time.Hour.Seconds())
+	byteSeconds := span.MemoryHours * float64(config.GiB) * time.Hour.Seconds() // MemoryHours is in GiB-hours.
+	s.memoryTime.WithLabelValues(labels...).Add(byteSeconds)
 	s.refused.WithLabelValues(labels...).Add(float64(span.Refused))
 	if span.StartSeconds > 0 {
 		s.startTime.WithLabelValues(labels...).Observe(span.StartSeconds)

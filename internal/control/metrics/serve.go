@@ -23,7 +23,8 @@ const requestTimeout = 30 * time.Second
 // Listen opens a TCP listener for [Set.Serve]. An address that is only a port means that port on 127.0.0.1.
 func Listen(address string) (net.Listener, error) {
 	port := strings.TrimPrefix(address, ":")
-	if !strings.Contains(port, ":") {
+	isOnlyPort := !strings.Contains(port, ":") // as in "9100" or ":9100"
+	if isOnlyPort {
 		address = "127.0.0.1:" + port
 	}
 	listener, err := net.Listen("tcp", address)
@@ -86,9 +87,9 @@ func hostSources() ([]Source, error) {
 		}
 		status := keeperclient.For(dir).Status(context.Background())
 		source := Source{Dir: dir, Repository: filepath.Dir(dir.Config), State: status.State}
-		last, _ := dir.Applied()
-		if last != nil && source.State == keeperapi.Running {
-			source.Memory = last.Sandbox.Memory
+		applied, _ := dir.Applied()
+		if applied != nil && source.State == keeperapi.Running {
+			source.Memory = applied.Sandbox.Memory
 		}
 		sources = append(sources, source)
 	}

@@ -32,7 +32,8 @@ func ByCommand(sandbox *config.Sandbox, project string, t *task.Task) error {
 	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 
-	// The guest chooses when the command runs, so the command must use nothing that the guest can write.
+	// The command runs on the host, at a moment that the guest can choose by ending a task or asking a question. So it
+	// must use no file that the guest can write. A secret's command has the same risk, so the checks for secrets are used.
 	source := config.Source{Command: sandbox.Notify}
 	if err := secret.CheckUnattended(sandbox, source); err != nil {
 		return err
@@ -47,7 +48,8 @@ func ByCommand(sandbox *config.Sandbox, project string, t *task.Task) error {
 	cmd.Env = append(os.Environ(),
 		"VIVARIUM_TASK="+t.ID,
 		"VIVARIUM_STATE="+string(t.State),
-		"VIVARIUM_PROJECT="+project, // Only the name: given the path, the command could run a guest's file.
+		// The project's path is withheld, so that the command is not led to run a file that the guest can write.
+		"VIVARIUM_PROJECT="+project,
 		"VIVARIUM_MESSAGE="+title+": "+detail,
 	)
 	return cmd.Run()

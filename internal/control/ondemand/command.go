@@ -20,7 +20,7 @@ const (
 	HomeDir     = "/home/user"
 )
 
-// maxCommands bounds what the host keeps for one sandbox.
+// maxCommands limits how many commands one sandbox runs at once, because the host keeps state for each of them.
 const maxCommands = 1024
 
 // A Command is a command to run in a sandbox.
@@ -35,6 +35,7 @@ type Command struct {
 	// Terminal, if it is not nil, is the size of the command's pseudo-terminal.
 	Terminal *runner.WindowSize
 
+	// ignorePermissions is passed on as [runner.Command.IgnorePermissions]. Only [Files] sets it.
 	ignorePermissions bool
 }
 
@@ -44,13 +45,15 @@ func (s *Sandbox) Exec(ctx context.Context, cmd Command, stdio runner.Stdio) (in
 	if err != nil {
 		return 0, errkind.BadRequest.Mark(err)
 	}
+	running := s.commands.Add(1)
 	defer s.commands.Add(-1)
-	if s.commands.Add(1) > maxCommands {
+	if running > maxCommands {
 		return 0, fmt.Errorf("the sandbox already runs %d commands, watches and kernels", maxCommands)
 	}
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(s.ctx, cancel)()
+	stopWatching := context.AfterFunc(s.ctx, cancel)
+	defer stopWatching()
 
 	status, err := s.machine.Exec(ctx, translated, stdio)
 	if err != nil && s.ctx.Err() != nil {

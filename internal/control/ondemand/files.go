@@ -27,6 +27,8 @@ type Files struct {
 // Files returns the sandbox's files as a user sees them. The user is as in [Command].
 func (s *Sandbox) Files(user string) Files { return Files{sandbox: s, user: user} }
 
+// start runs vivarium-guest in the guest, as a helper that carries out one request. The variables in cmd.Env keep the
+// sandbox's own settings from changing which libraries that binary loads.
 func (f Files) start(ctx context.Context, request proto.FileRequest, stdin io.Reader) *helper {
 	encoded, _ := json.Marshal(request) // A request has only strings and numbers.
 	cmd := Command{
@@ -62,16 +64,17 @@ func (f Files) do(ctx context.Context, request proto.FileRequest, stdin io.Reade
 	if err != nil {
 		return proto.FileEntry{}, err
 	}
-	_, _ = h.output.Peek(1) // Waiting for the command's end keeps the audit log from calling it cancelled.
+	// Wait for the command to exit. If h.stop killed it first, the audit log would record it as cancelled.
+	_, _ = h.output.Peek(1)
 	if reply.Entry == nil {
 		return proto.FileEntry{}, nil
 	}
 	return *reply.Entry, nil
 }
 
-// Write carries out a request to write a file. It fails if reading content fails, although the guest then has a part of
-// the file. Only the calling goroutine reads content, so a guest that replies early cannot cause a read after Write has
-// returned.
+// Write carries out a request to write a file. If reading content fails, Write fails, and the guest is left with a
+// partial file. content is never read after Write returns, even if the guest replies early, because only the calling
+// goroutine reads it.
 func (f Files) Write(ctx context.Context, request proto.FileRequest, content io.Reader) (proto.FileEntry, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -145,7 +148,7 @@ func sizeOf(reply proto.FileReply) int {
 // A Watch reports the changes in a directory. It is for one goroutine at a time.
 type Watch struct {
 	helper *helper
-	// Each byte that is written to stdin asks the guest to mark the end of the changes so far.
+	// For each byte that is written to stdin, the guest reports all changes so far, and then sends an empty reply.
 	stdin io.Writer
 }
 
@@ -161,10 +164,11 @@ func (f Files) Watch(ctx context.Context, path string, recursive bool) (*Watch, 
 // Next waits for the next change.
 func (w *Watch) Next() (proto.FileReply, error) { return w.helper.nextReply() }
 
-// TakeAll returns the changes that have happened since the last call. Until then, they wait in the guest.
+// TakeAll returns the changes that have happened since the last call. Between calls, the guest buffers them.
 func (w *Watch) TakeAll() ([]proto.FileReply, error) {
 	const maxSize = 32 << 20
-	go func() { _, _ = w.stdin.Write([]byte{0}) }() // If the write fails, so does the next read.
+	// Ask for the empty reply that ends the loop below. If the write fails, so does the next read.
+	go func() { _, _ = w.stdin.Write([]byte{0}) }()
 	var changes []proto.FileReply
 	for size := 0; size <= maxSize; {
 		reply, err := w.Next()

@@ -14,8 +14,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// A helper is a command of vivarium's own in a guest, whose output starts with lines of JSON. The guest is hostile, so
-// the output may be anything.
+// A helper is a command that vivarium runs in a guest for its own purposes: to access files, or to run a Jupyter
+// kernel. Its output should start with lines of JSON, but the guest is hostile, so the output may be anything.
 type helper struct {
 	output *bufio.Reader
 	// ctx is cancelled when the command ends, and stop ends the command.
@@ -28,7 +28,10 @@ type helper struct {
 func (s *Sandbox) startHelper(ctx context.Context, cmd Command, stdin io.Reader) *helper {
 	ctx, cancel := context.WithCancel(ctx)
 	reader, writer := io.Pipe()
-	context.AfterFunc(ctx, func() { _ = writer.CloseWithError(cmp.Or(context.Cause(s.ctx), context.Cause(ctx))) })
+	context.AfterFunc(ctx, func() {
+		cause := cmp.Or(context.Cause(s.ctx), context.Cause(ctx)) // If the sandbox has ended, ErrGone is the real cause.
+		_ = writer.CloseWithError(cause)
+	})
 
 	go func() {
 		defer cancel()
@@ -39,7 +42,8 @@ func (s *Sandbox) startHelper(ctx context.Context, cmd Command, stdin io.Reader)
 		if err == nil && status != 0 {
 			err = fmt.Errorf("it has ended with status %d: %s", status, stderr.Tail(1))
 		}
-		if !hasStarted && ctx.Err() == nil && !errors.Is(err, ErrGone) { // The user or the directory does not exist.
+		wasInterrupted := ctx.Err() != nil || errors.Is(err, ErrGone)
+		if !hasStarted && !wasInterrupted { // The request has named a user or a directory that does not exist.
 			err = errkind.BadRequest.Mark(err)
 		}
 		_ = writer.CloseWithError(err)

@@ -20,8 +20,8 @@ var kernelScript string
 //go:embed pythonsetup.py
 var pythonSetup string
 
-// runScript runs its first argument as Python code. It takes the working directory off the path of modules, where a
-// client's file such as queue.py would replace a standard module.
+// runScript runs its first argument as Python code. It first removes the working directory from sys.path, or a
+// client's file such as queue.py would shadow a standard module.
 const runScript = `import sys; sys.path = [entry for entry in sys.path if entry]; exec(sys.argv.pop(1))`
 
 // maxKernelMessageSize bounds one output of a cell, such as a plot.
@@ -31,7 +31,7 @@ const maxKernelMessageSize = 32 << 20
 type Kernel struct {
 	helper   *helper
 	requests *json.Encoder
-	// turn holds a value while a cell runs.
+	// turn is a lock that a waiter can give up on. It holds a value while a cell, one piece of submitted code, runs.
 	turn chan struct{}
 }
 
@@ -55,7 +55,7 @@ var ErrKernelEnded = errors.New("the kernel has ended")
 // stopped or the sandbox ends.
 func (s *Sandbox) StartKernel(language, dir string) (*Kernel, error) {
 	reader, writer := io.Pipe()
-	// A login shell finds the same Python as the SDKs' commands do.
+	// E2B's SDKs run their commands in a login shell, so use one here to find the same Python.
 	shell := []string{"sh", "-lc", `exec python3 -c "$0" "$@"`}
 	cmd := Command{Args: append(shell, runScript, kernelScript, language, pythonSetup), Dir: dir}
 	h := s.startHelper(s.ctx, cmd, reader)
@@ -88,21 +88,23 @@ func (k *Kernel) Run(ctx context.Context, code string, env map[string]string, re
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
-	if ctx.Err() != nil { // The select may have chosen either case.
+	if ctx.Err() != nil { // If both cases were ready, the select may have taken the turn although ctx is cancelled.
 		return context.Cause(ctx)
 	}
 	if err := k.requests.Encode(kernelRequest{Code: code, Env: env}); err != nil {
 		return ErrKernelEnded
 	}
 
-	interrupted := make(chan struct{})
+	interruptSent := make(chan struct{})
 	stopWatching := context.AfterFunc(ctx, func() {
-		defer close(interrupted)
-		_ = k.requests.Encode(kernelRequest{Interrupt: true}) // If the kernel has ended, reading fails too.
+		defer close(interruptSent)
+		_ = k.requests.Encode(kernelRequest{Interrupt: true}) // If the kernel has ended, the read below fails too.
 	})
 	defer func() {
-		if !stopWatching() {
-			<-interrupted // The interruption must not hit the next cell.
+		// If the interrupt is being sent, keep the turn until it is out. Otherwise it could hit the next cell.
+		isInterrupting := !stopWatching()
+		if isInterrupting {
+			<-interruptSent
 		}
 	}()
 

@@ -1,6 +1,6 @@
-// Package ondemand owns the sandboxes that programs create through `vivarium serve --e2b`. Each is a throwaway machine
-// of a template, which is a sandbox of vivarium.hcl. It lasts until it is killed, its timeout passes, or the server
-// ends.
+// Package ondemand owns the sandboxes that programs create through `vivarium serve --e2b`, which imitates the API of
+// the hosted service E2B. Here, a sandbox block of vivarium.hcl is called a template, and a [Sandbox] is one throwaway
+// machine that is made from a template. It lasts until it is killed, its timeout passes, or the server stops.
 package ondemand
 
 import (
@@ -23,9 +23,9 @@ import (
 var (
 	// ErrNoRoom means that another sandbox would exceed the limit on memory.
 	ErrNoRoom = errors.New("there is no memory for another sandbox")
-	// ErrGone is the error of anything that a sandbox's end has cut short.
+	// ErrGone means that an operation was interrupted because its sandbox has ended.
 	ErrGone = errors.New("the sandbox was killed or reached its end of life")
-	// ErrPaused is the error of a request that needs a paused sandbox to run.
+	// ErrPaused means that a request needs the sandbox to be running, but the sandbox is paused.
 	ErrPaused = errors.New("the sandbox is paused")
 )
 
@@ -45,7 +45,8 @@ type Manager struct {
 	reserved config.Size
 	// pools has this process's own pool for each template that needs one, by the template's name.
 	pools map[string]*ownPool
-	// claims counts, for each template's name, the sandboxes that are about to take a spare.
+	// claims counts, for each template's name, the starting sandboxes that are about to take a spare: a machine that a
+	// pool has booted ahead of time.
 	claims map[string]int
 }
 
@@ -61,6 +62,7 @@ func NewManager(p *project.Project, memoryLimit config.Size) *Manager {
 
 // Close ends every sandbox, and returns when all are gone.
 func (m *Manager) Close() {
+	// The lock keeps reserve from adding to m.busy once the wait below has begun.
 	m.mu.Lock()
 	m.cancel()
 	m.mu.Unlock()
@@ -72,7 +74,8 @@ func (m *Manager) Close() {
 
 // A Spec describes a sandbox to create.
 type Spec struct {
-	// Template names a sandbox of vivarium.hcl. If there is no such sandbox and IsDefault is set, the first is used.
+	// Template names a sandbox block of vivarium.hcl. IsDefault says that the name is one of E2B's default templates. If
+	// the file has no block with such a name, the file's first block is used.
 	Template  string
 	IsDefault bool
 	Timeout   time.Duration
@@ -84,7 +87,7 @@ type Spec struct {
 	Network  Restriction
 	// PrivatePorts means that a request to one of the guest's ports needs the sandbox's token.
 	PrivatePorts bool
-	// PortHost, unless it is "", is the Host header of such requests.
+	// PortHost, unless it is "", replaces the Host header of each request to one of the guest's ports.
 	PortHost string
 }
 
@@ -107,13 +110,15 @@ func (m *Manager) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	defer context.AfterFunc(m.ctx, cancel)()
+	stopWatching := context.AfterFunc(m.ctx, cancel)
+	defer stopWatching()
 	machine, err := m.start(ctx, template)
 	if err != nil {
 		m.release(template.Memory)
 		return nil, err
 	}
-	if !spec.Network.deniesNothing() {
+	// The machine has booted with the template's whole network.
+	if spec.Network.deniesAnything() {
 		err = machine.Update(ctx, narrowed)
 	}
 	if err := errors.Join(err, ctx.Err()); err != nil {
@@ -154,7 +159,7 @@ func (m *Manager) release(memory config.Size) {
 	m.busy.Done()
 }
 
-// supervise measures a sandbox until it ends, and then tears it down.
+// supervise records a sandbox's metrics until the sandbox ends, and then tears it down.
 func (m *Manager) supervise(s *Sandbox) {
 	s.measureUntilEnd()
 	if err := s.machine.Stop(); err != nil {

@@ -57,7 +57,8 @@ func (s *Sandbox) measureUntilEnd() {
 
 		now := time.Now()
 		if !lastTime.IsZero() && !s.State().Paused {
-			share := float64(use.CPUTime-last.CPUTime) / float64(now.Sub(lastTime)) / float64(s.Template.CPUs)
+			busyCPUs := float64(use.CPUTime-last.CPUTime) / float64(now.Sub(lastTime))
+			share := busyCPUs / float64(s.Template.CPUs)
 			s.metrics.add(Metric{Time: now, CPUPercent: 100 * min(max(share, 0), 1), Memory: use.Memory, Disk: use.Disk})
 		}
 		last, lastTime = use, now
@@ -67,5 +68,8 @@ func (s *Sandbox) measureUntilEnd() {
 func (l *metricLog) add(metric Metric) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	l.metrics = append(l.metrics[max(0, len(l.metrics)+1-maxMetrics):], metric)
+	if len(l.metrics) == maxMetrics {
+		l.metrics = l.metrics[1:]
+	}
+	l.metrics = append(l.metrics, metric)
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// This file keeps machines ready for the templates that have a pool.
+// This file keeps spares, which are machines that are booted ahead of time, for the templates that have a pool.
 
 // An ownPool is a pool in this process, as opposed to a keeper's pool.
 type ownPool struct {
@@ -31,7 +31,7 @@ func (m *Manager) acquire(ctx context.Context, c *project.Change, opts runner.Op
 		return m.project.AcquireFromKeeper(ctx, c)
 	}
 
-	// ctx can cancel the lease only until acquire returns.
+	// The lease lasts until leaseCtx is cancelled. It must outlive ctx, so ctx cancels it only until acquire returns.
 	leaseCtx, endLease := context.WithCancel(context.WithoutCancel(ctx))
 	stopWatching := context.AfterFunc(ctx, endLease)
 	defer stopWatching()
@@ -48,8 +48,8 @@ func (m *Manager) acquire(ctx context.Context, c *project.Change, opts runner.Op
 	}}, nil
 }
 
-// keepSpares makes this process keep the machines ready that a realized template asks for, if no keeper does. It
-// returns the template's pool, which stays empty if the template needs no spares.
+// keepSpares creates or updates this process's pool for the template in c, whose image must have been built. It returns
+// that pool. The pool stays empty if the template asks for no spares, if a keeper has them, or if pools are turned off.
 func (m *Manager) keepSpares(c *project.Change, opts runner.Options) *ownPool {
 	size := c.Next.Sandbox.Pool
 	if m.project.FitsKeepersPool(c) || m.project.Cold {
@@ -59,7 +59,8 @@ func (m *Manager) keepSpares(c *project.Change, opts runner.Options) *ownPool {
 	defer m.mu.Unlock()
 	own := m.pools[c.Dir.Name]
 	if own == nil {
-		opts.Log = slog.New(slog.DiscardHandler) // If spares fail to boot, so does the next ordinary launch, which says why.
+		// The pool needs no log. If spares cannot boot, the next launch without a spare fails too, and reports the reason.
+		opts.Log = slog.New(slog.DiscardHandler)
 		own = &ownPool{Pool: pool.New(opts)}
 		m.pools[c.Dir.Name] = own
 	}
@@ -72,8 +73,9 @@ func (m *Manager) keepSpares(c *project.Change, opts runner.Options) *ownPool {
 	return own
 }
 
-// claimSpare shrinks the pools to make room for a sandbox whose memory has just been reserved. Until end is first
-// called, the sandbox's own template may keep one more spare, so that the sandbox can take that spare.
+// claimSpare shrinks the pools to make room for a sandbox whose memory has just been reserved. That could discard the
+// very spare that the sandbox is about to take, so the template's pool may keep one extra spare until end is called.
+// Calling end again does nothing.
 func (m *Manager) claimSpare(template string) (end func()) {
 	change := func(difference int) {
 		m.mu.Lock()
@@ -90,8 +92,9 @@ func (m *Manager) limitPools() {
 	free := m.memoryLimit - m.reserved
 	for _, name := range slices.Sorted(maps.Keys(m.pools)) {
 		own := m.pools[name]
-		spares := min(config.Size(own.size), free/own.memory)
-		own.SetLimit(min(own.size, int(spares)+m.claims[name]))
-		free -= spares * own.memory
+		sparesThatFit := min(config.Size(own.size), free/own.memory)
+		// The memory of a claimed spare is part of m.reserved already.
+		own.SetLimit(min(own.size, int(sparesThatFit)+m.claims[name]))
+		free -= sparesThatFit * own.memory
 	}
 }

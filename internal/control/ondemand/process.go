@@ -21,7 +21,7 @@ import (
 // A Process is a command that runs whether or not a client is listening to it.
 type Process struct {
 	Command
-	// PID is the process ID in the guest, as the guest has reported it.
+	// PID is the process ID in the guest, as the guest has reported it. It is 0 until the process has started.
 	PID int
 	// Tag is a name that the client has chosen, or "".
 	Tag string
@@ -71,7 +71,7 @@ func (s *Sandbox) Start(ctx context.Context, cmd Command, opts StartOptions) (*L
 		return nil, context.Cause(ctx)
 	case <-p.done:
 	}
-	if p.PID != 0 {
+	if p.PID != 0 { // The process did start, and ended so quickly that both channels were ready.
 		return listener, nil
 	}
 	if errors.Is(p.err, ErrGone) || errors.Is(p.err, context.DeadlineExceeded) {
@@ -87,14 +87,14 @@ func (s *Sandbox) run(p *Process, opts StartOptions, started chan<- struct{}) {
 	if opts.Timeout > 0 {
 		go s.afterRunningFor(ctx, opts.Timeout, func() { cancel(context.DeadlineExceeded) })
 	}
-	var early termtext.Ring
+	var startupOutput termtext.Ring
 	stdio := runner.Stdio{
-		Stdout:  outputWriter{process: p, early: &early, ended: ctx.Done()},
-		Stderr:  outputWriter{process: p, early: &early, ended: ctx.Done(), isStderr: true},
+		Stdout:  outputWriter{process: p, startupOutput: &startupOutput, ended: ctx.Done()},
+		Stderr:  outputWriter{process: p, startupOutput: &startupOutput, ended: ctx.Done(), isStderr: true},
 		Signals: p.signals,
 		Resizes: p.resizes,
 		Started: func(pid int) {
-			p.PID = max(pid, 1)
+			p.PID = max(pid, 1) // The guest may report any number, but 0 would mean that the process has not started.
 			s.processes.add(p)
 			close(started)
 		},
@@ -110,7 +110,7 @@ func (s *Sandbox) run(p *Process, opts StartOptions, started chan<- struct{}) {
 		p.err = fmt.Errorf("the command has run for its whole timeout: %w", context.DeadlineExceeded)
 	}
 	if p.PID == 0 && p.err == nil {
-		p.err = errors.New(cmp.Or(early.Tail(1), "the command did not start"))
+		p.err = errors.New(cmp.Or(startupOutput.Tail(1), "the command did not start"))
 	}
 	s.processes.remove(p)
 	close(p.done)
@@ -171,7 +171,7 @@ func (p *Process) Signal(signal syscall.Signal) error {
 	if signal == syscall.SIGKILL {
 		select {
 		case <-p.done:
-		case <-time.After(killTimeout): // A listener that does not read holds up the end.
+		case <-time.After(killTimeout): // p.done stays open while a listener is not reading its output.
 		}
 	}
 	return nil
@@ -190,8 +190,8 @@ func (p *Process) Resize(size runner.WindowSize) error {
 	}
 }
 
-// A Listener gets a process's output. The process waits for every listener, so the host buffers almost nothing. Output
-// that comes while there is no listener is lost.
+// A Listener gets a process's output. Each write of the process blocks until every listener has received it, so the
+// host buffers almost nothing. Output that comes while there is no listener is lost.
 type Listener struct {
 	*Process
 	Output chan Chunk
@@ -210,6 +210,7 @@ func (p *Process) Listen(ctx context.Context) *Listener {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	isGone := func(other *Listener) bool { return other.ctx.Err() != nil }
+	// The slice is cloned, because outputWriter.Write may be ranging over it without the lock.
 	p.listeners = append(slices.DeleteFunc(slices.Clone(p.listeners), isGone), listener)
 	return listener
 }
@@ -224,15 +225,15 @@ func (p *Process) Result() (int, error) { return p.status, p.err }
 type outputWriter struct {
 	process  *Process
 	isStderr bool
-	// early gets the output that comes before the process has started, which says why the process cannot start.
-	early io.Writer
-	// ended keeps a listener that does not read from holding up the end of the process.
+	// startupOutput gets any output from before the process has started. Such output explains a failure to start.
+	startupOutput io.Writer
+	// ended is closed when the process times out or its sandbox ends. Write then stops waiting for listeners.
 	ended <-chan struct{}
 }
 
 func (w outputWriter) Write(data []byte) (int, error) {
 	if w.process.PID == 0 {
-		return w.early.Write(data)
+		return w.startupOutput.Write(data)
 	}
 	w.process.mu.Lock()
 	listeners := w.process.listeners

@@ -24,7 +24,7 @@ type Restriction struct {
 // Everything is the entry of [Restriction.Deny] that closes the whole network.
 const Everything = "0.0.0.0/0"
 
-func (r Restriction) deniesNothing() bool { return len(r.Deny) == 0 }
+func (r Restriction) deniesAnything() bool { return len(r.Deny) > 0 }
 
 // applyTo returns a copy of a template with the narrowed network.
 func (r Restriction) applyTo(template *config.Sandbox) (*config.Sandbox, error) {
@@ -36,7 +36,7 @@ func (r Restriction) applyTo(template *config.Sandbox) (*config.Sandbox, error) 
 }
 
 func (r Restriction) narrow(network config.Network) (config.Network, error) {
-	if network.Mode == config.Bridged && len(r.Deny) > 0 {
+	if network.Mode == config.Bridged && r.deniesAnything() {
 		return network, errors.New("the template's network is a bridge, which vivarium cannot narrow")
 	}
 	exceptions, allowedRanges, err := r.exceptions(network)
@@ -48,7 +48,7 @@ func (r Restriction) narrow(network config.Network) (config.Network, error) {
 		return network, err
 	}
 
-	if !network.Filtered() {
+	if !network.Filtered() { // The guest has no network, or has a bridge and nothing is denied.
 		return network, nil
 	}
 	if slices.Contains(r.Deny, Everything) {
@@ -58,9 +58,11 @@ func (r Restriction) narrow(network config.Network) (config.Network, error) {
 	return network, nil
 }
 
-// exceptions returns the part of a network that r.Allow names, and the ranges of addresses in r.Allow.
+// exceptions returns the network that remains if r.Deny closes everything: an allowlist of the destinations that both
+// network and r.Allow permit. It also returns the address ranges in r.Allow.
 func (r Restriction) exceptions(network config.Network) (config.Network, []netip.Prefix, error) {
-	// A machine from a keeper's pool hears what the user allows for the applied sandbox, which must not reopen it.
+	// If the machine comes from a keeper's pool, `vivarium net allow` applies to it too. Frozen keeps that command from
+	// reopening what the client has closed.
 	part := config.Network{Mode: config.Allowlist, Frozen: true}
 	var ranges []netip.Prefix
 	for _, entry := range r.Allow {
@@ -98,7 +100,8 @@ func (r Restriction) blockedRanges(allowedRanges []netip.Prefix) ([]netip.Prefix
 	return blocked, nil
 }
 
-// intersect returns the entries of allow and of allow_private that open as much of a target as a network does.
+// intersect returns rules for the part of target that network allows: public for an allow list, and private for an
+// allow_private list.
 func intersect(network config.Network, target netrule.Rule) (public, private []string) {
 	for _, rule := range netrule.Intersect(netrule.ParseAll(network.AllowPrivate), target) {
 		private = append(private, rule.String())

@@ -22,16 +22,17 @@ var errCannotPause = hint.Wrap(errkind.BadRequest.Mark(errors.New("a container c
 
 // A Sandbox is one running machine of a template. Its methods are safe for concurrent use.
 type Sandbox struct {
-	// ID is random and long enough to be a secret, since it is all that a request to a public port needs.
+	// ID is random and long enough to be a secret, because anyone who knows it can reach the guest's public ports.
 	ID string
-	// Token is what a request for the sandbox's processes and files must have.
+	// Token authenticates the requests for the sandbox's processes and files.
 	Token     string
 	Spec      Spec
 	Template  *config.Sandbox
 	StartedAt time.Time
 
 	machine machine
-	// ctx is cancelled, with the cause [ErrGone], when the sandbox begins to end. gone is closed when it has ended.
+	// end starts the sandbox's teardown, by cancelling ctx with the cause [ErrGone]. gone is closed when the teardown is
+	// complete.
 	ctx  context.Context
 	end  func()
 	gone chan struct{}
@@ -41,11 +42,13 @@ type Sandbox struct {
 	// commands counts the calls of Exec that have not returned.
 	commands atomic.Int32
 
-	// changing lets one pause, resumption or change of the network happen at a time.
-	changing sync.Mutex
-	mu       sync.Mutex
-	state    State
-	timer    *time.Timer
+	// changeMu serializes pauses, resumptions, and changes of the timeout or the network. It is held during calls to the
+	// machine, and is locked before mu.
+	changeMu sync.Mutex
+	// mu guards the fields below, and is held only briefly.
+	mu    sync.Mutex
+	state State
+	timer *time.Timer
 	// ranFor is how long the guest has run until its last pause, and resumedAt is when it last began to run.
 	ranFor    time.Duration
 	resumedAt time.Time
@@ -66,6 +69,7 @@ func newSandbox(parent context.Context, spec Spec, template *config.Sandbox, m m
 		ID: newID(), Token: rand.Text(), Spec: spec, Template: template, StartedAt: time.Now().Truncate(time.Millisecond),
 		machine: m, gone: make(chan struct{}), state: State{Network: spec.Network}, resumedAt: time.Now(),
 	}
+	// ctx does not inherit parent's cancellation directly, so that its cause is always ErrGone.
 	ctx, cancel := context.WithCancelCause(context.WithoutCancel(parent))
 	s.ctx = ctx
 	s.end = func() { cancel(ErrGone) }
@@ -85,17 +89,16 @@ func (s *Sandbox) State() State {
 	return s.state
 }
 
-// Kill ends the sandbox, and returns when the guest can no longer act, and no longer counts towards the limit on
-// memory.
+// Kill ends the sandbox. It returns once the guest has stopped, and its memory no longer counts towards the limit.
 func (s *Sandbox) Kill() {
 	s.end()
 	<-s.gone
 }
 
-// SetTimeout makes the sandbox's timeout pass after a duration from now.
+// SetTimeout restarts the sandbox's timeout, with the given duration.
 func (s *Sandbox) SetTimeout(timeout time.Duration) error {
-	s.changing.Lock()
-	defer s.changing.Unlock()
+	s.changeMu.Lock()
+	defer s.changeMu.Unlock()
 	s.resetTimer(timeout)
 	return context.Cause(s.ctx)
 }
@@ -112,22 +115,28 @@ func (s *Sandbox) resetTimer(timeout time.Duration) {
 	s.timer.Reset(timeout)
 }
 
+// expire runs when the timer fires. It pauses the sandbox if the spec says so, and otherwise ends it.
 func (s *Sandbox) expire() {
-	s.changing.Lock()
-	defer s.changing.Unlock()
+	s.changeMu.Lock()
+	defer s.changeMu.Unlock()
 	state := s.State()
-	if state.Paused || time.Now().Before(state.EndAt) { // The timeout has just been extended.
+	wasExtended := time.Now().Before(state.EndAt) // A client may have set a new timeout since the timer fired.
+	if state.Paused || wasExtended {
 		return
 	}
-	if !s.Spec.PausesAtTimeout || s.setPaused(true) != nil {
+	if !s.Spec.PausesAtTimeout {
+		s.end()
+		return
+	}
+	if err := s.setPaused(true); err != nil {
 		s.end()
 	}
 }
 
 // Pause freezes the guest, with its processes and files. If the sandbox is paused already, the error is [ErrPaused].
 func (s *Sandbox) Pause() error {
-	s.changing.Lock()
-	defer s.changing.Unlock()
+	s.changeMu.Lock()
+	defer s.changeMu.Unlock()
 	if s.Template.InContainer() {
 		return errCannotPause
 	}
@@ -137,11 +146,11 @@ func (s *Sandbox) Pause() error {
 	return s.setPaused(true)
 }
 
-// Resume resumes the sandbox if it is paused, and reports whether it was. Afterwards, at least timeout is left until
-// the sandbox's timeout passes.
+// Resume resumes the sandbox if it is paused, and reports whether it was. It also restarts the sandbox's timeout with
+// the given duration, unless the sandbox was running and had more time left than that.
 func (s *Sandbox) Resume(timeout time.Duration) (wasPaused bool, err error) {
-	s.changing.Lock()
-	defer s.changing.Unlock()
+	s.changeMu.Lock()
+	defer s.changeMu.Unlock()
 	state := s.State()
 	if state.Paused {
 		if err := s.setPaused(false); err != nil {
@@ -154,7 +163,7 @@ func (s *Sandbox) Resume(timeout time.Duration) (wasPaused bool, err error) {
 	return state.Paused, context.Cause(s.ctx)
 }
 
-// setPaused needs s.changing to be held.
+// setPaused pauses or resumes the machine, and records the new state. s.changeMu must be held.
 func (s *Sandbox) setPaused(paused bool) error {
 	if err := s.machine.SetPaused(s.ctx, paused); err != nil {
 		return err
@@ -179,8 +188,8 @@ func (s *Sandbox) runningTime() time.Duration {
 	return s.ranFor + time.Since(s.resumedAt)
 }
 
-// afterRunningFor calls f once the guest has run for a duration more, unless ctx is cancelled first. It blocks until
-// then.
+// afterRunningFor waits until the guest has run for duration, not counting pauses, and then calls f. If ctx is
+// cancelled first, it returns without calling f.
 func (s *Sandbox) afterRunningFor(ctx context.Context, duration time.Duration, f func()) {
 	const minSleep = 50 * time.Millisecond
 	end := s.runningTime() + duration
@@ -207,16 +216,16 @@ func (s *Sandbox) EnsureRunning() error {
 	return err
 }
 
-// Restrict replaces the sandbox's restriction. Its network stays within the template's. If the guest fails the change,
-// the sandbox ends, so that its network is never wider than its state says.
+// Restrict replaces the sandbox's restriction. The network never becomes wider than the template's. If the
+// change fails, the sandbox is ended, so that the guest cannot reach more than [State.Network] says.
 func (s *Sandbox) Restrict(restriction Restriction) error {
 	const timeout = 30 * time.Second // The guest must update its own firewall, and may hang.
 	narrowed, err := restriction.applyTo(s.Template)
 	if err != nil {
 		return err
 	}
-	s.changing.Lock()
-	defer s.changing.Unlock()
+	s.changeMu.Lock()
+	defer s.changeMu.Unlock()
 	if s.State().Paused {
 		return ErrPaused
 	}
@@ -238,8 +247,9 @@ func (s *Sandbox) Dial(ctx context.Context, port uint16) (net.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
+	// conn is not a net.Conn, so it is connected to one end of a pipe, and the caller gets the other end.
 	ours, spliced := net.Pipe()
-	go conn.Splice(wholePipe{spliced})
+	go conn.Splice(pipeSocket{spliced})
 	return guestConn{Conn: ours, stream: conn}, nil
 }
 
@@ -254,7 +264,8 @@ func (c guestConn) Close() error {
 	return c.Conn.Close()
 }
 
-// A wholePipe is an end of a pipe that cannot be closed for writing alone.
-type wholePipe struct{ net.Conn }
+// A pipeSocket adds the CloseWrite method that Splice needs to an end of a [net.Pipe]. Such a pipe cannot be
+// half-closed, so CloseWrite closes both directions.
+type pipeSocket struct{ net.Conn }
 
-func (p wholePipe) CloseWrite() error { return p.Close() }
+func (p pipeSocket) CloseWrite() error { return p.Close() }

@@ -17,7 +17,7 @@ import (
 
 // This file turns a template into a running machine.
 
-// template reads vivarium.hcl, and returns the settings for a template's machines.
+// template reads vivarium.hcl, and returns the settings for a template's machines. name and isDefault are as in [Spec].
 func (m *Manager) template(name string, isDefault bool) (*config.Sandbox, error) {
 	declared, err := m.project.Sandboxes()
 	if err != nil {
@@ -37,7 +37,8 @@ func (m *Manager) template(name string, isDefault bool) (*config.Sandbox, error)
 	return nil, hint.Wrap(err, hint.Suggest(name, names))
 }
 
-// isolated returns a copy of a sandbox whose guest cannot change a file of the host, and of which many can run at once.
+// isolated returns a copy of a sandbox's settings that is fit to be a template. Its guests cannot change the host's
+// files, and forward no ports, so many of them can run at once.
 func isolated(sandbox *config.Sandbox) *config.Sandbox {
 	template := *sandbox
 	if template.Workspace.Mode != config.NoShare {
@@ -48,21 +49,22 @@ func isolated(sandbox *config.Sandbox) *config.Sandbox {
 		template.Shares[i].Mode = config.ReadOnly
 	}
 	template.Network.Forwards = nil
-	template.Network.AskTimeout = 0 // A name that the user has approved would stay open when a client closes the network.
+	// Never ask the user about a destination. An approved name would stay reachable after a client has closed the network.
+	template.Network.AskTimeout = 0
 	return &template
 }
 
 // Prepare asks the user to approve each template's grants, builds the templates that have a pool, and starts to fill
 // those pools. It fails only if no template can be used. For any other template that cannot be used, it prints a
-// warning. asking is the manager's project, except that it may ask the user questions.
-func (m *Manager) Prepare(ctx context.Context, asking *project.Project) error {
-	declared, err := asking.Sandboxes()
+// warning. interactive is the same project as the manager's, but unlike that one, it may prompt the user.
+func (m *Manager) Prepare(ctx context.Context, interactive *project.Project) error {
+	declared, err := interactive.Sandboxes()
 	if err != nil {
 		return err
 	}
 	var errs []error
 	for _, sandbox := range declared {
-		if err := m.prepare(ctx, asking, isolated(sandbox)); err != nil {
+		if err := m.prepare(ctx, interactive, isolated(sandbox)); err != nil {
 			errs = append(errs, fmt.Errorf("template %q: %w", sandbox.Name, err))
 		}
 	}
@@ -70,17 +72,17 @@ func (m *Manager) Prepare(ctx context.Context, asking *project.Project) error {
 		return errors.Join(errs...)
 	}
 	for _, err := range errs {
-		asking.Progress(fmt.Sprint("warning: ", err))
+		interactive.Progress(fmt.Sprint("warning: ", err))
 	}
 	return nil
 }
 
-func (m *Manager) prepare(ctx context.Context, asking *project.Project, template *config.Sandbox) error {
-	c, err := asking.PlanThrowaway(ctx, template)
+func (m *Manager) prepare(ctx context.Context, interactive *project.Project, template *config.Sandbox) error {
+	c, err := interactive.PlanThrowaway(ctx, template)
 	if err != nil || template.Pool == 0 {
 		return err
 	}
-	opts, err := asking.RealizeThrowaway(ctx, c)
+	opts, err := interactive.RealizeThrowaway(ctx, c)
 	if err != nil {
 		return err
 	}
@@ -103,7 +105,8 @@ func (m *Manager) start(ctx context.Context, template *config.Sandbox) (machine,
 
 	pooled, err := m.acquire(ctx, c, opts)
 	endClaim()
-	if !errors.Is(err, keeperapi.ErrPoolEmpty) && !errors.Is(err, pool.ErrEmpty) {
+	hasNoSpare := errors.Is(err, keeperapi.ErrPoolEmpty) || errors.Is(err, pool.ErrEmpty)
+	if !hasNoSpare {
 		return pooled, err
 	}
 	launched, err := c.Blueprint.Launch(ctx, opts)

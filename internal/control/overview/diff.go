@@ -17,7 +17,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/quarantine"
 )
 
-// This file gives the three kinds of diff one form: a task's work, a held item, and the changes since a checkpoint.
+// This file presents three kinds of change as a [Diff]: a task's work, a held item (changes to protected files that
+// await review), and the changes since a checkpoint.
 
 const (
 	// maxFilePatch limits the patch of each file in a page of several files.
@@ -45,7 +46,8 @@ type Diff struct {
 	// FirstProtected lists the first few, without their patches.
 	Protected      int        `json:"protected"`
 	FirstProtected []FileDiff `json:"first_protected,omitempty"`
-	// Version is what to send with a decision about the diff: a task's commit, or a held item's version.
+	// Version identifies what was shown: a task's commit, or a held item's version. A client sends it back with its
+	// decision about the diff.
 	Version string `json:"version,omitempty"`
 }
 
@@ -67,14 +69,18 @@ func newDiff(changes []clone.Change, workspace string, request DiffRequest) (Dif
 	for _, change := range changes {
 		name := strings.TrimPrefix(change.Path, workspace+"/")
 		describe := func() FileDiff { return FileDiff{Change: change, ID: hostfs.Key(change.Path), Name: name} }
-		if change.Why != "" {
+		isProtected := change.Why != ""
+		if isProtected {
 			diff.Protected++
 		}
-		if change.Why != "" && diff.Protected <= maxFirstProtected {
+		if isProtected && diff.Protected <= maxFirstProtected {
 			diff.FirstProtected = append(diff.FirstProtected, describe())
 		}
 
-		if !strings.Contains(name, request.Contains) || (request.File != "" && request.File != hostfs.Key(change.Path)) {
+		if !strings.Contains(name, request.Contains) {
+			continue
+		}
+		if request.File != "" && request.File != hostfs.Key(change.Path) {
 			continue
 		}
 		if diff.Total >= request.Offset && len(diff.Files) < request.Limit {
@@ -100,17 +106,20 @@ func (f *FileDiff) setPatch(patch string, isWhole bool, request DiffRequest) {
 		isWhole = false
 	}
 	if !isWhole {
+		// Drop the incomplete last line. The clone lets the rest of the long patch be freed.
 		patch = strings.Clone(patch[:strings.LastIndexByte(patch, '\n')+1])
 	}
 	f.Patch = patch
 	f.Clipped = !isWhole
 }
 
-// Diff returns a page of the task's changes. If the task can land, the diff is exactly what would land, and has a
-// version. If the task is running, the diff is its work so far.
+// Diff returns a page of the task's changes. If the task can land, which means that its branch can be brought into the
+// user's own, the diff is exactly what would land, and has a version. If the task is running, the diff is its work so
+// far.
 func (t Task) Diff(ctx context.Context, request DiffRequest) (diff Diff, err error) {
-	work, cannotLand := t.In.Tasks.Work(ctx, t.Task)
-	if cannotLand == nil {
+	work, workErr := t.In.Tasks.Work(ctx, t.Task)
+	canLand := workErr == nil
+	if canLand {
 		return t.landingDiff(ctx, work, request)
 	}
 	err = t.In.Tasks.WithWork(ctx, t.Task, func(work *clone.Work) error {
@@ -120,7 +129,8 @@ func (t Task) Diff(ctx context.Context, request DiffRequest) (diff Diff, err err
 	return diff, err
 }
 
-// landingDiff leaves out the part of the work that has already landed, unless all of the work has landed.
+// landingDiff returns the diff of the work that has not landed yet. If all of it has landed, that diff would be empty,
+// so landingDiff returns the diff of the whole work instead.
 func (t Task) landingDiff(ctx context.Context, work landing.Work, request DiffRequest) (Diff, error) {
 	head, err := work.Repo.Resolve(ctx, "HEAD")
 	if err != nil {
@@ -139,6 +149,7 @@ func (t Task) landingDiff(ctx context.Context, work landing.Work, request DiffRe
 	return diff, err
 }
 
+// compare returns a page of the changes in several repositories, with their patches.
 func (t Task) compare(ctx context.Context, comparisons []clone.Comparison, request DiffRequest) (Diff, error) {
 	var changes []clone.Change
 	comparisonOf := map[string]int{}
@@ -192,7 +203,9 @@ func readPatches(ctx context.Context, comparison clone.Comparison, files []*File
 		lastName = name
 	}
 	for _, file := range files {
-		isWhole := patches[file.Name] != "" && (!isClipped || file.Name != lastName)
+		// If the patch was clipped, the last file in it is incomplete, and any later file is missing.
+		isCutOff := isClipped && file.Name == lastName
+		isWhole := patches[file.Name] != "" && !isCutOff
 		file.setPatch(patches[file.Name], isWhole, request)
 	}
 	return nil
@@ -217,8 +230,10 @@ func (s *Sandbox) HeldDiff(item project.HeldItem, request DiffRequest) (Diff, er
 // DiffSince returns a page of what an undo to a checkpoint would take back. It leaves out git's own files.
 func (s *Sandbox) DiffSince(ctx context.Context, checkpoint string, request DiffRequest) (Diff, error) {
 	opts := project.UndoOptions{To: checkpoint}
-	// With "" for every name, this first call makes no patch. A second call makes the patches for the page only.
-	listed, err := s.Project.DiffSince(ctx, s.Dir, opts, func(string) string { return "" })
+	// DiffSince makes a patch only for the paths that get a name. So the first call only lists the changes, and the second
+	// call makes the patches for the files on the page.
+	nameNothing := func(string) string { return "" }
+	listed, err := s.Project.DiffSince(ctx, s.Dir, opts, nameNothing)
 	if err != nil {
 		return Diff{}, err
 	}

@@ -14,7 +14,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/quarantine"
 )
 
-// Held lists the sandbox's held files and flagged commits.
+// Held lists the changes to protected files that await the user's review: held files, and flagged commits, which are
+// commits that change such files. It also caches their number for countHeld.
 func (s *Sandbox) Held(ctx context.Context) (project.Waiting, error) {
 	stamp := stampOfTree(s.Dir.Path(state.HeldDir))
 	waiting, err := s.Project.Waiting(ctx, s.Dir)
@@ -49,6 +50,7 @@ func (s *Sandbox) AcceptCommit(ctx context.Context, id string) error {
 	if err != nil {
 		return err
 	}
+	// Accept accepts everything in waiting, so remove all but this commit.
 	waiting.Files = nil
 	waiting.Commits = slices.DeleteFunc(waiting.Commits, func(c quarantine.Commit) bool { return c.ID != id })
 	if len(waiting.Commits) == 0 {
@@ -99,7 +101,7 @@ func (s *Session) CountWaiting(ctx context.Context) int {
 		total += count
 	}
 	for _, filter := range []task.Filter{Questions(), task.ForReview()} {
-		filter.Limit = 1
+		filter.Limit = 1 // Only the number of tasks is needed, and Omitted counts the rest.
 		page := s.ListTasks(ctx, nil, filter, nil)
 		total += len(page.Tasks) + page.Omitted
 	}

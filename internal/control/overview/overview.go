@@ -73,7 +73,8 @@ func (o *Overview) Open() (*Session, error) {
 	return session, nil
 }
 
-// dropFromPath removes a project's directories from PATH, because a guest can write to them.
+// dropFromPath removes a project's directories from this process's PATH. A guest can write to those directories, and
+// could plant a command there for the server to run.
 func (o *Overview) dropFromPath(configPath string) error {
 	o.mu.Lock()
 	defer o.mu.Unlock()
@@ -118,8 +119,8 @@ func (s *Session) Find(idOrName string) (*Sandbox, error) {
 	return nil, hint.Wrap(err, "give the sandbox's ID")
 }
 
-// Warnings returns what the user should know about the session's work so far. A list that spans sandboxes leaves out a
-// sandbox that cannot be read, and adds a warning.
+// Warnings returns what the user should know about the session's work so far. For example, if a sandbox cannot be read,
+// a list that spans all sandboxes leaves it out and adds a warning.
 func (s *Session) Warnings() []string {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -82,7 +82,7 @@ func (s *Sandbox) AgentNames() []string {
 	return names
 }
 
-// Status returns the sandbox's status. If the keeper hangs, Status gives up sooner than a command would.
+// Status returns the sandbox's status. If the keeper hangs, Status gives up sooner than the CLI would.
 func (s *Sandbox) Status(ctx context.Context) keeperapi.Status {
 	status, ok := askBriefly(func() keeperapi.Status { return keeperclient.For(s.Dir).Status(ctx) })
 	if !ok {
@@ -91,7 +91,7 @@ func (s *Sandbox) Status(ctx context.Context) keeperapi.Status {
 	return status
 }
 
-// PendingHosts returns the servers that the sandbox's guests wait to reach.
+// PendingHosts returns the guests' requests to reach a server that still await the user's decision.
 func (s *Sandbox) PendingHosts() []approval.Request {
 	requests, _ := askBriefly(func() []approval.Request {
 		requests, _ := project.Approvals(s.Dir).Pending() // A machine that is stopping gives no answer.
@@ -101,7 +101,7 @@ func (s *Sandbox) PendingHosts() []approval.Request {
 }
 
 // askBriefly returns the result of ask, or false if ask is slow, so that one frozen sandbox cannot hold up a page that
-// shows all sandboxes. ask must have a time limit of its own.
+// shows all sandboxes. After a timeout, ask keeps running in the background, so it must have a time limit of its own.
 func askBriefly[T any](ask func() T) (result T, ok bool) {
 	const timeout = 2 * time.Second
 	answered := make(chan T, 1)
@@ -116,6 +116,7 @@ func askBriefly[T any](ask func() T) (result T, ok bool) {
 
 // Stop is [project.Project.Stop]. If the sandbox keeps its disk, the session gets a warning that says why.
 func (s *Sandbox) Stop(ctx context.Context, force bool) error {
+	// The usual Progress keeps only messages that start with "warning: ". This copy turns every message into a warning.
 	p := *s.Project
 	p.Progress = s.session.warn
 	return p.Stop(ctx, s.Dir, force)
@@ -134,7 +135,7 @@ func (s *Sandbox) AllowHost(rule string, save bool) error {
 	}
 	err = project.Approvals(s.Dir).Allow(entry)
 	if save && errors.Is(err, approval.ErrNoMachine) {
-		return nil
+		return nil // No guest is running, but the saved rule will apply to the next one.
 	}
 	return err
 }
@@ -180,7 +181,7 @@ func (s *Sandbox) Log(ctx context.Context, name string) (Log, error) {
 	tail := whole.Bytes()
 	if len(tail) > maxSize {
 		tail = tail[len(tail)-maxSize:]
-		tail = tail[bytes.IndexByte(tail, '\n')+1:]
+		tail = tail[bytes.IndexByte(tail, '\n')+1:] // Drop the incomplete first line.
 	}
 	return Log{Name: name, Names: names, Text: string(tail)}, err
 }

@@ -31,8 +31,8 @@ type TaskPage struct {
 	Next    Position
 }
 
-// ListTasks returns the newest filter.Limit tasks that a filter selects, from a position on. If only is not nil, it
-// lists only that sandbox's tasks.
+// ListTasks returns a page of the tasks that filter selects. The page starts at the position from, and has at most
+// filter.Limit tasks. If only is not nil, ListTasks lists just that sandbox's tasks.
 func (s *Session) ListTasks(ctx context.Context, only *Sandbox, filter task.Filter, from Position) TaskPage {
 	lists := make([]tasks.List, len(s.Sandboxes))
 	s.Each(ctx, func(i int, sandbox *Sandbox) (err error) {
@@ -47,6 +47,7 @@ func (s *Session) ListTasks(ctx context.Context, only *Sandbox, filter task.Filt
 
 	page := TaskPage{Next: Position{}}
 	maps.Copy(page.Next, from)
+	// Merge the lists. Each is ordered oldest first, so tasks are taken from their ends.
 	for len(page.Tasks) < filter.Limit {
 		i := indexOfNewest(lists)
 		if i < 0 {
@@ -111,6 +112,7 @@ func (s *Session) FindTask(ctx context.Context, id string) (Task, error) {
 		return err
 	})
 
+	// The entry of a sandbox that has no such task is still empty.
 	found = slices.DeleteFunc(found, func(t Task) bool { return t.Task.Task == nil })
 	switch len(found) {
 	case 0:

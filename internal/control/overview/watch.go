@@ -51,6 +51,16 @@ type Event struct {
 // stamps maps each event to a text that changes whenever the event should be sent.
 type stamps map[Event]string
 
+// hasActiveTask reports whether a task of the sandbox was running or waiting. Only such tasks have stamps.
+func (s stamps) hasActiveTask(sandboxID string) bool {
+	for event := range s {
+		if event.Sandbox == sandboxID && event.Type == TaskChanged {
+			return true
+		}
+	}
+	return false
+}
+
 // Watch calls send for each change, until ctx is cancelled or send fails.
 func (o *Overview) Watch(ctx context.Context, send func(Event) error) error {
 	last, err := o.readStamps(ctx, nil)
@@ -71,9 +81,10 @@ func (o *Overview) Watch(ctx context.Context, send func(Event) error) error {
 		if err != nil {
 			return err
 		}
-		either := maps.Clone(last)
-		maps.Copy(either, current)
-		for event := range either {
+		// A stamp that has appeared or disappeared is a change too, so look at the events of both readings.
+		union := maps.Clone(last)
+		maps.Copy(union, current)
+		for event := range union {
 			if last[event] == current[event] {
 				continue
 			}
@@ -114,12 +125,10 @@ func (s *Sandbox) readStamps(ctx context.Context, last stamps) stamps {
 		tasksEvent:                            string(status.State) + stampOfDatabase(s.Dir.Path(task.DatabaseFile)),
 	}
 
-	// The database is opened only if it has changed, or had active tasks.
-	mustRead := current[tasksEvent] != last[tasksEvent]
-	for event := range last {
-		mustRead = mustRead || (event.Sandbox == s.ID && event.Type == TaskChanged)
-	}
-	if !mustRead {
+	// Open the task database only if it has changed, or if a task was active: its transcript can grow without a write to
+	// the database.
+	databaseChanged := current[tasksEvent] != last[tasksEvent]
+	if !databaseChanged && !last.hasActiveTask(s.ID) {
 		return current
 	}
 	active, _ := s.Tasks.ListIn(ctx, s.Dir, task.Filter{States: []task.State{task.Running, task.Waiting}})
@@ -133,8 +142,8 @@ func (s *Sandbox) readStamps(ctx context.Context, last stamps) stamps {
 // stampOfDatabase changes after each write to a SQLite database. A read of the database does not change the stamp.
 func stampOfDatabase(path string) string { return stampOfFile(path) + stampOfFile(path+"-wal") }
 
-// stampOfFile is "" for a file that is missing or empty. It changes after each write, and once more a moment later. The
-// second change covers a transaction that had been written but not yet committed.
+// stampOfFile is "" for a file that is missing or empty. It changes after each write, and once more a second later.
+// The second change makes clients read again, in case their first read came before a database write was committed.
 func stampOfFile(path string) string {
 	info, err := os.Stat(path)
 	if err != nil || info.Size() == 0 {

@@ -72,8 +72,8 @@ var presetsByFile = map[string]string{
 	"flake.lock":        "@nix",
 }
 
-// template is the format of the new file. Its arguments are further settings, a name for the workspace, and the entries
-// of an allow list.
+// template is the format string of the new file. Its three arguments are the settings that fit the repository, what a
+// comment calls the workspace, and the entries of the suggested allow list.
 const template = `# vivarium plan shows what this makes, and vivarium apply boots it.
 # Settings that are yours alone go in an untracked vivarium.local.hcl.
 sandbox "dev" {
@@ -95,9 +95,10 @@ sandbox "dev" {
 
 // FirstFile returns a configuration that fits the repository in dir.
 func FirstFile(ctx context.Context, dir string) string {
-	file, skipped := findDevcontainer(dir)
-	if file != "" {
-		setting := fmt.Sprintf("\n  devcontainer = %q\n", file)
+	usable, skipped := findDevcontainer(dir)
+	if usable != "" {
+		setting := fmt.Sprintf("\n  devcontainer = %q\n", usable)
+		// A devcontainer chooses the workspace's path, so the comment says "workspace" instead of "/workspace".
 		return fmt.Sprintf(template, setting+workspaceBlock(ctx, dir), "workspace", presetList(dir))
 	}
 	tools := fmt.Sprintf("  tools  = [%s] # nixpkgs attribute names\n", toolList(dir))
@@ -115,7 +116,7 @@ func FirstFile(ctx context.Context, dir string) string {
 func findDevcontainer(dir string) (usable, skipped string) {
 	named, _ := fs.Glob(os.DirFS(dir), ".devcontainer/*/devcontainer.json")
 	for _, file := range append([]string{".devcontainer/devcontainer.json", ".devcontainer.json"}, named...) {
-		if !hasFile(dir, file) || strings.ContainsAny(file, "$%") { // In HCL, these characters would start a template.
+		if !hasFile(dir, file) || strings.ContainsAny(file, "$%") { // HCL would interpolate "${" or "%{" in the path.
 			continue
 		}
 		text := textfile.Decode([]byte(hostfs.ReadHead(filepath.Join(dir, file))))

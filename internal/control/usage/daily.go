@@ -19,14 +19,15 @@ type DailyRow struct {
 // Daily returns what a sandbox has used since a time, by day. It does not tell tasks apart.
 func Daily(ctx context.Context, dir state.Dir, since time.Time) ([]DailyRow, error) {
 	var rows []DailyRow
+	// indexOf finds a row by its day and its Key. The map's keys are rows whose amounts are zero.
 	indexOf := map[DailyRow]int{}
 	add := func(at time.Time, key Key, amounts Amounts) {
-		empty := DailyRow{Day: at.Local().Format(time.DateOnly), Row: Row{Key: key}}
-		if _, isKnown := indexOf[empty]; !isKnown {
-			indexOf[empty] = len(rows)
-			rows = append(rows, empty)
+		dayAndKey := DailyRow{Day: at.Local().Format(time.DateOnly), Row: Row{Key: key}}
+		if _, isKnown := indexOf[dayAndKey]; !isKnown {
+			indexOf[dayAndKey] = len(rows)
+			rows = append(rows, dayAndKey)
 		}
-		rows[indexOf[empty]].Add(amounts)
+		rows[indexOf[dayAndKey]].Add(amounts)
 	}
 
 	err := task.With(ctx, dir, func(queue *task.Queue) error {

@@ -31,7 +31,7 @@ func (k *Key) Column(name string) *string {
 	return fields[slices.Index(Columns, name)]
 }
 
-// Amounts are the model calls and the host resources that were used.
+// Amounts combine the tokens and cost of model calls (Usage) with the host's CPU time and memory (Use).
 type Amounts struct {
 	task.Usage
 	meter.Use

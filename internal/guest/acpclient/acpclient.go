@@ -38,8 +38,8 @@ type event struct {
 type client struct {
 	launch proto.ACPLaunch
 	conn   *acp.Connection
-	// prompted is set just before the prompt is sent. Any earlier update replays a resumed conversation. Such an update is
-	// not printed, because the task's transcript already has it.
+	// prompted is set just before the prompt is sent, and only later updates are printed. An agent that resumes a session
+	// first repeats the old conversation as updates, which the task's transcript already has.
 	prompted atomic.Bool
 
 	outputMu sync.Mutex
@@ -77,7 +77,7 @@ func (c *client) run(ctx context.Context, prompt string) error {
 
 	messages, toConnection := io.Pipe()
 	go func() {
-		err := c.sortOutput(fromAgent, toConnection)
+		err := c.routeOutput(fromAgent, toConnection)
 		// If the SDK sees the agent's last answer and the end of its output at once, it may report only the end. So the pipe
 		// to the SDK is closed a second later.
 		time.AfterFunc(time.Second, func() { toConnection.CloseWithError(err) })
@@ -88,19 +88,21 @@ func (c *client) run(ctx context.Context, prompt string) error {
 	_ = toAgent.Close()
 	time.AfterFunc(gracePeriod, stopAgent)
 	exitErr := agent.Wait()
-	if err != nil && exitErr != nil && agentCtx.Err() == nil {
+	agentFailedByItself := exitErr != nil && agentCtx.Err() == nil
+	if err != nil && agentFailedByItself {
 		return fmt.Errorf("%w; the agent ended with %w", err, exitErr)
 	}
 	return err
 }
 
-// sortOutput routes each line of the agent's output. It prints an update as an event, copies a line that is not JSON to
+// routeOutput reads the agent's output line by line. It prints an update as an event, copies a line that is not JSON to
 // standard error, and passes every other message to the SDK's connection. Updates bypass the SDK, because the SDK would
 // queue them, and would drop the connection if the agent printed them faster than the host reads them.
-func (c *client) sortOutput(fromAgent io.Reader, toConnection io.Writer) error {
+func (c *client) routeOutput(fromAgent io.Reader, toConnection io.Writer) error {
 	lines := bufio.NewReader(fromAgent)
 	for {
-		// The last line may have no line break. It then comes with the error, which the next read returns again.
+		// If the last line has no line break, it comes together with an error. Handle the line first: the next read returns
+		// the error again, with no data.
 		line, readErr := lines.ReadBytes('\n')
 		if len(line) == 0 {
 			return readErr
@@ -119,7 +121,7 @@ func (c *client) sortOutput(fromAgent io.Reader, toConnection io.Writer) error {
 			_, _ = os.Stderr.Write(line)
 		case json.Unmarshal(line, &message) != nil || message.Method != acp.ClientMethodSessionUpdate:
 			_, err = toConnection.Write(line)
-		case c.prompted.Load():
+		case c.prompted.Load(): // The message is an update. Updates from before the prompt are dropped.
 			c.print(event{Update: message.Params.Update})
 		}
 		if err != nil {
@@ -162,12 +164,12 @@ func (c *client) converse(ctx context.Context, prompt string) error {
 	return nil
 }
 
-func (c *client) openSession(ctx context.Context, can acp.AgentCapabilities) (acp.SessionId, error) {
+func (c *client) openSession(ctx context.Context, capabilities acp.AgentCapabilities) (acp.SessionId, error) {
 	dir, err := os.Getwd()
 	if err != nil {
 		return "", err
 	}
-	servers, err := c.mcpServers(can.McpCapabilities)
+	servers, err := c.mcpServers(capabilities.McpCapabilities)
 	if err != nil {
 		return "", err
 	}
@@ -182,7 +184,7 @@ func (c *client) openSession(ctx context.Context, can acp.AgentCapabilities) (ac
 }
 
 // mcpServers returns the launch's servers in the protocol's form. Each command gets the client's whole environment.
-func (c *client) mcpServers(can acp.McpCapabilities) ([]acp.McpServer, error) {
+func (c *client) mcpServers(capabilities acp.McpCapabilities) ([]acp.McpServer, error) {
 	env := []acp.EnvVariable{}
 	for _, entry := range os.Environ() {
 		name, value, _ := strings.Cut(entry, "=")
@@ -196,7 +198,7 @@ func (c *client) mcpServers(can acp.McpCapabilities) ([]acp.McpServer, error) {
 			servers = append(servers, acp.McpServer{Stdio: &stdio})
 			continue
 		}
-		if !can.Http {
+		if !capabilities.Http {
 			return nil, fmt.Errorf("the agent cannot reach an MCP server by its URL, so give mcp %q a command", server.Name)
 		}
 		remote := acp.McpServerHttpInline{Type: "http", Name: server.Name, Url: server.URL, Headers: []acp.HttpHeader{}}

@@ -77,7 +77,7 @@ func (c *Client) Call(ctx context.Context, request proto.Request) (proto.Reply, 
 func (c *Client) Exec(ctx context.Context, request *proto.Exec, stdio proto.Stdio) (int, error) {
 	started := make(chan *proto.Conn)
 	go func() {
-		conn := c.sendExec(ctx, request)
+		conn := c.sendExec(ctx, request) // nil if the command was not sent
 		select {
 		case started <- conn:
 		case <-ctx.Done():
@@ -94,6 +94,8 @@ func (c *Client) Exec(ctx context.Context, request *proto.Exec, stdio proto.Stdi
 		}
 	case <-ctx.Done():
 	}
+
+	// There is no command to attach to, because ctx was cancelled or the guest is gone.
 	if ctx.Err() != nil {
 		return 0, context.Cause(ctx)
 	}

@@ -25,7 +25,7 @@ var ErrHung = errors.New("the guest hung")
 // asleep, so that time does not count against the guest.
 func (c *Client) Heartbeat(ctx context.Context, timeout time.Duration) error {
 	due := make(chan struct{}, 1)
-	due <- struct{}{}
+	due <- struct{}{} // The first heartbeat does not wait for a tick.
 	broken := make(chan error, 1)
 	go func() { broken <- c.sendBeats(due) }()
 
@@ -41,7 +41,7 @@ func (c *Client) Heartbeat(ctx context.Context, timeout time.Duration) error {
 		}
 
 		if !c.paused.Load() {
-			missed := c.missedBeats.Add(1)
+			missed := c.missedBeats.Add(1) // sendBeats resets the count at each answer.
 			if time.Duration(missed)*heartbeatInterval > timeout {
 				return fmt.Errorf("%w: it has not answered for %s", ErrHung, timeout)
 			}

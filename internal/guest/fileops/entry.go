@@ -20,6 +20,8 @@ import (
 // sandbox service E2B, because programs that were written for E2B set such attributes themselves.
 const metadataPrefix = "user.e2b."
 
+// describe returns the entry for the file at path. For a symbolic link, it reports the attributes of the target, if the
+// target exists.
 func describe(path string) (*proto.FileEntry, error) {
 	info, err := os.Lstat(path)
 	if err != nil {
@@ -27,9 +29,9 @@ func describe(path string) (*proto.FileEntry, error) {
 	}
 	entry := &proto.FileEntry{Path: path, Metadata: readMetadata(path)}
 	if info.Mode().Type() == fs.ModeSymlink {
-		written, _ := os.Readlink(path)
-		resolved, _ := filepath.EvalSymlinks(path)
-		entry.Target = cmp.Or(resolved, written)
+		rawTarget, _ := os.Readlink(path)
+		resolved, _ := filepath.EvalSymlinks(path) // "" for a dangling link
+		entry.Target = cmp.Or(resolved, rawTarget)
 		if target, err := os.Stat(path); err == nil {
 			info = target
 		}
@@ -55,8 +57,13 @@ func readNames(table string) map[string]string {
 	content, _ := os.ReadFile(table)
 	names := map[string]string{}
 	for line := range strings.Lines(string(content)) {
-		if fields := strings.Split(line, ":"); len(fields) > 2 && names[fields[2]] == "" { // name:password:ID:...
-			names[fields[2]] = fields[0]
+		fields := strings.Split(line, ":") // name:password:ID:...
+		if len(fields) < 3 {
+			continue
+		}
+		name, id := fields[0], fields[2]
+		if names[id] == "" { // If an ID has several names, the first one counts.
+			names[id] = name
 		}
 	}
 	return names

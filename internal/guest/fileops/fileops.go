@@ -113,6 +113,7 @@ func (s *session) read() error {
 	return err
 }
 
+// openToRead opens the request's file, and prints the reply with the file's entry.
 func (s *session) openToRead() (*os.File, error) {
 	entry, err := describe(s.Path)
 	if err != nil {
@@ -135,11 +136,12 @@ func (s *session) write() error {
 		return err
 	}
 	_, statErr := os.Stat(s.Path)
+	isNew := errors.Is(statErr, fs.ErrNotExist)
 	file, err := os.OpenFile(s.Path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, mode)
 	if err != nil {
 		return err
 	}
-	if errors.Is(statErr, fs.ErrNotExist) {
+	if isNew {
 		_ = file.Chmod(mode) // The mode must not depend on the umask.
 	}
 	_, copyErr := io.Copy(file, s.stdin)
@@ -181,7 +183,7 @@ func (s *session) move() error {
 
 func moveWithCommand(source, destination string) error {
 	mv := exec.Command("mv", "-T", "--", source, destination)
-	mv.Env = append(os.Environ(), "LD_LIBRARY_PATH=")
+	mv.Env = append(os.Environ(), "LD_LIBRARY_PATH=") // The inherited value is only for the supervisor's binary.
 	if output, err := mv.CombinedOutput(); err != nil {
 		return fmt.Errorf("moving to another file system: %w: %s", err, output)
 	}

@@ -56,7 +56,8 @@ func (s *session) watch() error {
 		if err := w.reportEvents(); err != nil {
 			return err
 		}
-		if polled[1].Revents == 0 {
+		stdinIsReady := polled[1].Revents != 0
+		if !stdinIsReady {
 			continue
 		}
 		// With each byte of input, the host asks for an empty reply, which confirms that all events so far have been
@@ -103,7 +104,7 @@ func (w *watcher) add(dir string, isNew bool) error {
 
 // reportEvents reports the events that inotify has queued.
 func (w *watcher) reportEvents() error {
-	queued, err := unix.IoctlGetInt(w.fd, unix.TIOCINQ)
+	queued, err := unix.IoctlGetInt(w.fd, unix.TIOCINQ) // TIOCINQ is FIONREAD: the number of bytes that are waiting.
 	if err != nil {
 		return err
 	}
@@ -126,7 +127,7 @@ func (w *watcher) reportEvents() error {
 }
 
 func (w *watcher) handle(event unix.InotifyEvent, name string) {
-	if event.Mask&unix.IN_IGNORED != 0 {
+	if event.Mask&unix.IN_IGNORED != 0 { // The kernel has removed the watch.
 		delete(w.dirs, event.Wd)
 	}
 	change := changeNames[event.Mask&^unix.IN_ISDIR]

@@ -46,6 +46,7 @@ func syscallFilter() []bpf.RawInstruction {
 	allow := bpf.RetConstant{Val: unix.SECCOMP_RET_ALLOW}
 	notify := bpf.RetConstant{Val: unix.SECCOMP_RET_USER_NOTIF}
 
+	// Allow every call of another architecture, and then load the call's number.
 	code := []bpf.Instruction{
 		bpf.LoadAbsolute{Off: archOffset, Size: 4},
 		bpf.JumpIf{Cond: bpf.JumpEqual, Val: auditArch, SkipTrue: 1},
@@ -54,7 +55,7 @@ func syscallFilter() []bpf.RawInstruction {
 	}
 	for _, number := range slices.Sorted(maps.Keys(signatures())) {
 		body := []bpf.Instruction{notify}
-		if number == unix.SYS_UNLINKAT {
+		if number == unix.SYS_UNLINKAT { // Notify only if the flags have AT_REMOVEDIR.
 			body = []bpf.Instruction{
 				bpf.LoadAbsolute{Off: thirdArgumentOffset, Size: 4},
 				bpf.JumpIf{Cond: bpf.JumpBitsSet, Val: unix.AT_REMOVEDIR, SkipTrue: 1},
@@ -62,6 +63,7 @@ func syscallFilter() []bpf.RawInstruction {
 				notify,
 			}
 		}
+		// Run body if the number matches, and otherwise skip it.
 		code = append(code, bpf.JumpIf{Cond: bpf.JumpEqual, Val: uint32(number), SkipFalse: uint8(len(body))})
 		code = append(code, body...)
 	}

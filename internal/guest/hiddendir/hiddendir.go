@@ -1,8 +1,9 @@
 // Package hiddendir keeps the hidden directories of live shares, such as node_modules, on the guest's own disk. There
 // they are as fast as any other directory of the guest, and the disk's size bounds them.
 //
-// The share itself holds only a placeholder: a directory in the file server's private layer, with one marker file in
-// it. The marker's name identifies a directory in [proto.HiddenDirsDir], which is mounted on the placeholder.
+// The share itself holds only a placeholder: a directory with one marker file in it, which the file server keeps apart
+// from the user's files. The marker's name identifies a directory in [proto.HiddenDirsDir], and that directory is
+// mounted on the placeholder.
 //
 // That leaves two problems: a mount point cannot be removed or renamed, and a newly created hidden directory has
 // nothing mounted on it. So in a VM the [Manager] also intercepts the system calls that create, remove and rename
@@ -114,9 +115,6 @@ func (m *Manager) Start(request *proto.HiddenDirs) error {
 		shares[i] = m.addShare(declared)
 	}
 
-	// If system calls cannot be intercepted, a mounted directory cannot be removed. In that case, only two kinds of
-	// directory are mounted, because their files can be reached in no other way: the output of a cached setup, and a
-	// directory that an earlier boot has moved to the disk.
 	interceptErr := errors.ErrUnsupported
 	if !pid1.InContainer {
 		interceptErr = m.launcher.Reaper.Intercept(syscallFilter(), m.handleSyscall)
@@ -126,10 +124,14 @@ func (m *Manager) Start(request *proto.HiddenDirs) error {
 		errs = append(errs, interceptErr)
 	}
 
+	// Without interception, the guest could not remove a mounted directory. In that case, mount only the directories whose
+	// files are already on the disk, and can be reached in no other way: those with a marker from an earlier boot, and the
+	// output of a cached setup.
+	isIntercepting := interceptErr == nil
 	for i, declared := range request.Shares {
 		for _, name := range declared.Existing {
 			at := location{shares[i], name}
-			if at.belongsOnDisk() && (interceptErr == nil || hasMarker(at)) {
+			if at.belongsOnDisk() && (isIntercepting || hasMarker(at)) {
 				errs = append(errs, m.mountOnDisk(at))
 			}
 		}
@@ -166,8 +168,8 @@ func mountID(path string) uint64 {
 	return stat.Mnt_id
 }
 
-// mountOnDisk moves the directory at a location to the disk, and mounts it there. If the directory is missing, because
-// the host has removed its parent, [Manager.Remount] tries again later.
+// mountOnDisk moves the directory at a location to the disk, and mounts it back at that location. If the directory is
+// missing, because the host has removed its parent, [Manager.Remount] tries again later.
 func (m *Manager) mountOnDisk(at location) error {
 	diskDir, err := m.moveToDisk(at)
 	if errors.Is(err, errHasMounts) {

@@ -72,20 +72,22 @@ func (m *Manager) moveToDisk(at location) (diskDir string, err error) {
 	if err != nil {
 		return "", err
 	}
-	// A share that is mounted here has the user's own files, which must not be moved. An empty directory that is no mount
-	// point cannot hold a mount, so the table of mounts need not be read for it.
+	// Another share may be mounted at or below this directory, and the user's files in that share must not be moved.
+	// mayHaveMounts saves reading the table of mounts for a plain empty directory.
+	hasFiles := len(files) > 0
 	isMountPoint := mountID(at.path()) != mountID(filepath.Dir(at.path()))
-	if (len(files) > 0 || isMountPoint) && hasMounts(at) {
+	mayHaveMounts := hasFiles || isMountPoint
+	if mayHaveMounts && hasMounts(at) {
 		return "", errHasMounts
 	}
 
 	if _, err := os.Lstat(diskDir); err != nil {
 		// Either there is no marker, and diskDir is "", or the directory that the marker names is missing.
 		diskDir = cmp.Or(diskDir, proto.HiddenDirsDir+"/"+rand.Text())
-		if err := m.createDiskDir(at, diskDir, len(files) > 0); err != nil {
+		if err := m.createDiskDir(at, diskDir, hasFiles); err != nil {
 			return "", err
 		}
-	} else if len(files) > 0 {
+	} else if hasFiles {
 		if err := m.copyToDisk(at, diskDir); err != nil {
 			log.Printf("some files of %s were not copied to the disk, and are hidden until the next boot: %v", at.path(), err)
 			return diskDir, nil
@@ -104,6 +106,7 @@ func (m *Manager) moveToDisk(at location) (diskDir string, err error) {
 // files that a cached setup has made at the location. If the files do not fit on the disk, the placeholder keeps all of
 // its files.
 func (m *Manager) createDiskDir(at location, diskDir string, hasFiles bool) error {
+	// Fill newDir, and then rename it to diskDir. newDir is the cached setup's directory if there is one.
 	newDir := setupOutputAt(at)
 	info, err := os.Lstat(newDir)
 	isSetupOutput := at.share.hasSetupOutputs && err == nil && info.IsDir()
@@ -142,8 +145,11 @@ func makeDirLike(dir, model string) error {
 }
 
 // copyScript copies each file of a placeholder into a target directory, unless the target has a newer version of the
-// file. If the hide setting has been widened, the placeholder may contain other placeholders. The script fills the copy
-// of each from the directory that its marker names. That directory is missing if the disk has been replaced.
+// file.
+//
+// If the user has since hidden a parent of a hidden directory, the placeholder contains a nested placeholder. The find
+// command replaces each nested marker with the files of the directory that it names. It ignores a failed copy, because
+// that directory is missing if the disk has been replaced.
 const copyScript = `set -e
 placeholder=$1 target=$2 prefix=$3 disk=$4
 cp --archive --update --remove-destination "$placeholder/." "$target"
@@ -192,7 +198,7 @@ func (m *Manager) placeSetupOutput(at location) error {
 		}
 	case fs.ModeSymlink:
 		err = copyLink(source, at.path())
-	case 0:
+	case 0: // a regular file
 		err = copyFile(source, at.path(), info)
 	}
 

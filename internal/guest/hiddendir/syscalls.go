@@ -21,10 +21,13 @@ import (
 var errLeftToKernel = errors.New("the kernel runs the call")
 
 // handleSyscall implements [pid1.SyscallHandler].
-func (m *Manager) handleSyscall(call *pid1.Syscall) (unix.Errno, bool) {
+func (m *Manager) handleSyscall(call *pid1.Syscall) (result unix.Errno, handled bool) {
 	err := m.runSyscall(call, m.signatures[call.Number])
-	if err == nil || errors.Is(err, errLeftToKernel) {
-		return 0, err == nil
+	if err == nil {
+		return 0, true
+	}
+	if errors.Is(err, errLeftToKernel) {
+		return 0, false
 	}
 	errno, ok := errors.AsType[unix.Errno](err)
 	if !ok {
@@ -34,6 +37,7 @@ func (m *Manager) handleSyscall(call *pid1.Syscall) (unix.Errno, bool) {
 	return errno, true
 }
 
+// runSyscall carries out an intercepted call, or returns errLeftToKernel.
 func (m *Manager) runSyscall(call *pid1.Syscall, sig signature) error {
 	argsPerPath := 1
 	if sig.hasDirFD {
@@ -46,11 +50,13 @@ func (m *Manager) runSyscall(call *pid1.Syscall, sig signature) error {
 
 	switch sig.operation {
 	case makeDir:
-		return m.makeDir(call.PID, at, uint32(call.Args[argsPerPath]))
+		mode := uint32(call.Args[argsPerPath])
+		return m.makeDir(call.PID, at, mode)
 	case removeDir:
 		return m.prepareRemoval(at)
 	}
 
+	// The call is a rename, which has a second path.
 	to, inShare := m.locate(call, argsPerPath, sig.hasDirFD)
 	if !inShare || to.share != at.share {
 		return errLeftToKernel
@@ -62,23 +68,24 @@ func (m *Manager) runSyscall(call *pid1.Syscall, sig signature) error {
 	return m.rename(call.PID, at, to, flags)
 }
 
-// locate returns the location that a call's path names. first is the index of the path among the call's arguments or,
-// with hasDirFD, of the descriptor before the path. inShare is false if the path is in no share. It is also false for a
-// caller in another mount namespace, because the mounts there have other IDs. Such a caller would not see a new mount
-// anyway.
+// locate returns the location that a call's path names. The path is the argument with the index first. With hasDirFD,
+// that argument is a directory's descriptor, and the path comes next.
+//
+// inShare is false if the path is in no share. It is also false for a caller in another mount namespace, because the
+// mounts there have other IDs. Such a caller would not see a new mount anyway.
 func (m *Manager) locate(call *pid1.Syscall, first int, hasDirFD bool) (at location, inShare bool) {
-	base := "cwd"
+	base := "cwd" // the link in /proc/PID at which the caller's path starts
 	if hasDirFD {
 		if fd := int32(call.Args[first]); fd != unix.AT_FDCWD {
 			base = fmt.Sprint("fd/", fd)
 		}
 		first++
 	}
-	written := call.PathArg(first)
-	if path.IsAbs(written) {
+	rawPath := call.PathArg(first)
+	if path.IsAbs(rawPath) {
 		base = "root"
 	}
-	dir, name := path.Split(strings.TrimRight(written, "/"))
+	dir, name := path.Split(strings.TrimRight(rawPath, "/"))
 	parentPath := fmt.Sprintf("/proc/%d/%s/%s", call.PID, base, dir)
 
 	found := m.shares[mountID(parentPath)]
@@ -156,11 +163,13 @@ func (m *Manager) rename(thread uint32, from, to location, flags uint) error {
 			return unix.EXDEV
 		}
 	}
-	if !to.belongsOnDisk() || flags&^unix.RENAME_NOREPLACE != 0 {
+	hasUnhandledFlags := flags&^unix.RENAME_NOREPLACE != 0
+	if !to.belongsOnDisk() || hasUnhandledFlags {
 		return errLeftToKernel
 	}
 
-	if flags == 0 {
+	// A mount point can be neither replaced nor renamed. So unmount both directories, rename, and mount again.
+	if mayReplace := flags&unix.RENAME_NOREPLACE == 0; mayReplace {
 		if err := m.releaseIfEmpty(to); err != nil {
 			return err
 		}
@@ -188,7 +197,7 @@ func actAs(thread uint32, action func() error) error {
 	if err != nil {
 		return err
 	}
-	// The line "Uid:" has the real, effective, saved and file system IDs, and so has the line "Gid:".
+	// The lines "Uid:" and "Gid:" each list the real, effective, saved and file system IDs. Only the last is needed.
 	var umask, user, group, skipped int
 	for line := range strings.Lines(string(status)) {
 		_, _ = fmt.Sscanf(line, "Umask: %o", &umask)

@@ -55,7 +55,7 @@ func (j *jail) mountOptions() [][]string {
 	}
 	if c, ok := j.processes.(cgroup); ok {
 		options = append(options, []string{"--ro-bind", string(c), pid1.CgroupRoot})
-	} else {
+	} else { // Only a jail in a container has no cgroup. It needs the /dev/pts from mountCopies.
 		options = append(options, []string{"--dev-bind", dir + "/pts", "/dev/pts"})
 	}
 
@@ -78,7 +78,8 @@ func (j *jail) mountOptions() [][]string {
 	return options
 }
 
-// visibleDirs lists directories that a jail sees just as the guest does, with all the symbolic links in them.
+// visibleDirs lists directories that are bind-mounted whole into a jail. A symbolic link inside them is therefore a
+// link in the jail too.
 type visibleDirs []string
 
 // systemDirs returns the directories of the guest that every jail sees. The workspace is left out, because a jail has a
@@ -118,7 +119,7 @@ func (v visibleDirs) exposeOption(path string) []string {
 		return nil
 	case err != nil: // The path is not a link.
 		return []string{"--ro-bind", path, v.mountPoint(path)}
-	case v.contains(path):
+	case v.contains(path): // The link is in a directory that the jail sees.
 		return nil
 	default:
 		return []string{"--symlink", target, path}

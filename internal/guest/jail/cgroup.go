@@ -110,7 +110,7 @@ func (c cgroup) kill() error {
 		if !strings.Contains(c.read("cgroup.events"), "populated 1") {
 			return nil
 		}
-		return errors.Join(c.write("cgroup.kill", "1"), unix.EBUSY)
+		return errors.Join(c.write("cgroup.kill", "1"), unix.EBUSY) // EBUSY makes Await check again.
 	})
 }
 

@@ -31,13 +31,14 @@ func (j *jail) mountCopies(inheritedDir string) error {
 func (j *jail) mountCopy(name, source string, hide []string) error {
 	upperDir := j.storageDir() + "/" + name + "/upper"
 	_, statErr := os.Stat(upperDir)
-	if statErr != nil && source != "" {
+	isNew := statErr != nil
+	if isNew && source != "" {
 		scratchMount := proto.JailDir(j.ID) + "/" + name + "-lower"
 		if err := j.copyWithout(source, upperDir, scratchMount, hide); err != nil {
 			return fmt.Errorf("copying the jail's %s: %w", name, err)
 		}
 	}
-	return j.mountPart(name, "", nil)
+	return j.mountPart(name, "", nil) // With no lower layer, mountPart bind-mounts upperDir.
 }
 
 // copyWithout copies the directory source, without the paths in hide. The copy appears at target only when complete.
@@ -53,8 +54,8 @@ func (j *jail) copyWithout(source, target, scratchMount string, hide []string) e
 }
 
 // copyScript copies the directory $1, which may be in use, to $2. It skips files that have just been deleted, files
-// that their owner may not read, and sockets. To do so, it filters out the messages that cp prints for such files, and
-// fails only if another message is left.
+// that their owner may not read, and sockets. grep drops the messages that cp prints for such files, and succeeds if
+// any other message is left. The leading "!" turns that success into the script's failure.
 const copyScript = `! LC_ALL=C cp --archive --reflink=auto "$1/." "$2" 2>&1 | ` +
 	`grep -Ev ': (No such file or directory|Permission denied|Operation not (permitted|supported))$'`
 

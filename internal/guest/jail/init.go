@@ -27,7 +27,8 @@ type jailInit struct {
 // RunInit runs this process as the init of a jail. Its standard input is a socket, on which it serves the supervisor's
 // requests until the supervisor closes the socket.
 func RunInit() error {
-	// The task runs as the same user, and could otherwise open this process's descriptors and memory.
+	// The task runs as the same user as this process. Unless this process is marked as not dumpable, the task could open
+	// its descriptors and memory.
 	if err := unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0); err != nil {
 		return err
 	}

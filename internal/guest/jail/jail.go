@@ -97,8 +97,9 @@ func (j *jail) startInit() error {
 
 	err = j.configureInit()
 	_, refused := errors.AsType[proto.RemoteError](err)
-	if err != nil && !refused {
-		// The init did not answer. The output of the init or of bubblewrap explains the failure better than the connection's
+	gotNoAnswer := err != nil && !refused
+	if gotNoAnswer {
+		// The output of the init or of bubblewrap explains the failure better than the connection's
 		// error does.
 		const maxLines = 5
 		_ = j.killProcesses()
@@ -150,8 +151,8 @@ func (j *jail) spawnInit(channel, output *os.File) error {
 	return nil
 }
 
-// readInitOutput reads what the init prints, until the output ends. It records each line that reports a system call.
-// All other lines say why the init failed, and are copied to errorOutput.
+// readInitOutput reads what the init prints, until the output ends. It records each line that reports a system call
+// that the seccomp filter has flagged. All other lines say why the init failed, and are copied to errorOutput.
 func (j *jail) readInitOutput(output io.Reader, errorOutput io.Writer) {
 	lines := bufio.NewScanner(output)
 	for lines.Scan() {
@@ -187,10 +188,10 @@ func (j *jail) stop(request *proto.StopJail) (proto.LimitReport, error) {
 	limits := j.processes.limitReport()
 	j.closed = j.closed || request.Close
 
-	// Killing the processes also kills the init. So kill nothing if the jail stays open and is known to have no command
-	// running.
+	// Killing the processes also kills the init, which an open jail would have to start again. So spare an open jail that
+	// has no command running.
 	var err error
-	if j.closed || j.idleCount < 0 || j.processes.count() != j.idleCount {
+	if j.closed || j.mayHaveCommands() {
 		err = j.killProcesses()
 	}
 	if request.Close && err == nil {
@@ -202,6 +203,10 @@ func (j *jail) stop(request *proto.StopJail) (proto.LimitReport, error) {
 	limits.Syscalls = maps.Clone(j.syscalls)
 	return limits, err
 }
+
+// mayHaveCommands reports whether a command is running in the jail, or the processes cannot be counted. The caller
+// holds j.mu.
+func (j *jail) mayHaveCommands() bool { return j.idleCount < 0 || j.processes.count() != j.idleCount }
 
 // killProcesses kills every process in the jail, including the init. The caller holds j.mu.
 func (j *jail) killProcesses() error {

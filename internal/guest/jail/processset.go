@@ -31,9 +31,10 @@ func newProcessSet(spec *proto.Jail) (processSet, error) {
 	return newCgroup(spec.ID, spec.Memory)
 }
 
-// A pidNamespace is the processSet of a jail in a container, because a container cannot create cgroups. The jail's init
-// is in bubblewrap's process group, and is the first process of the jail's PID namespace. The kernel ends all other
-// processes of the namespace before the init is gone, so killing bubblewrap's process group is enough.
+// A pidNamespace is the processSet of a jail in a container, because a container cannot create cgroups.
+//
+// Killing bubblewrap's process group empties the jail. That group includes the jail's init, which is PID 1 of the
+// jail's PID namespace, and the kernel ends all other processes of a namespace before its PID 1 is gone.
 type pidNamespace struct {
 	// bubblewrap is nil before start and after kill.
 	bubblewrap *pid1.Child
@@ -49,15 +50,18 @@ func (p *pidNamespace) start(reaper *pid1.Reaper, args []string, attr *syscall.P
 }
 
 func (p *pidNamespace) kill() error {
+	if p.bubblewrap == nil {
+		return nil
+	}
 	// Bubblewrap waits for the init, so if bubblewrap has exited, the jail is empty.
-	if p.bubblewrap == nil || len(p.bubblewrap.Status) > 0 {
+	if hasExited := len(p.bubblewrap.Status) > 0; hasExited {
 		return nil
 	}
 	group := -p.bubblewrap.PID
 	p.bubblewrap = nil
 	return pid1.Await("the jail's processes to end", func() error {
 		if err := unix.Kill(group, unix.SIGKILL); err != unix.ESRCH {
-			return unix.EBUSY
+			return unix.EBUSY // The group still exists, so Await must try again.
 		}
 		return nil
 	})

@@ -115,7 +115,8 @@ func (j *jail) openIDMap() (*os.File, error) {
 	return os.Open(fmt.Sprintf("/proc/%d/ns/user", child.PID))
 }
 
-// whiteOut hides a path of the user's home from the jail permanently, even if the path is created there later.
+// whiteOut hides a path of the user's home from the jail, even if the user creates the path later. It puts a whiteout,
+// the marker with which an overlay hides a name, in the upper layer of the jail's home.
 func (j *jail) whiteOut(path string) error {
 	upperDir := j.storageDir() + "/home/upper"
 	if err := os.MkdirAll(upperDir, 0o700); err != nil {
@@ -133,9 +134,8 @@ func (j *jail) whiteOut(path string) error {
 	if err := upper.MkdirAll(parentPath, 0o755); err != nil {
 		return nil // A directory above the path is already hidden or replaced.
 	}
-	// A whiteout is the marker with which an overlay hides a name. If a directory exists only in the upper layer, the
-	// overlay lists the whiteouts in that directory as if they were files. So also create the directory in "bottom", an
-	// extra lower layer.
+	// If a directory exists only in the upper layer, the overlay lists the whiteouts in that directory as if they were
+	// files. So also create the directory in "bottom", an extra lower layer.
 	errs := []error{os.MkdirAll(j.storageDir()+"/home/bottom/"+parentPath, 0o755)}
 	for dir := parentPath; dir != "."; dir = filepath.Dir(dir) {
 		errs = append(errs, upper.Lchown(dir, j.userID(), j.userID()))
@@ -147,10 +147,11 @@ func (j *jail) whiteOut(path string) error {
 	defer parent.Close()
 
 	// To an overlay, a character device with the number 0 is a whiteout.
-	if err := unix.Mknodat(int(parent.Fd()), filepath.Base(path), unix.S_IFCHR, 0); err != unix.EEXIST {
-		return err
+	err = unix.Mknodat(int(parent.Fd()), filepath.Base(path), unix.S_IFCHR, 0)
+	if err == unix.EEXIST {
+		return nil
 	}
-	return nil
+	return err
 }
 
 // mountPart mounts one of the jail's parts. The part is an overlay of the directory lower, or a plain directory if
@@ -162,7 +163,7 @@ func (j *jail) mountPart(name, lower string, idmap *os.File) error {
 	err := errors.Join(
 		os.MkdirAll(layersDir+"/upper", 0o755),
 		os.MkdirAll(layersDir+"/work", 0o700),
-		os.MkdirAll(layersDir+"/bottom", 0o755),
+		os.MkdirAll(layersDir+"/bottom", 0o755), // an extra lower layer; see whiteOut
 		pid1.Chown(layersDir+"/upper", j.userID()),
 		os.Mkdir(target, 0o700),
 	)
@@ -187,7 +188,8 @@ func (j *jail) mountPart(name, lower string, idmap *os.File) error {
 // mountOverlayOfTree mounts an overlay on target. The lower layer is tree, the descriptor of a detached mount. If idmap
 // is not nil, it maps the owners of the files in tree.
 func mountOverlayOfTree(tree int, idmap *os.File, layersDir, target string) error {
-	// The tree is attached only briefly, because the overlay keeps its own reference to the mount.
+	// An overlay names its layers by path, so the tree is attached at lowerMount. It can be detached again afterwards,
+	// because the overlay keeps its own reference.
 	lowerMount := target + "-lower"
 	defer func() { _ = unix.Unmount(lowerMount, unix.MNT_DETACH) }()
 

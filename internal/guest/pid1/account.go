@@ -19,8 +19,8 @@ func (l *Launcher) chooseUser(request *proto.Exec, sys *syscall.SysProcAttr) (na
 	if l.InJail {
 		return proto.User, getenv(l.Env, "HOME"), nil
 	}
-	// Mount the home directory at its alias even if the command runs as another user, such as root. If the mount waited
-	// for the ordinary user's first command, it would cover the files that root had written at that path.
+	// Mount the ordinary user's home at request.HomeAlias even if the command runs as another user, such as root.
+	// Otherwise root could write files at that path, and a later mount would cover them.
 	ordinaryHome, err := aliasHome(l.Account.Home, request.HomeAlias)
 	if err != nil {
 		return "", "", err

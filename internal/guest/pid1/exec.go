@@ -43,7 +43,8 @@ func (l *Launcher) exec(ctx context.Context, request *proto.Exec, stdio proto.St
 		args = []string{getenv(attr.Env, "SHELL"), "-l"}
 	}
 
-	// Without a credential, the command runs as this process's own user, even if a user namespace renumbers that user.
+	// The streams must belong to the command's user. Without a credential, that is this process's own user, even if the
+	// command's user namespace gives that user another ID.
 	owner := os.Getuid()
 	if attr.Sys.Credential != nil {
 		owner = int(attr.Sys.Credential.Uid)
@@ -55,18 +56,19 @@ func (l *Launcher) exec(ctx context.Context, request *proto.Exec, stdio proto.St
 	attr.Files = streams.childFDs()
 	attr.Sys.Setctty = request.Terminal != nil
 
-	child, err := l.Reaper.Start(args, attr)
-	if err == nil && request.ReportsPID {
+	child, startErr := l.Reaper.Start(args, attr)
+	if startErr == nil && request.ReportsPID {
 		stdio.Started(child.PID)
 	}
 	streams.connect(stdio)
 	defer streams.finish()
-	if err != nil {
-		return reportStartFailure(stdio.Stderr, args[0], err, streams.newline()), nil
+	if startErr != nil {
+		return reportStartFailure(stdio.Stderr, args[0], startErr, streams.newline()), nil
 	}
 
 	status := waitForExit(ctx, child, stdio, streams)
-	failureEndsGroup := request.EndsGroup && status != 0 && l.Stopping.Err() == nil
+	guestIsStopping := l.Stopping.Err() != nil
+	failureEndsGroup := request.EndsGroup && status != 0 && !guestIsStopping
 	if ctx.Err() != nil || failureEndsGroup {
 		_ = unix.Kill(-child.PID, unix.SIGKILL)
 	}
@@ -138,17 +140,19 @@ func (l *Launcher) procAttr(request *proto.Exec) (*syscall.ProcAttr, error) {
 		return &syscall.ProcAttr{Dir: dir, Env: dedupEnv(append(env, request.Env...)), Sys: sys}, nil
 	}
 
-	// Make npm install its global packages in the home directory, and add the usual bin directories of the home directory
-	// to PATH. If PATH does not end with the system's PATH, the user has chosen that PATH, so it is left alone.
-	//
-	// nvm refuses to work if global packages go anywhere but nvm's own directory. So with nvm, npm's prefix is set only
-	// in a jail or a container, where nvm's directory is read-only.
-	if getenv(request.Env, "NVM_DIR") == "" || l.InJail || InContainer {
+	// Make npm install its global packages in the home directory. The exception is nvm, which refuses to work unless they
+	// go to its own directory. In a jail or a container that directory is read-only, so the exception does not apply.
+	hasWritableNVM := getenv(request.Env, "NVM_DIR") != "" && !l.InJail && !InContainer
+	if !hasWritableNVM {
 		env = append(env, "NPM_CONFIG_PREFIX="+home+"/.local")
 	}
 	env = append(env, request.Env...)
+
+	// Add the usual bin directories of the home directory to PATH. A PATH that does not end with the system's PATH was
+	// chosen by the user, and is left alone.
 	path := getenv(request.Env, "PATH")
-	if strings.HasSuffix(path, getenv(l.Env, "PATH")) {
+	systemPath := getenv(l.Env, "PATH")
+	if strings.HasSuffix(path, systemPath) {
 		dirs := []string{path, home + "/.local/bin", home + "/go/bin", home + "/.cargo/bin"}
 		env = append(env, "PATH="+strings.Join(dirs, ":"))
 	}
@@ -161,7 +165,7 @@ func chooseDirectory(request *proto.Exec, home string) (string, error) {
 		return firstDirectory(request.Dirs, home), nil
 	}
 	dir := proto.ResolvePath(request.Dir, home)
-	if firstDirectory([]string{dir}, "") == "" {
+	if !isDirectory(dir) {
 		return "", fmt.Errorf("the working directory %q does not exist", dir)
 	}
 	return dir, nil
@@ -170,12 +174,16 @@ func chooseDirectory(request *proto.Exec, home string) (string, error) {
 // firstDirectory returns the first of paths that is a directory, or fallback if none is.
 func firstDirectory(paths []string, fallback string) string {
 	for _, path := range paths {
-		info, err := os.Stat(path)
-		if err == nil && info.IsDir() {
+		if isDirectory(path) {
 			return path
 		}
 	}
 	return fallback
+}
+
+func isDirectory(path string) bool {
+	info, err := os.Stat(path)
+	return err == nil && info.IsDir()
 }
 
 // loginShell returns the system's bash, or else /bin/sh. It ignores the command's own PATH, because the bash of a Nix

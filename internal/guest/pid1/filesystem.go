@@ -39,7 +39,7 @@ func MountAt(source, target, fsType string, flags uintptr, options string) error
 // MountOverlay mounts an overlay of lower on target. The overlay keeps its changes in the subdirectories "upper" and
 // "work" of layersDir. If extraOptions is not empty, it must start with a comma.
 func MountOverlay(lower, layersDir, target, extraOptions string) error {
-	// These features would tie the upper layer to inodes of the lower layer, which may change.
+	// These features make the upper layer refer to inodes of the lower layer, and the lower layer may change.
 	const disabledFeatures = ",index=off,metacopy=off,xino=off"
 	layers := fmt.Sprintf("lowerdir=%s,upperdir=%s/upper,workdir=%s/work", lower, layersDir, layersDir)
 	return unix.Mount("overlay", target, "overlay", 0, layers+disabledFeatures+extraOptions)

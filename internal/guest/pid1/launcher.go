@@ -28,8 +28,8 @@ type Launcher struct {
 func (l *Launcher) StartHelper(args []string, stdin, output *os.File) (Child, error) {
 	sys := &syscall.SysProcAttr{Setsid: true}
 	RunAs(sys, 0, nil)
-	// In a container or a jail, the seccomp filter confines commands, so helpers get it too. In a VM, the filter only
-	// intercepts the user's calls that change hidden directories, so helpers run without it.
+	// In a container or a jail, the seccomp filter confines commands, so helpers get it too. In a VM, the filter confines
+	// nothing: it only lets package hiddendir see the user's changes to directories. So helpers run without it.
 	start := l.Reaper.StartUnfiltered
 	if InContainer || l.InJail {
 		start = l.Reaper.Start

@@ -23,7 +23,8 @@ func SendToNetfilter(batch []byte) error {
 		return err
 	}
 
-	// The kernel has processed the batch during the write, and has queued a message for each error.
+	// The kernel has processed the batch during the write, and has queued a message for each error. Read the header and
+	// the four-byte errno of the first message. An empty queue means success.
 	var answer [unix.SizeofNlMsghdr + 4]byte
 	_, _, err = unix.Recvfrom(socket, answer[:], unix.MSG_DONTWAIT)
 	if errors.Is(err, unix.EAGAIN) {
@@ -32,5 +33,6 @@ func SendToNetfilter(batch []byte) error {
 	if err != nil {
 		return err
 	}
-	return unix.Errno(-int32(binary.NativeEndian.Uint32(answer[unix.SizeofNlMsghdr:])))
+	negatedErrno := int32(binary.NativeEndian.Uint32(answer[unix.SizeofNlMsghdr:]))
+	return unix.Errno(-negatedErrno)
 }

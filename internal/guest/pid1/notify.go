@@ -34,8 +34,8 @@ func (c *Syscall) PathArg(index int) string {
 	return string(path)
 }
 
-// A SyscallHandler decides what becomes of a system call. If handled is false, the kernel runs the call as usual.
-// Otherwise the kernel does nothing, and the call returns errno, which is zero for success.
+// A SyscallHandler may carry out a system call in place of the kernel. If handled is true, the kernel skips the call,
+// and the caller gets errno, which is zero for success. Otherwise the kernel runs the call as usual.
 type SyscallHandler func(call *Syscall) (errno unix.Errno, handled bool)
 
 // syscallResponse is the kernel's struct seccomp_notif_resp.

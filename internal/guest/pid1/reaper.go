@@ -93,6 +93,7 @@ func (r *Reaper) startWith(forkExec forkExecFunc, args []string, attr *syscall.P
 		return Child{}, err
 	}
 
+	// Hold the lock from the fork on, so that reap cannot collect the child before it is in r.waiting.
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	pid, err := forkExec(path, args, attr)

@@ -20,10 +20,11 @@ const SyscallReportPrefix = "call "
 // Confine makes all later children start from a thread that has a seccomp filter, which the children inherit. The
 // other threads of this process stay unfiltered, because they need system calls that the filter might refuse.
 //
-// If the filter asks for user notifications, the calls that match are printed; see [SyscallReportPrefix].
+// If the filter returns SECCOMP_RET_USER_NOTIF for a call, the call is allowed and reported on standard output; see
+// [SyscallReportPrefix].
 func (r *Reaper) Confine(filter []bpf.RawInstruction) error {
-	// A listener is the descriptor on which the kernel delivers those notifications. It is requested only if the filter
-	// needs one, because gVisor does not support listeners.
+	// A listener is the descriptor on which the kernel delivers such calls to this process. It is requested only if the
+	// filter needs one, because gVisor does not support listeners.
 	notify := bpf.RawInstruction{Op: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_USER_NOTIF}
 	if !slices.Contains(filter, notify) {
 		_, err := r.startFilteredThread(filter, 0)

@@ -23,7 +23,7 @@ type streams struct {
 	copying  sync.WaitGroup
 }
 
-// openStreams opens a command's standard streams, and makes the command's user their owner. That user could not
+// openStreams opens a command's standard streams. It gives them to owner, the ID of the command's user, who could not
 // otherwise open /dev/stdout or /dev/tty.
 func openStreams(terminal *proto.Terminal, owner int) (*streams, error) {
 	s := &streams{}
@@ -48,9 +48,9 @@ func (s *streams) open(fd int, terminal *proto.Terminal, owner int) error {
 	case terminal != nil && (fd == unix.Stdout || terminal.Stderr):
 		s.parentEnds[fd] = s.parentEnds[unix.Stdin]
 		s.childEnds[fd] = s.childEnds[unix.Stdin]
-	case fd == unix.Stdin:
+	case fd == unix.Stdin: // The child gets the pipe's read end.
 		s.childEnds[fd], s.parentEnds[fd], err = os.Pipe()
-	default:
+	default: // The child gets the pipe's write end.
 		s.parentEnds[fd], s.childEnds[fd], err = os.Pipe()
 	}
 	if err != nil {
@@ -68,6 +68,8 @@ func openTerminal() (master, slave *os.File, err error) {
 	}
 	defer blocking.Close()
 
+	// An os.File supports deadlines only if its descriptor is non-blocking when the File is made. So make a new File from
+	// a duplicate.
 	fd, err := unix.FcntlInt(blocking.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return nil, slave, err
@@ -124,7 +126,7 @@ func (s *streams) connect(stdio proto.Stdio) {
 // that the command left running in the background.
 func (s *streams) finish() {
 	for _, file := range s.parentEnds {
-		_ = file.SetReadDeadline(time.Unix(1, 0))
+		_ = file.SetReadDeadline(time.Unix(1, 0)) // A deadline in the past interrupts copyOutput.
 	}
 	s.copying.Wait()
 	_ = s.parentEnds[unix.Stdin].Close()
@@ -138,7 +140,8 @@ func copyOutput(dst io.Writer, src *os.File) {
 		return
 	}
 
-	// The command has ended, so its unread output is at most one full pipe.
+	// Copy what the ended command has left in the pipe, without waiting for more. The limit keeps a background process
+	// from prolonging the copy.
 	const maxPipeSize = 1 << 20
 	_ = src.SetReadDeadline(time.Time{})
 	raw, err := src.SyscallConn()

@@ -31,7 +31,8 @@ func RunAs(attr *syscall.SysProcAttr, id int, groups []uint32) {
 		attr.Credential = &syscall.Credential{Uid: uint32(id), Gid: uint32(id), Groups: groups}
 		return
 	}
-	mapping := []syscall.SysProcIDMap{{ContainerID: max(id, proto.UserID), Size: 1}}
+	nonRootID := max(id, proto.UserID)
+	mapping := []syscall.SysProcIDMap{{ContainerID: nonRootID, HostID: 0, Size: 1}}
 	attr.Cloneflags = unix.CLONE_NEWUSER
 	attr.UidMappings = mapping
 	attr.GidMappings = mapping

@@ -98,7 +98,7 @@ func (c *Conn) Receive() (Kind, []byte, error) {
 	return Kind(header[0]), payload, err
 }
 
-// A Message is a value that is sent as JSON.
+// A Message is a value that is sent as JSON. The method does nothing, and only marks the types that may be sent.
 type Message interface{ Message() }
 
 // SendMessage writes m as one frame.
@@ -154,8 +154,8 @@ func (w frameWriter) Write(p []byte) (int, error) {
 	return written, nil
 }
 
-// AwaitData waits until the peer has sent something. It returns a connection that reads as if nothing had been
-// consumed.
+// AwaitData waits until the peer has sent a byte. Use the returned connection in place of conn: its reads start with
+// that byte.
 func AwaitData(conn io.ReadWriteCloser) (io.ReadWriteCloser, error) {
 	first := make([]byte, 1)
 	if _, err := io.ReadFull(conn, first); err != nil {

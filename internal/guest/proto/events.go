@@ -3,9 +3,9 @@ package proto
 // NextEventAttribute is the extended attribute of [FilesDir] from which the supervisor reads
 // one [FileEvent] at a time, as JSON. When no event is waiting, the read fails with ENODATA.
 //
-// Only the first thread that reads the attribute may read it again. From then on, if that thread changes a share, the
-// file server reports success but does not make the change. The thread can therefore replay each event without touching
-// the host's files.
+// The supervisor must replay each event without touching the host's files. So the first thread that reads the attribute
+// becomes the replay thread: when it changes a share, the file server reports success but does not make the change. No
+// other thread may read the attribute after that.
 const NextEventAttribute = "user.vivarium.next-event"
 
 // A FileOp is a kind of change to a file or directory.

@@ -50,8 +50,8 @@ type Stdio struct {
 // nothing would block the signals that are queued behind its input.
 const stdinWindow = 8
 
-// Attach is the caller's side of a running command. The command's request must already have been sent on c. It connects
-// stdio to the command, returns the exit status, and closes c. If ctx is cancelled first, the command is ended.
+// Attach connects stdio to a running command, returns the exit status, and closes c. The command's request must already
+// have been sent on c. If ctx is cancelled first, the command is ended.
 func (c *Conn) Attach(ctx context.Context, stdio Stdio) (int, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -81,15 +81,16 @@ func (c *Conn) Attach(ctx context.Context, stdio Stdio) (int, error) {
 				stdio.Started = nil // A hostile guest may repeat the frame.
 			}
 		case KindAck:
+			// Make room for one more frame of input. A hostile guest may acknowledge more frames than were sent, so this select
+			// must not block.
 			select {
-			// A hostile guest may acknowledge more frames than were sent, so this select must not block.
 			case <-unconsumed:
 			default:
 			}
 		default:
-			// Any other frame is taken to be the final reply, which has the exit status. That reply may arrive even after ctx is
-			// cancelled, because cancelling closes the stream, which makes the peer end the command. In that case, the caller
-			// needs to know why ctx was cancelled, and not the status.
+			// Any other frame is taken to be the final reply, which has the exit status. Cancelling ctx closes the stream, so
+			// the peer ends the command, and its reply may still arrive. The cause of the cancellation then matters more than
+			// the status.
 			if ctx.Err() != nil {
 				return 0, context.Cause(ctx)
 			}
@@ -211,7 +212,7 @@ func (c *Conn) receiveInput(
 		}
 		switch {
 		case kind == KindData || kind == KindEOF:
-			deliver(ctx, stdinFrames, bytes.Clone(payload))
+			deliver(ctx, stdinFrames, bytes.Clone(payload)) // KindEOF has an empty payload, which ends a stdinReader.
 		case kind == KindSignal && len(payload) == 1:
 			deliver(ctx, signals, syscall.Signal(payload[0]))
 		case kind == KindResize && len(payload) == 4:

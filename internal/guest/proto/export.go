@@ -9,11 +9,12 @@ type Export struct {
 	Writable bool   `json:"writable,omitempty"`
 	// Owner is the user and group that the guest sees on every file, unless the guest has changed that file's owner.
 	Owner uint32 `json:"owner"`
-	// Live says that the export holds the user's own files. The host may edit those files while the guest runs. The file
-	// server decides for each path whether it is shared, held or hidden.
+	// Live says that the export holds the user's own files. The host may edit those files while the guest runs. Each path
+	// is shared (the guest's writes reach the host), held (they wait for the user's review) or hidden (the guest has its
+	// own files there).
 	Live bool `json:"live,omitempty"`
-	// Uncached makes the guest ask the file server about a live export's files on every access. It is for a guest such as
-	// gVisor: if the host replaces a cached file, that guest gets an error and does not look the name up again. Such a
+	// Uncached makes the guest ask the file server about a live export's files on every access. gVisor needs this:
+	// if the host replaces a cached file, gVisor returns an error instead of looking the name up again. Such a
 	// guest cannot replay a [FileEvent] either, so the host does not watch the export for changes.
 	Uncached bool `json:"uncached,omitempty"`
 	// LongCache lets the guest cache the files of a live export for minutes. It is for VMs only, because a
@@ -28,11 +29,12 @@ type Export struct {
 	// which must not reach Path. A writable export sets both, and also Bases.
 	Held   string `json:"held,omitempty"`
 	Hidden string `json:"hidden,omitempty"`
-	// Bases is where the file server records which version of the host's file each held file is based on.
+	// Bases is a directory on the host. For each held file, it records the version of the host's file that the guest
+	// started from.
 	Bases string `json:"bases,omitempty"`
-	// When the guest changes a file's owner, the file server records the new owner in an extended attribute. If a file
-	// cannot carry such an attribute, its owner is recorded in the directory OwnerTable instead. All exports that set
-	// OwnerTable set the same directory. If OwnerTable is empty, every file belongs to Owner, and chown does nothing.
+	// OwnerTable lets the guest change the owners of files. If it is empty, every file belongs to Owner, and chown does
+	// nothing. The file server records a new owner in an extended attribute or, if the file cannot carry one, in the
+	// directory OwnerTable. All exports that set OwnerTable set the same directory.
 	OwnerTable string `json:"owner_table,omitempty"`
 	// Only lists the entries of the export's top directory to serve. If Only is nil, every entry is served.
 	Only []string `json:"only,omitempty"`
@@ -45,5 +47,6 @@ type Export struct {
 	Loader Loader `json:"loader,omitzero"`
 }
 
-// A Loader replaces the path of the host's dynamic loader with a path in the guest. To must not be longer than From.
+// A Loader replaces From, the path of the host's dynamic loader, with To, a path in the guest. The path is overwritten
+// in place, so To must not be longer than From.
 type Loader struct{ From, To string }

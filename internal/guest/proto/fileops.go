@@ -27,8 +27,9 @@ const (
 	RemoveFile FileAction = "remove"
 	// ListDir prints a reply for each entry.
 	ListDir FileAction = "list"
-	// WatchDir prints an empty reply once it is watching, and then a reply for each event. For each byte on its standard
-	// input, it prints the events so far, and then another empty reply. The watch ends when its standard input ends.
+	// WatchDir prints an empty reply once it is watching, and then a reply for each event. To be sure that it has every
+	// event so far, the host writes one byte to standard input: WatchDir prints any pending events, and then another empty
+	// reply. The watch ends when its standard input ends.
 	WatchDir FileAction = "watch"
 )
 
@@ -49,7 +50,8 @@ type FileRequest struct {
 // A FileReply is one line that a request prints. A reply with a Problem is the last reply.
 type FileReply struct {
 	Entry *FileEntry `json:"entry,omitempty"`
-	// Change is "create", "write", "remove", "rename" or "chmod". Name is the path below the watched directory.
+	// Change and Name describe an event of [WatchDir]. Change is "create", "write", "remove", "rename" or "chmod". Name is
+	// the path below the watched directory.
 	Change  string       `json:"change,omitempty"`
 	Name    string       `json:"name,omitempty"`
 	Problem *FileProblem `json:"problem,omitempty"`

@@ -29,7 +29,7 @@ func RelayFUSE(device, stream io.ReadWriter) error {
 }
 
 func copyToStream(stream io.Writer, device io.Reader) error {
-	// /dev/fuse refuses a buffer that could not hold the largest write.
+	// /dev/fuse refuses a read into a buffer that is too small for the largest possible write request.
 	message := make([]byte, 2<<20)
 	for {
 		size, err := device.Read(message)
@@ -59,7 +59,7 @@ func copyToDevice(device io.Writer, stream io.Reader) error {
 		if err != nil {
 			return err
 		}
-		// An error must not end the relay, because /dev/fuse refuses the reply to any request that was interrupted.
+		// A failed write is normal, and must not end the relay: /dev/fuse refuses the reply to any interrupted request.
 		_, _ = device.Write(message)
 		_, _ = in.Discard(len(message))
 	}

@@ -1,10 +1,14 @@
 package proto
 
+// A hidden path of a share, such as node_modules, is one at which the guest has files of its own, and never sees the
+// host's.
+
 const (
 	// HiddenDirsDir has the content of the shares' hidden directories, each under a random name.
 	HiddenDirsDir = DiskDir + "/hidden"
-	// SetupOutputDir exists on a disk that comes from the setup cache. It has the same files as [InheritedDir], until the
-	// guest moves them into its workspace at the first boot.
+	// SetupOutputDir holds the files that the sandbox's setup command added to the workspace, as [InheritedDir] does. It
+	// exists only on a disk that comes from the setup cache. At the first boot, the guest moves the files into its
+	// workspace.
 	SetupOutputDir = DiskDir + "/setup-output"
 )
 

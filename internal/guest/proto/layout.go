@@ -14,7 +14,8 @@ const (
 const (
 	// VsockFlag selects vsock as the control channel.
 	VsockFlag = "vivarium.channel=vsock"
-	// SettleFlag makes the supervisor load all its kernel modules before it sends the [Greeting].
+	// SettleFlag makes the supervisor load all its kernel modules before it sends the [Greeting]. It is set for a guest
+	// that may be saved as a snapshot.
 	SettleFlag = "vivarium.settle"
 )
 
@@ -52,8 +53,8 @@ const (
 	SFTPArgument = "--sftp"
 	// FilesArgument, followed by a [FileRequest] as JSON, runs the binary to carry out that request.
 	FilesArgument = "--file-request"
-	// AgentArgument, followed by a path, runs the binary as a relay to an SSH agent. The relay listens on a Unix socket at
-	// that path, and reaches the agent through its own standard input and output.
+	// AgentArgument, with a path appended, runs the binary as a relay to an SSH agent. The relay listens on a Unix socket
+	// at that path, and reaches the agent through its own standard input and output.
 	AgentArgument = "--agent="
 )
 

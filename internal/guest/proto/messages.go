@@ -30,12 +30,12 @@ type Request struct {
 	ReplayEvents bool `json:"replay_events,omitempty"`
 	// Heartbeat is the host's time. Heartbeats may be repeated on the same stream.
 	Heartbeat time.Time `json:"heartbeat,omitzero"`
-	// Frames is for a guest that has [Link.Tunnel] set. After the reply, the stream carries the Ethernet frames of the
-	// guest's network interface. Each Ethernet frame has its length before it.
+	// Frames opens the network tunnel of a guest that has [Link.Tunnel] set. After the reply, the stream carries the
+	// Ethernet frames of the guest's network interface, each prefixed with its length.
 	Frames bool `json:"frames,omitempty"`
 	// ListSockets is answered with [Reply.Sockets].
 	ListSockets bool `json:"list_sockets,omitempty"`
-	// MountFiles is answered once the guest has found the virtiofs device.
+	// MountFiles is answered once the guest has mounted the virtiofs device at [FilesDir].
 	MountFiles bool `json:"mount_files,omitempty"`
 	// EndPrograms ends the guest's processes. That is the first half of a shutdown. The host can still run new commands
 	// afterwards.
@@ -211,11 +211,14 @@ type Exec struct {
 	Terminal *Terminal `json:"terminal,omitempty"`
 	// Jail, if set, is the ID of the jail in which the command runs.
 	Jail string `json:"jail,omitempty"`
-	// User, Dir, HomeAlias and IgnorePermissions are as in runner.Command.
-	User              string `json:"user,omitempty"`
-	Dir               string `json:"dir,omitempty"`
-	HomeAlias         string `json:"home_alias,omitempty"`
-	IgnorePermissions bool   `json:"ignore_permissions,omitempty"`
+	// User, if set, names the account in /etc/passwd that runs the command. Root takes precedence.
+	User string `json:"user,omitempty"`
+	// Dir, if set, is the working directory, and Dirs is ignored. The directory must exist.
+	Dir string `json:"dir,omitempty"`
+	// HomeAlias, if set, is a second path at which to mount the ordinary user's home. It becomes that user's HOME.
+	HomeAlias string `json:"home_alias,omitempty"`
+	// IgnorePermissions lets the command read and write any file of a VM, as root could.
+	IgnorePermissions bool `json:"ignore_permissions,omitempty"`
 	// ReportsPID asks for a frame of [KindStarted].
 	ReportsPID bool `json:"reports_pid,omitempty"`
 	// EndsGroup kills the rest of the command's process group if the command fails.

@@ -39,9 +39,8 @@ func muxConfig() *yamux.Config {
 	config.StreamOpenTimeout = 0
 	config.ConnectionWriteTimeout = 365 * 24 * time.Hour
 
-	// The backlog bounds the streams that a guest has opened and the host has not yet accepted. Each such stream can make
-	// the host buffer 256 KiB. The backlog also bounds the streams that the host has opened and the guest has not yet
-	// accepted.
+	// The backlog bounds the streams that one side has opened and the other has not yet accepted. It applies in both
+	// directions, and is small because each such stream from a guest can make the host buffer 256 KiB.
 	config.AcceptBacklog = 32
 	return config
 }
@@ -83,7 +82,7 @@ type fullCloseStream struct{ *yamux.Stream }
 func (s fullCloseStream) Close() error {
 	// Closing a stream writes to the control channel, and would block if the guest has hung.
 	go s.Stream.Close()
-	return s.SetDeadline(time.Unix(1, 0))
+	return s.SetDeadline(time.Unix(1, 0)) // A deadline in the past makes every read and write fail.
 }
 
 // A yamux header has a version, a type, flags, a stream ID and a length; see spec.md in yamux.
@@ -107,6 +106,7 @@ type pingRejecter struct {
 	bodyLeft uint32
 }
 
+// Read passes the bytes on unchanged, and scans them for yamux headers. A read may end anywhere in a frame.
 func (c *pingRejecter) Read(p []byte) (int, error) {
 	n, err := c.ReadWriteCloser.Read(p)
 	rest := p[:n]

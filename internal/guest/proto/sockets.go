@@ -9,7 +9,7 @@ const TaskVariable = "VIVARIUM_TASK"
 type Sockets struct {
 	// Listening holds the ports on which a process other than the supervisor listens.
 	Listening []uint16 `json:"listening,omitempty"`
-	// OfTasks holds the open connections of tasks to servers that are known by name.
+	// OfTasks holds the connections that tasks have open to servers whose names they have looked up in DNS.
 	OfTasks []TaskConnection `json:"of_tasks,omitempty"`
 }
 

@@ -32,6 +32,7 @@ func (c *Conn) Splice(socket Socket) {
 		received <- io.EOF
 	}()
 
+	// Wait for both directions to end, but return at the first error. The io.EOF above counts as an error.
 	for range 2 {
 		var err error
 		select {

@@ -24,6 +24,7 @@ func promptOverACP(args []string) error {
 	if err != nil {
 		return err
 	}
+	// This binary was started with an LD_LIBRARY_PATH of its own. Restore the original value for the agent.
 	if err := os.Setenv("LD_LIBRARY_PATH", os.Getenv(proto.LibraryPathVariable)); err != nil {
 		return err
 	}

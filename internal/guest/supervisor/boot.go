@@ -20,7 +20,7 @@ import (
 
 // mountKernelFileSystems mounts /proc, /sys, /dev and /run, for a supervisor that is PID 1 of a VM.
 func mountKernelFileSystems() error {
-	// The new /run will cover the supervisor's own directory, which is mounted back afterwards.
+	// The new /run will cover proto.BinDir. Keep that directory open, so that it can be mounted at its old path again.
 	binDir, err := os.Open(proto.BinDir)
 	if err != nil {
 		return err
@@ -61,7 +61,8 @@ func hasKernelFlag(flag string) bool {
 	return slices.Contains(strings.Fields(string(cmdline)), flag)
 }
 
-// openChannel opens a control channel that is not vsock.
+// openChannel opens the control channel of a guest without vsock: standard input in a container, and a virtio-serial
+// port in a VM.
 func openChannel() (io.ReadWriteCloser, error) {
 	if pid1.InContainer {
 		return os.Stdin, nil
@@ -71,8 +72,9 @@ func openChannel() (io.ReadWriteCloser, error) {
 
 // greetOverVsock waits for the host to connect to a port, sends the greeting, and waits for the host's first byte.
 //
-// cloud-hypervisor and Firecracker give up on a connection that the guest is slow to accept, and the guest may still
-// accept it later. Such a connection ends before the host has sent anything, and is skipped.
+// The first byte shows that the connection is alive. cloud-hypervisor and Firecracker give up on a connection that the
+// guest is slow to accept, but the guest may still accept it later. Such a connection ends without any data, and is
+// skipped.
 func greetOverVsock(port uint32) (io.ReadWriteCloser, error) {
 	for {
 		conn, err := acceptVsockOn(port, vsock.Host)

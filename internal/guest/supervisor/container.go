@@ -77,7 +77,8 @@ func enterEmptyRoot() error {
 		return fmt.Errorf("changing the root: %w", err)
 	}
 
-	// The rest of /sys is left out, because it would reveal the host's disks and network interfaces.
+	// Bring these directories over from the old root. The rest of /sys is left out, because it would reveal the host's
+	// disks and network interfaces.
 	for _, dir := range []string{"/dev", "/proc", "/run", "/sys/devices/system", pid1.CgroupRoot} {
 		if err := pid1.MountAt("/old"+dir, dir, "", unix.MS_BIND|unix.MS_REC, ""); err != nil {
 			return err

@@ -16,6 +16,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 )
 
+// defaultLeaseTime applies if the server does not say how long a lease lasts.
+const defaultLeaseTime = time.Hour
+
 // startDHCP returns once iface has an address from DHCP, and renews the lease for as long as the guest runs.
 func startDHCP(iface netlink.Link) error {
 	lease, err := acquireLease(iface)
@@ -29,7 +32,7 @@ func startDHCP(iface netlink.Link) error {
 // renewLease asks for the leased address again after each third of the lease's time. It never returns.
 func renewLease(iface netlink.Link, lease *dhcpv4.DHCPv4) {
 	for {
-		time.Sleep(max(time.Minute, lease.IPAddressLeaseTime(time.Hour)/3))
+		time.Sleep(max(time.Minute, lease.IPAddressLeaseTime(defaultLeaseTime)/3))
 		renewed, err := acquireLease(iface, dhcpv4.WithOption(dhcpv4.OptRequestedIPAddress(lease.YourIPAddr)))
 		if err != nil {
 			log.Print(err)
@@ -65,7 +68,7 @@ func acquireLease(iface netlink.Link, modifiers ...dhcpv4.Modifier) (*dhcpv4.DHC
 func applyLease(iface netlink.Link, lease *dhcpv4.DHCPv4) error {
 	// The address gets the lease's time as its lifetime, so that the kernel drops the address if the lease is not renewed.
 	const maxLifetime = 365 * 24 * time.Hour
-	lifetime := int(min(lease.IPAddressLeaseTime(time.Hour), maxLifetime).Seconds())
+	lifetime := int(min(lease.IPAddressLeaseTime(defaultLeaseTime), maxLifetime).Seconds())
 	addrErr := netlink.AddrReplace(iface, &netlink.Addr{
 		IPNet:       &net.IPNet{IP: lease.YourIPAddr, Mask: lease.SubnetMask()},
 		ValidLft:    lifetime,

@@ -13,7 +13,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 )
 
-// mountDisk mounts the guest's disk at [proto.DiskDir].
+// mountDisk mounts the guest's disk at [proto.DiskDir]. Unless the disk is new, it grows the file system to fill the
+// disk.
 func mountDisk(isNew bool) error {
 	// Firecracker cannot give a disk a name, so look for the first block device that is writable.
 	device, err := openDevice("the disk", "/sys/block/vd*/ro", "0")
@@ -68,7 +69,7 @@ func freezeDisk() error {
 }
 
 // switchRoot moves PID 1 from the initramfs to the disk. The root must be a real mount, or containers and bubblewrap
-// could not pivot away from it. image describes the guest's container image, and is nil if the guest boots the image
+// could not call pivot_root. image describes the guest's container image, and is nil if the guest boots the image
 // "host".
 func switchRoot(image *proto.Root) error {
 	const newRoot = "/next"

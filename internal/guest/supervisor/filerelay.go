@@ -18,8 +18,9 @@ const fileRelayArgument = "--file-relay"
 
 // startFileRelay mounts [proto.FilesDir], and returns the ID of the process that serves the mount.
 //
-// The relay must be a process of its own. While Go starts a command, it blocks its scheduler until the kernel has read
-// the command's file. That read may go through the relay, so a relay inside the supervisor would deadlock.
+// The relay must be a process of its own. When the supervisor starts a command, Go's scheduler is blocked until the
+// kernel has read the command's binary. That read may need the relay, so a relay that ran as a goroutine would
+// deadlock.
 func (s *supervisor) startFileRelay() (int, error) {
 	fd, err := syscall.Open("/dev/fuse", syscall.O_RDWR|syscall.O_CLOEXEC, 0)
 	if err != nil {
@@ -42,13 +43,13 @@ func (s *supervisor) startFileRelay() (int, error) {
 
 // relayFiles is the relay's main function.
 func relayFiles() error {
-	// The guest reads its system's files through the relay. So if memory runs out, the kernel must kill any other process
-	// first.
+	// The guest reads its system's files through the relay. So exempt the relay from the OOM killer.
 	_ = os.WriteFile("/proc/self/oom_score_adj", []byte("-1000"), 0)
 	host, err := greetOverVsock(proto.FilesPort)
 	if err != nil {
 		return err
 	}
+	// Skip the host's own greeting.
 	if _, err := io.CopyN(io.Discard, host, int64(len(proto.Greeting))); err != nil {
 		return err
 	}

@@ -41,7 +41,7 @@ func writeFile(file proto.File) error {
 	// that systemd has made.
 	err = os.Remove(file.Path)
 	switch {
-	case errors.Is(err, unix.EBUSY):
+	case errors.Is(err, unix.EBUSY): // The path is a mount point.
 		unmountErr := unix.Unmount(file.Path, unix.MNT_DETACH)
 		err = errors.Join(unmountErr, os.Remove(file.Path))
 	case errors.Is(err, unix.EROFS) && pid1.InContainer && file.Content != nil:
@@ -75,7 +75,8 @@ func createFile(file proto.File) error {
 	}
 }
 
-// copyFile creates a file whose CopyOf is set.
+// copyFile creates a file with the content of file.CopyOf, followed by file.Content. The file belongs to root and to
+// the user's group.
 func copyFile(file proto.File) error {
 	content, err := os.ReadFile(file.CopyOf)
 	if err != nil {

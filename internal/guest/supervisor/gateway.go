@@ -6,8 +6,8 @@ import (
 	"time"
 )
 
-// serveGateway relays each connection to [proto.GatewayAddress] to the host, over the control channel. That is how the
-// guest's processes reach the host's model proxy, and how tasks ask questions.
+// serveGateway accepts connections on [proto.GatewayAddress], and relays each to the host over the control channel.
+// That is how the guest's processes reach the host's model proxy, and how tasks ask questions.
 //
 // Every guest has the gateway, so that a first agent can be added without a restart. Until the sandbox has an agent,
 // the host answers no request.

@@ -12,16 +12,15 @@ import (
 )
 
 const (
-	// heartbeatTimeout is how long the supervisor waits for a heartbeat before it prints its goroutines. It is far longer
-	// than the interval between heartbeats. It is shorter than the time that the host waits for an answer, so the
-	// goroutines are printed before the host gives up on the guest.
+	// heartbeatTimeout is how long the supervisor waits for a heartbeat before it prints a stack dump. It is far longer
+	// than the interval between heartbeats, but expires before the host gives up on the guest.
 	heartbeatTimeout = time.Minute
-	// clockTolerance is how far the guest's clock may be off. It is longer than a message takes to arrive.
+	// clockTolerance is how far the guest's clock may be off. It allows for the delay of the message with the host's time.
 	clockTolerance = 500 * time.Millisecond
 )
 
-// newWatchdog returns a stopped timer, which each heartbeat resets to heartbeatTimeout. If the channel hangs, the host
-// cannot ask for the supervisor's goroutines, so the timer prints them on the console.
+// newWatchdog returns a timer that prints a stack dump on the console, because the host cannot ask for one over a
+// control channel that hangs. The timer is stopped at first, and each heartbeat resets it to heartbeatTimeout.
 func newWatchdog() *time.Timer {
 	watchdog := time.AfterFunc(heartbeatTimeout, func() {
 		log.Printf("no heartbeat has come for %s; the supervisor's goroutines are:\n%s", heartbeatTimeout, stackdump.Text())

@@ -45,8 +45,8 @@ func mountImageOverlay(layersDir, target string) error {
 	return nil
 }
 
-// copyHomeScript copies the directory $1 into $2, and gives the files to the user $3. It replaces a file only if the
-// file is older than the image's version, and keeps the replaced file as a backup.
+// copyHomeScript copies the image's home directory $1 into $2, and gives the files to the user $3. It replaces a file
+// in $2 only if the image's version is newer, and keeps the replaced file as a backup.
 const copyHomeScript = `PATH=` + proto.ScriptPath + `
 cp --recursive --no-dereference --preserve=mode,timestamps --update --backup=numbered "$1/." "$2"
 status=$?
@@ -56,14 +56,14 @@ find "$2" -xdev ! -user "$3" -exec chown --no-dereference "$3:$3" {} + && exit $
 func (s *supervisor) adaptImage(root *proto.Root) error {
 	marker := rootStateDir(root) + "/adapted"
 	_, err := os.Stat(marker)
-	isNew := err != nil
+	isFirstBoot := err != nil
 
-	if isNew || pid1.InContainer { // A container's root is in memory, and so is new at each boot.
+	if isFirstBoot || pid1.InContainer { // A container's root is in memory, and so is new at each boot.
 		if err := writeFiles(root.Files); err != nil {
 			return err
 		}
 	}
-	if isNew {
+	if isFirstBoot {
 		if err := s.copyHome(proto.ImageDir + root.Account.Home); err != nil {
 			// The copy fails if the user's own home has a link where the image has a directory. The failure is only logged,
 			// because it would otherwise recur and stop every boot.
@@ -78,8 +78,9 @@ func (s *supervisor) adaptImage(root *proto.Root) error {
 	return writeFile(proto.File{Path: marker, Keep: true})
 }
 
-// copyHome copies the files that the image has in its user's home directory. The copy is needed because the guest's own
-// home is mounted over that directory: a jail can start only from a home that is directly on the guest's disk.
+// copyHome copies the files of the image's home directory to the guest's own home. A jail can start only from a home
+// that is directly on the guest's disk, so such a home is mounted over the image's, and would otherwise cover those
+// files.
 func (s *supervisor) copyHome(imageHome string) error {
 	if info, err := os.Lstat(imageHome); err != nil || !info.IsDir() {
 		return nil

@@ -16,8 +16,8 @@ import (
 //
 // A VM shows the image through an overlay. But on gVisor, two processes can crash if they map the same file of an
 // overlay at the same time. So a container gets a read-only bind mount for each entry of the image's root. To add or
-// replace a file, the supervisor first unmounts the file's directory, and mounts each entry of that directory
-// separately.
+// replace a file, the supervisor first unmounts the file's directory, which uncovers a writable directory in memory. It
+// then mounts each of the image's entries in that directory separately.
 type imageTree struct {
 	// mounted has the directories that are a bind mount of the image.
 	mounted map[string]bool
@@ -88,7 +88,8 @@ func (t *imageTree) makeParentsWritable(files []proto.File, mounts []proto.Mount
 	return nil
 }
 
-// makeWritable moves a directory, and each directory above it, into memory.
+// makeWritable replaces the bind mount of a directory with one mount for each of its entries, and does the same for
+// each directory above it. The directories themselves are then in memory.
 func (t *imageTree) makeWritable(dir string) error {
 	path := ""
 	for name := range strings.SplitSeq(strings.TrimPrefix(dir, "/"), "/") {

@@ -51,7 +51,8 @@ func loadModules(paths []string, files []*os.File) error {
 	for i, file := range files {
 		if err := loadModule(file); err != nil {
 			err = fmt.Errorf("loading kernel module %s: %w", filepath.Base(paths[i]), err)
-			log.Print(err) // setUp reports the error to the host too, but cannot do so if the control channel needs this module.
+			// setUp reports the error to the host, but the control channel may depend on this very module. So log it too.
+			log.Print(err)
 			return err
 		}
 	}

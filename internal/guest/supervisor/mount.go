@@ -48,7 +48,7 @@ func mount(m proto.Mount) error {
 // and no comma or colon that would upset mount options.
 func diskName(target string) string { return url.QueryEscape(target) }
 
-// mountFromDisk mounts a directory of the guest's disk, which gets the mode of the directory that it covers.
+// mountFromDisk mounts a directory of the guest's disk on m.Target. If m.Target exists, the directory gets its mode.
 func mountFromDisk(m proto.Mount) error {
 	source := filepath.Join(proto.DiskDir, "folders", cmp.Or(m.DiskDirName, diskName(m.Target)))
 	if m.TakesSetupOutput {
@@ -118,7 +118,7 @@ func bindMount(source, target string, readOnly bool) error {
 	if !readOnly {
 		return nil
 	}
-	// The host refuses writes in any case. A read-only mount lets commands find that out before they try to write.
+	// The host refuses the writes anyway. But with a read-only mount, a command can tell so before it tries to write.
 	return remountReadOnly(target)
 }
 

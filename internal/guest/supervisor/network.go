@@ -73,11 +73,10 @@ func configureInterface(iface netlink.Link, link *proto.Link) error {
 	return nil
 }
 
-// allowPing lets every user open ICMP datagram sockets. The ping command needs such sockets, because it lacks
-// CAP_NET_RAW: on the host, ping gets CAP_NET_RAW from a file capability, which the file server does not pass to the
-// guest.
+// allowPing lets every user open ICMP datagram sockets. On the host, ping uses raw sockets, thanks to a file
+// capability. The file server does not pass file capabilities to the guest, so there ping needs datagram sockets.
 func allowPing() {
-	groups := "0 2147483647"
+	groups := "0 2147483647" // the first and the last group ID that may ping
 	if pid1.InContainer {
 		groups = "0 0" // The container's user namespace has only one group.
 	}

@@ -96,13 +96,14 @@ func replay(event proto.FileEvent) error {
 		return unix.Renameat(dir, name, newDir, newName)
 	}
 
-	// Setting the modification time alone raises IN_MODIFY. Setting both times would raise IN_ATTRIB.
+	// The event is FileModified. Setting the modification time alone raises IN_MODIFY. Setting both times would raise
+	// IN_ATTRIB.
 	times := []unix.Timespec{{Nsec: unix.UTIME_OMIT}, {Nsec: unix.UTIME_NOW}}
 	return unix.UtimesNanoAt(dir, name, times, unix.AT_SYMLINK_NOFOLLOW)
 }
 
 // openParent opens the parent directory of a path in the shares, and also returns the path's last element. It follows
-// no link and crosses no mount, because only the file server ignores a replayed change. Any other file system would
+// no link and crosses no mount, so that the replayed call is sure to reach the file server. Any other file system would
 // really make the change.
 func openParent(path []byte) (dir int, name string, err error) {
 	root, err := unix.Open(proto.FilesDir, unix.O_PATH|unix.O_CLOEXEC, 0)

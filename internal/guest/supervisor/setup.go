@@ -26,7 +26,7 @@ func (s *supervisor) setUp(setup *proto.Setup) error {
 	if setup.Root != nil {
 		s.launcher.Account = setup.Root.Account
 	}
-	setClock(setup.Time, 0)
+	setClock(setup.Time, 0) // With no tolerance, the clock is always set.
 	unix.Umask(0o022)
 
 	setUpGuest := s.setUpVM
@@ -42,8 +42,8 @@ func (s *supervisor) setUp(setup *proto.Setup) error {
 	return nil
 }
 
-// prepareVM does the steps of a VM's setup that are the same in every sandbox. It runs before the greeting, so a guest
-// that starts from a snapshot has done them already.
+// prepareVM does the steps of a VM's setup that are the same in every sandbox. It runs before the supervisor greets the
+// host, so a guest that starts from a snapshot has done them already.
 func (s *supervisor) prepareVM() error {
 	// Package json is slow the first time that it sees a type, because it builds a cache for the type. Build those caches
 	// now, so that the host's first requests do not wait for them.

@@ -55,14 +55,15 @@ func (s *supervisor) terminateProcesses() {
 // signals every other process. Under systemd, it signals only the processes in the supervisor's own unit, and leaves
 // the system's services alone.
 //
-// The file relay is spared, because the host may still run commands after the other processes have ended, and those
-// commands read their files through the relay.
+// The process that relays file requests to the host (filerelay.go) is spared, because the host may still run commands
+// after the other processes have ended, and those commands read their files through the relay.
 func (s *supervisor) signalProcesses(sig syscall.Signal) bool {
-	if s.isPID1 && s.fileRelayPID == 0 {
-		_ = unix.Kill(-1, sig)
+	if spareNone := s.isPID1 && s.fileRelayPID == 0; spareNone {
+		_ = unix.Kill(-1, sig) // -1 stands for every other process.
 		// Every other process descends from PID 1, so no process is left once the supervisor has no children.
 		err := unix.Waitid(unix.P_ALL, 0, &unix.Siginfo{}, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil)
-		return err != unix.ECHILD
+		hasChildren := err != unix.ECHILD
+		return hasChildren
 	}
 
 	found := false
@@ -81,7 +82,7 @@ func (s *supervisor) signalProcesses(sig syscall.Signal) bool {
 // supervisor's systemd unit.
 func (s *supervisor) listProcesses() []int {
 	if !s.isPID1 {
-		membership, _ := os.ReadFile("/proc/self/cgroup")
+		membership, _ := os.ReadFile("/proc/self/cgroup") // The content is "0::PATH".
 		_, unitPath, _ := strings.Cut(strings.TrimSpace(string(membership)), "0::")
 		return pid1.CgroupPIDs(pid1.CgroupRoot + unitPath)
 	}

@@ -27,11 +27,13 @@ const (
 	stateListening   = "0A"
 )
 
-// listSockets reports the ports on which the guest listens, and the connections of tasks to named servers.
+// listSockets reports the ports on which the guest listens, and the connections of tasks to servers that they have
+// looked up by name. The guest's DNS server answers such a lookup with an address in [netrule.Aliases].
 func listSockets() proto.Sockets {
 	var sockets proto.Sockets
 	gateway := netip.MustParseAddrPort(proto.GatewayAddress)
-	// Each key has the form "socket:[INODE]", which is how a link in /proc/PID/fd names a socket.
+	// remotes maps a socket to its remote address. Each key has the form "socket:[INODE]", which is how a link in
+	// /proc/PID/fd names a socket.
 	remotes := map[string]netip.AddrPort{}
 	for _, table := range []string{"/proc/net/tcp", "/proc/net/tcp6"} {
 		text, _ := os.ReadFile(table) // A guest with no IPv6 has only one table.

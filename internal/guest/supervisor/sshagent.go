@@ -19,7 +19,7 @@ func relaySSHAgent(path string) error {
 	if err := os.Chmod(path, 0o600); err != nil {
 		return err
 	}
-	fmt.Fprintln(os.Stderr, "listening")
+	fmt.Fprintln(os.Stderr, "listening") // The host waits for this line before it uses the socket.
 
 	var stdioMu sync.Mutex
 	for {

@@ -39,7 +39,7 @@ type supervisor struct {
 	image *imageTree
 	// fileRelayPID is the process that serves the host's files in a guest without virtiofs, and 0 in other guests.
 	fileRelayPID int
-	// markStopping cancels launcher.Stopping.
+	// markStopping cancels the context launcher.Stopping, at the start of a shutdown.
 	markStopping context.CancelFunc
 	// watchdog fires when the host's heartbeats stop.
 	watchdog *time.Timer
@@ -114,7 +114,8 @@ func (s *supervisor) greetHost() (io.ReadWriteCloser, error) {
 		return nil, err
 	}
 	if hasKernelFlag(proto.SettleFlag) {
-		// The errors are ignored here, because setUp waits for the modules again and reports any failure to the host.
+		// The host wants all kernel modules loaded before the greeting. Errors are ignored here, because setUp waits for the
+		// modules again and reports any failure to the host.
 		_ = s.modules.root.Wait()
 		_ = s.modules.rest.Wait()
 	}

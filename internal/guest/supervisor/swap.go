@@ -61,10 +61,11 @@ func swapHeader(size int64, pageSize int) []byte {
 	const (
 		versionOffset  = 1024
 		lastPageOffset = 1028
+		version        = 1
 		magic          = "SWAPSPACE2"
 	)
 	header := make([]byte, pageSize)
-	binary.NativeEndian.PutUint32(header[versionOffset:], 1)
+	binary.NativeEndian.PutUint32(header[versionOffset:], version)
 	binary.NativeEndian.PutUint32(header[lastPageOffset:], uint32(size/int64(pageSize)-1))
 	copy(header[pageSize-len(magic):], magic)
 	return header

@@ -48,7 +48,7 @@ func (s *supervisor) createTap() (netlink.Link, error) {
 	if err != nil {
 		return nil, err
 	}
-	// gVisor gives the device no hardware address.
+	// gVisor gives the device no hardware address, so set a fixed one.
 	return iface, netlink.LinkSetHardwareAddr(iface, net.HardwareAddr{0x52, 0x54, 0, 0x12, 0x34, 0x56})
 }
 

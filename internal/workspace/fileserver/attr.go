@@ -59,7 +59,9 @@ func (fs *fileSystem) GetAttr(_ <-chan struct{}, in *fuse.GetAttrIn, out *fuse.A
 }
 
 func (fs *fileSystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.AttrOut) fuse.Status {
-	if in.Valid&(fuse.FATTR_UID|fuse.FATTR_GID) != 0 {
+	changesOwner := in.Valid&(fuse.FATTR_UID|fuse.FATTR_GID) != 0
+	changesFile := in.Valid&(fuse.FATTR_MODE|fuse.FATTR_SIZE|fuse.FATTR_ATIME|fuse.FATTR_MTIME) != 0
+	if changesOwner {
 		status := fs.locked(&in.InHeader, func() error { return fs.chown(in) })
 		if !status.Ok() {
 			return status
@@ -68,23 +70,25 @@ func (fs *fileSystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 
 	// Resolving a protected file for a write makes a copy that is held for review. A request that changes only the owner
 	// must not make that copy.
-	if in.Valid&(fuse.FATTR_MODE|fuse.FATTR_SIZE|fuse.FATTR_ATIME|fuse.FATTR_MTIME) == 0 {
+	if !changesFile {
 		return fs.GetAttr(nil, &fuse.GetAttrIn{InHeader: in.InHeader}, out)
 	}
 	return fs.replyWithAttr(&in.InHeader, toWrite, out, func(n *node, r *fileRef) error {
 		fs.expectOwnChange(n.name)
-		if in.Valid&fuse.FATTR_SIZE == 0 || n.kind != pathrule.File {
+		truncates := in.Valid&fuse.FATTR_SIZE != 0 && n.kind == pathrule.File
+		if !truncates {
 			return n.changeAttributes(r, func() error { return fs.applyAttr(n, r, in) })
 		}
 
-		written, err := n.beginWrite(r.fd)
+		// A truncation changes the content, so the history for undo (history.go) records it as a write.
+		afterWrite, err := n.beginWrite(r.fd)
 		if err != nil {
 			return err
 		}
 		err = fs.applyAttr(n, r, in)
-		written(r.fd)
+		afterWrite(r.fd)
 		if !n.hasWriter() {
-			n.endWrites(r.fd)
+			n.endLease(r.fd)
 		}
 		return err
 	})
@@ -105,7 +109,8 @@ func (fs *fileSystem) replyWithAttr(
 		}
 
 		if r == nil {
-			// The node is a protected directory of the host, which must not change. The request succeeds without effect.
+			// resolve returns nil for a write to a protected directory of the host, which must not change. Skip the operation,
+			// and report success with the directory's present attributes.
 			r, err = fs.resolve(header.Pid, n, toRead)
 		} else {
 			err = operation(n, r)

@@ -14,17 +14,17 @@ const CacheTTL = time.Second
 // LandlockHint tells the user how to get a kernel with Landlock.
 const LandlockHint = "use Linux 5.19 or later, with `landlock` in the kernel's lsm= list"
 
-// Callbacks run in the runner's process. A file server is confined to its exports, so it relies on the callbacks for
-// anything that needs more access.
+// Callbacks do the work that a file server cannot do itself, because it is confined to its exports. They run in the
+// process that has called [Start].
 type Callbacks struct {
 	// Scan returns the rules for the live exports. If force is set, Scan must not return a cached result.
 	Scan func(force bool) scan.Result
 	// Edited is called when the host has changed a live export, which means that the guest's supervisor has events to
 	// replay. Edited must not wait for the guest.
 	Edited func()
-	// Held is called with the host's path of each write that is held.
+	// Held is called with the host's path of each write that is held for the user's review.
 	Held func(path string)
-	// History records the changes to the exports that ask for that. It is nil if none does.
+	// History records the guest's changes, so that the user can undo them. It is nil if no export sets Recorded.
 	History *checkpoint.Connection
 	// Log receives the server's standard error.
 	Log io.Writer

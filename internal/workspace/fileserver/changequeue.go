@@ -2,8 +2,8 @@
 
 package fileserver
 
-// maxChanges bounds the length of a changeQueue. The value is Linux's default limit for an inotify queue. Once the
-// queue is that long, the guest hears only that a directory was modified.
+// maxChanges is the length at which a changeQueue is full. From then on, a change to a file is reported only as a
+// modification of the file's directory. The value is Linux's default limit for an inotify queue.
 const maxChanges = 16384
 
 // A hostChange is one change that the host has made. A deletion sets only from, a creation sets
@@ -47,18 +47,20 @@ func (q *changeQueue) isFull() bool { return len(q.changes) >= maxChanges }
 // addModification queues a change to the content or the attributes of a file.
 func (q *changeQueue) addModification(at location) {
 	if q.isFull() {
-		at.name = ""
+		at.name = "" // Report the parent directory instead.
 	}
 	// A full queue still takes one modification for each directory node. A guest can make any number of nodes for one
 	// directory, so those modifications need a bound too.
-	if q.modified[at] || len(q.changes) >= 2*maxChanges {
+	const hardLimit = 2 * maxChanges
+	if q.modified[at] || len(q.changes) >= hardLimit {
 		return
 	}
 	q.modified[at] = true
 	q.changes = append(q.changes, &hostChange{modified: at})
 }
 
-// addRemoval queues the loss of a name. The cookie comes from inotify, and is zero unless the file was renamed.
+// addRemoval queues a deletion, or the first half of a rename. The cookie comes from inotify, and is zero unless the
+// file was renamed.
 func (q *changeQueue) addRemoval(at location, isDir bool, cookie uint32) {
 	if !q.isFull() {
 		change := &hostChange{from: at, isDir: isDir, move: moveID{cookie, at.parent.export}}
@@ -71,7 +73,7 @@ func (q *changeQueue) addRemoval(at location, isDir bool, cookie uint32) {
 	q.addModification(location{parent: at.parent})
 }
 
-// addArrival queues a new name. If a queued removal has the same cookie, the two become one rename.
+// addArrival queues a creation. If a queued removal has the same cookie, the two become one rename instead.
 func (q *changeQueue) addArrival(at location, isDir bool, cookie uint32) {
 	move := moveID{cookie, at.parent.export}
 	removal := q.unpaired[move]

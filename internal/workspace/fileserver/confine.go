@@ -58,6 +58,7 @@ func confine(config serverConfig) (*fileSystem, []string, error) {
 		mechanisms = append(mechanisms, "mount namespace")
 	}
 
+	// A confined server cannot reach /proc/self/fd by its path, so make it the working directory. See [procFDDir].
 	procFDDir = "./"
 	if err := errors.Join(unix.Fchdir(fdDir.fd), dropCapabilities()); err != nil {
 		return nil, nil, err
@@ -79,13 +80,14 @@ func prepareMountNamespace() bool {
 	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_SLAVE, ""); err != nil {
 		return false
 	}
-	detached, err := openRoot("/proc", false, true)
+	const writable, detach = false, true
+	detached, err := openRoot("/proc", writable, detach) // This only tests whether a detached mount can be made.
 	detached.close()
 	return err == nil
 }
 
-// HasLandlock reports whether the kernel has a version of Landlock that the server can use.
-// Version 1 cannot allow a rename from one directory to another.
+// HasLandlock reports whether the kernel has Landlock version 2 or later. The server cannot use version 1, which
+// forbids every rename from one directory to another.
 func HasLandlock() bool {
 	version, err := llsyscall.LandlockGetABIVersion()
 	return err == nil && version >= 2
@@ -142,8 +144,8 @@ func dropCapabilities() error {
 	return nil
 }
 
-// openRoot opens the top of a tree. It follows no symbolic link, in case someone has put a link on the path since the
-// path was checked. If detach is set, the result is a detached mount: ".." cannot lead out of it, and the kernel keeps
+// openRoot opens the top of a tree. The path was resolved earlier, so openRoot refuses any symbolic link that has been
+// put on it since. If detach is set, the result is a detached mount: ".." cannot lead out of it, and the kernel keeps
 // it read-only unless writable is set.
 func openRoot(path string, writable, detach bool) (*fileRef, error) {
 	rootFD, err := unix.Openat2(unix.AT_FDCWD, path, &unix.OpenHow{
@@ -205,6 +207,7 @@ func pivotToEmptyRoot() error {
 	if err := unix.Chdir(newRoot); err != nil {
 		return err
 	}
+	// This form of pivot_root stacks the old root on top of the new one, and the unmount then removes the old root.
 	if err := unix.PivotRoot(".", "."); err != nil {
 		return err
 	}

@@ -14,11 +14,12 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/quarantine"
 )
 
-// This file copies files from one layer to another, and drops held copies that are no longer needed.
+// This file copies files from one layer to another, and drops held copies that are no longer needed. A held copy is the
+// guest's version of a protected file, which waits in the held layer for the user's review.
 
 // writableFile returns the entry's file in a layer where the guest may change it. If the guest sees the host's file but
-// may not change it, writableFile makes a copy in the held layer. A directory is never copied, so in that case
-// writableFile returns nil and no error.
+// may not change it, writableFile makes a copy in the held layer. For a directory that the guest may not change, it
+// returns nil and no error, because directories are never copied.
 func (fs *fileSystem) writableFile(e *entry) (*fileRef, error) {
 	if e.mayChangeInPlace() {
 		return e.visible.dup()
@@ -42,7 +43,7 @@ func (fs *fileSystem) writableFile(e *entry) (*fileRef, error) {
 func (fs *fileSystem) copyTo(x *export, from *fileRef, target layer, dirFD int, name string) (err error) {
 	n := fs.byInode[from.inode(x)]
 	if n != nil {
-		n.inFlight.Wait()
+		n.inFlight.Wait() // Let the running reads and writes of the original finish.
 	}
 
 	tempName := ".vivarium-" + rand.Text()
@@ -160,6 +161,7 @@ func (fs *fileSystem) dropCopyIfUnchanged(n *node) {
 		if !mayBeIdentical(held, host) {
 			return nil
 		}
+		// The guest saw a git configuration file without its credentials, so compare with that version.
 		if e.stateAs(pathrule.File).Redacted() {
 			if err := host.redact(); err != nil {
 				return err

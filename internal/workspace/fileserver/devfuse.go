@@ -13,6 +13,7 @@ import (
 func serveFUSE(device *os.File, handle func(request, reply []byte) int) error {
 	const readers = 4
 	runtime.GOMAXPROCS(readers + 1) // Each reader blocks in the kernel.
+	// The readers use the bare descriptor, which the garbage collector must not close.
 	defer runtime.KeepAlive(device)
 
 	fd := fdOf(device)
@@ -30,7 +31,7 @@ func answerFUSERequests(fd int, handle func(request, reply []byte) int) error {
 	for {
 		requestSize, err := unix.Read(fd, request)
 		switch {
-		case err == unix.EINTR || err == unix.ENOENT:
+		case err == unix.EINTR || err == unix.ENOENT: // ENOENT means that the request was interrupted.
 			continue
 		case err == unix.ENODEV || err == unix.ECONNABORTED || err == unix.ECONNRESET || requestSize == 0:
 			return nil

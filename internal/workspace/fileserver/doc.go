@@ -7,8 +7,8 @@
 //
 // # Layers
 //
-// A live export is a directory that the host may change while the guest uses it. Package pathrule gives
-// each path in a live export a class, and the export has one layer, or directory tree, for each class:
+// A live export is a directory that the host may change while the guest uses it. Package pathrule gives each path in a
+// live export a class: shared, held or hidden. The export has one layer, or directory tree, for each class:
 //
 //   - The host layer is the user's own directory. Writes to shared paths go there.
 //   - The held layer is private. It takes writes to held paths, which wait there for the user's review.
@@ -51,6 +51,6 @@
 //
 // The watcher (watch.go) reads the host's inotify events into a changeQueue (changequeue.go), and tells the runner that
 // changes are waiting. The supervisor, vivarium's process in the guest, then fetches events one at a time (events.go)
-// and repeats each as a system call, which the replayer pretends to perform. That makes the guest's kernel raise
-// inotify events of its own, and forget what it has cached of the file (longcache.go).
+// and repeats each as a system call, which the replayer answers with success although it changes nothing. That makes
+// the guest's kernel raise inotify events of its own, and forget what it has cached of the file (longcache.go).
 package fileserver

@@ -11,8 +11,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
 )
 
-// This file decides which events the guest hears for each of the host's changes. The decision is made
-// as late as possible, because the guest may have changed the same paths in the meantime.
+// This file turns each of the host's changes into the events that are replayed in the guest, for its file watchers
+// (replay.go). The events are chosen as late as possible, because the guest may have changed the same paths in the
+// meantime.
 
 // An event is one system call for the supervisor to make.
 type event struct {
@@ -28,7 +29,8 @@ type event struct {
 
 // eventsFor returns the events for a change that has just left the queue.
 func (fs *fileSystem) eventsFor(change *hostChange) []event {
-	if change.modified.parent == nil {
+	isModification := change.modified.parent != nil
+	if !isModification {
 		return fs.eventsForNameChange(change)
 	}
 	exists, _ := fs.exists(change.modified)
@@ -78,9 +80,9 @@ func (fs *fileSystem) eventsForNameChange(change *hostChange) []event {
 // changesAgain reports whether the queue has a later creation, deletion or rename at a location.
 func (fs *fileSystem) changesAgain(at location) bool { return fs.watcher.queue.nameChanges[at] > 0 }
 
-// removalApplies reports whether the guest should hear that the host removed a name. The guest may still see a file at
-// the location, such as its own held copy, and its watchers must not think that this file is gone. In that case
-// removalApplies reports false, unless the queue has a later change to the same name.
+// removalApplies reports whether the guest should hear that the host removed a name. It should not if it still sees a
+// file there, such as its own held copy, because its watchers would think that this file is gone. But if the queue has
+// a later change to the same name, the file may come from that change, and the removal is reported.
 func (fs *fileSystem) removalApplies(at location) bool {
 	exists, _ := fs.exists(at)
 	return !exists || fs.changesAgain(at)
@@ -96,7 +98,8 @@ func (fs *fileSystem) arrivalApplies(at location) bool {
 	return exists || fs.changesAgain(at)
 }
 
-// mayReveal reports whether the guest may hear of a location. The guest must not learn even the name of a hidden file.
+// mayReveal reports whether the guest may hear of a location. The guest must not learn even the name of a hidden file,
+// so the path must not be hidden either as a directory or as a file. For the zero location, mayReveal reports false.
 func (fs *fileSystem) mayReveal(at location) bool {
 	if at.parent == nil {
 		return false
@@ -151,22 +154,23 @@ func (fs *fileSystem) withFileAt(at location, use func(*fileRef)) {
 	})
 }
 
-// formerNode is for a location whose file the host has deleted, renamed or replaced. It returns the node that the guest
-// knew at that location before the change. It returns nil if there is no such node, or if the node now stands for the
-// file's replacement.
+// formerNode returns the node that the guest knew at a location before the host deleted, renamed or replaced the file
+// there. It returns nil if there is no such node, or if the node now stands for the file's replacement.
 func (fs *fileSystem) formerNode(at location) *node {
 	latest := fs.byLocation[at]
 	if latest == nil {
 		return nil
 	}
+	// If the file that is there now has no node yet, let the latest node stand for it, as a lookup would.
 	fs.withFileAt(at, func(current *fileRef) {
-		if fs.byInode[current.inode(latest.export)] == nil {
+		if !fs.hasNode(latest.export, current) {
 			fs.adoptReplacement(latest, current)
 		}
 	})
 
 	for _, n := range []*node{latest, latest.predecessor} {
-		// A node does not record which type of special file it is, so such a node cannot be described.
+		// Skip special files. A node does not record whether it is a pipe, a socket or a device, so the attributes of such a
+		// file cannot be made up once it is gone.
 		if n != nil && n.location == at && n.kind != pathrule.Special && fs.isGone(n) {
 			return n
 		}
@@ -177,7 +181,7 @@ func (fs *fileSystem) formerNode(at location) *node {
 // isGone reports whether a node's file is no longer at the node's path. It reports false if the guest has forgotten the
 // node.
 func (fs *fileSystem) isGone(n *node) bool {
-	if fs.nodes[n.id] != n {
+	if !fs.isRegistered(n) {
 		return false
 	}
 	r, err := fs.resolveByPath(n, toRead)

@@ -22,12 +22,12 @@ type export struct {
 	state pathrule.State
 	// mayHide says that the rules have at least one pattern that hides paths.
 	mayHide bool
-	// generation is incremented whenever the server makes parent directories in a layer. If an open [directory] has an
-	// older generation, its path may now exist in more layers, so the server opens the directory in those layers too.
+	// generation is incremented whenever the server makes parent directories in a layer. An open [directory] with an older
+	// generation may have gained a layer since, and so tries its missing layers again.
 	generation int
 	// onHold, if set, is called with each path at which a change is about to be held.
 	onHold func(path string)
-	// history is nil unless the changes to the host layer are recorded.
+	// history is nil unless the changes to the host layer are recorded for undo.
 	history *history
 }
 
@@ -43,7 +43,8 @@ func (x *export) cacheTTL() time.Duration {
 	}
 }
 
-// openExports returns a file system that serves the given exports. For detach, see [openRoot].
+// openExports returns a file system that serves the given exports. If detach is set, each tree is opened as a detached
+// mount; see [openRoot].
 func openExports(specs []proto.Export, detach bool) (*fileSystem, error) {
 	fs := newFileSystem()
 	for _, spec := range specs {

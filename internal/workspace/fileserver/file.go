@@ -27,7 +27,7 @@ type handle struct {
 	access int
 	// wrote says that the guest has written through this handle, or through a closed handle of the same node.
 	wrote bool
-	// patch is applied to what the guest reads.
+	// patch changes the name of an executable's dynamic loader in what the guest reads (loader.go). It is usually empty.
 	patch patch
 	// listing has the entries of a directory that the guest is reading.
 	listing []fuse.DirEntry
@@ -92,11 +92,11 @@ func (fs *fileSystem) addHandle(n *node, file *os.File, access int, out *fuse.Op
 	out.Fh = fs.lastID
 
 	switch {
-	case n.replaced: // Without FOPEN_KEEP_CACHE, the guest drops the content of the earlier file.
-		n.replaced = false
+	case n.hasStalePages: // Set no flag: without FOPEN_KEEP_CACHE, the guest drops its cached pages.
+		n.hasStalePages = false
 	case n.kind == pathrule.File:
 		out.OpenFlags = fuse.FOPEN_KEEP_CACHE
-	case !n.export.Live:
+	case !n.export.Live: // a directory that the host does not change
 		out.OpenFlags = fuse.FOPEN_KEEP_CACHE | fuse.FOPEN_CACHE_DIR
 	default:
 		out.OpenFlags = fs.listingFlags(n)
@@ -131,7 +131,7 @@ func (fs *fileSystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 
 // resolveForOpen is like resolve, but makes sure that an open sees the host's latest edit, although the guest may cache
 // attributes for a second. If the file has changed since the guest was last told its attributes, the error is ESTALE,
-// which makes the guest look the file up again.
+// which makes the guest look the file up again. The guest retries only once, so its second try skips this check.
 func (fs *fileSystem) resolveForOpen(thread uint32, n *node, want intent) (*fileRef, error) {
 	if retry := fs.retries.find(thread); retry != nil {
 		defer retry.end()
@@ -145,7 +145,8 @@ func (fs *fileSystem) resolveForOpen(thread uint32, n *node, want intent) (*file
 	if err != nil {
 		return nil, err
 	}
-	if n.kind == pathrule.File && n.reported != (version{}) && n.reported != r.version() {
+	hostHasEdited := !n.writtenSinceReport() && n.reported != r.version()
+	if n.kind == pathrule.File && hostHasEdited {
 		r.close()
 		return nil, unix.ESTALE
 	}
@@ -164,7 +165,7 @@ func (fs *fileSystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 		}
 
 		at := location{parent, name}
-		delete(fs.byLocation, at)
+		delete(fs.byLocation, at) // The new file must not take over the node of an earlier file with this name.
 		parent.export.assignToCreator(r, in.Owner, e.dir)
 		n, err := fs.register(parent.export, at, r, &out.EntryOut)
 		if err != nil {
@@ -172,7 +173,7 @@ func (fs *fileSystem) Create(_ <-chan struct{}, in *fuse.CreateIn, name string, 
 			return err
 		}
 		fs.addHandle(n, os.NewFile(uintptr(r.fd), ""), access, &out.OpenOut)
-		n.startLease(r.fd)
+		n.startLease(r.fd) // The history for undo grants a lease to write with the creation (history.go).
 		return nil
 	})
 }
@@ -203,13 +204,15 @@ func (fs *fileSystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 		return
 	}
 	if fs.watcher != nil && h.isWritable() {
-		// Read the pending events first. An event counts as the guest's own write only while a writable handle exists.
+		// Read the pending inotify events while the handle still exists. Without a writable handle, the events from the
+		// guest's own writes would be taken for edits by the host.
 		fs.drainInotify()
 	}
 
 	n := h.node
-	if h.isWritable() || len(n.handles) == 1 {
-		n.endWrites(fdOf(h.file))
+	isLastHandle := len(n.handles) == 1
+	if h.isWritable() || isLastHandle {
+		n.endLease(fdOf(h.file))
 	}
 	delete(fs.handles, in.Fh)
 	fs.listedEntries -= len(h.listing)
@@ -257,19 +260,19 @@ func (fs *fileSystem) beginIO(handleID uint64, want intent) (h *handle, file *os
 	if err := fs.refreshRules(n.export, want); err != nil {
 		return nil, nil, nil, err
 	}
-	if fs.lastScan.Inodes[n.Inode] {
+	if fs.isProtectedInode(n.Inode) {
 		return nil, nil, nil, unix.EPERM
 	}
 	fd := fdOf(file)
-	written, err := n.beginWrite(fd)
+	afterWrite, err := n.beginWrite(fd)
 	if err != nil {
 		return nil, nil, nil, err
 	}
-	n.reported = version{}
+	n.reported = version{} // See [node.writtenSinceReport].
 	h.wrote = true
 	n.inFlight.Add(1)
 	return h, file, func() {
-		written(fd) // A release waits for this call before it closes the descriptor.
+		afterWrite(fd) // fd is still open, because Release waits for this call.
 		n.inFlight.Done()
 	}, nil
 }
@@ -328,5 +331,5 @@ func (fs *fileSystem) Fallocate(_ <-chan struct{}, in *fuse.FallocateIn) fuse.St
 	})
 }
 
-// Flush answers ENOSYS, after which the guest's kernel stops sending the request and saves a round trip.
+// Flush answers ENOSYS. The guest's kernel then sends no more flushes, which saves a round trip at each close.
 func (*fileSystem) Flush(<-chan struct{}, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }

@@ -120,7 +120,7 @@ func (r *fileRef) openBeneath(names ...string) (*fileRef, error) {
 		return r.dup()
 	}
 
-	// The whole path may be longer than one system call accepts.
+	// The whole path may be longer than one system call accepts, so open it a few names at a time.
 	const maxNamesPerCall = unix.PathMax / (unix.NAME_MAX + 1)
 	current := r.fd
 	for chunk := range slices.Chunk(names, maxNamesPerCall) {
@@ -171,8 +171,8 @@ func (r *fileRef) open(access int) (*os.File, error) {
 	return os.NewFile(uintptr(fd), ""), nil
 }
 
-// redact makes r, a git configuration file, refer to a copy without credentials. Later edits
-// of the original do not reach the copy.
+// redact points r's descriptor at an in-memory copy of the file, which must be a git configuration file, with the
+// credentials removed. Later edits of the original do not reach the copy.
 func (r *fileRef) redact() error {
 	const maxSize = 16 << 20
 	original, err := r.open(unix.O_RDONLY)

@@ -27,7 +27,7 @@ type fileSystem struct {
 	fuse.RawFileSystem
 	exports []*export
 	owners  *ownerTable // nil if no export has an owner table
-	// requestScan asks the runner to scan the live exports, and waits for the result.
+	// requestScan asks the parent process to scan the live exports for their path rules, and waits for the result.
 	requestScan func(force bool) (scan.Result, error)
 
 	// mu guards all the fields below. It also keeps a rename from running between the building
@@ -47,6 +47,7 @@ type fileSystem struct {
 	watcher       *watcher // nil if the host's changes are not watched
 	longCache     longCache
 
+	// These fields belong to [fileSystem.refreshRules].
 	lastScan      scan.Result
 	rulesExpiry   time.Time
 	hasRules      bool
@@ -85,7 +86,8 @@ func (fs *fileSystem) handler() func(request, reply []byte) int {
 	}
 }
 
-// locked runs an operation under the file system's lock, and turns the operation's error into a FUSE status.
+// locked runs an operation under the file system's lock, and turns the operation's error into a FUSE status. The
+// guest's kernel retries a request that fails with ESTALE, so locked also notes the thread that is about to retry.
 func (fs *fileSystem) locked(header *fuse.InHeader, operation func() error) fuse.Status {
 	fs.mu.Lock()
 	defer fs.mu.Unlock()

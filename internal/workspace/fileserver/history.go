@@ -23,14 +23,16 @@ type history struct {
 	fs     *fileSystem
 }
 
-// A lease lets the server write to one file without asking the history again.
+// A lease lets the server write to one file for a short time, without recording each write. It ends early if a new
+// checkpoint starts, or if the host edits the file.
 type lease struct {
+	// generation identifies the checkpoint in which the lease was granted.
 	generation int64
 	end        time.Time
 	// writing counts the writes that are running outside the file system's lock. There is at most one.
 	writing sync.WaitGroup
-	// left is the version in which the server's last change left the file. Any other version is an edit of the host's.
-	left version
+	// expected is the file's version after the server's last change. Any other version means an edit by the host.
+	expected version
 }
 
 // recordChanges gives a history to each export that asks for one.
@@ -52,7 +54,8 @@ func (x *export) isRecorded(l layer) bool { return x.history != nil && l == host
 
 const noFile = -1
 
-// record calls apply to make a change in a layer. fd is the descriptor for [checkpoint.Change.File], or noFile.
+// record calls apply to make a change in a layer. If the layer is recorded, it first records the change. fd is the
+// descriptor for [checkpoint.Change.File], or noFile.
 func (x *export) record(l layer, change checkpoint.Change, fd int, apply func() error) error {
 	if !x.isRecorded(l) {
 		return apply()
@@ -60,7 +63,8 @@ func (x *export) record(l layer, change checkpoint.Change, fd int, apply func() 
 	return x.history.client.Record(change, fd, apply)
 }
 
-// record calls apply to make a change at the entry's name in a layer. It fills in what the entry knows of the change.
+// record is like [export.record], for a change at the entry's name. It fills in change.Path and
+// change.ReplacesOpenFile.
 func (e *entry) record(l layer, change checkpoint.Change, apply func() error) error {
 	x := e.dir.export
 	if !x.isRecorded(l) {
@@ -69,7 +73,7 @@ func (e *entry) record(l layer, change checkpoint.Change, apply func() error) er
 	change.Path = e.hostPath()
 	if replaced := e.refs[hostLayer]; replaced != nil {
 		if n := x.history.fs.byInode[replaced.inode(x)]; n != nil {
-			n.endWrites(replaced.fd)
+			n.endLease(replaced.fd)
 			change.ReplacesOpenFile = len(n.handles) > 0
 		}
 	}
@@ -84,41 +88,46 @@ func (n *node) lastKnownPath() string {
 	return n.export.hostPath(names)
 }
 
-// startLease gives the node a lease. Call it right after a change for which the history grants a lease. fd is any
-// descriptor of the file.
+// startLease gives the node a lease. Call it right after recording a change that comes with one: a Write, or a Create
+// with StaysOpen. fd is any descriptor of the file.
 func (n *node) startLease(fd int) {
 	if !n.export.isRecorded(n.layer) {
 		return
 	}
 	generation, end := n.export.history.client.Lease()
-	n.lease = &lease{generation: generation, end: end, left: versionOf(fd)}
+	n.lease = &lease{generation: generation, end: end, expected: versionOf(fd)}
 }
 
 func versionOf(fd int) version {
 	var stat unix.Stat_t
-	_ = unix.Fstat(fd, &stat) // After an error, the zero version counts as an edit of the host's.
+	_ = unix.Fstat(fd, &stat) // After an error, the version is zero, which counts as an edit by the host.
 	return version{mtime: stat.Mtim.Nano(), size: uint64(stat.Size)}
 }
 
 // isUnedited reports whether the leased file is as the server's last change left it.
 func (l *lease) isUnedited(fd int) bool {
 	l.writing.Wait()
-	return l.left == versionOf(fd)
+	return l.expected == versionOf(fd)
 }
 
 func (n *node) hasValidLease(fd int) bool {
 	l := n.lease
-	return l != nil && time.Now().Before(l.end) && l.generation == n.export.history.client.Generation() && l.isUnedited(fd)
+	if l == nil || !time.Now().Before(l.end) {
+		return false
+	}
+	inSameCheckpoint := l.generation == n.export.history.client.Generation()
+	return inSameCheckpoint && l.isUnedited(fd)
 }
 
-// beginWrite must succeed before the content of the node's file changes. The caller must call done after the change,
-// with a descriptor of the file. done does not need the file system's lock.
+// beginWrite makes sure that the node has a valid lease, and must succeed before the content of the node's file
+// changes. The caller must call done after the change, with a descriptor of the file. done does not need the file
+// system's lock.
 func (n *node) beginWrite(fd int) (done func(fd int), err error) {
 	if !n.export.isRecorded(n.layer) {
 		return func(int) {}, nil
 	}
 	if !n.hasValidLease(fd) {
-		n.endWrites(fd)
+		n.endLease(fd)
 		change := checkpoint.Change{Op: checkpoint.Write, Path: n.lastKnownPath()}
 		if err := n.export.record(n.layer, change, fd, func() error { return nil }); err != nil {
 			return nil, err
@@ -129,18 +138,20 @@ func (n *node) beginWrite(fd int) (done func(fd int), err error) {
 	l := n.lease
 	l.writing.Add(1)
 	return func(fd int) {
-		l.left = versionOf(fd)
+		l.expected = versionOf(fd)
 		l.writing.Done()
 	}, nil
 }
 
-// endWrites gives up the node's lease, so that any later change of the file counts as the host's.
-func (n *node) endWrites(fd int) {
+// endLease gives up the node's lease, so that any later change of the file counts as the host's.
+func (n *node) endLease(fd int) {
 	l := n.lease
 	if l == nil {
 		return
 	}
 	n.lease = nil
+	// The changes up to change.Time count as the guest's. If the host has edited the file during the lease, the time is
+	// the Unix epoch, so that the file's present state counts as the host's.
 	change := checkpoint.Change{Op: checkpoint.EndWrites, Path: n.export.Path, Time: time.Unix(0, 0)}
 	if l.isUnedited(fd) {
 		change.Time = time.Now()
@@ -152,9 +163,9 @@ func (n *node) endWrites(fd int) {
 func (n *node) changeAttributes(r *fileRef, apply func() error) error {
 	if n.hasValidLease(r.fd) { // The history gets the file's state when the lease ends.
 		err := apply()
-		n.lease.left = versionOf(r.fd)
+		n.lease.expected = versionOf(r.fd)
 		return err
 	}
-	n.endWrites(r.fd)
+	n.endLease(r.fd)
 	return n.export.record(r.layer, checkpoint.Change{Op: checkpoint.SetAttributes, Path: n.lastKnownPath()}, r.fd, apply)
 }

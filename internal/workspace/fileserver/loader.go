@@ -42,14 +42,14 @@ func loaderPatch(file io.ReaderAt, loader proto.Loader) patch {
 	}
 
 	for _, segment := range segments {
-		if elf.ProgType(segment.Type) != elf.PT_INTERP {
+		if elf.ProgType(segment.Type) != elf.PT_INTERP { // PT_INTERP holds the loader's path, which ends in a NUL.
 			continue
 		}
 		name := make([]byte, len(loader.From)+1)
 		if readStruct(file, segment.Off, name) != nil || string(name) != loader.From+"\x00" {
 			return patch{}
 		}
-		clear(name)
+		clear(name) // The new path may be shorter, and is padded with NULs.
 		copy(name, loader.To)
 		return patch{offset: int64(segment.Off), content: name}
 	}

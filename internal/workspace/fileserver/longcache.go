@@ -38,12 +38,12 @@ type longCache struct {
 	hasLostChanges bool
 	// toRefresh has the files whose attributes the guest must ask for again.
 	toRefresh map[*node]bool
-	// opened has the cached files that the guest has just opened. See [fileSystem.refreshIfKeptOpen].
-	opened map[*node]bool
+	// justOpened has the cached files that the guest has just opened. See [fileSystem.refreshIfKeptOpen].
+	justOpened map[*node]bool
 }
 
 func newLongCache() longCache {
-	return longCache{dirs: map[*node]*cachedDir{}, toRefresh: map[*node]bool{}, opened: map[*node]bool{}}
+	return longCache{dirs: map[*node]*cachedDir{}, toRefresh: map[*node]bool{}, justOpened: map[*node]bool{}}
 }
 
 // A cachedDir has the files of one directory that the guest may have cached.
@@ -77,14 +77,16 @@ func isLocalFileSystem(dir *fileRef) bool {
 
 // offerLongCache lengthens the timeouts of a reply that describes the node n at the entry e, if that is safe.
 func (fs *fileSystem) offerLongCache(n *node, e *entry, out *fuse.EntryOut) {
-	// inotify reports a change under one name only, so it would miss a change through another hard link.
-	if !n.export.LongCache || n.kind != pathrule.File || n.hardLinked || !e.mayChangeHost() {
+	if !n.export.LongCache || n.kind != pathrule.File || !e.mayChangeHost() {
 		return
 	}
-	if n.parent.watchID == 0 || n.parent.Device != n.Device || fs.hasBacklog() {
+	// The watch on the file's directory must see every change. It would miss a change through another hard link, or to a
+	// file that is mounted there from another device.
+	isWatched := n.parent.watchID != 0 && !n.hardLinked && n.parent.Device == n.Device
+	if !isWatched || fs.hasBacklog() {
 		return
 	}
-	// No event is replayed for a name that would be hidden if it were a directory. See [fileSystem.mayReveal].
+	// If a directory with this name would be hidden, the file's changes are never replayed. See [fileSystem.mayReveal].
 	if n.export.mayHide && e.stateAs(pathrule.Directory).Class() == pathrule.Hidden {
 		return
 	}
@@ -94,7 +96,9 @@ func (fs *fileSystem) offerLongCache(n *node, e *entry, out *fuse.EntryOut) {
 		dir.checkedAt = time.Now()
 		fs.longCache.dirs[n.parent] = dir
 	}
-	if _, isKnown := dir.files[n]; !dir.isLocal || (!isKnown && len(dir.files) >= maxCachedPerDir) {
+	_, isCached := dir.files[n]
+	hasRoom := isCached || len(dir.files) < maxCachedPerDir
+	if !dir.isLocal || !hasRoom {
 		return
 	}
 
@@ -104,6 +108,7 @@ func (fs *fileSystem) offerLongCache(n *node, e *entry, out *fuse.EntryOut) {
 	out.SetAttrTimeout(fs.grantAttrTTL(n, e.visible))
 }
 
+// hasBacklog reports whether more events are waiting than the guest is sure to replay within [CacheTTL].
 func (fs *fileSystem) hasBacklog() bool {
 	return len(fs.watcher.queue.changes)+len(fs.longCache.toRefresh) > maxTimelyChanges
 }
@@ -129,8 +134,10 @@ func (fs *fileSystem) grantAttrTTL(n *node, r *fileRef) time.Duration {
 	}
 	fs.longCache.dirs[n.parent].files[n] = r.fingerprint()
 
-	// A process that has the file open need not touch the directory, and so would never cause a check.
-	if len(n.handles) > 0 || n.hardLinked || r.layer != hostLayer || n.parent.watchID == 0 || fs.hasBacklog() {
+	// A process can use an open file without touching its directory, and then checkCachedFiles would never run.
+	isOpen := len(n.handles) > 0
+	isWatched := !n.hardLinked && r.layer == hostLayer && n.parent.watchID != 0
+	if isOpen || !isWatched || fs.hasBacklog() {
 		return n.export.cacheTTL()
 	}
 	fs.longCache.mayHaveFiles = true
@@ -161,9 +168,10 @@ func (fs *fileSystem) checkCachedFiles(n *node, r *fileRef) {
 			continue
 		}
 		dir.files[file] = current
-		// After its own write, the guest's kernel asks for the attributes anyway.
-		if isOwnWrite := file.reported == (version{}) && current.inode == known.inode; !isOwnWrite {
-			fs.refresh(file)
+		// The guest's own write needs no refresh, because its kernel then asks for the attributes anyway.
+		isOwnWrite := file.writtenSinceReport() && current.inode == known.inode
+		if !isOwnWrite {
+			fs.queueRefresh(file)
 		}
 		if !fs.mayReveal(file.location) { // The rules have changed since the guest got the file.
 			delete(dir.files, file)
@@ -178,54 +186,63 @@ func (fs *fileSystem) listingFlags(n *node) uint32 {
 	if dir == nil || !dir.isLocal {
 		return 0
 	}
-	listed := dir.listed
-	dir.listed = fingerprint{}
+	previous := dir.listed
+	dir.listed = fingerprint{} // It stays zero unless the guest may cache the new listing.
 	_, d, err := fs.openDirNode(n.id, toRead)
 	if err != nil {
 		return 0
 	}
 	defer d.close()
 
-	// Two changes within one tick of the clock can have the same time. And two handles could mix two listings.
 	host := d.refs[hostLayer]
 	isOnlyOnHost := host != nil && d.refs[heldLayer] == nil && d.refs[hiddenLayer] == nil
-	if !isOnlyOnHost || time.Since(time.Unix(0, host.ctime())) < CacheTTL || len(n.handles) > 1 {
+	if !isOnlyOnHost {
 		return 0
 	}
+	// After a recent change, a second change could fall in the same tick of the clock, and leave the fingerprint as it is.
+	changedRecently := time.Since(time.Unix(0, host.ctime())) < CacheTTL
+	// Two handles could fill the guest's cache with parts of two different listings.
+	hasOtherHandles := len(n.handles) > 1
+	if changedRecently || hasOtherHandles {
+		return 0
+	}
+
 	dir.listed = host.fingerprint()
-	if dir.listed != listed {
-		return fuse.FOPEN_CACHE_DIR
+	if dir.listed != previous {
+		return fuse.FOPEN_CACHE_DIR // The guest drops its old listing, and caches the new one.
 	}
 	return fuse.FOPEN_CACHE_DIR | fuse.FOPEN_KEEP_CACHE
 }
 
-// refresh makes the guest ask for a file's attributes again, if it may have cached them for long. n may be nil.
-func (fs *fileSystem) refresh(n *node) {
+// queueRefresh makes the guest ask for a file's attributes again, if it may have cached them for longCacheTTL. n may be
+// nil.
+func (fs *fileSystem) queueRefresh(n *node) {
 	if n != nil && n.layer == hostLayer && fs.isLongCached(n) {
 		fs.longCache.toRefresh[n] = true
 		fs.watcher.wakeUp()
 	}
 }
 
-// refreshIfKeptOpen arranges that a file which stays open is soon cached for only [CacheTTL]. Neither the check of its
-// directory nor dropping the caches would reach such a file.
+// refreshIfKeptOpen shortens the caching of a file that the guest has just opened, if the file is still open a moment
+// later. Neither the check of its directory nor dropping the caches would reach an open file. So the guest is made to
+// ask for the attributes again, and this time may cache them for only [CacheTTL].
 func (fs *fileSystem) refreshIfKeptOpen(n *node) {
 	if !fs.isLongCached(n) {
 		return
 	}
-	if len(fs.longCache.opened) == 0 {
+	if len(fs.longCache.justOpened) == 0 { // Otherwise the timer is already running.
 		time.AfterFunc(CacheTTL/2, func() {
 			fs.mu.Lock()
 			defer fs.mu.Unlock()
-			for file := range fs.longCache.opened {
+			for file := range fs.longCache.justOpened {
 				if len(file.handles) > 0 {
-					fs.refresh(file)
+					fs.queueRefresh(file)
 				}
 			}
-			clear(fs.longCache.opened)
+			clear(fs.longCache.justOpened)
 		})
 	}
-	fs.longCache.opened[n] = true
+	fs.longCache.justOpened[n] = true
 }
 
 // moveLongCached keeps track of a cached file that is about to get another parent directory. newParent is nil if the
@@ -262,7 +279,7 @@ func (fs *fileSystem) takeCacheEvent() (proto.FileEvent, bool) {
 	for n := range cache.toRefresh {
 		delete(cache.toRefresh, n)
 		message, err := event{op: proto.FileRefresh, at: n.location}.message()
-		if err == nil && fs.nodes[n.id] == n {
+		if err == nil && fs.isRegistered(n) {
 			return message, true
 		}
 	}

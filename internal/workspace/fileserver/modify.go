@@ -14,8 +14,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/quarantine"
 )
 
-// This file creates and removes entries across the layers. After such a change
-// an [entry] is out of date, and the caller should only close it.
+// This file creates and removes entries across an export's three layers: host, held and hidden (see doc.go). After such
+// a change, an [entry] is out of date, and the caller should only close it.
 
 // allowedMode returns the permission bits that a file gets in a layer when the guest asks for mode. The guest
 // cannot make a setuid or setgid file on the host, and cannot make a file that waits for review unreadable.
@@ -55,7 +55,8 @@ func (d *directory) ensureIn(l layer) (int, error) {
 	return current.fd, nil
 }
 
-// ensureSubdir opens a path in the layer of its parent, after making a directory there if the path's name is free.
+// ensureSubdir opens the child of parent that has the last name in path, and first makes it as a directory if it is
+// missing. path leads from the export's root to the child.
 func (x *export) ensureSubdir(parent *fileRef, path []string) (*fileRef, error) {
 	name := path[len(path)-1]
 	if existing, err := parent.openChild(name); existing != nil || err != nil {
@@ -90,6 +91,8 @@ func (e *entry) prepareFor(target layer) (dirFD int, err error) {
 	if err := e.clearPrivateLayers(target); err != nil {
 		return -1, err
 	}
+	// Whether a name is hidden can depend on the kind of file. So the host may have a file at this name that is not
+	// hidden, and that the new file replaces.
 	if target == hiddenLayer && e.hostFile() != nil {
 		if err := e.removeFromHost(); err != nil {
 			return -1, err
@@ -108,7 +111,8 @@ func (e *entry) prepareFor(target layer) (dirFD int, err error) {
 func (e *entry) clearPrivateLayers(target layer) error {
 	var firstErr error
 	for _, private := range []layer{heldLayer, hiddenLayer} {
-		if private == target && e.refs[private] == e.visible {
+		callerReplacesIt := private == target && e.refs[private] == e.visible
+		if callerReplacesIt {
 			continue
 		}
 		err := e.clear(private)
@@ -135,6 +139,7 @@ func (e *entry) recordHold() error {
 
 	name := quarantine.BaseName(path)
 	_ = unix.Unlinkat(x.bases.fd, name, 0) // An earlier change may have left a record.
+	// The record is a symbolic link whose target is the change time of the host's file.
 	return unix.Symlinkat(strconv.FormatInt(host.ctime(), 10), x.bases.fd, name)
 }
 
@@ -143,7 +148,7 @@ func (e *entry) create(kind pathrule.Kind, makeFile func(target layer, dirFD int
 	return e.createAs(checkpoint.Change{Op: checkpoint.Create}, kind, makeFile)
 }
 
-// createAs is like create, but the history gets the given change.
+// createAs is like create, but records the given change for undo, in place of a plain Create.
 func (e *entry) createAs(
 	change checkpoint.Change, kind pathrule.Kind, makeFile func(target layer, dirFD int) error,
 ) error {
@@ -174,7 +179,8 @@ func (e *entry) mkdir(mode uint32) error {
 		return nil
 	}
 
-	// The host still has the directory that the guest removed earlier, and the new directory must look empty.
+	// The guest removed this directory earlier, but the deletion was only held, so the host still has the directory. Its
+	// entries must not show in the new one.
 	return e.forEachChild((*entry).removeFromHost)
 }
 
@@ -245,6 +251,7 @@ func (e *entry) holdDeletion(host *fileRef) error {
 // remove removes a file, or a directory that looks empty to the guest.
 func (fs *fileSystem) remove(e *entry) error {
 	if e.visible.isDir() {
+		// Fail at the first child. A directory that cannot be listed (EACCES) may still be empty, so go on in that case.
 		err := e.forEachChild(func(*entry) error { return unix.ENOTEMPTY })
 		if err != nil && err != unix.EACCES {
 			return err
@@ -266,8 +273,10 @@ func (fs *fileSystem) displace(e *entry, change func() error) error {
 		return change()
 	}
 	n := fs.byInode[e.visible.inode(e.dir.export)]
+	// A protected file keeps its name on the host, and only disappears from the guest's view.
 	staysOnHost := e.visible.layer == hostLayer && !e.mayChangeHost()
-	// The history may keep a link to the file, so the number of links afterwards does not show that the last name went.
+	// Count the links before the change. The history for undo may add a hard link of its own, and then the count does not
+	// drop to zero when the last name is unlinked.
 	wasLastName := e.visible.stat.Nlink == 1
 	displaced, _ := e.visible.dup() // Without a descriptor, the change still goes ahead.
 
@@ -282,7 +291,8 @@ func (fs *fileSystem) displace(e *entry, change func() error) error {
 		return nil
 	}
 	err = displaced.refresh()
-	if err == nil && (displaced.stat.Nlink == 0 || wasLastName || staysOnHost) {
+	isUnreachable := displaced.stat.Nlink == 0 || wasLastName || staysOnHost
+	if err == nil && isUnreachable {
 		n.pin(displaced)
 	} else {
 		displaced.close()

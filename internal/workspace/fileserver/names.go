@@ -47,6 +47,7 @@ func (fs *fileSystem) Lookup(_ <-chan struct{}, header *fuse.InHeader, name stri
 			return nil
 		}
 
+		// If the thread is retrying after ESTALE, keep the file open for its second try (retry.go).
 		if retry := fs.retries.find(header.Pid); retry != nil {
 			retry.lookedUp.close()
 			retry.lookedUp, _ = e.visible.dup()
@@ -85,7 +86,7 @@ func (fs *fileSystem) createEntry(
 			return err
 		}
 		at := location{parent, name}
-		delete(fs.byLocation, at)
+		delete(fs.byLocation, at) // The new file must not take over the node of an earlier file with this name.
 
 		return e.dir.withEntry(name, func(created *entry) error {
 			if created.visible == nil {
@@ -157,15 +158,18 @@ func (fs *fileSystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out 
 // layer. Otherwise the error is EXDEV, which applications take as a reason to copy the file.
 func (fs *fileSystem) link(old *node, e *entry) error {
 	return fs.withNodeEntry(old, func(source *entry) error {
-		// If the new name is taken, create fails with EEXIST below.
-		if e.visible == nil && (!source.mayChangeInPlace() || source.visible.layer != e.layerFor(old.kind)) {
-			return unix.EXDEV
+		// If the new name is taken, skip this check, so that createAs fails with EEXIST below.
+		if e.visible == nil {
+			staysInLayer := source.mayChangeInPlace() && source.visible.layer == e.layerFor(old.kind)
+			if !staysInLayer {
+				return unix.EXDEV
+			}
 		}
 		r, err := fs.resolveByPath(old, toWrite)
 		if err != nil {
 			return err
 		}
-		if r == nil {
+		if r == nil { // The file is a protected directory.
 			return unix.EPERM
 		}
 		defer r.close()

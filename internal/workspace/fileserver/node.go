@@ -30,10 +30,9 @@ type node struct {
 	lookups uint64
 	// children counts the nodes whose parent is this node.
 	children int
-	// predecessor is the previous node that had this node's location.
+	// predecessor is the previous node that had this node's location. The guest may still be watching that node.
 	predecessor *node
-	// reported is the version of the content that the guest was last told of. It is zero after the
-	// guest's own writes.
+	// reported is the version in the last attributes that were sent to the guest. A write by the guest resets it to zero.
 	reported version
 	// cachedOwner is the owner that the file had when its change time was ownerCtime.
 	cachedOwner fuse.Owner
@@ -44,15 +43,15 @@ type node struct {
 	handles []*handle
 	// inFlight counts the reads and writes that are running outside the file system's lock.
 	inFlight sync.WaitGroup
-	// lease is nil unless the history expects writes to the file.
+	// lease, if it is not nil, lets the server write to the file without recording each write for undo (history.go).
 	lease *lease
 	// watchID is the inotify watch on the directory, or zero.
 	watchID int32
 	layer   layer
 	// hardLinked says that the file has several names.
 	hardLinked bool
-	// replaced says that the guest's page cache for the node holds the content of an earlier file.
-	replaced bool
+	// hasStalePages says that the guest's page cache for the node holds the content of an earlier file.
+	hasStalePages bool
 	// temporary says that the file was made with O_TMPFILE, and has never had a name.
 	temporary bool
 }
@@ -90,6 +89,12 @@ func (n *node) path() ([]string, error) {
 	return names, nil
 }
 
+// writtenSinceReport reports whether the guest has written to the file since it was last sent the file's attributes.
+func (n *node) writtenSinceReport() bool { return n.reported == (version{}) }
+
+// isRegistered reports whether n is in the table of nodes. A node leaves the table after the guest has forgotten it.
+func (fs *fileSystem) isRegistered(n *node) bool { return fs.nodes[n.id] == n }
+
 // pin makes r the node's pinned file, and closes the file that was pinned before. A nil r unpins the node.
 func (n *node) pin(r *fileRef) {
 	n.pinned.close()
@@ -106,7 +111,7 @@ func (fs *fileSystem) register(x *export, at location, r *fileRef, out *fuse.Ent
 		}
 		n = fs.addNode(x, at, r)
 	}
-	n.pin(nil)
+	n.pin(nil) // The file has a name again, so it needs no pinned descriptor.
 	fs.setLocation(n, at)
 	n.lookups++
 
@@ -137,8 +142,8 @@ func (fs *fileSystem) registerVisible(parent *node, e *entry, out *fuse.EntryOut
 	return nil
 }
 
-// reuseNode returns an existing node that stands for the file r, or nil. It may rebind the node
-// that was last seen at the location.
+// reuseNode returns an existing node that stands for the file r, or nil. If r has no node, the node that was last seen
+// at the location may be made to stand for r.
 func (fs *fileSystem) reuseNode(x *export, at location, r *fileRef) *node {
 	if n := fs.byInode[r.inode(x)]; n != nil {
 		return n
@@ -177,11 +182,14 @@ func (fs *fileSystem) reconcile(n *node, r *fileRef) bool {
 		return false
 	}
 	changedLayer := r.isDir() && n.kind == pathrule.Directory && r.layer != n.layer
-	if changedLayer && n.pinned == nil && fs.byInode[r.inode(n.export)] == nil {
+	if changedLayer && n.pinned == nil && !fs.hasNode(n.export, r) {
 		fs.rebind(n, r)
 	}
 	return r.inode(n.export) == n.inode
 }
+
+// hasNode reports whether some node of the export x stands for the file r.
+func (fs *fileSystem) hasNode(x *export, r *fileRef) bool { return fs.byInode[r.inode(x)] != nil }
 
 // adoptReplacement rebinds a node to r, after the host has replaced the node's file with r, as an editor does when it
 // saves. That way the guest's watch on the node outlasts the save. adoptReplacement reports false, and does nothing,
@@ -192,7 +200,7 @@ func (fs *fileSystem) adoptReplacement(n *node, r *fileRef) bool {
 	}
 	fs.rebind(n, r)
 	n.guestIno = fs.guestInodeNumber(n.Device, n.Number)
-	n.replaced = true
+	n.hasStalePages = true
 	return true
 }
 
@@ -203,7 +211,7 @@ func (fs *fileSystem) rebind(n *node, r *fileRef) {
 
 	n.inode = r.inode(n.export)
 	n.layer = r.layer
-	n.ownerCtime = 0
+	n.ownerCtime = 0 // This invalidates cachedOwner.
 	n.lease = nil
 
 	fs.byInode[n.inode] = n
@@ -250,14 +258,13 @@ func (fs *fileSystem) unindexInode(n *node) {
 	}
 }
 
-// restorePredecessor removes n from byLocation. If the guest still knows the node that was at n's location before n,
-// that earlier node gets the entry back. The guest may be watching the earlier node, and has yet to hear that the
-// earlier node's file was replaced.
+// restorePredecessor removes n from byLocation, and puts n's predecessor back if the guest still knows it. The guest
+// may be watching the predecessor, and has yet to hear that its file was replaced.
 func (fs *fileSystem) restorePredecessor(n *node) {
 	previous := n.predecessor
 	n.predecessor = nil
 
-	stillKnown := previous != nil && fs.nodes[previous.id] == previous
+	stillKnown := previous != nil && fs.isRegistered(previous)
 	if stillKnown && fs.byLocation[n.location] == n && previous.location == n.location {
 		fs.byLocation[n.location] = previous
 		return
@@ -281,8 +288,9 @@ func (fs *fileSystem) Forget(id, lookups uint64) {
 // stays while the guest knows a file in it, because a watch on that file depends on the server's watch on the
 // directory.
 func (fs *fileSystem) dropIfUnused(n *node) {
-	for n != nil && n.lookups == 0 && n.children == 0 && fs.nodes[n.id] == n {
-		if n.export.owners != nil && n.pinned != nil && n.pinned.stat.Nlink == 0 {
+	for n != nil && n.lookups == 0 && n.children == 0 && fs.isRegistered(n) {
+		isDeleted := n.pinned != nil && n.pinned.stat.Nlink == 0
+		if isDeleted && n.export.owners != nil {
 			n.export.owners.remove(n.pinned)
 		}
 		n.pin(nil)

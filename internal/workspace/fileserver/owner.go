@@ -67,9 +67,9 @@ func (n *node) owner(r *fileRef) fuse.Owner {
 // setOwner records the owner of a file that the guest may change.
 func (x *export) setOwner(r *fileRef, owner fuse.Owner) error {
 	if err := x.writeOwnerXattr(r, owner); err != nil {
-		return x.owners.set(r, owner)
+		return x.owners.set(r, owner) // Fall back on the table.
 	}
-	x.owners.remove(r)
+	x.owners.remove(r) // An entry in the table would take precedence over the attribute.
 	return r.refresh()
 }
 
@@ -103,6 +103,7 @@ func (x *export) assignToCreator(r *fileRef, creator fuse.Owner, d *directory) {
 	if creator.Uid == 0 {
 		owner = x.defaultOwner()
 	}
+	// A new file in a setgid directory inherits the directory's group.
 	if parent := d.visible(); parent.stat.Mode&unix.S_ISGID != 0 {
 		owner.Gid = x.ownerOf(parent).Gid
 	}
@@ -136,7 +137,7 @@ func (fs *fileSystem) chown(in *fuse.SetAttrIn) error {
 		return nil
 	}
 
-	n.ownerCtime = 0
+	n.ownerCtime = 0 // This invalidates n.cachedOwner.
 	if fs.isGuardedOnHost(n, r) {
 		// The host's file must not change, and a new owner is not worth a held copy that the user must review. So the owner
 		// goes into the table.
@@ -151,13 +152,15 @@ func (fs *fileSystem) isGuardedOnHost(n *node, r *fileRef) bool {
 	switch {
 	case r.layer != hostLayer || r.stat.Nlink == 0:
 		return false
-	case fs.lastScan.Inodes[n.Inode]:
+	case fs.isProtectedInode(n.Inode):
 		return true
-	case n.parent == nil:
+	case n.parent == nil: // n is the root of the export.
 		return n.export.state.Class() != pathrule.Shared
 	}
 
-	guarded := true // If the file has left the node's path, it may be guarded under its new name.
+	// If the file has left the node's path, the callback does not run. The file may be guarded under its new name, so
+	// assume that it is.
+	guarded := true
 	_ = fs.withNodeEntry(n, func(e *entry) error {
 		guarded = !e.mayChangeHost()
 		return nil

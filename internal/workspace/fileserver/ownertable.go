@@ -39,7 +39,8 @@ func keyOf(r *fileRef) fileKey {
 
 func (k fileKey) String() string { return fmt.Sprintf(fileKeyFormat, k.inode, k.birthTime) }
 
-// openOwnerTable reads the table that is stored in a directory. For detach, see [openRoot].
+// openOwnerTable reads the table that is stored in a directory. If detach is set, the directory is opened as a detached
+// mount; see [openRoot].
 func openOwnerTable(path string, detach bool) (*ownerTable, error) {
 	dir, err := openRoot(path, true, detach)
 	if err != nil {
@@ -59,7 +60,7 @@ func openOwnerTable(path string, detach bool) (*ownerTable, error) {
 			continue
 		}
 		size, err := unix.Readlinkat(dir.fd, entry.Name, target)
-		if err != nil { // Another machine of the same sandbox has just removed the entry.
+		if err != nil { // The file server of another guest of the same sandbox has just removed the entry.
 			continue
 		}
 		owner, err := parseOwner(string(target[:size]))

@@ -73,7 +73,7 @@ func (fs *fileSystem) readDir(in *fuse.ReadIn, add func(*node, *directory, fuse.
 		for i := in.Offset; i < uint64(len(h.listing)); i++ {
 			listed := h.listing[i]
 			listed.Ino = fs.guestInodeNumber(parent.Device, listed.Ino)
-			listed.Off = i + 1
+			listed.Off = i + 1 // the offset at which the guest continues after this entry
 			if !add(parent, d, listed) {
 				break
 			}
@@ -86,7 +86,8 @@ func (fs *fileSystem) readDir(in *fuse.ReadIn, add func(*node, *directory, fuse.
 func (fs *fileSystem) reloadListing(h *handle, d *directory) error {
 	fs.listedEntries -= len(h.listing)
 	h.listing = nil
-	if fs.listedEntries >= maxNodes {
+	const maxListedEntries = maxNodes
+	if fs.listedEntries >= maxListedEntries {
 		return unix.ENOMEM
 	}
 
@@ -102,7 +103,7 @@ func (fs *fileSystem) reloadListing(h *handle, d *directory) error {
 // list returns the entries that the guest sees in the directory, including "." and "..".
 func (d *directory) list() ([]fuse.DirEntry, error) {
 	var listings [numLayers][]fuse.DirEntry
-	var privateNames []string
+	var privateNames []string // the names in the held and the hidden layer
 	isPrivate := map[string]bool{}
 	for l := range numLayers {
 		listing, err := d.refs[l].list()
@@ -124,7 +125,7 @@ func (d *directory) list() ([]fuse.DirEntry, error) {
 	// If the held or the hidden layer has a name, the listings alone cannot tell what the guest sees there. So such names
 	// are left out here, and appendVisible opens each of them to decide.
 	entries := slices.DeleteFunc(listings[d.visible().layer], func(listed fuse.DirEntry) bool {
-		if !isValidName(listed.Name) {
+		if !isValidName(listed.Name) { // Keep "." and "..".
 			return false
 		}
 		if isPrivate[listed.Name] || d.excludes(listed.Name) {

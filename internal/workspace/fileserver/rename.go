@@ -13,8 +13,8 @@ import (
 )
 
 // This file moves entries. A file is renamed on the host only if both its old and its new path are shared, which means
-// neither held nor hidden. Any other move is a copy followed by a removal. No other request runs between those two
-// steps, so the guest cannot tell them from a rename.
+// neither held nor hidden. A file that has to change layers is copied and then removed. No other request runs between
+// those two steps, so the guest cannot tell them from a rename.
 
 // move moves the file or directory at one entry to another entry, and replaces what was there.
 func (fs *fileSystem) move(from, to *entry) error {
@@ -90,8 +90,8 @@ func (fs *fileSystem) moveDir(from, to *entry) error {
 	if err != nil {
 		return err
 	}
-	// Moving a repository of the host would put its history in the held layer, where one `vivarium reject` would destroy
-	// it. So the move is refused with EBUSY, the same error as for moving a mount point.
+	// Moving a git repository of the host would put its commits in the held layer, where one `vivarium reject` would
+	// destroy them. So the move is refused with EBUSY, the same error as for moving a mount point.
 	if tree.hasRepository {
 		return unix.EBUSY
 	}
@@ -130,8 +130,8 @@ func renameDir(from, to *entry) error {
 		if !from.refs[l].isDir() {
 			continue
 		}
-		dirFD, err := to.dir.ensureIn(l)
-		if err := errors.Join(err, to.clear(heldLayer), to.clear(hiddenLayer)); err != nil {
+		dirFD, dirErr := to.dir.ensureIn(l)
+		if err := errors.Join(dirErr, to.clear(heldLayer), to.clear(hiddenLayer)); err != nil {
 			return err
 		}
 		if err := renameIn(l, from, to, dirFD); err != nil {
@@ -164,9 +164,10 @@ func (fs *fileSystem) moveChildren(from, to *entry) error {
 	if n := fs.byInode[from.visible.inode(x)]; n != nil {
 		fs.rebind(n, newDir)
 	}
-	// A directory that the host already had keeps its own metadata.
-	if newDir.layer != hostLayer || to.refs[hostLayer] == nil {
-		// The move is done, with or without the metadata.
+	// A directory that the host already had keeps its own metadata. to.refs still shows the state before the move.
+	hostAlreadyHadIt := newDir.layer == hostLayer && to.refs[hostLayer] != nil
+	if !hostAlreadyHadIt {
+		// The files have already moved, so a failure to copy the metadata does not fail the request.
 		change := checkpoint.Change{Op: checkpoint.SetAttributes, Path: to.hostPath()}
 		_ = x.record(newDir.layer, change, newDir.fd, func() error { return x.copyMetadata(from.visible, newDir) })
 	}
@@ -189,6 +190,7 @@ type treeSummary struct {
 func (e *entry) inspectHostTree() (treeSummary, error) {
 	host := e.hostFile()
 	if !host.isDir() {
+		// The guest sees a directory here, so any file of the host at this name is one that the guest does not see.
 		return treeSummary{hasGuarded: e.refs[hostLayer] != nil}, nil
 	}
 

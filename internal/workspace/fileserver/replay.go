@@ -31,9 +31,9 @@ type replayer struct {
 	pending []event
 	// current is the event that the thread was given last.
 	current event
-	// subject is the node that the thread has been shown at current.at.
+	// subject is the node that the thread's lookup of current.at has returned, or nil.
 	subject *node
-	// replaced is the node that the thread has been shown at current.to.
+	// replaced is the node that the thread's lookup of current.to has returned, or nil. The current rename replaces it.
 	replaced *node
 }
 
@@ -92,8 +92,10 @@ func (r *replayer) nextEvent() (proto.FileEvent, error) {
 			if change == nil {
 				return proto.FileEvent{}, unix.ENODATA
 			}
-			// The earlier changes inside a directory that has since moved could not be replayed under their old paths.
-			if change.isDir && change.move.cookie != 0 {
+			// If the host changed a file and then moved its directory, the change could not be replayed under the old path. So
+			// after any move of a directory, the guest must drop its caches.
+			movesDirectory := change.isDir && change.move.cookie != 0
+			if movesDirectory {
 				r.longCache.hasLostChanges = true
 			}
 			r.pending = r.eventsFor(change)
@@ -135,10 +137,10 @@ func (r *replayer) lookupBeforeChange(at location, out *fuse.EntryOut) (answered
 	case at.parent == nil:
 		return false, nil
 
-	case at == r.current.at && r.current.op == proto.FileCreated:
+	case at == r.current.at && r.current.op == proto.FileCreated: // The file did not exist yet.
 		return true, unix.ENOENT
 
-	case at == r.current.at && r.current.onFormer:
+	case at == r.current.at && r.current.onFormer: // The former file was still there.
 		r.subject = r.formerNodeOfType(at)
 		if r.subject == nil {
 			r.subject = r.newPlaceholder()
@@ -146,7 +148,7 @@ func (r *replayer) lookupBeforeChange(at location, out *fuse.EntryOut) (answered
 		r.show(r.subject, out)
 		return true, nil
 
-	case at == r.current.to:
+	case at == r.current.to: // The destination of a rename had the file that the rename replaced, or nothing.
 		r.replaced = nil
 		if !r.changesAgain(at) {
 			r.replaced = r.formerNodeOfType(at)
@@ -166,7 +168,8 @@ func (r *replayer) lookupBeforeChange(at location, out *fuse.EntryOut) (answered
 	return false, nil
 }
 
-// formerNodeOfType is like formerNode, but returns only a node that the current event's system call would accept.
+// formerNodeOfType is like formerNode, but returns a directory only if the current event is about a directory, and
+// another file only if it is not. The event's system call would refuse the wrong type.
 func (r *replayer) formerNodeOfType(at location) *node {
 	n := r.formerNode(at)
 	if n == nil || (n.kind == pathrule.Directory) != r.current.isDir {
@@ -261,16 +264,17 @@ func (r *replayer) SetAttr(cancel <-chan struct{}, in *fuse.SetAttrIn, out *fuse
 	}
 	status = r.GetAttr(cancel, &fuse.GetAttrIn{InHeader: in.InHeader}, out)
 
-	// The guest's kernel drops a file's cached content when it learns of a new modification time, but not if it learns the
-	// time from this reply. So the reply has a time that is slightly wrong, and that the kernel must ask for again.
+	// The guest's kernel drops a file's cached content when it sees the modification time change, except in the reply to a
+	// SETATTR. So reply with a time that is off by a nanosecond, and may not be cached. The kernel then asks again, sees
+	// the time change, and drops the content.
 	out.Mtimensec ^= 1
 	out.SetTimeout(0)
 	return status
 }
 
-// checkSubject fails with ESTALE if the current event is about a former file, but the guest's kernel has not looked
-// that file up. In that case the kernel has taken the name from its cache, where the name may lead to a newer file. On
-// ESTALE, the kernel looks the name up and tries again.
+// checkSubject makes sure that an event about a former file does not act on a newer file with the same name. That could
+// happen if the guest's kernel has taken the name from its cache, without a lookup. checkSubject then fails with
+// ESTALE, on which the kernel looks the name up and tries again.
 func (r *replayer) checkSubject() error {
 	if r.current.onFormer && r.subject == nil {
 		return unix.ESTALE
@@ -316,7 +320,7 @@ func (r *replayer) pretendToCreate(header *fuse.InHeader, name string, out *fuse
 				_, _ = r.register(at.parent.export, at, created, out) // If this fails, the placeholder will do.
 			}
 		})
-		if out.NodeId == 0 {
+		if hasRealFile := out.NodeId != 0; !hasRealFile {
 			r.show(placeholder, out)
 		}
 		return nil
@@ -364,7 +368,7 @@ func (r *replayer) Rename(cancel <-chan struct{}, in *fuse.RenameIn, oldName, ne
 		if r.replaced != nil {
 			r.markDeleted(r.replaced)
 		}
-		if r.nodes[r.subject.id] == r.subject { // A placeholder is not in the table, and has no location.
+		if r.isRegistered(r.subject) { // A placeholder is not registered, and has no location.
 			r.setLocation(r.subject, to)
 		}
 		return nil

@@ -59,11 +59,12 @@ func (fs *fileSystem) openDirNode(id uint64, want intent, names ...string) (*nod
 		return nil, nil, err
 	}
 
-	if !fs.reconcile(n, d.visible()) {
+	if !fs.reconcile(n, d.visible()) { // The host has put another directory at the path.
 		d.close()
 		return nil, nil, unix.ESTALE
 	}
-	if n.export.Public && d.visible().stat.Mode&unix.S_IXOTH == 0 {
+	anyoneMayEnter := d.visible().stat.Mode&unix.S_IXOTH != 0
+	if n.export.Public && !anyoneMayEnter {
 		d.close()
 		return nil, nil, unix.EACCES
 	}
@@ -96,10 +97,10 @@ func (fs *fileSystem) withNodeEntry(n *node, use func(*entry) error) error {
 }
 
 // resolveByPath returns the file at a node's path, which the caller must close. If the request is a write and the guest
-// may not change the host's file, resolveByPath returns a copy in the held layer. A directory is never copied, so in
-// that case it returns nil and no error.
+// may not change the host's file, resolveByPath returns a copy in the held layer. If that file is a directory, it
+// returns nil and no error, because directories are never copied.
 func (fs *fileSystem) resolveByPath(n *node, want intent) (*fileRef, error) {
-	if n.parent == nil {
+	if n.parent == nil { // n is the root of the export.
 		if want == toWrite && n.export.state.Class() != pathrule.Shared {
 			return nil, nil
 		}
@@ -119,16 +120,20 @@ func (fs *fileSystem) resolveByPath(n *node, want intent) (*fileRef, error) {
 	if err != nil {
 		return nil, err
 	}
-	return fs.refuseHeldInode(r, want)
+	return fs.refuseProtectedInode(r, want)
 }
 
-// refuseHeldInode keeps the guest from changing a held file of the host through an unprotected name, such as a hard
-// link. If the request would make such a change, refuseHeldInode closes r and fails. Otherwise it returns r.
-func (fs *fileSystem) refuseHeldInode(r *fileRef, want intent) (*fileRef, error) {
+// isProtectedInode reports whether the last scan found the inode at a protected path of the host.
+func (fs *fileSystem) isProtectedInode(id scan.Inode) bool { return fs.lastScan.Inodes[id] }
+
+// refuseProtectedInode keeps the guest from changing a protected file of the host through an unprotected name, such as
+// a hard link. If the request would make such a change, refuseProtectedInode closes r and fails. Otherwise it returns
+// r.
+func (fs *fileSystem) refuseProtectedInode(r *fileRef, want intent) (*fileRef, error) {
 	if r == nil || want != toWrite || r.layer != hostLayer {
 		return r, nil
 	}
-	if r.redacted || fs.lastScan.Inodes[scan.InodeOf(&r.stat)] {
+	if r.redacted || fs.isProtectedInode(scan.InodeOf(&r.stat)) {
 		r.close()
 		return nil, unix.EPERM
 	}
@@ -163,9 +168,10 @@ func (fs *fileSystem) resolve(thread uint32, n *node, want intent) (*fileRef, er
 
 	// If the host's file still has a name, the host has moved it to a path that the server does not know, and that path
 	// may be held or hidden. So the write is refused, unless the guest already has the file open for writing.
-	if want == toWrite && r.layer == hostLayer && r.stat.Nlink > 0 && !n.hasWriter() {
+	movedOnHost := r.layer == hostLayer && r.stat.Nlink > 0
+	if want == toWrite && movedOnHost && !n.hasWriter() {
 		r.close()
 		return nil, unix.ESTALE
 	}
-	return fs.refuseHeldInode(r, want)
+	return fs.refuseProtectedInode(r, want)
 }

@@ -12,7 +12,10 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/scan"
 )
 
-// refreshRules asks the runner for a new scan if the last scan is old and the request depends on the rules. That way
+// This file keeps the path rules, which say whether a path is shared, held or hidden, up to date. The rules come from a
+// scan of the host, which the server's parent process runs.
+
+// refreshRules asks for a new scan if the last scan is old and the request depends on the rules. That way
 // the host's new links, repositories and settings take effect, and an idle server causes no scans.
 func (fs *fileSystem) refreshRules(x *export, want intent) error {
 	if !fs.needsScan(x, want) {
@@ -37,7 +40,7 @@ func (fs *fileSystem) needsScan(x *export, want intent) bool {
 		return false
 	case !fs.hasRules:
 		return true
-	case want == toRead && !x.mayHide:
+	case want == toRead && !x.mayHide: // With nothing to hide, a read does not wait for fresh rules.
 		return false
 	default:
 		return !time.Now().Before(fs.rulesExpiry)
@@ -60,16 +63,16 @@ func (fs *fileSystem) applyRules(result scan.Result) {
 	}
 }
 
-// objectDirState returns the rules for an export of git objects. They hide the list of alternates, because
-// the guest is given each directory in that list at a path of its own.
+// objectDirState returns the rules for an export of git objects. They hide info/alternates, git's list of further
+// object directories, because the guest gets each of those directories at a path of its own.
 func objectDirState() pathrule.State {
 	root := pathrule.Root{Path: "/objects", Hide: []string{"/info/alternates"}}
 	return pathrule.Compile([]pathrule.Root{root}, pathrule.Findings{}).At(root.Path, pathrule.Directory)
 }
 
 // rescanIfNewRepository forces a scan before the next write, if a file was just renamed to HEAD in the shared directory
-// d. Git makes that rename when it creates a bare repository. The new HEAD is held, and the scan makes the rest of the
-// repository held too.
+// d. Git makes that rename when it creates a bare repository. The rules already hold the new HEAD for review, but only
+// a scan finds that the rest of the repository must be held too.
 func (fs *fileSystem) rescanIfNewRepository(name string, d *directory) {
 	if name == "HEAD" && !d.state.InGit() && d.state.Class() == pathrule.Shared {
 		fs.rulesExpiry = time.Time{}

@@ -22,8 +22,10 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/vhostuser"
 )
 
-// serverCommand starts a server process. In that process, serve runs during the initialization of
-// this variable, when the package's other variables may not be initialized yet.
+// This file is the server process. Its parent, here called the runner, starts it in start.go.
+
+// serverCommand runs this binary again as a server process. In that process, Register calls serve while the package is
+// still being initialized, so serve must not rely on the package's other variables.
 var serverCommand = reexec.Register("vivarium-files", serve)
 
 // serve is the main function of a server process.

@@ -15,7 +15,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/procgroup"
 )
 
-// This file is the runner's side of the server process. The server's side is in serve.go.
+// This file starts a server process and talks to it. It runs in the server's parent. The server's side is in serve.go.
 
 // A serverConfig is the first message on a server's standard input. Every later message is a [scan.Result].
 // Paths need not be UTF-8, so the messages in both directions are encoded with gob.
@@ -36,7 +36,7 @@ type report struct {
 	Error string
 	// Edited says that the host has changed a live export.
 	Edited bool
-	// Held is the host's path of a write that is being held.
+	// Held is the host's path of a write that is being held for the user's review.
 	Held string
 	// ForceScan says that a cached result will not do for the scan.
 	ForceScan bool
@@ -130,7 +130,7 @@ func (c Callbacks) answerReports(toServer *gob.Encoder, fromServer *gob.Decoder)
 			c.Edited()
 		case r.Held != "":
 			c.Held(r.Held)
-		default:
+		default: // The report asks for a scan.
 			if err := toServer.Encode(c.Scan(r.ForceScan)); err != nil {
 				return
 			}

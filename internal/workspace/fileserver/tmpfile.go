@@ -96,8 +96,8 @@ func (fs *fileSystem) linkTemporary(n *node, e *entry) error {
 		return err
 	}
 
-	// Unpin the node, so that it is no longer temporary and the path rules apply to later requests. The caller's
-	// registerEntry would unpin the node too, but it would not find the file if the host renamed the file first.
+	// Unpin the node, so that it is no longer temporary and the path rules apply to later requests. This cannot be left to
+	// the caller's lookup of the new name, because the host may rename the file before that lookup.
 	n.pin(nil)
 	return nil
 }

@@ -13,9 +13,10 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/quarantine"
 )
 
-// This file works out what the guest sees at a path. A hidden path shows only the hidden layer. Any other path shows
-// the held layer if that layer has something there, and otherwise the host layer. Directories with the same path are
-// merged, and the merged directory has the attributes of the host's directory.
+// This file works out what the guest sees at a path, from an export's three layers: the host's own files, the guest's
+// changes that are held for review, and the guest's files at hidden paths. A hidden path shows only the hidden layer.
+// Any other path shows the held layer if that layer has something there, and otherwise the host layer. Directories with
+// the same path are merged, and the merged directory has the attributes of the host's directory.
 //
 // The path rules give each path a class: shared, held or hidden. No class is cached between requests, so a renamed file
 // gets the class of its new name. A nil *fileRef stands for no file, and its methods isDir and close accept nil.
@@ -80,7 +81,7 @@ func (d *directory) openLayer(l layer) error {
 	switch {
 	case err == unix.ENOENT:
 		return nil
-	case err != nil && err != unix.ENOTDIR && err != unix.ELOOP:
+	case err != nil && err != unix.ENOTDIR && err != unix.ELOOP: // ELOOP means a symbolic link on the way.
 		return err
 	case r.isDir():
 		d.refs[l] = r
@@ -226,18 +227,28 @@ func (e *entry) chooseVisible() error {
 		e.visible = e.refs[hiddenLayer]
 	case e.deleted:
 		// The guest sees nothing.
-	case held == nil || e.classIn(heldLayer) == pathrule.Hidden || (held.isDir() && host.isDir()):
-		// There is no held file, or a newer hide pattern covers it, or two directories are merged.
+	case !e.heldOverrides(host):
 		e.visible = host
 		if host != nil && host.kind() == pathrule.File && e.stateAs(pathrule.File).Redacted() {
-			return host.redact()
+			return host.redact() // The guest must not see the credentials in a git configuration file.
 		}
 	case held.isDir() && e.layerFor(pathrule.Directory) == hostLayer && !containsFiles(held):
-		// A directory that existed only to contain held files disappears when those files do.
+		// The guest sees nothing: the directory was made only to contain held files, and has none left.
 	default:
 		e.visible = held
 	}
 	return nil
+}
+
+// heldOverrides reports whether the entry has a held file that takes the place of host, the host's file, which may be
+// nil. A held file does not count if a newer hide pattern covers it, and two directories are merged instead.
+func (e *entry) heldOverrides(host *fileRef) bool {
+	held := e.refs[heldLayer]
+	if held == nil || e.classIn(heldLayer) == pathrule.Hidden {
+		return false
+	}
+	isMerged := held.isDir() && host.isDir()
+	return !isMerged
 }
 
 // resolveDeletionMarker sets e.deleted if the held layer has a deletion marker. If the host has changed or removed

@@ -34,8 +34,8 @@ type watcher struct {
 	// exports has several nodes.
 	dirs       map[int32][]*node
 	maxWatches int
-	// ownNames are the names that the current request changes. The host's inotify events for these names are ignored,
-	// because the guest's kernel has already raised the same events.
+	// ownNames are the names that the guest's current request changes. The host's inotify events for these names are
+	// ignored, because the guest's kernel has already raised the same events.
 	ownNames []string
 	queue    changeQueue
 	// wake is signalled when the queue has changes.
@@ -151,6 +151,7 @@ func (w *watcher) wakeUp() {
 func (fs *fileSystem) queueEvents(events []byte) {
 	w := fs.watcher
 	for len(events) > 0 {
+		// The fields are wd, mask, cookie and len, of four bytes each. A name of len bytes follows, padded with NULs.
 		watchID := int32(binary.NativeEndian.Uint32(events))
 		mask := binary.NativeEndian.Uint32(events[4:])
 		cookie := binary.NativeEndian.Uint32(events[8:])
@@ -162,7 +163,7 @@ func (fs *fileSystem) queueEvents(events []byte) {
 			fs.longCache.hasLostChanges = true // The guest must now drop everything that it has cached.
 			w.wakeUp()
 		}
-		if name == "" {
+		if name == "" { // The event is not about an entry of a directory.
 			continue
 		}
 		isOwnChange := slices.Contains(w.ownNames, name)
@@ -171,7 +172,7 @@ func (fs *fileSystem) queueEvents(events []byte) {
 			case !isOwnChange:
 				fs.queueChange(location{parent, name}, mask, cookie)
 			case len(w.dirs[watchID]) > 1: // The guest made the change through one export, but another export shows it too.
-				fs.refresh(fs.byLocation[location{parent, name}])
+				fs.queueRefresh(fs.byLocation[location{parent, name}])
 			}
 		}
 	}
@@ -188,13 +189,13 @@ func (fs *fileSystem) queueChange(at location, mask, cookie uint32) {
 	case mask&(unix.IN_CREATE|unix.IN_MOVED_TO) != 0:
 		queue.addArrival(at, isDir, cookie)
 	case n != nil && n.hasWriter():
-		// The guest has the file open for writing, so this event most likely comes from the guest's own write, and is
-		// kept from its watchers. ownNames cannot cover writes, because they run outside the lock.
+		// The guest has the file open for writing, so this event most likely comes from the guest's own write, and is not
+		// queued. ownNames cannot filter such events, because writes run outside the lock.
 		//
-		// The host may have written too, so the guest must fetch the file's attributes again. If the guest has just
-		// written, n.reported is zero, and the guest fetches the attributes without being told.
-		if n.reported != (version{}) {
-			fs.refresh(n)
+		// The host may have written too, so the guest must fetch the file's attributes again. After a write of its own, the
+		// guest does that without being told.
+		if !n.writtenSinceReport() {
+			fs.queueRefresh(n)
 		}
 	default:
 		queue.addModification(at)

@@ -99,7 +99,7 @@ func (fs *fileSystem) withXattrFile(header *fuse.InHeader, want intent, operatio
 		if err != nil {
 			return err
 		}
-		if r == nil { // A protected directory of the host must not change.
+		if r == nil { // resolve returns nil for a write to a protected directory of the host.
 			return unix.EOPNOTSUPP
 		}
 		defer r.close()

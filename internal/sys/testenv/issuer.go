@@ -97,8 +97,8 @@ func (i *Issuer) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 func (i *Issuer) serveAPI(w http.ResponseWriter, r *http.Request) {
 	lacksAccount := r.Host == "chatgpt.com" && r.Header.Get("Chatgpt-Account-Id") != LoginAccount
-	isModelCall := r.Method == http.MethodPost
 	lacksBeta := r.URL.Path == "/v1/messages" && !strings.Contains(r.Header.Get("Anthropic-Beta"), "oauth-")
+	isModelCall := r.Method == http.MethodPost
 	if lacksAccount || lacksBeta || !i.accepts(keyOf(r), isModelCall) {
 		http.Error(w, `{"error":{"type":"authentication_error","message":"expired"}}`, http.StatusUnauthorized)
 		return
@@ -106,11 +106,13 @@ func (i *Issuer) serveAPI(w http.ResponseWriter, r *http.Request) {
 
 	switch r.Host + r.URL.Path {
 	case "api.anthropic.com/api/oauth/profile":
+		// "echo" repeats the access token, so that a test can check that the token is kept from the guest.
 		_, _ = fmt.Fprintf(w, `{"account":{"uuid":"a","email":%q},`+
 			`"organization":{"uuid":"o","organization_type":"claude_max"},"echo":%q}`, LoginEmail, keyOf(r))
 	case "api.anthropic.com/api/oauth/claude_cli/roles":
 		_, _ = io.WriteString(w, `{"organization_role":"admin"}`)
 	case "api.anthropic.com/v1/messages", "chatgpt.com/backend-api/codex/responses":
+		// Give the request the path and the API key that i.Models expects.
 		r.URL.Path = strings.Replace(r.URL.Path, "/backend-api/codex", "/v1", 1)
 		r.Header.Set("Authorization", "Bearer "+i.Models.Key)
 		if r.Host == "chatgpt.com" {
@@ -126,10 +128,11 @@ func (i *Issuer) serveAPI(w http.ResponseWriter, r *http.Request) {
 type untypedWriter struct{ http.ResponseWriter }
 
 func (w untypedWriter) Write(p []byte) (int, error) {
-	w.Header()["Content-Type"] = nil
+	w.Header()["Content-Type"] = nil // If the key were deleted, net/http would guess a type.
 	return w.ResponseWriter.Write(p)
 }
 
+// accepts reports whether an access token is valid. It counts a model call against the token's CallsPerToken.
 func (i *Issuer) accepts(accessToken string, isModelCall bool) bool {
 	i.mu.Lock()
 	defer i.mu.Unlock()
@@ -145,6 +148,7 @@ func (i *Issuer) accepts(accessToken string, isModelCall bool) bool {
 	return false
 }
 
+// serveGrant is the OAuth token endpoint. It takes its parameters as JSON or as a form.
 func (i *Issuer) serveGrant(w http.ResponseWriter, r *http.Request) {
 	body, _ := io.ReadAll(r.Body)
 	field := func(name string) string {

@@ -21,7 +21,8 @@ func AddTopDirectory(path string) {
 	ExitOnError(err)
 	newRoot := mirrorRoot()
 
-	// Unlike chroot, pivot_root still lets a process create user namespaces.
+	// Unlike chroot, pivot_root still lets a process create user namespaces. pivot_root needs a directory to put the old
+	// root in, and the new directory serves for that until the old root is unmounted.
 	ExitOnError(os.Mkdir(newRoot+path, 0o755))
 	ExitOnError(unix.PivotRoot(newRoot, newRoot+path))
 	ExitOnError(unix.Unmount(path, unix.MNT_DETACH))

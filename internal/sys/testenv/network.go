@@ -71,8 +71,8 @@ func StartWorld() {
 		return // This process is a fuzzing worker, and its parent has already started the world.
 	}
 
-	// The ip command below refers to the tests' own namespace by this thread's ID. Lock the thread, so that InNamespace
-	// cannot pick the same thread and move it to another namespace.
+	// The "link add" command below names the tests' own namespace by this thread's ID. Lock the thread, so that
+	// InNamespace cannot pick the same thread and move it to another namespace.
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	hostThread := strconv.Itoa(unix.Gettid())

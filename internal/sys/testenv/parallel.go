@@ -15,12 +15,12 @@ import (
 )
 
 // SealEach is like [Seal], but runs each top-level test in a process of its own, with at most jobs processes at a time.
-// If a test looks for leftover processes or ports, it then sees only the leftovers that it caused.
+// A test that looks for leftover processes or ports then sees only its own.
 //
 // The tests whose names match slow start first, so that none of them is left running alone at the end.
 // The flags -test.run and -test.skip select whole top-level tests.
 func SealEach(jobs int, slow *regexp.Regexp) {
-	if Sealed() {
+	if Sealed() { // This is the process of one test.
 		Seal()
 		return
 	}

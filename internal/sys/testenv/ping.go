@@ -22,7 +22,7 @@ func AllowPing(t testing.TB, gid int) {
 	Must(t, os.WriteFile(setting, fmt.Append(nil, first, last), 0))
 
 	t.Cleanup(func() {
-		// Restoring the default may fail in a user namespace, which may not map these groups.
+		// The default, "1 0", is an empty range. Restoring it can fail in a user namespace that does not map these groups.
 		_ = os.WriteFile(setting, []byte("1 0"), 0)
 	})
 }

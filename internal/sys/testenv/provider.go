@@ -104,8 +104,8 @@ func (p *Provider) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// keyOf joins the values of all the headers that can carry an API key, so that a request with a key in two headers is
-// refused.
+// keyOf returns a request's API key. It concatenates all the headers that can carry a key, so a request with a key in
+// two headers matches no valid key, and is refused.
 func keyOf(r *http.Request) string {
 	bearer := strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer ")
 	return r.Header.Get("X-Api-Key") + r.Header.Get("X-Goog-Api-Key") + bearer
@@ -137,12 +137,12 @@ var (
 	geminiTools     = agentTools{shell: "run_shell_command", shellArgument: "command", ask: "mcp_vivarium_ask"}
 )
 
-// toolsOffered returns the tools of the agent that has sent a request. usual holds the tools of the agent from the
-// API's maker, such as Claude Code for Anthropic's API. The other agents can be recognized because they all call their
-// shell tool "bash".
-func toolsOffered(body []byte, usual agentTools) agentTools {
+// toolsOffered returns the tool names of the agent that has sent a request. Third-party agents all call their shell
+// tool "bash". Any other request is taken to come from the API vendor's own agent, such as Claude Code for Anthropic's
+// API, whose names are vendorTools.
+func toolsOffered(body []byte, vendorTools agentTools) agentTools {
 	if !strings.Contains(string(body), `"name":"bash"`) {
-		return usual
+		return vendorTools
 	}
 	return agentTools{shell: "bash", shellArgument: "command", ask: mcpToolName(body, "vivarium", "ask")}
 }

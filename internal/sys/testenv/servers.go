@@ -81,7 +81,8 @@ func startServers() {
 	go func() { ExitOnError(dns.ActivateAndServe(nil, resolver, dns.HandlerFunc(serveDNS))) }()
 }
 
-// serveHTTP answers /?zeros=N with N zero bytes, and any other request with the address that the request arrived at.
+// serveHTTP uses the handler that [HandleHTTP] has set for the request's host, if any. Otherwise it answers /?zeros=N
+// with N zero bytes, and any other request with the address that the request arrived at.
 func serveHTTP(w http.ResponseWriter, r *http.Request) {
 	if handler, found := httpHandlers.Load(r.Host); found {
 		handler.(http.Handler).ServeHTTP(w, r)
@@ -140,7 +141,7 @@ func serveDNS(w dns.ResponseWriter, query *dns.Msg) {
 		if !strings.EqualFold(record.Header().Name, question.Name) {
 			continue
 		}
-		reply.Rcode = dns.RcodeSuccess
+		reply.Rcode = dns.RcodeSuccess // The name exists, even if it has no record of the requested type.
 		if record.Header().Rrtype == question.Qtype {
 			reply.Answer = append(reply.Answer, record)
 		}

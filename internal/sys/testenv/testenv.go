@@ -43,7 +43,7 @@ func Binary(name string) string {
 func Check(t *testing.T, property func(*rapid.T)) {
 	t.Helper()
 	seed := flag.Lookup("rapid.seed").Value
-	if seed.String() == "0" {
+	if isUnset := seed.String() == "0"; isUnset {
 		Must(t, seed.Set("1"))
 		Must(t, flag.Set("rapid.nofailfile", "true"))
 	}
@@ -85,8 +85,8 @@ func WriteFiles(t Failer, dir string, files map[string]string) {
 	}
 }
 
-// Timeout returns how long a test should wait for something. The result is the argument usual, unless
-// VIVARIUM_GUEST_TIMEOUT sets a longer time for a slow host.
+// Timeout returns how long a test should wait for something: the given duration, or VIVARIUM_GUEST_TIMEOUT if that is
+// longer. Set the variable on a slow host.
 func Timeout(usual time.Duration) time.Duration {
 	raised, _ := time.ParseDuration(os.Getenv("VIVARIUM_GUEST_TIMEOUT")) // An unset variable gives zero.
 	return max(usual, raised)

@@ -23,14 +23,14 @@ type TreeEntry struct {
 	Content string
 	// Note is the value of the extended attribute user.note.
 	Note string
-	// SameAs is set if an earlier path of the tree is a hard link to the same regular file. It is the first such path.
+	// SameAs is the first path of the tree that is a hard link to the same regular file, or "" if this path is the first.
 	SameAs string
 }
 
 // ReadTree copies the directory top into memory.
 func ReadTree(t Failer, top string) Tree {
 	tree := Tree{}
-	firstNames := map[uint64]string{}
+	firstPathByInode := map[uint64]string{}
 	Must(t, filepath.Walk(top, func(path string, info fs.FileInfo, err error) error {
 		if err != nil {
 			return err
@@ -44,14 +44,14 @@ func ReadTree(t Failer, top string) Tree {
 		switch info.Mode().Type() {
 		case fs.ModeSymlink:
 			entry.Content, err = os.Readlink(path)
-		case 0:
+		case 0: // a regular file
 			var content []byte
 			content, err = os.ReadFile(path)
 			entry.Content = string(content)
 			inode := info.Sys().(*syscall.Stat_t).Ino
-			entry.SameAs = firstNames[inode]
+			entry.SameAs = firstPathByInode[inode]
 			if entry.SameAs == "" {
-				firstNames[inode] = name
+				firstPathByInode[inode] = name
 			}
 		}
 		tree[name] = entry
@@ -68,11 +68,11 @@ func RequireSameTree(t Failer, what string, want, got Tree) {
 
 	var differences []string
 	for _, path := range slices.Sorted(maps.Keys(all)) {
-		wanted, isWanted := want[path]
-		found, isFound := got[path]
-		if isWanted != isFound || wanted != found {
+		wantEntry, inWant := want[path]
+		gotEntry, inGot := got[path]
+		if inWant != inGot || wantEntry != gotEntry {
 			differences = append(differences, fmt.Sprintf("%s: want %v %.200q, got %v %.200q",
-				path, isWanted, fmt.Sprint(wanted), isFound, fmt.Sprint(found)))
+				path, inWant, fmt.Sprint(wantEntry), inGot, fmt.Sprint(gotEntry)))
 		}
 	}
 	if len(differences) > 0 {

@@ -26,10 +26,10 @@ const (
 	// workerSilentReason is the reason given if an attempt's heartbeats stop. The text is stored in heartbeats, as
 	// [attemptState.LastFailure].
 	workerSilentReason = "its worker fell silent"
-	// maxDeliveryChecks limits the delivery checks of a run. A worker may push its result to the git remote, and die
+	// maxCheckRepeats limits how often a delivery check is repeated. A worker may push its result to the remote, and die
 	// before it can tell Temporal. So a run that is out of tries gets an extra attempt, which runs no agent and only looks
 	// for a result on the remote. The check is repeated if the remote does not answer.
-	maxDeliveryChecks = 5
+	maxCheckRepeats = 5
 	// retriesPerPatience sets the delay after a failed attempt. The delay is the heartbeat timeout,
 	// [fleet.Order.Patience], divided by this number.
 	retriesPerPatience = 8
@@ -192,10 +192,10 @@ func (a *attempt) runJob(ctx context.Context, before attemptState) (fleet.Status
 	}
 
 	// If the run is out of tries, this attempt was only a delivery check, and it has found no result. If Open failed, the
-	// result may exist all the same, so the check is worth repeating. See maxDeliveryChecks.
+	// result may exist all the same, so the check is worth repeating. See maxCheckRepeats.
 	if before.Count >= a.order.Tries {
 		earlierChecks := before.Count - a.order.Tries
-		checkAgain := openErr != nil && earlierChecks < maxDeliveryChecks
+		checkAgain := openErr != nil && earlierChecks < maxCheckRepeats
 		if !checkAgain {
 			return fleet.Status{}, exhaustedError(a.order.Tries, before.LastFailure)
 		}

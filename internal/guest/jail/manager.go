@@ -68,6 +68,7 @@ func (m *Manager) Exec(conn *proto.Conn, request proto.Request) error {
 
 	request.Exec.Jail = ""
 	if err := initConn.SendMessage(request); err != nil {
+		_ = initConn.Close()
 		return conn.SendMessage(proto.ReplyTo(err))
 	}
 	conn.Relay(initConn)

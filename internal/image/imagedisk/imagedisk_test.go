@@ -179,7 +179,7 @@ func TestBadLayersAreRefused(t *testing.T) {
 
 func TestTheNumberOfFilesIsLimited(t *testing.T) {
 	merged := newTree()
-	merged.files = maxFiles - 2
+	merged.fileCount = maxFiles - 2
 	_, err := merged.apply(&tar.Header{Typeflag: tar.TypeReg, Name: "a/b"})
 	testenv.Must(t, err)
 	_, err = merged.apply(&tar.Header{Typeflag: tar.TypeReg, Name: "a/c"})

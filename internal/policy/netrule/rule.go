@@ -49,10 +49,13 @@ func (p Ports) Has(port uint16) bool {
 	return p.First <= port && port <= p.Last
 }
 
-// covers reports whether p includes the first and the last port of other.
+// covers reports whether p includes every port of other.
 func (p Ports) covers(other Ports) bool {
 	if other == defaultPorts {
 		return p.Has(80) && p.Has(443)
+	}
+	if p == defaultPorts { // These two ports are not a range.
+		return other.First == other.Last && p.Has(other.First)
 	}
 	return p.Has(other.First) && p.Has(other.Last)
 }

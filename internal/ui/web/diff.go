@@ -138,7 +138,8 @@ func (v diffView) Position() string {
 	return fmt.Sprintf("%d–%d of %d", v.Offset+1, v.Offset+len(v.Files), v.Total)
 }
 
-// parseRows returns at most limit rows of a file's patch, leaving out the first skip rows.
+// parseRows returns at most limit rows of a file's patch, leaving out the first skip rows. A row of the kind
+// "clipped" counts towards neither number, because it is not a line of the patch.
 func parseRows(file overview.FileDiff, skip, limit int) (rows []row, hasMore bool) {
 	var parser rowParser
 	syntax := syntaxOf(file.Name)
@@ -153,9 +154,10 @@ func parseRows(file overview.FileDiff, skip, limit int) (rows []row, hasMore boo
 		case skip > 0:
 			skip--
 			continue
-		case len(rows) >= limit:
+		case limit == 0:
 			return rows, true
 		}
+		limit--
 
 		shown := termtext.Block(text[:min(len(text), maxRowSize)])
 		switch r.Kind {

@@ -104,3 +104,18 @@ func TestACodeFenceHidesOnlyTheNameOfALanguage(t *testing.T) {
 	testenv.Equal(t, splitProse("```go\nx := 1\n```")[0].Code, "x := 1")
 	testenv.Equal(t, splitProse("```rm -r build\nmake\n```")[0].Code, "rm -r build\nmake")
 }
+
+func TestPagingSkipsNoLineAfterAClippedLine(t *testing.T) {
+	file := overview.FileDiff{Patch: "@@ -0,0 +1,4 @@\n+" + strings.Repeat("x", maxRowSize+1) + "\n+b\n+c\n+d\n"}
+	const pageSize = 3
+	var lineNumbers []int
+	for _, skip := range []int{0, pageSize} {
+		rows, _ := parseRows(file, skip, pageSize)
+		for _, r := range rows {
+			if r.Kind == "add" {
+				lineNumbers = append(lineNumbers, r.New)
+			}
+		}
+	}
+	testenv.Equal(t, fmt.Sprint(lineNumbers), "[1 2 3 4]")
+}

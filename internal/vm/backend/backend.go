@@ -69,7 +69,8 @@ type Saver interface {
 	Restore(state []byte) error
 }
 
-// A Boot holds the files that a guest starts from. The embedded [nix.Boot] has a Path only if Nix built the guest.
+// A Boot holds the paths of the files that a guest starts from. Every guest uses the fields of the embedded [nix.Boot],
+// but its Path is set only if Nix built the guest.
 type Boot struct {
 	nix.Boot
 	// Supervisor is the path of the vivarium-guest binary on the host.
@@ -80,8 +81,8 @@ type Boot struct {
 	ImageDisk string
 	// HostKernel is the distribution's kernel that a VM boots. It is nil if Nix has built the guest.
 	HostKernel *kernel.Kernel
-	// Modules lists the kernel modules that go into the initramfs if HostKernel is set. The guest loads the lists
-	// concurrently.
+	// Modules holds the kernel modules that go into the initramfs if HostKernel is set. They are divided into lists that
+	// the guest loads concurrently.
 	Modules [][]string
 }
 
@@ -99,8 +100,8 @@ type Spec struct {
 	// Disk is a raw disk image. For a container, Disk is instead a directory that may grow to DiskSize.
 	Disk     *os.File
 	DiskSize config.Size
-	// BaseDisk may be set for an [Overlayer]. BaseDisk is a raw image that the guest must not change. Disk is then an
-	// overlay, which stores the guest's writes.
+	// BaseDisk, if it is not nil, is a raw image that the guest must not change. Disk is then an overlay, which stores the
+	// guest's writes. Only a backend that is an [Overlayer] supports BaseDisk.
 	BaseDisk *os.File
 	// Scratch says that the disk will not outlive the guest, and needs no syncing.
 	Scratch bool

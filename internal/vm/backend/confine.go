@@ -80,8 +80,9 @@ func (c Confinement) exec(args []string) error {
 func (c Confinement) pathRules(binary string) []landlock.Rule {
 	binDir := filepath.Dir(binary)
 	software := []string{"/usr", "/bin", "/lib", "/lib64", "/nix/store", "/sys/devices/system", "/sys/kernel/mm", binDir}
-	for _, part := range []string{"lib", "lib64", "libexec", "share/qemu", "share/seabios"} {
-		software = append(software, filepath.Join(filepath.Dir(binDir), part))
+	installPrefix := filepath.Dir(binDir)
+	for _, subdir := range []string{"lib", "lib64", "libexec", "share/qemu", "share/seabios"} {
+		software = append(software, filepath.Join(installPrefix, subdir))
 	}
 
 	rules := []landlock.Rule{
@@ -106,10 +107,11 @@ func inheritedFileRules() []landlock.Rule {
 			return rules // Inherited descriptors are consecutive, so there are no more.
 		}
 
-		// A memfd needs no rule, and Landlock would refuse a rule for it.
 		path := fmt.Sprintf("/proc/self/fd/%d", fd)
 		target, _ := os.Readlink(path)
-		if stat.Mode&unix.S_IFMT != unix.S_IFREG || strings.HasPrefix(target, "/memfd:") {
+		isRegular := stat.Mode&unix.S_IFMT == unix.S_IFREG
+		isMemfd := strings.HasPrefix(target, "/memfd:") // A memfd needs no rule, and Landlock would refuse one.
+		if !isRegular || isMemfd {
 			continue
 		}
 

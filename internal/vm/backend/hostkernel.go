@@ -63,8 +63,8 @@ func (b *Boot) OpenInitrd() (*os.File, error) {
 	return initramfs.Build(b.Supervisor, b.Modules)
 }
 
-// bootModules returns the names of the kernel modules that a guest loads from its initramfs.
-// The guest loads the lists concurrently.
+// bootModules returns the names of the kernel modules that a guest loads from its initramfs. They are divided into
+// lists that the guest loads concurrently.
 func (b *Boot) bootModules(sandbox *config.Sandbox) [][]string {
 	drivers := []string{"virtio_pci", "virtio_console", "virtio_blk", "crc32c_generic", "ext4", "virtiofs", "overlay"}
 	if sandbox.Channel == config.Vsock {
@@ -75,15 +75,16 @@ func (b *Boot) bootModules(sandbox *config.Sandbox) [][]string {
 	}
 
 	lists := [][]string{drivers, firewallModules}
-	if sandbox.Network.Mode != config.NoNetwork || sandbox.Setup != nil {
+	// Even in a sandbox without a network, the setup can have an `allow` list.
+	mayUseNetwork := sandbox.Network.Mode != config.NoNetwork || sandbox.Setup != nil
+	if mayUseNetwork {
 		networkDriver := "virtio_net"
 		if !caps.Of(sandbox.Backend()).HasNIC {
 			networkDriver = "tun"
 		}
 		lists = append(lists, []string{networkDriver})
 	}
-	// Only a guest that is not persistent has a balloon device.
-	if !sandbox.Persistent {
+	if hasBalloon := !sandbox.Persistent; hasBalloon {
 		lists = append(lists, []string{"virtio_balloon"})
 	}
 	return lists

@@ -21,13 +21,13 @@ func TrialTimeout() (time.Duration, error) {
 }
 
 func timeoutFromEnv(variable string, fallback time.Duration) (time.Duration, error) {
-	written := os.Getenv(variable)
-	if written == "" {
+	value := os.Getenv(variable)
+	if value == "" {
 		return fallback, nil
 	}
-	timeout, err := time.ParseDuration(written)
+	timeout, err := time.ParseDuration(value)
 	if err != nil || timeout <= 0 {
-		return 0, hint.Wrap(fmt.Errorf("%s is %q", variable, written), `give a time such as "90s" or "10m"`)
+		return 0, hint.Wrap(fmt.Errorf("%s is %q", variable, value), `give a time such as "90s" or "10m"`)
 	}
 	return timeout, nil
 }

@@ -42,7 +42,7 @@ func For(key string) (Entry, error) {
 type BootFunc func(memory *os.File) (state []byte, err error)
 
 // Open opens the snapshot of a guest with size bytes of memory. If the snapshot is missing or expired, Open first calls
-// boot to create it, and made is true.
+// boot to create it. made reports whether it called boot.
 func (e Entry) Open(ctx context.Context, size int64, boot BootFunc) (snapshot *Snapshot, made bool, err error) {
 	if e.isExpired() {
 		e.Drop()
@@ -105,8 +105,9 @@ func (e Entry) evictOthers() {
 
 		// A file with an extension may be the lock or the scratch file of a snapshot that is being created, so such a file is
 		// removed only if it has expired.
-		overLimit := totalSize > maxCacheSize && filepath.Ext(file.Name()) == ""
-		if overLimit || time.Since(file.ModTime()) > maxAge {
+		isSnapshot := filepath.Ext(file.Name()) == ""
+		hasExpired := time.Since(file.ModTime()) > maxAge
+		if hasExpired || (isSnapshot && totalSize > maxCacheSize) {
 			_ = os.Remove(filepath.Join(dir, file.Name()))
 		}
 	}

@@ -85,7 +85,7 @@ func eachNonZeroRun(memory *os.File, visit func(offset int64, pages []byte)) err
 			if end > start {
 				visit(offset+int64(start), chunk[start:end])
 			}
-			start = end + pageSize
+			start = end + pageSize // Skip the zero page that ended the run.
 		}
 		next = offset + chunkSize
 	}

@@ -40,7 +40,7 @@ func has(dir, name string) bool {
 // than the sandbox's disk size.
 func Check(dir string, sandbox *config.Sandbox) error {
 	otherKind := ImageFile
-	if caps.Of(sandbox.Backend()).HasKernel {
+	if isVM := caps.Of(sandbox.Backend()).HasKernel; isVM {
 		otherKind = DirName
 	}
 	if has(dir, otherKind) {
@@ -58,8 +58,8 @@ func Check(dir string, sandbox *config.Sandbox) error {
 
 // Open returns the disk in dir, and creates the disk if there is none. mkfs is the path of mkfs.ext4.
 //
-// throwaway says that the disk will not outlive the guest. A throwaway VM gets an image file that is in no directory,
-// so that no crash can leave the file behind.
+// throwaway says that the disk will not outlive the guest. A throwaway VM gets an unlinked image file, so that no crash
+// can leave the file behind.
 func Open(ctx context.Context, dir string, sandbox *config.Sandbox, mkfs string, throwaway bool) (*os.File, error) {
 	isVM := caps.Of(sandbox.Backend()).HasKernel
 	if isVM && throwaway {
@@ -112,7 +112,7 @@ func createUnnamedImage(ctx context.Context, size config.Size, mkfs string) (*os
 	return image, nil
 }
 
-// CreateUnnamed returns an empty file for a throwaway VM's disk. The file is in no directory.
+// CreateUnnamed returns an empty, unlinked file for a throwaway VM's disk.
 func CreateUnnamed() (*os.File, error) {
 	dir, err := hostfs.CacheDir() // not the temporary directory, which is often in memory
 	if err != nil {

@@ -19,7 +19,7 @@ import (
 // CopyBase gives dir a copy of the base, unless dir has a disk already. On a file system such as Btrfs or XFS, the copy
 // shares its blocks with the base.
 func CopyBase(ctx context.Context, dir, baseDir string) error {
-	if has(baseDir, DirName) {
+	if isContainerDisk := has(baseDir, DirName); isContainerDisk {
 		return hostfs.MakeOnce(ctx, filepath.Join(dir, DirName), func(scratch string) error {
 			return copyTree(ctx, scratch, filepath.Join(baseDir, DirName))
 		})
@@ -64,7 +64,7 @@ func copyError(err error) error {
 // OpenBase opens the image of a VM's base for reading.
 func OpenBase(baseDir string) (*os.File, error) { return os.Open(filepath.Join(baseDir, ImageFile)) }
 
-// CreateUnnamedCopy returns a copy of a VM's base for a throwaway VM. The copy is in no directory.
+// CreateUnnamedCopy returns an unlinked copy of a VM's base, for a throwaway VM.
 func CreateUnnamedCopy(baseDir string) (*os.File, error) {
 	image, err := CreateUnnamed()
 	if err != nil {

@@ -55,7 +55,7 @@ type Executor struct {
 	jails sync.Map // from a jail's ID to its Place
 }
 
-// A Place says where commands start, and which tools they find.
+// A Place says where commands start, and which tools they find. Each jail has its own Place.
 type Place struct {
 	// Dirs are the working directories to try, best first. If none exists, a command starts in its user's home directory.
 	Dirs []string
@@ -104,8 +104,8 @@ func (e *Executor) run(ctx context.Context, cmd Command, stdio proto.Stdio, ends
 	if cmd.Unrecorded {
 		return e.send(ctx, cmd, stdio, endsGroup)
 	}
-	// RunsAsRoot applies only to the user's own commands. Agents and vivarium's scripts are unrecorded, so they have
-	// returned above, and keep running as the ordinary user.
+	// Some images run the user's commands as root by default. The default must not apply to agents or to vivarium's own
+	// scripts. Both are Unrecorded, so they never get here.
 	if e.Config.Spec.Image.RunsAsRoot && cmd.Jail == "" && cmd.User == "" {
 		cmd.Root = true
 	}
@@ -134,9 +134,11 @@ func (e *Executor) send(ctx context.Context, cmd Command, stdio proto.Stdio, end
 		place.Dirs = nil
 	}
 	// vivarium's own scripts need GNU's commands. A container image may lack them, so the scripts use the host's commands.
-	if e.Config.Spec.Image.Root != nil && transfer.IsScript(cmd.Args) {
-		script := "PATH=" + proto.ScriptPath + ":$PATH; " + cmd.Args[2]
-		cmd.Args = slices.Concat([]string{proto.HostShell, cmd.Args[1], script}, cmd.Args[3:])
+	hasContainerImage := e.Config.Spec.Image.Root != nil
+	if hasContainerImage && transfer.IsScript(cmd.Args) {
+		shellFlags, script, scriptArgs := cmd.Args[1], cmd.Args[2], cmd.Args[3:]
+		script = "PATH=" + proto.ScriptPath + ":$PATH; " + script
+		cmd.Args = slices.Concat([]string{proto.HostShell, shellFlags, script}, scriptArgs)
 		cmd.Env = slices.Concat(cmd.Env, []string{"LD_LIBRARY_PATH=", "LD_PRELOAD="})
 	}
 	current := e.Settings.Current()
@@ -172,10 +174,10 @@ func (e *Executor) send(ctx context.Context, cmd Command, stdio proto.Stdio, end
 func (e *Executor) placeOf(cmd Command) (Place, error) {
 	if cmd.Jail == "" {
 		dirs := guestDirs(e.Config.Spec.Workspace.Shares, cmd.HostDir)
-		if workDir := e.Config.Spec.Image.WorkDir; workDir != "" && len(dirs) > 0 && dirs[0] == dirs[len(dirs)-1] {
-			// The first and the last entry are equal if the command would start at the top of the workspace. A
-			// devcontainer's working directory takes precedence in that case.
-			dirs = slices.Insert(dirs, 0, workDir)
+		// The first entry is where the command would start, and the last entry is the top of the workspace.
+		startsAtTop := len(dirs) > 0 && dirs[0] == dirs[len(dirs)-1]
+		if devcontainerDir := e.Config.Spec.Image.WorkDir; devcontainerDir != "" && startsAtTop {
+			dirs = slices.Insert(dirs, 0, devcontainerDir)
 		}
 		return Place{Dirs: dirs, ToolDirs: e.Tools.AllBinDirs()}, nil
 	}
@@ -204,7 +206,7 @@ func guestDirs(shares []config.Share, hostDir string) []string {
 			dirs = append(dirs, filepath.Join(share.Target, strings.TrimPrefix(hostDir, share.Source)))
 		}
 	}
-	if len(shares) > 0 && shares[0].Name == "" {
+	if hasWorkspace := len(shares) > 0 && shares[0].Name == ""; hasWorkspace {
 		dirs = append(dirs, shares[0].Target)
 	}
 	return dirs

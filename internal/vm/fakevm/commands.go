@@ -115,7 +115,11 @@ func (p process) run(ctx context.Context, verb, argument string) error {
 	case "env":
 		_, err = fmt.Fprintln(p.stdio.Stdout, p.getenv(argument))
 	case "pwd":
-		_, err = fmt.Fprintln(p.stdio.Stdout, append(p.request.Dirs, proto.HomeDir)[0])
+		dir := proto.HomeDir
+		if len(p.request.Dirs) > 0 {
+			dir = p.request.Dirs[0]
+		}
+		_, err = fmt.Fprintln(p.stdio.Stdout, dir)
 	case "ask":
 		err = p.ask(ctx, argument)
 	case "hang":

@@ -35,7 +35,7 @@ const FailureVariable = "FAKEVM_FAILURE"
 func Install() { spec.UseTestBackend(fakeBackend{}) }
 
 // RunTests is the body of a TestMain. It runs the tests on fake guests, with a home directory of their own.
-// A package whose tests start keepers must call [Install] and keeper.RunIfKeeper first.
+// If the tests start keepers, TestMain must call [Install] and keeper.RunIfKeeper before RunTests.
 func RunTests(m *testing.M) int {
 	Install()
 	home, err := os.MkdirTemp("", "vivarium-fake")

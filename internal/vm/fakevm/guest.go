@@ -99,8 +99,10 @@ func (g *guest) serve(greeting string) {
 		}
 		go func() {
 			defer conn.Close()
-			for g.handle(session, conn) == nil { // a heartbeat's stream carries many requests
-				continue
+			for { // A heartbeat's stream carries many requests.
+				if err := g.handle(session, conn); err != nil {
+					return
+				}
 			}
 		}()
 	}
@@ -159,7 +161,7 @@ func (g *guest) signal(sig syscall.Signal, jail string) {
 	}
 }
 
-// echo serves a connection that the host has asked the guest to make.
+// echo answers the host's request to dial a port of the guest. It refuses every port but [EchoPort].
 func echo(conn *proto.Conn, port uint16) error {
 	if port != EchoPort {
 		return conn.SendMessage(proto.Reply{Error: "connection refused"})

@@ -36,13 +36,13 @@ func (b CABundle) WithJavaTrustStore() (CABundle, error) {
 // LoadCABundle returns the bundle for a guest that has a network. The bundle holds the host's CA certificates, then the
 // certificates that a container image adds, and then the PEM certificates in extra.
 //
-// If neither the image nor extra adds a certificate, LoadCABundle returns the zero value in two cases. The first is an
-// image that uses the host's system: such an image already has the host's certificates, including any that an
-// administrator added. The second is a host that has no bundle to pass on.
+// If the guest would gain no certificate, LoadCABundle returns the zero value.
 func LoadCABundle(image guestimage.Image, extra []byte) CABundle {
 	hostPath := certs.SystemPath()
 	extra = slices.Concat(image.Certificates, extra)
-	if len(extra) == 0 && (image.UsesHostSystem || hostPath == "") {
+	// An image that uses the host's system already has the host's certificates, including any that an administrator added.
+	needsHostCertificates := hostPath != "" && !image.UsesHostSystem
+	if len(extra) == 0 && !needsHostCertificates {
 		return CABundle{}
 	}
 

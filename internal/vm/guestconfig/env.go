@@ -28,7 +28,7 @@ func (c Config) systemEnv() []string {
 // helperEnv is the environment of the commands that the supervisor runs by itself. With a container image, the
 // supervisor runs the host's binaries, which must not load the image's libraries.
 func (c Config) helperEnv() []string {
-	if c.Spec.Image.Root == nil {
+	if !c.hasContainerImage() {
 		return c.systemEnv()
 	}
 	return slices.DeleteFunc(c.systemEnv(), func(entry string) bool { return strings.HasPrefix(entry, "LD_") })
@@ -57,10 +57,11 @@ func (c Config) Env(command CommandEnv) []string {
 	path := strings.Join(slices.Concat(shellDirs, command.ToolDirs, []string{built.Boot.Env["PATH"]}), ":")
 
 	var imageEnv []string
-	if c.Spec.Image.Root != nil {
+	if c.hasContainerImage() {
+		// A login shell restores PATH from this copy.
 		imageEnv = []string{guestimage.PathVariable + "=" + cmp.Or(command.Sandbox.Env["PATH"], path)}
 		if lang, isSet := built.Boot.Env["LANG"]; isSet {
-			imageEnv = append(imageEnv, "LANG="+lang)
+			imageEnv = append(imageEnv, "LANG="+lang) // Repeated here, so that it overrides the LANG of localeEnv.
 		}
 	}
 
@@ -79,19 +80,21 @@ func (c Config) Env(command CommandEnv) []string {
 }
 
 // javaEnv returns a JAVA_TOOL_OPTIONS entry that points every JVM at the guest's Java trust store, and keeps the
-// options that are set already. A JVM prints a line about that variable at each start. So the variable is set only if
-// the network policy inspects requests, and not if the host decrypts requests merely to insert secrets.
+// options that are set already.
+//
+// The variable makes a JVM print a notice at each start, so it is set sparingly: only if the network policy inspects
+// requests, and not if the host decrypts requests merely to insert secrets.
 func (c Config) javaEnv(sandbox *config.Sandbox) []string {
 	const variable = "JAVA_TOOL_OPTIONS"
 	if c.CABundle.ForJava == nil || !c.Spec.Sandbox.InspectsRequests() {
 		return nil
 	}
-	others := c.Spec.Built.Boot.Env[variable]
+	var fromDevshell string
 	if shell := c.Spec.Built.Shell; shell != nil {
-		others = cmp.Or(shell.Env[variable], others)
+		fromDevshell = shell.Env[variable]
 	}
-	others = cmp.Or(sandbox.Env[variable], others)
-	return []string{strings.TrimSpace(variable + "=-Djavax.net.ssl.trustStore=" + JavaTrustStorePath + " " + others)}
+	existing := cmp.Or(sandbox.Env[variable], fromDevshell, c.Spec.Built.Boot.Env[variable])
+	return []string{strings.TrimSpace(variable + "=-Djavax.net.ssl.trustStore=" + JavaTrustStorePath + " " + existing)}
 }
 
 // localeEnv carries the user's locale and time zone into the guest.

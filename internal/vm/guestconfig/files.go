@@ -47,7 +47,8 @@ func (c Config) systemFiles(entropy Entropy) []proto.File {
 	return files
 }
 
-// roleScript returns a script that runs the supervisor's binary as another command, which the argument role selects.
+// roleScript returns a script that runs the supervisor's binary as another command, such as vivarium-ask. role is the
+// argument that selects the command.
 // The binary needs its own LD_LIBRARY_PATH, so the script saves the caller's value in [proto.LibraryPathVariable].
 func roleScript(path, role string) proto.File {
 	const format = "#!/bin/sh\n%s=$LD_LIBRARY_PATH LD_LIBRARY_PATH=%s exec %[2]s/start %s \"$@\"\n"
@@ -87,8 +88,8 @@ func (c Config) gitFiles() []proto.File {
 	settings := []git.Setting{
 		// Git refuses a repository that belongs to another user, but root may need to use the user's repository too.
 		{Key: "safe.directory", Value: "*"},
-		// A file's owner in the guest differs from the owner that the host's git recorded in the index. Git must not take
-		// that difference for a change to the file.
+		// A file's owner in the guest differs from the owner that the host's git recorded in the index. Git must not
+		// conclude that the file has changed.
 		{Key: "core.checkStat", Value: "minimal"},
 		{Key: "core.excludesFile", Value: globalIgnorePath},
 		// The guest cannot see the user's other worktrees, and must not prune them as if they had been deleted.

@@ -51,6 +51,8 @@ type Config struct {
 	DiskIsNew bool
 }
 
+func (c Config) hasContainerImage() bool { return c.Spec.Image.Root != nil }
+
 // Entropy is the randomness that makes one guest differ from the others restored from the same snapshot.
 type Entropy struct {
 	KernelSeed  [64]byte
@@ -132,15 +134,15 @@ func Exports(s *spec.Resolved, shares []proto.Export) []proto.Export {
 	capabilities := s.Capabilities()
 	exports := slices.Concat(s.Image.Exports, storeExports(s), shares)
 	for i := range exports {
-		// A backend that reaches files through descriptors (gVisor) does not look a name up again when the host has replaced
-		// the file. A cached name would then lead to an error, so such a guest must cache nothing.
+		// gVisor reaches files through descriptors. If the host replaces a file that gVisor has cached, gVisor returns an
+		// error instead of looking the name up again. So such a guest must cache nothing.
 		exports[i].Uncached = capabilities.SharesByFD
 		exports[i].LongCache = exports[i].Live && capabilities.HasKernel
 		if !capabilities.HasKernel { // a container has only one user
 			exports[i].Owner = 0
 		}
-		// Agents never run as root, but must be able to change the files that the user's commands have made as root. So the
-		// OwnerTable is removed: every file then belongs to the export's Owner, whoever made the file.
+		// Some images run the user's commands as root. Agents are never root, but must be able to change the files that
+		// those commands create. Without an OwnerTable, every file belongs to the export's Owner, whoever created it.
 		if s.Image.RunsAsRoot {
 			exports[i].OwnerTable = ""
 		}
@@ -153,12 +155,14 @@ func (c Config) systemMounts() []proto.Mount {
 	s := c.Spec
 	mounts := []proto.Mount{onDisk("/home")}
 	switch {
-	// A container image has files of its own in /home and /var, which must stay visible. The user's home is the same
-	// directory of the disk as with any other image.
-	case s.Image.Root != nil:
+	// A container image has files of its own in /home and /var, which must stay visible. So of /home, only the user's home
+	// directory is mounted.
+	case c.hasContainerImage():
+		// The other images keep the user's home at this same place on the disk, where /home has the escaped name "%2Fhome".
+		const homeOnDisk = "%2Fhome/" + proto.User
 		mounts = nil
 		for _, home := range slices.Compact([]string{proto.HomeDir, s.Image.Root.Account.Home}) {
-			mounts = append(mounts, proto.Mount{Kind: proto.OnDisk, Target: home, DiskDirName: "%2Fhome/" + proto.User})
+			mounts = append(mounts, proto.Mount{Kind: proto.OnDisk, Target: home, DiskDirName: homeOnDisk})
 		}
 		if !s.Capabilities().HasKernel {
 			mounts = append(mounts, onDisk("/tmp"), onDisk("/var/tmp"))

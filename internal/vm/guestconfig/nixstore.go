@@ -17,10 +17,13 @@ const (
 	registrationPath = "/run/vivarium/devshell-registration"
 )
 
-// startNixScript prepares the guest's Nix database, and then starts the Nix daemon. It registers the store paths of the
-// image and of the dev shell. It adds garbage collector roots for the system and for the dev shell, whose path is $1.
-// It then unregisters any path that is left from an earlier image and no longer exists. The image's paths are listed in
-// a file that microvm.nix names, as regInfo, on the kernel's command line.
+// startNixScript prepares the guest's Nix database, and then starts the Nix daemon. $1 is the dev shell's store path.
+// The steps are:
+//
+//  1. Register the image's store paths. microvm.nix lists them in the file that the kernel parameter regInfo names.
+//  2. Register the dev shell's store paths.
+//  3. Add garbage collector roots for the system and for the dev shell.
+//  4. Unregister any path that is left from an earlier image and no longer exists, with `nix-store --verify`.
 const startNixScript = `if [ ! -e /etc/nix/nix.conf ]; then export NIX_CONFIG='build-users-group ='; fi
 read -r words </proc/cmdline
 for word in $words; do
@@ -42,7 +45,7 @@ func storeExports(s *spec.Resolved) []proto.Export {
 	case s.Built.Shell != nil:
 		export.Path = s.Built.Shell.Store
 		export.Only = append(export.Only, s.Built.Shell.Names...)
-	case s.Image.Boot.Root != "":
+	case s.Image.Boot.Root != "": // Nix has built a container's root directory, which lies directly in the store.
 		export.Path = filepath.Dir(s.Image.Boot.Root)
 	default:
 		return nil

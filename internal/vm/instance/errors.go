@@ -20,9 +20,9 @@ func (e guestError) Unwrap() error { return e.error }
 
 // ConnectionLost ends the instance because a connection to the guest broke, and returns err.
 //
-// A broken connection is most often the first sign that a process has died. That process's exit says more about the
-// cause, and only the first cause is kept. So ConnectionLost waits a moment, and gives err as the cause only if nothing
-// else has ended the instance by then.
+// A connection most often breaks because a process has died, and that process's exit would make a better error message.
+// But an instance keeps only the first cause of its end. So ConnectionLost waits a moment, and gives err as the cause
+// only if nothing else has ended the instance by then.
 func (i *Instance) ConnectionLost(err error) error {
 	select {
 	case <-i.ctx.Done():
@@ -32,22 +32,22 @@ func (i *Instance) ConnectionLost(err error) error {
 	return err
 }
 
-// ExplainLostCommand returns why the guest ended, for a command that failed with [proto.ErrLost]. The parameter lost is
-// that command's error. It is returned unchanged if the guest is still running, or if the launch is still under way.
-func (i *Instance) ExplainLostCommand(lost error) error {
+// ExplainLostCommand returns why the guest ended, for a command that failed with [proto.ErrLost]. It returns commandErr
+// unchanged if the guest is still running, or if the launch is still under way.
+func (i *Instance) ExplainLostCommand(commandErr error) error {
 	const noticeTimeout = 2 * time.Second
 	select {
 	case <-i.ctx.Done():
 	case <-time.After(noticeTimeout):
-		return lost
+		return commandErr
 	}
 
 	select {
 	case <-i.ready:
-	// The launch itself ran this command, and tears the guest down only after the command has returned. Waiting for the
-	// teardown here would deadlock.
 	default:
-		return lost
+		// The launch is still under way, so the launch itself ran this command. It tears the guest down only after the
+		// command has returned, so waiting for the teardown here would deadlock.
+		return commandErr
 	}
 	if err := i.Wait(); err != nil {
 		return err

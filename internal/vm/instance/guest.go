@@ -117,7 +117,8 @@ func (i *Instance) Usage() proto.Usage {
 }
 
 // ShutDown asks the guest to end its processes and flush its writes, and reports whether that succeeded.
-// If keepDisk is false, only the writes to shares matter, and the guest is not powered off.
+// If keepDisk is true, ShutDown then powers the guest off. Otherwise the guest flushes only its writes to shares, and
+// is left for the caller to kill.
 func (i *Instance) ShutDown(keepDisk bool, log *slog.Logger) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), shutdownTimeout)
 	defer cancel()

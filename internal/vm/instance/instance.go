@@ -70,7 +70,7 @@ func New(mark string) (*Instance, error) {
 	return i, nil
 }
 
-// Context returns the context that is cancelled, with the cause, when the instance must be torn down.
+// Context returns the context that is cancelled when the instance must be torn down. [context.Cause] says why.
 func (i *Instance) Context() context.Context { return i.ctx }
 
 // End cancels the instance's context. Only the first cause is kept.
@@ -81,9 +81,9 @@ func (i *Instance) Ending() bool { return i.ctx.Err() != nil }
 
 // Check takes the result of one step of a launch, and returns an error if the launch must stop: because
 // the step failed, because the instance is ending, or because a test has injected a fault here.
-func (i *Instance) Check(result error) error {
-	if result != nil {
-		return result
+func (i *Instance) Check(stepErr error) error {
+	if stepErr != nil {
+		return stepErr
 	}
 	if err := failpoint.Step(); err != nil {
 		return err

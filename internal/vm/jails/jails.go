@@ -40,7 +40,8 @@ type Jail struct {
 	executor *executor.Executor
 }
 
-// Open makes a jail in e's guest. files holds that guest's shares. Nothing runs in the jail yet.
+// Open makes a jail in e's guest. files holds that guest's shares. Nothing runs in the jail yet. Unless the agent has
+// NoJail set, the jail is isolated from the rest of the guest.
 func Open(ctx context.Context, e *executor.Executor, files *session.Session, opts Options) (*Jail, error) {
 	if err := e.Tools.Require("git"); err != nil {
 		return nil, err
@@ -65,11 +66,12 @@ func Open(ctx context.Context, e *executor.Executor, files *session.Session, opt
 	}
 
 	if e.Config.Spec.Sandbox.Setup != nil {
-		cached, err := files.CacheSetupOutput(ctx, e.AsRoot())
+		// The jail's workspace starts with the files that the setup has added to the sandbox's workspace.
+		hasSetupOutput, err := files.CacheSetupOutput(ctx, e.AsRoot())
 		if err != nil {
 			return nil, err
 		}
-		request.Inherits = cached
+		request.Inherits = hasSetupOutput
 	}
 
 	if err := e.Instance.Guest.Do(ctx, proto.Request{OpenJail: request}); err != nil {
@@ -81,6 +83,7 @@ func Open(ctx context.Context, e *executor.Executor, files *session.Session, opt
 		return jail, nil
 	}
 
+	// The host's .env files are hidden from the guest, so a new jail gets the guest's version of each.
 	current := e.Settings.Current()
 	dotenvs := secret.GuestDotenvs(current.Sandbox, current.Secrets)
 	if err := session.SendReplacements(ctx, jail.runScript, workingDir, dotenvs); err != nil {
@@ -123,7 +126,7 @@ func newIsolation(e *executor.Executor, files *session.Session, opts Options) (*
 	s := e.Config.Spec
 	readOnly := []string{guestconfig.CABundlePath, guestconfig.JavaTrustStorePath}
 	for _, share := range s.Workspace.Shares {
-		if share.Name == "" {
+		if isWorkspace := share.Name == ""; isWorkspace {
 			isolation.Workspace = share.Target
 		} else {
 			readOnly = append(readOnly, share.Target)

@@ -81,7 +81,7 @@ func (vm *vm) send(ctx context.Context, c call) error {
 	}
 	defer response.Body.Close()
 
-	if response.StatusCode >= http.StatusOK && response.StatusCode < http.StatusMultipleChoices {
+	if succeeded := response.StatusCode >= 200 && response.StatusCode < 300; succeeded {
 		return nil
 	}
 	body, _ := io.ReadAll(io.LimitReader(response.Body, maxErrorLength))

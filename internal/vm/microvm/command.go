@@ -47,8 +47,8 @@ func (c *command) pass(name string, file *os.File) {
 	c.files = append(c.files, file)
 }
 
-// linkFiles creates the names of the passed files in dir. A file may have no path of its own, so each name is a link to
-// the descriptor that the hypervisor inherits.
+// linkFiles creates a symbolic link in dir for each passed file. A file may have no path of its own, so the link points
+// to the descriptor that the hypervisor inherits.
 func (c *command) linkFiles(dir string) error {
 	const firstExtraFD = 3
 	for i, name := range c.names {
@@ -178,6 +178,7 @@ func (c *command) configureFirecracker(spec backend.Spec, opened *fds.Files) err
 
 	// Firecracker exits when the guest resets itself through the keyboard controller, which reboot=k selects.
 	cmdline := "reboot=k i8042.noaux i8042.nokbd " + kernelCmdline(spec, "ttyS0")
+	// Firecracker has no virtiofs, so a guest that needs the host's files must request them over vsock.
 	if usesHostSoftware(spec.Boot) {
 		cmdline = proto.FilesFlag + " " + cmdline
 	}

@@ -152,7 +152,7 @@ func (vm *vm) start(g *procgroup.Group, hypervisor Backend, spec backend.Spec) e
 // connectFiles prepares the guest's connection to the file server.
 func (vm *vm) connectFiles(hypervisor Backend, spec backend.Spec) error {
 	switch {
-	case caps.Of(string(hypervisor)).HasShares:
+	case caps.Of(string(hypervisor)).HasShares: // The hypervisor has virtiofs.
 		return vm.listenForFiles(spec.Files)
 	case usesHostSoftware(spec.Boot):
 		return vm.relayFiles(spec.Files)

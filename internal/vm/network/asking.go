@@ -31,7 +31,8 @@ func (n *Network) CanInspectRequests() bool {
 	return n.stack != nil && n.spec.Sandbox.InspectsRequests()
 }
 
-var taskID = lazy.Regexp(`^[0-9a-z]{1,32}$`)
+// validTaskID matches a well-formed task ID. The IDs that the guest reports cannot be trusted.
+var validTaskID = lazy.Regexp(`^[0-9a-z]{1,32}$`)
 
 // Pending returns the requests that wait for the user's decision. It asks the guest which tasks have made them.
 func (n *Network) Pending(ctx context.Context) []approval.Request {
@@ -46,8 +47,11 @@ func (n *Network) Pending(ctx context.Context) []approval.Request {
 	for _, conn := range n.sockets(ctx).OfTasks {
 		to := netrule.Destination{Name: n.stack.NameOf(conn.Remote.Addr()), Port: conn.Remote.Port()}
 		i := slices.IndexFunc(requests, func(r approval.Request) bool { return r.Rule == to.Rule().String() })
-		if i >= 0 && taskID().MatchString(conn.Task) && !slices.Contains(requests[i].Tasks, conn.Task) {
-			requests[i].Tasks = append(requests[i].Tasks, conn.Task)
+		if i < 0 || !validTaskID().MatchString(conn.Task) {
+			continue
+		}
+		if request := &requests[i]; !slices.Contains(request.Tasks, conn.Task) {
+			request.Tasks = append(request.Tasks, conn.Task)
 		}
 	}
 	return requests

@@ -21,7 +21,8 @@ func (n *Network) OpenForwards(throwaway bool, progress func(string)) error {
 	for {
 		err := n.forwards.Update(wanted)
 		inUse, ok := errors.AsType[portforward.PortInUseError](err)
-		if !ok || !throwaway || !strings.HasPrefix(inUse.Holder, "vivarium") {
+		canSkipPort := ok && throwaway && strings.HasPrefix(inUse.Holder, "vivarium")
+		if !canSkipPort {
 			return err
 		}
 		progress(fmt.Sprintf("warning: %v, so this VM goes without it", inUse))

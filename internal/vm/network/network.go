@@ -65,7 +65,8 @@ type Device struct {
 	// Tap is a device on a bridge of the host, and MAC is the guest's address on that bridge.
 	Tap *os.File
 	MAC net.HardwareAddr
-	// Tunnel means that the backend has no network interface. See [Network.OpenTunnel].
+	// Tunnel means that the backend has no network interface, so the frames travel over the control channel. See
+	// [Network.OpenTunnel].
 	Tunnel bool
 }
 
@@ -124,9 +125,10 @@ func (n *Network) createStack(start StartOptions) error {
 	opts := egress.Options{Log: n.log, Audit: start.Audit, Approvals: start.Approvals, ExtraCAs: certs.Extra()}
 	n.extraCAs = opts.ExtraCAs
 
-	// To put a secret into an HTTPS request, or to judge the request, the stack must decrypt it. The stack poses as the
-	// server, with certificates from an authority that the guest trusts.
-	if len(settings.Swaps) > 0 || sandbox.InspectsRequests() {
+	// To put a secret into an HTTPS request, or to check the request against the rules, the stack must decrypt it. The
+	// stack poses as the server, with certificates from an authority that the guest trusts.
+	insertsSecrets := len(settings.Swaps) > 0
+	if insertsSecrets || sandbox.InspectsRequests() {
 		authority, err := certs.NewAuthority(sandbox.Name)
 		if err != nil {
 			return err
@@ -145,7 +147,8 @@ func (n *Network) createStack(start StartOptions) error {
 
 func stackSettings(sandbox *config.Sandbox, secrets secret.Values, denied []netrule.Denial) egress.Settings {
 	network := sandbox.Network
-	policy := netrule.New(network.Mode != config.Internet, network.Allow, network.AllowPrivate)
+	isAllowlist := network.Mode != config.Internet
+	policy := netrule.New(isAllowlist, network.Allow, network.AllowPrivate)
 	policy.Blocked = network.Block
 	if policy.Allowlist {
 		policy.Denied = denied
@@ -262,12 +265,13 @@ func (n *Network) Destinations(ctx context.Context, asRoot transfer.ExecFunc) []
 	return entries
 }
 
-// RefusedRules returns the entries to add to an `allow` list so that the guest can reach the refused destinations. For
-// asRoot, see [Network.Destinations].
+// RefusedRules returns the entries to add to an `allow` list so that the guest can reach the refused destinations.
+// Like [Network.Destinations], it uses asRoot to ask the guest what its own firewall has refused.
 func (n *Network) RefusedRules(ctx context.Context, asRoot transfer.ExecFunc) []string {
 	var rules []string
 	for _, destination := range n.Destinations(ctx, asRoot) {
-		if destination.Setting == netrule.AllowSetting && !slices.Contains(rules, destination.Rule) {
+		needsAllowEntry := destination.Setting == netrule.AllowSetting
+		if needsAllowEntry && !slices.Contains(rules, destination.Rule) {
 			rules = append(rules, destination.Rule)
 		}
 	}

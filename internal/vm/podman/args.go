@@ -18,8 +18,8 @@ const (
 	profileFile  = stateDir + "/seccomp.json"
 )
 
-// writeSettings writes Podman's settings and the container's seccomp profile. The settings set no resource limits,
-// because the launcher's cgroup enforces the limits.
+// writeSettings writes Podman's settings and the container's seccomp profile. Podman is given no resource limits,
+// because it already runs in a cgroup that enforces them.
 func writeSettings(onGVisor bool) error {
 	const settings = "[containers]\ndefault_sysctls = []\npids_limit = 0\n"
 	const storage = "[storage]\ndriver = 'vfs'\n" +
@@ -50,8 +50,8 @@ var environment = []string{
 	"_CONTAINERS_ROOTLESS_GID=1000",
 }
 
-// capabilities lists the capabilities that the supervisor has within the launcher's user namespace.
-// The processes that the supervisor starts have none.
+// capabilities lists the capabilities of the supervisor, vivarium's process in the container. They apply only within
+// the launcher's user namespace. The processes that the supervisor starts have none.
 const capabilities = "SYS_ADMIN,SYS_CHROOT,NET_ADMIN,NET_BIND_SERVICE,SETFCAP,DAC_OVERRIDE"
 
 // podmanArgs returns Podman's command line, which holds no text that the user wrote.

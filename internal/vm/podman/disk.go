@@ -12,8 +12,10 @@ import (
 )
 
 // reportDiskUsage prints the size of a directory to w whenever the free space on the directory's file system has
-// changed. It never returns. A quota cannot be set without root, so the runner reads these reports instead, and ends a
-// container that exceeds the size of its disk. A directory that takes long to measure is measured less often.
+// changed. It never returns. A directory that takes long to measure is measured less often.
+//
+// The reports stand in for a quota, which only root could set: [container.watchDisk] reads them, and ends a container
+// that exceeds the size of its disk.
 func reportDiskUsage(dir string, w io.Writer) {
 	const (
 		minInterval = time.Second
@@ -27,7 +29,8 @@ func reportDiskUsage(dir string, w io.Writer) {
 	for {
 		var now unix.Statfs_t
 		err := unix.Statfs(dir, &now)
-		if err != nil || now.Bfree != last.Bfree {
+		mayHaveChanged := err != nil || now.Bfree != last.Bfree
+		if mayHaveChanged {
 			start := time.Now()
 			// The write fails only if the runner is gone, and this process is then about to be killed.
 			_, _ = fmt.Fprintln(w, diskUsage(unix.AT_FDCWD, dir, map[uint64]bool{}))
@@ -61,7 +64,9 @@ func diskUsage(parent int, name string, seen map[uint64]bool) int64 {
 	}
 
 	fd, err := unix.Openat(parent, name, unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
-	if err == unix.EMFILE { // A tree that is deep enough to use up the descriptors could hide any amount of data.
+	if err == unix.EMFILE {
+		// Each level of the recursion holds a descriptor, and they have run out. The levels below could hold any amount of
+		// data.
 		return unmeasurable
 	}
 	if err != nil {

@@ -17,7 +17,7 @@ import (
 // launcher reads the disk itself, and serves it through FUSE.
 type imageMount struct{ disk, device *os.File }
 
-// openImage opens what an imageMount needs. It returns nil if the path of the disk is "".
+// openImage opens the image's disk at path, and /dev/fuse. It returns nil if path is "".
 func openImage(path string) (*imageMount, error) {
 	if path == "" {
 		return nil, nil

@@ -73,7 +73,8 @@ func waitForPodman(podmanPID int) error {
 			continue
 		}
 
-		if status.Signaled() || status.ExitStatus() == 128+int(unix.SIGKILL) {
+		containerWasKilled := status.ExitStatus() == 128+int(unix.SIGKILL) // Podman reports signal N as status 128+N.
+		if status.Signaled() || containerWasKilled {
 			return errors.New("it was killed, which most often means that it needs more `memory`")
 		}
 		return fmt.Errorf("podman ended with status %d", status.ExitStatus())
@@ -81,8 +82,8 @@ func waitForPodman(podmanPID int) error {
 }
 
 // prepare mounts everything that the container gets, sends the FUSE device to the file server, and writes the
-// supervisor and Podman's settings. It returns the tap device for the container's network. The device is nil if the
-// container has no network, or if the runtime is gVisor, which has its own network devices.
+// supervisor's binary and Podman's settings. It returns the tap device for the container's network. The tap device is
+// nil if the container has no network, or if the runtime is gVisor, which has its own network devices.
 func (c launchConfig) prepare(fileServer *os.File) (*os.File, error) {
 	var opened fds.Files
 	defer opened.Close()
@@ -102,7 +103,7 @@ func (c launchConfig) prepare(fileServer *os.File) (*os.File, error) {
 	}
 
 	if c.DropRoot {
-		// ID 0 in this namespace is unprivilegedID on the host.
+		// Switching to ID 0 gives up the host's root, because ID 0 in this namespace is unprivilegedID on the host.
 		if err := errors.Join(syscall.Setgroups(nil), syscall.Setresgid(0, 0, 0), syscall.Setresuid(0, 0, 0)); err != nil {
 			return nil, fmt.Errorf("giving up root: %w", err)
 		}

@@ -107,8 +107,11 @@ func checkRunsc(ctx context.Context, runsc string) error {
 	}
 
 	match := releaseYear().FindStringSubmatch(version)
-	if match != nil && match[1] < "2025" {
-		return hint.Wrap(fmt.Errorf("%s is from %s, and cannot nest the namespaces of a jail", runsc, match[1]), gVisorHint)
+	if match == nil {
+		return nil
+	}
+	if year := match[1]; year < "2025" {
+		return hint.Wrap(fmt.Errorf("%s is from %s, and cannot nest the namespaces of a jail", runsc, year), gVisorHint)
 	}
 	return nil
 }
@@ -134,9 +137,9 @@ func (Backend) Complete(context.Context, *backend.Boot, *config.Sandbox, func(st
 type launchConfig struct {
 	// Podman, Runtime and Supervisor are the host paths of binaries, and Disk is the host path of a directory.
 	Podman, Runtime, Supervisor, Disk string
-	// ImageDisk is [backend.Boot.ImageDisk].
+	// ImageDisk is the host path of a container image's read-only disk, or "".
 	ImageDisk string
-	// GVisor says that Runtime is runsc, and Tunnel is [backend.Spec.Tunnel].
+	// GVisor says that Runtime is runsc. Tunnel says that the guest has a network; see [backend.Spec.Tunnel].
 	GVisor, Tunnel bool
 	// DropRoot says that the launcher starts as the host's root, and must switch to unprivilegedID.
 	DropRoot bool
@@ -151,8 +154,8 @@ type container struct {
 	diskUsed atomic.Uint64
 }
 
-// Start runs the launcher as a member of the process group g. The launcher does nothing until it gets its settings, and
-// Start sends them only after it has put the launcher in a cgroup with the guest's limits.
+// Start runs the container in the process group g. It starts unshareHelper, which waits for its settings and then
+// starts the launcher. Start sends the settings only after it has put the helper in a cgroup with the guest's limits.
 func (b Backend) Start(g *procgroup.Group, spec backend.Spec) (_ backend.Guest, err error) {
 	podman, runtime, binariesErr := b.findBinaries()
 	diskPath, diskErr := os.Readlink(fds.PathOf(spec.Disk))
@@ -219,8 +222,9 @@ func (b Backend) Start(g *procgroup.Group, spec backend.Spec) (_ backend.Guest, 
 // maps to root.
 func isRealRoot() bool {
 	mapping, _ := os.ReadFile("/proc/self/uid_map")
-	words := strings.Fields(string(mapping))
-	return os.Geteuid() == 0 && (len(words) < 2 || words[1] == "0")
+	fields := strings.Fields(string(mapping)) // The first is an ID inside the namespace, and the second its ID outside.
+	isRemapped := len(fields) >= 2 && fields[1] != "0"
+	return os.Geteuid() == 0 && !isRemapped
 }
 
 // watchDisk reads the launcher's reports of disk usage, and fails the guest if it exceeds the size of its disk.

@@ -16,7 +16,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/spec"
 )
 
-// This file keeps track of what the setup has done to a guest's disk, and starts a new disk from a cached setup.
+// This file keeps track of what the setup has done to a guest's disk, and starts a new disk from a cached setup. The
+// cache holds such a setup as a layer: the whole disk of a guest that has run the setup.
 
 const (
 	// SetupMarker is the file, next to the disk, that identifies the last setup that succeeded on that disk.
@@ -34,18 +35,18 @@ func (storedOutputs) Stored() {}
 
 // A Disk is the disk that a guest is about to boot with.
 type Disk struct {
-	// Exists means that the guest has used the disk before.
+	// Exists means that the disk is left from an earlier boot.
 	Exists bool
-	// SetupOutputs are the paths of the live workspace that come from a cached setup.
+	// SetupOutputs are the paths in the workspace share, such as node_modules, whose content comes from a cached setup.
 	SetupOutputs []string
 
 	spec *spec.Resolved
 	dir  string
-	// layer is nil unless the disk is new, and starts from the cache.
+	// layer is the cached setup that a new disk starts from, or nil.
 	layer *setupcache.Layer
 }
 
-// PlanDisk decides which disk the machine with the directory dir gets.
+// PlanDisk decides whether a machine reuses the disk in its directory dir, starts from a layer, or gets an empty disk.
 func PlanDisk(ctx context.Context, s *spec.Resolved, dir string) (Disk, error) {
 	d := Disk{Exists: disk.Exists(dir), spec: s, dir: dir}
 	outputsPath := filepath.Join(dir, SetupOutputsFile)
@@ -55,7 +56,9 @@ func PlanDisk(ctx context.Context, s *spec.Resolved, dir string) (Disk, error) {
 			return d, nil
 		}
 		workspace, _ := s.Workspace.Workspace()
-		d.SetupOutputs, _ = setupcache.SplitByTracking(ctx, workspace.Source, outputs)
+		// An output that git has begun to track must no longer cover the user's own files.
+		untracked, _ := setupcache.SplitByTracking(ctx, workspace.Source, outputs)
+		d.SetupOutputs = untracked
 		return d, err
 	}
 
@@ -90,8 +93,8 @@ func (d Disk) SetupIsDue(hasNewClone bool) (bool, error) {
 func ForgetSetup(dir string) error { return os.RemoveAll(filepath.Join(dir, SetupMarker)) }
 
 // setupKey returns the content of the [SetupMarker]. The setup runs again whenever this key changes. The key leaves out
-// the setup's input files, because a guest can change those files. The guest could otherwise make the setup run again,
-// and so get the setup's wider network access.
+// the setup's input files. Otherwise a guest could edit one of them to make the setup run again, and so get the
+// setup's wider network access.
 func setupKey(s *spec.Resolved) string {
 	setup := s.Sandbox.Setup
 	image := string(s.Image.Kind)
@@ -104,10 +107,11 @@ func setupKey(s *spec.Resolved) string {
 
 // Attach opens or creates the disk, and gives it to vm. It adds the files that it opens to devices.
 func (d Disk) Attach(ctx context.Context, vm *backend.Spec, devices *fds.Files) error {
-	if d.layer != nil && vm.Scratch && d.spec.Capabilities().HasKernel {
-		return d.attachThrowawayLayer(vm, devices)
-	}
 	if d.layer != nil {
+		isThrowawayVM := vm.Scratch && d.spec.Capabilities().HasKernel
+		if isThrowawayVM {
+			return d.attachThrowawayLayer(vm, devices)
+		}
 		if err := d.copyLayer(ctx, !vm.Scratch); err != nil {
 			return err
 		}

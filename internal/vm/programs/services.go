@@ -100,7 +100,7 @@ func (s *Services) keepRunning(index int, args []string, output io.Writer) {
 }
 
 func (s *Services) runOnce(args []string, output io.Writer) error {
-	// The context is never cancelled. The guest's shutdown ends the service, and lets it write its last output.
+	// The context is never cancelled: it is the guest's shutdown that ends the service, so its last output is not lost.
 	status, err := s.executor.RunService(context.Background(), args, proto.Stdio{Stdout: output, Stderr: output})
 	if err != nil {
 		return err

@@ -102,16 +102,16 @@ func (s Setup) failureHint(ctx context.Context) string {
 	return lastResort
 }
 
-// renewOutputForTasks replaces the guest's copy of the setup's output, which is the files that the setup has added to
-// the workspace. Each task inherits those files from the copy.
+// renewOutputForTasks makes later tasks inherit the files that this run of the setup has added to the workspace. Tasks
+// get those files from a copy on the guest's disk, so a copy that an earlier run left is discarded.
 func (s Setup) renewOutputForTasks(ctx context.Context) error {
 	if s.Dir != "" {
 		if err := s.Files.ForgetSetupOutput(ctx, s.Executor.AsRoot()); err != nil {
 			return err
 		}
 	}
-	// In a clone, the copy is made at once, before the user's own work can mix with the setup's output. On a live share,
-	// copying is slow because it cannot use hard links, so the copy is put off until the first task.
+	// If the workspace is a clone, the new copy is made now, before the user's own work can mix with the setup's files.
+	// If it is shared with the host, copying cannot use hard links and is slow, so it is put off until the first task.
 	hasAgents := len(s.Executor.Config.Spec.Sandbox.Agents) > 0
 	if !hasAgents || !s.Files.IsClone() {
 		return nil
@@ -130,8 +130,8 @@ func (s Setup) markDone(ctx context.Context) error {
 }
 
 // SealDisk prepares the disk of a guest that has run its setup, so that the disk can be cached. It removes the clone of
-// the workspace, except for the setup's output, and then freezes a VM's file system. No program may be running in the
-// guest, and the guest can only be stopped afterwards.
+// the workspace, except for the files that the setup added, and then freezes a VM's file system. No program may be
+// running in the guest. Afterwards, the caller can do nothing with the guest but stop it.
 func SealDisk(ctx context.Context, e *executor.Executor, files *session.Session) error {
 	if err := files.KeepOnlySetupOutput(ctx, e.AsRoot()); err != nil {
 		return err

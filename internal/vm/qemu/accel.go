@@ -39,7 +39,7 @@ type Choice struct {
 	Why, Hint string
 }
 
-// A Prober decides between KVM and emulation.
+// A Prober decides between KVM and emulation. It tests KVM with a trial boot of a bare kernel, and caches the result.
 type Prober struct {
 	// Program is the path of the QEMU binary, and Kernel is the path of the kernel for the trial boot.
 	Program, Kernel string
@@ -72,7 +72,7 @@ func (p Prober) Choose(ctx context.Context) (Choice, error) {
 		return Choice{}, hint.Wrap(fmt.Errorf("VIVARIUM_ACCEL is %q", forced), `set it to "kvm" or "tcg", or unset it`)
 	}
 
-	// A missing or forbidden device is not remembered, because it is quick to check and likely to be fixed.
+	// Unlike a trial boot, this check is not cached. It is quick, and the user is likely to fix what it finds.
 	if err := backend.CheckKVM(cmp.Or(p.device, backend.KVMDevice)); err != nil {
 		return Choice{Accel: TCG, Why: err.Error(), Hint: hint.Of(err)}, nil
 	}

@@ -39,9 +39,9 @@ func (c *commandLine) chardev(id string, socket *os.File) {
 
 // device adds a virtio device with no legacy interface and no boot ROM.
 func (c *commandLine) device(description string) {
-	// When QEMU emulates in a single thread, a guest's locked instructions are not memory barriers for QEMU's other
-	// threads, so a notification can be lost. With virtio's event indexes, no later notification would be sent to make up
-	// for the loss, so event indexes are turned off.
+	// In emulation, a virtio notification can be lost: QEMU runs the guest's CPUs in a single thread, and the guest's
+	// memory barriers then have no effect on QEMU's other threads. The next notification normally makes up for the loss.
+	// Virtio's event indexes would suppress that next notification, so they are turned off.
 	if c.emulated {
 		description += ",event_idx=off"
 	}
@@ -95,13 +95,14 @@ func MachineArgs(accel Accel, cpus int, memoryMiB int64, memoryPath string) (arg
 
 // childFiles are the files and the ends of sockets that QEMU inherits. A field is nil if the guest does not need it.
 type childFiles struct {
-	kernel, initrd, store, supervisor, image *os.File
-	files, console, monitor, serial, vsock   *os.File
+	kernel, initrd, store, supervisor, image  *os.File
+	virtiofs, console, monitor, serial, vsock *os.File
 	// contextID is the guest's address on the vsock device.
 	contextID uint32
 }
 
-// newCommandLine returns the command line for a guest. The order of the arguments is part of the key of a snapshot.
+// newCommandLine returns the command line for a guest. [Backend.Key] hashes the arguments, so reordering them
+// invalidates the cached snapshots.
 func newCommandLine(spec backend.Spec, child childFiles) *commandLine {
 	c := &commandLine{emulated: Accel(spec.Boot.Accel) == TCG}
 	c.addMachine(spec, child)
@@ -182,7 +183,7 @@ func (c *commandLine) addDisks(spec backend.Spec, child childFiles) {
 // ([backend.Spec.Portable]), it gets only an empty PCIe port. [vm.Restore] later plugs the device into that port.
 func (c *commandLine) addFileSharing(spec backend.Spec, child childFiles) {
 	if spec.Files != nil {
-		c.chardev("files", child.files)
+		c.chardev("files", child.virtiofs)
 	}
 
 	switch {

@@ -35,8 +35,8 @@ func (Backend) Complete(ctx context.Context, b *backend.Boot, sandbox *config.Sa
 			choice.Why, choice.Hint))
 	}
 
-	// An uncompressed kernel boots faster, but its address is not randomised. The faster boot is worth losing the
-	// randomisation only in emulation.
+	// An uncompressed kernel boots faster, but loses address randomisation (KASLR). That trade is worth making only in
+	// emulation.
 	if choice.Accel != TCG {
 		return nil
 	}

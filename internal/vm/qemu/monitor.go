@@ -77,10 +77,11 @@ func (m *monitor) listen(diskFull func()) {
 			m.results <- nil
 		case message.Event == "BLOCK_IO_ERROR" && message.Data.Nospace:
 			diskFull()
-		case message.endsMigration() && len(m.migrated) == 0:
-			// The length test makes this a non-blocking send: the channel has room for one status, and only this
-			// goroutine sends to it. If an earlier status is still unread, the new status is dropped.
-			m.migrated <- message.Data.Status
+		case message.endsMigration():
+			select {
+			case m.migrated <- message.Data.Status:
+			default: // An earlier status is still unread, so the new one is dropped.
+			}
 		}
 	}
 }

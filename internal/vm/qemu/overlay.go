@@ -32,13 +32,16 @@ func (Backend) FormatOverlay(file *os.File, size config.Size) error {
 		clusterBits = 16
 		clusterSize = 1 << clusterBits
 		entrySize   = 8
-		// bytesPerL1Entry is how much of the disk one entry of the top-level table covers.
+		// Each entry of the top-level (L1) table points to a cluster full of entries, and each of those covers one cluster
+		// of the disk.
 		bytesPerL1Entry = clusterSize / entrySize * clusterSize
-		// These clusters follow the header. The top-level table is all zeros, and may need several clusters.
+		// These are the numbers of the clusters at which the parts of the file start. Cluster 0 is the header. The L1 table
+		// is all zeros, and may need several clusters.
 		refcountTable, refcountBlock, l1Table = 1, 2, 3
 	)
 	l1Entries := (int64(size) + bytesPerL1Entry - 1) / bytesPerL1Entry
-	clusters := l1Table + (l1Entries*entrySize+clusterSize-1)/clusterSize
+	l1Clusters := (l1Entries*entrySize + clusterSize - 1) / clusterSize
+	clusters := l1Table + l1Clusters
 
 	header, err := binary.Append(nil, binary.BigEndian, qcow2Header{
 		Magic:                 [4]byte{'Q', 'F', 'I', 0xfb},
@@ -55,13 +58,16 @@ func (Backend) FormatOverlay(file *os.File, size config.Size) error {
 	if err != nil {
 		return err
 	}
+
+	// The refcount table has one entry, which points to the block. The block marks each cluster of the file as in use.
+	tableEntry := binary.BigEndian.AppendUint64(nil, refcountBlock*clusterSize)
 	var refcounts []byte
 	for range clusters {
 		refcounts = binary.BigEndian.AppendUint16(refcounts, 1)
 	}
 
 	_, headerErr := file.WriteAt(header, 0)
-	_, tableErr := file.WriteAt(binary.BigEndian.AppendUint64(nil, refcountBlock*clusterSize), refcountTable*clusterSize)
+	_, tableErr := file.WriteAt(tableEntry, refcountTable*clusterSize)
 	_, blockErr := file.WriteAt(refcounts, refcountBlock*clusterSize)
 	return errors.Join(headerErr, tableErr, blockErr, file.Truncate(clusters*clusterSize))
 }

@@ -71,10 +71,11 @@ func (Backend) Start(g *procgroup.Group, spec backend.Spec) (backend.Guest, erro
 		return nil, err
 	}
 
-	vm.monitor.start(func() {
+	onDiskFull := func() {
 		spec.Fail(hint.Wrap(errors.New("the host's disk is full, so the guest's cannot grow"),
 			"free some space, and start the sandbox again"))
-	})
+	}
+	vm.monitor.start(onDiskFull)
 	return vm, nil
 }
 
@@ -99,8 +100,9 @@ func (c *childFiles) openBootFiles(spec backend.Spec) error {
 	var kernelErr, initrdErr, storeErr, supervisorErr, imageErr error
 
 	c.kernel, kernelErr = os.Open(boot.Kernel)
-	// A restored guest has already booted, so it needs no initrd. The trial boot that checks KVM has no initrd at all.
-	if hasInitrd := boot.HostKernel != nil || boot.Initrd != ""; hasInitrd && !spec.Incoming {
+	hasInitrd := boot.HostKernel != nil || boot.Initrd != "" // Only the trial boot that checks KVM has none.
+	// A guest that is restored from a snapshot has already booted, so it does not need its initrd.
+	if hasInitrd && !spec.Incoming {
 		c.initrd, initrdErr = boot.OpenInitrd()
 	}
 	if boot.StoreDisk != "" {
@@ -124,7 +126,7 @@ func (c *childFiles) connectFileServer(server *os.File) error {
 		return err
 	}
 	defer serverEnd.Close()
-	c.files = qemuEnd
+	c.virtiofs = qemuEnd
 	return fds.SendFile(server, serverEnd)
 }
 
@@ -132,7 +134,7 @@ func (c *childFiles) connectFileServer(server *os.File) error {
 func (c *childFiles) close() {
 	files := fds.Files{
 		c.kernel, c.initrd, c.store, c.supervisor, c.image,
-		c.files, c.console, c.monitor, c.serial, c.vsock,
+		c.virtiofs, c.console, c.monitor, c.serial, c.vsock,
 	}
 	files.Close()
 }

@@ -38,7 +38,7 @@ func (Backend) Key(spec backend.Spec) (string, error) {
 	spec.Scratch = false
 	spec.BaseDisk = nil
 	args := strings.Join(newCommandLine(spec, childFiles{}).args, "\x00")
-	// The frequency of the host's clock is left out too, because each measurement of it differs a little.
+	// The value of the kernel parameter tsc_early_khz is left out too. It is measured, and differs a little each time.
 	args = strings.Replace(args, fmt.Sprint("=", counterKHz()), "", 1)
 
 	return hostfs.Key(append(describeCPU(), qemuKey, hostinfo.KernelRelease(), args)...), nil

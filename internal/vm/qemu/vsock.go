@@ -25,8 +25,9 @@ func claimContextID() (*os.File, uint32, error) {
 		return nil, 0, hint.Wrap(fmt.Errorf(`channel "vsock": %w`, err),
 			"run `sudo modprobe vhost_vsock` and join the group that owns the device, or use channel \"serial\"")
 	}
+	const firstGuestID = unix.VMADDR_CID_HOST + 1
 	for {
-		id := unix.VMADDR_CID_HOST + 1 + rand.Uint64N(1<<31)
+		id := firstGuestID + rand.Uint64N(1<<31)
 		_, _, errno := unix.Syscall(unix.SYS_IOCTL, device.Fd(), setGuestCID, uintptr(unsafe.Pointer(&id)))
 		switch errno {
 		case 0:

@@ -16,8 +16,8 @@ import (
 )
 
 // snapshotBlankGuest boots a blank guest, and then saves it. A blank guest has the hardware that vm describes, but none
-// of the sandbox's files, settings or network. The guest's memory is left in the given file, and the state of its
-// devices is returned.
+// of the sandbox's files, settings or network. snapshotBlankGuest returns the state of the guest's devices, and leaves
+// the guest's memory in the given file.
 func snapshotBlankGuest(ctx context.Context, s *spec.Resolved, vm backend.Spec, memory *os.File) ([]byte, error) {
 	blank, err := instance.New(rand.Text())
 	if err != nil {
@@ -32,7 +32,7 @@ func snapshotBlankGuest(ctx context.Context, s *spec.Resolved, vm backend.Spec, 
 	deviceState, err := bootAndSave(blank, s, vm, &devices)
 	if err != nil {
 		blank.End(err)
-		return nil, tearDown(blank)
+		return nil, tearDown(blank) // This returns err, unless something else ended the guest first.
 	}
 
 	blank.End(instance.ErrStopped)

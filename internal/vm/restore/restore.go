@@ -75,9 +75,10 @@ func (a *Attempt) Open(inst *instance.Instance, s *spec.Resolved, vm backend.Spe
 	}
 	a.snapshot, a.tookSnapshot, err = a.entry.Open(ctx, int64(s.Sandbox.Memory), takeSnapshot)
 	if err != nil {
-		// A suspect snapshot makes the caller try a cold boot. That is pointless if taking the snapshot timed out, because a
-		// cold boot would be just as slow.
-		a.suspect = !errors.Is(err, instance.ErrNotReady)
+		// Blaming the snapshot makes the caller try a cold boot. That is pointless if the blank guest's boot timed out,
+		// because a cold boot would be just as slow.
+		bootTimedOut := errors.Is(err, instance.ErrNotReady)
+		a.suspect = !bootTimedOut
 		return nil, err
 	}
 	a.memory, err = fds.GuestMemory(int64(s.Sandbox.Memory))
@@ -87,7 +88,7 @@ func (a *Attempt) Open(inst *instance.Instance, s *spec.Resolved, vm backend.Spe
 // Restore makes a started guest continue from the snapshot, and connects to it.
 // Restore returns when the guest has found its file server.
 func (a *Attempt) Restore(inst *instance.Instance, log *slog.Logger) error {
-	a.suspect = true
+	a.suspect = true // until the restore has succeeded
 	deviceState, err := a.snapshot.CopyTo(a.memory)
 	a.closeFiles()
 	if err != nil {
@@ -114,14 +115,14 @@ func restoreAndConnect(inst *instance.Instance, deviceState []byte, log *slog.Lo
 	return inst.Guest.Do(inst.Context(), proto.Request{MountFiles: true})
 }
 
-// End frees what the attempt holds, and tells it why its guest ended. It does nothing for a nil attempt, which stands
-// for a cold boot.
+// End closes the attempt's files, which are still open if the guest ended before [Attempt.Restore]. cause is why the
+// guest ended. End does nothing for a nil attempt, which stands for a cold boot.
 func (a *Attempt) End(cause error) {
 	if a == nil || a.snapshot == nil {
 		return
 	}
 	a.closeFiles()
-	// The guest has ended before it was restored. A hypervisor that cannot restore at all exits as soon as it starts.
+	// A hypervisor that does not support restoring exits as soon as it starts. A cold boot may still work.
 	if errors.Is(cause, instance.ErrProcessExited) {
 		a.suspect = true
 	}
@@ -137,8 +138,8 @@ func (a *Attempt) closeFiles() {
 // Suspect reports whether the snapshot may be to blame for a failed launch. It returns false for a nil attempt.
 func (a *Attempt) Suspect() bool { return a != nil && a.suspect }
 
-// Reject stops later launches from using the snapshot. Call it when a start from the snapshot has failed with failure,
-// and a cold boot has then succeeded.
+// Reject stops later launches from using the snapshot. Call it when a start from the snapshot has failed, and a cold
+// boot has then succeeded. failure is the error of the failed start.
 func (a *Attempt) Reject(failure error, log *slog.Logger, progress func(string)) {
 	if errors.Is(failure, bootcache.ErrUnusable) { // an earlier launch has rejected it already
 		return

@@ -56,6 +56,7 @@ func (l *Live) Allow(ctx context.Context, entry string) error {
 	}
 
 	return l.decide(ctx, func(d decisions) decisions {
+		// A denial wins over the allow list, so the entry also becomes an exception to every denial so far.
 		denied := slices.Clone(d.denied)
 		for i := range denied {
 			denied[i].Except = slices.Concat(denied[i].Except, rules)
@@ -75,6 +76,7 @@ func (l *Live) Deny(ctx context.Context, name string) error {
 	})
 }
 
+// decide replaces the decisions with the result of change, and puts them in force.
 func (l *Live) decide(ctx context.Context, change func(decisions) decisions) error {
 	l.mu.Lock()
 	defer l.mu.Unlock()

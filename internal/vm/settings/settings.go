@@ -44,7 +44,7 @@ type Live struct {
 	decisions     decisions
 }
 
-// New returns the settings of a guest that has just been set up. They have no secrets yet.
+// New returns the settings of a guest that has just been set up. The settings hold no secrets yet.
 func New(s *spec.Resolved, guest *client.Client, net *network.Network) *Live {
 	l := &Live{spec: s, guest: guest, network: net, guestFirewall: s.Files[gen.NftablesFile]}
 	l.current.Store(&Values{Sandbox: s.Sandbox})
@@ -78,6 +78,7 @@ func (l *Live) Update(ctx context.Context, sandbox *config.Sandbox, secrets secr
 	next.Agents = sandbox.Agents
 	next.Providers = sandbox.Providers
 	next.Profiles = sandbox.Profiles
+	// The network's settings can change only if the host filters the guest's traffic both before and after the change.
 	switch {
 	case next.Network.Filtered() && sandbox.Network.Filtered():
 		next.Network = sandbox.Network
@@ -85,7 +86,8 @@ func (l *Live) Update(ctx context.Context, sandbox *config.Sandbox, secrets secr
 		return errors.New("this change of the network's mode needs a restart")
 	}
 	requested := config.Sandbox{Network: next.Network, Setup: sandbox.Setup}
-	if next.Network.Filtered() && requested.InspectsRequests() && !l.network.CanInspectRequests() {
+	needsInspection := next.Network.Filtered() && requested.InspectsRequests()
+	if needsInspection && !l.network.CanInspectRequests() {
 		return errors.New("the sandbox must restart, to get the certificate that presets, rules with a method and ask need")
 	}
 

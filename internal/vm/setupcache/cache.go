@@ -34,13 +34,14 @@ const (
 
 // A Layer is the disk of a guest that has run a setup. The disk never changes.
 type Layer struct {
-	// Dir holds the disk, under the same name as a sandbox's state directory does.
+	// Dir is the directory that holds the disk. The disk has the same name there as in a sandbox's state directory.
 	Dir string `json:"dir"`
 	// ProjectDir and Sandbox say whom the layer belongs to.
 	ProjectDir string `json:"project_dir"`
 	Sandbox    string `json:"sandbox"`
 	Recipe     Recipe `json:"recipe"`
-	// Outputs are the topmost files and directories that the setup has added to a writable live workspace.
+	// Outputs are the topmost files and directories that the setup has added to the workspace, such as node_modules. They
+	// are recorded only if the workspace is a writable share.
 	Outputs []string `json:"outputs"`
 	// NotIgnored lists the Outputs that git does not ignore. The user may mistake those for source files.
 	NotIgnored []string `json:"not_ignored"`
@@ -173,17 +174,18 @@ func (c Cache) makeLayer(ctx context.Context, scratch string, recipe Recipe, run
 	return layer, hostfs.Save(filepath.Join(layer.Dir, layerFile), layerVersion, layer)
 }
 
-// evict removes the layers that a new layer replaces, and the least recently used layers beyond maxLayers.
+// evict removes the older layers with the same recipe as added, and the least recently used layers beyond maxLayers.
 func evict(dir string, added *Layer) error {
-	kept := 1
+	kept := 1 // the new layer
 	var errs []error
 	for _, layer := range layersIn(dir) {
-		isReplaced := len(added.Recipe.ChangesSince(layer.Recipe)) == 0
-		switch {
-		case layer.Dir == added.Dir: // The new layer stays, and kept counts it already.
-		case isReplaced || kept == maxLayers:
+		if layer.Dir == added.Dir {
+			continue
+		}
+		hasSameRecipe := len(added.Recipe.ChangesSince(layer.Recipe)) == 0
+		if hasSameRecipe || kept == maxLayers {
 			errs = append(errs, layer.Remove())
-		default:
+		} else {
 			kept++
 		}
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
 
-// maxIdleTime is how long a sandbox's newest layer may go unused before it is garbage.
+// maxIdleTime is how long a sandbox's most recently used layer may go unused before it is garbage.
 const maxIdleTime = 30 * 24 * time.Hour
 
 // Garbage is a part of the cache that can be removed.
@@ -44,7 +44,9 @@ func garbageIn(dir string) []Garbage {
 	layers := layersIn(dir)
 	for i, layer := range layers {
 		_, err := os.Stat(layer.ProjectDir)
-		if i > 0 || errors.Is(err, fs.ErrNotExist) || time.Since(layer.lastUsed()) > maxIdleTime {
+		projectIsGone := errors.Is(err, fs.ErrNotExist)
+		isMostRecent := i == 0
+		if !isMostRecent || projectIsGone || time.Since(layer.lastUsed()) > maxIdleTime {
 			what := fmt.Sprintf("cached setup of sandbox %q in %s", layer.Sandbox, layer.ProjectDir)
 			found = append(found, Garbage{What: what, Remove: layer.Remove})
 		}

@@ -33,8 +33,10 @@ func listFiles(ctx context.Context, workspace string, paths []string, flags ...s
 }
 
 // SplitByTracking divides the outputs of a setup into those that git does not track and those that it does. An output
-// counts as tracked if git tracks a file at or below its path. The cached copy of a tracked output must not be shown in
-// place of the user's files. The guest would otherwise commit an old version of those files, or commit their deletion.
+// counts as tracked if git tracks a file at or below its path.
+//
+// The guest normally sees the cached copy of an output in place of the user's files at that path. For a tracked output
+// it must not, or it would commit an old version of those files, or commit their deletion.
 func SplitByTracking(ctx context.Context, workspace string, outputs []string) (untracked, tracked []string) {
 	files, _ := listFiles(ctx, workspace, outputs)
 	for _, output := range outputs {
@@ -53,13 +55,15 @@ func notIgnored(ctx context.Context, workspace string, outputs []string) []strin
 	if !ok || len(outputs) == 0 {
 		return nil
 	}
-	var questions, answers strings.Builder
+	var stdin, stdout strings.Builder
 	for _, output := range outputs {
-		questions.WriteString(path.Join(workspace, output) + "\x00" + path.Join(workspace, output) + "/\x00")
+		onHost := path.Join(workspace, output)
+		stdin.WriteString(onHost + "\x00")  // as a file
+		stdin.WriteString(onHost + "/\x00") // as a directory
 	}
 	// The error is ignored, because `git check-ignore` also fails when none of the paths is ignored.
-	_ = repo.Stream(ctx, strings.NewReader(questions.String()), &answers, "check-ignore", "--no-index", "--stdin", "-z")
-	ignored := git.SplitNUL(answers.String())
+	_ = repo.Stream(ctx, strings.NewReader(stdin.String()), &stdout, "check-ignore", "--no-index", "--stdin", "-z")
+	ignored := git.SplitNUL(stdout.String())
 
 	return slices.DeleteFunc(slices.Clone(outputs), func(output string) bool {
 		onHost := path.Join(workspace, output)

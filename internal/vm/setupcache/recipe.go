@@ -33,7 +33,7 @@ const (
 // ErrTooLarge means that a setup's inputs are past a limit.
 var ErrTooLarge = fmt.Errorf("they are more than %d files, or more than %s", maxInputFiles, maxInputSize)
 
-// A Recipe is everything that the result of a setup is taken to depend on.
+// A Recipe is everything that the result of a setup is assumed to depend on.
 type Recipe struct {
 	// Settings maps the name of a group of settings, such as "the image", to a digest of those settings.
 	Settings map[string]string `json:"settings"`
@@ -66,12 +66,14 @@ func DescribeChanges(changes []string) string {
 	if len(changes) == 1 {
 		return termtext.Line(changes[0]) + " has changed"
 	}
-	shown := changes[:min(len(changes)-1, maxShown)]
-	last := changes[len(shown)]
-	if rest := len(changes) - len(shown); rest > 1 {
-		last = fmt.Sprint(rest, " more files")
+	// The list reads "a, b and c" or, if it is long, "a, b, c and 5 more files".
+	beforeAnd := changes[:min(len(changes)-1, maxShown)]
+	rest := changes[len(beforeAnd):]
+	afterAnd := rest[0]
+	if len(rest) > 1 {
+		afterAnd = fmt.Sprint(len(rest), " more files")
 	}
-	return termtext.Line(strings.Join(shown, ", ")+" and "+last) + " have changed"
+	return termtext.Line(strings.Join(beforeAnd, ", ")+" and "+afterAnd) + " have changed"
 }
 
 // ReadInputs returns the [Recipe.Inputs] for the files in dir that match patterns. A directory stands for the files

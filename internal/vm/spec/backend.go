@@ -39,11 +39,16 @@ func backendFor(sandbox *config.Sandbox) backend.Backend {
 }
 
 // chooseImage returns the image that the sandbox boots, and the problems that keep the sandbox's backend from running
-// on this host. [Resolve] explains the parameter auto. A backend that cannot run is never replaced by another backend.
-func chooseImage(ctx context.Context, sandbox *config.Sandbox, auto config.Image) (config.Image, []config.Problem) {
+// on this host. A backend that cannot run is never replaced by another backend.
+//
+// The setting "auto" gives the preferred image, as [Resolve] describes. If that leaves the choice open, the image is
+// NixOS where Nix works, and the host image elsewhere.
+func chooseImage(
+	ctx context.Context, sandbox *config.Sandbox, preferred config.Image,
+) (config.Image, []config.Problem) {
 	image := sandbox.Image
-	if image == config.AutoImage && !auto.IsContainerImage() {
-		image = auto
+	if image == config.AutoImage && !preferred.IsContainerImage() {
+		image = preferred
 	}
 	undecided := image == config.AutoImage
 	if undecided {
@@ -54,17 +59,14 @@ func chooseImage(ctx context.Context, sandbox *config.Sandbox, auto config.Image
 	}
 
 	reasons := describeErrors(backendFor(sandbox).Check(ctx))
-	if !undecided {
-		if len(reasons) == 0 && image == config.NixOSImage {
-			return image, missingNixProblems("image", "The nixos image")
-		}
-		return image, backendProblems(sandbox, reasons)
+	if undecided && nix.Check(ctx) != nil {
+		image = config.HostImage
 	}
-
-	if nix.Check(ctx) != nil {
-		return config.HostImage, backendProblems(sandbox, reasons)
+	asksForNixOS := !undecided && image == config.NixOSImage
+	if asksForNixOS && len(reasons) == 0 {
+		return image, missingNixProblems("image", "The nixos image")
 	}
-	return config.NixOSImage, backendProblems(sandbox, reasons)
+	return image, backendProblems(sandbox, reasons)
 }
 
 // unsupportedProblems returns a problem if vivarium cannot boot any guest on the host's operating system, or on the

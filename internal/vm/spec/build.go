@@ -85,8 +85,8 @@ func (r *Resolved) Build(ctx context.Context, request guestimage.BuildRequest) e
 }
 
 // InstallAgents installs into the cache each agent that the guest would otherwise lack. It returns a map from each such
-// agent's npm package to its version. If an agent cannot be installed, InstallAgents only prints a warning. request is
-// as for [Resolved.Build].
+// agent's npm package to its version. If an agent cannot be installed, InstallAgents only prints a warning. The caller
+// sets the same fields of request as for [Resolved.Build].
 func (r *Resolved) InstallAgents(ctx context.Context, request guestimage.BuildRequest) (map[string]string, error) {
 	request.Sandbox = r.Sandbox
 	image := r.Image
@@ -114,16 +114,16 @@ func (r *Resolved) InstallAgents(ctx context.Context, request guestimage.BuildRe
 }
 
 // addImageSettings gives the sandbox the settings that are known only after its container image has been pulled or
-// built: the pins of the image, and the commands of its devcontainer.
+// built: the digests that the image's references resolved to, and the commands of its devcontainer.
 func (r *Resolved) addImageSettings(image guestimage.Image) error {
-	if image.Root == nil {
+	if isContainerImage := image.Root != nil; !isContainerImage {
 		return nil
 	}
 	sandbox := *r.Sandbox
 	sandbox.ImagePins = image.Pins
 	sandbox.Setup = setupWith(sandbox.Setup, image.CreateCommand)
-	hasItsName := func(service config.Service) bool { return service.Name == config.DevcontainerService }
-	if image.StartCommand != nil && !slices.ContainsFunc(sandbox.Services, hasItsName) {
+	isDevcontainerService := func(service config.Service) bool { return service.Name == config.DevcontainerService }
+	if image.StartCommand != nil && !slices.ContainsFunc(sandbox.Services, isDevcontainerService) {
 		service := config.Service{Name: config.DevcontainerService, Command: image.StartCommand}
 		sandbox.Services = append(slices.Clone(sandbox.Services), service)
 	}

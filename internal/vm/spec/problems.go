@@ -98,7 +98,7 @@ func settingThatNeedsHTTPS(sandbox *config.Sandbox) string {
 func capacityProblems(sandbox *config.Sandbox) []config.Problem {
 	var problems []config.Problem
 	memoryBytes, usableCPUs := hostinfo.Resources()
-	hostMemory := config.Size(memoryBytes) / config.MiB * config.MiB
+	hostMemory := config.Size(memoryBytes) / config.MiB * config.MiB // rounded down to whole MiB
 	if sandbox.Memory > hostMemory {
 		problems = append(problems, config.Problem{
 			Setting: "memory",
@@ -134,7 +134,7 @@ func agentProblems(sandbox *config.Sandbox, private []string) []config.Problem {
 			}
 		}
 
-		if _, isProfile := sandbox.Profiles[agent.Seccomp]; !isProfile {
+		if _, hasCustomProfile := sandbox.Profiles[agent.Seccomp]; !hasCustomProfile {
 			continue
 		}
 		if _, err := seccomp.For(sandbox, agent); err != nil {
@@ -157,8 +157,9 @@ func devshellProblems(sandbox *config.Sandbox) []config.Problem {
 		return problems
 	}
 	// Without this check, Nix would look for a flake in the parent directories.
-	if _, err := os.Stat(files[0]); err != nil {
-		problem := newProblem("No such flake", "%s does not exist. Name the directory that has the flake.", files[0])
+	flakeFile := files[0]
+	if _, err := os.Stat(flakeFile); err != nil {
+		problem := newProblem("No such flake", "%s does not exist. Name the directory that has the flake.", flakeFile)
 		problem.Setting = "devshell"
 		problems = append(problems, *problem)
 	}

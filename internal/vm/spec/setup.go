@@ -17,7 +17,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/scan"
 )
 
-// This file describes a cached setup. A sandbox's setup is cached only if it declares its inputs.
+// This file describes a cached setup. A sandbox's setup is cached only if it declares its inputs. The cached result is
+// a layer: the disk of a guest that has run the setup. A recipe lists everything that the layer depends on.
 
 // A CachedSetup is a setup whose result is cached.
 type CachedSetup struct {
@@ -25,7 +26,7 @@ type CachedSetup struct {
 	Recipe setupcache.Recipe
 	// Unmatched lists the patterns in the setup's `inputs` setting that match no file.
 	Unmatched []string
-	// Layer is nil until [Resolved.Build] has found the layer, or until the layer has been made.
+	// Layer is nil until [Resolved.Build] has found the layer in the cache, or the runner has made it.
 	Layer *setupcache.Layer
 }
 
@@ -60,7 +61,8 @@ func (r *Resolved) resolveSetup(ctx context.Context) (*CachedSetup, []config.Pro
 		return nil, []config.Problem{*problem}
 	}
 
-	// Another repository that is later put at the same path must not get this repository's layers.
+	// The recipe includes the workspace's inode, so that another repository that is later put at the same path does not
+	// get this repository's layers.
 	checkout, _ := scan.InodeAt(cache.Workspace)
 	settings := map[string]string{
 		checkoutSettings:    setupcache.Digest(checkout.Number, checkout.Born),
@@ -74,8 +76,8 @@ func (r *Resolved) resolveSetup(ctx context.Context) (*CachedSetup, []config.Pro
 	return &CachedSetup{Cache: cache, Recipe: recipe, Unmatched: unmatched}, nil
 }
 
-// imageDigest identifies the sandbox's image, without the need to build it. A container image that is not pinned yet is
-// identified only after the build.
+// imageDigest identifies the sandbox's image, even before the image is built. The exception is a container image that
+// is not pinned yet: its ID is known only after the build, so the result changes then.
 func (r *Resolved) imageDigest() string {
 	parts := []any{r.Image.Kind, r.Image.ID, r.Sandbox.CommonPackages()}
 	switch r.Image.Kind {
@@ -120,7 +122,7 @@ func (r *Resolved) SetupLayer() *setupcache.Layer {
 	return r.Setup.Layer
 }
 
-// CheckSetupInputs returns an error if the setup's inputs are no longer those of its recipe.
+// CheckSetupInputs returns an error if the setup's input files have changed since [Resolve] read them.
 func (r *Resolved) CheckSetupInputs(ctx context.Context) error {
 	current := r.Setup.Recipe
 	var err error
@@ -148,7 +150,7 @@ func (r *Resolved) ForCachingSetup() Resolved {
 
 	shares := slices.Clone(r.Workspace.Shares)
 	for i, share := range shares {
-		if share.Name == "" {
+		if isWorkspace := share.Name == ""; isWorkspace {
 			shares[i].Mode = config.Clone
 			sandbox.Workspace.Mode = config.Clone
 		}
@@ -163,8 +165,8 @@ func (r *Resolved) ForCachingSetup() Resolved {
 }
 
 // setupWarnings warns of each input of the setup that matches no file, which is most likely a typing mistake. It also
-// warns of outputs that git does not ignore. Those may be source files, and the guest's changes to an output never
-// reach the host.
+// warns of files that the setup has created and git does not ignore. Those may be source files, but the guest's changes
+// to them never reach the host.
 func (r *Resolved) setupWarnings() []string {
 	if r.Setup == nil {
 		return nil

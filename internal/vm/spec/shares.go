@@ -16,8 +16,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/layout"
 )
 
-// resolveShares returns the shares that can be mounted, with their paths resolved, and a problem for each of the other
-// shares. private lists the directories that no guest may see; see [privateDirs].
+// resolveShares returns the shares that can be mounted, with their paths resolved, and a problem for each share that
+// cannot. private lists the directories that no guest may see; see [privateDirs].
 func resolveShares(sandbox *config.Sandbox, private []string) ([]config.Share, []config.Problem) {
 	var shares []config.Share
 	var problems []config.Problem

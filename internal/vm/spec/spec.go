@@ -1,7 +1,7 @@
 // Package spec turns a sandbox's configuration into everything that a launch needs on this host.
 //
 // [Resolve] reads the host and changes nothing. [Resolved.Build] then builds or fetches what the guest
-// boots from. The public name of a Resolved is runner.Blueprint.
+// boots from. The public API wraps a Resolved in a runner.Blueprint.
 package spec
 
 import (
@@ -36,12 +36,12 @@ type Resolved struct {
 	Built *Built
 }
 
-// Resolve checks a sandbox against the host. The parameter auto is the image to use if the sandbox's image setting is
-// "auto". If that parameter is [config.AutoImage] or a container image, Resolve chooses an image itself.
+// Resolve checks a sandbox against the host. If the sandbox's image setting is "auto", Resolve uses the preferred
+// image. If preferred is itself [config.AutoImage], or is a container image, Resolve makes its own choice.
 //
 // If the host lacks what a setting asks for, the error is a [*config.Error], and the result still
 // describes the rest of the sandbox. After any other error the result is nil.
-func Resolve(ctx context.Context, sandbox *config.Sandbox, auto config.Image) (*Resolved, error) {
+func Resolve(ctx context.Context, sandbox *config.Sandbox, preferred config.Image) (*Resolved, error) {
 	files, err := gen.Generate(sandbox)
 	if err != nil {
 		return nil, err
@@ -51,7 +51,7 @@ func Resolve(ctx context.Context, sandbox *config.Sandbox, auto config.Image) (*
 		return nil, err
 	}
 
-	kind, backendProblems := chooseImage(ctx, sandbox, auto)
+	kind, backendProblems := chooseImage(ctx, sandbox, preferred)
 	shares, shareProblems := resolveShares(sandbox, private)
 	workspace := layout.New(sandbox, shares)
 	gitDirs := workspace.UnverifiedGitDirs(ctx)
@@ -100,7 +100,8 @@ func (r *Resolved) Key() string {
 	encoded, _ := json.Marshal(r) // a Resolved holds nothing that JSON cannot encode
 	parts := append(r.ShareIDs(), string(encoded))
 
-	// A guest caches the host's system files, so it goes out of date when the host is upgraded.
+	// Any image but NixOS uses the host's system files. A booted guest caches those files, so the key must change when the
+	// host is upgraded.
 	if r.Built != nil && r.Image.Kind != config.NixOSImage {
 		supervisorKey, _ := hostfs.FileKey(r.Built.Boot.Supervisor)
 		parts = slices.Concat(parts, []string{supervisorKey}, hostSystemKeys())

@@ -55,10 +55,11 @@ func notifyWarnings(sandbox *config.Sandbox) []string {
 }
 
 // hostedToolWarnings warns if the guest's network is limited, but the guest could still reach the internet through a
-// model provider's hosted tools, such as web search. It also warns of each agent that bypasses the gateway, because the
-// setting hosted_tools cannot remove those tools from such an agent's calls.
+// model provider's hosted tools, such as web search. It also warns of each agent that bypasses the gateway, because it
+// is the gateway that removes those tools from a call when hosted_tools is false.
 func hostedToolWarnings(sandbox *config.Sandbox) []string {
 	mode := sandbox.Network.Mode
+	networkIsLimited := mode == config.Allowlist || mode == config.NoNetwork
 	var warnings []string
 	for _, agent := range sandbox.Agents {
 		disablesHostedTools := func(p config.Provider) bool {
@@ -71,11 +72,12 @@ func hostedToolWarnings(sandbox *config.Sandbox) []string {
 					"hint: use the gateway, with hosted_tools = false", agent.Name))
 		}
 		providers := sandbox.ProvidersOf(agent)
-		if agent.Login && !callsProviderDirectly(agent) {
+		logsInThroughGateway := agent.Login && !callsProviderDirectly(agent)
+		if logsInThroughGateway {
 			providers = append(providers, sandbox.SubscriptionProvider(agentkind.Named(agent.Kind).APIs[0]))
 		}
 		for _, provider := range providers {
-			if provider.NoHostedTools || (mode != config.Allowlist && mode != config.NoNetwork) {
+			if provider.NoHostedTools || !networkIsLimited {
 				continue
 			}
 			warnings = append(warnings, fmt.Sprintf(
@@ -101,9 +103,9 @@ func mountWarnings(sandbox *config.Sandbox, mounted []config.Share) []string {
 	return warnings
 }
 
-// gitWarnings warns if one of the user's git settings could run code that the guest wrote. If the guest changes a file
-// that such a setting names, the change is held for review. Holding the change is not enough, because the setting's
-// command also loads other files from the workspace.
+// gitWarnings warns if one of the user's git settings could run code that the guest wrote. The file that such a setting
+// names is protected: the guest's changes to it wait for the user's review. But the setting's command also loads other
+// files from the workspace, and those are not protected.
 func gitWarnings(sandbox *config.Sandbox, user git.UserSettings) []string {
 	if sandbox.Workspace.Mode != config.ReadWrite {
 		return nil
@@ -140,7 +142,8 @@ func secretWarnings(sandbox *config.Sandbox) []string {
 	if sandbox.Setup != nil {
 		allowed = slices.Concat(allowed, sandbox.Setup.Allow)
 	}
-	policy := netrule.New(true, allowed, sandbox.Network.AllowPrivate)
+	const isAllowlist = true
+	policy := netrule.New(isAllowlist, allowed, sandbox.Network.AllowPrivate)
 
 	var warnings []string
 	for _, declared := range sandbox.Secrets {

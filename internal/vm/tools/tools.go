@@ -26,9 +26,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/transfer"
 )
 
-// copiesDir is on the guest's disk. It has a copy of each added tool, under the tool's path on the host. A tool that is
-// added to a running guest must be copied and not shared, because the file server is confined to the directories that
-// it had when it started.
+// copiesDir is the directory on the guest's disk that holds the tools added after the boot. Such a tool must be copied
+// and not shared, because the file server is confined to the directories that it had when it started. The copy of the
+// host's /opt/tool is at copiesDir + "/opt/tool".
 const copiesDir = "/run/vivarium/added-tools"
 
 // A Set is the tools of one guest. Its methods are safe for concurrent use.
@@ -104,7 +104,7 @@ func (s *Set) Require(packages ...string) error {
 		}
 		err := fmt.Errorf(
 			"the host image uses the host's own programs, and there was no %q on PATH at the last apply", command)
-		if s.bootImage.Root != nil {
+		if isContainerImage := s.bootImage.Root != nil; isContainerImage {
 			err = fmt.Errorf("the image has no %q, and neither had the host's PATH at the last apply", command)
 		}
 		return hint.Wrap(err, hostimage.InstallHint(command)+", and then `vivarium apply`")
@@ -139,6 +139,7 @@ func (s *Set) Add(ctx context.Context, next *spec.Resolved, guest *client.Client
 		Time:   time.Now(),
 		Shares: []proto.Mount{{Kind: proto.OnDisk, DiskDirName: "added-tools", Target: copiesDir}},
 	}
+	// Each command is a symbolic link. If its tool is copied, the link must point into the copy.
 	for _, link := range tools.Links {
 		link.Link = tools.guestPath(link.Link)
 		change.Files = append(change.Files, link)
@@ -173,10 +174,11 @@ func copyTool(ctx context.Context, asUser transfer.ExecFunc, export proto.Export
 	}
 	defer parent.Close()
 
+	// Like the file server, the copy of a Public export leaves out the files that not every user of the host may read.
 	isPrivate := func(name string, _ fs.FileMode) bool {
 		const worldReadable = 0o004
 		info, err := parent.Lstat(name)
-		return err != nil || export.Public && info.Mode()&worldReadable == 0
+		return err != nil || (export.Public && info.Mode()&worldReadable == 0)
 	}
 	name := filepath.Base(export.Path)
 	if isPrivate(name, 0) {

@@ -9,9 +9,10 @@ const (
 	// maxChainLength bounds the number of descriptors in one request, and so ends a cycle of descriptors.
 	maxChainLength = 4096
 
-	// A descriptor has the address and the size of a buffer, flags, and the index of the next descriptor.
+	// A descriptor has a buffer's address (8 bytes) and size (4), flags (2), and the index of the next descriptor (2).
 	descSize = 16
 
+	// These are the flags of a descriptor.
 	descNext     = 1 // The chain continues.
 	descWrite    = 2 // The buffer is for the reply.
 	descIndirect = 4 // The buffer is a table of further descriptors.
@@ -27,7 +28,7 @@ type chain struct {
 	replySize int
 }
 
-// read replaces c with the request that starts at a descriptor of q, and reuses c's slices.
+// read replaces c with the request whose first descriptor has the given index in q's table. It reuses c's slices.
 // Neither the request nor the room for its reply may be larger than maxMessage.
 func (c *chain) read(q *queue, index uint16, maxMessage int) error {
 	*c = chain{request: c.request[:0], replyBuffers: c.replyBuffers[:0]}
@@ -42,6 +43,7 @@ func (c *chain) read(q *queue, index uint16, maxMessage int) error {
 		addr := le.Uint64(desc[:])
 		size := uint64(le.Uint32(desc[8:]))
 		flags := le.Uint16(desc[12:])
+		next := le.Uint16(desc[14:])
 
 		if flags&descIndirect != 0 {
 			table = q.memory.buffer(addr, size)
@@ -53,13 +55,14 @@ func (c *chain) read(q *queue, index uint16, maxMessage int) error {
 			continue
 		}
 
-		if err := c.addBuffer(q.memory, addr, size, flags&descWrite != 0, uint64(maxMessage)); err != nil {
+		forReply := flags&descWrite != 0
+		if err := c.addBuffer(q.memory, addr, size, forReply, uint64(maxMessage)); err != nil {
 			return err
 		}
 		if flags&descNext == 0 {
 			return nil
 		}
-		index = le.Uint16(desc[14:])
+		index = next
 	}
 	return fmt.Errorf("a request has over %d descriptors", maxChainLength)
 }

@@ -16,8 +16,8 @@ const (
 	regionEntrySize    = 32
 )
 
-// A region is a contiguous part of the guest's memory. It has two addresses, because the guest names buffers by their
-// address in the guest, while the hypervisor names rings by their address in its own process.
+// A region is a contiguous part of the guest's memory. It has two addresses. The guest refers to a request's buffers by
+// guest address, while the hypervisor refers to a queue's rings by their address in its own process.
 type region struct {
 	guestAddr      uint64
 	hypervisorAddr uint64

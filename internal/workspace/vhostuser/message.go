@@ -56,7 +56,7 @@ var le = binary.LittleEndian
 // A message is one request from the hypervisor.
 type message struct {
 	request, flags uint32
-	// payload is zero beyond the bytes that were sent, so no read can go past the end of a short message.
+	// payload is padded with zeros to its full size, so parsing a message that is too short cannot go out of bounds.
 	payload [maxPayload]byte
 	files   []*os.File
 }
@@ -74,7 +74,8 @@ func (m *message) takeFile() *os.File {
 
 func readMessage(conn *net.UnixConn) (*message, error) {
 	var header [headerSize]byte
-	control := make([]byte, unix.CmsgSpace(4*maxRegions))
+	const fdSize = 4
+	control := make([]byte, unix.CmsgSpace(fdSize*maxRegions)) // A message has at most one file for each memory region.
 	headerRead, controlSize, _, _, err := conn.ReadMsgUnix(header[:], control)
 	if err != nil {
 		return nil, err

@@ -5,10 +5,13 @@ import (
 	"time"
 )
 
-// This file decides when the guest and the server notify each other. The guest notifies the server with a kick, and the
-// server notifies the guest with an interrupt. Both are slow, so each side asks not to be notified while it is working
-// through its ring anyway. With the feature "event index", each side writes, at the end of its own ring, the index of
-// the entry for which it next wants a notification.
+// This file decides when the guest and the server notify each other. The guest adds a request to the available ring,
+// and notifies the server through the eventfd "kick". The server adds the answered request to the used ring, and
+// interrupts the guest through the eventfd "call".
+//
+// Notifications are slow, so a side that is busy with earlier entries asks not to get any. With virtio's feature "event
+// index", each side stores the index of the entry for which it next wants a notification. It stores that index at the
+// end of the ring that it writes: the guest in the available ring, and the server in the used ring.
 
 // recheckDelay is how long a queue must be quiet before both sides are notified again.
 //
@@ -31,11 +34,11 @@ func newRecheckTimer(kick, call *os.File) *time.Timer {
 // requestKick asks the guest for a kick when it adds the next request. The caller must hold availMu, and must check the
 // available ring again afterwards, because the guest may just have added that request without a kick.
 func (q *queue) requestKick() {
-	wantedIndex := q.used[len(q.used)-eventIndexSize:]
-	if !q.hasEventIndex || le.Uint16(wantedIndex) == q.nextAvail {
-		return
+	eventIndexField := q.used[len(q.used)-eventIndexSize:]
+	if !q.hasEventIndex || le.Uint16(eventIndexField) == q.nextAvail {
+		return // Either the guest always kicks, or it has been asked already.
 	}
-	le.PutUint16(wantedIndex, q.nextAvail)
+	le.PutUint16(eventIndexField, q.nextAvail)
 	ringHeader(q.used).Add(0) // This changes nothing, but is a memory barrier.
 	q.recheck.Reset(recheckDelay)
 }
@@ -43,9 +46,11 @@ func (q *queue) requestKick() {
 // interruptIfWanted tells the guest that the entry with the given index has been added to the used ring, unless the
 // guest has asked not to be interrupted.
 func (q *queue) interruptIfWanted(index uint16) {
-	wanted := ringHeader(q.avail).Load()&availNoInterrupt == 0
+	flags := ringHeader(q.avail).Load()
+	wanted := flags&availNoInterrupt == 0
 	if q.hasEventIndex {
-		wanted = le.Uint16(q.avail[len(q.avail)-eventIndexSize:]) == index
+		wantedIndex := le.Uint16(q.avail[len(q.avail)-eventIndexSize:])
+		wanted = wantedIndex == index
 	}
 	if !wanted {
 		q.recheck.Reset(recheckDelay)
@@ -54,5 +59,6 @@ func (q *queue) interruptIfWanted(index uint16) {
 	signal(q.call)
 }
 
-// signal adds one to an eventfd. The write fails only if the file is nil or closed, or if nobody reads the eventfd.
+// signal adds one to an eventfd. It ignores errors, which occur only if the file is nil or closed, or if nobody reads
+// the eventfd.
 func signal(eventFD *os.File) { _, _ = eventFD.Write([]byte{1, 0, 0, 0, 0, 0, 0, 0}) }

@@ -45,7 +45,7 @@ type queue struct {
 	desc, avail, used []byte
 	workers           sync.WaitGroup
 	stopping          atomic.Bool
-	recheck           *time.Timer
+	recheck           *time.Timer // repeats a notification that may have been lost; see recheckDelay
 
 	availMu   sync.Mutex // guards nextAvail
 	nextAvail uint16
@@ -114,7 +114,7 @@ func (q *queue) stop() {
 		_ = q.kick.SetReadDeadline(time.Unix(1, 0)) // A deadline in the past wakes the workers that wait for a kick.
 	}
 	q.workers.Wait()
-	// If a notification was due, it is sent now, because the queue's descriptors may be about to change.
+	// If the timer was still to notify the guest, that is done now, because q.call may be about to be replaced.
 	if q.recheck != nil && q.recheck.Stop() {
 		signal(q.call)
 	}
@@ -178,6 +178,7 @@ func (q *queue) popAvail() (head, pending uint16, err error) {
 	pending = ringIndex(q.avail) - q.nextAvail
 	if pending == 0 {
 		q.requestKick()
+		// The guest may have added a request before it saw that a kick is wanted.
 		pending = ringIndex(q.avail) - q.nextAvail
 	}
 	if uint32(pending) > q.size {
@@ -198,9 +199,10 @@ func (q *queue) pushUsed(head uint16, written int) {
 	q.usedMu.Lock()
 	index := q.nextUsed
 	slot := uint32(index) % q.size
-	le.PutUint64(q.used[ringHeaderSize+usedEntrySize*slot:], uint64(head)|uint64(written)<<32)
+	entry := uint64(head) | uint64(written)<<32 // two little-endian 32-bit fields
+	le.PutUint64(q.used[ringHeaderSize+usedEntrySize*slot:], entry)
 	q.nextUsed++
-	ringHeader(q.used).Store(uint32(q.nextUsed) << 16)
+	ringHeader(q.used).Store(uint32(q.nextUsed) << 16) // The new index makes the entry visible to the guest.
 	q.usedMu.Unlock()
 
 	q.interruptIfWanted(index)

@@ -77,14 +77,14 @@ func (s *server) close() {
 func (s *server) fail(cause error) {
 	select {
 	case s.queueErr <- cause:
-		_ = s.conn.CloseRead()
+		_ = s.conn.CloseRead() // This wakes Serve, which waits for a message.
 	default:
 	}
 }
 
 // handleNextMessage waits for a message from the hypervisor, and stops every queue while it acts on the message.
-// Because the queues are stopped, their settings need no locks. Stopping the queues also lets a hypervisor pause the
-// guest, because no request is in flight when the hypervisor asks for a queue's position.
+// That has two benefits. The queues' settings need no locks. And no request is in flight when the hypervisor asks for a
+// queue's position, as it does to pause the guest.
 func (s *server) handleNextMessage() error {
 	m, err := readMessage(s.conn)
 	if err != nil {
@@ -103,7 +103,8 @@ func (s *server) handleNextMessage() error {
 		return err
 	}
 
-	if !hasReply && m.flags&flagNeedReply == 0 {
+	wantsAck := m.flags&flagNeedReply != 0
+	if !hasReply && !wantsAck {
 		return nil
 	}
 	return writeReply(s.conn, m.request, reply)

@@ -29,19 +29,19 @@ func Prepare(ctx context.Context, sandbox *config.Sandbox) (*Blueprint, error) {
 	return PrepareWith(ctx, sandbox, config.AutoImage)
 }
 
-// PrepareWith is like [Prepare], but if the sandbox's image setting is "auto", it uses the image in the parameter auto.
-// It ignores auto if auto is a container image.
-func PrepareWith(ctx context.Context, sandbox *config.Sandbox, auto config.Image) (*Blueprint, error) {
-	resolved, err := spec.Resolve(ctx, sandbox, auto)
+// PrepareWith is like [Prepare], but if the sandbox's image setting is "auto", it uses the preferred image.
+// It ignores a preferred image that is a container image.
+func PrepareWith(ctx context.Context, sandbox *config.Sandbox, preferred config.Image) (*Blueprint, error) {
+	resolved, err := spec.Resolve(ctx, sandbox, preferred)
 	if resolved == nil {
 		return nil, err
 	}
 	return &Blueprint{spec: *resolved}, err
 }
 
-// Realize reads the sandbox's secrets, and builds or fetches everything that the guest boots from.
-// If the setup has inputs and opts.Dir has no disk, that includes the setup's result, for which Realize boots a guest.
-// It reuses what was built before.
+// Realize reads the sandbox's secrets, and builds or fetches everything that the guest boots from. If the setup has
+// `inputs` and opts.Dir has no disk yet, Realize also runs the setup in a guest of its own, and caches the result.
+// Whatever was built or cached before is reused.
 func (b *Blueprint) Realize(ctx context.Context, opts Options) error {
 	secrets, err := ReadSecrets(ctx, b.spec.Sandbox)
 	if err != nil {

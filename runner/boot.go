@@ -57,7 +57,8 @@ func (b *Blueprint) boot(ctx context.Context, opts Options, initial phase) (*Mac
 
 	snapshot := &restore.Attempt{}
 	m, snapshotErr := b.bootFrom(ctx, snapshot, opts, initial)
-	if snapshotErr == nil || !snapshot.Suspect() || ctx.Err() != nil {
+	coldBootMayHelp := snapshotErr != nil && snapshot.Suspect() && ctx.Err() == nil
+	if !coldBootMayHelp {
 		return m, snapshotErr
 	}
 	m, err := b.bootFrom(ctx, nil, opts, initial)
@@ -105,7 +106,7 @@ func (m *Machine) counters() meter.Counters {
 }
 
 // bootGuest is the first half of a launch. For a spare, it leaves two steps to [Spare.Start]: opening the forwarded
-// ports, and recording where the repositories' refs stand.
+// ports, and recording the git refs of the shares.
 func (m *Machine) bootGuest() error {
 	inst := m.instance
 	if m.phase != phaseSpare {
@@ -119,7 +120,7 @@ func (m *Machine) bootGuest() error {
 	if err := inst.Check(m.startProcesses()); err != nil {
 		return err
 	}
-	if m.phase != phaseSpare { // this runs while the guest boots, and before the guest can write
+	if m.phase != phaseSpare { // record the git refs while the guest boots, before it can write to a share
 		if err := inst.Check(m.files.BeginWrites(inst.Context())); err != nil {
 			return err
 		}
@@ -202,7 +203,7 @@ func (m *Machine) startProcesses() error {
 		if err := inst.Check(err); err != nil {
 			return err
 		}
-		vm.Incoming = true
+		vm.Incoming = true // set only now, because Open may use vm to boot the guest that it snapshots
 	}
 	return inst.Start(m.spec.Backend(), vm)
 }

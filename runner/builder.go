@@ -10,8 +10,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/guestconfig"
 )
 
-// startBuilder boots a guest that builds an image or installs an agent, and keeps its disk in dir. The guest's grants
-// are approved already, except for access to the registry that the user's own npm is configured with.
+// startBuilder boots a guest that builds an image or installs an agent, and keeps its disk in dir. It asks for no
+// approval: the user has approved the guest's grants already, or has chosen the registry in their own npm settings.
 func (o Options) startBuilder(ctx context.Context, sandbox *config.Sandbox, dir string) (imagebuild.Guest, error) {
 	opts := Options{Dir: dir, Cold: o.Cold, Audit: o.Audit, Progress: o.Progress, Approvals: o.Approvals, Asked: o.Asked}
 	opts.Approve = func([]Grant) error { return nil }

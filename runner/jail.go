@@ -20,7 +20,7 @@ type Jail struct {
 type JailOptions struct {
 	// ID consists of lower-case letters and digits.
 	ID string
-	// Number determines the jail's user ID. It must always be the same for an ID, and differ between IDs.
+	// Number determines the jail's Unix user. Each jail needs its own Number, and must keep it when it is reopened.
 	Number int
 	Agent  config.Agent
 	// Hide lists the paths, relative to the user's home directory, that the jail does not get.

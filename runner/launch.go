@@ -31,8 +31,8 @@ func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) 
 	return m.activate(ctx, requested, guestconfig.Daemons(m.spec), func() error { return m.mountShares(b.secrets) })
 }
 
-// activate finishes a launch that was requested at the given time. mount gives the guest its shares,
-// and the daemons start after that.
+// activate finishes a launch that was requested at the given time. It calls mount to give the guest its shares, and
+// later starts the daemons, the setup and the services.
 func (m *Machine) activate(
 	ctx context.Context, requested time.Time, daemons []proto.Daemon, mount func() error,
 ) (*Machine, error) {

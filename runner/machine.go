@@ -55,8 +55,7 @@ func (m *Machine) Exec(ctx context.Context, cmd Command, stdio Stdio) (int, erro
 	return m.executor.Run(ctx, executor.Command(cmd), stdio)
 }
 
-// Dial makes the guest connect to a TCP port. host is a network host as the guest would name it, and "" means the
-// guest's own loopback.
+// Dial makes the guest connect to a TCP port. The guest resolves host, and "" means the guest's own loopback.
 func (m *Machine) Dial(host string, port uint16) (*Conn, error) {
 	return m.instance.Guest.Dial(host, port)
 }

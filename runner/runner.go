@@ -28,7 +28,7 @@ import (
 // Options say how to run a sandbox. The zero value gives a machine that prints nothing and keeps nothing when it stops.
 type Options struct {
 	// Dir is a private directory that keeps the guest's disk from one launch to the next.
-	// If Dir is empty, the machine is a throwaway: its disk has no name, and is gone when it stops.
+	// If Dir is empty, the machine is a throwaway: its disk is temporary, and is gone when the machine stops.
 	Dir string
 	// Held is a private directory in which the guest's writes to protected paths wait for review.
 	// By default those writes are kept in Dir, and a throwaway machine discards them.
@@ -37,14 +37,14 @@ type Options struct {
 	// undone. If History is empty, they are not saved.
 	History string
 	// Approvals is a private directory in which the machine listens for `vivarium net allow` and `vivarium net deny`.
-	// If Approvals is empty, nobody can be asked, and an unlisted name is refused even if the sandbox has ask = true.
+	// If Approvals is empty, nobody can be asked, and an unlisted server is refused even if the sandbox has ask = true.
 	Approvals string
-	// Asked is called, in a goroutine of its own, when the guest begins to wait for the user's approval of a name. If the
-	// guest asks for many names, Asked is called for only a few.
+	// Asked is called, in a goroutine of its own, when the guest begins to wait for the user to allow a server. If the
+	// guest asks for many servers, Asked is called for only a few.
 	Asked func(HostRequest)
 	// Cold boots the guest even if it could start from a snapshot.
 	Cold bool
-	// FreshSetup makes [Blueprint.Realize] run a setup that has inputs again, and replace its cached result.
+	// FreshSetup makes [Blueprint.Realize] rerun a cached setup, and replace the cached result.
 	FreshSetup bool
 	// Inputs replace inputs of the flake, as Nix's --override-input does.
 	Inputs map[string]string
@@ -122,8 +122,8 @@ func CheckDisk(dir string, sandbox *config.Sandbox) error { return disk.Check(di
 
 // Discard deletes everything in dir that a guest wrote, except held files. No machine may be using dir.
 func Discard(dir string) error {
-	// The record of a clone is removed last. While the record exists, the disk counts as holding work, so an interrupted
-	// Discard never leaves a disk that passes for empty.
+	// clone.DirName is removed last, because it is what says that the disk may hold the user's work. Otherwise an
+	// interrupted Discard could leave a disk that still has work on it, but is treated as empty.
 	names := []string{
 		programs.SetupMarker, disk.ImageFile, disk.DirName, programs.SetupOutputsFile, session.HiddenDir, clone.DirName,
 	}

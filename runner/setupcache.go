@@ -28,11 +28,12 @@ func (b *Blueprint) WhySetupRuns(ctx context.Context) string {
 	return reason
 }
 
-// cacheSetup runs the setup and caches the result, if a launch with opts would use that result and it is missing.
+// cacheSetup runs the setup and caches the result, if a launch with opts would need that result for a new disk.
 func (b *Blueprint) cacheSetup(ctx context.Context, opts Options) error {
 	setup := b.spec.Setup
-	keepsDisk := !opts.isThrowaway() && disk.Exists(opts.Dir)
-	if setup == nil || b.spec.Sandbox.Setup == nil || keepsDisk || (setup.Layer != nil && !opts.FreshSetup) {
+	isCacheable := setup != nil && b.spec.Sandbox.Setup != nil
+	reusesDisk := !opts.isThrowaway() && disk.Exists(opts.Dir)
+	if !isCacheable || reusesDisk || (setup.Layer != nil && !opts.FreshSetup) {
 		return nil
 	}
 

@@ -43,8 +43,8 @@ func (b *Blueprint) Spare(ctx context.Context, opts Options) (*Spare, error) {
 // warmUp does ahead of time whatever makes a guest's first command slow, and then pauses the guest.
 func (m *Machine) warmUp() error {
 	inst := m.instance
-	// The daemons can start before the shares are mounted: the disk is empty, so dockerd has no container to restart.
-	// A cached setup may have left a container on the disk, so then the daemons wait.
+	// dockerd restarts the containers on its disk, and those may need the shares, which are not mounted yet. So the
+	// daemons start now only on an empty disk. On the disk of a cached setup, they wait for [Spare.Start].
 	if m.spec.SetupLayer() == nil {
 		if err := inst.Check(inst.StartDaemons(guestconfig.Daemons(m.spec))); err != nil {
 			return err
@@ -93,11 +93,11 @@ func (s *Spare) Start(ctx context.Context, secrets Secrets, progress func(string
 	}
 
 	var daemons []proto.Daemon
-	if m.spec.SetupLayer() != nil {
+	if m.spec.SetupLayer() != nil { // otherwise warmUp has started them
 		daemons = guestconfig.Daemons(m.spec)
 	}
 
-	// These two steps can run side by side, because nothing in the guest could write to a share yet.
+	// BeginWrites must precede the guest's first write to a share. It may overlap the mounting, as no command runs yet.
 	return m.activate(ctx, requested, daemons, func() error {
 		var steps errgroup.Group
 		steps.Go(func() error { return m.files.BeginWrites(m.instance.Context()) })

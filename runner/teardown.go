@@ -30,9 +30,8 @@ func (m *Machine) Wait() error { return m.instance.Wait() }
 // share. That is a moment before [Machine.Wait] returns.
 func (m *Machine) Harmless() <-chan struct{} { return m.harmless }
 
-// tearDown stops a machine and frees all that it holds. Every machine ends through tearDown. It runs once, after the
-// instance has ended. That can happen for any cause, and at any point of the launch. The order of its steps is what
-// ensures that nothing is left behind.
+// tearDown stops a machine and frees all that it holds. It runs once for every machine, after [instance.Instance.End],
+// which can come at any point of the launch. The order of the steps ensures that nothing is left behind.
 func (m *Machine) tearDown() {
 	inst := m.instance
 	cause := context.Cause(inst.Context())
@@ -43,7 +42,7 @@ func (m *Machine) tearDown() {
 	var exited []*procgroup.Member
 	var grace time.Duration
 	if cause == instance.ErrProcessExited {
-		exited = inst.Procs.Ended() // there is no grace, because QEMU ignores SIGTERM once its file server is gone
+		exited = inst.Procs.Ended() // grace stays 0, because QEMU ignores SIGTERM once its file server is gone
 	} else {
 		grace = m.shutDownGuest(cause)
 	}
@@ -76,18 +75,17 @@ func (m *Machine) shutDownGuest(cause error) time.Duration {
 	stoppedByUser := cause == instance.ErrStopped && m.phase != phaseSpare
 	// A setup that failed or was interrupted may have written much to a disk that is kept.
 	mayHaveWork := stoppedByUser || m.phase == phaseSetup
-	if mayHaveWork && m.instance.ShutDown(!m.opts.isThrowaway(), m.opts.Log) {
-		return 0
+	keepsDisk := !m.opts.isThrowaway()
+	shutDownCleanly := mayHaveWork && m.instance.ShutDown(keepsDisk, m.opts.Log)
+	if keepsDisk && !shutDownCleanly {
+		return terminateGrace
 	}
-	if m.opts.isThrowaway() {
-		return 0
-	}
-	return terminateGrace
+	return 0
 }
 
-// releasePortsAndShares closes the forwarded ports and checks the guest's commits. It first waits until the file server
-// has exited, or until the channel killed is closed. It need not wait for the whole process group, because only the
-// file server writes to a share. The file server is gone long before the kernel has freed a VM's memory.
+// releasePortsAndShares closes the forwarded ports, and checks whether the guest's commits touch protected files.
+// Only the file server writes to a share, so it waits just for that process, or for the channel killed to close.
+// Waiting for the whole process group would take much longer, because the kernel is slow to free a VM's memory.
 func (m *Machine) releasePortsAndShares(killed <-chan struct{}) error {
 	defer close(m.harmless)
 	if fileServer := m.instance.Procs.Leader(); fileServer != nil {

@@ -83,14 +83,14 @@ type Command struct {
 	InHome bool
 	// Root runs the command as root instead of as the user "agent".
 	Root bool
-	// User, unless it is "" or Root is set, names the account in the guest's /etc/passwd that runs the command. A
-	// container has only the user "agent".
+	// User, if set, names the account in the guest's /etc/passwd that runs the command. Root overrides User. A container
+	// has only the user "agent".
 	User string
-	// Dir, unless it is "", is the working directory in the guest, whatever HostDir and InHome say. It must exist. A
-	// relative path starts in the user's home directory.
+	// Dir, if set, is the working directory in the guest, and overrides HostDir and InHome. It must exist. A relative
+	// path starts in the user's home directory.
 	Dir string
-	// HomeAlias, unless it is "", is a second path at which the guest mounts the home directory of the user "agent". If
-	// that user runs the command, the path is the command's HOME.
+	// HomeAlias, if set, is a second path at which the guest mounts the home directory of the user "agent". If that user
+	// runs the command, the path is the command's HOME.
 	HomeAlias string
 	// IgnorePermissions lets the command read and write any file of a VM, as root could. The files that the command
 	// creates still belong to its user. It has no effect in a container.

@@ -34,9 +34,9 @@ test: ## Install what is missing, run the quick tests, and test each promise on 
 	$(E2E) -skip '^TestLong'
 
 # Go reruns only the packages that a change affects. It cannot see that e2e builds the programs, so e2e always runs.
-# With -short, the property tests try fewer cases.
+# With -short, the property tests try fewer cases. With -o, Go keeps the test binaries, and does not link them again.
 test-quick: ## Run the tests that boot no VM
-	@go test -short -vet off -p $(JOBS) $(filter-out %/e2e,$(shell go list ./...))
+	@go test -short -vet off -p $(JOBS) -o .cache/tests/ $(filter-out %/e2e,$(shell go list ./...))
 	go test -vet off -count 1 ./e2e
 
 test-long: ## Repeat the tests of real guests with the remaining backends and agents, and run the slowest tests

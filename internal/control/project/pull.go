@@ -130,10 +130,13 @@ func savePatch(ctx context.Context, work *clone.Work, opts PullOptions) (string,
 		return "", err
 	}
 	path, err := writePatch(patch, opts)
-	if err != nil || !work.Plain() {
+	if err != nil {
 		return path, err
 	}
-	return path, work.MarkPatchSaved()
+	if work.Plain() { // A patch is the only form in which such work comes back.
+		return path, work.MarkPatchSaved()
+	}
+	return path, nil
 }
 
 func writePatch(patch string, opts PullOptions) (string, error) {

@@ -22,7 +22,6 @@ func (l *Local) Wait(ctx context.Context, tasks []Task) error {
 
 // wait returns when all the tasks have finished or, with stopAtQuestion, when any of them has a question. It updates
 // the tasks in place, even if it fails.
-
 func (l *Local) wait(ctx context.Context, tasks []Task, stopAtQuestion bool) error {
 	waitErr := l.waitUntilDone(ctx, tasks, stopAtQuestion)
 	for i := range tasks {

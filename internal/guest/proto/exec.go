@@ -88,10 +88,9 @@ func (c *Conn) Attach(ctx context.Context, stdio Stdio) (int, error) {
 			default:
 			}
 		default:
-			// Any other frame is taken to be the final reply, which has the exit status. Cancelling ctx closes the stream, so
-			// the peer ends the command, and its reply may still arrive. The cause of the cancellation then matters more than
-			// the status.
+			// Any other frame is the final reply, which has the exit status.
 			if ctx.Err() != nil {
+				// The reply has raced with a cancellation, which may be what ended the command.
 				return 0, context.Cause(ctx)
 			}
 			return parseExitStatus(payload)

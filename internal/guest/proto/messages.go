@@ -217,7 +217,7 @@ type Exec struct {
 	Dir string `json:"dir,omitempty"`
 	// HomeAlias, if set, is a second path at which to mount the ordinary user's home. It becomes that user's HOME.
 	HomeAlias string `json:"home_alias,omitempty"`
-	// IgnorePermissions lets the command read and write any file of a VM, as root could.
+	// IgnorePermissions lets the command read and write any file of a VM, as root could. It has no effect in a jail.
 	IgnorePermissions bool `json:"ignore_permissions,omitempty"`
 	// ReportsPID asks for a frame of [KindStarted].
 	ReportsPID bool `json:"reports_pid,omitempty"`

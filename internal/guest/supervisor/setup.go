@@ -26,7 +26,7 @@ func (s *supervisor) setUp(setup *proto.Setup) error {
 	if setup.Root != nil {
 		s.launcher.Account = setup.Root.Account
 	}
-	setClock(setup.Time, 0) // With no tolerance, the clock is always set.
+	setClock(setup.Time, 0) // A tolerance of zero corrects any difference.
 	unix.Umask(0o022)
 
 	setUpGuest := s.setUpVM

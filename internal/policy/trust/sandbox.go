@@ -107,8 +107,7 @@ func forSecret(sandbox *config.Sandbox, s config.Secret) []Grant {
 
 	var grants []Grant
 	if s.Expose {
-		subject := source + " inside the guest, which can send it anywhere"
-		grants = append(grants, Grant{Kind: Secret, Subject: subject, For: setting})
+		grants = append(grants, forExposed(source, setting))
 	}
 	for _, host := range s.Hosts {
 		subject := source + " in requests to " + host + describeLimits(s)
@@ -158,11 +157,13 @@ func forDotenv(sandbox *config.Sandbox, dotenv config.Dotenv) []Grant {
 // ForExposedVariable returns the grant to pass a variable of the host into the guest. setting names the setting that
 // asks for the grant.
 func ForExposedVariable(name, setting string) Grant {
-	// An exposed secret has exactly one grant. Describing a variable needs no sandbox.
-	exposed := config.Secret{Source: config.Source{Env: name}, Expose: true}
-	grant := forSecret(nil, exposed)[0]
-	grant.For = setting
-	return grant
+	source := secret.Describe(nil, config.Source{Env: name}) // The sandbox is nil, because only a file's path needs it.
+	return forExposed(source, setting)
+}
+
+// forExposed returns the grant to put the real value of a secret into the guest. source describes the secret.
+func forExposed(source, setting string) Grant {
+	return Grant{Kind: Secret, Subject: source + " inside the guest, which can send it anywhere", For: setting}
 }
 
 // forDevshell returns the grant to build a sandbox's dev shell. For a local flake, the subject includes a hash of the
@@ -205,8 +206,7 @@ func forIsolation(sandbox *config.Sandbox) []Grant {
 
 // ForFlake returns only the grants for the Nix code in a sandbox's flake: its modules and its pins.
 func ForFlake(sandbox *config.Sandbox) []Grant {
-	flakeOnly := &config.Sandbox{Modules: sandbox.Modules, ModuleFiles: sandbox.ModuleFiles, Lock: sandbox.Lock}
-	return ForSandbox(flakeOnly, nil)
+	return forNixImage(sandbox)
 }
 
 // ForAgent returns the grants for an agent's API keys and files.

@@ -4,7 +4,8 @@ package checkpoint
 
 import "errors"
 
-// Guests run only on Linux, so no other system ever has a history.
+// These stubs of host_linux.go only let the package compile elsewhere. Guests run only on Linux, so other systems have
+// no undo history on which to call them.
 
 const openPathOnly = 0
 

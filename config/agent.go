@@ -42,7 +42,8 @@ type Agent struct {
 	Timeout time.Duration `json:"timeout,omitempty"`
 	// NoJail runs the agent's tasks outside a jail.
 	NoJail bool `json:"no_jail,omitempty"`
-	// Seccomp is [SeccompEnforce], [SeccompLog], [SeccompOff] or a key of [Sandbox.Profiles].
+	// Seccomp chooses the jail's filter for system calls. It is [SeccompEnforce], [SeccompLog], [SeccompOff] or the path
+	// of a profile, which is a key of [Sandbox.Profiles].
 	Seccomp string `json:"seccomp,omitempty"`
 	// Budget limits what each run of a task may spend on model calls.
 	Budget Budget `json:"budget,omitzero"`
@@ -97,9 +98,9 @@ func decodeAgent(b *block) Agent {
 	b.require("kind", `"claude-code"`)
 	agent := Agent{
 		Name:        b.name,
-		Kind:        keyword(b, "kind", "", "", append(agentkind.Names(), ACPAgent, CommandAgent)...),
+		Kind:        keyword(b, "kind", noOverride, "", append(agentkind.Names(), ACPAgent, CommandAgent)...),
 		Command:     b.command("command", `["./my-agent"]`),
-		Login:       keyword(b, "auth", "", "gateway", "gateway", "login") == "login",
+		Login:       keyword(b, "auth", noOverride, "gateway", "gateway", "login") == "login",
 		Provider:    b.line("provider", `"anthropic"`),
 		Model:       b.line("model", `"some-model"`),
 		Tools:       decodeTools(b),
@@ -111,7 +112,8 @@ func decodeAgent(b *block) Agent {
 		Seccomp:     parsed(b, "seccomp", SeccompEnforce, `"log"`, parseSeccomp),
 		Budget:      decodeBudget(b.single("budget")),
 	}
-	// The agent's nixpkgs package is in no tools list, so a problem with it is reported at the line that sets the kind.
+	// A problem with a package, such as Nix not finding it, is shown at the line that lists the package as a tool. The
+	// agent's own package has no such line, so use the line that sets the kind.
 	b.origins["tools."+agentkind.Named(agent.Kind).NixPackage] = b.origins[b.path+"kind"]
 
 	checkAgentConflicts(b, agent)
@@ -140,6 +142,7 @@ func checkAgentConflicts(b *block, agent Agent) {
 		b.add(b.attribute(name).Expr.Range(), summary, detail)
 	}
 
+	// An agent that speaks several APIs has no default model, and no login that vivarium can keep.
 	speaksSeveralAPIs := len(agentkind.Named(agent.Kind).APIs) > 1
 	if speaksSeveralAPIs && agent.Model == "" {
 		b.add(b.at, "This agent needs a model", `Name one of its provider's models, as in model = "claude-sonnet-5-5".`)
@@ -156,7 +159,7 @@ func checkAgentConflicts(b *block, agent Agent) {
 		reportSetting("provider", "A provider needs the gateway", `Remove this line, or auth = "login".`)
 	case agent.HasOwnCommand():
 		b.require("command", `["./my-agent"]`)
-	case agent.Kind != "" && agent.Command != nil:
+	case agent.Kind != "" && agent.Command != nil: // An empty kind was missing or invalid, and has been reported.
 		reportSetting("command", fmt.Sprintf(`"command" does not go with kind %q`, agent.Kind),
 			`Remove it, or write kind = "command".`)
 	case agent.Login && !agentkind.KeepsLoginOnHost(agent.Kind) && agent.Budget != Budget{}:
@@ -269,9 +272,9 @@ func mayHavePrice(provider Provider, model string) bool {
 
 	// If the name is empty, or is a one-word alias such as "opus", the agent chooses the real model at run time. It is
 	// then enough that the provider has prices for some of its models.
-	agentChooses := !strings.ContainsAny(name, "-:/.0123456789")
+	isFullModelName := strings.ContainsAny(name, "-:/.0123456789")
 	hasSomePrices := provider.IsStandard() || len(provider.Prices) > 0
-	return agentChooses && hasSomePrices
+	return !isFullModelName && hasSomePrices
 }
 
 // readProfiles reads the agents' seccomp profiles into s.Profiles, and returns a problem for each unreadable file.
@@ -294,7 +297,8 @@ func (s *Sandbox) readProfiles() []Problem {
 		if s.Profiles == nil {
 			s.Profiles = map[string]string{}
 		}
-		s.Profiles[agent.Seccomp] = strings.ReplaceAll(strings.TrimPrefix(content, "\ufeff"), "\r\n", "\n")
+		const byteOrderMark = "\ufeff"
+		s.Profiles[agent.Seccomp] = strings.ReplaceAll(strings.TrimPrefix(content, byteOrderMark), "\r\n", "\n")
 	}
 	return problems
 }

@@ -10,14 +10,16 @@ import (
 
 // This file decides which providers an agent calls.
 
-// ProvidersOf returns the providers that an agent reaches through the gateway, at most one for each API. Each API has a
-// standard provider, which is named after the API, such as "anthropic", and exists even if it is not declared.
+// ProvidersOf returns the providers that an agent reaches through the gateway. Each API has a standard provider, which
+// is named after the API, such as "anthropic", and exists even if it is not declared. The first case that fits applies:
 //
 //   - An agent with [Agent.Login] set reaches none; see [Sandbox.SubscriptionProvider].
 //   - An agent with [Agent.Provider] set reaches that provider.
 //   - An agent whose kind speaks one API reaches that API's standard provider.
-//   - Any other agent reaches the declared providers whose APIs it speaks. Of several providers with the same API, it
-//     reaches only the standard provider.
+//   - Any other agent reaches the declared providers whose APIs it speaks. If an API's standard provider is declared,
+//     the agent reaches no other provider of that API.
+//
+// Loading refuses a configuration that leaves an agent with two providers for one API.
 func (s *Sandbox) ProvidersOf(a Agent) []Provider {
 	if a.Login {
 		return nil
@@ -83,7 +85,7 @@ func (s *Sandbox) providersSpeaking(api string) []Provider {
 // providerProblems returns a problem if an agent's provider is unknown, is ambiguous, or has an API that the agent does
 // not speak.
 func (s *Sandbox) providerProblems(agent Agent) []Problem {
-	if agent.Login || agent.Kind == "" {
+	if agent.Login || agent.Kind == "" { // An empty kind was missing or invalid, and has been reported.
 		return nil
 	}
 	problem := func(setting, summary, detail string) []Problem {

@@ -51,7 +51,7 @@ func (s *Sandbox) Backend() string {
 	return string(s.Hypervisor)
 }
 
-// An unsupported is a setting that the sandbox's backend does not support.
+// An unsupported describes one setting that the sandbox's backend does not support.
 type unsupported struct {
 	setting string
 	// action completes the sentence "BACKEND cannot ...".
@@ -113,9 +113,9 @@ func (s *Sandbox) unsupportedShares(can caps.Capabilities) unsupportedList {
 		return nil
 	}
 
-	usableMode := NoShare // A clone needs no virtiofs, but works only if vivarium boots the backend itself.
+	usableMode := NoShare
 	if can.Bootable {
-		usableMode = Clone
+		usableMode = Clone // A clone needs no virtiofs, but works only if vivarium boots the backend itself.
 	}
 
 	var found unsupportedList
@@ -143,7 +143,7 @@ func (s *Sandbox) unsupportedDevices(can caps.Capabilities) unsupportedList {
 		}
 	}
 
-	// QEMU has both channels. Any other hypervisor has at most vsock.
+	// The control channel is a serial port or vsock. QEMU has both, and any other hypervisor has at most vsock.
 	isOtherHypervisor := !s.InContainer() && s.Hypervisor != QEMU
 	lacksChannel := isOtherHypervisor && (s.Channel == Serial || !can.HasControlChannel)
 	if s.isWritten("channel") && lacksChannel {

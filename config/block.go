@@ -22,8 +22,9 @@ type block struct {
 	// layers are the bodies that make up the block: first from vivarium.hcl, and then from the local file,
 	// vivarium.local.hcl, whose settings win. A block that is left out of both files has no layers.
 	layers []*hclsyntax.Body
-	// path is the block's dotted name within its sandbox, with a final dot.
-	path    string
+	// path is the block's dotted name within its sandbox, with a final dot, such as "share.cache.".
+	path string
+	// origins records where each setting was written. All the blocks of one sandbox share the same map.
 	origins origins
 
 	// attrNames and blockNames are the settings and the nested blocks that the decoder has asked for.
@@ -89,7 +90,7 @@ func (b *block) repeated(kind string) []*hclsyntax.Block {
 // both files leave the block out, the result is an empty block for which isOmitted is true.
 func (b *block) single(kind string) *block {
 	if merged := b.merge(kind, b.repeated(kind)); len(merged) > 0 {
-		return merged[0]
+		return merged[0] // The blocks have no names, so they all merge into one.
 	}
 	return &block{evaluator: b.evaluator, at: b.at, path: b.path + kind + ".", origins: b.origins}
 }
@@ -166,8 +167,8 @@ func (b *block) merge(kind string, found []*hclsyntax.Block) []*block {
 
 // finish reports each setting and nested block that the decoder did not ask for.
 func (b *block) finish() {
-	// Exceeding the cost limit interrupts the decoder, so a name may be valid even though the decoder has not asked for
-	// it.
+	// Decoders defer finish, so it also runs during the panic that ends a too costly evaluation. The decoder has then not
+	// asked for all of its names, and valid names would be reported as unknown.
 	if b.costLimit.remaining < 0 {
 		return
 	}

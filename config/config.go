@@ -88,7 +88,7 @@ type Sandbox struct {
 	// PinCPUs lists the host CPUs that the guest may run on. If it is empty, the guest may run on any CPU.
 	PinCPUs []int `json:"pin_cpus,omitempty"`
 	// Pool is the number of guests that are booted ahead of time, so that `vivarium run` starts at once. They are booted
-	// when the sandbox has been applied.
+	// after `vivarium apply`.
 	Pool int `json:"pool,omitempty"`
 	// Tools are the nixpkgs attribute names of the packages that the guest has.
 	Tools []string `json:"tools,omitempty"`
@@ -310,7 +310,7 @@ type Secret struct {
 	// GitPush holds "REPOSITORY:BRANCH" patterns. If it is not empty, the secret may be used only to read, to push to
 	// those branches, and for the requests in AllowWrites.
 	GitPush []string `json:"git_push,omitempty"`
-	// AllowWrites holds rules for further HTTP requests that may use the secret. It applies only with GitPush.
+	// AllowWrites holds rules for further HTTP requests that may use the secret. It applies only if GitPush is set.
 	AllowWrites []string `json:"allow_writes,omitempty"`
 }
 
@@ -338,8 +338,8 @@ func (s *Sandbox) Files() []string {
 	files := append([]string{cmp.Or(s.File, FileName), LocalFileName, LockFileName}, s.Modules...)
 	files = append(files, slices.Sorted(maps.Keys(s.Profiles))...)
 	if s.Image == DockerfileImage {
-		// Dockerfile.dockerignore overrides the context's .dockerignore, so it decides which files the build can copy, even
-		// if the context lies outside the project.
+		// Dockerfile.dockerignore is part of the definition, because it overrides the context's .dockerignore. It thus
+		// decides which files the build can copy, even from a context outside the project.
 		files = append(files, s.Build.Dockerfile, s.Build.Dockerfile+".dockerignore")
 	}
 	if s.Devcontainer != nil {

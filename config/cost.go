@@ -93,9 +93,10 @@ type metered struct {
 func (m metered) Value(ctx *hcl.EvalContext) (cty.Value, hcl.Diagnostics) {
 	// HCL's try() can swallow the limitExceeded panic. Spending 0 panics again if the limit is already used up.
 	m.costLimit.spend(0)
+
 	m.costLimit.at = m.Range()
 	v, diags := m.Expression.Value(ctx)
-	m.costLimit.spend(len(diags) * valueCost)
+	m.costLimit.spend(len(diags) * valueCost) // A diagnostic takes memory too.
 
 	m.costLimit.at = m.Range() // The subexpressions have overwritten it with their own ranges.
 	m.costLimit.charge(v)
@@ -167,7 +168,8 @@ func (l *costLimit) meter(expr hclsyntax.Expression) hclsyntax.Expression {
 		case *hclsyntax.IndexExpr:
 			wrap(cty.NilType, &n.Key)
 		case *hclsyntax.BinaryOpExpr:
-			wrap(n.Op.Impl.Params()[0].Type, &n.LHS, &n.RHS)
+			operandType := n.Op.Impl.Params()[0].Type // Both operands of an operator have the same type.
+			wrap(operandType, &n.LHS, &n.RHS)
 		}
 	}
 	wrap(cty.NilType, &expr)

@@ -91,7 +91,7 @@ func (s *Sandbox) projectPath(written string) string {
 // useImage takes the sandbox's image or Dockerfile from the devcontainer. If it cannot, the result tells the user why.
 func (s *Sandbox) useImage(file *devcontainer.Config) string {
 	if s.Image != AutoImage {
-		return ""
+		return "" // The configuration or a flag has already chosen the image.
 	}
 	if file.Build.Dockerfile != "" {
 		s.Image = DockerfileImage
@@ -101,7 +101,7 @@ func (s *Sandbox) useImage(file *devcontainer.Config) string {
 		s.Build.Target = cmp.Or(s.Build.Target, file.Build.Target)
 		args := map[string]string{}
 		maps.Copy(args, file.Build.Args)
-		maps.Copy(args, s.Build.Args)
+		maps.Copy(args, s.Build.Args) // The build block's arguments win.
 		s.Build.Args = args
 		return ""
 	}
@@ -114,7 +114,7 @@ func (s *Sandbox) useImage(file *devcontainer.Config) string {
 		return `It names neither an "image" nor a "build.dockerfile". Add one there, or set image here.`
 	}
 	if !strings.ContainsAny(ref, referenceMarks) {
-		ref += ":latest"
+		ref += ":latest" // parseImage would take a bare name, such as "ubuntu", for a misspelled keyword.
 	}
 	image, complaint := parseImage(ref)
 	if complaint != "" || image.ArchivePath() != "" {
@@ -170,8 +170,8 @@ func (s *Sandbox) usePorts(file *devcontainer.Config) {
 	slices.SortFunc(s.Network.Forwards, func(a, b Forward) int { return strings.Compare(a.Name, b.Name) })
 }
 
-// useMounts makes a share of each bind mount. As with any share, the user must then approve a source that is outside
-// the project.
+// useMounts turns each bind mount into a share. As with any share, the user must then approve a source that is
+// outside the project.
 func (s *Sandbox) useMounts(file *devcontainer.Config) {
 	variables := devcontainer.Variables{WorkspaceFolder: s.Workspace.Target}
 	for i, mount := range file.Mounts {

@@ -69,8 +69,8 @@ func decodeDotenvSecrets(b *block) map[string][]string {
 	secrets := map[string][]string{}
 	byKey := value.AsValueMap()
 	for _, key := range slices.Sorted(maps.Keys(byKey)) {
-		at, isLiteral := keyRanges[key]
-		if !isLiteral {
+		at, hasOwnRange := keyRanges[key]
+		if !hasOwnRange { // The map is computed, as in merge(a, b), so point at the whole expression.
 			at = expr.Range()
 		}
 		hosts, complaint := parseDotenvSecret(key, byKey[key])

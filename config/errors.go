@@ -65,7 +65,7 @@ func (d Diagnostic) render() string {
 // that is found after loading, such as a directory that does not exist. See [Sandbox.Report].
 type Problem struct {
 	// Setting is a dotted path within the sandbox, such as "memory" or "share.cache.source".
-	// The path "tools.git" names one tool, whether the sandbox or an agent asked for it.
+	// The path of a tool is "tools.NAME", even if an agent block lists the tool.
 	Setting string
 	// Summary names the mistake in a few words.
 	Summary string

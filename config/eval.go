@@ -142,15 +142,15 @@ func (e *evaluator) evaluateLocal(name string) cty.Value {
 	return e.evaluate(e.locals[name].Expr)
 }
 
-// declareLocals collects the locals of all the blocks, and evaluates each so that unused locals are checked too. If
-// vivarium.hcl and vivarium.local.hcl declare the same local, vivarium.local.hcl wins.
+// declareLocals collects the locals of all the blocks, and evaluates each so that unused locals are checked too. The
+// blocks of vivarium.local.hcl come last, so that file wins if vivarium.hcl declares the same local.
 func (e *evaluator) declareLocals(blocks []*hclsyntax.Block) {
 	for _, b := range blocks {
 		for name, attr := range b.Body.Attributes {
-			first := e.locals[name]
-			if first != nil && first.NameRange.Filename == attr.NameRange.Filename {
+			earlier := e.locals[name]
+			if earlier != nil && earlier.NameRange.Filename == attr.NameRange.Filename {
 				e.add(attr.NameRange, fmt.Sprintf("Duplicate local %q", name),
-					fmt.Sprintf("There is one on line %d already. Rename one.", first.NameRange.Start.Line))
+					fmt.Sprintf("There is one on line %d already. Rename one.", earlier.NameRange.Start.Line))
 			}
 			e.locals[name] = attr
 		}

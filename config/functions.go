@@ -142,18 +142,19 @@ func withCost(limit *costLimit, name string, f function.Function) function.Funct
 var widthPattern = lazy.Regexp(`%[-+# 0]*(\d*)\.?(\d*)`)
 
 // extraCost returns an upper bound on the cost of a call, if the function's result or running time can be far larger
-// than its arguments. For any other function it returns zero. argsCost is the total cost of the arguments.
+// than its arguments. For any other function it returns zero. argsCost is the total cost of the arguments. cty has
+// already checked the number and the types of args against the function's parameters.
 func extraCost(name string, args []cty.Value, argsCost float64) float64 {
 	switch name {
 	case "format", "formatlist":
 		return formatCost(name, args, argsCost)
-	case "indent":
+	case "indent": // indent(spaces, text)
 		spaces, _ := args[0].AsBigFloat().Float64()
 		lines := float64(1 + strings.Count(args[1].AsString(), "\n"))
 		return max(0, spaces) * lines
 	case "join": // The separator is repeated for each element, and there are at most argsCost/valueCost elements.
 		return lengthOf(args[0]) * argsCost / valueCost
-	case "replace":
+	case "replace": // replace(text, old, new)
 		matches := float64(strings.Count(args[0].AsString(), args[1].AsString()))
 		return matches * lengthOf(args[2])
 	case "regex", "regexall", "regexreplace": // The work grows with the pattern's length times the text's length.
@@ -176,9 +177,10 @@ func extraCost(name string, args []cty.Value, argsCost float64) float64 {
 func formatCost(name string, args []cty.Value, argsCost float64) float64 {
 	verbsCost := 0.0
 	for _, verb := range widthPattern().FindAllStringSubmatch(args[0].AsString(), -1) {
+		// Either number may be left out, and the leading "0" then makes it zero.
 		width, _ := strconv.ParseFloat("0"+verb[1], 64)
 		precision, _ := strconv.ParseFloat("0"+verb[2], 64)
-		verbsCost += width + precision + argsCost
+		verbsCost += width + precision + argsCost // A verb may print any argument, as in %[1]v.
 	}
 
 	rows := 1.0 // formatlist formats one row for each element of its list arguments.

@@ -147,12 +147,13 @@ func parseProjectFile(written string) (file, complaint string) {
 }
 
 // chooseImage decides what the guest boots, from the settings image, build and devcontainer, and returns a problem if
-// they conflict. A conflict is not reported if the image comes from a flag (isOverridden), or if vivarium.local.hcl
-// sets the image but not the conflicting setting. The image then wins, and that setting is dropped.
+// they conflict, as image = "nixos" does with a build block. In a conflict, the image wins and the other setting is
+// dropped. That is no mistake if the image is meant as an override: either it comes from a flag (isOverridden), or it
+// is in vivarium.local.hcl while the other setting is in vivarium.hcl.
 func (s *Sandbox) chooseImage(isOverridden bool) []Problem {
-	// A build block implies a Dockerfile. The exception is a block that names none and sits next to a devcontainer: that
-	// block only adjusts the devcontainer's own build.
-	hasDockerfile := s.Build != nil && (s.Devcontainer == nil || s.Build.Dockerfile != "")
+	// A build block implies a Dockerfile, unless the block only adjusts the devcontainer's own build.
+	adjustsDevcontainer := s.Build != nil && s.Devcontainer != nil && s.Build.Dockerfile == ""
+	hasDockerfile := s.Build != nil && !adjustsDevcontainer
 	if s.Image == AutoImage {
 		if hasDockerfile {
 			s.Image = DockerfileImage
@@ -172,7 +173,7 @@ func (s *Sandbox) chooseImage(isOverridden bool) []Problem {
 	default:
 		return nil
 	}
-	s.Build = nil
+	s.Build = nil // In either conflict, nothing is left to build.
 	// A setup block without a command runs the devcontainer's commands, so it is dropped along with the devcontainer.
 	if s.Devcontainer == nil && s.Setup != nil && s.Setup.Command == nil {
 		s.Setup = nil
@@ -263,7 +264,7 @@ func (s *Sandbox) readDockerfile() []Diagnostic {
 	}
 	setting := "build.dockerfile"
 	if !s.isWritten(setting) && s.Devcontainer != nil {
-		setting = "devcontainer"
+		setting = "devcontainer" // The Dockerfile's path comes from the devcontainer.json, so point at that setting.
 	}
 	var err error
 	s.Build.Text, err = s.readImageFile(s.Build.Dockerfile)

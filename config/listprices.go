@@ -5,12 +5,12 @@ import (
 	"strings"
 )
 
-// listPrices holds, for each API, what its maker charged on 2026-12-31 for a million tokens, at the standard tier and
+// listPrices holds, for each API, what its vendor charged on 2026-12-31 for a million tokens, at the standard tier and
 // for a short context. The figures come from LiteLLM 1.115.1 and Pydantic's genai-prices 0.4.2, which collect them from
-// the makers' price lists.
+// the vendors' price lists.
 //
-// Every model is named in full, because a pattern would give a future model a price that may be far too low. The four
-// figures in each row are the US dollars for input, output, cache reads and cache writes.
+// Every model is named in full, because a pattern such as "claude-opus-*" would give a future model a price that may be
+// far too low. The four figures in each row are the US dollars for input, output, cache reads and cache writes.
 var listPrices = map[string][]Price{
 	Anthropic: slices.Concat(
 		priced(0.1, 0.5, 0.01, 0.125, "claude-haiku-5-5"),

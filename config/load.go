@@ -26,7 +26,7 @@ type Options struct {
 	// Vars holds the values of variables, by name. It is an error to name a variable that the file does not declare.
 	Vars map[string]string
 	// Environ is a list of NAME=VALUE entries, as [os.Environ] returns. The entries that start with [VarPrefix] set
-	// the variables that Vars leaves out.
+	// variables too, but Vars takes precedence.
 	Environ []string
 	// NoLocal makes [Load] ignore the local override file.
 	NoLocal bool
@@ -160,7 +160,7 @@ func Parse(path string, src []byte, opts Options) (*File, error) {
 func decodeFile(path string, mainText, localText []byte, opts Options) (*File, error) {
 	r := &report{sources: map[string]*source{}}
 	main := r.parse(filepath.Base(path), mainText)
-	local := r.parse(LocalFileName, localText)
+	local := r.parse(LocalFileName, localText) // Without a local file, the text is empty, which is valid HCL.
 	if main == nil || local == nil {
 		return nil, newError(r.found)
 	}
@@ -172,7 +172,8 @@ func decodeFile(path string, mainText, localText []byte, opts Options) (*File, e
 		top.declareLocals(top.repeated("locals"))
 		for _, b := range top.labelled("sandbox") {
 			var override Override
-			if opts.Override != nil && namePattern().MatchString(b.name) {
+			hasValidName := namePattern().MatchString(b.name) // top.labelled has reported an invalid name.
+			if opts.Override != nil && hasValidName {
 				override = opts.Override(b.name)
 			}
 			file.Sandboxes = append(file.Sandboxes, decodeSandbox(b, path, override))

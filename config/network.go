@@ -29,7 +29,7 @@ func decodeNetwork(b *block) Network {
 	case b.isSet(netrule.AllowSetting) || network.Asks():
 		impliedMode = Allowlist
 	}
-	network.Mode = keyword(b, "mode", "", impliedMode, Internet, Allowlist, NoNetwork, Bridged)
+	network.Mode = keyword(b, "mode", noOverride, impliedMode, Internet, Allowlist, NoNetwork, Bridged)
 	network = dropUnusedSettings(b, network)
 
 	for _, forward := range b.labelled("forward") {
@@ -43,7 +43,7 @@ func decodeNetwork(b *block) Network {
 // That lets the local file switch modes without having to unset the lists.
 func dropUnusedSettings(b *block, network Network) Network {
 	reportIfSet := func(setting, why string) {
-		onlyModeIsLocal := b.layerOf("mode") > b.layerOf(setting)
+		onlyModeIsLocal := b.layerOf("mode") > b.layerOf(setting) // vivarium.local.hcl is the higher layer.
 		if b.isSet(setting) && !onlyModeIsLocal {
 			summary := fmt.Sprintf("%q does not go with mode %q", setting, network.Mode)
 			b.add(b.attribute(setting).NameRange, summary, why+" Remove one of the two.")
@@ -126,7 +126,8 @@ func decodeRules(b *block, name, example string, parse func(string) (string, err
 	return slices.Compact(rules)
 }
 
-// parsePrivateRule parses an entry of allow_private, and refuses a rule that can never be granted.
+// parsePrivateRule parses an entry of allow_private, and refuses a rule that can never be granted. It spells every name
+// of the host alike, so "localhost:5432" becomes "host:5432".
 func parsePrivateRule(text string) (string, error) {
 	rule, err := netrule.Parse(text)
 	if err != nil {

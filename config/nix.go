@@ -57,7 +57,7 @@ func decodeModules(b *block) []string {
 
 // readProjectText reads a text file of the project. It follows no symbolic link, because the content goes into the
 // generated files, and must come from the path that the user was shown. If the file is too large or is not text, it
-// returns the content and an error.
+// returns the content along with the error, so that the caller can count the bytes that were read.
 func readProjectText(path string) (string, error) {
 	resolved, err := filepath.EvalSymlinks(path)
 	if err == nil && resolved != path {
@@ -98,8 +98,11 @@ func (s *Sandbox) readModule(module string, maxSize int) (int, error) {
 	root := filepath.Join(s.Dir, module)
 	size := 0
 	err := filepath.WalkDir(root, func(file string, entry fs.DirEntry, err error) error {
-		if err != nil || entry.IsDir() {
+		if err != nil {
 			return err
+		}
+		if entry.IsDir() {
+			return nil
 		}
 
 		content, err := readProjectText(file)

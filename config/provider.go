@@ -27,8 +27,8 @@ var apiNames = []string{Anthropic, Google, OpenAI}
 // A Provider says where model calls go, and which key they use.
 //
 // A standard provider has the same name as its API, such as "anthropic". For such a provider, an empty BaseURL means
-// the public API, and an empty Source means the API's usual environment variables. Any other provider has a BaseURL,
-// and has a key only if it has a Source.
+// the public API, and an empty Source means that the key is in the API's usual environment variables. Any other
+// provider always has a BaseURL, and an empty Source means that it needs no key.
 type Provider struct {
 	// Name is the label of the provider block.
 	Name string `json:"name"`
@@ -84,7 +84,7 @@ func (p Provider) PriceOf(model string) (price Price, found bool) {
 	return price, bestLength >= 0
 }
 
-// matchesParts reports whether name matches a pattern that has been split at each "*".
+// matchesParts reports whether name matches a pattern that has been split at each "*". There is at least one part.
 func matchesParts(name string, parts []string) bool {
 	rest, ok := strings.CutPrefix(name, parts[0])
 	if !ok {
@@ -127,7 +127,7 @@ func decodeProvider(b *block) Provider {
 
 // decodeAPI returns the value of [Provider.API], which is empty for a standard provider.
 func decodeAPI(b *block) string {
-	api := keyword(b, "api", "", "", apiNames...)
+	api := keyword(b, "api", noOverride, "", apiNames...)
 	isStandard := slices.Contains(apiNames, b.name)
 	switch {
 	case isStandard && api != "" && api != b.name:

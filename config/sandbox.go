@@ -21,13 +21,13 @@ func decodeSandbox(b *block, path string, override Override) *Sandbox {
 	b.path = ""
 	s := &Sandbox{Name: b.name, Dir: filepath.Dir(path), File: filepath.Base(path), origins: b.origins}
 
-	// In each call of keyword, integer or size, the default comes first, followed by the choices or the range.
+	// The arguments of keyword, integer and size end with the default, followed by the choices or the range.
 	s.Hypervisor = keyword(b, "hypervisor", override.Hypervisor, QEMU, hypervisors...)
 	s.Isolation = keyword(b, "isolation", override.Isolation, VM, isolations...)
 	s.Image = decodeImage(b, override.Image)
 	s.Build = decodeBuild(b.single("build"))
 	s.Devcontainer = decodeDevcontainer(b)
-	s.Channel = keyword(b, "channel", "", defaultChannel(s.Hypervisor), Serial, Vsock)
+	s.Channel = keyword(b, "channel", noOverride, defaultChannel(s.Hypervisor), Serial, Vsock)
 
 	s.CPUs = b.integer("cpus", 2, 1, caps.MaxCPUs)
 	s.Memory = b.size("memory", 4*GiB, 256*MiB, 4*tib)
@@ -132,7 +132,7 @@ var envPattern = lazy.Regexp(`^[A-Za-z_][A-Za-z0-9_]*$`)
 
 func decodeEnv(b *block) map[string]string {
 	// The kernel limits each entry in a new process's environment to 128 KiB, including the "=" and the final NUL.
-	const maxEntryLength = 128<<10 - 2
+	const maxEntryLength = 128<<10 - len("=\x00")
 
 	env := map[string]string{}
 	for _, entry := range b.items("env", cty.Map(cty.String), `{ CI = "1" }`) {

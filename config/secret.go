@@ -33,7 +33,8 @@ func decodeSecret(b *block) Secret {
 	case secret.Expose && len(secret.Hosts) > 0:
 		b.add(b.at, "Secret is both kept and exposed",
 			`With "hosts" the guest never has the value, and with "expose" it does. Remove one of the two.`)
-	// Count the hosts as written. secret.Hosts leaves out invalid hosts, and they have been reported already.
+	// Count the hosts as written, because secret.Hosts leaves out invalid hosts. Those have been reported already, and
+	// should not cause a second error here.
 	case !secret.Expose && len(b.items("hosts", cty.List(cty.String), "")) == 0:
 		b.add(b.at, "Secret has no use",
 			`Write hosts = ["api.example.com"] to have it put into requests there, or expose = true to give it to the guest.`)
@@ -88,7 +89,7 @@ func checkPushSettings(b *block, secret Secret) {
 	}
 }
 
-// These are the values of decodeSource's parameter required. A secret needs a source, but a provider's key does not.
+// These tell decodeSource whether the block must name a source. A secret must, but a provider need not.
 const (
 	sourceRequired = true
 	sourceOptional = false

@@ -23,7 +23,7 @@ func decodeWorkspace(b *block, defaultMode ShareMode) (Share, Size) {
 	return Share{
 		Source:  parsed(b, "source", ".", `"."`, parseSource),
 		Target:  parsed(b, "target", "/workspace", `"/workspace"`, parseTarget),
-		Mode:    keyword(b, "mode", "", defaultMode, ReadWrite, ReadOnly, Clone, NoShare),
+		Mode:    keyword(b, "mode", noOverride, defaultMode, ReadWrite, ReadOnly, Clone, NoShare),
 		Hide:    decodePatterns(b, "hide", `[".env", "node_modules"]`),
 		Protect: decodePatterns(b, "protect", `["deploy/**"]`),
 		NoUndo:  decodeNoUndo(b),
@@ -37,7 +37,7 @@ func decodeShare(b *block) Share {
 		Name:    b.name,
 		Source:  parsed(b, "source", "", `"./docs"`, parseSource),
 		Target:  parsed(b, "target", "/mnt/"+b.name, `"/docs"`, parseTarget),
-		Mode:    keyword(b, "mode", "", ReadOnly, ReadOnly, ReadWrite),
+		Mode:    keyword(b, "mode", noOverride, ReadOnly, ReadOnly, ReadWrite),
 		Hide:    decodePatterns(b, "hide", `[".env", "node_modules"]`),
 		Protect: decodePatterns(b, "protect", `["deploy/**"]`),
 		NoUndo:  decodeNoUndo(b),
@@ -99,6 +99,7 @@ func parseSource(written string) (source, complaint string) {
 		return "", `Give the path of a directory, such as "./docs".`
 	case first == "~":
 		belowHome := path.Clean("./" + rest) // Cleaning the whole path would turn "~/../a" into "a".
+		// For the home directory itself, belowHome is ".", and the result is "~".
 		return strings.TrimSuffix("~/"+belowHome, "/."), ""
 	case strings.HasPrefix(first, "~"):
 		return "", `Only "~/" is expanded. Write the full path, or start with "./" for a directory of this name.`
@@ -128,8 +129,9 @@ func parseTarget(written string) (target, complaint string) {
 // targetComplaint says why no share can be mounted at a path in the guest. It returns "" if a share can be mounted
 // there.
 func targetComplaint(target string) string {
-	// No share may be mounted at any of these paths. It may be mounted below one of systemDirs, but not of systemTrees.
+	// A share may be mounted below these directories, but not at them.
 	systemDirs := []string{"/", "/etc", "/home", "/nix", "/run", "/usr", "/usr/bin", "/usr/lib", "/usr/sbin", "/var"}
+	// A share may be mounted neither at nor below these directories.
 	systemTrees := []string{"/bin", "/dev", "/lib", "/lib64", "/nix/store", "/proc", "/run/vivarium", "/sbin", "/sys"}
 
 	isSystemPath := slices.Contains(systemDirs, target)

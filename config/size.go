@@ -53,7 +53,7 @@ func parseSize(written string) (size Size, complaint string) {
 		return 0, `Write a number and a unit, such as "512MiB" or "1.5GiB".`
 	}
 	number := match[1]
-	unit := match[2] + match[3]
+	unit := match[2] + match[3] // This is one letter, or empty.
 	if unit == "" {
 		return 0, fmt.Sprintf(`A size needs a unit: "%sMiB" or "%[1]sGiB", for example.`, number)
 	}

@@ -43,8 +43,8 @@ func readFile(path string) ([]byte, error) {
 		return nil, err
 	}
 
-	// A symbolic link in a cloned repository could pull in the secrets of another project,
-	// or make `vivarium fmt` rewrite a file elsewhere.
+	// A symbolic link in a cloned repository could pull in the secrets of another project, or make `vivarium fmt` rewrite
+	// a file elsewhere. Stat has just followed the same links, so the errors of EvalSymlinks are ignored.
 	dir, _ := filepath.EvalSymlinks(filepath.Dir(path))
 	target, _ := filepath.EvalSymlinks(path)
 	if !strings.HasPrefix(target, strings.TrimSuffix(dir, "/")+"/") {
@@ -164,7 +164,8 @@ func (r *report) checkNesting(tokens hclsyntax.Tokens) bool {
 // lineAt returns the line of text that contains pos, shortened if it is long.
 func (s *source) lineAt(pos hcl.Pos) string {
 	const maxSnippetLength = 240
-	at := min(pos.Byte, len(s.text)-1) // An error at the end of the file is shown on the last line.
+	// An error at the end of the file is shown on the last line. The text always ends in a line feed, so it is not empty.
+	at := min(pos.Byte, len(s.text)-1)
 	start := bytes.LastIndexByte(s.text[:at], '\n') + 1
 	line, _, _ := bytes.Cut(s.text[start:min(len(s.text), start+maxSnippetLength+1)], []byte("\n"))
 	return shorten(string(line), maxSnippetLength)

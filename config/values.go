@@ -61,8 +61,11 @@ func parsed[T comparable](b *block, name string, fallback T, example string, par
 	return result
 }
 
-// keyword reads a setting that must be one of choices, in any letter case.
-// If override is not empty, it replaces whatever the file says.
+// noOverride is the override argument of keyword for a setting that only the file can choose.
+const noOverride = ""
+
+// keyword reads a setting that must be one of choices, in any letter case. There must be at least one choice. If
+// override is not empty, it replaces whatever the file says.
 func keyword[T ~string](b *block, name, override string, fallback T, choices ...T) T {
 	words := make([]string, len(choices))
 	for i, choice := range choices {
@@ -186,6 +189,7 @@ func (b *block) items(name string, want cty.Type, example string) []item {
 		if want.IsMapType() {
 			next.key = key.AsString()
 		}
+		// Point at the item itself if the expression is a map literal or a list literal.
 		keyRange, hasKeyRange := byKey[next.key]
 		switch {
 		case hasKeyRange:
@@ -207,7 +211,7 @@ func itemPositions(expr hclsyntax.Expression) (byIndex []hclsyntax.Expression, b
 		byIndex = literal.Exprs
 	case *hclsyntax.ObjectConsExpr:
 		for _, entry := range literal.Items {
-			key, _ := entry.KeyExpr.Value(nil)
+			key, _ := entry.KeyExpr.Value(nil) // With no context, a key that uses a variable is unknown, and is skipped.
 			if key.Type() == cty.String && key.IsKnown() && !key.IsNull() {
 				byKey[key.AsString()] = entry.KeyExpr.Range()
 			}

@@ -97,7 +97,8 @@ func (b *block) variableType() (cty.Type, *typeexpr.Defaults, hcl.Diagnostics) {
 	if attr == nil {
 		return cty.DynamicPseudoType, nil, nil
 	}
-	// A type can contain expressions, as in optional(string, "a"). meter rewrites them in place to charge their cost.
+	// A type can contain expressions, such as the default "a" in optional(string, "a"). meter rewrites them in place to
+	// charge their cost, so its result is not needed.
 	b.costLimit.meter(attr.Expr)
 	return typeexpr.TypeConstraintWithDefaults(attr.Expr)
 }
@@ -109,6 +110,7 @@ func (b *block) givenValue(written string, want cty.Type) cty.Value {
 		return cty.StringVal(written)
 	}
 
+	// b.parse reads whole files, so make the text a file with one attribute.
 	src := b.parse(fmt.Sprintf("<value of var.%s>", b.name), []byte("value = "+written))
 	if src == nil {
 		return cty.DynamicVal

@@ -33,7 +33,7 @@ func addDocker(files Files, s *config.Sandbox) error {
 	networkBits := max(24, subnet.Bits()+4)
 
 	return renderJSON(files, DockerFile, daemonConfig{
-		Bridge: netip.PrefixFrom(subnet.Addr().Next(), quarterBits),
+		Bridge: netip.PrefixFrom(subnet.Addr().Next(), quarterBits), // Docker wants the bridge's own address here.
 		Pools: []addressPool{
 			// Three quarters are not one prefix, so the pools are the second quarter and the second half.
 			{Base: netip.PrefixFrom(quarterStart(subnet, 1), quarterBits), Size: networkBits},
@@ -46,7 +46,7 @@ func addDocker(files Files, s *config.Sandbox) error {
 func quarterStart(subnet netip.Prefix, n uint32) netip.Addr {
 	addr := subnet.Addr().As4()
 	hostBits := 32 - subnet.Bits()
-	offset := n << (hostBits - 2)
-	binary.BigEndian.PutUint32(addr[:], binary.BigEndian.Uint32(addr[:])+offset)
+	quarterSize := uint32(1) << (hostBits - 2)
+	binary.BigEndian.PutUint32(addr[:], binary.BigEndian.Uint32(addr[:])+n*quarterSize)
 	return netip.AddrFrom4(addr)
 }

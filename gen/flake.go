@@ -22,7 +22,7 @@ const (
 type flakeView struct {
 	Name, Hostname, Hypervisor, HostOS string
 	config.Pins
-	// Modules names the files in nixlib that the guest always imports.
+	// Modules names the files in nixlib, vivarium's own NixOS modules, that the guest always imports.
 	Modules []string
 	// Backend names the files in nixlib that are also needed when vivarium boots the guest.
 	Backend []string

@@ -65,7 +65,8 @@ var parsedTemplates = sync.OnceValues(func() (*template.Template, error) {
 	}).ParseFS(templates.Files, "*.tmpl")
 })
 
-// render executes the template named templateName plus ".tmpl", and stores the result in files at path.
+// render executes the template named templateName plus ".tmpl" with view as its data, and stores the text in files at
+// path.
 func render[View flakeView | firewallView | *config.Sandbox](files Files, path, templateName string, view View) error {
 	all, err := parsedTemplates()
 	if err != nil {

@@ -46,7 +46,8 @@ type Line struct {
 	Accept bool
 }
 
-// PortList formats the line's ports for a rule, with separator between the first and last port of a range.
+// PortList formats the line's ports, with separator between the first and last port of a range. l.Ports must not be
+// nil.
 func (l Line) PortList(separator string) string {
 	ports := *l.Ports
 	switch {
@@ -98,7 +99,7 @@ func (rules *Rules) addPolicy(p netrule.Policy) {
 	}
 
 	for _, r := range p.Allow {
-		if r.Prefix.IsValid() {
+		if r.Prefix.IsValid() { // A rule for a name has no prefix.
 			rules.accept(r.Prefix, &r.Ports, "allowed")
 			rules.acceptPing(r.Prefix, "allowed")
 		}
@@ -121,7 +122,8 @@ func (rules *Rules) addGrants(grants []netrule.Rule) {
 		}
 	}
 
-	// A wide grant may cover addresses that can never be granted, so those addresses are rejected first.
+	// A wide grant, such as 10.0.0.0/8, may include addresses that must stay closed, such as the guest's own link. The
+	// first match decides, so those addresses are rejected before the grant is accepted.
 	for _, ungrantable := range netrule.Ungrantable() {
 		overlaps := func(grant netrule.Rule) bool { return grant.Prefix.Overlaps(ungrantable.Prefix) }
 		if slices.ContainsFunc(rangeGrants, overlaps) {

@@ -107,7 +107,7 @@ func (b *builder) addTable(rules Rules) {
 	// Loopback traffic and IPv6 neighbor discovery are accepted. Every other packet goes to the egress chain.
 	const neighborSolicitation, neighborAdvertisement = 135, 136
 	accept := match{&expr.Verdict{Kind: expr.VerdictAccept}}
-	loopback := append([]byte("lo"), make([]byte, unix.IFNAMSIZ-len("lo"))...)
+	loopback := append([]byte("lo"), make([]byte, unix.IFNAMSIZ-len("lo"))...) // The name is padded with NULs.
 	b.addRule(output, metaIs(expr.MetaKeyOIFNAME, loopback...), accept)
 	b.addRule(output, ipv6.isFamily(), metaIs(expr.MetaKeyL4PROTO, ipv6.icmp), loadICMPType(),
 		b.isOneOf(nftables.TypeICMP6Type, []byte{neighborSolicitation}, []byte{neighborAdvertisement}), accept)
@@ -211,7 +211,7 @@ func (b *builder) hasPort(ports netrule.Ports) match {
 	encode := func(port uint16) []byte { return binary.BigEndian.AppendUint16(nil, port) }
 	load := match{loadPort(1)}
 	switch {
-	case ports == netrule.Ports{}:
+	case ports == netrule.Ports{}: // The zero value stands for the web's two ports.
 		return slices.Concat(load, b.isOneOf(nftables.TypeInetService, encode(80), encode(443)))
 	case ports.First == ports.Last:
 		return slices.Concat(load, equals(encode(ports.First)...))
@@ -238,14 +238,16 @@ func (b *builder) recordRefusal(f family) match {
 	// ways, and register 1 starts at the same place as NFT_REG32_00. With the protocol in register 1, the address
 	// therefore goes into NFT_REG32_01.
 	const addressRegister = unix.NFT_REG32_01
+	portRegister := addressRegister + f.addressLength/4
 	return match{
 		&expr.Meta{Key: expr.MetaKeyL4PROTO, Register: 1},
 		f.loadAddress(addressRegister),
-		loadPort(addressRegister + f.addressLength/4),
+		loadPort(portRegister),
 		&expr.Dynset{Operation: unix.NFT_DYNSET_OP_ADD, SrcRegKey: 1, SetName: set.Name, SetID: set.ID},
 	}
 }
 
+// isOneOf matches if the value that an earlier expression has loaded into register 1 is one of keys.
 func (b *builder) isOneOf(keyType nftables.SetDatatype, keys ...[]byte) match {
 	var elements []nftables.SetElement
 	for _, key := range keys {
@@ -260,6 +262,7 @@ func metaIs(key expr.MetaKey, value ...byte) match {
 	return slices.Concat(match{&expr.Meta{Key: key, Register: 1}}, equals(value...))
 }
 
+// equals matches if an earlier expression has loaded value into register 1.
 func equals(value ...byte) match { return match{&expr.Cmp{Op: expr.CmpOpEq, Register: 1, Data: value}} }
 
 func loadICMPType() match {

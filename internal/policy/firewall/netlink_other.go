@@ -4,5 +4,5 @@ package firewall
 
 import "errors"
 
-// Netlink is not needed on this platform, which runs no guests.
+// Netlink is a stub that always fails. This platform runs no guests, and so needs no firewall.
 func (Rules) Netlink() ([]byte, error) { return nil, errors.ErrUnsupported }

@@ -86,10 +86,10 @@ func NewLimits(secret string, targets, writes []string) *Limits {
 type AllowedRequest struct {
 	// Path is the escaped path to send to the server.
 	Path string
-	// PushesTo is set if the request is a push to that repository. Its body must then pass [Limits.CheckPush].
+	// PushesTo names the repository if the request is a push. The request's body must then pass [Limits.CheckPush].
 	PushesTo string
-	// MustDownload means that the request asks Git LFS about a repository that the token may only read. Its body must then
-	// pass [Limits.CheckLFSBatch].
+	// MustDownload is set for a batch request of Git LFS to a repository that the token may only read. The request's body
+	// must then ask only for downloads, which [Limits.CheckLFSBatch] checks.
 	MustDownload bool
 }
 

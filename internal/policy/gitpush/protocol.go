@@ -100,16 +100,20 @@ func (p *Push) addLine(line string) error {
 		return errors.New("a signed push cannot be checked; push without --signed")
 	}
 	if shallowLine().MatchString(line) {
-		return nil
+		return nil // The line only says where a shallow clone's history ends, and moves no ref.
 	}
 
 	match := commandLine().FindStringSubmatch(line)
-	if match == nil || invalidRef().MatchString(match[3]) || strings.Contains(capabilities, "\x00") {
+	if match == nil {
 		return errMalformed
 	}
-	newID := match[1] + match[2]
+	newID := match[1] + match[2] // One of the two groups is empty.
+	ref := match[3]
+	if invalidRef().MatchString(ref) || strings.Contains(capabilities, "\x00") {
+		return errMalformed
+	}
 	deletes := strings.Trim(newID, "0") == "" // An ID of all zeros deletes the ref.
-	p.Commands = append(p.Commands, Command{Ref: match[3], Deletes: deletes})
+	p.Commands = append(p.Commands, Command{Ref: ref, Deletes: deletes})
 	return nil
 }
 

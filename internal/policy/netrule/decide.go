@@ -42,14 +42,15 @@ type Destination struct {
 	Port uint16
 }
 
-// Rule returns the narrowest rule that allows the destination, except that a rule for port 80 or 443 covers both ports.
-// A rule for [Host], the machine on which vivarium runs, always names a single port.
+// Rule returns a narrow rule that allows the destination, such as "example.com:8443". For port 80 or 443, the rule is
+// just "example.com", which covers both ports. A rule for [Host], the machine on which vivarium runs, always names its
+// port, as in "host:80".
 func (d Destination) Rule() Rule {
 	var rule Rule
 	switch {
 	case d.Name != "":
 		rule.Name = d.Name
-	case d.Addr == Gateway4:
+	case d.Addr == Gateway4: // The guest reaches the host at its gateway's address.
 		rule.Name = Host
 	default:
 		rule.Prefix = netip.PrefixFrom(d.Addr, d.Addr.BitLen())
@@ -61,7 +62,8 @@ func (d Destination) Rule() Rule {
 	return rule
 }
 
-// rulesFor returns the rules that cover a DNS name on a port. A rule for [Host] covers no DNS name.
+// rulesFor returns the rules that cover a DNS name on a port. It skips the rules for [Host], which are for the machine
+// on which vivarium runs, and not for a server with the DNS name "host".
 func rulesFor(rules []Rule, name string, port uint16) []Rule {
 	var found []Rule
 	for _, r := range rules {
@@ -198,7 +200,7 @@ func (p Policy) decideAddr(d Destination, nameGranted bool, local []netip.Prefix
 
 	if grantable && (nameGranted || matchesAddr(p.Private, d.Addr, d.Port)) {
 		verdict = granted
-		verdict.Private = !isPublic
+		verdict.Private = !isPublic // allow_private may also list an address that is public.
 		return verdict
 	}
 

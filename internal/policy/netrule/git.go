@@ -45,7 +45,7 @@ func (c GitCall) fetches() bool { return c.Kind == GitRead || c.Kind == GitLFSBa
 // gitRoutes lists the requests of git and Git LFS. The first match counts.
 var gitRoutes = []struct {
 	kind GitKind
-	// line matches "METHOD PATH?QUERY". Its group is the repository.
+	// line matches "METHOD PATH?QUERY", where the "?" is there even if the query is empty. Its group is the repository.
 	line        func() *regexp.Regexp
 	contentType string
 }{
@@ -91,14 +91,14 @@ func ClassifyGit(request Request, path Path) GitCall {
 	return GitCall{}
 }
 
-// pushAfter returns the request that git would send next, if request starts a push.
+// pushAfter reports whether request is the first of the two requests of a push. If so, it also returns the second.
 func pushAfter(request Request) (Request, bool) {
 	repo, asksForRefs := strings.CutSuffix(request.Path, "/info/refs")
 	push := Request{Host: request.Host, Method: http.MethodPost, Path: repo + "/git-receive-pack"}
 	return push, asksForRefs && request.Query == "service=git-receive-pack"
 }
 
-// trimGitSuffix removes what a repository's URL may have after the repository's name.
+// trimGitSuffix removes a final slash and ".git" from a repository's path, so "/me/repo.git/" becomes "/me/repo".
 func trimGitSuffix(path string) string {
 	if path == "/" {
 		return path

@@ -6,8 +6,8 @@ import (
 
 // This file narrows a list of rules for a caller that may restrict a guest's network, but never widen it.
 
-// ParseTarget parses a target for [Intersect]: a name, a name that starts with "*.", an address or a range. It returns
-// the target as a rule that covers every port.
+// ParseTarget parses a target, which is what [Intersect] narrows a list of rules to: a name, a name that starts with
+// "*.", an address or a range. It returns the target as a rule that covers every port.
 func ParseTarget(text string) (Rule, error) {
 	if addr, err := netip.ParseAddr(text); err == nil {
 		addr = addr.Unmap()
@@ -24,7 +24,8 @@ func ParseTarget(text string) (Rule, error) {
 }
 
 // Intersect narrows rules to the names or addresses that target covers. The target comes from [ParseTarget]. The result
-// keeps the ports, methods and paths of the original rules.
+// keeps the ports, methods and paths of the original rules. For example, the target "api.example.com" narrows the rule
+// "*.example.com:8443" to "api.example.com:8443", and drops the rule "github.com".
 func Intersect(rules []Rule, target Rule) []Rule {
 	var both []Rule
 	for _, rule := range rules {

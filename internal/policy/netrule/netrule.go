@@ -100,8 +100,8 @@ type Verdict struct {
 }
 
 // ClassifyAddr allows an address if it is on the internet, and refuses it otherwise. local holds the host's own
-// addresses and on-link prefixes, which are refused too. The fixed ranges alone would miss the host's networks in IPv6,
-// where a LAN often has global addresses.
+// addresses and on-link prefixes, which are refused too. The [Private] ranges alone would miss the host's networks in
+// IPv6, where a LAN often has global addresses.
 func ClassifyAddr(addr netip.Addr, local []netip.Prefix) Verdict {
 	if !addr.IsValid() {
 		return Verdict{Reason: "not an address"}

@@ -47,7 +47,8 @@ func Parse(text string) (Rule, error) {
 		return Rule{}, ParseError("A preset can be used only in allow. Name the server itself here.")
 	}
 	if match := requestRulePattern().FindStringSubmatch(text); match != nil {
-		return parseRequestRule(match[1], match[2])
+		methods, location := match[1], match[2]
+		return parseRequestRule(methods, location)
 	}
 	return parseHostRule(text)
 }
@@ -100,10 +101,12 @@ func parseHostRule(text string) (Rule, error) {
 func ParseAll(list []string) []Rule {
 	var rules []Rule
 	for _, text := range list {
-		// For a preset, the inner loop adds its rules and Parse fails. For any other entry, the inner loop is empty.
-		for _, rule := range ParseAll(presets[text]) {
-			rule.Preset = text
-			rules = append(rules, rule)
+		if IsPreset(text) {
+			for _, rule := range ParseAll(presets[text]) {
+				rule.Preset = text
+				rules = append(rules, rule)
+			}
+			continue
 		}
 		if rule, err := Parse(text); err == nil {
 			rules = append(rules, rule)
@@ -139,8 +142,11 @@ func splitPort(text string) (target, port string, hasPort bool) {
 // text seems to have a path. A path is an error only after a name, because the "/24" of a range looks like a path too.
 func parseAddressOrName(target string, withPath bool) (Rule, error) {
 	prefix, err := parsePrefix(target)
-	if err != nil || prefix.IsValid() {
+	if err != nil {
 		return Rule{Prefix: prefix}, err
+	}
+	if prefix.IsValid() {
+		return Rule{Prefix: prefix}, nil
 	}
 
 	if withPath {
@@ -194,7 +200,7 @@ func CleanName(name string) (string, bool) {
 	const maxLength = 253
 
 	name = strings.TrimSuffix(name, ".")
-	// Check for non-ASCII characters first, because lower-casing turns some of them into ASCII.
+	// Check for non-ASCII characters first, because lower-casing turns some into ASCII: the Kelvin sign becomes "k".
 	if strings.ContainsFunc(name, func(r rune) bool { return r > '~' }) {
 		return name, false
 	}

@@ -89,9 +89,13 @@ func decodeSegment(segment string) (string, error) {
 		return "", errors.New(`it has a backslash, a semicolon, or an encoded "?" or "#"`)
 	}
 
+	if decoded == "" {
+		return "", nil // This is the empty segment after a final slash.
+	}
+	// Decoding can reveal more segments, as "..%2Fadmin" does.
 	for part := range strings.SplitSeq(decoded, "/") {
 		// Servers on Windows ignore the dots and spaces at the end of a name, so ".. " counts as a dot segment too.
-		if decoded != "" && strings.Trim(part, ". ") == "" {
+		if strings.Trim(part, ". ") == "" {
 			return "", errors.New("it has an encoded dot segment or empty segment")
 		}
 	}

@@ -114,7 +114,7 @@ func parseRequestRule(methodList, location string) (Rule, error) {
 	if err != nil {
 		return Rule{}, err
 	}
-	// The path can still have a suffix, if it had two or was normalized into having one.
+	// The path can still end in ".git" or a slash, if it was written as "/repo.git.git" or "/repo.git/." for example.
 	if isGit && trimGitSuffix(pattern.text) != pattern.text {
 		return Rule{}, ParseError(`End the path after the repository's name, as in "github.com/me/repo".`)
 	}
@@ -168,6 +168,7 @@ func parseServer(scheme, server string) (Rule, error) {
 // format returns the canonical spelling of a request rule for a name and its ports.
 func (r *RequestMatcher) format(name string, ports Ports) string {
 	server := Rule{Name: name, Ports: ports}.String()
+	// If the ports are those of a scheme, write "https://example.com" rather than "example.com:443".
 	for scheme, schemePorts := range webSchemePorts {
 		if scheme != "" && schemePorts == ports {
 			server = scheme + "://" + name
@@ -231,7 +232,7 @@ func DecideRequest(rules []Rule, request Request) RequestVerdict {
 	if push, ok := pushAfter(request); ok && !DecideRequest(rules, push).Allowed {
 		return RequestVerdict{Verdict: Verdict{Reason: "no rule allows a push to it", Setting: AllowSetting}}
 	}
-	// If every path is allowed, it does not matter how the server reads the path.
+	// If a rule allows every path, it does not matter how the server reads the path, so the path is sent unchanged.
 	for _, rule := range rules {
 		if rule.Requests.path.text == anyPath && rule.Requests.allowsMethod(request) {
 			return RequestVerdict{Verdict: allowedBy(rule), Path: request.Path}

@@ -54,7 +54,7 @@ func (p Ports) covers(other Ports) bool {
 	if other == defaultPorts {
 		return p.Has(80) && p.Has(443)
 	}
-	if p == defaultPorts { // These two ports are not a range.
+	if p == defaultPorts { // 80 and 443 are not adjacent, so they can cover only a single port.
 		return other.First == other.Last && p.Has(other.First)
 	}
 	return p.Has(other.First) && p.Has(other.Last)

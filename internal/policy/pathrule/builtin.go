@@ -5,7 +5,8 @@ import (
 	"sync"
 )
 
-// The reasons for which a path is held. Each reason completes the phrase "held as".
+// The reasons for which a path is held, which means that a guest's changes to it wait for review. Each reason completes
+// the phrase "held as".
 const (
 	WhyConfig     = "vivarium's configuration"
 	WhyGit        = "part of a git repository"
@@ -33,8 +34,7 @@ type builtinRow struct {
 	patterns string
 }
 
-// builtin lists the files that are held by default, which means that a guest's changes to them wait for review. A "!"
-// pattern in the configuration can take a file off the list.
+// builtin lists the files that are held by default. A "!" pattern in the configuration can take a file off the list.
 var builtin = []builtinRow{
 	{
 		why:      WhyConfig,

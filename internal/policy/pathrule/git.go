@@ -65,6 +65,7 @@ func (p gitPlace) step(name string, kind Kind) gitPlace {
 		if name == "info" {
 			return gitObjectsInfo
 		}
+		// Any other entry is ordinary data, which is decided below.
 	case gitObjectsInfo:
 		return sharedIf(strings.HasPrefix(name, "packs") || strings.HasPrefix(name, "commit-graph"))
 	}
@@ -96,6 +97,7 @@ func isSharedGitFile(name string) bool {
 	return slices.ContainsFunc(sharedGitFilePrefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) })
 }
 
+// sharedIf returns the place of a shared path if shared is true, and otherwise the place of a held path.
 func sharedIf(shared bool) gitPlace {
 	if shared {
 		return gitData

@@ -28,7 +28,8 @@ type cursor struct {
 type matchResult struct {
 	// cursors are the partial matches that continue below the name.
 	cursors []cursor
-	// hide and protect are the highest-ranking rules of each type that match completely, or nil.
+	// Of the rules that match completely, hide is the highest-ranking rule that hides paths, and protect is the
+	// highest-ranking rule that holds them. Either may be nil.
 	hide, protect *rule
 }
 

@@ -66,8 +66,8 @@ type Findings struct {
 	Held []Finding
 	// Links lists the host's symlinks at guarded paths. The rules for such a symlink also apply to its target.
 	Links []Symlink
-	// LinkPaths lists the paths that the symlinks in Links lead through. The guest may not put a symlink at any of these
-	// paths, because that would change where the host's symlinks lead.
+	// LinkPaths lists the paths that are visited while the symlinks in Links are resolved. The guest may not put a symlink
+	// at any of these paths, because that would change where the host's symlinks lead.
 	LinkPaths []string
 	// Git lists the git directories that the host's git can use.
 	Git []string
@@ -133,7 +133,8 @@ func Compile(roots []Root, found Findings) *Rules {
 		n.gitConfig = n.gitConfig || finding.GitConfig
 	}
 	for _, path := range found.LinkPaths {
-		r.ensureNode(path) // The node needs no content, because State.Step holds a symlink at any path that has a node.
+		// An empty node is enough: State.Step classes a symlink as Held at any path that has a node.
+		r.ensureNode(path)
 	}
 	for _, path := range found.Git {
 		r.ensureNode(path).git = true
@@ -237,8 +238,8 @@ func (n *node) inherit(link State) bool {
 		len(n.cursors) != len(before.cursors)
 }
 
-// union returns the elements of a, followed by the elements of b that a lacks. It modifies neither slice, and returns a
-// or b without copying if it can.
+// union returns the elements of a, followed by the elements of b that are not in a. It modifies neither slice, but the
+// result may share memory with one of them.
 func union[T *rule | cursor](a, b []T) []T {
 	if len(a) == 0 {
 		return slices.Clip(b)

@@ -53,8 +53,7 @@ func parsePattern(line string) (pattern, error) {
 	line, p.dirsOnly = strings.CutSuffix(line, "/")
 	p.unanchored = !strings.Contains(line, "/")
 
-	// A leading "**" is dropped, and the pattern is marked unanchored instead. The "**" stays a segment if it is the whole
-	// pattern, or if it follows a leading slash.
+	// "**/a/b" is stored as "a/b" and marked unanchored. In the patterns "**" and "/**/a", the "**" stays a segment.
 	dropsLeadingAnyDepth := line != anyDepth && !strings.HasPrefix(line, "/**")
 
 	for glob := range strings.SplitSeq(line, "/") {

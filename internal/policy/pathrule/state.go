@@ -52,9 +52,12 @@ func (s State) Reason() string {
 // Redacted reports whether the guest may read the host's file only after [Redact] has removed its credentials.
 func (s State) Redacted() bool { return s.gitConfig && s.Class() == Held }
 
-// Covered reports whether the path is a [Root] or lies below a root. Every root adds the built-in rules, which are
-// unanchored, and only a hidden path drops them.
-func (s State) Covered() bool { return s.hidden || len(s.unanchored) > 0 }
+// Covered reports whether the path is a [Root] or lies below a root.
+func (s State) Covered() bool {
+	// Every root adds the built-in rules to unanchored, and the paths below it inherit them. Only the state of a hidden
+	// path keeps no rules.
+	return s.hidden || len(s.unanchored) > 0
+}
 
 // InGit reports whether the path is a git directory or lies below a git directory.
 func (s State) InGit() bool { return s.git != outsideGit }
@@ -117,6 +120,7 @@ func (s State) Step(name string, kind Kind) State {
 
 	next.classify(name, kind, matched.protect)
 	if kind == Link && !next.unprotected {
+		// A guarded path may lie at or below the symlink if it has a node, or if a pattern is partly matched there.
 		isGuarding := func(c cursor) bool { return !c.negated }
 		next.couldRedirect = next.node != nil || slices.ContainsFunc(next.cursors, isGuarding)
 	}
@@ -148,7 +152,8 @@ func (r *rule) appliesIn(place gitPlace) bool {
 	case place == gitTop:
 		return false
 	case r.hides:
-		// The guest can make any directory count as a held repository, and that must not uncover its hidden files.
+		// The guest can make any directory look like a repository, and its place is then gitHeld. That must not uncover the
+		// directory's hidden files, so the rule still applies there.
 		return place == gitHeld
 	}
 	// A rule that holds files applies, because the guest could create such a file in a shared part of the git directory,
@@ -166,7 +171,7 @@ func (s *State) classify(name string, kind Kind, matched *rule) {
 	s.unanchored = union(s.unanchored, n.unanchored)
 	s.cursors = union(s.cursors, n.cursors)
 
-	if n.fresh {
+	if n.fresh { // The path is the project's directory, which is not held even inside a held directory.
 		s.why = ""
 		s.git = outsideGit
 		s.unprotected = false
@@ -183,7 +188,8 @@ func (s *State) classify(name string, kind Kind, matched *rule) {
 	}
 
 	s.git = s.finalGitPlace(n, matched)
-	s.gitConfig = n.gitConfig || (s.git == gitHeld && strings.HasPrefix(name, "config"))
+	isRepoConfig := s.git == gitHeld && strings.HasPrefix(name, "config") // As in .git/config and .git/config.worktree.
+	s.gitConfig = n.gitConfig || isRepoConfig
 	s.why = s.finalReason(n, name, kind)
 }
 
@@ -212,7 +218,7 @@ func (s *State) finalGitPlace(n *node, matched *rule) gitPlace {
 	case s.git == outsideGit && (s.why == WhyGit || n.why == WhyGit):
 		return gitHeld // The path is a repository that is not listed in Findings.Git, so all of it is held.
 	case s.git != outsideGit && matched != nil && !matched.negated:
-		return gitHeld
+		return gitHeld // A protect rule holds a path that git's layout might otherwise share.
 	}
 	return s.git
 }

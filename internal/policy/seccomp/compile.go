@@ -28,7 +28,7 @@ func load(offset uint32) bpf.Instruction { return bpf.LoadAbsolute{Off: offset, 
 // A call that matches no rule gets the profile's default action. If notifyUnmatched is true, such a call is instead
 // reported to the process that listens for the filter's notifications.
 func compile(profile *specs.LinuxSeccomp, notifyUnmatched bool) ([]bpf.RawInstruction, error) {
-	table, err := arch.GetInfo("")
+	table, err := arch.GetInfo("") // The empty name means this machine's architecture.
 	if err != nil {
 		return nil, err
 	}
@@ -52,6 +52,7 @@ func compile(profile *specs.LinuxSeccomp, notifyUnmatched bool) ([]bpf.RawInstru
 			if !known {
 				continue // A profile names the system calls of every architecture.
 			}
+			// Run the body if the call has this number, and otherwise jump over it.
 			code = append(code, bpf.JumpIf{Cond: bpf.JumpEqual, Val: uint32(number), SkipFalse: uint8(len(body))})
 			code = append(code, body...)
 		}
@@ -147,9 +148,9 @@ var comparisons = map[specs.LinuxSeccompOperator]struct{ less, equal, greater bo
 	specs.OpGreaterEqual: {equal: true, greater: true},
 }
 
-// compileCondition returns code that falls through if a condition holds. Otherwise the code jumps over the instructions
-// that follow it, and skip says over how many. BPF has 32-bit registers, so the code compares the two halves of the
-// argument separately.
+// compileCondition returns code that falls through if a condition holds, and otherwise jumps over the next skip
+// instructions after that code. BPF has 32-bit registers, so the code compares the two halves of the argument
+// separately.
 func compileCondition(condition specs.LinuxSeccompArg, skip uint8) ([]bpf.Instruction, error) {
 	offset := argumentsOffset + 8*uint32(condition.Index)
 	loadLow := load(offset)

@@ -39,9 +39,9 @@ func ForContainer(onGVisor bool) ([]byte, error) {
 // refuseByName changes a profile that refuses system calls by default into a profile that allows them by default. It
 // adds a last rule that refuses, by name, every known call that the other rules do not decide.
 //
-// gVisor needs this form. It drops the rules for calls that it does not implement, such as fchmodat2, so those calls
-// get the default action. A default refusal would fail them with EPERM. Once the filter allows them, gVisor fails them
-// with ENOSYS, and only ENOSYS makes a C library fall back to an older call.
+// gVisor needs this form. A call that gVisor does not implement, such as fchmodat2, must fail with ENOSYS, because only
+// ENOSYS makes a C library fall back to an older call. gVisor drops the rules for such calls, so they get the default
+// action. A default refusal would fail them with EPERM. If the default allows them, gVisor itself returns ENOSYS.
 //
 // A call that is newer than our table of system calls is allowed too, but the filters of [ForCommands] and of jails
 // still refuse it.
@@ -81,7 +81,8 @@ func ForCommands() ([]bpf.RawInstruction, error) {
 	}
 	for _, rule := range profile.Syscalls {
 		if slices.Equal(rule.Names, []string{"clone"}) {
-			rule.Args[0].Value &^= unix.CLONE_NEWUSER // Value is the mask of the flags that clone must not use.
+			// Docker's rule for clone has one condition, whose Value is the mask of the flags that clone must not use.
+			rule.Args[0].Value &^= unix.CLONE_NEWUSER
 		}
 	}
 	return compile(profile, false)

@@ -11,6 +11,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 )
 
+// This file has stubs, which let the package compile on systems that have no seccomp.
+
 // For always fails, because Docker's profiles can be read only on Linux.
 func For(*config.Sandbox, config.Agent) ([]bpf.RawInstruction, error) {
 	return nil, errors.ErrUnsupported

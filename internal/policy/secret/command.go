@@ -38,10 +38,10 @@ func wordsOf(arg string) []string {
 
 // CheckUnattended checks that a source's command is safe to run while the user is not involved, as when a guest's model
 // call makes the host renew a key. It returns an error if the command names a file in the project or in a writable
-// share. Relative paths in the arguments are not checked, because the caller runs the command in "/".
+// share. Holding the guest's changes to such a file for review would not be enough, because a script can load modules
+// from its own directory, where the guest can write.
 //
-// Holding the guest's changes to that file for review would not be enough, because a script can load modules from its
-// own directory, where the guest can write.
+// Relative paths in the arguments are not checked, because the caller runs the command in "/".
 func CheckUnattended(sandbox *config.Sandbox, source config.Source) error {
 	if len(source.Command) == 0 {
 		return nil

@@ -46,15 +46,16 @@ const dollarStandIn = "\uE000"
 func parseDotenv(text string) ([]assignment, error) {
 	var assignments []assignment
 	var pending strings.Builder
-	var line, firstLine int
-	for next := range strings.Lines(text) {
-		line++
-		if pending.Len() == 0 {
-			firstLine = line
+	var lineNumber int
+	var firstLine int // the number of the first line in pending
+	for line := range strings.Lines(text) {
+		lineNumber++
+		isInOpenQuote := pending.Len() > 0
+		if !isInOpenQuote {
+			firstLine = lineNumber
 		}
-		pending.WriteString(next)
-		isInOpenQuote := firstLine < line
-		if isInOpenQuote && !strings.ContainsAny(next, `"'`) {
+		pending.WriteString(line)
+		if isInOpenQuote && !strings.ContainsAny(line, `"'`) {
 			// A line without a quotation mark cannot close the quote.
 			continue
 		}
@@ -63,8 +64,11 @@ func parseDotenv(text string) ([]assignment, error) {
 		if err != nil {
 			continue
 		}
-		for key, value := range parsed { // A blank line or a comment has no key.
-			if len(parsed) > 1 || !validKey().MatchString(key) {
+		if len(parsed) > 1 {
+			return nil, malformedLineError(firstLine)
+		}
+		for key, value := range parsed { // There is one key, or none for a blank line or a comment.
+			if !validKey().MatchString(key) {
 				return nil, malformedLineError(firstLine)
 			}
 			value = strings.ReplaceAll(value, dollarStandIn, "$")
@@ -85,7 +89,7 @@ var commentStart = lazy.Regexp(`["'\s]#`)
 func parseStatement(lines string) (statement string, parsed map[string]string, err error) {
 	var hashOffsets []int
 	for _, match := range commentStart().FindAllStringIndex(lines, -1) {
-		hashOffsets = append(hashOffsets, match[1]-1)
+		hashOffsets = append(hashOffsets, match[1]-1) // The "#" is the last byte of the match.
 	}
 	for _, end := range append(hashOffsets, len(lines)) {
 		statement = strings.TrimSpace(lines[:end]) + "\n"
@@ -133,7 +137,7 @@ func readDotenv(sandbox *config.Sandbox, dotenv config.Dotenv) ([]byte, error) {
 		return nil, err
 	}
 	for _, a := range assignments {
-		// The guest gets an exposed value as it is, so any keys that the value has swallowed would leak.
+		// An unclosed quote makes the following keys part of the value. If the guest gets that value, those keys leak.
 		if isExposed(dotenv, a.key) && swallowedAssignment().MatchString(a.text) {
 			err := fmt.Errorf("the value of %s has an unclosed quote, so it includes the keys after it", a.key)
 			return nil, hint.Wrap(err, "close the quote on the line where the value starts")

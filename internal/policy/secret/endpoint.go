@@ -30,7 +30,7 @@ func (k Key) URL(provider, path string) (*url.URL, error) {
 	basePath := strings.TrimRight(base.Path, "/")
 	version, endpoint, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
 
-	// A base URL is complete if only the endpoint has to be appended, and not the version.
+	// A base URL is complete if it needs only the endpoint, such as "messages", and not also the version, such as "v1".
 	isComplete := strings.HasSuffix(basePath, "/"+version)
 	// OpenAI's clients never append a version. So the base URL of a service that imitates OpenAI may have its version
 	// anywhere in the path, or in the query. If the URL comes from OPENAI_BASE_URL, it was written for those clients, and

@@ -23,8 +23,8 @@ const (
 
 // defaults says where a provider's key is found and where it is sent, unless the configuration says otherwise.
 type defaults struct {
-	// keyVariables are the environment variables that may hold the key. Do not reorder them: [KeyUse] lists them in this
-	// order, and the user's stored approvals contain that text.
+	// keyVariables are the environment variables that may hold the key, starting with the usual one. Do not reorder them:
+	// [KeyUse] lists them in this order, and the user's stored approvals contain that text.
 	keyVariables []string
 	// urlVariable is the environment variable that overrides url.
 	urlVariable string
@@ -53,8 +53,8 @@ var providerDefaults = map[string]defaults{
 type Key struct {
 	Value   []byte
 	BaseURL string
-	// Variable is the provider's standard environment variable for this type of key, wherever the key was read from. For
-	// Anthropic, it tells an API key from a bearer token or an OAuth token.
+	// Variable says what type of key this is, by naming the provider's standard environment variable for that type. The
+	// key need not have been read from there. Only Anthropic has several types: API keys, bearer tokens and OAuth tokens.
 	Variable string
 	// URLFromEnv is true if BaseURL came from the provider's standard environment variable, and is therefore in the
 	// form that the provider's clients expect.
@@ -121,8 +121,8 @@ func KeySource(p config.Provider) config.Source {
 		return p.Source
 	}
 
-	// BearerVariable goes first, as it does in Claude Code. If the user has set several variables, that one holds the key
-	// that the server at their ANTHROPIC_BASE_URL expects.
+	// BearerVariable takes precedence over the order of keyVariables, as it does in Claude Code. If the user has set
+	// several variables, BearerVariable holds the key that the server at their ANTHROPIC_BASE_URL expects.
 	if p.Name == config.Anthropic && os.Getenv(BearerVariable) != "" {
 		return config.Source{Env: BearerVariable}
 	}

@@ -53,6 +53,7 @@ func (m Mask) partialMatch(data []byte) int {
 		for n := min(len(value)-1, len(data)); n > length; n-- {
 			if bytes.HasPrefix(value, data[len(data)-n:]) {
 				length = n
+				break
 			}
 		}
 	}
@@ -110,7 +111,8 @@ func (b *maskedBody) available() int {
 	return max(0, len(b.buffer)-b.withheld-b.delivered)
 }
 
-// fill reads once from the underlying stream into scratch, and adds the masked data to the buffer.
+// fill reads once from the underlying stream, and adds the masked data to the buffer. scratch is temporary space for
+// that read.
 func (b *maskedBody) fill(scratch []byte) {
 	// The last few delivered bytes stay in the buffer. If they are the start of a secret, overwrite needs them to
 	// recognize the secret and mask the rest of it.

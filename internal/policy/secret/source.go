@@ -59,7 +59,7 @@ func CheckSource(sandbox *config.Sandbox, source config.Source) error {
 	return nil
 }
 
-// BinaryOf returns the path of the binary that a source's command runs.
+// BinaryOf returns the path of the binary that a source's command runs. The source must have a command.
 func BinaryOf(sandbox *config.Sandbox, source config.Source) (string, error) {
 	if strings.ContainsRune(source.Command[0], filepath.Separator) {
 		return sandbox.HostPath(source.Command[0])

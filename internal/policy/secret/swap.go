@@ -83,14 +83,14 @@ func (swaps Swaps) Apply(header http.Header) Mask {
 		for i, value := range values {
 			values[i] = swaps.replace(value)
 
-			// Basic authentication hides the placeholder in base64, and the server may echo the encoded form.
+			// Basic authentication encodes the placeholder in base64, where the replacement above cannot find it.
 			scheme, encoded, _ := strings.Cut(value, " ")
 			if name != "Authorization" || !strings.EqualFold(scheme, "Basic") {
 				continue
 			}
 			if swapped, ok := swaps.replaceInBase64(encoded); ok {
 				values[i] = scheme + " " + swapped
-				mask = mask.With(strings.TrimRight(swapped, "="))
+				mask = mask.With(strings.TrimRight(swapped, "=")) // The server may echo the encoded form too.
 			}
 		}
 	}

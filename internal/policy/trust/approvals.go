@@ -26,7 +26,7 @@ func pathFor(configPath string) (string, error) {
 	return hostfs.StateDir("trust", hostfs.Key(configPath)+".json")
 }
 
-// load returns the path of a configuration file's stored approvals, and the grants that are approved there.
+// load returns the path of the file that stores a configuration's approvals, and the approved grants in that file.
 func load(configPath string) (path string, approved []Grant, err error) {
 	path, err = pathFor(configPath)
 	if err != nil {

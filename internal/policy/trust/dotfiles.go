@@ -9,8 +9,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
 
-// A Dotfile is a file or directory tree in the user's home directory. A symlink in the tree is not part of the Dotfile,
-// but is a Dotfile of its own, because it may lead anywhere.
+// A Dotfile is a file or directory tree in the user's home directory that an agent gets a copy of, such as
+// ~/.claude/skills. A symlink in the tree is a Dotfile of its own, because it may lead anywhere, and so needs its own
+// approval.
 type Dotfile struct {
 	// Name is the path relative to the home directory, and Source is the path that Name resolves to.
 	Name, Source string

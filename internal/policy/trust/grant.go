@@ -42,9 +42,11 @@ const (
 	// Unprotect lets the guest write to held files without review. The subject is a quoted pattern, followed by " in "
 	// and the resolved path of the pattern's share.
 	Unprotect Kind = "unprotect"
-	// NoUndo lets the guest change a share with no history. The subject is the share's resolved path.
+	// NoUndo lets the guest change a share without saving the changes for `vivarium undo`. The subject is the share's
+	// resolved path.
 	NoUndo Kind = "no-undo"
-	// Notify lets the host run a command when a task ends or asks. The subject is the quoted list of its arguments.
+	// Notify lets the host run a command when a task ends or asks a question. The subject is the quoted list of the
+	// command's arguments.
 	Notify Kind = "notify"
 )
 
@@ -53,7 +55,8 @@ var Kinds = []Kind{Read, Write, Listen, Vsock, Reach, Pull, Bridge, Kernel, Buil
 
 // A Grant is one thing that a sandbox wants from outside its project.
 type Grant struct {
-	Kind    Kind   `json:"kind"`
+	Kind Kind `json:"kind"`
+	// Subject says what the grant is for, such as a path. Its form depends on Kind.
 	Subject string `json:"subject,omitempty"`
 	// For names the setting that asks for the grant, and is only for display. An approval covers a grant of the same kind
 	// and subject, no matter which setting asked for the grant.
@@ -116,6 +119,7 @@ func (g Grant) covers(other Grant) bool {
 // supersedes reports whether g is a grant for a secret that git_push limits, and old is any grant for the same secret
 // and server, with or without limits.
 func (g Grant) supersedes(old Grant) bool {
+	// The part of a subject before limitsPrefix names the secret's source and the server.
 	use, _, isLimited := strings.Cut(g.Subject, limitsPrefix)
 	oldUse, _, _ := strings.Cut(old.Subject, limitsPrefix)
 	return g.Kind == Secret && old.Kind == Secret && isLimited && use == oldUse

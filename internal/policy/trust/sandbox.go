@@ -131,8 +131,8 @@ func describeLimits(s config.Secret) string {
 	return fmt.Sprintf("%s%q, and for %q", limitsPrefix, s.GitPush, s.AllowWrites)
 }
 
-// forDotenv returns the grants for the real values of a .env file. The guest also sees the names of the file's keys.
-// That needs a grant only if the file lies outside the project, for example behind a symbolic link.
+// forDotenv returns the grants to use the real values in a .env file. If the file lies outside the project, for example
+// behind a symbolic link, it also returns a grant to read the file, because the guest sees the names of all its keys.
 func forDotenv(sandbox *config.Sandbox, dotenv config.Dotenv) []Grant {
 	file := secret.Path(sandbox, config.Source{File: dotenv.Path})
 	setting := "dotenv " + dotenv.Path
@@ -227,15 +227,15 @@ func DevshellHash(sandbox *config.Sandbox) string {
 	for _, path := range sandbox.DevshellFiles() {
 		contents = append(contents, hostfs.ReadHead(hostfs.Resolve(path)))
 	}
-	if contents == nil {
+	if contents == nil { // Only a local flake has files.
 		return ""
 	}
 	return fmt.Sprintf("%x", sha256.Sum256(fmt.Appendf(nil, "%q", contents)))
 }
 
 // ForPins returns a grant for each pin that is not one of vivarium's built-in pins. A pin is a revision of nixpkgs or
-// microvm.nix. A pin that names the upstream repository needs a grant too, because GitHub serves the commits of every
-// fork under the upstream name.
+// microvm.nix. Even a revision in the official repository, such as NixOS/nixpkgs, needs a grant, because GitHub also
+// serves the commits of every fork under that repository's name.
 func ForPins(pins config.Pins) []Grant {
 	builtin := config.BuiltinPins()
 	var grants []Grant

@@ -28,8 +28,8 @@ type limiter struct {
 // AddLimited is like [Log.Add], but for an event that a guest can cause at will. It leaves the event out if such events
 // come too fast, and later logs how many it left out.
 //
-// Each combination of the event's kind, its action and source has its own rate limit, so a flood of one combination
-// cannot hide the others. source is a label of the caller's choice, such as a task's ID, and is not logged.
+// source is a label of the caller's choice, such as a task's ID, and is not logged. Each combination of source, e.Kind
+// and e.Action has its own rate limit, so a flood of one combination cannot hide the others.
 func (l *Log) AddLimited(source string, e Event) {
 	if l == nil {
 		return

@@ -37,7 +37,8 @@ func (r *Reader) Read(visit func(Event) error) error {
 	}
 
 	// If the log has been trimmed since the last call, the offset is no longer valid. In that case, read from the start,
-	// and use the events' times to skip the events that were visited before.
+	// and use the events' times to skip the events that were visited before. The first call starts the same way, because
+	// SameFile is false while r.file is nil.
 	var skipUntil time.Time
 	if !os.SameFile(r.file, info) || info.Size() < r.offset {
 		r.file = info

@@ -50,9 +50,9 @@ type Group struct {
 //
 // In version 1 of cgroups, each controller has its own parent: this process's cgroup for that controller.
 //
-// Version 2 allows no limits on the children of a cgroup that contains processes, unless that cgroup is the root. This
-// process's own cgroup therefore cannot be the parent. The one parent is the cgroup that [Adopt] has moved this process
-// out of, or else the root cgroup.
+// In version 2, there is one parent for all controllers. It cannot be this process's own cgroup, because the kernel
+// allows limits on a cgroup only if its parent contains no processes or is the root. So the parent is the cgroup that
+// [Adopt] has emptied, or else the root cgroup.
 func parentDirs() []string {
 	if isV2() {
 		return []string{cmp.Or(adoptedDir(), root)}
@@ -103,6 +103,7 @@ func (g *Group) create(name string, pid int, limits Limits) error {
 	Sweep()
 	parents := parentDirs()
 	if isV2() {
+		// Let the children of the one parent use the controllers.
 		enable := "+" + strings.Join(controllers, " +")
 		if err := os.WriteFile(parents[0]+"/cgroup.subtree_control", []byte(enable), 0); err != nil {
 			return err
@@ -138,7 +139,7 @@ func setLimitsV2(dir string, limits Limits) error {
 func setLimitsV1(cpuDir, memoryDir, pidsDir string, limits Limits) error {
 	cpuErr := writeInt(cpuDir+"/cpu.cfs_quota_us", int64(limits.CPUs)*cpuPeriod)
 	if errors.Is(cpuErr, unix.EINVAL) {
-		cpuErr = nil // The quota exceeds this process's own quota, which then applies instead.
+		cpuErr = nil // The kernel refuses a quota above that of the parent cgroup. The parent's lower quota then applies.
 	}
 	memoryErr := writeInt(memoryDir+"/memory.limit_in_bytes", limits.Memory)
 	pidsErr := writeInt(pidsDir+"/pids.max", int64(limits.Processes))

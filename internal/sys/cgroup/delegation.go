@@ -15,8 +15,10 @@ import (
 // process itself, the groups inside that cgroup could not have limits.
 const serviceLeaf = "/vivarium.self"
 
-// Adopt makes [Confine] create groups inside this process's cgroup, so that the groups end when the service does.
-// It does nothing unless systemd has delegated that cgroup and this process is the only process in it.
+// Adopt makes [Confine] create groups inside the cgroup of the service that this process runs as, so that the groups
+// end when the service does. For that, it moves this process into the child cgroup [serviceLeaf].
+//
+// Adopt does nothing unless systemd has delegated the service's cgroup and this process is the only process in it.
 func Adopt() error {
 	dir := dirOf("self", "")
 	isUsable := isDelegated(dir) && isV2() && isWritable(dir) && missingController(dir) == ""

@@ -69,9 +69,9 @@ func SocketPair() (a, b *os.File, err error) {
 	return os.NewFile(uintptr(ends[0]), "socket"), os.NewFile(uintptr(ends[1]), "socket"), nil
 }
 
-// PacketPair returns the two ends of a socket that keeps the boundaries between messages. The end a is in non-blocking
-// mode, and the end b is in blocking mode.
-func PacketPair() (a, b *os.File, err error) {
+// PacketPair returns the two ends of a socket that keeps the boundaries between messages. The first end is in
+// non-blocking mode. The second is in blocking mode, as [SendPacket] and [ReceivePacket] need.
+func PacketPair() (nonBlocking, blocking *os.File, err error) {
 	ends, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_SEQPACKET|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
 		return nil, nil, fmt.Errorf("making a socket pair: %w", err)

@@ -7,6 +7,9 @@ import (
 	"os"
 )
 
+// This file is for systems that run no guests, and most of its functions are stubs. The build tag "portable" selects it
+// on Linux too, so that it can be tested there.
+
 // PathOf returns the path by which a file was opened.
 func PathOf(file *os.File) string { return file.Name() }
 

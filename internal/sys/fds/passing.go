@@ -28,7 +28,8 @@ func Send(socket *os.File, message []byte, files ...*os.File) error {
 	return errors.Join(controlErr, sendErr)
 }
 
-// SendFile sends a copy of a file's descriptor to the process that calls [ReceiveFile] at the other end of socket.
+// SendFile sends a copy of a file's descriptor to the process that calls [ReceiveFile] at the other end of socket. The
+// message is one dummy byte, because a stream socket cannot carry a descriptor without data.
 func SendFile(socket, file *os.File) error { return Send(socket, []byte{0}, file) }
 
 // ReceiveFile waits for the file that the peer sends with [SendFile]. It returns [io.EOF] if the peer closes the socket

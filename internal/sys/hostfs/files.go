@@ -111,7 +111,8 @@ func RemoveMade(ctx context.Context, path string) error {
 
 	scratch := final + scratchSuffix
 	if path == final {
-		// Rename first, which is atomic, so that an interrupted removal leaves its remains at the temporary path.
+		// Clear the temporary path, and move the file there before removing it. The rename is atomic, so an interrupted
+		// removal leaves its remains at the temporary path.
 		if err := errors.Join(RemoveAll(scratch), os.Rename(final, scratch)); err != nil {
 			return err
 		}

@@ -18,7 +18,8 @@ const OpenUnnamed = 0
 // takeLock takes an exclusive lock without waiting.
 func takeLock(file *os.File) error { return unix.Flock(int(file.Fd()), unix.LOCK_EX|unix.LOCK_NB) }
 
-// isLocked reports whether another open file holds an exclusive lock on file.
+// isLocked reports whether another open file holds an exclusive lock on file. It finds out by trying to take a shared
+// lock, which the caller releases by closing file.
 func isLocked(file *os.File) bool {
 	return unix.Flock(int(file.Fd()), unix.LOCK_SH|unix.LOCK_NB) == unix.EWOULDBLOCK
 }

@@ -8,7 +8,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// Stored marks a type whose values are kept on disk as JSON, by [Save] and [Load].
+// Stored marks a type whose values are kept on disk as JSON, by [Save] and [Load]. Its method is only a marker, and
+// does nothing.
 type Stored interface{ Stored() }
 
 // An envelope wraps a stored value with the version of its format.

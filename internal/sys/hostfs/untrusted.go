@@ -27,8 +27,11 @@ func OpenDir(path string) (*os.Root, error) {
 // MakeDir is like [OpenDir], but first creates the directory and its parents if they are missing.
 func MakeDir(path string) (*os.Root, error) {
 	dir, err := OpenDir(path)
+	if err == nil {
+		return dir, nil
+	}
 	if !errors.Is(err, fs.ErrNotExist) {
-		return dir, err
+		return nil, err
 	}
 
 	parent, err := MakeDir(filepath.Dir(path))

@@ -6,6 +6,8 @@ import (
 	"errors"
 )
 
+// This file has stubs for systems that run no guests.
+
 // Resources reports no memory and no CPUs, because this system runs no guests.
 func Resources() (uint64, []int) { return 0, nil }
 

@@ -9,8 +9,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostcmd"
 )
 
-// Locale returns the LANG and LC_ variables to pass to a guest, as sorted NAME=VALUE entries. It leaves out a variable
-// if its locale is not installed or does not use UTF-8, because commands would then fall back to ASCII. It also leaves
+// Locale returns the LANG and LC_ variables to pass to a guest, as sorted NAME=VALUE entries. It passes only the UTF-8
+// locales that are installed on the host, because with any other locale, commands would fall back to ASCII. It leaves
 // out C.UTF-8, which is the guest's default.
 func Locale(ctx context.Context) []string {
 	var entries []string

@@ -23,7 +23,8 @@ func TerminalEnv() []string {
 	return append(env, "TERMINFO=b64:"+base64.URLEncoding.EncodeToString(entry))
 }
 
-// findTerminfo returns a terminal's compiled terminfo entry from the user's own directories or from /etc, or nil.
+// findTerminfo returns a terminal's compiled terminfo entry from the user's own directories or from /etc, or nil. name
+// must not be empty.
 func findTerminfo(name string) []byte {
 	if strings.Contains(name, "/") {
 		return nil

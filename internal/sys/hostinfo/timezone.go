@@ -20,8 +20,9 @@ type TimeZone struct {
 	Rule string
 }
 
-// LocalTimeZone returns the time zone that TZ names, or the system's time zone if TZ is not set. If it finds no zone
-// file, it returns the name "UTC" and no data. The value of TZ then becomes the Rule, unless it is an absolute path.
+// LocalTimeZone returns the time zone that TZ names, or the system's time zone if TZ is not set. A value that names no
+// zone file, such as "JST-9", is returned as the Rule, with the name "UTC". An absolute path that leads to no zone file
+// gives plain UTC.
 func LocalTimeZone() TimeZone {
 	value, isSet := os.LookupEnv("TZ")
 	if !isSet {

@@ -45,8 +45,8 @@ func Listen(address string) (net.Listener, error) {
 		return nil, err
 	}
 
-	// The first listener only finds a free port. It cannot be kept, because the port is not reserved yet, so a guest may
-	// already have connected to it.
+	// A reservation needs the port's number, so a trial listener first finds a free port. That listener cannot be kept: a
+	// guest could connect to it before the port is reserved.
 	trial, err := listenTCP(wanted)
 	if err != nil {
 		return nil, err
@@ -75,9 +75,9 @@ func listenTCP(address netip.AddrPort) (net.Listener, error) {
 // parse reads an address of the form "IP:PORT", "localhost:PORT", ":PORT" or "PORT". The last three mean 127.0.0.1.
 func parse(address string) (netip.AddrPort, error) {
 	withHost := address
-	port := strings.TrimPrefix(strings.TrimPrefix(address, "localhost"), ":")
-	if !strings.Contains(port, ":") {
-		withHost = "127.0.0.1:" + port
+	rest := strings.TrimPrefix(strings.TrimPrefix(address, "localhost"), ":")
+	if isOnlyPort := !strings.Contains(rest, ":"); isOnlyPort {
+		withHost = "127.0.0.1:" + rest
 	}
 	parsed, err := netip.ParseAddrPort(withHost)
 	if err != nil {

@@ -16,7 +16,8 @@ type Counters struct {
 	Refused int64
 }
 
-// A Sampler turns one machine's counters into spans. Its methods are safe for concurrent use.
+// A Sampler turns one machine's counters into spans, each of which records the machine's use over one interval. Its
+// methods are safe for concurrent use.
 type Sampler struct {
 	memoryGiB float64
 	read      func() Counters
@@ -28,13 +29,14 @@ type Sampler struct {
 	closed   bool
 }
 
-// NewSampler starts the first span of a machine that was given memoryGiB of memory. The sampler calls read to get the
-// machine's current counters, and passes each finished span to report. If report is nil, the sampler does nothing.
+// NewSampler returns the sampler for a machine that was given memoryGiB of memory. The first span begins now. The
+// sampler calls read to get the machine's current counters, and passes each finished span to report. If report is nil,
+// the sampler does nothing.
 func NewSampler(memoryGiB float64, read func() Counters, report func(Span)) *Sampler {
 	return &Sampler{memoryGiB: memoryGiB, read: read, report: report, lastTime: time.Now()}
 }
 
-// Start reports the first span, which includes how long the machine took to start.
+// Start ends the first span and reports it, along with how long the machine took to start.
 // It then reports a span every minute, in the background, until ctx is cancelled.
 func (s *Sampler) Start(ctx context.Context, startupTime time.Duration) {
 	s.sample(startupTime, false)

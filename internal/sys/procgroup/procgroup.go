@@ -58,9 +58,9 @@ func New(mark string) (*Group, error) {
 
 // Start runs cmd as a member of the group, and copies the command's standard error to log.
 //
-// The first member must have a pipe of its own to the owner, and must exit by itself when that pipe closes. The reason
-// is that the group's SIGKILL can be set up only after the first member has started, since that member's ID becomes the
-// group's ID. If the owner died in between, nothing else would end the first member.
+// The group's ID is the first member's process ID, so the automatic SIGKILL can be set up only after that member has
+// started. If the owner died in between, nothing would end the member. The first member must therefore have a pipe of
+// its own to the owner, and must exit by itself when that pipe closes.
 func (g *Group) Start(name string, cmd *exec.Cmd, log io.Writer) (*Member, error) {
 	member := &Member{Name: name, cmd: cmd, done: make(chan struct{})}
 
@@ -68,7 +68,7 @@ func (g *Group) Start(name string, cmd *exec.Cmd, log io.Writer) (*Member, error
 		cmd.SysProcAttr = &syscall.SysProcAttr{}
 	}
 	cmd.SysProcAttr.Setpgid = true
-	cmd.SysProcAttr.Pgid = g.id
+	cmd.SysProcAttr.Pgid = g.id // For the first member, this is 0, which creates a new group.
 	cmd.ExtraFiles = append(cmd.ExtraFiles, g.pipeRead)
 	cmd.Env = append(cmd.Env, markVariable+"="+g.mark)
 	cmd.Stderr = io.MultiWriter(&member.stderr, log)

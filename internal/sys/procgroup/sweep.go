@@ -36,8 +36,8 @@ var children struct {
 // environment.
 //
 // After this call, Kill also kills every child that is outside this process's own process group, because such a child
-// looks like an escaped descendant. The members of other Groups are spared, so start such children only through a
-// [Group].
+// looks like an escaped descendant. Kill spares only the members of other Groups. So a child that needs a process group
+// of its own must be started through a [Group].
 //
 // AdoptOrphans does nothing in a process that already has children. For example, after the shell line
 // `server & exec vivarium run`, the server is a child of this process, and Kill must not kill it.
@@ -77,7 +77,8 @@ func forgetMember(pid int) {
 func Sweep(mark string) error { return sweep(mark, 0) }
 
 // sweep kills every process that has the mark or belongs to the process group groupID, and repeats until no such
-// process is left. The caller must keep the kernel from reusing groupID, by leaving a member unreaped, or must pass 0.
+// process is left. A groupID of 0 matches no process. For any other groupID, the caller must leave a member unreaped,
+// so that the kernel cannot reuse the ID.
 func sweep(mark string, groupID int) error {
 	deadline := time.Now().Add(killTimeout)
 	for {

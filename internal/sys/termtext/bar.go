@@ -18,7 +18,7 @@ type Bar struct {
 
 	mu   sync.Mutex
 	done int64
-	// percent is the figure in the last message.
+	// percent is the figure in the last message, or -1 before the first message.
 	percent int64
 }
 

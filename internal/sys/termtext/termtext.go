@@ -30,13 +30,13 @@ func escape(s, keep string) string {
 			continue
 		}
 		quoted := strconv.QuoteToASCII(char)
-		out.WriteString(quoted[1 : len(quoted)-1])
+		out.WriteString(quoted[1 : len(quoted)-1]) // Drop the quotation marks.
 	}
 	return out.String()
 }
 
 // Summary returns the first line of s. If that line has more than maxLength characters, Summary shortens it and ends it
-// with "...".
+// with "...". maxLength must be at least 3.
 func Summary(s string, maxLength int) string {
 	const ellipsis = "..."
 

@@ -7,7 +7,7 @@ import (
 )
 
 // Report compares vivarium's times, in times[0], with a baseline's times, in times[1]. It reports the two medians and
-// their ratio as metrics, and logs the range of each list of times.
+// their ratio as metrics, and logs the range of each list of times. Neither list may be empty.
 func Report(b *testing.B, times [2][]time.Duration) {
 	ours := reportMedian(b, times[0], "ms")
 	baseline := reportMedian(b, times[1], "baseline-ms")

@@ -184,7 +184,7 @@ func (i *Issuer) serveGrant(w http.ResponseWriter, r *http.Request) {
 		"scope":         "user:profile user:inference",
 		"account":       map[string]string{"uuid": "a", "email_address": LoginEmail},
 		"organization":  map[string]string{"uuid": "o"},
-		"future_token":  i.newSecret(),
+		"future_token":  i.newSecret(), // This stands for a secret field that vivarium does not know.
 	})
 }
 

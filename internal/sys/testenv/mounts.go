@@ -22,12 +22,12 @@ func AddTopDirectory(path string) {
 	newRoot := mirrorRoot()
 
 	// Unlike chroot, pivot_root still lets a process create user namespaces. pivot_root needs a directory to put the old
-	// root in, and the new directory serves for that until the old root is unmounted.
+	// root in. The directory at path serves for that, and is left empty once the old root is unmounted.
 	ExitOnError(os.Mkdir(newRoot+path, 0o755))
 	ExitOnError(unix.PivotRoot(newRoot, newRoot+path))
 	ExitOnError(unix.Unmount(path, unix.MNT_DETACH))
 	ExitOnError(os.Chdir(workDir))
-	ExitOnError(os.Remove(newRoot))
+	ExitOnError(os.Remove(newRoot)) // The mount has moved to "/", so its former mount point is an empty directory.
 }
 
 // BindOverFile replaces the content of the file at path with a bind mount, which only the tests' own mount namespace

@@ -19,7 +19,7 @@ func AllowPing(t testing.TB, gid int) {
 		first = os.Getgid()
 		last = first
 	}
-	Must(t, os.WriteFile(setting, fmt.Append(nil, first, last), 0))
+	Must(t, os.WriteFile(setting, fmt.Appendf(nil, "%d %d", first, last), 0))
 
 	t.Cleanup(func() {
 		// The default, "1 0", is an empty range. Restoring it can fail in a user namespace that does not map these groups.

@@ -190,7 +190,7 @@ func (p *Provider) nextTurn(r *http.Request, body []byte, tools agentTools) turn
 		return turn{id: id, tool: tools.ask, arguments: fmt.Sprintf(`{"question":%q}`, call.Question)}
 	}
 	arguments := map[string]string{tools.shellArgument: call.Shell}
-	if tools.shell == "bash" {
+	if isThirdPartyAgent := tools.shell == "bash"; isThirdPartyAgent {
 		arguments["description"] = "Run a command"
 	}
 	encoded, _ := json.Marshal(arguments)
@@ -200,5 +200,6 @@ func (p *Provider) nextTurn(r *http.Request, body []byte, tools agentTools) turn
 // offersTools reports whether a request offers the model any tool. An agent also sends requests for its own purposes,
 // such as choosing a title, and offers no tool in those requests.
 func offersTools(body []byte) bool {
+	// A request to OpenAI's Responses API can also offer tools in an input item of the type "additional_tools".
 	return gjson.GetBytes(body, "tools.0").Exists() || strings.Contains(string(body), "additional_tools")
 }

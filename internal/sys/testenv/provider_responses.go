@@ -8,7 +8,8 @@ import (
 	"github.com/tidwall/gjson"
 )
 
-// This file formats the responses of a [Provider] for each API.
+// This file formats the responses of a [Provider] for each API. The ID of a message or a tool call includes the length
+// of the request, which keeps IDs apart after [Provider.Script] has restarted the numbering of turns.
 
 func writeRefusal(w http.ResponseWriter, refusal Refusal) {
 	if refusal.Status == http.StatusOK {

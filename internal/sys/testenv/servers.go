@@ -124,7 +124,7 @@ func echoUDP(conn net.PacketConn) {
 }
 
 func serveDNS(w dns.ResponseWriter, query *dns.Msg) {
-	question := query.Question[0]
+	question := query.Question[0] // The library refuses a query that does not have exactly one question.
 	name := strings.ToLower(question.Name)
 	queriedNames.Store(name, true)
 

@@ -23,7 +23,7 @@ type TreeEntry struct {
 	Content string
 	// Note is the value of the extended attribute user.note.
 	Note string
-	// SameAs is the first path of the tree that is a hard link to the same regular file, or "" if this path is the first.
+	// SameAs is set if the file is a hard link to a file that comes earlier in the tree. It is that earlier file's path.
 	SameAs string
 }
 
@@ -39,7 +39,7 @@ func ReadTree(t Failer, top string) Tree {
 		entry := TreeEntry{Mode: info.Mode()}
 		note := make([]byte, 100)
 		size, _ := unix.Lgetxattr(path, "user.note", note)
-		entry.Note = string(note[:max(size, 0)])
+		entry.Note = string(note[:max(size, 0)]) // size is -1 if the file has no such attribute.
 
 		switch info.Mode().Type() {
 		case fs.ModeSymlink:

@@ -40,7 +40,7 @@ func (s *Server) ServeMCP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	defer conn.Close()
-	_, _ = io.WriteString(conn, "HTTP/1.0 200 OK\r\n\r\n") // if this write fails, so does the MCP server
+	_, _ = io.WriteString(conn, "HTTP/1.0 200 OK\r\n\r\n") // On a broken connection, Run fails below.
 
 	// A deadline in the past interrupts any read or write that is blocked when the session ends.
 	stop := context.AfterFunc(session.ctx, func() { _ = conn.SetDeadline(time.Unix(1, 0)) })

@@ -66,6 +66,7 @@ func (s *Server) ServeQuestion(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 
+	// The extra byte lets session.ask see that a question is too long.
 	question, _ := io.ReadAll(io.LimitReader(r.Body, maxQuestionSize+1))
 	answer, err := session.ask(r.Context(), string(question))
 	if err != nil {

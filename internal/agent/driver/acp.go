@@ -47,8 +47,9 @@ func readACPEvent(r *Reader, event gjson.Result) {
 func readACPToolCall(r *Reader, call gjson.Result) {
 	id := call.Get("toolCallId").Str
 	status := call.Get("status").Str
-	hasEnded := status == "completed" || status == "failed"
 	input := call.Get("rawInput")
+
+	// A shell call is not reported while the agent has yet to fill in its command. A later update reports it.
 	isPending := status == "" || status == "pending"
 	isShellCall := call.Get("kind").Str == "execute"
 	awaitsCommand := isPending && isShellCall && input.Exists() && !input.Get("command").Exists()
@@ -61,6 +62,8 @@ func readACPToolCall(r *Reader, call gjson.Result) {
 			r.step(Tool, call.Get("title").Str+" "+mainArgument(input))
 		}
 	}
+
+	hasEnded := status == "completed" || status == "failed"
 	if hasEnded {
 		delete(r.reportedCalls, id)
 		r.step(Output, call.Get("content.0.content.text").Str)
@@ -68,6 +71,7 @@ func readACPToolCall(r *Reader, call gjson.Result) {
 }
 
 // markReported remembers that a tool call has been reported. The limits keep a guest from filling the host's memory.
+// Past a limit, a call is forgotten, and at worst is reported again.
 func (r *Reader) markReported(id string) {
 	const maxCalls, maxIDLength = 256, 256
 	if r.reportedCalls == nil || len(r.reportedCalls) >= maxCalls {

@@ -114,10 +114,9 @@ func claudeCodeDefaultEnv(launch Launch) map[string]string {
 
 	// Wait for background subagents without limit. By default they are killed after ten minutes.
 	env["CLAUDE_CODE_PRINT_BG_WAIT_CEILING_MS"] = "0"
-	// The retry watchdog makes Claude Code wait until an overload or a rate limit is over. By itself, it would also retry
-	// a wrong key or address for hours, so CLAUDE_CODE_MAX_RETRIES limits those other errors to their usual number of
-	// retries.
+	// Keep retrying until an overload or a rate limit is over.
 	env["CLAUDE_CODE_RETRY_WATCHDOG"] = "1"
+	// The watchdog would also retry a wrong key or address for hours. Limit such errors to their usual number of retries.
 	env["CLAUDE_CODE_MAX_RETRIES"] = "10"
 	return env
 }
@@ -130,6 +129,7 @@ func readClaudeCodeEvent(r *Reader, event gjson.Result) {
 		readClaudeCodeMessage(r, event)
 	case "user":
 		for _, content := range event.Get(`message.content.#(type=="tool_result")#.content`).Array() {
+			// A tool's result is either a string or a list of blocks.
 			r.step(Output, cmp.Or(content.Str, content.Get("0.text").Str))
 		}
 	case "system":

@@ -22,8 +22,8 @@ var codex = Driver{
 	// Raising stream_max_retries would fix neither, and would make Codex retry a wrong key for hours.
 	GivesUpInOverload: true,
 	privatePaths:      []string{".codex/history.jsonl", ".codex/.env"},
-	// The names of Codex's databases have numbers that change with its version, so they cannot be listed one by one. The
-	// whole directory is listed instead.
+	// A task must not inherit Codex's databases. Their names change with Codex's version, so their whole directory is
+	// listed.
 	unsharedPaths: []string{".codex"},
 	readEvent:     readCodexEvent,
 }
@@ -70,13 +70,14 @@ func codexSettings(launch Launch) []string {
 	if !launch.Headless {
 		return append(settings, fmt.Sprintf(`projects={%s={trust_level="trusted"}}`, quote(launch.Root)))
 	}
+	// The model calls vivarium's own MCP server directly, and not from a script in Codex's "code mode".
 	return append(settings, `features.code_mode.direct_only_tool_namespaces=["mcp__vivarium"]`)
 }
 
 // codexMCPServer returns an MCP server's settings as a TOML table. A JSON list of strings is also valid TOML.
 func codexMCPServer(launch Launch, server proto.MCPServer) string {
 	fields := []string{`default_tools_approval_mode="approve"`, "startup_timeout_sec=120"}
-	if server.URL == "" {
+	if server.URL == "" { // A server without a URL always has a command.
 		fields = append(fields, "command="+quote(server.Command[0]), "args="+encode(server.Command[1:]),
 			"env_vars="+encode(launch.variablesOf(server)))
 	} else {
@@ -118,7 +119,8 @@ func readStartedCodexItem(r *Reader, item gjson.Result) {
 	case "command_execution":
 		r.step(Command, item.Get("command").Str)
 	case "mcp_tool_call":
-		r.toolCall(item.Get("tool").Str, item.Get("arguments"), "")
+		const noShellTool = "" // Shell commands are items of their own type.
+		r.toolCall(item.Get("tool").Str, item.Get("arguments"), noShellTool)
 	}
 }
 

@@ -33,7 +33,8 @@ func planCopilot(launch Launch) Plan {
 	})
 	args := []string{"copilot", "--yolo", "--additional-mcp-config=" + encode(object{"mcpServers": servers})}
 	if launch.Headless {
-		// Copilot CLI also speaks ACP, but there it reports a failed model call as an ordinary answer.
+		// Copilot CLI's own JSON output is used rather than the Agent Client Protocol (ACP). Over ACP, it reports a failed
+		// model call as an ordinary answer.
 		args = append(args, "--no-ask-user", "--output-format=json")
 		args = append(args, optionalFlag("--resume", launch.Resume)...)
 	}

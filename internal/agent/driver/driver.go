@@ -78,10 +78,11 @@ type Launch struct {
 	Sandbox config.Sandbox
 }
 
-// route returns the only route of an agent that calls one provider.
+// route returns the agent's only route. It is for the kinds of agent that cannot log in and call a single provider.
+// Package manager does not start such an agent without a route.
 func (l Launch) route() modelproxy.Route { return l.Routes[0] }
 
-// otherProviderID is the name under which an agent is told of a provider that is not a standard provider.
+// otherProviderID is the [Launch.providerID] of every provider that is not a standard provider, such as "anthropic".
 const otherProviderID = "vivarium"
 
 // providerID returns the name under which the agent is told of its provider. A standard provider, such as "anthropic",

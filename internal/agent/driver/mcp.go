@@ -39,7 +39,7 @@ func (l Launch) mcpEntries(adjust func(server proto.MCPServer, entry object)) ob
 	entries := object{}
 	for _, server := range l.mcpServers() {
 		entry := object{"type": "http", "url": server.URL, "headers": server.Headers}
-		if server.URL == "" {
+		if server.URL == "" { // A server without a URL always has a command.
 			entry = object{"type": "stdio", "command": server.Command[0], "args": server.Command[1:]}
 		}
 		adjust(server, entry)

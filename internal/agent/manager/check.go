@@ -72,7 +72,7 @@ func (m *Manager) checkCanStart(agent config.Agent, forTask bool) error {
 	if _, err := m.routesOf(agent); err != nil {
 		return err
 	}
-	if forTask && agent.Login {
+	if forTask && agent.Login { // Only an interactive agent can log in as it starts.
 		return m.checkLogin(agent)
 	}
 	return nil

@@ -69,7 +69,7 @@ func archiveDotfile(archive transfer.Archive, name, source string, isPrivate fun
 	}
 
 	base := filepath.Base(source)
-	skip := func(entry string, mode fs.FileMode) bool {
+	skip := func(entry string, mode fs.FileMode) bool { // entry is relative to parent, and so starts with base.
 		nameInArchive := path.Join(name, strings.TrimPrefix(entry, base))
 		return mode.Type() == fs.ModeSymlink || isPrivate(nameInArchive)
 	}

@@ -59,9 +59,12 @@ func (m *Manager) runPiped(
 	}
 	defer m.removePipedRun(agent.Name)
 
-	done, err := m.handleLogin(ctx, agent, cmd, stdio)
-	if done || err != nil {
+	onlyLogin, err := m.handleLogin(ctx, agent, cmd, stdio)
+	if err != nil {
 		return 0, err
+	}
+	if onlyLogin {
+		return 0, nil
 	}
 	return m.execInteractive(ctx, agent, cmd, stdio)
 }
@@ -122,12 +125,16 @@ func (m *Manager) runOnTerminal(agent config.Agent, cmd runner.Command, terminal
 // execOnTerminal runs an agent's login if the agent needs one, and then the agent.
 func (m *Manager) execOnTerminal(agent config.Agent, cmd runner.Command, terminal *term.Terminal) (int, error) {
 	ctx := terminal.Context()
+	// The login has a context of its own. Cancelling it ends the login's input, so that the agent gets all later keys.
 	loginCtx, endLogin := context.WithCancel(ctx)
 	cmd.Terminal = &runner.Terminal{Size: terminal.Size(), Stderr: true}
-	done, err := m.handleLogin(loginCtx, agent, cmd, terminal.Stdio(loginCtx))
+	onlyLogin, err := m.handleLogin(loginCtx, agent, cmd, terminal.Stdio(loginCtx))
 	endLogin()
-	if done || err != nil {
+	if err != nil {
 		return 0, err
+	}
+	if onlyLogin {
+		return 0, nil
 	}
 
 	cmd.Terminal = &runner.Terminal{Size: terminal.Size(), Stderr: true} // The size may have changed during the login.
@@ -138,10 +145,11 @@ func (m *Manager) execOnTerminal(agent config.Agent, cmd runner.Command, termina
 func (m *Manager) execInteractive(
 	ctx context.Context, agent config.Agent, cmd runner.Command, stdio runner.Stdio,
 ) (int, error) {
-	var root termtext.Ring
-	if err := m.execLike(cmd).Script(ctx, nil, &root, "git rev-parse --show-toplevel || pwd -P"); err != nil {
+	var output termtext.Ring
+	if err := m.execLike(cmd).Script(ctx, nil, &output, "git rev-parse --show-toplevel || pwd -P"); err != nil {
 		return 0, err
 	}
+	rootDir := output.Tail(1)
 
 	// The agent's start and each prompt begin a new checkpoint in the undo history. If that fails, nothing is lost: the
 	// agent's changes then belong to the previous checkpoint.
@@ -149,11 +157,11 @@ func (m *Manager) execInteractive(
 	_ = history.Mark(ctx, checkpoint.Agent, termtext.Command(append([]string{agent.Name}, cmd.Args...)))
 	markPrompt := func(prompt string) { _ = history.Mark(ctx, checkpoint.Prompt, prompt) }
 	callsProviderDirectly := agent.Login && !m.hasSubscription(agent)
-	if callsProviderDirectly && cmd.Terminal != nil { // The model proxy cannot report the prompts, so watch the keys.
+	if callsProviderDirectly && cmd.Terminal != nil { // The model proxy cannot report the prompts, so watch the typing.
 		stdio.Stdin = term.WatchLines(stdio.Stdin, markPrompt)
 	}
 
-	launch := driver.Launch{Agent: agent, Root: root.Tail(1)}
+	launch := driver.Launch{Agent: agent, Root: rootDir}
 	agentCmd, cleanup, err := m.prepare(ctx, launch, cmd, modelproxy.Client{Agent: agent.Name, Prompted: markPrompt})
 	if err != nil {
 		return 0, err

@@ -89,7 +89,7 @@ func (m *Manager) execJob(ctx context.Context, job Job, cmd runner.Command) (int
 	}
 
 	status, err := m.Machine.Exec(processCtx, cmd, stdio)
-	if processCtx.Err() != nil {
+	if processCtx.Err() != nil { // The grace period has run out.
 		return killedStatus, nil
 	}
 	return status, err

@@ -62,7 +62,7 @@ func (m *Manager) routesOf(agent config.Agent) ([]modelproxy.Route, error) {
 		}
 	}
 
-	// One key is enough, because an agent of kind "command" gets every provider, and might use only some of them.
+	// Fail only if every key is missing. An agent of kind "command" gets all providers, and might use only some of them.
 	if len(routes) == 0 && len(providers) > 0 {
 		return nil, secret.MissingKey(m.sandbox, providers[0])
 	}
@@ -97,9 +97,8 @@ func (m *Manager) renewKey(ctx context.Context, rejected modelproxy.Route) (secr
 	m.renewals.mu.Lock()
 	defer m.renewals.mu.Unlock()
 
-	// The Manager stores each key under its [secret.KeyUse], a text that includes the resolved path of the key's file. If
-	// a symbolic link has changed since the user's approval, that text differs. The lookup below then fails, and the file
-	// is not read.
+	// A key's file must not be read if a symbolic link has redirected its path since the user approved it. The lookup
+	// below checks that: m.keys is indexed by [secret.KeyUse], a text that includes the file's resolved path.
 	sandbox := m.Sandbox()
 	use := secret.KeyUse(sandbox, rejected.Provider)
 	m.mu.Lock()

@@ -48,7 +48,7 @@ type loginSyncer struct {
 	hostPath string
 	// names are the paths of the agent's login files in home.
 	names []string
-	// withoutTokens returns a login file's content, less the tokens that belong on the host.
+	// withoutTokens returns a login file's content, less a subscription's tokens, which the host stores separately.
 	withoutTokens func(content []byte) []byte
 	// mayLogOut means that if the agent deletes a login file, the file is deleted from the host's login too.
 	mayLogOut bool
@@ -70,7 +70,7 @@ func (m *Manager) startLoginSync(
 		names:     driver.For(agent.Kind).LoginFiles,
 		mayLogOut: mayLogOut,
 
-		withoutTokens: bytes.Clone,
+		withoutTokens: bytes.Clone, // Most kinds of agent have no such tokens to remove.
 	}
 	if issuer, ok := subscription.IssuerFor(agent); ok {
 		syncer.withoutTokens = issuer.WithoutTokens
@@ -172,7 +172,7 @@ func (s *loginSyncer) updateHost(ctx context.Context, inGuest login) (login, err
 	return updated, err
 }
 
-// changeLogin calls change with the stored login, under a lock, and saves the login if it has changed.
+// changeLogin loads the login at path under a lock, lets change modify it in place, and saves it if it has changed.
 func changeLogin(ctx context.Context, path string, change func(login) (changed bool, err error)) error {
 	lock, err := hostfs.Lock(ctx, path+".lock", nil)
 	if err != nil {
@@ -186,8 +186,10 @@ func changeLogin(ctx context.Context, path string, change func(login) (changed b
 	}
 	changed, err := change(stored)
 	switch {
-	case err != nil || !changed:
+	case err != nil:
 		return err
+	case !changed:
+		return nil
 	case len(stored) == 0:
 		return os.RemoveAll(path)
 	default:

@@ -27,17 +27,19 @@ func (m *Manager) prepare(
 	if err != nil {
 		return runner.Command{}, nil, err
 	}
-	// If the agent is logged in to a subscription, that route replaces all others. If not, most agents can go on without.
 	route, subscriptionPlan, err := m.subscriptionRoute(ctx, agent)
 	switch {
-	case err == nil:
+	case errors.Is(err, subscription.ErrLoggedOut): // This includes every agent that uses an API key.
+		if m.needsSubscription(agent, launch.Headless) {
+			return runner.Command{}, nil, loggedOutError(agent)
+		}
+	case err != nil:
+		return runner.Command{}, nil, err
+	default: // The subscription's route replaces all others.
 		routes = []modelproxy.Route{route}
 		launch.SubscriptionPlan = subscriptionPlan
-	case !errors.Is(err, subscription.ErrLoggedOut):
-		return runner.Command{}, nil, err
-	case m.needsSubscription(agent, launch.Headless):
-		return runner.Command{}, nil, loggedOutError(agent)
 	}
+
 	client.Routes = routes
 	client.RenewKey = m.renewKey
 	client.RetryOverload = launch.Headless && agentDriver.GivesUpInOverload
@@ -64,7 +66,7 @@ func (m *Manager) prepare(
 
 	cmd.Args = slices.Concat(plan.Args, cmd.Args)
 	cmd.Env = slices.Concat(cmd.Env, []string{"VIVARIUM_AGENT=" + agent.Name}, plan.Environment(sandbox.Env))
-	cmd.Unrecorded = true
+	cmd.Unrecorded = true // The caller records the agent's start in the audit log.
 	cleanup = func() {
 		proxySession.Revoke()
 		stopLoginSync()

@@ -28,6 +28,7 @@ func CanResume(sessionID, file string) bool {
 // SaveSession copies an agent's session out of a task's jail, into the file at path. The host never looks into the
 // file. If this kind of agent has no sessions, SaveSession saves nothing.
 func (m *Manager) SaveSession(ctx context.Context, taskID, kind, path string) error {
+	// MakeOnce would keep an existing file, so remove any earlier session first.
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}

@@ -112,13 +112,19 @@ func (m *Manager) adoptStoredTokens(ctx context.Context, agent config.Agent, sto
 // checkLogin returns an error unless an agent with the "login" setting has a credential with which it may run a task.
 func (m *Manager) checkLogin(agent config.Agent) error {
 	_, _, err := m.subscriptionRoute(context.Background(), agent)
+	if err == nil {
+		return nil
+	}
 	if !errors.Is(err, subscription.ErrLoggedOut) {
 		return err
 	}
+
+	// Without a subscription, the agent may still have a credential in its own login files.
 	store, canSubscribe := m.subscriptionOf(agent)
 	wasRevoked := canSubscribe && store.Exists() // A login is stored, and yet the agent is logged out.
 	hasOwnCredential := m.stateDir.Has(LoginFile(agent.Name)) && !wasRevoked
-	if hasOwnCredential && !m.needsSubscription(agent, true) {
+	const forTask = true
+	if hasOwnCredential && !m.needsSubscription(agent, forTask) {
 		return nil
 	}
 	return loggedOutError(agent)
@@ -142,11 +148,11 @@ func loggedOutError(agent config.Agent) error {
 }
 
 // handleLogin logs an agent in to its subscription, or out of it, before the agent starts with cmd.Args. It runs the
-// agent's login if the arguments ask for that, or if a user opens an agent that has no credential. done means that the
-// arguments asked only for a login, so the caller must not start the agent.
+// agent's login if the arguments ask for that, or if a user opens an agent that has no credential. onlyLogin means that
+// the arguments asked only for a login, so the caller must not start the agent.
 func (m *Manager) handleLogin(
 	ctx context.Context, agent config.Agent, cmd runner.Command, stdio runner.Stdio,
-) (done bool, err error) {
+) (onlyLogin bool, err error) {
 	store, ok := m.subscriptionOf(agent)
 	if !ok {
 		return false, nil
@@ -162,6 +168,8 @@ func (m *Manager) handleLogin(
 		return true, m.logIn(ctx, agent, store, cmd, stdio)
 	case slices.Equal(cmd.Args, store.Issuer.LogoutArgs):
 		return false, store.Remove(ctx) // The agent's own command then deletes its other credentials.
+	case err == nil: // The agent is logged in already.
+		return false, nil
 	case !isLoggedOut:
 		return false, err
 	case cmd.Terminal == nil: // Without a terminal, a login runs only if the arguments ask for it.
@@ -172,7 +180,8 @@ func (m *Manager) handleLogin(
 	if err != nil {
 		return false, err
 	}
-	if hasCredential && !m.needsSubscription(agent, false) {
+	const forTask = false
+	if hasCredential && !m.needsSubscription(agent, forTask) {
 		return false, nil
 	}
 	cmd.Args = store.Issuer.LoginArgs
@@ -184,7 +193,8 @@ func (m *Manager) hasOwnCredential(
 	ctx context.Context, agent config.Agent, issuer subscription.Issuer, cmd runner.Command,
 ) (bool, error) {
 	exec := m.execLike(cmd)
-	stopLoginSync, err := m.startLoginSync(ctx, home{exec: exec}, agent, false)
+	const mayLogOut = false
+	stopLoginSync, err := m.startLoginSync(ctx, home{exec: exec}, agent, mayLogOut)
 	if err != nil {
 		return false, err
 	}
@@ -215,7 +225,8 @@ func (m *Manager) logIn(
 		return err
 	}
 	// The login command gets placeholders for tokens, and stores them in its files. stopLoginSync removes them again.
-	stopLoginSync, err := m.startLoginSync(ctx, agentHome, agent, false)
+	const mayLogOut = false
+	stopLoginSync, err := m.startLoginSync(ctx, agentHome, agent, mayLogOut)
 	if err != nil {
 		return err
 	}
@@ -225,7 +236,7 @@ func (m *Manager) logIn(
 	cmd.Env = slices.Concat(cmd.Env, login.Env())
 	cmd.Unrecorded = true
 	_, execErr := m.Machine.Exec(ctx, cmd, stdio)
-	stopLogin()
+	stopLogin() // Refuse further requests now, so that the result below is final.
 	email, err := login.Result()
 	if err != nil {
 		return errors.Join(execErr, fmt.Errorf("agent %q: %w", agent.Name, err))

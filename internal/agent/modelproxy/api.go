@@ -69,10 +69,10 @@ func (a api) allows(methodAndPath string) bool {
 	return a.billed().MatchString(methodAndPath) || a.free().MatchString(methodAndPath)
 }
 
-// modelOf returns the model that a billed request names, in its path or else in its body.
+// modelOf returns the model that a request names, in its path or else in its body. methodAndPath must match a.billed.
 func (a api) modelOf(methodAndPath string, body []byte) string {
 	group := a.billed().SubexpIndex("model")
-	if group > 0 {
+	if group > 0 { // Only Google's pattern has that group.
 		return a.billed().FindStringSubmatch(methodAndPath)[group]
 	}
 	// Only the start of the body is searched. Agents name the model first, and the response names the model anyway.
@@ -125,7 +125,7 @@ func (a api) rewrite(out *http.Request, route Route, path string) error {
 	target.RawQuery = query.Encode()
 
 	out.URL = target
-	out.Host = ""
+	out.Host = "" // The Host header then comes from out.URL.
 	out.Trailer = nil
 	a.rewriteHeader(out.Header, route)
 	return nil

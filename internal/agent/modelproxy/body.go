@@ -13,7 +13,7 @@ import (
 // The proxy reads each request's whole body before it forwards the request. That tells the proxy how much budget to
 // reserve, lets it send the request again, and lets the HTTP server notice when a waiting client hangs up.
 const (
-	// maxRequestSize bounds one request body, and also all the request bodies of one session together.
+	// maxRequestSize bounds one request body, and also the sum of the bodies that one session has in progress.
 	maxRequestSize = 128 << 20
 	// maxRequestMemory bounds the total size of the request bodies that the proxy holds for one guest, across all
 	// sessions.

@@ -31,6 +31,8 @@ func worstCase(provider config.Provider, requestBytes int64) cost {
 	const maxOutputTokens = 128_000 // This is the limit of the providers' largest models.
 	tokens := Tokens{Input: requestBytes, Output: maxOutputTokens}
 	worst := cost{tokens: tokens.Total()}
+
+	// A price in the configuration overrides vivarium's built-in list price for the same model.
 	isOverridden := func(listed config.Price) bool {
 		_, found := provider.PriceOf(listed.Model)
 		return found
@@ -75,13 +77,16 @@ func newBudget(limit config.Budget) *budget {
 	}
 }
 
-// reserve returns a reservation as soon as some of the budget is neither spent nor reserved, which may mean waiting for
-// running calls to end. It returns a [BudgetError] only if waiting cannot help.
+// reserve reserves amount as soon as any of the budget is neither spent nor reserved, even if less than amount is left.
+// That may mean waiting for running calls to end. It returns a [BudgetError] only if waiting cannot help.
 func (b *budget) reserve(ctx context.Context, amount cost) (*reservation, error) {
 	for {
 		r, callEnded, err := b.tryReserve(amount)
-		if r != nil || err != nil {
-			return r, err
+		if err != nil {
+			return nil, err
+		}
+		if r != nil {
+			return r, nil
 		}
 		select {
 		case <-callEnded:

@@ -50,7 +50,7 @@ func errorOf(event gjson.Result) (gjson.Result, bool) {
 			return object, true
 		}
 	}
-	return event, event.Get("type").Str == "error"
+	return event, event.Get("type").Str == "error" // The event may itself be the error object.
 }
 
 // A usageReport is a call's usage so far, as reported by one event.
@@ -114,7 +114,8 @@ func parseOpenAIUsage(event gjson.Result) usageReport {
 		CacheRead:  inputCount("_details.cached_tokens"),
 		CacheWrite: inputCount("_details.cache_write_tokens"),
 	}
-	tokens.Input = inputCount("") - tokens.CacheRead - tokens.CacheWrite
+	allInput := inputCount("")
+	tokens.Input = allInput - tokens.CacheRead - tokens.CacheWrite
 	return usageReport{Tokens: tokens, model: response.Get("model").Str, final: usage.IsObject()}
 }
 

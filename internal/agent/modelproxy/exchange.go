@@ -38,10 +38,10 @@ var discardLog = log.New(io.Discard, "", 0)
 // forward sends the request to the provider, and streams the response to the guest.
 func (x *exchange) forward(w http.ResponseWriter, r *http.Request) {
 	reverseProxy := &httputil.ReverseProxy{
-		Rewrite:        func(*httputil.ProxyRequest) {}, // The method send rewrites each attempt separately.
+		Rewrite:        func(*httputil.ProxyRequest) {}, // [exchange.send] rewrites each attempt separately.
 		Transport:      x,
 		ModifyResponse: x.filterResponse,
-		FlushInterval:  -1,
+		FlushInterval:  -1, // Flush after every write.
 		ErrorLog:       discardLog,
 		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
 			writeError(w, http.StatusBadGateway, err.Error())
@@ -53,7 +53,8 @@ func (x *exchange) forward(w http.ResponseWriter, r *http.Request) {
 // RoundTrip sends the request. If the session has RetryOverload and the call is billed, it sends the request again for
 // as long as the provider is overloaded.
 func (x *exchange) RoundTrip(r *http.Request) (*http.Response, error) {
-	if !x.session.RetryOverload || x.meter == nil {
+	isBilled := x.meter != nil
+	if !x.session.RetryOverload || !isBilled {
 		return x.sendWithValidKey(r)
 	}
 	for {
@@ -129,7 +130,7 @@ func (x *exchange) newestKey(ctx context.Context) (secret.Key, error) {
 
 // send makes one attempt, and sets or clears x.failure.
 func (x *exchange) send(r *http.Request) (*http.Response, error) {
-	x.failure = "no answer"
+	x.failure = "no answer" // This stands until the attempt is known to have reached the provider.
 	if err := r.Context().Err(); err != nil {
 		return nil, err
 	}
@@ -211,7 +212,7 @@ func (x *exchange) finishBilling() {
 	// this connection.
 	x.session.calls.Go(func() {
 		call := x.meter.call
-		x.audit("called", fmt.Sprintf("%d tokens in, %d out", call.Total()-call.Output, call.Output))
+		x.audit("called", fmt.Sprintf("%d tokens in, %d out", call.allInput(), call.Output))
 		x.session.proxy.record(call)
 	})
 }

@@ -147,7 +147,8 @@ func (f toolFilter) droppedMembers(request gjson.Result) ([]string, error) {
 	}
 
 	dropped := slices.Clone(f.droppedKeys)
-	if removesSome { // A provider rejects a request that insists on a tool which it was not given.
+	// "tool_choice" may demand a tool that is being removed, and the provider would reject such a request.
+	if removesSome {
 		dropped = append(dropped, "toolchoice")
 	}
 	if removesSome && !keepsSome {

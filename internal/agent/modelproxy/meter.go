@@ -86,7 +86,7 @@ func (m *meter) Read(p []byte) (int, error) {
 	const maxLineSize = 32 << 20
 	n, err := m.ReadCloser.Read(p)
 	for part := range bytes.Lines(p[:n]) {
-		if len(m.line) < maxLineSize {
+		if len(m.line) < maxLineSize { // The rest of a longer line reaches the guest, but is not parsed.
 			m.line = append(m.line, part...)
 		}
 		if m.isStream && bytes.HasSuffix(part, []byte("\n")) {
@@ -106,7 +106,8 @@ func (m *meter) consumeLine() {
 	if isEvent {
 		m.countEvent(data)
 	}
-	if bytes.Contains(data, []byte(`"usage`)) {
+	mayReportUsage := bytes.Contains(data, []byte(`"usage`)) // This matches Google's "usageMetadata" too.
+	if mayReportUsage {
 		m.addReport(m.api.parseUsage(gjson.ParseBytes(data)))
 	}
 }
@@ -179,10 +180,11 @@ func (m *meter) priceOf(model string) (config.Price, bool) {
 	// A request may name an alias, such as "m-latest", while the response has the full name, such as "m-2025". The
 	// configuration may have a price only for the alias.
 	//
-	// The two names must match, because requestedModel cannot be trusted. A guest could put "model" in its request twice,
-	// so that the proxy reads a cheap model and the provider runs an expensive one.
-	requestedAlias := strings.HasPrefix(model, strings.TrimSuffix(m.requestedModel, "-latest"))
-	if !priced && requestedAlias {
+	// The alias's price is used only if the full name starts like the alias, because requestedModel cannot be trusted. A
+	// guest could put "model" in its request twice, so that the proxy reads a cheap model and the provider runs an
+	// expensive one.
+	matchesAlias := strings.HasPrefix(model, strings.TrimSuffix(m.requestedModel, "-latest"))
+	if !priced && matchesAlias {
 		price, priced = m.provider.PriceOf(m.requestedModel)
 	}
 	if !priced {

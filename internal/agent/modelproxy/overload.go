@@ -106,7 +106,7 @@ func (b *backoff) next(now time.Time, response *http.Response) (delay time.Durat
 		b.since = now
 	}
 
-	// Waiting for as long as the overload has already lasted doubles the delay each time.
+	// The delay is as long as the overload has lasted so far, which makes it double with each retry.
 	elapsed := now.Sub(b.since)
 	delay = min(max(elapsed, b.minDelay), b.maxDelay)
 	delay = max(delay, retryAfter(response))

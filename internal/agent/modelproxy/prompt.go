@@ -29,6 +29,8 @@ func newPrompt(header http.Header, body []byte) string {
 	// A request has only one of these lists: "messages" in Anthropic's API and OpenAI's Chat Completions, "input" in
 	// OpenAI's Responses API, and "contents" in Google's API.
 	conversation := slices.Concat(messages.Array(), input.Array(), contents.Array())
+
+	// Collect the texts of the user's messages at the end of the conversation.
 	var texts []string
 	for _, message := range slices.Backward(conversation) {
 		role := message.Get("role").Str

@@ -90,6 +90,7 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		p.refuse(w, r, session.Client, http.StatusForbidden, "this token is good only for model calls")
 		return
 	}
+	// If the provider's configured address is not a URL, fail now, before the body is read.
 	if _, err := route.Key.URL(route.APIName(), x.path); err != nil {
 		writeError(w, http.StatusForbidden, err.Error())
 		return
@@ -106,7 +107,7 @@ func (p *Proxy) serveCall(w http.ResponseWriter, r *http.Request, x *exchange) {
 	defer stop()
 	r = r.WithContext(ctx)
 
-	if err := session.slots.Acquire(ctx, 1); err != nil {
+	if err := session.slots.Acquire(ctx, 1); err != nil { // The client has hung up, or the session has been revoked.
 		return
 	}
 	defer session.slots.Release(1)
@@ -150,7 +151,7 @@ func (p *Proxy) serveCall(w http.ResponseWriter, r *http.Request, x *exchange) {
 func (p *Proxy) serveBilledCall(w http.ResponseWriter, r *http.Request, x *exchange, model string) {
 	session := x.session
 	size := int64(len(x.body))
-	if r.Header.Get("Content-Encoding") != "" { // A compressed body may expand to a request of any size.
+	if r.Header.Get("Content-Encoding") != "" { // A compressed body's real size is unknown, so assume the largest.
 		size = maxRequestSize
 	}
 

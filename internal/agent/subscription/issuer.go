@@ -97,7 +97,7 @@ func splitClaudeFile(loginFile []byte) (taken tokens, rest []byte) {
 	const section = "claudeAiOauth"
 	var sections map[string]json.RawMessage
 	err := json.Unmarshal(loginFile, &sections)
-	if err != nil || sections[section] == nil {
+	if err != nil || sections[section] == nil { // The file has no tokens to take.
 		return tokens{}, loginFile
 	}
 

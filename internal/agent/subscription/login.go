@@ -91,8 +91,8 @@ func (l *Login) answer(ctx context.Context, method, address string, guestHeader 
 
 // exchangeCode exchanges an authorization code, stores the tokens, and returns the response with placeholders.
 func (l *Login) exchangeCode(ctx context.Context, header http.Header, body []byte) (response, error) {
-	// The token request (an OAuth grant) is decoded and encoded again, so that the issuer cannot read it differently from
-	// the host.
+	// The token request (an OAuth grant) is decoded and encoded again. Otherwise the guest could craft a body that passes
+	// the check below, and that the issuer parses as another type of grant.
 	isJSON := strings.HasPrefix(header.Get("Content-Type"), "application/json")
 	grant := decodeGrant(body, isJSON)
 	alreadyExchanged := l.obtained.Access != ""
@@ -103,7 +103,7 @@ func (l *Login) exchangeCode(ctx context.Context, header http.Header, body []byt
 	if err != nil {
 		return response{}, err
 	}
-	if answer.status >= http.StatusBadRequest {
+	if answer.status >= http.StatusBadRequest { // The login command shows the issuer's own error.
 		return answer, nil
 	}
 	if !answer.hasTokens() {

@@ -65,7 +65,7 @@ func (t tokens) updatedBy(response gjson.Result, now time.Time) tokens {
 	t.Account = cmp.Or(identity.Get(`https://api\.openai\.com/auth.chatgpt_account_id`).Str, t.Account)
 
 	lifetime := time.Duration(response.Get("expires_in").Int()) * time.Second
-	if lifetime <= 0 {
+	if lifetime <= 0 { // The access token may be a JSON Web Token, which states its own expiry.
 		expiry := time.Unix(claimsOf(t.Access).Get("exp").Int(), 0)
 		lifetime = expiry.Sub(now)
 	}
@@ -125,7 +125,7 @@ func (s Store) Peek() (key secret.Key, plan string, err error) {
 }
 
 // Adopt takes the tokens from an agent's own login file and stores them, unless the Store has a file already. A guest
-// has seen those tokens, so they are stored as due for a refresh, and the first call of [Store.Key] replaces them.
+// has seen those tokens. They are stored with a zero RefreshAt, so the first call of [Store.Key] replaces them.
 func (s Store) Adopt(ctx context.Context, loginFile []byte) error {
 	adopted, _ := s.Issuer.split(loginFile)
 	if adopted.Access == "" {
@@ -173,8 +173,8 @@ func (s Store) refreshIf(ctx context.Context, isStale func(tokens) bool) (tokens
 func (s Store) refresh(ctx context.Context, old tokens) (tokens, error) {
 	wasDue := !time.Now().Before(old.RefreshAt)
 
-	// The issuer retires the old refresh token, so the login is lost if a full disk keeps the new token from being saved.
-	// Saving NotBefore first also tests that the disk has room.
+	// Saving NotBefore before the call also tests that the disk has room. That matters because the issuer retires the old
+	// refresh token, so the login would be lost if the new token could not be saved.
 	old.NotBefore = time.Now().Add(minRefreshInterval)
 	if err := s.save(old); err != nil {
 		return tokens{}, err
@@ -202,7 +202,8 @@ func (s Store) refresh(ctx context.Context, old tokens) (tokens, error) {
 		return tokens{}, fmt.Errorf("%s answered a refresh with status %d and no token", s.Issuer.tokenURL, response.status)
 	}
 	refreshed := old.updatedBy(gjson.ParseBytes(response.body), time.Now())
-	// Only an early refresh needs the pause, because a guest can cause one with a model call that the provider rejects.
+	// After a refresh that was due, the next one need not wait. An early refresh keeps its NotBefore, because a guest can
+	// cause early refreshes at will, with model calls that the provider rejects.
 	if wasDue {
 		refreshed.NotBefore = time.Time{}
 	}

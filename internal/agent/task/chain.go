@@ -50,7 +50,7 @@ func (r *run) followParent(ctx context.Context) error {
 		return hint.Wrap(fmt.Errorf("task %s, which it was to follow, is %s", parent.ID, parent.State),
 			"once that task has succeeded, run `vivarium task retry "+r.task.ID+"`")
 	}
-	if r.clone == nil {
+	if r.clone == nil { // The task has no workspace.
 		return nil
 	}
 

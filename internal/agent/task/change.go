@@ -58,16 +58,23 @@ func (q *Queue) claim(ctx context.Context, agent string, skipIDs ...string) (*Ta
 	var t *Task
 	err := transact(ctx, q.db, func(tx *sql.Tx) error {
 		skipped := strings.Join(skipIDs, " ") // The query searches this text with instr.
+		// The last three arguments are for waitsForParent: they are the states of a parent that has not finished.
 		found, err := queryTasksTx(tx, next, Queued, agent, skipped, Queued, Running, Waiting)
-		if err != nil || len(found) == 0 {
+		if err != nil {
 			return err
+		}
+		if len(found) == 0 {
+			return nil
 		}
 		t = found[0]
 		t.State = Running
 		return storeTask(tx, t)
 	})
-	if err != nil || t == nil {
+	if err != nil {
 		return nil, err
+	}
+	if t == nil {
+		return nil, nil
 	}
 	q.Publish(Event{Type: Changed, Task: t.ID})
 	return t, nil
@@ -77,8 +84,11 @@ func (q *Queue) claim(ctx context.Context, agent string, skipIDs ...string) (*Ta
 func (q *Queue) Remove(ctx context.Context, id string) error {
 	err := transact(ctx, q.db, func(tx *sql.Tx) error {
 		found, err := queryTasksTx(tx, "WHERE id = ?", id)
-		if err != nil || len(found) == 0 {
+		if err != nil {
 			return err
+		}
+		if len(found) == 0 { // The task has been removed already.
+			return nil
 		}
 		t := found[0]
 		q.reconcile(t)

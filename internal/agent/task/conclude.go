@@ -90,7 +90,8 @@ func (t *Task) finish(d delivery, failure error) {
 	t.setFinalState(failure)
 
 	t.control.Saved = d.savedID
-	// A standalone task leaves no disk to fetch from later, and its own command prints the result.
+	// The two flags below do not apply to a standalone task, which `vivarium task run` runs. Such a task leaves no disk to
+	// fetch from later, and that command prints the result itself.
 	runByKeeper := !t.control.Standalone
 	t.control.Undelivered = runByKeeper && !d.hostHasAllWork()
 	t.control.Unreported = runByKeeper && t.Finished() && !t.control.Cancel
@@ -99,7 +100,8 @@ func (t *Task) finish(d delivery, failure error) {
 // setFinalState sets the state in which a task ends. Normally that state is the stored verdict, which says how the
 // agent ended. If the agent never began, there is no verdict, and the state follows from failure.
 func (t *Task) setFinalState(failure error) {
-	// If the run was stopped on purpose, as by a cancellation, failure is an ending, which says what state to end in.
+	// If the run was stopped on purpose, as by a cancellation, failure holds an [ending] with the state to end in.
+	// Otherwise stopped.state is "".
 	stopped, wasStopped := errors.AsType[ending](failure)
 	t.State = cmp.Or(t.control.Verdict, stopped.state, Failed)
 	t.Question = ""
@@ -115,7 +117,7 @@ func (t *Task) setFinalState(failure error) {
 		return
 	}
 
-	if t.State == Succeeded {
+	if t.State == Succeeded { // The agent has succeeded, but a later step, such as the delivery, has not.
 		t.State = Failed
 	}
 	t.Error = strings.Trim(t.Error+"\n"+failure.Error()+"\n"+hint.Of(failure), "\n")

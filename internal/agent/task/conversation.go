@@ -59,10 +59,13 @@ func (q *Queue) Conversation(id string, end int64) (Conversation, error) {
 	kind := readAgentKind(file)
 	for size := int64(minWindow); ; size *= 4 {
 		page, err := readWindow(file, kind, max(0, end-size), end)
+		if err != nil {
+			return Conversation{}, err
+		}
 		isFirstPage := page.Start == 0
 		switch {
-		case err != nil || isFirstPage || page.isFull():
-			return page, err
+		case isFirstPage || page.isFull():
+			return page, nil
 		case size < maxWindow:
 			continue
 		case page.Start == end: // Even the largest window holds no whole entry.

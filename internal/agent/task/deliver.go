@@ -46,7 +46,11 @@ func (r *run) deliver(ctx context.Context) delivery {
 
 	var d delivery
 	d.err = r.tryDelivery(ctx, &d)
-	if d.err == nil || r.clone == nil || !r.agents.Machine.Running() {
+	if d.err == nil {
+		return d
+	}
+	canSalvage := r.clone != nil && r.agents.Machine.Running()
+	if !canSalvage {
 		return d
 	}
 
@@ -117,7 +121,7 @@ func (r *run) fetchWork(ctx context.Context, d *delivery) error {
 		return nil
 	}
 
-	// Saved work is of use only if there will be a repository to pull it into.
+	// Saved work is of use only if there will be a repository to pull it into. A plain workspace is not a repository.
 	repositoryRemains := !r.task.control.Transient && !work.Plain()
 	shouldSave := r.task.control.Standalone && repositoryRemains
 	if !shouldSave {
@@ -165,9 +169,13 @@ func (r *run) pullWork(ctx context.Context, d *delivery, work *clone.Work) error
 
 // savePatch writes work to a patch file, and returns the file's path, or "" if the work has no changes.
 func savePatch(ctx context.Context, work *clone.Work, id string) (string, error) {
-	patch, err := work.Patch(ctx, true)
-	if err != nil || patch == "" {
+	const withBinaryFiles = true
+	patch, err := work.Patch(ctx, withBinaryFiles)
+	if err != nil {
 		return "", err
+	}
+	if patch == "" {
+		return "", nil
 	}
 	return clone.KeepPatch(id, patch)
 }
@@ -217,7 +225,9 @@ func (r *run) shouldRescue(deliveryErr error) bool {
 	case r.jail == nil:
 		return false
 	case r.task.control.Undelivered && !errors.Is(deliveryErr, clone.ErrNotInRepository):
-		return false // this is a redelivery, and the first delivery has had its chance to make a copy
+		// This is a redelivery, and the first delivery has had its chance to make a copy. Work outside any repository is
+		// still rescued, because no delivery can fetch it.
+		return false
 	case clone.IsDiskFull(deliveryErr) && !r.task.control.Standalone:
 		return false // the host has no space for a copy, and the work is safe on the guest's disk
 	default:

@@ -41,7 +41,8 @@ func (t *Task) Landed() bool { return t.control.Landed }
 
 // DismissAll dismisses every finished task.
 func (q *Queue) DismissAll(ctx context.Context) error {
-	// A task whose `vivarium task run` was killed has finished, but is still stored as running.
+	// A task whose `vivarium task run` was killed has finished, but is still stored as running. The UPDATE below would
+	// miss such tasks, so they are dismissed one by one.
 	active, err := q.activeTasks(ctx)
 	if err != nil {
 		return err

@@ -118,7 +118,7 @@ func (d *Draft) capture(ctx context.Context, tree Workspace) error {
 	if err := record.CheckBranch(ctx, d.task.Branch); err != nil {
 		return err
 	}
-	topRepo := record.Repos[0]
+	topRepo := record.Repos[0] // The workspace itself comes before any repository that is nested in it.
 	topRepo.Start = d.spec.From
 	topRepo.Earlier = d.spec.EarlierWork
 	return record.Freeze(ctx, tree.Author)
@@ -166,6 +166,7 @@ func (q *Queue) DraftIDs(ctx context.Context) []string {
 			ids = append(ids, id)
 			continue
 		}
+		// The command has died. If it stored the task first, the directory now belongs to that task, and must stay.
 		if _, err := q.Get(ctx, id); errors.Is(err, ErrNoTask) {
 			_ = os.RemoveAll(q.Path(id, ""))
 		}

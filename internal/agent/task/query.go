@@ -150,8 +150,8 @@ func (q *Queue) List(ctx context.Context, f Filter) (tasks []*Task, omitted int,
 			continue
 		}
 		tasks = append(tasks, t)
-		// listStored sees active tasks only if there is no filter on states. It has then counted this task among those that
-		// the limit left out.
+		// Without a filter on states, listStored's query matches active tasks too. This task is missing from its result, so
+		// the limit has cut it off, and omitted has counted it.
 		if len(f.States) == 0 {
 			omitted--
 		}

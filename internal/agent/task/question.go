@@ -25,7 +25,7 @@ func (r *run) ask(ctx context.Context, id string, standalone bool, question stri
 
 	isAnswered := func(t *Task) bool { return t.control.Answer != nil }
 	answered, err := r.queue.awaitTask(ctx, id, standalone, isAnswered)
-	if err != nil {
+	if err != nil { // The agent has stopped waiting, so withdraw the question.
 		withdrawErr := r.setQuestion(ctx, id, Running, "")
 		return "", errors.Join(withdrawErr, err)
 	}

@@ -66,7 +66,7 @@ func (t *Task) recoverFromCrash() error {
 	t.Question = ""
 	if !t.control.Begun {
 		t.State = Queued
-		if t.control.Cancel {
+		if t.control.Cancel { // The machine ended before the run could act on the user's cancellation.
 			return t.Cancel()
 		}
 		return nil

@@ -147,7 +147,7 @@ func (r *run) runAgent(ctx context.Context) error {
 	}
 	// The verdict is stored only after the verification. A crash before that leaves the task interrupted.
 	if err := r.verify(ctx, job); err != nil {
-		r.verdict = nil
+		r.verdict = nil // An unverified success must not be stored.
 		return err
 	}
 	_ = r.update(r.verdict.apply) // the disk may be full; conclude stores the verdict again
@@ -163,7 +163,7 @@ func (r *run) runJob(ctx context.Context, job manager.Job) error {
 	status, runErr := r.agents.Run(ctx, job)
 	output.flush()
 
-	if !r.task.control.Begun { // Run has failed before job.BeforeStart could set Begun.
+	if !r.task.control.Begun { // r.agents.Run has failed before job.BeforeStart could set Begun.
 		return causeOr(ctx, runErr)
 	}
 	if runErr != nil && !r.agents.Machine.Running() {
@@ -207,10 +207,11 @@ func (r *run) prepareBranch(ctx context.Context) error {
 		return r.clone.Rebase(ctx, r.task.Branch, newName, control.Rebase.Onto, control.Rebase.Earlier)
 	case control.Continued:
 		return r.clone.StartFrom(ctx, r.task.Branch)
-	case !control.Retried:
+	case !control.Retried: // This is the first run, so there is no branch yet.
 		return nil
 	}
 
+	// This is a retry.
 	renamed, err := r.clone.SetAside(ctx, r.task.Branch, newName)
 	if renamed {
 		r.transcript.add(Entry{Type: NoteEntry, Text: "the work of the last run is now on branch " + newName})

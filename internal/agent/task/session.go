@@ -21,7 +21,7 @@ func (r *run) sessionFile(turn int) string {
 // also returns that session's ID and file. Without a session, the prompt of a follow-up repeats the earlier prompts.
 func (r *run) conversation() (prompt, session, sessionFile string) {
 	turn := r.task.turn()
-	session = r.task.control.Sessions[turn-1]
+	session = r.task.control.Sessions[turn-1] // Sessions is a map, so this gives "" in turn 0.
 	sessionFile = r.sessionFile(turn - 1)
 	if manager.CanResume(session, sessionFile) {
 		return r.task.currentPrompt(), session, sessionFile
@@ -29,7 +29,8 @@ func (r *run) conversation() (prompt, session, sessionFile string) {
 	return r.promptForNewSession(), "", ""
 }
 
-// promptForNewSession returns the prompt of the current turn for an agent that does not remember the earlier turns.
+// promptForNewSession returns the prompt of the current turn for an agent that does not remember the earlier turns. It
+// repeats the earlier prompts, except to an agent of kind "command", which always gets the prompt as it was written.
 func (r *run) promptForNewSession() string {
 	turn := r.task.turn()
 	if turn == 0 || r.agent.Kind == config.CommandAgent {

@@ -44,8 +44,9 @@ func (t *Task) Retry() error {
 	if err := t.requeue(); err != nil {
 		return err
 	}
-	// Retried makes the next run rename the task's branch and start over. That would be wrong for a follow-up whose agent
-	// never started, which still has Continued set: its branch has only the earlier work that it must start from.
+	// Retried makes the next run rename the task's branch and start over. There is one exception. Continued is cleared
+	// when the agent starts, so if it is still set, the last run was a follow-up that never began. The branch then has
+	// only the earlier turns' work, which the retry must start from.
 	t.control.Retried = !t.control.Continued
 	return nil
 }
@@ -109,6 +110,7 @@ func (t *Task) Redeliver(branch string) error {
 	if !isUndelivered {
 		return nil
 	}
+	// The keeper's [Scheduler] picks up a task that is both running and undelivered. Verdict is the state to return to.
 	t.control.Verdict = cmp.Or(t.control.Verdict, t.State)
 	t.State = Running
 	t.Error = t.agentError()

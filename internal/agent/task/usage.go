@@ -56,7 +56,7 @@ func (q *Queue) RecordCall(call modelproxy.Call) error {
 func (q *Queue) UsageByModel(ctx context.Context, taskID string, since time.Time) ([]ModelUsage, error) {
 	taskCondition := "task = ?"
 	if taskID == "" {
-		taskCondition = "task >= ?" // every task is >= "", and the query keeps the same parameters
+		taskCondition = "task >= ?" // Every ID is >= "", so this matches all tasks and still takes taskID as a parameter.
 	}
 	const group = " AND time >= ? GROUP BY agent, task, model"
 	return q.sumCalls(ctx, "task", "WHERE "+taskCondition+group, taskID, since.Unix())
@@ -65,7 +65,8 @@ func (q *Queue) UsageByModel(ctx context.Context, taskID string, since time.Time
 // UsageOverTime adds up the model calls since a given time by agent, model and quarter of an hour. Midnight in every
 // time zone falls on a quarter of an hour, so no total spans two days.
 func (q *Queue) UsageOverTime(ctx context.Context, since time.Time) ([]ModelUsage, error) {
-	return q.sumCalls(ctx, "''", "WHERE time >= ? GROUP BY agent, model, time / 900", since.Unix())
+	const noTask = "''" // an empty string in SQL
+	return q.sumCalls(ctx, noTask, "WHERE time >= ? GROUP BY agent, model, time / 900", since.Unix())
 }
 
 // sumCalls adds up each group of calls that some SQL clauses select. taskColumn is the SQL for [ModelUsage.Task].

@@ -31,7 +31,8 @@ type Verification struct {
 
 // CommandLine returns the command as the user wrote it.
 func (v *Verification) CommandLine() string {
-	if len(v.Command) == 3 && v.Command[0] == "sh" && v.Command[1] == "-c" {
+	isShellLine := len(v.Command) == 3 && v.Command[0] == "sh" && v.Command[1] == "-c"
+	if isShellLine {
 		return v.Command[2]
 	}
 	return termtext.Command(v.Command)
@@ -92,11 +93,11 @@ func (r *run) verify(ctx context.Context, job manager.Job) error {
 			r.verdict.ending = ending{state: Failed, reason: "verification: " + checked.Summary()}
 			return nil
 		}
-		r.checkedDelivery = nil
+		r.checkedDelivery = nil // The agent is about to change the work, which must then be delivered again.
 		if err := r.runJob(ctx, r.retryJob(job, checked)); err != nil {
 			return err
 		}
-		r.verdict.verification = checked // runJob has made a new verdict.
+		r.verdict.verification = checked // runJob has replaced r.verdict, which would lose this check.
 	}
 	return nil
 }

@@ -125,6 +125,7 @@ func (s *screen) replay() []byte {
 	setModes := slices.Sorted(maps.Values(s.modes))
 	slices.Reverse(setModes)
 
+	// setModes has the final state of each mode, so the changes of mode within the output are dropped.
 	drawing := modeSequence().ReplaceAll(s.tail, nil)
 	drawing = oneTimeSequence().ReplaceAll(drawing, nil)
 	return append([]byte(strings.Join(setModes, "")+clearScreen), drawing...)

@@ -163,7 +163,7 @@ func (t *Terminal) Attach(ctx context.Context, size runner.WindowSize, stdio run
 	var restoreSize <-chan time.Time
 	needsRedraw := size != oldSize || len(replay) > 0
 	if needsRedraw {
-		t.resize(runner.WindowSize{Rows: size.Rows, Columns: max(size.Columns, 2) - 1})
+		t.resize(runner.WindowSize{Rows: size.Rows, Columns: max(size.Columns, 2) - 1}) // at least 1 column
 		restoreSize = time.After(redrawDelay)
 	}
 

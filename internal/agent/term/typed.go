@@ -46,6 +46,7 @@ func (w *lineWatcher) press(key string) {
 		ctrlU      = "\x15"
 	)
 	isEnter := key == "\r" || key == "\n"
+	isText := key[0] >= ' ' // Control keys and escape sequences start with a lower byte. A key is never empty.
 	switch {
 	case key == pasteStart || key == pasteEnd:
 		w.isPasting = key == pasteStart
@@ -60,7 +61,7 @@ func (w *lineWatcher) press(key string) {
 		w.line = w.line[:max(0, len(w.line)-1)]
 	case key == ctrlC || key == ctrlU:
 		w.line = nil
-	case key[0] >= ' ' && len(w.line) < maxLength:
+	case isText && len(w.line) < maxLength:
 		w.line = append(w.line, []rune(key)...)
 	}
 }

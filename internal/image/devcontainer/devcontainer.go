@@ -26,7 +26,7 @@ const DirNameVariable = "${localWorkspaceFolderBasename}"
 type Config struct {
 	Metadata
 	Image string
-	// Build has an empty Dockerfile if the file names an image. Its paths are relative to the file's directory.
+	// Build.Dockerfile is "" if the devcontainer.json names an image. Build's paths are relative to that file's directory.
 	Build Build
 	// Features maps each feature's ID to the options that the file gives it.
 	Features map[string]Options
@@ -219,11 +219,13 @@ func (c *Config) addPorts(key string, raw []byte) error {
 
 	for _, item := range items {
 		written := fmt.Sprint(item)
-		separator := strings.LastIndexByte(written, ':')
-		port, err := strconv.ParseUint(written[separator+1:], 10, 16)
+		machine, portText := "", written
+		if colon := strings.LastIndexByte(written, ':'); colon >= 0 {
+			machine, portText = written[:colon], written[colon+1:]
+		}
+		port, err := strconv.ParseUint(portText, 10, 16)
 		// In forwardPorts, the part before the colon names a machine, which must be the sandbox itself. In appPort, that
 		// part is a port of the host. It is ignored, because vivarium chooses the host's port.
-		machine := written[:max(0, separator)]
 		isLocal := key == "appPort" || slices.Contains([]string{"", "localhost", "127.0.0.1"}, machine)
 		if err != nil || port == 0 || !isLocal {
 			c.ignore(key+" "+written, "it is not a TCP port of the sandbox")

@@ -58,6 +58,7 @@ type Feature struct {
 	Given Options `json:"-"`
 
 	Metadata
+	// Options declares the options that the feature accepts.
 	Options map[string]struct {
 		Default json.RawMessage `json:"default"`
 	} `json:"options"`
@@ -96,9 +97,12 @@ func (f *Feature) waitsFor(other *Feature) bool {
 	return f != other && slices.ContainsFunc(prerequisites, isOther)
 }
 
-// InstallOrder sorts features as the specification says. It works in rounds. Each round finds the features that wait
-// for no remaining feature. Of those, it takes only the ones that come earliest in override, and appends them in order
-// of ID. A feature that override does not list counts as coming last.
+// InstallOrder sorts features as the specification says. override is the list of feature IDs in the property
+// overrideFeatureInstallOrder. A feature's rank is its position in that list, and unlisted features share the last
+// rank.
+//
+// The sort works in rounds. Each round finds the features that wait for no remaining feature. Of those, it appends the
+// ones with the lowest rank, in order of ID.
 func InstallOrder(features []*Feature, override []string) ([]*Feature, error) {
 	rank := func(f *Feature) int {
 		index := slices.IndexFunc(override, func(id string) bool { return unversioned(id) == unversioned(f.ID) })

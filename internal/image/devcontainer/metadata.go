@@ -121,22 +121,30 @@ func (c *Command) UnmarshalJSON(raw []byte) error {
 
 	*c = Command{}
 	for name, part := range parts {
-		var line string
-		var args []string
-		isShellLine := json.Unmarshal(part, &line) == nil
-		if !isShellLine {
-			if err := json.Unmarshal(part, &args); err != nil {
-				return err
-			}
-		}
-		if line != "" {
-			args = []string{"/bin/sh", "-c", line}
+		args, err := decodeCommandPart(part)
+		if err != nil {
+			return err
 		}
 		if len(args) > 0 {
 			(*c)[name] = args
 		}
 	}
 	return nil
+}
+
+// decodeCommandPart returns the arguments for a shell line or a list of arguments. An empty line has no arguments.
+func decodeCommandPart(part json.RawMessage) ([]string, error) {
+	var line string
+	isShellLine := json.Unmarshal(part, &line) == nil
+	if !isShellLine {
+		var args []string
+		err := json.Unmarshal(part, &args)
+		return args, err
+	}
+	if line == "" {
+		return nil, nil
+	}
+	return []string{"/bin/sh", "-c", line}, nil
 }
 
 // shellLines returns the lines of a shell script that run the command, and exit if any part of it fails.

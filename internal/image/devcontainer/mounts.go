@@ -15,7 +15,7 @@ type mountOptions map[string]string
 
 func (m *mountOptions) UnmarshalJSON(raw []byte) error {
 	var flag string
-	if err := json.Unmarshal(raw, &flag); err != nil {
+	if err := json.Unmarshal(raw, &flag); err != nil { // The mount is not a string, so read it as an object.
 		return json.Unmarshal(raw, (*Options)(m))
 	}
 	*m = mountOptions{}

@@ -42,7 +42,7 @@ func (v Variables) lookUp(variable string) (value string, known bool) {
 		if value, isSet := env[name]; isSet {
 			return value, true
 		}
-		return fallback, name != ""
+		return fallback, name != "" // An unset variable is still known, and becomes its fallback or "".
 	}
 	workspace := v.WorkspaceFolder
 	if v.ProjectDir != "" {

@@ -185,6 +185,7 @@ func (a *analysis) declareGlobals(instruction *parser.Node, args map[string]stri
 	return nil
 }
 
+// expand substitutes the global arguments in word, and removes its quotes. The result may be [unusable].
 func (a *analysis) expand(instruction *parser.Node, word string) (string, error) {
 	if len(word) > maxWordLength || searchAndReplace().MatchString(word) {
 		return unusable, nil
@@ -257,11 +258,11 @@ func inputsOf(instruction *parser.Node) (origins, sources []string) {
 	words := wordsOf(instruction)
 	switch strings.ToLower(instruction.Value) {
 	case command.From:
-		return words[:1], nil
+		return words[:1], nil // [analysis.add] has refused a FROM without an image.
 	case command.Copy, command.Add:
 		for _, flag := range instruction.Flags {
 			if origin, ok := strings.CutPrefix(flag, "--from="); ok {
-				return []string{origin}, nil
+				return []string{origin}, nil // The paths are then in that origin, and not in the context.
 			}
 		}
 		withoutDestination := words[:max(0, len(words)-1)]
@@ -323,12 +324,13 @@ func (f *File) Bases() []string {
 func (f *File) WithBases(replacements map[string]string) string {
 	lines := slices.Clone(f.lines)
 	for _, use := range f.uses {
-		// The word follows a blank in FROM, and an equals sign in a flag.
+		// An image's name follows "from=" in a flag, and a blank in a FROM instruction.
 		prefixes := []string{"from=", "From=", "FROM="}
 		if strings.EqualFold(use.instruction.Value, command.From) {
 			prefixes = []string{" ", "\t"}
 		}
-		replaceFirst(lines[use.instruction.StartLine-1:use.instruction.EndLine], prefixes, use.word, replacements[use.ref])
+		instructionLines := lines[use.instruction.StartLine-1 : use.instruction.EndLine]
+		replaceFirst(instructionLines, prefixes, use.word, replacements[use.ref])
 	}
 	return strings.Join(lines, "")
 }

@@ -13,7 +13,8 @@ import (
 
 // This file adapts a container image's own files to a guest.
 
-// essentialFiles returns files that every guest needs. Some images, such as distroless images, lack them.
+// essentialFiles returns files that every guest needs. Some images, such as distroless images, lack them. An entry with
+// Keep is written only if the image has nothing at that path.
 func essentialFiles() []proto.File {
 	// Debian's /etc/profile replaces PATH, which would drop the image's own directories and the sandbox's tools.
 	const restorePath = `[ -z "$` + PathVariable + `" ] || PATH=$` + PathVariable + "\n"
@@ -54,6 +55,7 @@ func parseTable(text string, fieldCount int) table {
 	return rows
 }
 
+// find returns the index of the row with a name, or -1.
 func (t table) find(name string) int {
 	return slices.IndexFunc(t, func(row []string) bool { return row[0] == name })
 }
@@ -123,7 +125,7 @@ func (a *accounts) joinDockerGroup() {
 		return
 	}
 	row := a.group[index]
-	row[membersField] = strings.TrimPrefix(row[membersField]+","+a.user.Name, ",")
+	row[membersField] = strings.TrimPrefix(row[membersField]+","+a.user.Name, ",") // The list may have been empty.
 }
 
 func (a accounts) files() []proto.File {

@@ -59,6 +59,7 @@ func installInGuest(ctx context.Context, agent npmagent.Agent, request BuildRequ
 		return err
 	}
 
+	// The installer runs the host's Node. If Node is in the user's home directory, the user must approve that.
 	installer := installerSandbox(request.Sandbox, registry)
 	for _, grant := range (hostBuilder{}).Plan(ctx, PlanRequest{Sandbox: installer}).Grants {
 		if err := request.Approve(grant); err != nil {
@@ -66,7 +67,8 @@ func installInGuest(ctx context.Context, agent npmagent.Agent, request BuildRequ
 		}
 	}
 	request.Progress(fmt.Sprintf("Installing %s in a guest", agent))
-	guest, err := request.StartBuilder(ctx, installer, "")
+	const noDiskDir = "" // The guest's disk is not kept.
+	guest, err := request.StartBuilder(ctx, installer, noDiskDir)
 	if err != nil {
 		return fmt.Errorf("starting the guest: %w", err)
 	}

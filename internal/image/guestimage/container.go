@@ -36,15 +36,16 @@ func (containerBuilder) Plan(ctx context.Context, request PlanRequest) Plan {
 		return plan
 	}
 
-	layout, err := hostimage.ForContainerImage(capabilities.HasKernel)
+	withRoot := capabilities.HasKernel // Only a VM has a root user.
+	layout, err := hostimage.ForContainerImage(withRoot)
 	if err != nil {
 		plan.addProblem("image", "Cannot boot a container image", err)
 		return plan
 	}
 	plan.addHostTools(ctx, layout, request)
 	plan.Image.Tools.SharedPaths = append(plan.Image.Tools.SharedPaths, proto.HostRoot, proto.HelpersDir)
-	// The file server patches each host executable that it serves to this guest, so that the executable uses the host's
-	// dynamic loader. A plain copy would lack that patch, and would not start.
+	// Tools cannot be copied into this guest while it runs. The file server patches each host executable that it serves,
+	// so that the executable uses the host's dynamic loader. A plain copy would lack that patch, and would not start.
 	plan.Image.Tools.Copyable = false
 
 	recipe, err := newRecipe(sandbox)

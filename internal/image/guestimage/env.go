@@ -92,7 +92,7 @@ func ownCertificates(env map[string]string, disk *imagedisk.Disk) []byte {
 		}
 		return added.Bytes()
 	}
-	markSeen(certs.System())
+	markSeen(certs.System()) // The host's certificates are marked first, so that they are not added below.
 
 	var own []byte
 	for _, bundlePath := range slices.Compact(paths) {

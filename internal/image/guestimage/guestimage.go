@@ -150,7 +150,8 @@ func For(kind config.Image) Builder {
 // AddKernelModules lets the guest load the modules of k on demand. It is for guests that boot a distribution's kernel.
 func (i *Image) AddKernelModules(k kernel.Kernel) {
 	layout := hostimage.Layout{Exports: slices.Clone(i.Exports), Mounts: slices.Clone(i.Mounts)}
-	layout.AddModules(k, i.Root != nil)
+	isContainerImage := i.Root != nil
+	layout.AddModules(k, isContainerImage)
 	i.Exports = layout.Exports
 	i.Mounts = layout.Mounts
 }

@@ -34,7 +34,8 @@ func (hostBuilder) Plan(ctx context.Context, request PlanRequest) Plan {
 	if !capabilities.Bootable || !hostinfo.RunsGuests { // the caller reports that no guest can boot
 		return plan
 	}
-	layout, err := hostimage.System(capabilities.HasKernel)
+	withRoot := capabilities.HasKernel // Only a VM has a root user.
+	layout, err := hostimage.System(withRoot)
 	if err != nil {
 		plan.addProblem("image", "Cannot make the host image", err)
 		return plan
@@ -96,6 +97,7 @@ func (hostBuilder) Build(_ context.Context, image *Image, _ BuildRequest) error 
 // tool to learn that version.
 func (hostBuilder) Warnings(ctx context.Context, sandbox *config.Sandbox, shares []config.Share) []string {
 	const advice = `the host image uses the host's own programs; put that version first on PATH, or use image = "nixos"`
+	// A binary in the project or in a share may have been written by a guest, so it is never run.
 	untrusted := []string{hostfs.Resolve(sandbox.Dir)}
 	for _, share := range shares {
 		untrusted = append(untrusted, share.Source)
@@ -119,8 +121,9 @@ type wantedTool struct {
 	// missing agent matters only when it is started.
 	required      bool
 	onlyForAgents bool
-	// isFallback means that a container image's own version of the package, if it has one, wins over the host's. It is
-	// false if the user asked for the package, or if the package loads the firewall or makes a jail.
+	// isFallback means that a container image's own version of the package, if it has one, wins over the host's. That
+	// holds for helpers such as git. The host's version wins if the user asked for the package, or if the package loads
+	// the firewall or makes a jail.
 	isFallback bool
 	// isExtraHelper means that the package is one of the [extraHelpers], whose absence is not reported.
 	isExtraHelper bool

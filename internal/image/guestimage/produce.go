@@ -70,7 +70,7 @@ func (r *recipe) filler(ctx context.Context, client *oci.Client, request BuildRe
 		return func(disk *imagedisk.Writer, _ string) (oci.Config, error) {
 			return r.build(ctx, client, request, id, disk)
 		}
-	case r.hostPath == "": // There is no archive.
+	case r.hostPath == "": // The image is neither built nor in an archive.
 		return client.FromRegistry(ctx, ref, r.sandbox.ImageDigest(ref))
 	}
 
@@ -93,6 +93,7 @@ func (r *recipe) readArchive(ctx context.Context, disk *imagedisk.Writer, progre
 		return oci.Config{}, err
 	}
 	defer dir.Close()
+	// Without O_NONBLOCK, opening would hang if the archive had been replaced with a named pipe.
 	file, err := dir.OpenFile(filepath.Base(r.hostPath), os.O_RDONLY|unix.O_NONBLOCK, 0)
 	if err != nil {
 		return oci.Config{}, err
@@ -160,10 +161,13 @@ func (r *recipe) build(
 // checkUnchanged returns an error unless the recipe's image still has the given ID.
 func (r *recipe) checkUnchanged(ctx context.Context, id string) error {
 	current, err := r.id(ctx)
-	if err == nil && current != id {
+	if err != nil {
+		return err
+	}
+	if current != id {
 		return errChanged
 	}
-	return err
+	return nil
 }
 
 var errChanged = hint.Wrap(errors.New("the files of the image changed while they were being read"), "try again")

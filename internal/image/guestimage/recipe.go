@@ -151,7 +151,7 @@ func (r *recipe) checkPaths(privateDirs []string) error {
 
 // id returns the ID of the image that the recipe makes. It returns "" if a reference is not pinned yet.
 func (r *recipe) id(ctx context.Context) (string, error) {
-	if oci.IsCached(r.sandbox.BuiltImage) {
+	if oci.IsCached(r.sandbox.BuiltImage) { // The sandbox keeps an earlier image, even if its inputs have changed.
 		return r.sandbox.BuiltImage, nil
 	}
 	parts := []string{runtime.GOARCH}
@@ -307,7 +307,8 @@ func (r *recipe) selectVisible(ctx context.Context, selection imagebuild.Selecti
 	// If a hidden path is a symbolic link, its target must be hidden too, and only a scan finds such links. An incomplete
 	// scan is an error, or a guest could expose the target by making the link's directory unreadable.
 	if hasHidePatterns && len(selection.Sources) > 0 {
-		result, err := scan.New(scan.Scope{Roots: roots, Dirs: dirs}, "").Current(ctx, true)
+		const noHeldDir, forceScan = "", true
+		result, err := scan.New(scan.Scope{Roots: roots, Dirs: dirs}, noHeldDir).Current(ctx, forceScan)
 		if err != nil {
 			return nil, hint.Wrap(err, "make that directory readable, so that vivarium can look for hidden files in it")
 		}

@@ -11,9 +11,11 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/lazy"
 )
 
-// commands maps a nixpkgs package to the commands that it puts on PATH, separated by spaces. A package need not be
-// listed if its only command has the same name as the package. The package counts as installed if the host has its
-// first command. The other commands are optional. In "fd|fdfind", fd is the command and fdfind is its name on Debian.
+// commands maps a nixpkgs package to the commands that it puts on PATH, separated by spaces. A "|" separates the names
+// that one command may have on the host: in "fd|fdfind", fd is the command and fdfind is its name on Debian.
+//
+// A package counts as installed if the host has its first command. The other commands are optional. A package need not
+// be listed if its only command has the same name as the package.
 var commands = withAgents(map[string]string{
 	"awscli":           "aws",
 	"awscli2":          "aws",
@@ -105,7 +107,10 @@ func commandsOf(attribute string) [][]string {
 }
 
 // mainCommandOf returns the first command of a package, which the host must have for the package to count as installed.
-func mainCommandOf(attribute string) string { return commandsOf(attribute)[0][0] }
+func mainCommandOf(attribute string) string {
+	namesOfFirst := commandsOf(attribute)[0]
+	return namesOfFirst[0]
+}
 
 // packageName returns the last part of a dotted attribute name, such as "pytest" for python3Packages.pytest.
 func packageName(attribute string) string {
@@ -122,7 +127,8 @@ func commandList(name string) string {
 	if list, ok := commands[unversioned]; ok {
 		return list
 	}
-	// Without an underscore, the number is probably part of the command's name, as in bzip2.
+	// A number after an underscore is a version, as in zig_0_13. Otherwise it is probably part of the command's name, as
+	// in bzip2.
 	if strings.Contains(name, "_") {
 		return unversioned
 	}

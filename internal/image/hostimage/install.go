@@ -20,7 +20,7 @@ var sudoScript []byte
 
 var commentLine = lazy.Regexp(`(?m)^\s*#.*\n`)
 
-// addSudo gives the guest a sudo command that is built on setpriv.
+// addSudo gives the guest a sudo command: the script sudo.sh, which switches users with a setuid copy of setpriv.
 func (l *Layout) addSudo() {
 	const setpriv = "/usr/bin/setpriv"
 	script := sudoScript
@@ -78,10 +78,10 @@ func (l *Layout) addApt() error {
 	for _, dir := range aptDirs {
 		l.Files = append(l.Files, proto.File{Path: dir, Mode: os.ModeDir | 0o755, Keep: true})
 	}
-	// The first file makes apt download as root, because the guest has no _apt user. The second keeps packages from
-	// starting their services, because the guest has no init system.
 	l.Files = append(l.Files,
+		// Make apt download as root, because the guest has no _apt user.
 		proto.File{Path: "/etc/apt/apt.conf.d/00vivarium", Content: []byte("APT::Sandbox::User \"root\";\n"), Keep: true},
+		// Keep packages from starting their services, because the guest has no init system.
 		proto.File{Path: "/usr/sbin/policy-rc.d", Content: []byte("#!/bin/sh\nexit 101\n"), Mode: 0o755, Keep: true})
 
 	for _, pattern := range aptSettings {

@@ -20,16 +20,17 @@ import (
 // file makes a dynamic loader for them: a copy of the host's glibc loader, patched to read a separate library cache.
 // That cache lists the host's libraries where the guest sees them, below [proto.HostRoot].
 
-// Three of these paths are patched into binaries in place, so each must be no longer than the path that it replaces.
-// guestLoader replaces the path from findLoader, guestCache replaces hostCache, and noPreloadList replaces preloadList.
+// Binaries are patched in place, so each replacement path must be no longer than the path that it replaces.
 const (
+	// guestLoader replaces the path from findLoader in the host's executables.
 	guestLoader = proto.HostRoot + "/ld.so"
 
+	// guestCache replaces hostCache in the loader.
 	hostCache  = "/etc/ld.so.cache"
 	guestCache = "/etc/ld.vivarium"
 
-	// The image's list of libraries to preload is not meant for the host's commands. So the loader is patched to read
-	// noPreloadList, a file that does not exist.
+	// The image's list of libraries to preload is not meant for the host's commands. So noPreloadList, a file that does
+	// not exist, replaces preloadList in the loader.
 	preloadList   = "/etc/ld.so.preload"
 	noPreloadList = "/etc/ld.no.preload"
 )

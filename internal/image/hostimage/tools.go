@@ -70,8 +70,8 @@ func (l *Layout) setToolPaths(attribute string, paths []string) []string {
 }
 
 // addCommand links a host command into binDir, and exports the files that the command needs, including its interpreter.
-// It returns the paths of those files. names are the names that the command may have on the host. The link gets the
-// first name.
+// It returns the paths of those files. names are the one or more names that the command may have on the host. The link
+// gets the first name.
 func (l *Layout) addCommand(ctx context.Context, binDir string, names []string) ([]string, error) {
 	command := names[0]
 	found := findFirst(names)
@@ -133,7 +133,8 @@ func (l *Layout) exportToolPath(path string) {
 	if slices.ContainsFunc(l.Exports, func(e proto.Export) bool { return hostfs.Within(path, e.Path) }) {
 		return
 	}
-	l.mount(proto.FromHost, proto.Export{Path: path, Owner: proto.UserID, Public: !InHome(path), ForAll: true}, path)
+	onlyWorldReadable := !InHome(path) // See [InHome].
+	l.mount(proto.FromHost, proto.Export{Path: path, Owner: proto.UserID, Public: onlyWorldReadable, ForAll: true}, path)
 }
 
 // resolveShim returns the binary that a version manager's shim would run, or path itself if path is not a shim.
@@ -183,7 +184,7 @@ func sameFile(a, b string) bool {
 // envInterpreterOf returns COMMAND from a script's "#!/usr/bin/env COMMAND" line, or "" if the file has no such line.
 func envInterpreterOf(binary string) string {
 	words := shebangOf(binary)
-	if len(words) == 0 || filepath.IsAbs(words[0]) {
+	if len(words) == 0 || filepath.IsAbs(words[0]) { // An absolute path means that the line does not use env.
 		return ""
 	}
 	return words[0]

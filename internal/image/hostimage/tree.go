@@ -9,8 +9,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 )
 
-// FromTree returns the files of a container whose root is a tree that Nix built. Every file of the tree becomes a
-// symbolic link, so the guest must have the Nix store.
+// FromTree returns the files of a container whose root is a tree that Nix built. A regular file becomes a symbolic link
+// to its own path in the Nix store, and a link keeps its target. The guest must therefore have the Nix store.
 func FromTree(root string) ([]proto.File, error) {
 	var files []proto.File
 	err := filepath.WalkDir(root, func(path string, entry fs.DirEntry, err error) error {

@@ -38,7 +38,8 @@ var (
 // versionInName returns the version that a package's name asks for, such as "1.26" for go_1_26, or "".
 func versionInName(attribute string) string {
 	name := packageName(attribute)
-	// If the command has the package's full name, as bzip2 does, any number in that name is not a version.
+	// If the command has the package's full name, as bzip2 does, any number in that name is not a version. Nor is the 2
+	// in iproute2, whose command is ip.
 	if mainCommandOf(attribute) == name || name == "iproute2" {
 		return ""
 	}
@@ -57,7 +58,10 @@ func VersionMismatch(ctx context.Context, attribute string, untrusted []string) 
 	wanted := versionInName(attribute)
 	command := mainCommandOf(attribute)
 	binary, err := hostcmd.Find(command)
-	if wanted == "" || err != nil { // AddTool reports a missing command.
+	if err != nil { // AddTool reports a missing command.
+		return ""
+	}
+	if wanted == "" {
 		return ""
 	}
 

@@ -93,6 +93,7 @@ func (l *Layout) addCommandWithImage(ctx context.Context, path, binary string) (
 	if err != nil {
 		return nil, err
 	}
+	// path is normally a link. It is a wrapper script if the command needs extra variables or an interpreter.
 	file := proto.File{Path: path, Link: l.guestPath(binary)}
 	if env := l.relocationEnv(filepath.Base(path)); env != nil {
 		file = wrapper(path, env, l.guestPath(binary))
@@ -127,7 +128,7 @@ func findInterpreter(ctx context.Context, script string) (string, []string) {
 	}
 	interpreter := words[0]
 	if !filepath.IsAbs(interpreter) {
-		interpreter = findFirst(words[:1])
+		interpreter = findFirst([]string{interpreter})
 	}
 	if !hostcmd.IsExecutable(interpreter) {
 		return "", nil

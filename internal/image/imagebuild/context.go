@@ -56,8 +56,11 @@ func Select(selection Selection) (*Context, error) {
 
 	c := &Context{dir: selection.Dir}
 	err = filepath.WalkDir(selection.Dir, func(hostPath string, entry fs.DirEntry, err error) error {
-		if err != nil || hostPath == selection.Dir {
+		if err != nil {
 			return err
+		}
+		if hostPath == selection.Dir {
+			return nil
 		}
 		relative, _ := filepath.Rel(selection.Dir, hostPath)
 		isHidden := selection.Hidden.At(hostPath, pathrule.KindOf(entry.Type())).Class() == pathrule.Hidden
@@ -75,7 +78,7 @@ func Select(selection Selection) (*Context, error) {
 			}
 		case len(c.paths) == maxContextFiles:
 			return errors.New("it has more than 500,000 files; leave some out with a .dockerignore")
-		case !isIgnored:
+		case !isIgnored: // An ignored directory may be entered, but is not itself listed.
 			c.paths = append(c.paths, relative)
 		}
 		return nil

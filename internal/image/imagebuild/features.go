@@ -25,8 +25,10 @@ import (
 type Features struct {
 	// Settings are the properties of the devcontainer.json. They name the users that the features are installed for.
 	Settings devcontainer.Metadata
-	ordered  []*devcontainer.Feature
-	sources  map[string]FeatureSource
+	// ordered is in the order of installation once [LoadFeatures] has returned.
+	ordered []*devcontainer.Feature
+	// sources holds each feature's files, by the feature's ID.
+	sources map[string]FeatureSource
 }
 
 // A FeatureSource holds the files of a feature. Exactly one field is set.
@@ -163,6 +165,7 @@ func (b builder) installFeatures(ctx context.Context, base oci.Config) (oci.Conf
 // dockerfile returns the instructions that install the features. featureOfStep maps a step's number, counted from 1, to
 // the ID of the feature that the step belongs to.
 func (f *Features) dockerfile() (steps []string, featureOfStep map[int]string, err error) {
+	// buildah.sh gives this name to the image that was built last.
 	steps = []string{"FROM localhost/vivarium-image", "USER 0"}
 	featureOfStep = map[int]string{}
 	for i, feature := range f.ordered {
@@ -171,7 +174,7 @@ func (f *Features) dockerfile() (steps []string, featureOfStep map[int]string, e
 			return nil, nil, fmt.Errorf("feature %s: %w", feature.ID, err)
 		}
 		dir := fmt.Sprint("/tmp/vivarium-feature-", i)
-		install := []string{
+		install := []string{ // [Features.addContext] supplies files-N and script-N.
 			fmt.Sprintf("ADD files-%d script-%[1]d/ %s/", i, dir),
 			fmt.Sprintf(`RUN ["/bin/sh", "-c", "/bin/sh %s/%s && rm -rf %[1]s"]`, dir, installScriptName),
 		}

@@ -130,8 +130,11 @@ func (b builder) buildDockerfile(ctx context.Context) error {
 
 	addContext := func(archive transfer.Archive) error { return b.Context.addTo(archive, "context") }
 	failure, err := b.build(ctx, b.Dockerfile.WithBases(localNames), addContext, flags)
-	if err != nil || failure == nil {
+	if err != nil {
 		return err
+	}
+	if failure == nil {
+		return nil
 	}
 	diagnostic := config.Diagnostic{Summary: "The build failed", Detail: failure.detail}
 	diagnostic.Line, diagnostic.Snippet = b.Dockerfile.LineOf(failure.stage, failure.step)
@@ -202,8 +205,11 @@ func (b builder) build(
 	args := slices.Concat([]string{"sh", "-ec", call("build"), "vivarium"}, flags)
 	status, err := b.guest.AsRoot(ctx, args, proto.Stdio{Stdout: lines, Stderr: io.Discard})
 	_ = lines.Close()
-	if err != nil || status == 0 {
+	if err != nil {
 		return nil, err
+	}
+	if status == 0 {
+		return nil, nil
 	}
 
 	const shownLines = 8

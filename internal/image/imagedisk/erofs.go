@@ -103,6 +103,7 @@ func numberInodes(root *inode) []*inode {
 
 	add(root)
 	root.links = 1 // for the root's "..", which leads to the root itself
+
 	// The walk is breadth-first: inodes is also the queue, and grows during the loop.
 	for i := 0; i < len(inodes); i++ {
 		dir := inodes[i]
@@ -127,7 +128,7 @@ func numberInodes(root *inode) []*inode {
 func roundUp(n, multiple int) int { return (n + multiple - 1) / multiple * multiple }
 
 // writeDirectory appends a directory's entries, sorted by name. Each block has as many entries as fit, followed by
-// their names.
+// their names. A name has at most maxNameLength bytes, so at least one entry always fits.
 func (w *Writer) writeDirectory(dir *inode) {
 	dir.entries["."] = entry{inode: dir}
 	dir.entries[".."] = entry{inode: dir.parent}
@@ -194,7 +195,7 @@ func encodeDevice(major, minor int64) uint32 {
 const xattrHeaderSize = 12
 
 // xattrPrefixes lists the starts of the names of extended attributes. The disk stores a prefix as its index in this
-// list.
+// list. The indexes 0 and 5 are not used here, and hold "".
 var xattrPrefixes = []string{
 	1: "user.", 2: "system.posix_acl_access", 3: "system.posix_acl_default", 4: "trusted.", 6: "security.",
 }

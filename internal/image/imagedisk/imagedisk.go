@@ -58,7 +58,7 @@ func (w *Writer) AddLayer(layer io.Reader) error {
 	limited := &io.LimitedReader{R: layer, N: w.readBudget}
 	err := w.addEntries(tar.NewReader(bufio.NewReaderSize(limited, 64<<10)))
 	w.readBudget = limited.N
-	if w.readBudget == 0 {
+	if w.readBudget == 0 { // The limit has cut the archive short, so err would only be a symptom.
 		return ErrTooLarge
 	}
 	return err
@@ -92,12 +92,15 @@ func (w *Writer) addEntry(header *tar.Header, content io.Reader) error {
 		return ErrTooLarge
 	}
 	file, err := w.tree.apply(header)
-	if err != nil || file == nil { // file is nil if the entry has no content to store.
+	if err != nil {
 		return err
+	}
+	if file == nil { // The entry has no content to store.
+		return nil
 	}
 
 	file.block = w.nextBlock()
-	if header.Typeflag == tar.TypeSymlink {
+	if header.Typeflag == tar.TypeSymlink { // EROFS stores a link's target as its content.
 		content = strings.NewReader(header.Linkname)
 	}
 	// The struct hides bufio.Writer's ReadFrom method, which would write small files to the disk one by one.

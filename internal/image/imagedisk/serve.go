@@ -26,6 +26,7 @@ func Serve(disk io.ReaderAt, device *os.File) error {
 	if err != nil {
 		return err
 	}
+	// The server gets a duplicate of the descriptor, so that it keeps working after device is closed.
 	fd, err := unix.FcntlInt(device.Fd(), unix.F_DUPFD_CLOEXEC, 0)
 	if err != nil {
 		return err
@@ -88,7 +89,7 @@ func (f *servedFile) readAttributes() error {
 // named pipes.
 func fileType(mode fs.FileMode) uint32 {
 	switch mode.Type() {
-	case 0:
+	case 0: // a regular file
 		return unix.S_IFREG
 	case fs.ModeDir:
 		return unix.S_IFDIR

@@ -12,8 +12,8 @@ import (
 
 // This file merges the entries of layers into one tree, by the rules of the OCI image specification.
 
-// An entry whose name starts with whiteoutPrefix deletes a file of the lower layers. An entry named opaqueMarker
-// deletes everything that the lower layers have in its directory.
+// A whiteout, an entry whose name starts with whiteoutPrefix, deletes a file of the lower (earlier) layers. An entry
+// named opaqueMarker deletes everything that the lower layers have in its directory.
 const (
 	whiteoutPrefix = ".wh."
 	opaqueMarker   = ".wh..wh..opq"
@@ -97,7 +97,8 @@ func (t *tree) apply(header *tar.Header) (*inode, error) {
 		// The entry is the root directory. Its owner and mode are ignored, because they could lock the guest's user out.
 		return nil, nil
 	}
-	dir, err := t.directory(dirPath, true)
+	const create = true
+	dir, err := t.directory(dirPath, create)
 	if err != nil {
 		return nil, err
 	}
@@ -163,7 +164,8 @@ var errBadHardLink = errors.New("it is a hard link to a directory, or to a file 
 
 func (t *tree) addHardLink(dir *inode, name, target string) error {
 	targetDirPath, targetName := path.Split(path.Clean("/" + target))
-	targetDir, err := t.directory(targetDirPath, false)
+	const create = false
+	targetDir, err := t.directory(targetDirPath, create)
 	if err != nil {
 		return errBadHardLink
 	}

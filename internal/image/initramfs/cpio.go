@@ -18,9 +18,9 @@ func writeCPIO(w io.Writer, members []member) error {
 			return err
 		}
 		archive.addDir(path.Dir(m.path))
-		archive.addEntry(m.path[1:], unix.S_IFREG|0o755, content)
+		archive.addEntry(m.path[1:], unix.S_IFREG|0o755, content) // Names in the archive have no leading "/".
 	}
-	archive.addEntry("TRAILER!!!", 0, nil)
+	archive.addEntry("TRAILER!!!", 0, nil) // This name marks the end of a cpio archive.
 	return nil
 }
 

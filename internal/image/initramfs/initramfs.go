@@ -98,7 +98,8 @@ func writeTar(w io.Writer, members []member) error {
 		if err != nil {
 			return err
 		}
-		header := &tar.Header{Name: m.path[1:], Mode: 0o755, Size: int64(len(content)), ModTime: time.Unix(1, 0)}
+		name := m.path[1:] // without the leading "/"
+		header := &tar.Header{Name: name, Mode: 0o755, Size: int64(len(content)), ModTime: time.Unix(1, 0)}
 		if err := archive.WriteHeader(header); err != nil {
 			return err
 		}

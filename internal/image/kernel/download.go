@@ -84,8 +84,8 @@ func indexModules(ctx context.Context, root string) error {
 	}
 
 	// depmod looks in either lib/modules or usr/lib/modules, depending on how it was built, so both must lead to the
-	// modules. The packages use one of the two layouts, and the link for the other layout is added. The errors are
-	// ignored, because the calls for the layout that exists already are expected to fail.
+	// modules. The packages have only one of the two. A link cannot be made where a directory exists, so one of the two
+	// Symlink calls is expected to fail, and the errors are ignored.
 	_ = os.Symlink("usr/lib", filepath.Join(root, "lib"))
 	_ = os.MkdirAll(filepath.Join(root, "usr/lib"), 0o755)
 	_ = os.Symlink("../../lib/modules", filepath.Join(root, "usr/lib/modules"))
@@ -97,14 +97,14 @@ func indexModules(ctx context.Context, root string) error {
 	if _, err := hostcmd.Run(ctx, root, "depmod", "-b", root, k.Release); err != nil {
 		return err
 	}
-	_, err = locateAndCheck(images[0])
+	_, err = locateAndCheck(images[0]) // The check needs the index that depmod has just written.
 	return err
 }
 
 // fetchWithApt downloads the kernel of the first metapackage that apt knows, and unpacks it into root.
 func fetchWithApt(ctx context.Context, root, workDir string, progress func(string), metapackages ...string) error {
 	err := aptDownload(ctx, workDir, progress, nil, metapackages)
-	if err != nil && ctx.Err() == nil {
+	if err != nil && ctx.Err() == nil { // The system's package lists may be stale, so try again with fresh lists.
 		err = aptUpdateAndDownload(ctx, workDir, progress, metapackages)
 	}
 	if err != nil {
@@ -141,7 +141,8 @@ func aptUpdateAndDownload(ctx context.Context, workDir string, progress func(str
 // linux-image-6.8.0-31-generic.
 var versionedPackage = lazy.Regexp(`(?m)^\s+Depends: (linux-(?:image|binary|modules)-\d\S+)$`)
 
-// aptDownload downloads into workDir the kernel packages of the first metapackage that apt knows.
+// aptDownload downloads into workDir the kernel packages of the first metapackage that apt knows. options are extra
+// arguments for apt, and may be nil. metapackages must not be empty.
 func aptDownload(ctx context.Context, workDir string, progress func(string), options, metapackages []string) error {
 	for _, metapackage := range metapackages {
 		names := kernelDependencies(ctx, workDir, options, metapackage)
@@ -149,9 +150,10 @@ func aptDownload(ctx context.Context, workDir string, progress func(string), opt
 			continue
 		}
 		// The package with the kernel image may in turn depend on packages such as the one with its modules.
-		names = append(names, kernelDependencies(ctx, workDir, options, names[0])...)
+		imagePackage := names[0]
+		names = append(names, kernelDependencies(ctx, workDir, options, imagePackage)...)
 
-		progress("Downloading " + names[0] + " (once)")
+		progress("Downloading " + imagePackage + " (once)")
 		_, err := hostcmd.Run(ctx, workDir, "apt-get", slices.Concat(options, []string{"download"}, names)...)
 		return err
 	}

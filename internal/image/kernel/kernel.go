@@ -106,7 +106,10 @@ func Get(ctx context.Context, progress func(string)) (Kernel, error) {
 	}
 
 	k, err = Find()
-	return k, hint.Wrap(err, "the download is damaged: delete "+dir)
+	if err != nil {
+		return k, hint.Wrap(err, "the download is damaged: delete "+dir)
+	}
+	return k, nil
 }
 
 func downloadDir() (string, error) { return hostfs.CacheDir("kernel") }

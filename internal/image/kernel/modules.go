@@ -78,7 +78,7 @@ func (k Kernel) Unpacked(ctx context.Context, lists ...[]string) ([][]string, er
 func loadOrder(index map[string]string, names []string) []string {
 	var ordered []string
 	for _, name := range names {
-		// A line of modules.dep is "MODULE: DEPENDENCY...", and the file to load first comes last.
+		// A line of modules.dep is "MODULE: DEPENDENCY...", and its files must be loaded from right to left.
 		files := strings.Fields(strings.Replace(index[name], ":", " ", 1))
 		slices.Reverse(files)
 		ordered = append(ordered, files...)

@@ -27,7 +27,8 @@ func unpackedDir(image string) (string, error) {
 }
 
 // Uncompressed returns the path of a decompressed copy of a kernel image, so that the guest need not decompress the
-// kernel at boot. If QEMU could not start such a copy, the path leads to the original image.
+// kernel at boot. If the image cannot be decompressed, or QEMU could not start the result, the path is that of a link
+// to the original image.
 func Uncompressed(ctx context.Context, image string) (string, error) {
 	return convert(ctx, image, "vmlinux", func(packed []byte) ([]byte, error) {
 		executable, err := extract(packed)

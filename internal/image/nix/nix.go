@@ -45,7 +45,10 @@ func Check(ctx context.Context) error {
 		return err
 	}
 	_, err := hostcmd.Run(ctx, "/", "nix", append(enableFlakes, "store", "ping")...)
-	return hint.Wrap(err, "start nix-daemon, and join the group that may use it")
+	if err != nil {
+		return hint.Wrap(err, "start nix-daemon, and join the group that may use it")
+	}
+	return nil
 }
 
 func checkVersion(ctx context.Context) error {
@@ -202,6 +205,7 @@ func unknownPackages(ctx context.Context, flake gen.Files, inputs Inputs, names 
 		`(builtins.filter builtins.isString (builtins.split "\\." name));
 	in builtins.filter (name: !(builtins.tryEval (find name ? outPath)).value) [ "%s" ]`
 
+	// If Nix fails, out is empty, and decoding it fails below.
 	out, _ := run(ctx, flake, inputs, func(string) {}, "eval", "--json", "path:.#nixosConfigurations",
 		"--apply", fmt.Sprintf(filter, forHost("all"), strings.Join(names, `" "`)))
 	var unknown []string
@@ -237,7 +241,7 @@ func run(ctx context.Context, flake gen.Files, inputs Inputs, progress func(stri
 	return runIn(ctx, dir, progress, append(args, inputs.args()...)...)
 }
 
-// runIn runs Nix in dir, reports its progress, and returns its standard output.
+// runIn runs Nix in dir, reports its progress, and returns its standard output. args starts with Nix's subcommand.
 func runIn(ctx context.Context, dir string, progress func(string), args ...string) ([]byte, error) {
 	binary, err := hostcmd.Find("nix")
 	if err != nil {

@@ -78,7 +78,7 @@ func ReadOCIArchive(
 func findManifest(document io.ReadCloser, open blobOpener) (*v1.Manifest, error) {
 	const maxDepth = 4
 	for range maxDepth {
-		var parsed struct {
+		var parsed struct { // This type fits both a manifest and an index.
 			v1.Manifest
 			Manifests []v1.Descriptor `json:"manifests"`
 		}

@@ -95,7 +95,7 @@ func (c *Client) require(grant trust.Grant) error {
 	return answer
 }
 
-// explain turns the error of a failed download into an error for the user.
+// explain turns the error of a failed download into an error for the user. It returns nil if err is nil.
 func (c *Client) explain(ctx context.Context, ref string, err error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -141,6 +141,9 @@ func (c *Client) getManifest(ctx context.Context, ref name.Reference) (*remote.D
 			remote.WithAuth(login), remote.WithPlatform(hostPlatform), remote.WithUserAgent("vivarium"))
 	}
 	descriptor, anonymousErr := get(authn.Anonymous)
+	if anonymousErr == nil {
+		return descriptor, nil
+	}
 	if !mayNeedLogin(anonymousErr) {
 		return descriptor, anonymousErr
 	}
@@ -149,7 +152,7 @@ func (c *Client) getManifest(ctx context.Context, ref name.Reference) (*remote.D
 	if err != nil {
 		return nil, fmt.Errorf("%w; and reading your Docker login failed: %w", anonymousErr, err)
 	}
-	if login == authn.Anonymous {
+	if login == authn.Anonymous { // The user has no login for this registry.
 		return nil, anonymousErr
 	}
 	if err := c.require(loginGrant(ref.Context())); err != nil {

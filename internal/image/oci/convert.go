@@ -38,7 +38,7 @@ func convert(
 			return Config{}, err
 		}
 		if err := addLayer(ctx, disk, layer); err != nil {
-			return Config{}, fmt.Errorf("layer %.19s: %w", descriptor.Digest, err)
+			return Config{}, fmt.Errorf("layer %.19s: %w", descriptor.Digest, err) // "sha256:" and 12 digits
 		}
 	}
 	return config, nil

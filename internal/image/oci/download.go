@@ -48,7 +48,7 @@ func (c *Client) Latest(ctx context.Context, ref string) (string, error) {
 
 func isURL(ref string) bool { return strings.Contains(ref, "://") }
 
-// FromRegistry returns the filler for the image of a reference that is pinned to a digest.
+// FromRegistry returns a [Filler] that downloads the image ref, at the given digest, and converts it to a disk.
 func (c *Client) FromRegistry(ctx context.Context, ref, digest string) Filler {
 	return func(disk *imagedisk.Writer, scratch string) (Config, error) {
 		manifest, err := c.download(ctx, ref, digest, scratch, imagedisk.MaxSize)
@@ -101,6 +101,7 @@ func (c *Client) Feature(ctx context.Context, ref, digest string) (string, error
 		if len(manifest.Layers) != 1 {
 			return hint.Wrap(errors.New("it is not a devcontainer feature"), "check the name")
 		}
+		// A feature's only layer is its archive.
 		return os.Link(filepath.Join(dir, manifest.Layers[0].Digest.Hex), archive)
 	})
 	return filepath.Join(dir, archiveName), err

@@ -18,9 +18,10 @@ const (
 	maxJournalLimit = 256 << 20
 )
 
-// A budget has the limits, and remembers the last attempts to make room. Each attempt reads the whole history, so it
-// must not be repeated for every change of a guest that keeps writing.
+// A budget has the limits on the history's size, and remembers the last attempts to make room. Each attempt reads the
+// whole history, so it must not be repeated for every change of a guest that keeps writing.
 type budget struct {
+	// journalLimit bounds the journals, and savedLimit bounds the saved files. Both are in bytes.
 	journalLimit, savedLimit int64
 
 	// expiredAt is when old checkpoints were last removed.
@@ -31,8 +32,8 @@ type budget struct {
 	// guestVersions has the files whose content the guest wrote before the checkpoint with the ID versionsFor.
 	guestVersions map[fileID]*change
 	versionsFor   int64
-	// hasGuestVersions is false once nothing is left to drop.
-	hasGuestVersions bool
+	// mayHaveDroppable is false if the history is known to have no saved version that the guest wrote.
+	mayHaveDroppable bool
 	// isCrowded means that the last attempt to make room fell short, because the user's versions fill most of the history.
 	isCrowded bool
 }
@@ -84,16 +85,10 @@ func (r *Recorder) saveWithinLimit(s state, save func() error) error {
 	if !isNoSpace(err) {
 		return err
 	}
+	isDiskFull := err != errOverLimit
 
-	if r.budget.versionsFor != r.store.head.Current {
-		h, err := r.store.load()
-		if err != nil {
-			return err
-		}
-		r.budget.guestVersions = h.guestVersionsBefore(len(h.checkpoints) - 1)
-		r.budget.versionsFor = r.store.head.Current
-		r.budget.hasGuestVersions = true
-		r.budget.isCrowded = false
+	if err := r.loadGuestVersions(); err != nil {
+		return err
 	}
 	version := r.budget.guestVersions[s.ID]
 	isGuestVersion := version != nil && version.matchesGuestFile(s)
@@ -101,8 +96,7 @@ func (r *Recorder) saveWithinLimit(s state, save func() error) error {
 	canEverFit := s.DiskSize <= r.budget.savedLimit
 	// In a crowded history, another attempt to make room is worth its cost only for a version that the user wrote.
 	isWorthAnAttempt := !isGuestVersion || !r.budget.isCrowded
-	if canEverFit && r.budget.hasGuestVersions && isWorthAnAttempt {
-		isDiskFull := err != errOverLimit
+	if canEverFit && r.budget.mayHaveDroppable && isWorthAnAttempt {
 		if err := r.dropGuestVersions(s.DiskSize, isDiskFull); err != nil {
 			return err
 		}
@@ -112,6 +106,23 @@ func (r *Recorder) saveWithinLimit(s state, save func() error) error {
 		return markDropped(r.savedPath(s.ID, copySuffix))
 	}
 	return err
+}
+
+// loadGuestVersions fills in r.budget.guestVersions, once for each checkpoint.
+func (r *Recorder) loadGuestVersions() error {
+	if r.budget.versionsFor == r.store.head.Current {
+		return nil
+	}
+	h, err := r.store.load()
+	if err != nil {
+		return err
+	}
+	currentIndex := len(h.checkpoints) - 1
+	r.budget.guestVersions = h.guestVersionsBefore(currentIndex)
+	r.budget.versionsFor = r.store.head.Current
+	r.budget.mayHaveDroppable = true
+	r.budget.isCrowded = false
+	return nil
 }
 
 var errOverLimit = fmt.Errorf("your version of the file does not fit within undo_limit: %w", unix.ENOSPC)
@@ -124,7 +135,7 @@ func (r *Recorder) saveIfItFits(s state, save func() error) error {
 		return fmt.Errorf("saving the file in %s: %w", r.store.dir, err)
 	}
 	if r.budget.guestVersions[s.ID] != nil { // The version that was just saved may be dropped later.
-		r.budget.hasGuestVersions = true
+		r.budget.mayHaveDroppable = true
 	}
 	return nil
 }
@@ -141,8 +152,9 @@ func (r *Recorder) dropGuestVersions(size int64, isDiskFull bool) error {
 	if err := r.store.dropGuestVersions(goal); err != nil {
 		return err
 	}
+	// The store stops dropping at the goal, so it falls short only if it has nothing left to drop.
 	reachedGoal := r.store.head.SavedSize <= goal
-	r.budget.hasGuestVersions = reachedGoal
+	r.budget.mayHaveDroppable = reachedGoal
 	r.budget.isCrowded = !reachedGoal
 	return nil
 }

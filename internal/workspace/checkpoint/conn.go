@@ -17,8 +17,15 @@ import (
 // so the server can neither reach the history nor link a file into it. The Recorder therefore runs in the runner, which
 // is the host process that boots the guest.
 //
-// The server sends a request with each change, and waits for the reply. It then makes the change, and sends a "done"
-// message, whose content is ignored. An [EndWrites] request has no reply, and a [Write] request has no "done" message.
+// Each change takes three messages:
+//
+//  1. The server sends a request that describes the change.
+//  2. The Recorder saves what the change would destroy, and replies.
+//  3. The server makes the change, and sends "done", a message whose content is ignored. The Recorder then records the
+//     result.
+//
+// A [Write] request only asks for a lease, which is the right to write to a file for a short time, so it has no third
+// message. An [EndWrites] request gives the lease back, and has only the first message.
 
 // A request is the header of a message from the server. The change's two paths follow, with a zero byte between them.
 type request struct {
@@ -103,8 +110,10 @@ func receiveChange(socket int, buffer []byte) (Change, error) {
 	var header request
 	size, err := binary.Decode(message, binary.LittleEndian, &header)
 	needsFile := header.Op >= SetAttributes // SetAttributes, Write and EndWrites act on Change.File.
-	if err != nil || header.Op > EndWrites || needsFile != (file != nil) {
-		return Change{}, errors.Join(io.ErrUnexpectedEOF, file.Close())
+	hasFile := file != nil
+	isKnownOp := header.Op <= EndWrites
+	if err != nil || !isKnownOp || hasFile != needsFile {
+		return Change{}, errors.Join(io.ErrUnexpectedEOF, file.Close()) // It is safe to close a nil *os.File.
 	}
 
 	path, other, _ := strings.Cut(string(message[size:]), "\x00")
@@ -139,7 +148,7 @@ func NewClient(socket, headFile *os.File) *Client { return &Client{socket: socke
 // the head file. A lease to write is valid only in the generation that it was given in.
 func (c *Client) Generation() int64 {
 	var encoded [8]byte
-	_, _ = unix.Pread(int(c.headFile.Fd()), encoded[:], 0) // After an error, no lease is valid.
+	_, _ = unix.Pread(int(c.headFile.Fd()), encoded[:], 0) // After an error the result is 0, which no lease has.
 	return int64(binary.LittleEndian.Uint64(encoded[:]))
 }
 

@@ -25,7 +25,8 @@ type Diff struct {
 // Diff compares the paths of a request with the checkpoint request.To. nameOf gives the name to show for each path.
 // If nameOf returns "", the patch leaves that path out.
 func (s Store) Diff(ctx context.Context, request Request, nameOf func(path string) string) (Diff, error) {
-	// A diff is the plan of an undo, shown backwards and never carried out. It writes nothing, so no path is protected.
+	// A diff is the plan of an undo, shown backwards and never carried out. An undo skips some protected paths, but a diff
+	// writes nothing, and so can include them.
 	request.Protection = func(func(string) bool) Protection { return nothingIsProtected }
 	diff := Diff{Changes: []FileChange{}, Edited: []Problem{}, Skipped: []Problem{}}
 	_, err := s.withHistory(ctx, func(store *openStore, h *history, t *tree) (Result, error) {
@@ -44,7 +45,8 @@ func (d *Diff) addSteps(p *plan, nameOf func(path string) string) error {
 	const maxPatchSize = 64 << 20
 	var patch strings.Builder
 	for _, s := range p.activeSteps() {
-		d.Changes = append(d.Changes, changeBetween(s.path, s.want, s.have))
+		oldState, newState := s.want, s.have // An undo wants the state from the checkpoint.
+		d.Changes = append(d.Changes, changeBetween(s.path, oldState, newState))
 		if why := p.whyConflict(s); why != "" {
 			d.Edited = append(d.Edited, Problem{Path: s.path, Why: why})
 		}
@@ -57,11 +59,11 @@ func (d *Diff) addSteps(p *plan, nameOf func(path string) string) error {
 		if s.file != nil {
 			oldContentPath = s.file.contentPath
 		}
-		oldFile, err := p.tree.readForPatch(oldContentPath, s.want)
+		oldFile, err := p.tree.readForPatch(oldContentPath, oldState)
 		if err != nil {
 			return err
 		}
-		newFile, err := p.tree.readForPatch(s.path, s.have)
+		newFile, err := p.tree.readForPatch(s.path, newState)
 		if err != nil {
 			return err
 		}

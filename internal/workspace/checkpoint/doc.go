@@ -14,8 +14,8 @@
 //   - Before a name is removed, the file is parked, which means that the history makes a hard link to the file. If the
 //     history is on another file system, the content is copied instead.
 //
-// So a rename saves no content, and hard links are restored as hard links. If no copy of a file has been made since a
-// checkpoint, the file still has the content that it had then, whether it is now in a share or is parked.
+// So a rename saves no content, and hard links are restored as hard links. And since a copy is made before any write, a
+// file with no copy since a checkpoint still has the content that it had then, whether it is in a share or is parked.
 //
 // # The host's own edits
 //

@@ -14,8 +14,9 @@ func isGitIndex(path string) bool {
 	return strings.HasSuffix(path, "/index") && strings.Contains(path, "/.git/")
 }
 
-// isRefresh reports whether two states of a name look like the same git index. `git status` rewrites the index with new
-// timestamps, and editors run it all the time, so such a rewrite must not count as anybody's change.
+// isRefresh reports whether two states of a name look like the same git index. `git status` replaces the index with a
+// new file of the same size, in which only timestamps differ. Editors run that command all the time, so such a
+// replacement must not count as anybody's change.
 func (c *change) isRefresh(a, b state) bool {
 	return c.isGitIndex && a.isFile() && b.isFile() && a.Size == b.Size && a.ID != b.ID
 }
@@ -31,7 +32,7 @@ func (p *plan) keepObjectsInUse(steps []*step) {
 		if end < 0 || !removesFile {
 			continue
 		}
-		gitDir := strings.TrimSuffix(s.path[:end], "/lfs")
+		gitDir := strings.TrimSuffix(s.path[:end], "/lfs") // Objects are in GITDIR/objects or in GITDIR/lfs/objects.
 		if _, isKnown := isInUse[gitDir]; !isKnown {
 			isInUse[gitDir] = git.HasHead(gitDir) && p.hasUsersNewRef(gitDir)
 		}

@@ -17,7 +17,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// This file reads a whole history into memory, lists it, and works out where undo and redo lead.
+// This file reads the whole history of a guest's changes into memory, lists it, and works out where undo and redo lead.
 
 // A history is the content of a store.
 type history struct {
@@ -86,11 +86,12 @@ func (s *openStore) load() (*history, error) {
 
 func (s *openStore) loadCheckpoint(id int64) (*checkpoint, error) {
 	d, err := s.readDescription(id)
-	if err := ignoreNotExist(err); err != nil {
+	lacksDescription := errors.Is(err, fs.ErrNotExist)
+	if err != nil && !lacksDescription {
 		return nil, err
 	}
-	c := &checkpoint{id: id, description: d, changeSet: newChangeSet(), isMerging: errors.Is(err, fs.ErrNotExist)}
-	journal, err := os.ReadFile(s.path(id, journalFile))
+	c := &checkpoint{id: id, description: d, changeSet: newChangeSet(), isMerging: lacksDescription}
+	journal, err := os.ReadFile(s.path(id, journalFile)) // A checkpoint without changes may have no journal.
 	c.read(journal)
 	return c, ignoreNotExist(err)
 }
@@ -178,6 +179,8 @@ func (h *history) position() position {
 			groupStart = index
 		}
 
+		// An undo or a redo goes back to the checkpoint target, so the next undo leads where an undo would have led then.
+		// The target of a redo is the checkpoint of the undo that it takes back.
 		target := h.indexOf(c.Target)
 		switch {
 		case c.Cause == Undo:
@@ -267,13 +270,13 @@ func (s Store) List(ctx context.Context) (Listing, error) {
 		}
 		listing.Size = store.head.SavedSize + store.head.JournalSize
 
-		var names []string
+		var unlistedNames []string
 		for _, c := range h.checkpoints {
-			names = append(names, c.Names...)
+			unlistedNames = append(unlistedNames, c.Names...)
 			summary := c.summary()
 			if summary.Files > 0 && !c.isMerging {
-				summary.Names = names
-				names = nil
+				summary.Names = unlistedNames
+				unlistedNames = nil
 				listing.Checkpoints = append(listing.Checkpoints, summary)
 			}
 		}

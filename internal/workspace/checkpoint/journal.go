@@ -6,7 +6,9 @@ import (
 	"slices"
 )
 
-// This file defines the records of a checkpoint's journal, and sums them up in a [changeSet].
+// This file defines the records of a checkpoint's journal, and sums them up in a [changeSet]. A change normally has two
+// records: a "before" record with the state that it found, and an "after" record with the state that it left. Names and
+// regular files are tracked separately, because a file can be renamed, or have several names.
 
 // A record is one entry of a journal.
 type record struct {
@@ -73,13 +75,16 @@ type changeSet struct {
 type change struct {
 	// For a file, before is the zero state if the guest created the file, or has only closed it in this checkpoint.
 	before, after state
-	// until is the time up to which a change counts as the guest's; see [record]. For a name, it is zero unless the last
-	// change has no "after" record, so that its outcome is unknown.
+	// until is the time up to which a change counts as the guest's; see [record]. For a name, each "after" record resets
+	// it to zero.
 	until int64
 	// written says that the file was created or written to.
 	written    bool
 	isGitIndex bool
 }
+
+// wasInterrupted reports whether the last change of a name has no "after" record, so that its outcome is unknown.
+func (c *change) wasInterrupted() bool { return c.until != 0 }
 
 func newChangeSet() *changeSet {
 	return &changeSet{names: map[string]*change{}, files: map[fileID]*change{}, held: map[string]bool{}}
@@ -144,6 +149,7 @@ func (set *changeSet) addToFile(r record) {
 		set.files[r.state.ID] = file
 	}
 	if r.flags&isAfter == 0 {
+		// Keep only the first state. A file that was written without a first state is new, and must not get one.
 		if !file.before.exists() && !file.written {
 			file.before = r.state
 		}
@@ -167,7 +173,7 @@ func (set *changeSet) records() []record {
 			end.flags |= isWritten
 		}
 		start := record{state: file.before}
-		if !file.before.exists() {
+		if !file.before.exists() { // The file has no first state, so it starts with an "after" record.
 			start = end
 		}
 		fileStarts = append(fileStarts, start)
@@ -177,7 +183,7 @@ func (set *changeSet) records() []record {
 	for _, path := range slices.Sorted(maps.Keys(set.names)) {
 		name := set.names[path]
 		names = append(names, record{path: path, state: name.before}, record{flags: isAfter, path: path, state: name.after})
-		if name.until != 0 {
+		if name.wasInterrupted() { // End with a "before" record again.
 			names = append(names, record{path: path, state: name.after, until: name.until})
 		}
 	}
@@ -189,7 +195,7 @@ func (set *changeSet) records() []record {
 
 // matchesGuestName reports whether the guest can have left a name in the given state. If not, the host has changed it.
 func (c *change) matchesGuestName(s state) bool {
-	isFromInterruptedChange := c.until != 0 && s.Changed <= c.until
+	isFromInterruptedChange := c.wasInterrupted() && s.Changed <= c.until
 	return isFromInterruptedChange || c.after.sameName(s) || c.isRefresh(c.after, s)
 }
 
@@ -210,17 +216,18 @@ func (set *changeSet) matchesGuestState(path string, s state) bool {
 	return !s.isFile() || file == nil || file.matchesGuestFile(s)
 }
 
-// changesPath reports whether a path is different at the end of the checkpoint. A new timestamp is no difference.
+// changesPath reports whether a path is different at the end of the checkpoint. A new timestamp is no difference. The
+// path must be in set.names.
 func (set *changeSet) changesPath(path string) bool {
 	name := set.names[path]
 	switch {
-	case name.until != 0: // The last change was interrupted, so assume that it took effect.
+	case name.wasInterrupted(): // Assume that the change took effect.
 		return true
 	case !name.before.sameName(name.after):
 		return !name.isRefresh(name.before, name.after)
 	case !name.before.isFile():
 		return !name.before.sameAttributes(name.after)
 	}
-	file := set.files[name.before.ID]
+	file := set.files[name.before.ID] // The name's record has added the file too.
 	return file.written || !file.before.sameAttributes(file.after)
 }

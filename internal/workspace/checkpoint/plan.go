@@ -32,8 +32,8 @@ type scope struct {
 	// selects reports whether a path should be restored.
 	selects     func(path string) bool
 	isProtected Protection
-	// untouchable has the paths that the user has edited since an undo was killed. They must not be replaced, even to make
-	// a directory for a selected path.
+	// untouchable is set only when an undo that was killed is resumed. It has the paths that the user has edited since the
+	// kill. They must not be replaced, even to make a directory for a selected path.
 	untouchable map[string]bool
 	// roots are the directories in which to search for the other names of a hard-linked file.
 	roots []string
@@ -128,8 +128,8 @@ func (p *plan) unlockDirs() {
 	var locked []string
 	for path, events := range p.history.names {
 		last := events.last()
-		wasInterrupted := last.until != 0 // The permissions that the change has left are unknown.
-		if last.after.isDir() && (last.after.permissions()&canList != canList || wasInterrupted) {
+		mayBeLocked := last.after.permissions()&canList != canList || last.wasInterrupted()
+		if last.after.isDir() && mayBeLocked {
 			locked = append(locked, path)
 		}
 	}
@@ -177,8 +177,7 @@ func (p *plan) withFirstAttributes(s state) state {
 // file. If such a path is different now, the user has changed it.
 func (p *plan) changesCancelOut(s *step) bool {
 	last := s.events.last()
-	wasInterrupted := last.until != 0
-	if wasInterrupted || !last.after.sameName(s.want) || p.lastHostEdit(s) != none {
+	if last.wasInterrupted() || !last.after.sameName(s.want) || p.lastHostEdit(s) != none {
 		return false
 	}
 	if !s.want.isFile() {
@@ -213,7 +212,7 @@ func (p *plan) isGuestWrite(e event) bool {
 // given index.
 func (p *plan) wasMadeByGuest(path string, s state, index int) bool {
 	if s.isFile() {
-		events := p.history.files[s.ID]
+		events := p.history.files[s.ID] // s comes from the history, so the file has at least one event.
 		guestWroteEarlier := slices.ContainsFunc(events.before(index), p.isGuestWrite)
 		guestCreated := p.isGuestWrite(events[0]) && !events[0].before.exists()
 		if guestWroteEarlier || guestCreated {
@@ -231,7 +230,8 @@ func (p *plan) wasMadeByGuest(path string, s state, index int) bool {
 		return true
 	}
 	// The last change was an undo, which put back the path's state from an earlier checkpoint. Check that state instead.
-	return p.wasMadeByGuest(path, p.history.names[path].since(restored)[0].before, restored)
+	eventsSince := p.history.names[path].since(restored) // These include at least the undo itself.
+	return p.wasMadeByGuest(path, eventsSince[0].before, restored)
 }
 
 // planParents makes sure that the directories above a step's path will exist, if the step puts anything there.
@@ -266,6 +266,7 @@ func (p *plan) planParents(s *step) error {
 		return nil
 	}
 
+	// Nothing else would put a directory at the parent's path, so make one.
 	if !parent.want.isDir() {
 		parent.want = defaultDir
 	}

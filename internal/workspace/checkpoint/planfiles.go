@@ -98,6 +98,7 @@ func (f fileFinder) chooseSource(file *wantedFile) error {
 		f.skipFile(file, whyDropped)
 		return nil
 	}
+	// Without a copy, the content comes from the original, which the user may have edited at the path that it has now.
 	if moved := f.touched[id]; len(moved) > 0 && !hasCopy {
 		file.isEditedElsewhere = !f.isFileAsTheGuestLeftIt(moved[0].have)
 	}
@@ -143,16 +144,16 @@ func (f fileFinder) keepOriginal(file *wantedFile) error {
 	}
 
 	// Look for a hard link to the file at a path that the guest has not touched.
-	for _, path := range f.allNames()[id] {
-		if f.steps[path] != nil {
-			continue
-		}
-		have, err := f.tree.stat(path)
-		file.kept = &step{path: path, have: have, want: file.want, file: file}
-		f.steps[path] = file.kept
-		return err
+	names := f.allNames()[id]
+	untouched := slices.IndexFunc(names, func(path string) bool { return f.steps[path] == nil })
+	if untouched < 0 {
+		return nil
 	}
-	return nil
+	path := names[untouched]
+	have, err := f.tree.stat(path)
+	file.kept = &step{path: path, have: have, want: file.want, file: file}
+	f.steps[path] = file.kept
+	return err
 }
 
 // isParkedUnchanged reports whether the original file is parked just as it is wanted. Moving it back then changes

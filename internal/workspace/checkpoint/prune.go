@@ -67,7 +67,8 @@ func (s *openStore) expire() error {
 // remove removes the checkpoints in ids, which must be the oldest ones. It goes from old to new, because an undo to a
 // checkpoint needs all later checkpoints.
 func (s *openStore) remove(ids []int64) error {
-	// The disk may be full, so no file is created until the old checkpoints have been removed.
+	// A new generation makes every writer open its journal again. Starting a checkpoint would do that too, but creates
+	// files, and the disk may be full until the old checkpoints have been removed.
 	s.head.Generation++
 	if err := s.writeHead(); err != nil {
 		return err
@@ -128,7 +129,7 @@ func (h *history) guestVersionsBefore(index int) map[fileID]*change {
 func (c *checkpoint) updateGuestVersions(versions map[fileID]*change) {
 	for id, file := range c.files {
 		isGuestVersion := c.startsWithGuestVersion(id, versions)
-		if file.written {
+		if file.written { // The writer was the guest, unless c is an undo or a redo.
 			isGuestVersion = !c.isRestore()
 		}
 		if isGuestVersion {
@@ -228,7 +229,7 @@ func (s *openStore) rewriteJournal(c *checkpoint, ageOf int64) error {
 
 	// Forget the temporary names and files, which the guest both created and removed within the checkpoint.
 	maps.DeleteFunc(c.names, func(_ string, name *change) bool {
-		return !name.before.exists() && !name.after.exists() && name.until == 0
+		return !name.before.exists() && !name.after.exists() && !name.wasInterrupted()
 	})
 	isNamed := map[fileID]bool{}
 	for _, name := range c.names {
@@ -251,6 +252,7 @@ func (s *openStore) rewriteJournal(c *checkpoint, ageOf int64) error {
 // reports whether it merged any.
 func (s *openStore) mergeOlderHalf(h *history) (bool, error) {
 	var candidates []int
+	// The first checkpoint has none before it, and the last checkpoint still takes changes.
 	for i := 1; i < len(h.checkpoints)-1; i++ {
 		if h.canMerge(i) {
 			candidates = append(candidates, i)
@@ -274,8 +276,9 @@ func (s *openStore) mergeOlderHalf(h *history) (bool, error) {
 }
 
 // canMerge reports whether the checkpoint with the given index can be merged into the checkpoints before it. It cannot
-// if it has saved the user's edit of something that the guest had changed earlier. A merge keeps only the earliest
-// version of each file, so the user's version would be lost.
+// if it has a name, or if it or the previous checkpoint is an undo or a redo. Nor can it if it has saved the user's
+// edit of something that the guest had changed earlier: a merge keeps only the earliest version of each file, so the
+// user's version would be lost.
 func (h *history) canMerge(index int) bool {
 	c := h.checkpoints[index]
 	if len(c.Names) > 0 || c.isRestore() || h.checkpoints[index-1].isRestore() {
@@ -298,6 +301,7 @@ func (h *history) canMerge(index int) bool {
 // merge adds the changes of the later checkpoints to the earlier checkpoint, and then removes the later checkpoints.
 func (s *openStore) merge(earlier *checkpoint, later []*checkpoint) error {
 	for _, c := range later {
+		// Without its description, c already counts as a part of the checkpoint before it, even if this process crashes.
 		if err := ignoreNotExist(os.Remove(s.path(c.id, descriptionFile))); err != nil {
 			return err
 		}

@@ -146,7 +146,8 @@ func (r *Recorder) record(c Change, apply func(generation int64)) error {
 	if err := r.keepHostEdits(before); err != nil {
 		return err
 	}
-	if err := r.saveContent(c, before[0]); err != nil {
+	target := before[0] // statesBefore puts c.Path or c.File first.
+	if err := r.saveContent(c, target); err != nil {
 		return err
 	}
 
@@ -156,7 +157,7 @@ func (r *Recorder) record(c Change, apply func(generation int64)) error {
 	}
 	records := before
 	if c.Op == Write {
-		records = append(records, r.lease(before[0]))
+		records = append(records, r.lease(target))
 	}
 	if err := r.append(records...); err != nil {
 		return err
@@ -186,7 +187,7 @@ func (r *Recorder) statesBefore(c Change) ([]record, error) {
 			return nil, err
 		}
 		located := r.locateFile(c.Path, s)
-		return []record{located}, r.tree.close()
+		return []record{located}, r.tree.close() // close undoes any change of permissions that locateFile has made.
 	}
 
 	paths, err := r.touchedPaths(c)
@@ -205,6 +206,7 @@ func (r *Recorder) statesBefore(c Change) ([]record, error) {
 }
 
 // touchedPaths returns c.Path, c.Other, and every path that appears or disappears if either is a directory that moves.
+// For example, a rename of the directory a, which has the file x, to b touches b, a, b/x and a/x.
 func (r *Recorder) touchedPaths(c Change) ([]string, error) {
 	if c.Other == "" {
 		return []string{c.Path}, nil
@@ -248,7 +250,7 @@ func (r *Recorder) locateFile(lastPath string, s state) record {
 		return record{path: lastPath, state: s}
 	case !s.isFile(): // Only a regular file has an ID to search for.
 		return record{state: s}
-	case r.hasWritten(s.ID): // The search below was done at the file's first write in this checkpoint.
+	case r.hasWritten(s.ID): // The file's first write in this checkpoint has recorded its name, so skip the slow search.
 		return record{state: s}
 	}
 
@@ -282,8 +284,8 @@ func (r *Recorder) saveContent(c Change, target record) error {
 		if err := r.saveWithinLimit(s, func() error { return r.copyFile(c.File, s) }); err != nil {
 			return err
 		}
-		// The file may be parked, which means that the history has a hard link to it. The copy replaces that link, because
-		// the guest's writes to a parked file could make the history grow without limit.
+		// If one of the file's names was removed earlier, the file is parked: the history has a hard link to it. The guest's
+		// writes would then make the history grow without limit, so remove that link. The copy takes its place.
 		mayBeParked := s.Links > 1 || target.path == ""
 		if !mayBeParked {
 			return nil

@@ -15,7 +15,8 @@ import (
 )
 
 // This file carries out the plan of an undo or a redo. Whatever the plan would destroy is saved first, so an undo can
-// be stopped at any point, and then be finished by planning it again.
+// be stopped at any point, and then be finished by planning it again. The calls of beforeStep do nothing outside tests,
+// which use them to kill the undo at each of those points.
 
 // A restorer carries out one plan, and records that in the store's current checkpoint.
 type restorer struct {
@@ -120,6 +121,7 @@ func (r *restorer) saveCurrentState() error {
 		if err != nil {
 			return err
 		}
+		// Record the original's state, and that this checkpoint writes to the file.
 		records = append(records, record{state: original}, record{flags: isAfter | isWritten, state: original})
 	}
 	return r.append(records...)
@@ -183,7 +185,8 @@ func (s *openStore) markUndoFailed() error {
 // the regular files, parents first, and finally the regular files.
 func (r *restorer) changeFiles() error {
 	// The files that have just been saved may be needed at other paths.
-	justSaved, err := r.store.indexSaved([]*checkpoint{{id: r.store.head.Current}})
+	current := &checkpoint{id: r.store.head.Current} // indexSaved needs only the ID.
+	justSaved, err := r.store.indexSaved([]*checkpoint{current})
 	if err != nil {
 		return err
 	}
@@ -196,7 +199,8 @@ func (r *restorer) changeFiles() error {
 		}
 	}
 	for _, s := range r.active {
-		if s.file == nil && s.want.exists() && (s.action == replace || s.want.isDir()) {
+		wantsNonRegular := s.file == nil && s.want.exists()
+		if wantsNonRegular && (s.action == replace || s.want.isDir()) {
 			if err := r.restoreNonRegular(s); err != nil {
 				return fmt.Errorf("restoring %s: %w", s.path, err)
 			}
@@ -272,7 +276,8 @@ func (r *restorer) makeNonRegular(s *step) error {
 // setAttributes changes the permissions and the extended attributes of a regular file or a directory.
 func (r *restorer) setAttributes(path string, have, want state) error {
 	r.store.beforeStep()
-	if have.data != want.data {
+	xattrsDiffer := have.data != want.data
+	if xattrsDiffer {
 		// Changing a file's extended attributes needs permission to write to the file.
 		if err := r.tree.chmod(path, 0o700); err != nil {
 			return err

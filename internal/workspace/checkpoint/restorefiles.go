@@ -19,7 +19,14 @@ import (
 // restoreFile gives a file its names, its content and its attributes. justSaved has the files that the undo has saved.
 func (r *restorer) restoreFile(file *wantedFile, justSaved savedIndex) error {
 	// missing has the steps of the names that the file lacks.
-	missing := slices.DeleteFunc(slices.Clone(file.steps), func(s *step) bool { return !s.isReplaced() || s.file == nil })
+	var missing []*step
+	for _, s := range file.steps {
+		stillWantsFile := s.file != nil // planParents may have turned the step into one that makes a directory.
+		if s.isReplaced() && stillWantsFile {
+			missing = append(missing, s)
+		}
+	}
+
 	// The file is first found or put at one path. Its other names then become hard links to that path.
 	var path string
 	switch {
@@ -73,7 +80,8 @@ func (r *restorer) bringBack(file *wantedFile, s *step, justSaved savedIndex) er
 	if hasCopy {
 		return r.create(s, file.contentPath)
 	}
-	// The original has the wanted content. It is still in a share, unless this undo has just saved a copy and removed it.
+	// The original was never written to, so it has the wanted content. Either it keeps another name in a share, or this
+	// undo has just copied it into the history and removed it.
 	return r.create(s, cmp.Or(r.stayingNames[id], justSaved.copies[id].path))
 }
 
@@ -98,7 +106,8 @@ func (r *restorer) unpark(parked string, s *step) error {
 		return err
 	}
 
-	// Build tools rely on the modification time to notice that a path has new content.
+	// Build tools rely on the modification time to notice that a path has new content. Leave the time of a hard-linked
+	// file alone, because its other names would get the new time too.
 	if s.have.isFile() && s.want.Links == 1 {
 		now := unix.NsecToTimespec(time.Now().UnixNano())
 		_ = unix.UtimesNanoAt(dirFD, name, []unix.Timespec{now, now}, unix.AT_SYMLINK_NOFOLLOW)

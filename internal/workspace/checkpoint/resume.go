@@ -10,8 +10,7 @@ import (
 // This file finishes or drops an undo that was killed.
 
 // Resume deals with an undo that was killed halfway. It returns "finished" or "rolled back", or "" if there was no such
-// undo. The work is done by taking the store's lock, because every holder of the lock first deals with such an undo.
-// For the same reason, Resume does not wait if another process has the lock.
+// undo. If another process has the store's lock, Resume leaves the undo to that process, and returns "".
 func (s Store) Resume() (outcome string, err error) {
 	if !s.Exists() {
 		return "", nil
@@ -26,6 +25,7 @@ func (s Store) Resume() (outcome string, err error) {
 		return "", err
 	}
 
+	// Taking the lock does the work, because lock finishes or drops an undo that was killed.
 	switch err := store.lock(unix.LOCK_NB); {
 	case err == unix.EWOULDBLOCK:
 		return "", nil
@@ -49,7 +49,7 @@ func (s *openStore) resumeUndo() error {
 	if err != nil {
 		return err
 	}
-	undo := h.checkpoints[len(h.checkpoints)-1]
+	undo := h.checkpoints[len(h.checkpoints)-1] // The undo is the current checkpoint.
 	target := h.indexOf(undo.Target)
 	if target == none { // Somebody has removed files from the store.
 		return s.endUndo()
@@ -69,7 +69,6 @@ func (s *openStore) resumeUndo() error {
 	}
 
 	// The user may have edited files since the undo was killed. Those edits have not been saved, so they are left alone.
-	// within.selects reads within.untouchable, so the second plan leaves those paths out.
 	for _, step := range p.activeSteps() {
 		var saved state
 		if name := undo.names[step.path]; name != nil {
@@ -79,7 +78,7 @@ func (s *openStore) resumeUndo() error {
 			within.untouchable[step.path] = true
 		}
 	}
-	if len(within.untouchable) > 0 {
+	if len(within.untouchable) > 0 { // Plan again. within.selects now leaves those paths out.
 		p, err = s.newPlan(h, target, &t, within)
 		if err != nil {
 			return errors.Join(err, s.markUndoFailed(), s.endUndo())
@@ -108,7 +107,9 @@ func wasEditedSinceKill(t *tree, s *step, saved state) bool {
 	if isPipeOrSocket && s.have.fileType() == s.want.fileType() { // The undo made it, but had yet to set its mode.
 		return false
 	}
-	return !saved.sameName(s.have) || (s.have.isFile() && !saved.sameVersion(s.have))
+	wasReplaced := !saved.sameName(s.have)
+	wasEditedInPlace := s.have.isFile() && !saved.sameVersion(s.have)
+	return wasReplaced || wasEditedInPlace
 }
 
 // removeTemporaryFiles removes the temporary file that the undo may have been writing. That file can be in the

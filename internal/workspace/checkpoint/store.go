@@ -18,7 +18,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hint"
 )
 
-// This file opens and locks a history's directory, and starts checkpoints in it.
+// This file opens and locks the directory of a sandbox's undo history, and starts checkpoints in it.
 
 const (
 	formatVersion = 1
@@ -31,7 +31,7 @@ const (
 	checkpointOverhead = 4 << 10
 )
 
-// A Store is the directory of one sandbox's history. All the machines of the sandbox, and any number of commands, may
+// A Store is the directory of one sandbox's history. All the guests of the sandbox, and any number of commands, may
 // use it at the same time.
 type Store struct {
 	Dir string
@@ -219,7 +219,8 @@ func (s *openStore) rebuildHead() error {
 	if err != nil {
 		return err
 	}
-	s.head = head{Version: formatVersion, Current: slices.Max(append(ids, 0))}
+	newestID := slices.Max(append(ids, 0)) // A new store has no checkpoint yet.
+	s.head = head{Version: formatVersion, Current: newestID}
 	if err := s.startCheckpoint(description{Cause: Boot}); err != nil {
 		return err
 	}
@@ -267,8 +268,8 @@ func (s *openStore) startCheckpoint(d description) error {
 	return s.writeHead()
 }
 
-// mark starts a checkpoint. If the current checkpoint has no records, mark gives that checkpoint the new description
-// instead, and keeps the names that the user has given it.
+// mark starts a checkpoint. If the current checkpoint has no records and is not an undo or a redo, mark reuses it: that
+// checkpoint gets the new description, and keeps the names that the user has given it.
 func (s *openStore) mark(d description) error {
 	id := s.head.Current
 	journal, journalErr := os.Stat(s.path(id, journalFile))

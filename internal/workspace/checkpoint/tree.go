@@ -51,7 +51,7 @@ func (t *tree) forgetDir() {
 	}
 }
 
-// stat returns the state of a path.
+// stat returns the state of a path. If nothing is at the path, it returns the zero state and no error.
 func (t *tree) stat(path string) (state, error) {
 	dirFD, name, err := t.locate(path)
 	if err != nil {
@@ -69,7 +69,7 @@ func (t *tree) stat(path string) (state, error) {
 		return s, err
 	}
 	s.data = readXattrs(pathViaFD, unix.Llistxattr, unix.Lgetxattr)
-	if permissions, ok := t.realPermissions[path]; ok && s.isDir() {
+	if permissions, ok := t.realPermissions[path]; ok && s.isDir() { // Do not report the temporary permissions.
 		s.Mode = unix.S_IFDIR | permissions
 	}
 	return s, nil

@@ -25,9 +25,11 @@ type Request struct {
 
 	// Roots are the shared directories.
 	Roots []string
-	// Protection returns the test for protected paths. It is called at most once, and only if an undo would put back a
-	// version that the guest made. Its argument, wasShared, reports whether the history has any change of a path, which
-	// shows that the guest could once write there without review.
+	// Protection returns the function that reports whether a path is protected. It is called at most once, and only if an
+	// undo would put back a version that the guest made.
+	//
+	// wasShared reports whether the guest could once write to a path without review. The history shows that, because it
+	// records only such writes.
 	Protection func(wasShared func(path string) bool) Protection
 }
 
@@ -144,7 +146,7 @@ func (h *history) scopeOf(request Request) scope {
 	var isProtected Protection
 	return scope{
 		roots:   request.Roots,
-		selects: h.selection(request.description(), none),
+		selects: h.selection(request.description(), none), // Only a redo needs the target.
 		isProtected: func(path string, kind pathrule.Kind) bool {
 			if isProtected == nil {
 				isProtected = request.Protection(func(path string) bool { return len(h.names[path]) > 0 })
@@ -170,7 +172,8 @@ func (s *openStore) planUndo(h *history, t *tree, request Request) (*plan, error
 	}
 
 	position := h.position()
-	for target := position.undoTargetAt(len(h.checkpoints)); target != none; target = position.undoTargetAt(target) {
+	now := len(h.checkpoints) // This is the index that the next checkpoint would get.
+	for target := position.undoTargetAt(now); target != none; target = position.undoTargetAt(target) {
 		p, err := s.newPlan(h, target, t, within)
 		if err != nil {
 			return p, err

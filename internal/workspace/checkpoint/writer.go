@@ -39,8 +39,11 @@ func (w *writer) catchUp() error {
 		}
 	}
 	end, err := w.journal.Seek(0, io.SeekEnd)
-	if err != nil || end == w.size {
+	if err != nil {
 		return err
+	}
+	if end == w.size {
+		return nil
 	}
 
 	unread := make([]byte, end-w.size)
@@ -51,7 +54,7 @@ func (w *writer) catchUp() error {
 	if w.size == end {
 		return nil
 	}
-	return w.journal.Truncate(w.size) // Discard the last record, which was only partly written.
+	return w.journal.Truncate(w.size) // The rest is a record that was only partly written, so discard it.
 }
 
 func (w *writer) openJournal() error {

@@ -44,7 +44,7 @@ func readXattrs(
 func decodeXattrs(encoded string) map[string][]byte {
 	values := map[string][]byte{}
 	for pair := range slices.Chunk(strings.Split(encoded, "\x00"), 2) {
-		if len(pair) == 2 {
+		if len(pair) == 2 { // Split also returns an empty string after the last zero byte.
 			values[pair[0]], _ = hex.DecodeString(pair[1]) // readXattrs wrote the value.
 		}
 	}

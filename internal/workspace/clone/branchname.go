@@ -33,12 +33,13 @@ func (c *Clone) CheckBranch(ctx context.Context, name string) error {
 		err := errors.New("the workspace is not the top of a repository, so its work comes as a patch")
 		return hint.Wrap(err, "leave out --branch")
 	}
-	return CheckFree(ctx, c.Repos[0].Git, name)
+	return CheckFree(ctx, c.top().Git, name)
 }
 
 // CheckFree returns an error if a repository has a branch with the given name, or a branch that conflicts with the
 // name. Git cannot have both a branch "a" and a branch "a/b".
 func CheckFree(ctx context.Context, repo git.Repo, name string) error {
+	// Any branch that conflicts with name starts with the same first part.
 	firstPart, _, _ := strings.Cut(name, "/")
 	pattern := "refs/heads/" + firstPart
 

@@ -49,7 +49,8 @@ type Clone struct {
 	Plain bool `json:"plain,omitempty"`
 	// ForTask is true if the clone belongs to a task. A task always gets a branch, even if it changes nothing.
 	ForTask bool `json:"for_task,omitempty"`
-	// Repos lists the workspace's repositories. A parent comes before the repositories that are nested in it.
+	// Repos lists the workspace's repositories. It is never empty: the top repository comes first, and each parent comes
+	// before the repositories that are nested in it.
 	Repos []*repo `json:"repos"`
 	// PointersOnly is true if the guest lacks git-lfs, and so got pointers in place of large files.
 	PointersOnly bool `json:"pointers_only,omitempty"`
@@ -104,6 +105,9 @@ type repo struct {
 	storedForms map[string]storedForm
 }
 
+// ownObjectDir returns the object directory on the host that belongs to the repository itself.
+func (r *repo) ownObjectDir() string { return r.Borrowed[0] }
+
 // startCommit returns the commit that the guest starts from.
 func (r *repo) startCommit() string { return cmp.Or(r.Start, r.Base.Head) }
 
@@ -121,6 +125,9 @@ type pullRecord struct {
 	repoState
 	Commit string `json:"commit,omitempty"`
 }
+
+// top returns the repository at the top of the workspace, which every clone has.
+func (c *Clone) top() *repo { return c.Repos[0] }
 
 func recordPath(dir string) string { return filepath.Join(dir, "clone.json") }
 

@@ -56,6 +56,9 @@ func (c *Clone) newWork(describe func(i int, quarantineDir string) (*report, err
 	return work, nil
 }
 
+// top returns the report on the repository at the top of the workspace.
+func (w *Work) top() *report { return w.reports[0] }
+
 // Close removes the work's temporary object directories.
 func (w *Work) Close() error { return w.scratch.Close() }
 
@@ -100,7 +103,8 @@ func indexPack(ctx context.Context, quarantine git.Repo, pack io.Reader, limit i
 	maxSize := fmt.Sprint("--max-input-size=", limit)
 	err := quarantine.Stream(ctx, pack, io.Discard, "index-pack", "--stdin", "--strict", maxSize)
 	if errors.Is(err, exec.ErrWaitDelay) {
-		return nil // git succeeded, but a busy guest kept the stream open for long after the end of the pack
+		// Git has read the whole pack and succeeded. Only the wait for the guest to close the stream has timed out.
+		return nil
 	}
 	return err
 }
@@ -123,7 +127,7 @@ func (r *report) checkObjects(ctx context.Context) error {
 		return errors.New("the guest named objects that it did not send")
 	}
 
-	// rev-list fails if it cannot reach an object.
+	// rev-list fails if it cannot reach an object. "--not --all" spares it the history that the user's refs have already.
 	_, err = r.quarantine.RunWithInput(ctx, ids,
 		"rev-list", "--objects", "--quiet", "--missing=allow-promisor", "--stdin", "--not", "--all")
 	return err
@@ -133,7 +137,7 @@ func (r *report) checkObjects(ctx context.Context) error {
 // along with the error.
 func (c *Clone) Unpulled(ctx context.Context, guest transfer.ExecFunc) (bool, error) {
 	for _, r := range c.Repos {
-		result, err := c.requestReport(ctx, r, guest, GuestDir, nil)
+		result, err := c.requestReport(ctx, r, guest, GuestDir, nil) // With nil, the guest sends no pack.
 		if err != nil {
 			return true, err
 		}

@@ -50,7 +50,7 @@ func (c Comparison) Patch(ctx context.Context, files []string, limit int) (patch
 	}
 	out := clippingBuffer{limit: limit}
 	err = c.Repo.Stream(ctx, nil, &out, args...)
-	if out.isClipped {
+	if out.isClipped { // The buffer has made git fail on purpose, so err is expected.
 		return out.buffer.String(), true, nil
 	}
 	return out.buffer.String(), false, err

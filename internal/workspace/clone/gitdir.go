@@ -29,7 +29,7 @@ const copiedConfigKeys = `^(core\.(autocrlf|eol|filemode|sparsecheckout|sparsech
 
 // gitDirOptions say how to build a git directory for the guest.
 type gitDirOptions struct {
-	// hide has the patterns of the hidden paths, which the guest's git is to ignore.
+	// hide has the patterns of the paths that are hidden from the guest, and that the guest's git is to ignore.
 	hide []string
 	// borrows is true if the guest reads the history from the host's object directories.
 	borrows bool
@@ -37,9 +37,9 @@ type gitDirOptions struct {
 	skipOwnBranches bool
 }
 
-// sendGitDir sends a git directory for r, with refs but without a HEAD, an index or any objects. It returns the IDs of
-// the refs, where an annotated tag has the ID of the tag object. It also sets r.Tips to the commits that the refs lead
-// to, without duplicates.
+// sendGitDir sends a git directory for r, with refs but without a HEAD, an index or any objects. It returns the IDs
+// that the refs contain, and sets r.Tips to the commits that the refs lead to, without duplicates. The two differ for
+// an annotated tag, whose ref contains the ID of a tag object.
 func (c *Clone) sendGitDir(
 	ctx context.Context, archive transfer.Archive, r *repo, options gitDirOptions,
 ) ([]string, error) {
@@ -151,7 +151,8 @@ func (r *repo) guestExcludes(hide []string) string {
 }
 
 // patternForRepo rewrites a gitignore pattern that is relative to the workspace, for use in the repository at repoPath.
-// It returns false for an anchored pattern that does not start with repoPath.
+// In the repository "lib", for example, "/lib/.env" becomes "/.env", and "*.key" stays as it is. For "/app/.env", which
+// is anchored outside that repository, patternForRepo returns false.
 func patternForRepo(line, repoPath string) (string, bool) {
 	pattern, negated := strings.CutPrefix(line, "!")
 	matchesAtAnyDepth := strings.HasPrefix(pattern, "**/") || !strings.Contains(strings.TrimSuffix(pattern, "/"), "/")

@@ -154,8 +154,11 @@ func lfsFromStore(from lfs.Store) lfsFetcher {
 // nil, because nothing could fetch them.
 func (r *report) missingLFS(ctx context.Context, revisions ...string) ([]lfs.Object, lfs.Store, error) {
 	objects, err := lfs.Referenced(ctx, r.quarantine, append(revisions, "--not", "--all")...)
-	if err != nil || len(objects) == 0 || r.fetchLFS == nil {
+	if err != nil {
 		return nil, lfs.Store{}, err
+	}
+	if len(objects) == 0 || r.fetchLFS == nil {
+		return nil, lfs.Store{}, nil
 	}
 	store, err := lfs.StoreOf(ctx, r.Git)
 	return store.Missing(objects), store, err

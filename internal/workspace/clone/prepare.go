@@ -78,7 +78,8 @@ func removeAllExcept(dir, keep string) error {
 // nested in r.
 func (c *Clone) addRepo(ctx context.Context, r *repo, rules *pathrule.Rules) error {
 	r.Borrowed = r.Git.ObjectDirs()
-	private, err := r.Git.WithObjectDir(c.objectsDir(len(c.Repos)), r.Borrowed[0])
+	index := len(c.Repos) // r is about to be appended
+	private, err := r.Git.WithObjectDir(c.objectsDir(index), r.ownObjectDir())
 	if err != nil {
 		return err
 	}
@@ -127,7 +128,7 @@ func (c *Clone) addChild(ctx context.Context, child *repo, rules *pathrule.Rules
 	// The guest gets to read every object directory, so a nested repository could expose any history on the host by
 	// pointing at it. Only the top repository is known to be the user's own. A nested repository must therefore keep its
 	// objects in the workspace, or in the top repository's git directory or object directories.
-	top := c.Repos[0]
+	top := c.top()
 	trusted := append([]string{c.Source, top.Git.CommonDir()}, top.Borrowed...)
 	for _, dir := range child.Git.ObjectDirs() {
 		if !slices.ContainsFunc(trusted, func(parent string) bool { return hostfs.Within(dir, parent) }) {
@@ -228,7 +229,8 @@ func (c *Clone) addPlain(ctx context.Context, rules *pathrule.Rules) error {
 	}
 	r := &repo{Git: plain, Borrowed: plain.ObjectDirs()}
 	c.Repos = []*repo{r}
-	if _, err := plain.WithObjectDir(c.objectsDir(0), r.Borrowed[0]); err != nil {
+	// WithObjectDir creates the clone's own object directory, which is not used until later.
+	if _, err := plain.WithObjectDir(c.objectsDir(0), r.ownObjectDir()); err != nil {
 		return err
 	}
 
@@ -268,7 +270,7 @@ func listPlainFiles(ctx context.Context, plainRepo git.Repo, dir string, rules *
 	}
 
 	var files []string
-	for _, name := range slices.Compact(names) {
+	for _, name := range slices.Compact(names) { // a file with a conflict is listed once for each side
 		hostPath := filepath.Join(dir, name)
 		info, err := os.Lstat(hostPath)
 		if err == nil && !info.IsDir() {

@@ -66,7 +66,7 @@ func (w *Work) Pull(ctx context.Context, name string) ([]Branch, error) {
 		}
 	}
 
-	slices.Reverse(branches) // Each repository now comes before the repositories that are nested in it.
+	slices.Reverse(branches) // planBranches put nested repositories first, but the result lists their parents first.
 	return branches, nil
 }
 
@@ -102,6 +102,7 @@ func (w *Work) planBranches(ctx context.Context, name string) ([]Branch, error) 
 		if err != nil {
 			return nil, err
 		}
+		// A Dirty repository never counts as unchanged, because its base is a commit that the user's repository lacks.
 		unchanged := r.current == r.Base && tree == r.Base.Tree && !r.Dirty
 		alwaysGetsBranch := w.clone.ForTask && r.Path == ""
 		if unchanged && !alwaysGetsBranch {
@@ -148,7 +149,7 @@ func (w *Work) treeWithSubmodules(ctx context.Context, r *report, name string, p
 
 // parentOf returns the report on the innermost repository that contains child, or nil for the top repository.
 func (w *Work) parentOf(child *report) *report {
-	var parent *report
+	var parent *report // Parents come first in w.reports, so the last match is the innermost.
 	for _, r := range w.reports {
 		if r != child && hostfs.Within("/"+child.Path, "/"+r.Path) {
 			parent = r
@@ -266,7 +267,7 @@ func (b Branch) move(ctx context.Context) error {
 		}
 	}
 
-	usersObjectDir := r.Git.ObjectDirs()[0]
+	usersObjectDir := r.Git.ObjectDirs()[0] // The repository's own directory always comes first.
 	if err := r.copyNewObjects(ctx, usersObjectDir, b.Commit); err != nil {
 		return err
 	}
@@ -290,8 +291,11 @@ func (r *report) copyNewObjects(ctx context.Context, dir string, revisions ...st
 	args = append(args, revisions...)
 	args = append(args, "--not", "--all")
 	ids, err := r.quarantine.Run(ctx, args...)
-	if err != nil || ids == "" {
+	if err != nil {
 		return err
+	}
+	if ids == "" {
+		return nil
 	}
 	return r.quarantine.CopyObjects(ctx, ids, dir)
 }

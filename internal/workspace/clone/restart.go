@@ -72,15 +72,17 @@ var ErrNestedWork = errors.New("the task has changed a nested repository")
 
 // HasNestedWork reports whether a branch has work in any repository but the top one.
 func (c *Clone) HasNestedWork(branch string) bool {
-	return slices.ContainsFunc(c.Repos[1:], func(r *repo) bool {
+	nested := c.Repos[1:] // the top repository always comes first
+	return slices.ContainsFunc(nested, func(r *repo) bool {
 		return r.Pulled[branch].Commit != "" && r.Pulled[branch].Commit != r.Base.Head
 	})
 }
 
 // Rebase makes the next [Clone.CheckOut] start from the commit onto, as if the task had been created at that commit.
-// The guest also gets earlierWork, the commit that has the task's work so far. The task's branch is renamed to newName.
+// The guest also gets earlierWork, the commit that has the task's work so far. The branch with that work is kept under
+// newName.
 func (c *Clone) Rebase(ctx context.Context, branch, newName, onto, earlierWork string) error {
-	top := c.Repos[0]
+	top := c.top()
 	tree, err := top.Git.Resolve(ctx, onto+"^{tree}")
 	if err != nil {
 		return err

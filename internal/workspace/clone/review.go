@@ -63,8 +63,11 @@ func diffTrees(ctx context.Context, repo git.Repo, workTree, from, to string, ru
 		return repo.Run(ctx, "diff-tree", "-r", "-z", format, "--no-renames", "--ignore-submodules=none", from, to)
 	}
 	raw, err := diff("--raw")
-	if err != nil || raw == "" {
+	if err != nil {
 		return nil, err
+	}
+	if raw == "" {
+		return nil, nil
 	}
 	counts, err := diff("--numstat")
 	if err != nil {
@@ -80,7 +83,8 @@ func diffTrees(ctx context.Context, repo git.Repo, workTree, from, to string, ru
 	return changes, nil
 }
 
-// parseChanges returns the changes in a raw diff from the repository whose working tree on the host is workTree.
+// parseChanges returns the changes in a raw diff from the repository whose working tree on the host is workTree. branch
+// is the value for [Change.Branch].
 func parseChanges(raw, workTree, branch string, rules *pathrule.Rules) []Change {
 	var changes []Change
 	for _, diff := range git.ParseRaw(raw) {
@@ -136,7 +140,7 @@ func (w *Work) UnpullableDirs() []string {
 
 // StartedDirty reports whether the guest's copy included work that the user had not committed.
 func (w *Work) StartedDirty(ctx context.Context) bool {
-	top := w.reports[0]
+	top := w.top()
 	committedTree, _ := top.quarantine.Resolve(ctx, top.Base.Head+"^{tree}")
 	differedFromHead := top.Base.Head != "" && committedTree != top.Base.Tree
 	// For a task, the uncommitted work has become the commit Base.Head, so only Dirty shows it.
@@ -152,7 +156,7 @@ func (w *Work) MarkPatchSaved() error {
 	if w.clone.ForTask {
 		return nil // a task already has its work on a branch of the clone's own repository
 	}
-	top := w.reports[0]
+	top := w.top()
 	top.Pulled = map[string]pullRecord{"": {repoState: top.current}} // A patch has no branch, so the name is empty.
 	return w.clone.save()
 }

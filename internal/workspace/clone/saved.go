@@ -107,7 +107,7 @@ func (s *Saved) write(ctx context.Context, w *Work) error {
 // objects go to objectsDir, and Git LFS objects go to store.
 func (r *report) saveObjects(ctx context.Context, objectsDir string, store lfs.Store) error {
 	// Create objectsDir, with the user's object directory as its alternate.
-	if _, err := r.Git.WithObjectDir(objectsDir, r.Borrowed[0]); err != nil {
+	if _, err := r.Git.WithObjectDir(objectsDir, r.ownObjectDir()); err != nil {
 		return err
 	}
 
@@ -119,8 +119,11 @@ func (r *report) saveObjects(ctx context.Context, objectsDir string, store lfs.S
 	}
 
 	missing, _, err := r.missingLFS(ctx, revisions...)
-	if err != nil || len(missing) == 0 {
+	if err != nil {
 		return err
+	}
+	if len(missing) == 0 {
+		return nil
 	}
 	return r.fetchLFS(ctx, missing, store)
 }
@@ -147,7 +150,7 @@ func AllSaved() ([]*Saved, error) {
 }
 
 // loadSaved returns the saved work in one entry of the directory parent, or a placeholder if its record is unreadable.
-// It returns false if the entry is gone, or if the work may still be being written.
+// It returns false if the entry is gone, or if another process may still be saving the work.
 func loadSaved(parent string, entry os.DirEntry) (*Saved, bool) {
 	dir := filepath.Join(parent, entry.Name())
 	saved, loadErr := hostfs.Load[Saved](filepath.Join(dir, savedFile), formatVersion)

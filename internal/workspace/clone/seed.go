@@ -67,7 +67,7 @@ func (c *Clone) sendSeedRepo(ctx context.Context, archive transfer.Archive, i in
 	if err != nil {
 		return err
 	}
-	if !options.borrows {
+	if !options.borrows { // --indexed-objects adds the content that the user has staged
 		if err := c.sendPack(ctx, archive, i, append(refIDs, headOrTree), "--indexed-objects"); err != nil {
 			return err
 		}

@@ -89,8 +89,8 @@ func copyIndex(from, to string) error {
 	if err := os.WriteFile(to, content, 0o600); err != nil {
 		return err
 	}
-	// If a file's modification time is the same as the index's or later, git does not trust the file's entry in the index.
-	// If the copy of the index had a later time, git would trust such entries, and miss changes.
+	// Git trusts a file's entry in the index only if the file is older than the index. A copy with a newer time would make
+	// git trust entries that it has to check, and so miss changes.
 	return os.Chtimes(to, info.ModTime(), info.ModTime())
 }
 
@@ -204,10 +204,14 @@ func resolvedEntries(conflicts string, files []string) []string {
 	const ourStage = "2"
 	entries := map[string]string{}
 	for _, record := range git.SplitNUL(conflicts) {
-		entry, name, _ := strings.Cut(record, "\t")
-		fields := strings.Fields(entry) // a mode, an object ID and a stage
-		if slices.Contains(files, name) && (entries[name] == "" || fields[2] == ourStage) {
-			entries[name] = fields[0] + " " + fields[1] + "\t" + name
+		entry, name, _ := strings.Cut(record, "\t") // a record is "MODE ID STAGE\tNAME"
+		if !slices.Contains(files, name) {
+			continue
+		}
+		fields := strings.Fields(entry)
+		mode, id, isOurs := fields[0], fields[1], fields[2] == ourStage
+		if isOurs || entries[name] == "" {
+			entries[name] = mode + " " + id + "\t" + name
 		}
 	}
 	return slices.Collect(maps.Values(entries))
@@ -285,7 +289,8 @@ func readStoredForms(
 		header, rest, _ := strings.Cut(batch, "\n")
 		size, err := strconv.Atoi(header)
 		if err != nil || size > len(rest) {
-			// The file was only added with `git add --intent-to-add`, so none of its content is staged.
+			// The line says "missing" in place of a size. The tree lacks a file that was only added with
+			// `git add --intent-to-add`, because none of its content is staged.
 			forms[name] = storedForm{filter: filters[name], absent: true}
 			batch = rest
 			continue

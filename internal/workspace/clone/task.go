@@ -67,8 +67,8 @@ func (c *Clone) Paths(ctx context.Context) (map[string]bool, error) {
 // user has added. If the branch is gone, the checkout continues from the commit that was last pulled to it.
 func (c *Clone) StartFrom(ctx context.Context, branch string) error {
 	for _, r := range c.Repos {
-		r.Start = cmp.Or(r.Pulled[branch].Commit, r.Start)
-		if r.Start == "" {
+		r.Start = r.resultOn(branch)
+		if r.Start == "" { // the task has no work in this repository
 			continue
 		}
 
@@ -78,7 +78,7 @@ func (c *Clone) StartFrom(ctx context.Context, branch string) error {
 		}
 		if tip != "" {
 			r.Start = tip
-			r.recordPull(branch, pullRecord{Commit: tip})
+			r.recordPull(branch, pullRecord{Commit: tip}) // so that the next pull may move the branch from there
 		}
 	}
 	return c.save()
@@ -102,7 +102,7 @@ func (c *Clone) SetAside(ctx context.Context, branch, newName string) (bool, err
 			hasWork := tip != "" && tip != r.startCommit() && r.Pulled[old].Commit != ""
 			if hasWork {
 				found = true
-				renamed := newName + old[len(branch):]
+				renamed := newName + strings.TrimPrefix(old, branch)
 				if _, err := r.Git.WithEnv(ownIdentity...).Run(ctx, "branch", "--move", "--", old, renamed); err != nil {
 					return found, err
 				}

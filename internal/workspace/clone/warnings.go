@@ -57,7 +57,7 @@ func (w *Work) Warnings(ctx context.Context, branch string, pulled []Branch) []s
 		warnings = append(warnings, "it left a merge or rebase unfinished, so its files may hold conflict markers")
 	}
 
-	top := w.reports[0]
+	top := w.top()
 	if top.Dirty {
 		const format = "its branch starts with what you had not committed (%s); " +
 			"`vivarium task land` takes only its own work"

@@ -80,14 +80,15 @@ func (fs *fileSystem) SetAttr(_ <-chan struct{}, in *fuse.SetAttrIn, out *fuse.A
 			return n.changeAttributes(r, func() error { return fs.applyAttr(n, r, in) })
 		}
 
-		// A truncation changes the content, so the history for undo (history.go) records it as a write.
+		// A truncation changes the content, so the history for undo (history.go) records it as a write. That takes a lease,
+		// which is the right to write to the file for a short time.
 		afterWrite, err := n.beginWrite(r.fd)
 		if err != nil {
 			return err
 		}
 		err = fs.applyAttr(n, r, in)
 		afterWrite(r.fd)
-		if !n.hasWriter() {
+		if !n.hasWriter() { // Otherwise the lease ends when the writer closes the file.
 			n.endLease(r.fd)
 		}
 		return err

@@ -70,7 +70,7 @@ func (q *changeQueue) addRemoval(at location, isDir bool, cookie uint32) {
 			q.unpaired[change.move] = change
 		}
 	}
-	q.addModification(location{parent: at.parent})
+	q.addModification(location{parent: at.parent}) // The directory's listing has changed.
 }
 
 // addArrival queues a creation. If a queued removal has the same cookie, the two become one rename instead.
@@ -88,7 +88,7 @@ func (q *changeQueue) addArrival(at location, isDir bool, cookie uint32) {
 	}
 
 	// The guest may be watching the file that had this name before, and that watcher must hear of the new content after
-	// the arrival. So queue a modification even if an earlier modification is still in the queue.
+	// the arrival. So forget any earlier modification in the queue, which would make addModification drop this one.
 	delete(q.modified, at)
 	q.addModification(at)
 	q.addModification(location{parent: at.parent})
@@ -103,6 +103,7 @@ func (q *changeQueue) pop() *hostChange {
 	q.changes[0] = nil
 	q.changes = q.changes[1:]
 
+	// A change sets only some of these fields. The others are zero, and no map keeps an entry for a zero key.
 	delete(q.modified, change.modified)
 	delete(q.unpaired, change.move)
 	for _, at := range []location{change.from, change.to} {

@@ -40,7 +40,8 @@ func confine(config serverConfig) (*fileSystem, []string, error) {
 	if config.Namespace {
 		isolated = prepareMountNamespace()
 	}
-	fdDir, err := openRoot(fmt.Sprintf("/proc/%d/fd", os.Getpid()), false, isolated)
+	const writable = false
+	fdDir, err := openRoot(fmt.Sprintf("/proc/%d/fd", os.Getpid()), writable, isolated)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -104,11 +105,14 @@ func (fs *fileSystem) landlockRules() []landlock.Rule {
 		}
 	}
 	if fs.owners != nil {
-		rules = append(rules, landlockRule(fs.owners.dir, true))
+		const writable = true
+		rules = append(rules, landlockRule(fs.owners.dir, writable))
 	}
 	return rules
 }
 
+// landlockRule returns the rule that allows access to one tree. The rule names the tree by its descriptor in
+// [threadsDir], because no other path is left once the mount namespace is empty.
 func landlockRule(root *fileRef, writable bool) landlock.Rule {
 	path := fmt.Sprintf("%s/%d/fd/%d", threadsDir(), os.Getpid(), root.fd)
 	if writable {
@@ -127,7 +131,7 @@ func threadsDir() string { return fmt.Sprintf("/proc/%d/task", os.Getpid()) }
 // that it needs to work in a repository that another user owns.
 func dropCapabilities() error {
 	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
-	var sets [2]unix.CapUserData
+	var sets [2]unix.CapUserData // capabilities 0 to 31, and 32 to 63
 	if err := unix.Capget(&header, &sets[0]); err != nil {
 		return err
 	}

@@ -41,13 +41,13 @@ func (fs *fileSystem) writableFile(e *entry) (*fileRef, error) {
 // copyTo atomically puts a copy of a file, which must not be a directory, at a name in the target layer.
 // The guest's node and open handles for the original then refer to the copy.
 func (fs *fileSystem) copyTo(x *export, from *fileRef, target layer, dirFD int, name string) (err error) {
-	n := fs.byInode[from.inode(x)]
+	n := fs.byInode[from.inode(x)] // n is nil if the guest has not looked the file up.
 	if n != nil {
 		n.inFlight.Wait() // Let the running reads and writes of the original finish.
 	}
 
 	tempName := ".vivarium-" + rand.Text()
-	fs.expectOwnChange(tempName)
+	fs.expectOwnChange(tempName) // The watcher must not take the temporary file for a change by the host.
 	defer func() {
 		if err != nil {
 			_ = unix.Unlinkat(dirFD, tempName, 0)
@@ -187,7 +187,7 @@ func mayBeIdentical(held, host *fileRef) bool {
 	if held.stat.Nlink > 1 || max(held.stat.Size, host.stat.Size) > maxSize {
 		return false
 	}
-	return held.stat.Mode&unix.S_IXUSR == host.stat.Mode&unix.S_IXUSR
+	return (held.stat.Mode & unix.S_IXUSR) == (host.stat.Mode & unix.S_IXUSR)
 }
 
 // sameContent reports whether two files can both be read, and have the same content.

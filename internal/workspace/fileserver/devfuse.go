@@ -12,7 +12,7 @@ import (
 // serveFUSE answers the requests of a FUSE mount until the mount is gone. Each read from device returns one request.
 func serveFUSE(device *os.File, handle func(request, reply []byte) int) error {
 	const readers = 4
-	runtime.GOMAXPROCS(readers + 1) // Each reader blocks in the kernel.
+	runtime.GOMAXPROCS(readers + 1) // Each reader blocks in the kernel, so allow one more thread for everything else.
 	// The readers use the bare descriptor, which the garbage collector must not close.
 	defer runtime.KeepAlive(device)
 

@@ -44,7 +44,7 @@ func (fs *fileSystem) eventsFor(change *hostChange) []event {
 func (fs *fileSystem) eventsForNameChange(change *hostChange) []event {
 	removed := fs.mayReveal(change.from) && fs.removalApplies(change.from)
 	arrived := fs.mayReveal(change.to) && fs.arrivalApplies(change.to)
-	var replaced *node
+	var replaced *node // the guest's node for the file that the arrival has replaced, if any
 	if arrived && !fs.changesAgain(change.to) {
 		replaced = fs.formerNode(change.to)
 	}
@@ -80,16 +80,20 @@ func (fs *fileSystem) eventsForNameChange(change *hostChange) []event {
 // changesAgain reports whether the queue has a later creation, deletion or rename at a location.
 func (fs *fileSystem) changesAgain(at location) bool { return fs.watcher.queue.nameChanges[at] > 0 }
 
-// removalApplies reports whether the guest should hear that the host removed a name. It should not if it still sees a
-// file there, such as its own held copy, because its watchers would think that this file is gone. But if the queue has
-// a later change to the same name, the file may come from that change, and the removal is reported.
+// removalApplies reports whether the guest should hear that the host removed a name.
 func (fs *fileSystem) removalApplies(at location) bool {
 	exists, _ := fs.exists(at)
-	return !exists || fs.changesAgain(at)
+	if !exists {
+		return true
+	}
+	// The guest still sees a file there. If a later change in the queue may have put the file there, the removal was real.
+	// Otherwise the file is, for example, the guest's own held copy, and its watchers must not think that it is gone.
+	return fs.changesAgain(at)
 }
 
-// arrivalApplies reports whether the guest should hear that the host added a name. It reports false if the guest has
-// since deleted the new file, or if the file's directory is no longer at its path.
+// arrivalApplies reports whether the guest should hear that the host added a name. It reports false if the file's
+// directory is no longer at its path. It also reports false if the file is missing and no later change in the queue
+// explains that, because then the guest itself has deleted the file.
 func (fs *fileSystem) arrivalApplies(at location) bool {
 	exists, err := fs.exists(at)
 	if err != nil {
@@ -118,7 +122,8 @@ func (fs *fileSystem) mayReveal(at location) bool {
 		state.Walk(relative, pathrule.File).Class() != pathrule.Hidden
 }
 
-// exists reports whether the guest sees a file at a location now. It fails if the directory has gone or moved.
+// exists reports whether the guest sees a file at a location now. A location with an empty name stands for the
+// directory itself. exists fails if the directory has gone or moved.
 func (fs *fileSystem) exists(at location) (bool, error) {
 	_, d, err := fs.openDirNode(at.parent.id, toRead)
 	if err != nil {

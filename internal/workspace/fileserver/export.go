@@ -9,7 +9,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
 )
 
-// An export is one directory of the host that the server serves, with its private layers.
+// An export is one directory of the host that the server serves. It may also have two private layers: directory trees
+// that take the guest's writes to held paths and to hidden paths (see doc.go).
 type export struct {
 	proto.Export
 	// roots has the top directory of each layer, or nil for a layer that the export lacks.
@@ -22,8 +23,8 @@ type export struct {
 	state pathrule.State
 	// mayHide says that the rules have at least one pattern that hides paths.
 	mayHide bool
-	// generation is incremented whenever the server makes parent directories in a layer. An open [directory] with an older
-	// generation may have gained a layer since, and so tries its missing layers again.
+	// generation is incremented whenever the server makes parent directories in a layer. That tells each open [directory]
+	// to look again in the layers where it did not exist, because it may be one of the new directories.
 	generation int
 	// onHold, if set, is called with each path at which a change is about to be held.
 	onHold func(path string)

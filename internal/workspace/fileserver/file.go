@@ -133,11 +133,11 @@ func (fs *fileSystem) Open(_ <-chan struct{}, in *fuse.OpenIn, out *fuse.OpenOut
 // attributes for a second. If the file has changed since the guest was last told its attributes, the error is ESTALE,
 // which makes the guest look the file up again. The guest retries only once, so its second try skips this check.
 func (fs *fileSystem) resolveForOpen(thread uint32, n *node, want intent) (*fileRef, error) {
-	if retry := fs.retries.find(thread); retry != nil {
+	if retry := fs.retries.find(thread); retry != nil { // This is the second try.
 		defer retry.end()
 		return fs.resolve(thread, n, want)
 	}
-	if n.pinned != nil || !n.export.Live {
+	if n.pinned != nil || !n.export.Live { // The file has no name to look up, or the host does not edit it.
 		return fs.resolve(thread, n, want)
 	}
 
@@ -212,7 +212,7 @@ func (fs *fileSystem) Release(_ <-chan struct{}, in *fuse.ReleaseIn) {
 	n := h.node
 	isLastHandle := len(n.handles) == 1
 	if h.isWritable() || isLastHandle {
-		n.endLease(fdOf(h.file))
+		n.endLease(fdOf(h.file)) // From now on, the history for undo counts any change of the file as the host's.
 	}
 	delete(fs.handles, in.Fh)
 	fs.listedEntries -= len(h.listing)
@@ -268,11 +268,11 @@ func (fs *fileSystem) beginIO(handleID uint64, want intent) (h *handle, file *os
 	if err != nil {
 		return nil, nil, nil, err
 	}
-	n.reported = version{} // See [node.writtenSinceReport].
+	n.reported = version{} // This makes [node.writtenSinceReport] true.
 	h.wrote = true
 	n.inFlight.Add(1)
 	return h, file, func() {
-		afterWrite(fd) // fd is still open, because Release waits for this call.
+		afterWrite(fd) // fd is still open: Release ends the node's lease first, which waits for this call.
 		n.inFlight.Done()
 	}, nil
 }

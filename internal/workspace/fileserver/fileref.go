@@ -128,7 +128,7 @@ func (r *fileRef) openBeneath(names ...string) (*fileRef, error) {
 			Flags:   unix.O_PATH | unix.O_NOFOLLOW | unix.O_CLOEXEC,
 			Resolve: unix.RESOLVE_BENEATH | unix.RESOLVE_NO_SYMLINKS,
 		})
-		if current != r.fd {
+		if current != r.fd { // Close the directory that the previous round opened.
 			_ = unix.Close(current)
 		}
 		if err != nil {

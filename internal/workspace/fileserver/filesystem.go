@@ -105,7 +105,7 @@ func (fs *fileSystem) StatFs(_ <-chan struct{}, header *fuse.InHeader, out *fuse
 		out.Bsize = 4096
 		out.NameLen = unix.NAME_MAX
 		n := fs.nodes[header.NodeId]
-		if n == nil {
+		if n == nil { // The root of the mount has no node, and no file system of the host behind it.
 			return nil
 		}
 

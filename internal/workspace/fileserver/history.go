@@ -84,7 +84,7 @@ func (e *entry) hostPath() string { return e.dir.export.hostPath(e.path()) }
 
 // lastKnownPath returns the host's path at which the guest last saw the node. The file may have left that path.
 func (n *node) lastKnownPath() string {
-	names, _ := n.path() // Without the names, the history searches for the file.
+	names, _ := n.path() // After an error the result is the export's root, and the recorder then searches for the file.
 	return n.export.hostPath(names)
 }
 
@@ -129,7 +129,8 @@ func (n *node) beginWrite(fd int) (done func(fd int), err error) {
 	if !n.hasValidLease(fd) {
 		n.endLease(fd)
 		change := checkpoint.Change{Op: checkpoint.Write, Path: n.lastKnownPath()}
-		if err := n.export.record(n.layer, change, fd, func() error { return nil }); err != nil {
+		applyNothing := func() error { return nil } // The request only gets the lease, and the caller does the writing.
+		if err := n.export.record(n.layer, change, fd, applyNothing); err != nil {
 			return nil, err
 		}
 		n.startLease(fd)
@@ -151,7 +152,8 @@ func (n *node) endLease(fd int) {
 	}
 	n.lease = nil
 	// The changes up to change.Time count as the guest's. If the host has edited the file during the lease, the time is
-	// the Unix epoch, so that the file's present state counts as the host's.
+	// the Unix epoch, so that the file's present state counts as the host's. The recorder finds the file by fd, and only
+	// checks that Path is in a share.
 	change := checkpoint.Change{Op: checkpoint.EndWrites, Path: n.export.Path, Time: time.Unix(0, 0)}
 	if l.isUnedited(fd) {
 		change.Time = time.Now()

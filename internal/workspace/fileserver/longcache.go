@@ -18,8 +18,8 @@ import (
 //
 //   - inotify reports the change, and replaying it (replay.go) makes the guest's kernel forget the file.
 //   - If there are too many changes to replay within CacheTTL, the guest first drops all of its caches.
-//   - inotify misses some changes, such as a write through mmap. But a directory is cached only for CacheTTL, and each
-//     time that the guest asks about a directory, the server checks the cached files in it.
+//   - inotify misses some changes, such as a write through mmap. But a directory is cached only for CacheTTL, so to
+//     reach a file the guest must soon ask about its directory again. The server then checks the cached files in it.
 
 const (
 	longCacheTTL = 10 * time.Minute
@@ -148,7 +148,7 @@ func (fs *fileSystem) grantAttrTTL(n *node, r *fileRef) time.Duration {
 // refreshes each file that differs.
 func (fs *fileSystem) checkCachedFiles(n *node, r *fileRef) {
 	dir := fs.longCache.dirs[n]
-	if dir == nil || time.Since(dir.checkedAt) < CacheTTL/2 {
+	if dir == nil || time.Since(dir.checkedAt) < CacheTTL/2 { // Nothing is cached, or the last check is recent enough.
 		return
 	}
 	dir.checkedAt = time.Now()

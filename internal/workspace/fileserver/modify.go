@@ -37,7 +37,7 @@ func (d *directory) ensureIn(l layer) (int, error) {
 		return d.refs[l].fd, nil
 	}
 
-	current, err := d.export.roots[l].openBeneath()
+	current, err := d.export.roots[l].openBeneath() // With no names, this opens the layer's root itself.
 	if err != nil {
 		return -1, err
 	}
@@ -59,11 +59,15 @@ func (d *directory) ensureIn(l layer) (int, error) {
 // missing. path leads from the export's root to the child.
 func (x *export) ensureSubdir(parent *fileRef, path []string) (*fileRef, error) {
 	name := path[len(path)-1]
-	if existing, err := parent.openChild(name); existing != nil || err != nil {
-		return existing, err
+	existing, err := parent.openChild(name)
+	if err != nil {
+		return nil, err
+	}
+	if existing != nil {
+		return existing, nil
 	}
 	change := checkpoint.Change{Op: checkpoint.Create, Path: x.hostPath(path)}
-	err := x.record(parent.layer, change, noFile, func() error { return unix.Mkdirat(parent.fd, name, 0o755) })
+	err = x.record(parent.layer, change, noFile, func() error { return unix.Mkdirat(parent.fd, name, 0o755) })
 	if err != nil && err != unix.EEXIST {
 		return nil, err
 	}
@@ -91,8 +95,8 @@ func (e *entry) prepareFor(target layer) (dirFD int, err error) {
 	if err := e.clearPrivateLayers(target); err != nil {
 		return -1, err
 	}
-	// Whether a name is hidden can depend on the kind of file. So the host may have a file at this name that is not
-	// hidden, and that the new file replaces.
+	// Whether a name is hidden can depend on the kind of file: "build/" hides a directory, but no regular file. So the
+	// guest may see a file of the host at this name, which the new hidden file must replace.
 	if target == hiddenLayer && e.hostFile() != nil {
 		if err := e.removeFromHost(); err != nil {
 			return -1, err
@@ -281,9 +285,13 @@ func (fs *fileSystem) displace(e *entry, change func() error) error {
 	displaced, _ := e.visible.dup() // Without a descriptor, the change still goes ahead.
 
 	err := change()
-	if err != nil || n == nil {
+	if err != nil {
 		displaced.close()
 		return err
+	}
+	if n == nil { // The guest has not looked the file up.
+		displaced.close()
+		return nil
 	}
 
 	fs.unindexLocation(n)

@@ -39,7 +39,7 @@ func (fs *fileSystem) Lookup(_ <-chan struct{}, header *fuse.InHeader, name stri
 	}
 	return fs.withRequestEntry(header, name, toRead, func(parent *node, e *entry) error {
 		if e.visible == nil {
-			if parent.export.Live {
+			if parent.export.Live { // The host may make the file at any moment.
 				return unix.ENOENT
 			}
 			// A reply with a timeout and no node lets the guest cache the absence of the file.
@@ -72,7 +72,7 @@ func (fs *fileSystem) lookupExport(name string, out *fuse.EntryOut) error {
 		return err
 	}
 	defer root.close()
-	_, err = fs.register(x, location{}, root, out)
+	_, err = fs.register(x, location{}, root, out) // An export's root has no parent and no name.
 	return err
 }
 
@@ -149,7 +149,7 @@ func (fs *fileSystem) Link(_ <-chan struct{}, in *fuse.LinkIn, name string, out 
 			return err
 		}
 
-		delete(fs.byLocation, location{parent, name})
+		delete(fs.byLocation, location{parent, name}) // The link must not take over the node of an earlier file here.
 		return fs.registerEntry(parent, e.dir, name, out)
 	})
 }
@@ -227,7 +227,7 @@ func (fs *fileSystem) Rename(_ <-chan struct{}, in *fuse.RenameIn, oldName, newN
 		}
 
 		newLocation := location{newParent, newName}
-		fs.updateLocation(location{oldParent, oldName}, from.dir)
+		fs.updateLocation(location{oldParent, oldName}, from.dir) // After an exchange, the old name has a file too.
 		fs.updateLocation(newLocation, newDir)
 		fs.dropCopyIfUnchanged(fs.byLocation[newLocation])
 		fs.rescanIfNewRepository(newName, newDir)

@@ -234,12 +234,12 @@ func (fs *fileSystem) setLocation(n *node, at location) {
 	oldParent.children--
 	fs.dropIfUnused(oldParent)
 
-	if !n.export.Live {
+	if !n.export.Live { // byLocation serves to follow the host's changes, and this export has none.
 		return
 	}
 	if previous := fs.byLocation[at]; previous != nil {
 		n.predecessor = previous
-		previous.predecessor = nil
+		previous.predecessor = nil // Only one predecessor is remembered.
 	}
 	fs.byLocation[at] = n
 }
@@ -290,7 +290,7 @@ func (fs *fileSystem) Forget(id, lookups uint64) {
 func (fs *fileSystem) dropIfUnused(n *node) {
 	for n != nil && n.lookups == 0 && n.children == 0 && fs.isRegistered(n) {
 		isDeleted := n.pinned != nil && n.pinned.stat.Nlink == 0
-		if isDeleted && n.export.owners != nil {
+		if isDeleted && n.export.owners != nil { // The owner that was stored for the file is no longer needed.
 			n.export.owners.remove(n.pinned)
 		}
 		n.pin(nil)

@@ -116,7 +116,7 @@ func (fs *fileSystem) chown(in *fuse.SetAttrIn) error {
 	if err != nil {
 		return err
 	}
-	if n.export.owners == nil {
+	if n.export.owners == nil { // The export keeps no owners, so the request succeeds and changes nothing.
 		return nil
 	}
 	r, err := fs.resolve(in.Pid, n, toRead)
@@ -168,8 +168,8 @@ func (fs *fileSystem) isGuardedOnHost(n *node, r *fileRef) bool {
 	return guarded
 }
 
-// keepOwnerReadable copies a file's owner to the owner table if a chmod
-// to newMode would keep the server from reading the file's extended attributes.
+// keepOwnerReadable copies a file's owner to the owner table if a chmod to newMode would keep the server from reading
+// the file's extended attributes. An export without a table has only the default owner, which needs no entry.
 func (n *node) keepOwnerReadable(r *fileRef, newMode uint32) error {
 	owner := n.owner(r)
 	if newMode&unix.S_IRUSR != 0 || owner == n.export.defaultOwner() {

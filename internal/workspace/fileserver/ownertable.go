@@ -42,7 +42,8 @@ func (k fileKey) String() string { return fmt.Sprintf(fileKeyFormat, k.inode, k.
 // openOwnerTable reads the table that is stored in a directory. If detach is set, the directory is opened as a detached
 // mount; see [openRoot].
 func openOwnerTable(path string, detach bool) (*ownerTable, error) {
-	dir, err := openRoot(path, true, detach)
+	const writable = true
+	dir, err := openRoot(path, writable, detach)
 	if err != nil {
 		return nil, err
 	}

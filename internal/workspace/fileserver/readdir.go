@@ -124,7 +124,8 @@ func (d *directory) list() ([]fuse.DirEntry, error) {
 
 	// If the held or the hidden layer has a name, the listings alone cannot tell what the guest sees there. So such names
 	// are left out here, and appendVisible opens each of them to decide.
-	entries := slices.DeleteFunc(listings[d.visible().layer], func(listed fuse.DirEntry) bool {
+	mainListing := listings[d.visible().layer]
+	entries := slices.DeleteFunc(mainListing, func(listed fuse.DirEntry) bool {
 		if !isValidName(listed.Name) { // Keep "." and "..".
 			return false
 		}
@@ -168,8 +169,11 @@ func (r *fileRef) list() ([]fuse.DirEntry, error) {
 	var buffer [16 << 10]byte
 	for {
 		size, err := unix.Getdents(dirFD, buffer[:])
-		if size <= 0 {
+		if err != nil {
 			return entries, err
+		}
+		if size == 0 {
+			return entries, nil
 		}
 		for rest := buffer[:size]; len(rest) > 0; {
 			var listed fuse.DirEntry

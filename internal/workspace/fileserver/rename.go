@@ -50,7 +50,7 @@ func (fs *fileSystem) moveFile(from, to *entry) error {
 		if err != nil {
 			return err
 		}
-		if !canRename {
+		if !canRename { // Copy the file. The original is removed below.
 			return to.record(target, checkpoint.Change{Op: checkpoint.Create}, func() error {
 				return fs.copyTo(from.dir.export, from.visible, target, dirFD, to.name)
 			})
@@ -110,7 +110,9 @@ func (fs *fileSystem) moveDir(from, to *entry) error {
 	})
 }
 
-// canRenameDir reports whether a plain rename would leave every file of a directory in the right layer.
+// canRenameDir reports whether a plain rename would leave every file of a directory in the right layer. The guest must
+// see nothing at the destination. If the host still has a file there, that file is hidden or its deletion is held, and
+// a rename must not replace it.
 func canRenameDir(from, to *entry) bool {
 	return from.mayChangeInPlace() &&
 		to.refs[hostLayer] == nil &&
@@ -186,11 +188,12 @@ type treeSummary struct {
 	hasRepository bool // Some directory is a git directory.
 }
 
-// inspectHostTree summarizes what the host has at and below the entry.
+// inspectHostTree summarizes what the host has at and below the entry, at which the guest must see a directory.
 func (e *entry) inspectHostTree() (treeSummary, error) {
 	host := e.hostFile()
 	if !host.isDir() {
-		// The guest sees a directory here, so any file of the host at this name is one that the guest does not see.
+		// The directory that the guest sees is not the host's. If the host has a file at this name all the same, that file
+		// is hidden, or a held change covers it.
 		return treeSummary{hasGuarded: e.refs[hostLayer] != nil}, nil
 	}
 

@@ -51,7 +51,7 @@ func (r *replayer) GetXAttr(
 		return r.fileSystem.GetXAttr(cancel, header, name, buffer)
 	}
 	if header.Uid == 0 {
-		r.thread.CompareAndSwap(0, header.Pid)
+		r.thread.CompareAndSwap(0, header.Pid) // FUSE's Pid is the ID of a thread.
 	}
 	if !r.isReplay(header) {
 		return 0, fuse.EPERM
@@ -105,7 +105,7 @@ func (r *replayer) nextEvent() (proto.FileEvent, error) {
 		next := r.pending[0]
 		r.pending = r.pending[1:]
 		message, err := next.message()
-		if err != nil {
+		if err != nil { // The event's directory no longer has a path.
 			continue
 		}
 		r.current = next
@@ -168,8 +168,8 @@ func (r *replayer) lookupBeforeChange(at location, out *fuse.EntryOut) (answered
 	return false, nil
 }
 
-// formerNodeOfType is like formerNode, but returns a directory only if the current event is about a directory, and
-// another file only if it is not. The event's system call would refuse the wrong type.
+// formerNodeOfType is like formerNode, but returns nil if the node and the current event disagree on whether the file
+// is a directory. The event's system call would refuse the wrong type.
 func (r *replayer) formerNodeOfType(at location) *node {
 	n := r.formerNode(at)
 	if n == nil || (n.kind == pathrule.Directory) != r.current.isDir {
@@ -264,9 +264,9 @@ func (r *replayer) SetAttr(cancel <-chan struct{}, in *fuse.SetAttrIn, out *fuse
 	}
 	status = r.GetAttr(cancel, &fuse.GetAttrIn{InHeader: in.InHeader}, out)
 
-	// The guest's kernel drops a file's cached content when it sees the modification time change, except in the reply to a
-	// SETATTR. So reply with a time that is off by a nanosecond, and may not be cached. The kernel then asks again, sees
-	// the time change, and drops the content.
+	// The guest's kernel must drop the file's cached content. It does that when it sees the modification time change, but
+	// not if it sees the change in a reply to SETATTR, such as this one. So reply with a time that is off by a nanosecond,
+	// and forbid caching it. The kernel then asks again with GETATTR, sees the time change, and drops the content.
 	out.Mtimensec ^= 1
 	out.SetTimeout(0)
 	return status
@@ -282,7 +282,8 @@ func (r *replayer) checkSubject() error {
 	return nil
 }
 
-// checkEvent fails unless a request's operation and name match the current event.
+// checkEvent fails unless a request's operation and name match the current event. If it succeeds for a deletion or a
+// rename, r.subject is not nil.
 func (r *replayer) checkEvent(op proto.FileOp, parentID uint64, name string) error {
 	at := location{r.nodes[parentID], name}
 	if r.current.op != op || r.current.at != at {
@@ -380,6 +381,7 @@ func (r *replayer) Rename(cancel <-chan struct{}, in *fuse.RenameIn, oldName, ne
 // a directory from byInode too, and the directory's next lookup gets a new node.
 func (r *replayer) markDeleted(n *node) {
 	r.unindexLocation(n)
+	// Keep restorePredecessor from putting n back.
 	if successor := r.byLocation[n.location]; successor != nil && successor.predecessor == n {
 		successor.predecessor = nil
 	}

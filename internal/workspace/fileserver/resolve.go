@@ -20,8 +20,8 @@ const (
 	toWrite intent = true
 )
 
-// nodeByID returns the node that a request names, and refreshes the rules if the request needs them.
-// The root of the mount, which only contains the exports, has no node.
+// nodeByID returns the node that a request names, and refreshes the path rules if the request needs them. It fails for
+// the root of the mount, which only contains the exports and has no node.
 func (fs *fileSystem) nodeByID(id uint64, want intent) (*node, error) {
 	n := fs.nodes[id]
 	switch {
@@ -78,7 +78,7 @@ func (fs *fileSystem) withNodeEntry(n *node, use func(*entry) error) error {
 	if err != nil {
 		return err
 	}
-	if len(names) == 0 {
+	if len(names) == 0 { // The root of an export is not an entry of any directory.
 		return unix.EBUSY
 	}
 
@@ -145,7 +145,8 @@ func (fs *fileSystem) refuseProtectedInode(r *fileRef, want intent) (*fileRef, e
 // thread has just looked up while retrying after ESTALE.
 func (fs *fileSystem) resolve(thread uint32, n *node, want intent) (*fileRef, error) {
 	r, err := fs.resolveByPath(n, want)
-	if err != unix.ESTALE && err != unix.EACCES {
+	isPathLost := err == unix.ESTALE || err == unix.EACCES
+	if !isPathLost {
 		return r, err
 	}
 

@@ -66,6 +66,7 @@ func (fs *fileSystem) applyRules(result scan.Result) {
 // objectDirState returns the rules for an export of git objects. They hide info/alternates, git's list of further
 // object directories, because the guest gets each of those directories at a path of its own.
 func objectDirState() pathrule.State {
+	// The path is a stand-in for the export's root, so that the same rules serve every such export.
 	root := pathrule.Root{Path: "/objects", Hide: []string{"/info/alternates"}}
 	return pathrule.Compile([]pathrule.Root{root}, pathrule.Findings{}).At(root.Path, pathrule.Directory)
 }

@@ -35,7 +35,7 @@ func serve([]string) error {
 	// hypervisor hangs up.
 	signal.Ignore(syscall.SIGTERM)
 
-	const socketFD, historySocketFD, historyHeadFD = 3, 4, 5
+	const socketFD, historySocketFD, historyHeadFD = 3, 4, 5 // in the order in which Start passes them
 	socket := os.NewFile(socketFD, "socket")
 	fromRunner := gob.NewDecoder(os.Stdin)
 	toRunner := gob.NewEncoder(os.Stdout) // An encoder is safe for concurrent use.
@@ -77,6 +77,7 @@ func serve([]string) error {
 // connectToRunner makes the file system get its scans from the runner, and report held writes and the host's edits.
 func (fs *fileSystem) connectToRunner(toRunner *gob.Encoder, fromRunner *gob.Decoder) {
 	fs.requestScan = func(force bool) (scan.Result, error) {
+		// A report that sets neither Edited nor Held asks for a scan.
 		if err := toRunner.Encode(report{ForceScan: force}); err != nil {
 			return scan.Result{}, err
 		}

@@ -69,7 +69,7 @@ func (d *directory) dirForTemporary() *fileRef {
 	class := d.state.Class()
 	switch {
 	case class == pathrule.Hidden:
-		return d.export.roots[hiddenLayer]
+		return d.export.roots[hiddenLayer] // The file has no name, so any directory of the layer will do.
 	case class == pathrule.Held || d.refs[hostLayer] == nil:
 		return d.export.roots[heldLayer]
 	default:

@@ -90,7 +90,9 @@ func (d *directory) openLayer(l layer) error {
 
 	// Something other than a directory is at the path, or on the way to it.
 	r.close()
-	if l == heldLayer { // The guest has deleted or replaced the directory.
+	// The held layer takes precedence, so a file there means that the guest has deleted or replaced the directory. In any
+	// other layer, the directory is merely absent.
+	if l == heldLayer {
 		return unix.ESTALE
 	}
 	return nil
@@ -160,7 +162,7 @@ func (d *directory) openEntry(name string) (*entry, error) {
 	}
 
 	for l, dir := range d.refs {
-		child, err := dir.openChild(name)
+		child, err := dir.openChild(name) // If dir is nil, so is child.
 		if err != nil {
 			e.close()
 			return nil, err
@@ -241,7 +243,8 @@ func (e *entry) chooseVisible() error {
 }
 
 // heldOverrides reports whether the entry has a held file that takes the place of host, the host's file, which may be
-// nil. A held file does not count if a newer hide pattern covers it, and two directories are merged instead.
+// nil. A held file does not count if its path has become hidden since the guest wrote it. A held directory does not
+// take the place of the host's directory, because the two are merged.
 func (e *entry) heldOverrides(host *fileRef) bool {
 	held := e.refs[heldLayer]
 	if held == nil || e.classIn(heldLayer) == pathrule.Hidden {

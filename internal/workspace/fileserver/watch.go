@@ -67,7 +67,7 @@ func watchBudget() int {
 }
 
 // watch adds an inotify watch for the node n, which is open as r. It watches only the host's directories in live
-// shares, skips exports of git objects, and does nothing if all watches are in use.
+// exports, skips exports of git objects, and does nothing if all watches are in use.
 func (fs *fileSystem) watch(n *node, r *fileRef) {
 	w := fs.watcher
 	if w == nil || !n.export.Live || n.export.Objects {

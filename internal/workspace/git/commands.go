@@ -30,7 +30,7 @@ const CommandKeys = `core\.(fsmonitor|sshcommand|gitproxy|askpass|pager|editor|a
 // commandWords splits a shell command into words without really parsing it. It errs on the side of too many words.
 func commandWords(command string) []string {
 	const separators = " \t\n'\"`;|&()<>="
-	command = strings.TrimPrefix(command, "!")
+	command = strings.TrimPrefix(command, "!") // in some settings, "!" marks a shell command
 	words := strings.FieldsFunc(command, func(r rune) bool { return strings.ContainsRune(separators, r) })
 
 	// A path may contain spaces, either in quotes or in a setting that no shell reads.
@@ -71,7 +71,8 @@ func FilesOfCommand(command, dir string) []string {
 		path := Join(dir, word)
 		info, err := os.Stat(path)
 		isFile := err == nil && !info.IsDir()
-		mayBecomeFile := err != nil && strings.ContainsAny(word, "/.") && !strings.Contains(word, " ")
+		looksLikePath := strings.ContainsAny(word, "/.") && !strings.Contains(word, " ")
+		mayBecomeFile := err != nil && looksLikePath
 		if isFile || mayBecomeFile {
 			paths = append(paths, path)
 		}
@@ -79,9 +80,9 @@ func FilesOfCommand(command, dir string) []string {
 	return paths
 }
 
-// LoadsFromTree reports whether a command runs an interpreter that loads more code from the working directory. Holding
-// the guest's changes to the files that such a command names does not make it safe, because the guest can change the
-// other code that the command loads.
+// LoadsFromTree reports whether a command runs an interpreter that loads more code from the working directory, as
+// `python -m` and npx do. Protecting the files that such a command names is not enough, because the guest can change
+// the other code that the command loads.
 func LoadsFromTree(command string) bool {
 	words := commandWords(command)
 	isPython := slices.ContainsFunc(words, func(word string) bool { return strings.Contains(word, "python") })

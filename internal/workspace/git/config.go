@@ -11,7 +11,8 @@ import (
 // A Setting is one entry of git's configuration.
 type Setting struct {
 	// File is the configuration file that has the entry. It is empty if the entry did not come from a file.
-	File  string
+	File string
+	// Key is "SECTION.NAME" or "SECTION.SUBSECTION.NAME", so it always has a dot.
 	Key   string
 	Value string
 }
@@ -28,13 +29,14 @@ func (r Repo) Config(ctx context.Context, keys string, options ...string) ([]Set
 	}
 
 	var settings []Setting
-	for pair := range slices.Chunk(SplitNUL(out), 2) { // an origin, then a key with its value
-		key, value, hasValue := strings.Cut(pair[len(pair)-1], "\n")
+	for pair := range slices.Chunk(SplitNUL(out), 2) { // git prints "ORIGIN" and then "KEY\nVALUE"
+		origin, entry := pair[0], pair[len(pair)-1]
+		key, value, hasValue := strings.Cut(entry, "\n")
 		if !hasValue { // in git's configuration, a key without a value means true
 			value = "true"
 		}
 		setting := Setting{Key: key, Value: value}
-		if file, ok := strings.CutPrefix(pair[0], "file:"); ok {
+		if file, ok := strings.CutPrefix(origin, "file:"); ok {
 			setting.File = file
 		}
 		settings = append(settings, setting)
@@ -49,8 +51,8 @@ func FormatConfig(settings ...Setting) string {
 	var out strings.Builder
 	var lastHeader string
 	for _, s := range settings {
-		dot := strings.LastIndexByte(s.Key, '.')
-		header, subsection, hasSubsection := strings.Cut(s.Key[:dot], ".")
+		name := s.Key[len(s.Section())+1:]
+		header, subsection, hasSubsection := strings.Cut(s.Section(), ".")
 		if hasSubsection {
 			header += ` "` + configEscaper.Replace(subsection) + `"`
 		}
@@ -59,7 +61,7 @@ func FormatConfig(settings ...Setting) string {
 		}
 		lastHeader = header
 
-		out.WriteString("\t" + s.Key[dot+1:] + ` = "` + configEscaper.Replace(s.Value) + "\"\n")
+		out.WriteString("\t" + name + ` = "` + configEscaper.Replace(s.Value) + "\"\n")
 	}
 	return out.String()
 }

@@ -41,8 +41,11 @@ func (r Repo) RawDiffsSince(ctx context.Context, known []string, revision string
 		excluded.WriteString("^" + id + "\n")
 	}
 	commits, err := r.RunWithInput(ctx, excluded.String(), "rev-list", "--ignore-missing", revision, "--stdin")
-	if err != nil || commits == "" {
+	if err != nil {
 		return "", err
+	}
+	if commits == "" {
+		return "", nil
 	}
 
 	return r.RunWithInput(ctx, commits+"\n",
@@ -77,6 +80,8 @@ func ParseRaw(output string) []Change {
 }
 
 // parseRawHeader returns the change that the fields of a raw diff header describe, without its commit and its path.
+// With one parent, the fields are the old mode, the new mode, the old ID, the new ID and the status. Each further
+// parent adds an old mode and an old ID.
 func parseRawHeader(fields []string, parents int) Change {
 	mode := fields[parents]
 	id := fields[2*parents+1]

@@ -83,7 +83,7 @@ func (r Repo) Resolve(ctx context.Context, name string) (string, error) {
 
 // EmptyTree returns the ID of the empty tree, which every repository has.
 func (r Repo) EmptyTree(ctx context.Context) (string, error) {
-	return r.Run(ctx, "hash-object", "-t", "tree", "--stdin")
+	return r.Run(ctx, "hash-object", "-t", "tree", "--stdin") // Run gives git an empty input.
 }
 
 // Subject returns the first line of a commit's message, or "" if git cannot read the commit.

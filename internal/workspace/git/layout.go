@@ -15,7 +15,8 @@ import (
 
 // This file finds the directories of a repository by following gitrepository-layout(5), mostly without running git.
 
-// ReadPointer returns the path that a pointer file such as .git or commondir contains, without resolving it.
+// ReadPointer returns the path that a pointer file such as .git or commondir contains, without resolving it. It returns
+// "" if path is not a regular file, as when .git is a directory.
 func ReadPointer(path string) string {
 	return strings.TrimRight(strings.TrimPrefix(hostfs.ReadHead(path), "gitdir: "), "\r\n")
 }
@@ -33,7 +34,7 @@ var validHead = lazy.Regexp(`^(ref:\s*refs/|[0-9a-fA-F]{40})`)
 
 // HasHead reports whether git would accept the HEAD file in dir.
 func HasHead(dir string) bool {
-	target, _ := os.Readlink(dir + "/HEAD")
+	target, _ := os.Readlink(dir + "/HEAD") // git also accepts a symlink to a ref
 	return strings.HasPrefix(target, "refs/") || validHead().MatchString(hostfs.ReadHead(dir+"/HEAD"))
 }
 

@@ -21,7 +21,8 @@ type PatchFile struct {
 }
 
 // FormatPatch returns the change of one file as a diff in git's format. oldFile is nil for a new file, and newFile is
-// nil for a deleted file. For a binary or very large file, the diff has a "Not shown" line, which ends with caveat.
+// nil for a deleted file, but they must not both be nil. For a binary or very large file, the diff has a "Not shown"
+// line, which ends with caveat.
 func FormatPatch(name string, oldFile, newFile *PatchFile, caveat string) string {
 	oldLabel := "a/" + name
 	newLabel := "b/" + name

@@ -93,10 +93,12 @@ var droppedVariables = []string{
 	"GIT_COMMON_DIR", "GIT_NAMESPACE", "GIT_PREFIX", "GIT_CONFIG", "GIT_EXTERNAL_DIFF", "GIT_DIFF_OPTS",
 }
 
-// Stream runs a git command with the given standard input and output. Git starts no hook, filter, text converter, diff
-// or merge driver, file system monitor or pager. It starts a signing command only if the caller passes --gpg-sign. To
-// reach a remote, git does start the user's SSH command and credential helpers. If those programs lie in a share,
-// package scan protects them, so a guest's changes to them wait for the user's review.
+// Stream runs a git command with the given standard input and output. args must start with the subcommand.
+//
+// Git starts no hook, filter, text converter, diff or merge driver, file system monitor or pager. It starts a signing
+// command only if the caller passes --gpg-sign. To reach a remote, git does start the user's SSH command and credential
+// helpers. If those programs lie in a share, package scan protects them, so a guest's changes to them wait for the
+// user's review.
 func (r Repo) Stream(ctx context.Context, stdin io.Reader, stdout io.Writer, args ...string) error {
 	name := args[0]
 	sub, allowed := subcommands[name]
@@ -134,7 +136,7 @@ func (r Repo) Stream(ctx context.Context, stdin io.Reader, stdout io.Writer, arg
 	const maxLines = 5
 	message := stderr.Tail(maxLines)
 	if diskFullPattern().MatchString(message) {
-		err = syscall.ENOSPC
+		err = syscall.ENOSPC // lets callers recognize a full disk with errors.Is
 	}
 	return fmt.Errorf("git %s: %w: %s", name, err, message)
 }

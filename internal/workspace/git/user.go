@@ -35,7 +35,8 @@ func ReadUserSettings(ctx context.Context, sandbox *config.Sandbox) UserSettings
 		LoadingFromTree: map[string]string{},
 	}
 	for key, value := range values {
-		if !strings.HasPrefix(key, "user.") && LoadsFromTree(value) {
+		isIdentity := strings.HasPrefix(key, "user.") // a name or an email is not a command
+		if !isIdentity && LoadsFromTree(value) {
 			user.LoadingFromTree[key] = value
 		}
 	}

@@ -69,8 +69,9 @@ const landedTrailer = "Vivarium-Landed: "
 
 var landedLine = lazy.Regexp(`(?m)^` + landedTrailer + `(.*)\n?`)
 
-// NewPlan works out the commits that put a task's work on top of onto, which is a commit. If squash is true, or if the
-// task has rewritten the commit with the user's uncommitted work, there is only one commit, with the given message.
+// NewPlan works out the commits that put a task's work on top of onto, which is a commit. If squash is true, the plan
+// has only one commit, with the given message. The same happens if the task's commits do not start at its base, as when
+// the task has amended the commit that vivarium made of the user's uncommitted work.
 func NewPlan(ctx context.Context, work Work, onto string, squash bool, message string) (*Plan, error) {
 	const maxCommits = 500
 	if err := work.checkKeepsHistory(ctx); err != nil {
@@ -100,17 +101,21 @@ func NewPlan(ctx context.Context, work Work, onto string, squash bool, message s
 func (w Work) checkKeepsHistory(ctx context.Context) error {
 	usersCommit := w.Base
 	if w.BaseIsUncommitted {
-		usersCommit += "^@" // Its parent, if there is one.
+		usersCommit += "^@" // The user did not make Base, so check its parent instead, if it has one.
 	}
 	dropped, err := w.Repo.Run(ctx, "rev-list", "--max-count=1", usersCommit, "--not", w.Tip, "--")
-	if err != nil || dropped == "" {
+	if err != nil {
 		return err
+	}
+	if dropped == "" {
+		return nil
 	}
 	return hint.Wrap(fmt.Errorf("the task's branch has dropped or rewritten your commit %.12s", dropped),
 		"take the commits that you want with `git cherry-pick`")
 }
 
-// UnlandedBase returns the task's newest commit that has been landed in the history of onto, or else the task's base.
+// UnlandedBase returns the commit after which the task's work has yet to be landed on onto. That is the task's newest
+// commit that an earlier landing has covered, or else the task's base.
 func (w Work) UnlandedBase(ctx context.Context, onto string) (string, error) {
 	messages, err := w.Repo.Run(ctx,
 		"log", "--fixed-strings", "--grep="+landedTrailer, "--format=%B", onto, "--not", w.Base, "--")
@@ -125,7 +130,7 @@ func (w Work) UnlandedBase(ctx context.Context, onto string) (string, error) {
 	for _, trailer := range landedLine().FindAllStringSubmatch(messages, -1) {
 		isLanded[trailer[1]] = true
 	}
-	for commit := range strings.FieldsSeq(commits) {
+	for commit := range strings.FieldsSeq(commits) { // rev-list prints the newest commit first.
 		if isLanded[commit] {
 			return commit, nil
 		}
@@ -220,7 +225,7 @@ func (p *Plan) Commit(ctx context.Context) ([]string, error) {
 		// Remove any landedTrailer from the task's own messages. Only the last new commit gets one.
 		message := strings.TrimSpace(landedLine().ReplaceAllString(s.message, "")) + "\n"
 		if i == len(p.steps)-1 {
-			if !endsWithTrailer().MatchString(message) {
+			if !endsWithTrailer().MatchString(message) { // Trailers form a paragraph of their own.
 				message += "\n"
 			}
 			message += landedTrailer + p.work.Tip + "\n"

@@ -64,7 +64,8 @@ func (m merger) mergeTrees(
 		}
 		if merged == (version{}) {
 			delete(inResult, path)
-			merged = version{mode: "0", id: strings.Repeat("0", len(theirs))} // Mode 0 makes update-index remove the path.
+			zeroID := strings.Repeat("0", len(theirs)) // All the IDs of a repository have the same length.
+			merged = version{mode: "0", id: zeroID}    // Mode 0 makes update-index remove the path.
 		}
 		resolved.WriteString(merged.mode + " " + merged.id + "\t" + path + "\x00")
 	}
@@ -81,7 +82,8 @@ func (m merger) mergeTrees(
 	return tree, nil, err
 }
 
-// filesThatAreDirectories returns each path of a set that is also a directory of another path in the set.
+// filesThatAreDirectories returns each path of a set that is also a directory of another path in the set, such as "a"
+// if the set has both "a" and "a/b". A tree cannot have both.
 func filesThatAreDirectories(isFile map[string]bool) []string {
 	var found []string
 	for path := range isFile {
@@ -137,6 +139,7 @@ func (m merger) mergeVersions(ctx context.Context, sides [3]version) (merged ver
 		return version{}, false, err
 	}
 
+	// Take the mode from the side that has changed it.
 	merged.mode = theirs.mode
 	if theirs.mode == base.mode {
 		merged.mode = ours.mode
@@ -173,5 +176,6 @@ func (m merger) mergeText(ctx context.Context, base, ours, theirs []byte) (merge
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.Exited() {
 		return nil, false, nil
 	}
-	return output.Bytes(), err == nil, err
+	isClean = err == nil
+	return output.Bytes(), isClean, err
 }

@@ -37,7 +37,8 @@ type mergedFile struct {
 }
 
 // Land creates the plan's commits on the current branch, and returns them. The branch must be at the commit that the
-// plan was made for. If a change collides with the user's uncommitted work, Land changes nothing.
+// plan was made for, and the plan must not be empty. If a change collides with the user's uncommitted work, Land
+// changes nothing.
 func (p *Plan) Land(ctx context.Context) ([]string, error) {
 	scratch, err := hostfs.NewScratch()
 	if err != nil {
@@ -100,7 +101,7 @@ func (m merger) mergeUncommitted(ctx context.Context, head, tree string) ([]merg
 
 	var merged []mergedFile
 	var collisions []string
-	for record := range slices.Chunk(git.SplitNUL(raw), 2) {
+	for record := range slices.Chunk(git.SplitNUL(raw), 2) { // Git prints a header of five fields, and then a path.
 		header := strings.Fields(strings.TrimPrefix(record[0], ":"))
 		oldMode, newMode, oldID, newID, status := header[0], header[1], header[2], header[3], header[4]
 		file := mergedFile{path: record[1], before: version{oldMode, oldID}, after: version{newMode, newID}}
@@ -174,7 +175,8 @@ func (m merger) mergeIntoWorkTree(ctx context.Context, file *mergedFile) (bool, 
 	path := filepath.Join(m.repo.WorkTree, file.path)
 	info, err := os.Lstat(path)
 	isPlainFile := err == nil && info.Mode().IsRegular() && hostfs.Resolve(path) == path
-	if !isPlainFile || !file.before.isRegular() || file.before.mode != file.after.mode {
+	taskChangedOnlyContent := file.before.isRegular() && file.before.mode == file.after.mode
+	if !isPlainFile || !taskChangedOnlyContent {
 		return false, nil
 	}
 	usersVersion, readErr := os.ReadFile(path)
@@ -212,6 +214,7 @@ func (m merger) checkOut(ctx context.Context, head, tree string, merged []merged
 			return hint.Wrap(err, "nothing is committed, but your files have part of the task's work; see `git status`")
 		}
 	}
+	// The index gets the task's versions, so the user's own changes to the merged files stay unstaged.
 	_, err = m.repo.RunWithInput(ctx, after.String(), "update-index", "-z", "--index-info")
 	return err
 }
@@ -249,7 +252,7 @@ func (p *Plan) Filtered(ctx context.Context) []string {
 	listing, _ := p.work.Repo.RunWithInput(ctx, paths.String(), "check-attr", "-z", "--stdin", "filter")
 
 	var filtered []string
-	for record := range slices.Chunk(git.SplitNUL(listing), 3) {
+	for record := range slices.Chunk(git.SplitNUL(listing), 3) { // Git prints a path, "filter" and the filter's name.
 		if len(record) == 3 && record[2] != "unspecified" && record[2] != "unset" {
 			filtered = append(filtered, record[0])
 		}

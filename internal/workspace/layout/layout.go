@@ -112,7 +112,7 @@ func ruleRoots(sandbox *config.Sandbox, shares []config.Share) []pathrule.Root {
 func dirsToScan(sandbox *config.Sandbox, shares []config.Share) []string {
 	var dirs []string
 	for _, share := range shares {
-		if share.Mode == config.ReadOnly && len(share.Hide) == 0 {
+		if share.Mode == config.ReadOnly && len(share.Hide) == 0 { // The share has no writes to hold and nothing to hide.
 			continue
 		}
 		dirs = append(dirs, share.Source)
@@ -133,7 +133,8 @@ func obeyedFiles(sandbox *config.Sandbox) []string {
 		if source.File == "" {
 			continue
 		}
-		// A symbolic link at this path must keep leading to the file that the user approved.
+		// Use the path as it is written, unresolved. A symbolic link there must keep leading to the file that the user
+		// approved.
 		path, err := sandbox.HostPath(source.File)
 		if err == nil {
 			files = append(files, path)
@@ -146,7 +147,7 @@ func obeyedFiles(sandbox *config.Sandbox) []string {
 func SecretPatterns(sandbox *config.Sandbox, dir string) []string {
 	var paths []string
 	for _, source := range sandbox.Sources() {
-		paths = append(paths, secret.Path(sandbox, source))
+		paths = append(paths, secret.Path(sandbox, source)) // This is "", and so not below dir, unless source is a file.
 	}
 	// If a .env file is a symbolic link, the link is hidden too, so that the guest's version can take its place.
 	for _, dotenv := range sandbox.Dotenvs {
@@ -179,7 +180,7 @@ func (l Layout) Targets(share config.Share) []string {
 		return []string{share.Target}
 	}
 	_, linked := l.Link()
-	if linked {
+	if linked { // share.Target is a symbolic link to this mount.
 		return []string{share.Source}
 	}
 	return []string{share.Target, share.Source}
@@ -244,7 +245,7 @@ func (l Layout) UnverifiedGitDirs(ctx context.Context) []config.Share {
 		if isOutside {
 			unverified = append(unverified, config.Share{Source: commonDir, Mode: share.Mode})
 		}
-		if l.Cloned || l.ClonedForSetup {
+		if l.Cloned || l.ClonedForSetup { // A clone reads every object directory that the repository names.
 			for _, dir := range repo.ObjectDirs() {
 				unverified = append(unverified, config.Share{Source: dir, Mode: config.ReadOnly})
 			}

@@ -69,7 +69,8 @@ func (l Layout) hideProblems(ctx context.Context) []config.Problem {
 	if !slices.ContainsFunc(l.Shares, hidesFiles) {
 		return nil
 	}
-	result, _ := scan.New(l.Scope, "").Current(ctx, true)
+	const noHeldDir, force = "", true
+	result, _ := scan.New(l.Scope, noHeldDir).Current(ctx, force) // After an error, the result has all that was read.
 	rules := result.Rules()
 
 	var problems []config.Problem
@@ -119,6 +120,7 @@ func hiddenTrackedFiles(ctx context.Context, repo git.Repo, rules *pathrule.Rule
 	return hidden
 }
 
+// hiddenTrackedProblem describes the hidden files that a repository tracks. hidden must not be empty.
 func hiddenTrackedProblem(share config.Share, repo git.Repo, hidden []string) config.Problem {
 	first, _ := filepath.Rel(share.Source, filepath.Join(repo.WorkTree, hidden[0]))
 	others := ""

@@ -57,8 +57,11 @@ func Referenced(ctx context.Context, repo git.Repo, revisions ...string) ([]Obje
 	onlySmallBlobs := fmt.Sprint("--filter=blob:limit=", maxPointerSize)
 	args := []string{"rev-list", "--objects", "--no-object-names", "--missing=allow-any", onlySmallBlobs}
 	ids, err := repo.Run(ctx, append(args, revisions...)...)
-	if err != nil || ids == "" {
+	if err != nil {
 		return nil, err
+	}
+	if ids == "" {
+		return nil, nil
 	}
 
 	reader, writer := io.Pipe()

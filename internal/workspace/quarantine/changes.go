@@ -62,8 +62,11 @@ func (s Store) Changes() ([]Change, error) {
 func (s Store) changesAt(dir *os.Root, path string, entry fs.DirEntry) ([]Change, error) {
 	state := s.Rules.At(path, pathrule.KindOf(entry.Type()))
 	guest, err := readVersion(dir, entry.Name(), nil)
-	if err != nil || guest == nil {
+	if err != nil {
 		return nil, err
+	}
+	if guest == nil { // the guest has just removed the file
+		return nil, nil
 	}
 	if guest.mode.Type() == fs.ModeSymlink && IsDeletion(guest.text) {
 		return s.deletions(path, guest)
@@ -113,7 +116,7 @@ func outermostNewDir(path string) string {
 // deletions lists the host's files that the deletion marker for topPath would delete.
 // The list never includes a hidden file, or a file that has changed since the guest made the marker.
 func (s Store) deletions(topPath string, marker *version) ([]Change, error) {
-	top, err := readHost(topPath, pathrule.State{})
+	top, err := readHost(topPath, pathrule.State{}) // only the type and the change time matter, so nothing is redacted
 	if err != nil {
 		return nil, err
 	}

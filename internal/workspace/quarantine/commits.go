@@ -72,8 +72,10 @@ func (s Store) Unflag(id string) error {
 	return nil
 }
 
-// flaggedCommits returns the commits of one session that still need the user's review.
+// flaggedCommits returns the commits that still need the user's review from one session, which is one run of a guest.
 func (s Store) flaggedCommits(ctx context.Context, record sessionRecord) ([]Commit, error) {
+	// A record has Flagged once its session is closed, and Before until then, so only one of these loops runs.
+	//
 	// A repository counts even if git.Open finds it invalid, because a guest may have broken it to hide a commit.
 	var flagged []Commit
 	for _, commit := range record.Flagged {
@@ -188,7 +190,8 @@ func (s Store) commitsSince(ctx context.Context, repo git.Repo, known []string, 
 
 // addChange adds a change's path to commits. If the change is from the last commit in the list, the path is added to
 // that commit. Otherwise addChange appends a new commit. It calls subject only for a new commit, since looking up a
-// subject runs git.
+// subject runs git. A staged change has no commit ID, like the placeholder for an unreadable history, but is never
+// added to that placeholder.
 func addChange(commits []Commit, repo git.Repo, change git.Change, subject func() string) []Commit {
 	if len(commits) > 0 {
 		last := &commits[len(commits)-1]

@@ -29,7 +29,8 @@ func Patches(changes []Change, nameOf func(path string) string) string {
 
 	var out strings.Builder
 	for _, c := range changes {
-		isGitBulk := c.Why == pathrule.WhyGit && c.Group != "" && gitBulkPattern().MatchString(c.Path)
+		isInWholeGitDir := c.Why == pathrule.WhyGit && c.Group != "" // Group is set if a whole directory has changed
+		isGitBulk := isInWholeGitDir && gitBulkPattern().MatchString(c.Path)
 		if hasSymlink || !isGitBulk {
 			out.WriteString(c.Patch(nameOf(c.Path)))
 		}

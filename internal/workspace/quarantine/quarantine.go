@@ -9,8 +9,8 @@
 //	                A symlink to "vivarium:deleted:CTIME" stands for a deletion.
 //	bases/KEY       A symlink whose target is the change time that the host's file had when the guest's version
 //	                diverged from it.
-//	commits/*.json  One record for each run of a machine. It says where the refs stood when the machine started or,
-//	                once the machine has stopped, which commits were flagged.
+//	commits/*.json  One record for each run of a guest. It says where the refs stood when the guest started or, once
+//	                the guest has stopped, which of its commits need review.
 //	owners/         The file owners that the guest has set, and that package fileserver cannot store on the files.
 //	shown.json      A digest of each change as `vivarium diff` last showed it.
 package quarantine

@@ -65,6 +65,7 @@ func (s Store) Accept(changes []Change, force bool) error {
 // these changes.
 func (s Store) AcceptSeen(changes []Change, force bool) error { return s.accept(changes, nil, force) }
 
+// accept checks all the changes, and then applies them. shown may be nil, as for [checkAcceptable].
 func (s Store) accept(changes []Change, shown shownDigests, force bool) error {
 	for _, change := range changes {
 		if err := checkAcceptable(change, shown, force); err != nil {
@@ -117,6 +118,9 @@ func headsLast(changes []Change) []Change {
 	return append(others, heads...)
 }
 
+// inFilesDir turns an absolute path of the host into a path relative to the store's [FilesDir].
+func inFilesDir(hostPath string) string { return strings.TrimPrefix(hostPath, "/") }
+
 // Reject discards changes. The guest then sees the host's files again.
 func (s Store) Reject(changes []Change) error { return s.resolve(changes, false) }
 
@@ -139,8 +143,11 @@ func (s Store) DiscardDeletions(since time.Time, selects func(path string) bool)
 			return nil
 		}
 		info, err := dir.Lstat(entry.Name())
-		if err != nil || info.ModTime().Before(since.Add(-clockTick)) {
+		if err != nil {
 			return err
+		}
+		if info.ModTime().Before(since.Add(-clockTick)) {
+			return nil
 		}
 		count++
 		return dir.Remove(entry.Name())
@@ -197,23 +204,23 @@ func (s Store) resolveFile(files *os.Root, c Change, accept bool) error {
 	if c.Status == git.Deleted && c.Group != "" {
 		heldPath = c.Group // one marker stands for all the files of a deleted directory
 	}
-	return files.RemoveAll(heldPath[1:]) // a path within an os.Root has no leading slash
+	return files.RemoveAll(inFilesDir(heldPath))
 }
 
 // resolveNewDir removes the directory newDir, which the guest added, from the store. It does nothing if a file in that
 // directory still waits for review. If accept is true, it creates the empty subdirectories on the host, because a git
 // repository needs them.
 func resolveNewDir(files *os.Root, newDir string, accept bool) error {
-	top, err := files.OpenRoot(newDir[1:])
+	top, err := files.OpenRoot(inFilesDir(newDir))
 	if err != nil {
-		return nil
+		return nil // the directory may be gone already
 	}
 	defer top.Close()
 
 	var subdirs []string
 	err = walk(top, newDir, func(_ *os.Root, path string, entry fs.DirEntry) error {
 		if !entry.IsDir() {
-			return fs.SkipAll // walk returns this like any other error
+			return fs.SkipAll // unlike fs.WalkDir, walk stops and returns this as an error
 		}
 		subdirs = append(subdirs, path)
 		return nil
@@ -230,7 +237,7 @@ func resolveNewDir(files *os.Root, newDir string, accept bool) error {
 			}
 			_ = created.Close()
 		}
-		_ = files.Remove(path[1:]) // this fails if the guest has just put something in the directory
+		_ = files.Remove(inFilesDir(path)) // this fails if the guest has just put something in the directory
 	}
 	return nil
 }
@@ -243,7 +250,7 @@ func (s Store) apply(files *os.Root, c Change) error {
 
 	// The guest may still be writing. So the content is read only once, and must match the version that was checked.
 	var buffer strings.Builder
-	current, err := readVersion(files, c.Path[1:], &buffer)
+	current, err := readVersion(files, inFilesDir(c.Path), &buffer)
 	if err != nil {
 		return err
 	}
@@ -300,8 +307,8 @@ func removeFromHost(path string) error {
 	return errors.Join(removeErr, dir.Close())
 }
 
-// removeUnchanged removes every held file that is not among changes. Such a file is the same as the host's file, and
-// would only hide the user's later edits from the next guest.
+// removeUnchanged removes every held file that is not among changes, which must be the whole result of [Store.Changes].
+// Such a file is the same as the host's file, and would only hide the user's later edits from the next guest.
 func (s Store) removeUnchanged(changes []Change) error {
 	files, err := os.OpenRoot(FilesDir(s.Dir))
 	if err != nil {
@@ -312,7 +319,7 @@ func (s Store) removeUnchanged(changes []Change) error {
 	pending := map[string]bool{}
 	for _, change := range changes {
 		pending[change.Path] = true
-		pending[change.Group] = true
+		pending[change.Group] = true // the marker of a deleted directory is at this path
 	}
 	return walk(files, "", func(dir *os.Root, path string, entry fs.DirEntry) error {
 		if entry.IsDir() || pending[path] {

@@ -21,8 +21,11 @@ import (
 // lockSuffix turns the path of a session's record into the path of its lock file.
 const lockSuffix = ".lock"
 
-// A Session is the period during which one machine can write to the shares. It runs for as long as its lock is held,
-// and then it has ended. An ended session is closed once its commits have been checked; see [Store.Close].
+// A Session is the period during which one guest can write to the shares. It goes through three states:
+//
+//  1. It is running for as long as its lock is held.
+//  2. It has ended once the lock is released.
+//  3. It is closed once its commits have been checked; see [Store.Close].
 type Session struct {
 	lock *os.File
 }
@@ -118,7 +121,7 @@ func (s Store) Close(ctx context.Context) error {
 	return s.removeUnchanged(changes)
 }
 
-// InUse reports whether a machine that can add to the store is running.
+// InUse reports whether a guest that can add to the store is running.
 func (s Store) InUse() bool {
 	return s.Dir != "" && slices.ContainsFunc(s.recordPaths(), isRunning)
 }

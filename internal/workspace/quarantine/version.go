@@ -47,8 +47,11 @@ func readHost(path string, state pathrule.State) (*version, error) {
 	defer dir.Close()
 
 	v, err := readVersion(dir, filepath.Base(path), nil)
-	if err != nil || v == nil {
+	if err != nil {
 		return nil, err
+	}
+	if v == nil {
+		return nil, nil
 	}
 	if state.Redacted() && v.mode.IsRegular() && v.size <= maxText {
 		v.text = pathrule.Redact(v.text)

@@ -58,7 +58,7 @@ func (s *Scanner) readScript(path, workDir string, visited map[scriptRun]bool) {
 
 	script := shellComment().ReplaceAllString(hostfs.ReadHead(run.path), "")
 	if nixCommand().MatchString(script) {
-		s.markSeen("direnv uses nix") // A new finding calls for another pass, with the new rules.
+		s.markSeen("direnv uses nix") // If the walk is the first to find this, another pass uses the new rules.
 		s.result.Findings.DirenvUsesNix = true
 	}
 
@@ -90,7 +90,7 @@ func loadedFile(argument, workDir string) (string, bool) {
 	path := git.Join(workDir, name)
 	info, err := os.Stat(path)
 	if err == nil && info.IsDir() {
-		path += "/" + envrcName
+		path += "/" + envrcName // Given a directory, source_env loads its .envrc.
 	}
 	return path, true
 }

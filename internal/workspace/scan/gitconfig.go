@@ -26,16 +26,15 @@ const (
 // holdConfiguredFiles marks as held the files that a repository's configuration names. It has git read each
 // configuration file by name, so the answer does not depend on anything that the guest can write.
 func (s *Scanner) holdConfiguredFiles(ctx context.Context, repo git.Repo) {
-	// Hooks run at the top of the working tree, or in the git directory if there is no working tree. Relative paths in the
-	// settings start from that directory. So once a git directory is known to have a working tree, it is not read again as
-	// a bare repository.
+	// The walk also comes across each git directory by itself, where it looks like a bare repository. Skip it if it is
+	// known to have a working tree, because relative paths in its settings would start from the wrong directory.
 	if repo.WorkTree == "" && s.hasWorkTree[repo.Dir] {
 		return
 	}
 	if repo.WorkTree != "" {
 		s.hasWorkTree[repo.Dir] = true
 	}
-	runDir := cmp.Or(repo.WorkTree, repo.Dir)
+	runDir := cmp.Or(repo.WorkTree, repo.Dir) // Git runs hooks here, and relative paths start from here.
 	home, _ := os.UserHomeDir()
 
 	const maxFiles = 100 // Includes can form a cycle.
@@ -69,7 +68,7 @@ func (s *Scanner) holdFilesOfSetting(setting git.Setting, runDir, home string) (
 		for _, file := range git.FilesOfCommand(setting.Value, runDir) {
 			s.hold(file, pathrule.WhyGitProgram)
 		}
-	case setting.File != "":
+	case setting.File != "": // The setting is an include, whose path is relative to the file that has the setting.
 		// An include counts whatever its condition is, because the condition may become true later.
 		included = git.Join(filepath.Dir(setting.File), path)
 		s.addHeld(pathrule.Finding{Path: included, Why: pathrule.WhyGit, GitConfig: true})
@@ -106,7 +105,7 @@ func (s *Scanner) readConfig(ctx context.Context, file, home string) []git.Setti
 	cached, isCached := s.configCache[file]
 	isUnchanged := isCached && cached.version == version
 	isMissing := version == "" && file != globalConfig
-	if isUnchanged || isMissing {
+	if isUnchanged || isMissing { // A missing file keeps the settings that it last had, if any.
 		return cached.settings
 	}
 

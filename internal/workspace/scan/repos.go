@@ -48,7 +48,7 @@ func (s *Scanner) inspectWorkTree(ctx context.Context, dir string) {
 	}
 
 	s.holdConfiguredFiles(ctx, repo)
-	if git.ReadPointer(dir+"/.git") != "" {
+	if git.ReadPointer(dir+"/.git") != "" { // .git is a file that points at a broken or missing git directory.
 		s.hold(repo.Dir, pathrule.WhyGit)
 	}
 }
@@ -57,8 +57,9 @@ func (s *Scanner) inspectWorkTree(ctx context.Context, dir string) {
 func (s *Scanner) addRepo(ctx context.Context, repo git.Repo) {
 	linkedTree := repo.LinkedTree()
 	isLinkedWorktree := linkedTree != ""
-	// The guest's git cannot see a worktree outside the shares, and would prune that worktree. To prevent that, leave the
-	// worktree's git directory out of Findings.Git: a git directory that is not in the list is held as a whole.
+	// The guest's git cannot see a worktree outside the shares, and would prune it by deleting its git directory. So do
+	// not add that directory to Findings.Git. A git directory that is not in that list is held as a whole, so the guest's
+	// deletion does not reach the host.
 	if isLinkedWorktree && !s.overlapsScope(linkedTree) {
 		return
 	}

@@ -15,8 +15,8 @@ import (
 // the guest once changed a HEAD there without review. A guest cannot fake either sign, because any HEAD that it writes
 // elsewhere is held.
 func (r Result) WithRepairedRepositories(wasShared func(path string) bool) Result {
+	// Move those directories from Findings.Held to Findings.Git. Both slices are cloned, because the caller shares them.
 	r.Findings.Git = slices.Clone(r.Findings.Git)
-	// Move those directories from Findings.Held to Findings.Git.
 	r.Findings.Held = slices.DeleteFunc(slices.Clone(r.Findings.Held), func(finding pathrule.Finding) bool {
 		hadHead := git.HasHead(finding.Path) || wasShared(filepath.Join(finding.Path, "HEAD"))
 		if finding.Why != pathrule.WhyGit || !hadHead {

@@ -40,6 +40,7 @@ func (s *Scanner) walk(ctx context.Context, dir string, state pathrule.State) {
 		entryState := state.Step(name, kind)
 		class := entryState.Class()
 
+		// Some names show that there is more to protect.
 		switch {
 		case name == envrcName:
 			s.readEnvrc(dir)
@@ -49,6 +50,7 @@ func (s *Scanner) walk(ctx context.Context, dir string, state pathrule.State) {
 			s.hold(dir, pathrule.WhyGit)
 		}
 
+		// Whatever its name is, record the entry itself if it is guarded, or descend into it.
 		switch {
 		case kind == pathrule.Link && class != pathrule.Shared:
 			s.addGuardedLink(path)

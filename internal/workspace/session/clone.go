@@ -52,7 +52,7 @@ func (s *Session) addAlternates(alternates map[string]string) {
 	}
 	for _, target := range slices.Sorted(maps.Keys(alternates)) {
 		source := alternates[target]
-		// The guest boots even if a directory is gone, so that the files on its disk can still be copied out.
+		// Skip a directory that is gone. The guest must still boot, so that the files on its disk can be copied out.
 		if _, err := os.Stat(source); err != nil {
 			continue
 		}

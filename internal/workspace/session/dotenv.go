@@ -26,7 +26,9 @@ func (s *Session) PlaceReplacements(ctx context.Context, asUser transfer.ExecFun
 	// A live share may be read-only for the guest. So the host writes the files itself, into HiddenDir, which is the layer
 	// that the file server shows at hidden paths.
 	for name, content := range files {
-		onHost := filepath.Join(hostfs.Resolve(filepath.Join(workspace.Source, filepath.Dir(name))), filepath.Base(name))
+		// Resolve only the directory. If the host's file is a symbolic link, the replacement takes the link's place.
+		hostDir := hostfs.Resolve(filepath.Join(workspace.Source, filepath.Dir(name)))
+		onHost := filepath.Join(hostDir, filepath.Base(name))
 		path := filepath.Join(hostfs.Resolve(s.opts.Dir), HiddenDir, onHost)
 		if err := replaceInLayer(path, content); err != nil {
 			return fmt.Errorf("giving the guest its %s: %w", name, err)

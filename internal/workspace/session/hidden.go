@@ -3,6 +3,7 @@ package session
 import (
 	"io/fs"
 	"path/filepath"
+	"strings"
 	"unicode/utf8"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -12,7 +13,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/scan"
 )
 
-// This file tells the guest which directories of its live shares to keep on its own disk. See package hiddendir.
+// This file tells the guest which directories of its live shares to keep on its own disk: those that match a hide
+// pattern, and the output of a cached setup, such as node_modules. Package hiddendir does the work in the guest.
 
 // setupOutputsOf returns the paths in a share that come from a cached setup.
 func (s *Session) setupOutputsOf(share config.Share) []string {
@@ -81,7 +83,7 @@ func (s *Session) existingHiddenDirs(share config.Share) []string {
 		if err != nil || !entry.IsDir() || path == layer {
 			return nil
 		}
-		name := path[len(layer)+1:]
+		name := strings.TrimPrefix(path, layer+"/")
 		if top.Walk(name, pathrule.Directory).Class() != pathrule.Hidden {
 			return nil
 		}

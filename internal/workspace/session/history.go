@@ -49,7 +49,7 @@ func (s *Session) connectHistory() (*checkpoint.Connection, error) {
 // markBoot starts a checkpoint. Otherwise the history would attribute the changes that the setup and the services make
 // to the last command before the boot.
 func (s *Session) markBoot(ctx context.Context) {
-	if s.recorderDone == nil {
+	if s.recorderDone == nil { // No change is recorded.
 		return
 	}
 	if err := s.opts.History.Mark(ctx, checkpoint.Boot, ""); err != nil {

@@ -19,9 +19,9 @@ import (
 // backend sends the server its device: the descriptor on which the guest's file requests arrive. exports lists
 // everything that the guest may see, including the guest's image.
 //
-// The server must be the first member of the group, so it is started even if it has nothing to serve. The reason is
-// that the group is set up to die with vivarium only after its first member has started. If vivarium dies in between,
-// the first member must exit by itself, and only the server does that.
+// A process group is set up to die with vivarium only after its first member has started. If vivarium dies before that
+// is done, the first member must exit by itself, and only the server does so. The server must therefore be the first
+// member, and is started even if it has nothing to serve.
 func (s *Session) StartServer(procs *procgroup.Group, exports []proto.Export, output io.Writer) (*os.File, error) {
 	serverEnd, ourEnd, err := fds.SocketPair()
 	if err != nil {

@@ -38,7 +38,7 @@ const (
 type Options struct {
 	Layout       layout.Layout
 	Capabilities caps.Capabilities
-	// Dir is the machine's private directory. HasDisk means that the guest's disk already exists there.
+	// Dir is the guest's own directory on the host. HasDisk means that the guest's disk already exists there.
 	Dir     string
 	HasDisk bool
 	// SetupOutputs are the paths of a live workspace at which the guest sees what a cached setup has made.
@@ -55,7 +55,7 @@ type Options struct {
 // A Session is the shares of one guest.
 type Session struct {
 	opts    Options
-	scanner atomic.Pointer[scan.Scanner]
+	scanner atomic.Pointer[scan.Scanner] // Refresh replaces the scanner while the file server may be using it.
 
 	exports []proto.Export
 	mounts  []proto.Mount
@@ -213,8 +213,11 @@ func (s *Session) Refresh(ctx context.Context) error {
 // from the user's commits. Call it before the guest can write to a share.
 func (s *Session) BeginWrites(ctx context.Context) error {
 	scanned, err := s.scanner.Load().Current(ctx, false)
-	if err != nil || !s.opts.Layout.HasWritable() {
+	if err != nil {
 		return err
+	}
+	if !s.opts.Layout.HasWritable() {
+		return nil
 	}
 	s.markBoot(ctx)
 	store := quarantine.Store{Dir: s.opts.HeldDir, Rules: scanned.Rules()}

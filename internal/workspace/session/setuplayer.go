@@ -62,13 +62,18 @@ func (s *Session) sendExtraFiles(ctx context.Context, asUser transfer.ExecFunc) 
 // clone. They are kept twice: in [proto.InheritedDir] for tasks, and in [proto.SetupOutputDir] for the workspace.
 func (s *Session) KeepOnlySetupOutput(ctx context.Context, asRoot transfer.ExecFunc) error {
 	hasOutput, err := s.CacheSetupOutput(ctx, asRoot)
-	if err != nil || !hasOutput {
+	if err != nil {
 		return err
 	}
+	if !hasOutput {
+		return nil
+	}
+	// The output is in InheritedDir now. Copy it to SetupOutputDir with hard links, and then empty the clone.
 	const script = `cd /; cp --archive --link "$1" "$2"; find "$3" -mindepth 1 -delete`
 	return asRoot.Script(ctx, nil, nil, script, proto.InheritedDir, proto.SetupOutputDir, s.cloneOnDisk())
 }
 
+// cloneOnDisk returns the directory on the guest's disk that is mounted as the clone.
 func (s *Session) cloneOnDisk() string { return proto.DiskDir + "/folders/" + s.clone.ID }
 
 // SetupOutputs returns the topmost paths that [Session.KeepOnlySetupOutput] has kept.
@@ -109,7 +114,7 @@ func (t topmostPaths) add(name string) {
 	if !filepath.IsLocal(name) || t.sourceDirs[name] || len(t.paths) > maxSetupOutputs {
 		return
 	}
-	for !t.sourceDirs[path.Dir(name)] {
+	for !t.sourceDirs[path.Dir(name)] { // This ends, because "." is always among the sourceDirs.
 		name = path.Dir(name)
 	}
 	if utf8.ValidString(name) { // JSON can carry only valid UTF-8.

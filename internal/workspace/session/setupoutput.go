@@ -55,9 +55,12 @@ func (s *Session) IsClone() bool { return s.clone != nil }
 func (s *Session) CacheSetupOutput(ctx context.Context, asRoot transfer.ExecFunc) (bool, error) {
 	s.setupOutput.mu.Lock()
 	defer s.setupOutput.mu.Unlock()
+	if s.setupOutput.cached {
+		return true, nil
+	}
 	workspace, hasWorkspace := s.opts.Layout.Workspace()
-	if !hasWorkspace || s.setupOutput.cached {
-		return s.setupOutput.cached, nil
+	if !hasWorkspace {
+		return false, nil
 	}
 
 	skipped, err := s.sourcePaths(ctx, workspace)
@@ -103,6 +106,7 @@ func (s *Session) sourcePaths(ctx context.Context, workspace config.Share) (map[
 	if s.clone != nil {
 		return s.clone.Paths(ctx)
 	}
+	// For a live workspace, the source is whatever a clone would have. This clone is never sent to a guest.
 	scratch, err := hostfs.NewScratch()
 	if err != nil {
 		return nil, err

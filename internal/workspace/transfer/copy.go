@@ -102,7 +102,7 @@ func (c Copy) Out(ctx context.Context, source, target string) error {
 	hostDir, name := filepath.Split(target)
 	info, err := os.Stat(target)
 	targetIsDir := err == nil && info.IsDir()
-	if targetIsDir || name == "" {
+	if targetIsDir || name == "" { // name is empty if target ends in a slash
 		hostDir = target
 		name = sourceName
 	}

@@ -54,7 +54,7 @@ func (exec ExecFunc) Send(ctx context.Context, fill func(Archive) error, script 
 	}()
 
 	scriptErr := exec.Script(ctx, reader, nil, script, args...)
-	_ = reader.Close()
+	_ = reader.Close() // If fill is still writing, this makes it fail with io.ErrClosedPipe.
 
 	// A closed pipe means only that the script stopped reading, and then the script's own result says more.
 	writeErr := <-writeDone

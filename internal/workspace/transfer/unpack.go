@@ -34,7 +34,8 @@ func (u unpacker) unpack(stream io.Reader) error {
 	// isDir has the directories that were extracted so far. Each entry's parent must be one of them, so that the guest
 	// cannot send a symlink and then write through it.
 	isDir := map[string]bool{}
-	// lastSkipped is the last protected path that was left out. The initial value matches no path.
+	// lastSkipped is the last protected path that was left out. If it is a directory, its contents follow it in the
+	// archive, and are left out too. The initial value matches no path.
 	lastSkipped := "\x00"
 	var totalSize int64
 	for {

@@ -45,9 +45,10 @@ func (c *chain) read(q *queue, index uint16, maxMessage int) error {
 		flags := le.Uint16(desc[12:])
 		next := le.Uint16(desc[14:])
 
-		if flags&descIndirect != 0 {
+		if flags&descIndirect != 0 { // The chain goes on at the start of another table. Such tables cannot nest.
 			table = q.memory.buffer(addr, size)
-			if inIndirectTable || uint64(len(table)) != size {
+			isInOneRegion := uint64(len(table)) == size
+			if inIndirectTable || !isInOneRegion {
 				return errors.New("invalid table of indirect descriptors")
 			}
 			index = 0

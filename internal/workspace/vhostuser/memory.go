@@ -29,7 +29,8 @@ type region struct {
 // A memory is all of the guest's memory, mapped into this process.
 type memory []region
 
-// mapMemory maps the regions that a setMemTable message describes. Each region has its own file.
+// mapMemory maps the regions that a setMemTable message describes. Each region has its own file. payload must be padded
+// to [maxPayload] bytes, so that it has room for the entry of every region.
 func mapMemory(payload []byte, files []*os.File) (memory, error) {
 	count := le.Uint32(payload)
 	if count > maxRegions || int(count) != len(files) {

@@ -10,8 +10,11 @@ import (
 // interrupts the guest through the eventfd "call".
 //
 // Notifications are slow, so a side that is busy with earlier entries asks not to get any. With virtio's feature "event
-// index", each side stores the index of the entry for which it next wants a notification. It stores that index at the
-// end of the ring that it writes: the guest in the available ring, and the server in the used ring.
+// index", each side publishes the index of the entry for which it next wants a notification. Each side may write only
+// its own ring, so the index is at the end of that ring, although it refers to the other ring:
+//
+//   - The end of the used ring says for which request the server wants a kick.
+//   - The end of the available ring says for which answer the guest wants an interrupt.
 
 // recheckDelay is how long a queue must be quiet before both sides are notified again.
 //
@@ -53,7 +56,7 @@ func (q *queue) interruptIfWanted(index uint16) {
 		wanted = wantedIndex == index
 	}
 	if !wanted {
-		q.recheck.Reset(recheckDelay)
+		q.recheck.Reset(recheckDelay) // The guest's wish may be out of date, so interrupt it later all the same.
 		return
 	}
 	signal(q.call)

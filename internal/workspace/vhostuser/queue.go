@@ -59,7 +59,7 @@ func ringHeader(ring []byte) *atomic.Uint32 { return (*atomic.Uint32)(unsafe.Poi
 // ringIndex returns the number of entries that have ever been added to a ring, modulo 65536.
 func ringIndex(ring []byte) uint16 { return uint16(ringHeader(ring).Load() >> 16) }
 
-// isAligned reports whether a ring's header can be accessed atomically.
+// isAligned reports whether a ring's header can be accessed atomically. Every ring has a header, so ring is not empty.
 func isAligned(ring []byte) bool { return uintptr(unsafe.Pointer(&ring[0]))%4 == 0 }
 
 // locateRings finds the queue's descriptor table and rings in the guest's memory.
@@ -91,7 +91,7 @@ func (q *queue) start(m memory, device Device, fail func(error)) error {
 		return err
 	}
 	q.stopping.Store(false)
-	if err := q.kick.SetReadDeadline(time.Time{}); err != nil {
+	if err := q.kick.SetReadDeadline(time.Time{}); err != nil { // Clear the deadline that stop has set.
 		return err
 	}
 
@@ -114,7 +114,7 @@ func (q *queue) stop() {
 		_ = q.kick.SetReadDeadline(time.Unix(1, 0)) // A deadline in the past wakes the workers that wait for a kick.
 	}
 	q.workers.Wait()
-	// If the timer was still to notify the guest, that is done now, because q.call may be about to be replaced.
+	// If the timer was pending, the guest may be owed an interrupt. Send it now, before q.call can be replaced.
 	if q.recheck != nil && q.recheck.Stop() {
 		signal(q.call)
 	}

@@ -51,6 +51,7 @@ func Serve(conn *net.UnixConn, device Device) error {
 
 	for {
 		err := s.handleNextMessage()
+		// A queue that fails also ends the wait for a message, so its error takes precedence over err.
 		select {
 		case cause := <-s.queueErr:
 			return cause
@@ -140,7 +141,7 @@ func (s *server) applyToQueue(m *message) (reply uint64, hasReply bool, err erro
 		return 0, false, fmt.Errorf("no queue %d", index)
 	}
 	q := &s.queues[index]
-	value := le.Uint32(m.payload[4:])
+	value := le.Uint32(m.payload[4:]) // Most of these payloads are two 32-bit fields: the index and a value.
 
 	switch m.request {
 	case setVringNum:
@@ -154,7 +155,7 @@ func (s *server) applyToQueue(m *message) (reply uint64, hasReply bool, err erro
 	case getVringBase:
 		// This request also stops the queue, until the hypervisor sends a new kick descriptor.
 		replaceFile(&q.kick, nil)
-		return uint64(index) | uint64(q.nextAvail)<<32, true, nil
+		return uint64(index) | uint64(q.nextAvail)<<32, true, nil // The reply has the same two fields.
 	case setVringKick:
 		replaceFile(&q.kick, m.takeFile())
 	case setVringCall:

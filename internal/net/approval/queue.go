@@ -1,6 +1,8 @@
-// Package approval lets the user decide about the names that a guest's allowlist lacks. A [Queue] holds the connections
-// that wait for a decision. Each running machine of a sandbox listens on a socket in the sandbox's state directory, and
-// a [Client] reaches all of those machines. No guest can see that directory.
+// Package approval lets the user allow or deny a guest's connection to a DNS name that is not on the allowlist. A
+// [Queue] holds the connections that wait for a decision.
+//
+// A sandbox can have several running machines (VMs or containers). For each, the host listens on a socket in the
+// sandbox's state directory, which no guest can see. A [Client] sends the user's decision to all of those sockets.
 package approval
 
 import (
@@ -68,9 +70,12 @@ type Queue struct {
 	changed chan struct{}
 }
 
+// A pendingRequest is a Request that at least one connection is waiting on.
 type pendingRequest struct {
 	Request
-	waiters   int
+	waiters int
+	// undecided comes from the first waiter. A decided request stays in the queue until its waiters have woken up, so
+	// Pending calls undecided to leave such a request out.
 	undecided func() bool
 }
 
@@ -99,6 +104,7 @@ func (q *Queue) Wait(
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	for {
+		// Get the channel before calling undecided, so that a change of policy just after the call is not missed.
 		q.mu.Lock()
 		changed := q.changed
 		q.mu.Unlock()
@@ -131,12 +137,21 @@ func (q *Queue) join(to netrule.Destination, timeout time.Duration, undecided fu
 		return nil
 	}
 
-	described := Request{Host: to.Name, Port: to.Port, Site: siteOf(to.Name), Rule: rule, Since: now}
-	described.Until = now.Add(timeout)
-	request := &pendingRequest{Request: described, waiters: 1, undecided: undecided}
+	request := &pendingRequest{
+		Request: Request{
+			Host:  to.Name,
+			Port:  to.Port,
+			Site:  siteOf(to.Name),
+			Rule:  rule,
+			Since: now,
+			Until: now.Add(timeout),
+		},
+		waiters:   1,
+		undecided: undecided,
+	}
 	q.pending = append(q.pending, request)
 	if q.notices.Allow() {
-		go q.notify(described)
+		go q.notify(request.Request)
 	}
 	return request
 }
@@ -183,7 +198,8 @@ func (r Request) Caution() string {
 	if r.Site != r.Host {
 		notes = append(notes, "part of "+r.Site)
 	}
-	if strings.Contains("."+r.Host, ".xn--") {
+	hasPunycodeLabel := strings.Contains("."+r.Host, ".xn--")
+	if hasPunycodeLabel {
 		notes = append(notes, "an international name, which may imitate another name")
 	}
 	return strings.Join(notes, "; ")

@@ -49,7 +49,7 @@ func Listen(dir string, machine Machine) (stop func(), err error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	}
-	opened, err := openAndSweep(dir) // This also locks the directory.
+	opened, err := lockAndSweep(dir)
 	if err != nil {
 		return nil, err
 	}
@@ -67,19 +67,21 @@ func Listen(dir string, machine Machine) (stop func(), err error) {
 	}, nil
 }
 
-// shortPath returns a path to a socket that fits the kernel's limit of 107 bytes, however long the directory's path is.
+// shortPath returns a path to the socket name in dir. The path goes through dir's file descriptor, so it fits the
+// kernel's limit of 107 bytes however long the directory's own path is.
 func shortPath(dir *os.File, name string) string { return fds.PathOf(dir) + "/" + name }
 
 // RemoveStaleSockets removes from dir the sockets of machines that were killed.
 func RemoveStaleSockets(dir string) {
-	if opened, err := openAndSweep(dir); err == nil {
+	if opened, err := lockAndSweep(dir); err == nil {
 		_ = opened.Close()
 	}
 }
 
-// openAndSweep opens and locks a directory, and removes each socket in it on which nobody listens. The lock keeps other
-// processes from removing a new socket before its machine listens.
-func openAndSweep(path string) (*os.File, error) {
+// lockAndSweep opens and locks a directory, and removes each socket in it on which nobody listens. It returns the
+// directory still locked. A new socket looks stale between bind and listen, so [Listen] holds the lock until then, to
+// keep other processes from removing the socket.
+func lockAndSweep(path string) (*os.File, error) {
 	dir, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -171,7 +173,8 @@ func (c Client) Deny(name string) error {
 	return err
 }
 
-// broadcast sends a message to every machine, and returns the first error.
+// broadcast sends a message to every machine, even if some fail. It returns the pending requests from all answers,
+// together with the first error.
 func (c Client) broadcast(m message) ([]Request, error) {
 	dir, err := os.Open(c.Dir)
 	if errors.Is(err, fs.ErrNotExist) {

@@ -23,7 +23,7 @@ type Authority struct {
 
 // NewAuthority returns an Authority with a new key, for the named sandbox.
 func NewAuthority(sandbox string) (*Authority, error) {
-	const maxNameLength = 40
+	const maxNameLength = 40 // X.509 limits the whole common name to 64 characters.
 	root, err := issue(&x509.Certificate{
 		Subject: pkix.Name{
 			Organization: []string{"vivarium"},
@@ -33,11 +33,14 @@ func NewAuthority(sandbox string) (*Authority, error) {
 		MaxPathLenZero: true,
 		KeyUsage:       x509.KeyUsageCertSign | x509.KeyUsageCRLSign,
 	}, nil)
-	return &Authority{root: root, issued: map[string]*tls.Certificate{}}, err
+	if err != nil {
+		return nil, err
+	}
+	return &Authority{root: root, issued: map[string]*tls.Certificate{}}, nil
 }
 
 // PEM returns the authority's own certificate, which the guest must trust.
-func (a *Authority) PEM() []byte { return encodeCertificate(a.root.Certificate[0]) }
+func (a *Authority) PEM() []byte { return encodeCertificate(a.root.Leaf.Raw) }
 
 // CertificateFor returns a server certificate for a DNS name.
 func (a *Authority) CertificateFor(name string) (*tls.Certificate, error) {
@@ -59,8 +62,11 @@ func (a *Authority) CertificateFor(name string) (*tls.Certificate, error) {
 		KeyUsage:    x509.KeyUsageDigitalSignature,
 		ExtKeyUsage: []x509.ExtKeyUsage{x509.ExtKeyUsageServerAuth},
 	}, a.root)
+	if err != nil {
+		return nil, err
+	}
 	a.issued[name] = certificate
-	return certificate, err
+	return certificate, nil
 }
 
 // issue returns a certificate with a new key. The certificate is self-signed if issuer is nil.

@@ -51,13 +51,15 @@ func (g *guestConn) reset() {
 }
 
 // waitUntilFlushed waits until the guest has received the data that a closed connection still buffers, and aborts the
-// connection after about a minute. The connection counts against the Stack's limits for as long as its caller waits.
-// Otherwise a guest that never reads could pile up any number of closed connections, each with a full buffer.
+// connection after about a minute.
+//
+// A guest that never reads could pile up any number of closed connections, each with a full buffer. Waiting prevents
+// that, because a connection counts against the Stack's limits until the goroutine that serves it returns.
 func waitUntilFlushed(ctx context.Context, endpoint tcpip.Endpoint) {
 	// The last delay is about 30 seconds, so the delays add up to about a minute.
 	for delay := time.Millisecond; delay < time.Minute && ctx.Err() == nil; delay *= 2 {
 		switch tcp.EndpointState(endpoint.State()) {
-		case tcp.StateClose, tcp.StateError, tcp.StateTimeWait, tcp.StateFinWait2:
+		case tcp.StateClose, tcp.StateError, tcp.StateTimeWait, tcp.StateFinWait2: // Nothing is left to send.
 			return
 		default:
 			time.Sleep(delay)

@@ -53,10 +53,11 @@ func (t *aliasTable) addrOf(name string) netip.Addr {
 	index := t.next
 	t.next = (index + 1) % maxAliases
 	if index == len(t.names) {
-		t.names = append(t.names, "")
+		t.names = append(t.names, name)
+	} else { // The ring is full, so evict the oldest name.
+		delete(t.byName, t.names[index])
+		t.names[index] = name
 	}
-	delete(t.byName, t.names[index]) // If the ring is full, this evicts the oldest name.
-	t.names[index] = name
 	t.byName[name] = index
 	return aliasAt(index)
 }
@@ -66,7 +67,8 @@ func (t *aliasTable) nameOf(addr netip.Addr) string {
 	if !netrule.Aliases.Contains(addr) {
 		return ""
 	}
-	// This is the inverse of aliasAt.
+	// This is the inverse of aliasAt. An address that ends in 0 or 255 is no alias, and would get the index of a
+	// neighbour, so the index is converted back and compared below.
 	base := binary.BigEndian.Uint32(netrule.Aliases.Addr().AsSlice())
 	offset := int(binary.BigEndian.Uint32(addr.AsSlice()) - base)
 	block := offset / 256

@@ -33,7 +33,8 @@ func (s *Stack) mayAskAbout(name string) bool {
 	return asks && name != "" && !isPrivate && !strings.HasPrefix(name, "-")
 }
 
-// isUndecided reports whether a destination is refused only because nobody has listed it.
+// isUndecided reports whether a destination is refused only because nobody has listed it. In that case, the verdict
+// suggests adding a rule to the allow setting.
 func (s *Stack) isUndecided(to netrule.Destination) bool {
 	return s.mayAskAbout(to.Name) && s.decide(to).Setting == netrule.AllowSetting
 }
@@ -77,13 +78,14 @@ func (s *Stack) forwardUnlisted(ctx context.Context, request *tcp.ForwarderReque
 	guest.serve(f.ctx, func() { f.relay(guest, server, r) })
 }
 
-// awaitDecision asks the user about a destination, unless the user has denied it already.
+// awaitDecision asks the user about a destination, and returns the resulting verdict. It does not ask if the
+// destination is decided already, for example because the user has denied it.
 func (s *Stack) awaitDecision(ctx context.Context, to netrule.Destination) netrule.Verdict {
 	undecided := func() bool { return s.isUndecided(to) }
 	if !undecided() {
 		return s.decide(to)
 	}
-	subject := newEntry(to, netrule.Verdict{}).Subject()
+	subject := newEntry(to, netrule.Verdict{}).Subject() // The subject does not depend on the verdict.
 	s.Audit.AddLimited("asked", audit.Event{Kind: audit.Network, Action: "waiting", Subject: subject})
 
 	switch s.Approvals.Wait(ctx, to, s.settings.Load().AskTimeout, undecided) {
@@ -91,7 +93,7 @@ func (s *Stack) awaitDecision(ctx context.Context, to netrule.Destination) netru
 		return netrule.Verdict{Reason: "nobody approved it in time", Setting: netrule.AllowSetting}
 	case approval.TooMany:
 		return netrule.Verdict{Reason: "the guest has asked for too many names", Setting: netrule.AllowSetting}
-	case approval.Decided:
+	case approval.Decided: // The policy now holds the user's decision.
 	}
 	return s.decide(to)
 }
@@ -101,18 +103,19 @@ func (s *Stack) awaitDecision(ctx context.Context, to netrule.Destination) netru
 func (s *Stack) explainRefusal(guest *guestConn, to netrule.Destination, verdict netrule.Verdict) {
 	const timeout = 30 * time.Second
 	webPort := netrule.IsWebPort(to.Port)
-	if webPort {
-		_ = guest.SetReadDeadline(time.Now().Add(timeout))
-	} else { // In many protocols the client waits for the server to speak first.
-		_ = guest.SetReadDeadline(time.Now().Add(time.Second))
+	readTimeout := timeout
+	if !webPort { // The client may be waiting for the server to speak first, as in many protocols, so give up soon.
+		readTimeout = time.Second
 	}
+	_ = guest.SetReadDeadline(time.Now().Add(readTimeout))
 
 	buffered := bufio.NewReader(guest)
 	var conn net.Conn = &readAheadConn{Conn: guest, reader: buffered}
 	switch spoken := sniff(buffered, webPort); {
 	case spoken == tlsProtocol && s.Authority != nil:
 		conn = s.interceptTLS(conn, to.Name, "http/1.1")
-	case spoken != httpProtocol:
+	case spoken == httpProtocol: // conn can be served as it is.
+	default:
 		guest.reset()
 		return
 	}

@@ -33,6 +33,7 @@ func (f *flow) dial(r route) (net.Conn, error) {
 			err = opErr.Err // Drop the address from the text, because the ledger's entry names the destination.
 		}
 	}
+	// The check comes after connecting, because a port could become reserved between an earlier check and the dial.
 	connectedDirectly := err == nil && r.proxy == nil
 	if connectedDirectly && hostport.IsReserved(conn.RemoteAddr().(*net.TCPAddr).AddrPort()) {
 		_ = conn.Close()
@@ -58,7 +59,8 @@ type dialResult struct {
 }
 
 // dialParallel tries the addresses at staggered times and returns the first connection, so that a host with a broken
-// IPv6 route does not wait for IPv6 to time out. If every attempt fails, it returns the first error.
+// IPv6 route does not wait for IPv6 to time out. If every attempt fails, it returns the first error. addrs must not be
+// empty.
 func dialParallel(ctx context.Context, addrs []netip.Addr, port uint16) (net.Conn, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -67,6 +69,7 @@ func dialParallel(ctx context.Context, addrs []netip.Addr, port uint16) (net.Con
 	var started, failed int
 	var firstErr error
 	for failed < len(addrs) {
+		// Each pass starts one more attempt. A pass ends when an attempt fails, or after fallbackDelay.
 		var tryNext <-chan time.Time
 		if started < len(addrs) {
 			go dialAndReport(ctx, netip.AddrPortFrom(addrs[started], port), results)

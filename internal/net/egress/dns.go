@@ -88,9 +88,9 @@ func maxUDPReplySize(query *dns.Msg) int {
 	return int(edns.UDPSize())
 }
 
-// answer returns the reply to a query. It never forwards the guest's own message. If it has to ask the host's name
-// server, it copies only the question into a new message. The host's name server is often on the LAN, and might obey a
-// forwarded update or zone transfer.
+// answer returns the reply to a query. The host's name server is often on the LAN, and might obey an update or a zone
+// transfer from the guest. So the guest's own message is never forwarded: at most, its question is copied into a new
+// message.
 func (s *Stack) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 	ctx, cancel := context.WithTimeout(ctx, dnsTimeout)
 	defer cancel()
@@ -107,6 +107,7 @@ func (s *Stack) answer(ctx context.Context, query *dns.Msg) *dns.Msg {
 
 // answerQuestion applies the policy to one question. The order of its cases matters.
 func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (records []dns.RR, rcode int) {
+	const noPort = 0 // A lookup has no port. Swaps.For then matches any port, and Policy.Denies assumes port 443.
 	settings := s.settings.Load()
 	qtype := question.Qtype
 	wantsAddress := qtype == dns.TypeA || qtype == dns.TypeAAAA
@@ -114,8 +115,7 @@ func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (reco
 	listed := settings.Policy.HasName(name)
 	// The host must know which name a connection is for if a rule lists the name, if the name receives a secret, or if
 	// there is a proxy. The guest then gets a made-up address in place of the real address; see [aliasTable].
-	const anyPort = 0
-	aliased := valid && (listed || len(settings.Swaps.For(name, anyPort)) > 0 || s.proxy != nil)
+	aliased := valid && (listed || len(settings.Swaps.For(name, noPort)) > 0 || s.proxy != nil)
 
 	switch {
 	case qtype == dns.TypeAXFR, qtype == dns.TypeIXFR, qtype == dns.TypeANY:
@@ -127,10 +127,11 @@ func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (reco
 	case qtype == dns.TypePTR: // A sweep of reverse lookups would map the LAN.
 		return nil, dns.RcodeNameError
 
-	case !valid && name != "":
+	case !valid && name != "": // The empty name is the root zone, about which the guest may ask.
 		return nil, dns.RcodeNameError
 
-	case name == netrule.Host && qtype == dns.TypeA: // "host" works only in rules, so record which name to use instead.
+	case name == netrule.Host && qtype == dns.TypeA:
+		// The name "host" means the host only in a rule. Record a refusal that tells the user which name works in the guest.
 		s.record(netrule.Destination{Name: name}, netrule.Verdict{Reason: "in the guest, the host is " + netrule.HostName})
 		return nil, dns.RcodeNameError
 
@@ -138,7 +139,7 @@ func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (reco
 		// The user is asked once the guest connects. Until then, the name has an alias and no other record.
 		return addressRecords(question, s.aliases.addrOf(name)), dns.RcodeSuccess
 
-	case settings.Policy.Denies(name, 0) && !wantsAddress: // Answer with no records, and ask no name server.
+	case settings.Policy.Denies(name, noPort) && !wantsAddress: // Answer with no records, and ask no name server.
 		return nil, dns.RcodeSuccess
 
 	case settings.Policy.Allowlist && !listed:
@@ -158,7 +159,8 @@ func (s *Stack) answerQuestion(ctx context.Context, question dns.Question) (reco
 		return nil, dns.RcodeSuccess
 
 	case wantsAddress:
-		addrs, err := s.resolver.lookUp(name, false)
+		const proxied = false // With a proxy, the name would have an alias.
+		addrs, err := s.resolver.lookUp(name, proxied)
 		return addressRecords(question, addrs...), rcodeOf(err)
 
 	default:
@@ -206,7 +208,7 @@ func askNameServers(ctx context.Context, question dns.Question) (records []dns.R
 			client := &dns.Client{Net: network}
 			reply, _, err := client.ExchangeContext(ctx, query, net.JoinHostPort(server, resolvConf.Port))
 			if err != nil {
-				break
+				break // Try the next server.
 			}
 			if !reply.Truncated {
 				return reply.Answer, reply.Rcode

@@ -23,7 +23,7 @@ type echoRequest struct {
 	from, to tcpip.Address
 	// packet is the whole IP packet.
 	packet []byte
-	// message is the ICMP message at the end of packet.
+	// message is the ICMP message at the end of packet. It has at least icmpHeaderSize bytes, and starts with its type.
 	message []byte
 }
 
@@ -84,7 +84,7 @@ func (r echoRequest) isForGateway() bool {
 	return toAddr(r.to) == netrule.Gateway4 || toAddr(r.to) == netrule.Gateway6
 }
 
-// reply returns the frame with the destination's echo reply.
+// reply returns the frame with an echo reply that appears to come from the request's destination.
 func (r echoRequest) reply() []byte {
 	message := slices.Clone(r.message)
 	message[0] = byte(header.ICMPv6EchoReply)

@@ -86,7 +86,7 @@ func (s *Stack) decideNewFlow(d netrule.Destination) netrule.Verdict {
 	switch {
 	case !verdict.Allowed:
 		return verdict
-	case d.UDP && !verdict.Private && s.proxy.choose(d) != nil:
+	case d.UDP && !verdict.Private && s.proxy.choose(d) != nil: // The host reaches a private address directly.
 		return netrule.Verdict{Reason: "UDP cannot go through the host's proxy"}
 	case d.Ping && s.proxy.choose(d) != nil:
 		return netrule.Verdict{Reason: "ping cannot go through the host's proxy"}
@@ -95,8 +95,8 @@ func (s *Stack) decideNewFlow(d netrule.Destination) netrule.Verdict {
 	}
 }
 
-// findRefusal checks an open flow, and each address that it has dialled, against the current policy. It returns the
-// first refusal, which is the zero Verdict if only a request rule refuses the flow. The caller holds the Stack's mutex.
+// findRefusal checks an open flow, and each address that it has dialled, against the current policy, and returns the
+// first refusal. The caller holds the Stack's mutex.
 func (f *flow) findRefusal() (refusal netrule.Verdict, refused bool) {
 	for _, addr := range append([]netip.Addr{f.Addr}, f.dialled...) {
 		verdict := f.decideAt(addr)
@@ -104,7 +104,10 @@ func (f *flow) findRefusal() (refusal netrule.Verdict, refused bool) {
 			return verdict, true
 		}
 	}
-	return netrule.Verdict{}, f.violatesRequestRules()
+	if f.violatesRequestRules() {
+		return netrule.Verdict{Allowed: false}, true
+	}
+	return netrule.Verdict{}, false
 }
 
 // decideAt returns the policy's verdict on reaching the flow's destination at a particular address.
@@ -134,8 +137,8 @@ func (f *flow) hostPort() string {
 	return net.JoinHostPort(f.Name, strconv.Itoa(int(f.Port)))
 }
 
-// checkName reports whether the guest asks the server for the same name that it connected to, and records a refusal if
-// not. requested is the name that the guest has sent in field, such as "SNI" or "Host".
+// checkName reports whether requested is the name that the guest connected to, and records a refusal if not. requested
+// is the name that the guest has sent to the server, and field says where, such as "SNI" or "Host".
 func (f *flow) checkName(requested, field string) bool {
 	name, valid := netrule.CleanName(requested)
 	if valid && name == f.Name {

@@ -78,7 +78,7 @@ func (t *GuardedTransport) RoundTrip(request *http.Request) (*http.Response, err
 		return nil, err
 	}
 	addrs, lookupErr := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
-	if lookupErr != nil && proxyURL == nil {
+	if lookupErr != nil && proxyURL == nil { // A proxy may be able to resolve a name that the host cannot.
 		return nil, lookupErr
 	}
 	for i := range addrs {
@@ -104,7 +104,7 @@ func (t *GuardedTransport) RoundTrip(request *http.Request) (*http.Response, err
 			return nil, err
 		}
 	}
-	if proxyURL != nil && !private { // The host reaches its own networks directly.
+	if proxyURL != nil && !private { // A private address is reached directly, even if there is a proxy.
 		return t.proxied.RoundTrip(request)
 	}
 	return t.direct.RoundTrip(request.WithContext(context.WithValue(ctx, checkedAddrs{}, addrs)))
@@ -116,6 +116,7 @@ func (t *GuardedTransport) CloseIdleConnections() {
 	t.proxied.CloseIdleConnections()
 }
 
+// anyPrivate reports whether any address is off the public internet, or on one of the host's own networks.
 func anyPrivate(addrs []netip.Addr) (bool, error) {
 	local, err := hostPrefixes()
 	if err != nil {

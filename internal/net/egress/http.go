@@ -48,14 +48,15 @@ var (
 
 type dialFunc func(ctx context.Context, network, address string) (net.Conn, error)
 
-// relayHTTP forwards the guest's requests, and returns when the guest's connection has ended. If server is not nil, it
-// is the first connection that the requests use.
+// relayHTTP forwards the guest's requests, and returns when the guest's connection has ended. server is a connection
+// to the server that is already open, or nil. Further connections are dialled as the requests need them.
 func (f *flow) relayHTTP(guest, server net.Conn, r route) {
 	_, isTLS := guest.(*tls.Conn)
 	relay := &httpRelay{flow: f, isTLS: isTLS}
 	dial := f.redialer(server)
 	if r.proxiesRequests(f.Port) && !isTLS {
 		relay.requestProxy = r.proxy
+		// The transport dials only the proxy. That bypasses flow.dial, which would otherwise record the flow.
 		dial = new(net.Dialer).DialContext
 		f.record(f.Destination, r.verdict)
 	}
@@ -156,16 +157,17 @@ func (h *httpRelay) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 // allows reports whether a request may be forwarded. The guest connected to one name, so allows refuses a request that
-// could make a server or a proxy serve a different name.
+// could make a server or a proxy serve a different name. It also refuses one that could reveal the proxy's credential.
 func (h *httpRelay) allows(r *http.Request) bool {
 	hostname := (&url.URL{Host: r.Host}).Hostname()
 	if r.Host != "" && !h.checkName(hostname, "Host") {
 		return false
 	}
-	if r.URL.Opaque != "" || r.Method == http.MethodConnect {
+	targetIsNotAPath := r.URL.Opaque != "" || r.Method == http.MethodConnect
+	if targetIsNotAPath {
 		return false
 	}
-	// The response to TRACE echoes the request.
+	// The response to TRACE echoes the request, including the Proxy-Authorization header that the transport adds.
 	revealsProxyCredential := r.Method == http.MethodTrace && h.requestProxy != nil
 	return !revealsProxyCredential
 }
@@ -245,7 +247,7 @@ func (h *httpRelay) rewrite(r *httputil.ProxyRequest) secret.Mask {
 		var mask secret.Mask
 		return mask.With(proxyCredential(h.requestProxy))
 	}
-	if !h.isTLS {
+	if !h.isTLS { // Secrets are never sent over plain HTTP.
 		return nil
 	}
 

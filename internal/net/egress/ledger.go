@@ -53,7 +53,7 @@ func newEntry(d netrule.Destination, verdict netrule.Verdict) Entry {
 		entry.Protocol = "icmp"
 	case d.Port == 0 && d.Name != "":
 		entry.Protocol = "dns"
-		d.Port = 443 // A lookup has no port, so the suggested rule is for HTTPS.
+		d.Port = 443 // A lookup has no port, so make entry.Rule below suggest the port of HTTPS.
 	default:
 		entry.To = net.JoinHostPort(entry.To, strconv.Itoa(int(d.Port)))
 	}
@@ -129,7 +129,8 @@ func (l *Ledger) count(entry Entry) Entry {
 	}
 
 	entry.Count = entries[key].Count + 1
-	if entry.Count == 1 && len(entries) >= maxEntries {
+	isNew := entry.Count == 1
+	if isNew && len(entries) >= maxEntries {
 		oldest := slices.MinFunc(slices.Collect(maps.Values(entries)), byTime)
 		delete(entries, oldest.key())
 	}

@@ -185,7 +185,7 @@ func isForNetstack(frame []byte) bool {
 
 	case header.IPv6ProtocolNumber:
 		ip := header.IPv6(packet)
-		if len(ip) <= header.IPv6MinimumSize {
+		if len(ip) <= header.IPv6MinimumSize { // mayBePing6 reads the first byte after the header.
 			return false
 		}
 		isRemotePing := mayBePing6(ip) && toAddr(ip.DestinationAddress()) != netrule.Gateway6

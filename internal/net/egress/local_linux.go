@@ -21,7 +21,8 @@ func hostPrefixes() ([]netip.Prefix, error) {
 }
 
 func readPrefixes() ([]netip.Prefix, error) {
-	addrs, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	var allLinks netlink.Link // To netlink, a nil link means every link.
+	addrs, err := netlink.AddrList(allLinks, netlink.FAMILY_ALL)
 	if err != nil {
 		return nil, err
 	}
@@ -31,13 +32,13 @@ func readPrefixes() ([]netip.Prefix, error) {
 	}
 
 	// An address from DHCPv6 is a /128, so only a route says which addresses are on its link.
-	routes, err := netlink.RouteList(nil, netlink.FAMILY_V6)
+	routes, err := netlink.RouteList(allLinks, netlink.FAMILY_V6)
 	if err != nil {
 		return nil, err
 	}
 	for _, route := range routes {
-		// Skip routes that are wider than a site's prefix. A VPN uses such routes to send the whole internet down its link,
-		// and the whole internet would then count as the host's own network.
+		// Skip routes that are wider than a /48, the usual prefix of one site. A VPN uses such routes to send the whole
+		// internet down its link, and the whole internet would then count as the host's own network.
 		const sitePrefixBits = 48
 		prefix := toPrefix(route.Dst)
 		onLink := route.Gw == nil && len(route.MultiPath) == 0

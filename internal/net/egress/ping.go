@@ -50,7 +50,7 @@ func (f *flow) ping(request echoRequest) []byte {
 	defer stop()
 	_ = conn.SetReadDeadline(time.Now().Add(pingTimeout)) // This fails only once the flow is cut off.
 
-	// The kernel gives this socket nothing but the replies to its own request.
+	// The kernel gives this socket nothing but the replies to its own request, so the content need not be checked.
 	_, err = conn.Read(make([]byte, icmpHeaderSize))
 	switch {
 	case err == nil:
@@ -62,7 +62,7 @@ func (f *flow) ping(request echoRequest) []byte {
 	}
 }
 
-// sendEchoToFirst calls sendEcho for the first address that the host has a route to. It returns the last error if every
+// sendEchoToFirst calls sendEcho for each address in turn, until a call succeeds. It returns the last error if every
 // address fails, and errRefused if there is no address.
 func sendEchoToFirst(addrs []netip.Addr, size int) (net.Conn, error) {
 	lastErr := errRefused
@@ -76,9 +76,11 @@ func sendEchoToFirst(addrs []netip.Addr, size int) (net.Conn, error) {
 	return nil, lastErr
 }
 
-// sendEcho sends an echo request of size bytes, and returns the socket on which the reply will arrive. The request
-// holds zeros in place of the guest's data. An address often serves many names, and a ping carries no name that could
-// be checked, so the guest's data might reach a site that the policy does not allow.
+// sendEcho sends an echo request of size bytes, at least icmpHeaderSize, and returns the socket on which the reply will
+// arrive.
+//
+// The request holds zeros in place of the guest's data, which might otherwise reach a site that the policy does not
+// allow: an address often serves many names, and a ping carries no name that could be checked.
 func sendEcho(to netip.Addr, size int) (net.Conn, error) {
 	conn, err := dialICMP(to)
 	if err != nil {

@@ -38,8 +38,11 @@ func CheckProxy() error {
 // ProxyFor returns the host's proxy for a URL, or nil if connections to the URL are direct.
 func ProxyFor(target *url.URL) (*url.URL, error) {
 	proxyOf, err := proxyFromEnvironment()
-	if err != nil || proxyOf == nil {
+	if err != nil {
 		return nil, err
+	}
+	if proxyOf == nil {
+		return nil, nil
 	}
 	return proxyOf(target)
 }
@@ -48,7 +51,7 @@ func ProxyFor(target *url.URL) (*url.URL, error) {
 // silently send connections past the proxy.
 func proxyFromEnvironment() (proxyFunc, error) {
 	settings := httpproxy.FromEnvironment()
-	settings.CGI = false
+	settings.CGI = false // In CGI mode, httpproxy refuses to use HTTP_PROXY.
 	httpsProxy := cmp.Or(settings.HTTPSProxy, os.Getenv("ALL_PROXY"), os.Getenv("all_proxy"))
 	httpProxy := cmp.Or(settings.HTTPProxy, httpsProxy)
 
@@ -100,7 +103,7 @@ func (p proxyFunc) choose(d netrule.Destination) *url.URL {
 	if d.Port == 80 {
 		target.Scheme = "http"
 	}
-	proxyURL, _ := p(target) // The function fails only under CGI, which is switched off.
+	proxyURL, _ := p(target) // p fails only in httpproxy's CGI mode, which proxyFromEnvironment switches off.
 	return proxyURL
 }
 
@@ -145,6 +148,7 @@ func socksConnect(conn net.Conn, proxyURL *url.URL, target string) (net.Conn, er
 	if err != nil {
 		return nil, err
 	}
+	// Dial performs the SOCKS handshake on conn, which is the tunnel from then on.
 	if _, err := socks.Dial("tcp", target); err != nil {
 		return nil, err
 	}

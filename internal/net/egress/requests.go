@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"time"
 
@@ -38,7 +39,7 @@ func (h *httpRelay) authorizeRequest(w http.ResponseWriter, r *http.Request) boo
 			return false
 		}
 		request.Path = allowed.Path
-		if !hasRules {
+		if !hasRules { // No rule has given a reason for the ledger.
 			verdict.Reason = "within the limits of " + limits.Secret
 		}
 	}
@@ -56,7 +57,7 @@ func (h *httpRelay) authorizeRequest(w http.ResponseWriter, r *http.Request) boo
 // allowed with no reason.
 func (f *flow) decideRequest(request netrule.Request) (verdict netrule.RequestVerdict, hasRules bool) {
 	// Stack.Update stores new settings, and then takes this lock to check f.upgrade again. So either the check below uses
-	// the new settings, or Update finds the request there.
+	// the new settings, or Update finds the request in f.upgrade.
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	verdict = netrule.RequestVerdict{Verdict: netrule.Verdict{Allowed: true}, Path: request.Path}
@@ -75,8 +76,9 @@ func (f *flow) decideRequest(request netrule.Request) (verdict netrule.RequestVe
 func (f *flow) markUninspected() (allowed bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.uninspected = f.settings.Load().Policy.RequestRules(f.Name, f.Port) == nil
-	return f.uninspected
+	hasRules := f.settings.Load().Policy.RequestRules(f.Name, f.Port) != nil
+	f.uninspected = !hasRules
+	return !hasRules
 }
 
 // violatesRequestRules reports whether an open flow carries something that the current request rules would refuse. The
@@ -170,7 +172,8 @@ func (h *httpRelay) rejectPush(
 func (h *httpRelay) refuse(w http.ResponseWriter, r *http.Request, request netrule.Request, verdict netrule.Verdict) {
 	// For a private destination, do not suggest `vivarium net allow`. Only an approved change to allow_private can widen
 	// its rules.
-	if verdict.Setting != "" && h.settings.Load().Policy.Decide(h.Destination, nil).Private {
+	var local []netip.Prefix // The host's own networks matter only for an address, and this destination is a name.
+	if verdict.Setting != "" && h.settings.Load().Policy.Decide(h.Destination, local).Private {
 		verdict.Setting = netrule.PrivateSetting
 	}
 	entry := h.recordRequest(h.Destination, request, verdict)
@@ -183,8 +186,9 @@ func (h *httpRelay) refuse(w http.ResponseWriter, r *http.Request, request netru
 	forbid(w, entry.Subject(), verdict.Reason, rule)
 }
 
-// discardSmallBody reads the body of an HTTP/2 request, if it is small and comes soon. If a response comes before the
-// end of the request, the server resets the stream, and some versions of curl then drop the response.
+// discardSmallBody reads and discards the body of an HTTP/2 request, up to a small size and for a short time. If a
+// handler responds before the request has ended, net/http resets the stream, and some versions of curl then drop the
+// response.
 func discardSmallBody(w http.ResponseWriter, r *http.Request) {
 	const maxSize, timeout = 1 << 20, 2 * time.Second
 	if r.ProtoMajor != 2 {

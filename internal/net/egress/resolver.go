@@ -37,7 +37,7 @@ type cachedLookup struct {
 // lookUp returns the addresses of a name. It gives up sooner if connections to the name can go through a proxy.
 func (r *resolver) lookUp(name string, proxied bool) ([]netip.Addr, error) {
 	r.mu.Lock()
-	if len(r.cache) == 0 || len(r.cache) > maxCachedLookups {
+	if r.cache == nil || len(r.cache) > maxCachedLookups {
 		r.cache = map[string]*cachedLookup{}
 	}
 	lookup := r.cache[name]
@@ -57,6 +57,7 @@ func (r *resolver) newLookup(name string, proxied bool) *cachedLookup {
 		timeout = proxiedLookupTimeout
 	}
 
+	// Until the lookup finishes, it expires only with its timeout, so that other callers share it.
 	lookup := &cachedLookup{expires: time.Now().Add(timeout)}
 	lookup.result = sync.OnceValues(func() ([]netip.Addr, error) {
 		ctx, cancel := context.WithTimeout(context.Background(), timeout)

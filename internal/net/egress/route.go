@@ -34,8 +34,9 @@ func (f *flow) findRoute() (route, error) {
 	defer f.mu.Unlock()
 	if lookupErr != nil {
 		r.verdict = f.decideUnresolved(r.proxy != nil)
+	} else {
+		r = f.selectAddresses(r, candidates)
 	}
-	r = f.selectAddresses(r, candidates)
 	if !r.verdict.Allowed {
 		f.record(f.Destination, r.verdict)
 		return r, errRefused
@@ -72,7 +73,7 @@ func (f *flow) decideUnresolved(proxied bool) netrule.Verdict {
 
 // selectAddresses returns r with the candidates that the flow may use, and with the verdict on the route as a whole. A
 // route never mixes private and public addresses. If the policy allows any private candidate, the public candidates are
-// dropped.
+// dropped. r must have no verdict yet, and so starts out as public.
 func (f *flow) selectAddresses(r route, candidates []netip.Addr) route {
 	var refusal netrule.Verdict
 	for _, addr := range candidates {

@@ -20,6 +20,7 @@ func serveConn(server *http.Server, conn net.Conn) {
 
 	listener := &singleConnListener{conn: conn, done: make(chan struct{})}
 	server.ConnState = func(_ net.Conn, state http.ConnState) {
+		// A connection reaches only one of these two final states, so done is closed once.
 		if state == http.StateClosed || state == http.StateHijacked {
 			close(listener.done)
 		}

@@ -110,7 +110,8 @@ func readClientHello(conn net.Conn) (string, net.Conn, error) {
 
 	var consumed bytes.Buffer
 	recording := &readAheadConn{Conn: conn, reader: io.TeeReader(conn, &consumed)}
-	if err := tls.Server(readOnlyConn{recording}, tlsConfig).Handshake(); !errors.Is(err, errHelloRead) {
+	err := tls.Server(readOnlyConn{recording}, tlsConfig).Handshake()
+	if !errors.Is(err, errHelloRead) { // The handshake never succeeds, so it has failed before the hello was parsed.
 		return "", nil, err
 	}
 	return serverName, &readAheadConn{Conn: conn, reader: io.MultiReader(&consumed, conn)}, nil

@@ -35,7 +35,8 @@ const (
 // Settings are the part of a [Stack]'s configuration that can change while the guest runs.
 type Settings struct {
 	Policy netrule.Policy
-	Swaps  secret.Swaps
+	// Swaps say which secrets replace the guest's placeholders in requests to which servers.
+	Swaps secret.Swaps
 	// AskTimeout is how long a connection to an unlisted name waits for the user. If it is zero, the user is not asked.
 	AskTimeout time.Duration
 }
@@ -78,6 +79,9 @@ type Stack struct {
 // New returns a Stack. If this process's environment names a proxy, the Stack uses that proxy.
 func New(settings Settings, opts Options) (*Stack, error) {
 	proxy, err := proxyFromEnvironment()
+	if err != nil {
+		return nil, err
+	}
 	s := &Stack{
 		Options:      opts,
 		roots:        sync.OnceValue(func() *x509.CertPool { return certs.Pool(opts.ExtraCAs) }),
@@ -91,7 +95,7 @@ func New(settings Settings, opts Options) (*Stack, error) {
 		flows:        map[*flow]bool{},
 	}
 	s.settings.Store(&settings)
-	return s, err
+	return s, nil
 }
 
 // Update applies new settings, and cuts off the open connections that the new settings do not allow.

@@ -49,7 +49,8 @@ func (s *Stack) forwardTCP(ctx context.Context, request *tcp.ForwarderRequest) {
 func (f *flow) relay(guest, server net.Conn, r route) {
 	switch {
 	case f.isDNS():
-		f.serveDNS(f.ctx, guest, true)
+		const overTCP = true
+		f.serveDNS(f.ctx, guest, overTCP)
 	case server == nil: // This is plain HTTP, whose requests go to the host's proxy.
 		f.relayHTTP(guest, nil, r)
 	default:
@@ -117,7 +118,8 @@ func (f *flow) relayTCP(guest, server net.Conn, r route) {
 	if allowed {
 		// markUninspected refuses the flow if its name has request rules, which raw bytes would bypass.
 		allowed = f.markUninspected()
-		if !allowed && buffered.Buffered() > 0 { // A client that has sent nothing has only checked that the port is open.
+		onlyProbedPort := buffered.Buffered() == 0 // The guest has sent nothing, which is not worth a record.
+		if !allowed && !onlyProbedPort {
 			f.record(f.Destination, netrule.Verdict{Reason: "its rules allow only HTTP requests"})
 		}
 	}
@@ -200,8 +202,8 @@ func (f *flow) checkClientHello(guest net.Conn) (net.Conn, bool) {
 	return rewound, true
 }
 
-// pipe copies one direction of a connection until that direction ends, or a read deadline interrupts it. It reports
-// whether src has been used. That is false only if the deadline came before any data.
+// pipe copies one direction of a connection until that direction ends, or [download.reclaimServer] interrupts it with a
+// read deadline. It returns false if src is still as good as new, because the interruption came before any data.
 func (f *flow) pipe(dst, src net.Conn) (used bool) {
 	// The wrappers hide ReadFrom and WriteTo, so that io.CopyBuffer uses this buffer, which holds a whole frame.
 	n, err := io.CopyBuffer(struct{ io.Writer }{dst}, struct{ io.Reader }{src}, make([]byte, 64<<10))

@@ -44,7 +44,8 @@ func (f *flow) serveUDP(guest net.Conn) {
 	defer f.close()
 	context.AfterFunc(f.ctx, func() { _ = guest.Close() })
 	if f.isDNS() {
-		f.serveDNS(f.ctx, guest, false)
+		const overTCP = false
+		f.serveDNS(f.ctx, guest, overTCP)
 		return
 	}
 
@@ -52,7 +53,7 @@ func (f *flow) serveUDP(guest net.Conn) {
 	if err != nil {
 		return
 	}
-	// The policy refuses UDP to a name, so an allowed route always has an address.
+	// A route lacks addresses only if it is for a name that did not resolve, and the policy refuses UDP to any name.
 	to := netip.AddrPortFrom(r.addrs[0], f.Port)
 	server, err := net.DialUDP("udp", nil, net.UDPAddrFromAddrPort(to))
 	if err != nil {

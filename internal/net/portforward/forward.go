@@ -39,6 +39,7 @@ func NewSet(connect func(conn *net.TCPConn, guestPort uint16)) *Set { return &Se
 // Update opens and closes ports until the set has exactly the wanted forwards. A forward that has not changed keeps its
 // port. If a forward cannot be opened, Update restores the previous forwards on their previous ports.
 func (s *Set) Update(wanted []config.Forward) error {
+	// Both lists hold the open forwards in the same order: previous as configured, and previousPorts with actual ports.
 	previousPorts := s.Ports()
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -54,9 +55,11 @@ func (s *Set) Update(wanted []config.Forward) error {
 	return nil
 }
 
-// update closes the forwards that are not wanted, and opens the wanted forwards that are missing. It opens wanted[i] on
-// the address and port of listenOn[i]. That lets Update restore a forward on its previous port, even if the forward
-// asked for any free port. The caller holds s.mu.
+// update closes the forwards that are not wanted, and opens the wanted forwards that are missing. The caller holds
+// s.mu.
+//
+// It opens wanted[i] on the address and port of listenOn[i]. The two differ only when Update restores a forward that
+// asked for any free port, and must get its previous port back.
 func (s *Set) update(wanted, listenOn []config.Forward) error {
 	s.remove(func(open config.Forward) bool { return !slices.Contains(wanted, open) })
 	for i, forward := range wanted {
@@ -133,7 +136,7 @@ func (s *Set) Ports() []config.Forward {
 // Close closes every port, and checks that each port is free again.
 func (s *Set) Close() error {
 	forwards := s.Ports()
-	errs := []error{s.Update(nil)}
+	errs := []error{s.Update(nil)} // With no forward wanted, Update closes them all.
 	for _, forward := range forwards {
 		errs = append(errs, CheckFree(forward))
 	}

@@ -30,7 +30,8 @@ type operation struct {
 	serve       func(*overview.Overview, http.ResponseWriter, *http.Request)
 }
 
-// A Func carries out an operation. The tags of In say where each field comes from; see [Bind].
+// A Func carries out an operation. In is a struct whose tags say where in the request each field comes from; see
+// [Bind]. If the Func returns an error, the API sends only that error.
 type Func[In, Out any] func(context.Context, *overview.Session, In) (Out, error)
 
 // define returns an operation that answers with JSON. route is the method and the path, without [Prefix].
@@ -62,7 +63,7 @@ func call[In, Out any](o *overview.Overview, r *http.Request, do Func[In, Out]) 
 	}
 	defer session.Close()
 
-	if r.Method == http.MethodPost { // An action must finish even if the client disconnects.
+	if r.Method == http.MethodPost { // A POST changes something, and must finish even if the client disconnects.
 		return do(httpserver.Lifetime(r), session, in)
 	}
 	return do(r.Context(), session, in)
@@ -71,6 +72,7 @@ func call[In, Out any](o *overview.Overview, r *http.Request, do Func[In, Out]) 
 // NewHandler returns the handler for every path that starts with [Prefix]. It does not check the token.
 func NewHandler(o *overview.Overview) http.Handler {
 	mux := http.NewServeMux()
+	// Methods are matched here and not by the mux, so that a wrong method gets an error in the API's JSON form.
 	byPath := map[string]map[string]operation{}
 	for _, op := range operations() {
 		if byPath[op.path] == nil {

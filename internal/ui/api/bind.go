@@ -45,6 +45,8 @@ func Bind(r *http.Request, in any) error {
 	return nil
 }
 
+// setFromQuery sets a field from a query parameter's values, of which there is at least one. The text of its error
+// continues a sentence that starts with the parameter's name.
 func setFromQuery(target reflect.Value, values []string) error {
 	switch target.Kind() {
 	case reflect.Int:

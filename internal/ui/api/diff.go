@@ -22,7 +22,7 @@ type Diff struct {
 // readDiff calls read for the page of a diff that a request selects, and adds the cursor of the next page.
 func readDiff(in DiffRequest, read func(overview.DiffRequest) (overview.Diff, error)) (Diff, error) {
 	var offset uint32
-	limit, err := in.parse(&offset)
+	limit, err := in.parsePage(&offset)
 	if err != nil {
 		return Diff{}, err
 	}

@@ -23,7 +23,8 @@ func serveEvents(o *overview.Overview, w http.ResponseWriter, r *http.Request) {
 		}
 		return http.NewResponseController(w).Flush()
 	})
-	if !hasStarted { // Once the stream has begun, it is too late to send an error.
+	// Watch ends only with an error. The client can be told of it only if the stream has not begun.
+	if !hasStarted {
 		WriteError(w, NewError(err, r.Method))
 	}
 }

@@ -37,17 +37,20 @@ type HeldItem struct {
 // previewOfHeldItem selects the first few files of a held item's diff, which are all that a list of items shows.
 var previewOfHeldItem = DiffRequest{PageRequest: PageRequest{Limit: 5}}
 
-func describeHeldItem(sandbox *overview.Sandbox, item project.HeldItem, request DiffRequest) (HeldItem, error) {
-	diff, err := readDiff(request, func(request overview.DiffRequest) (overview.Diff, error) {
+func describeHeldItem(sandbox *overview.Sandbox, item project.HeldItem, page DiffRequest) (HeldItem, error) {
+	diff, err := readDiff(page, func(request overview.DiffRequest) (overview.Diff, error) {
 		return sandbox.HeldDiff(item, request)
 	})
+	if err != nil {
+		return HeldItem{}, err
+	}
 	return HeldItem{
 		Origin:    OriginOf(sandbox),
 		HeldItem:  item,
-		Why:       item.Files[0].Why,
+		Why:       item.Files[0].Why, // An item has at least one file.
 		Overtaken: slices.ContainsFunc(item.Files, func(c quarantine.Change) bool { return c.Overtaken }),
 		Diff:      diff,
-	}, err
+	}, nil
 }
 
 // previewHeldItems describes items with the start of their diffs. The result is never nil.
@@ -118,6 +121,7 @@ func GetHeldItem(ctx context.Context, s *overview.Session, in HeldItemRequest) (
 	return describeHeldItem(sandbox, item, in.DiffRequest)
 }
 
+// A rejectRequest names the version of a held item that the user has reviewed. Accepting needs the same fields.
 type rejectRequest struct {
 	HeldItemRef
 	Version string `json:"version" jsonschema:"The version that the user has reviewed."`

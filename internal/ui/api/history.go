@@ -97,11 +97,14 @@ func describeRestore(result checkpoint.Result, err error) (Restored, error) {
 	if errors.Is(err, checkpoint.ErrConflict) {
 		return Restored{}, fmt.Errorf("%w:%s", err, listProblems(result.Conflicts))
 	}
+	if err != nil {
+		return Restored{}, err
+	}
 	restored := Restored{Undo: view.Undo{Result: result}}
 	if len(result.Skipped) > 0 {
 		restored.Warnings = []string{"these paths cannot be restored:" + listProblems(result.Skipped)}
 	}
-	return restored, err
+	return restored, nil
 }
 
 // listProblems returns the first few problems, each after a line break.

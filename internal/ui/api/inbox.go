@@ -10,8 +10,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// inboxLimit is the maximum length of each list in the inbox. It does not apply to Hosts, because each guest can have
-// only a limited number of pending requests.
+// inboxLimit is the maximum length of each list in an [Inbox]. The list Hosts is exempt, because the number of servers
+// that a guest can ask for at once is limited already.
 const inboxLimit = 20
 
 // An Inbox lists what needs the user's attention. It has no further pages: if a list is over [inboxLimit], the omitted
@@ -42,6 +42,7 @@ type FlaggedCommit struct {
 
 // GetInbox returns what waits for the user in all sandboxes.
 func GetInbox(ctx context.Context, s *overview.Session, _ struct{}) (Inbox, error) {
+	// Each sandbox has its own part of the inbox. s.Each fills the parts in parallel, and turns errors into warnings.
 	parts := make([]Inbox, len(s.Sandboxes))
 	s.Each(ctx, func(i int, sandbox *overview.Sandbox) error { return parts[i].readSandbox(ctx, sandbox) })
 
@@ -65,8 +66,10 @@ func GetInbox(ctx context.Context, s *overview.Session, _ struct{}) (Inbox, erro
 	}
 
 	listAndCount := func(filter task.Filter) []Task {
+		var allSandboxes *overview.Sandbox
+		var firstPage overview.Position
 		filter.Limit = inboxLimit
-		page := s.ListTasks(ctx, nil, filter, nil)
+		page := s.ListTasks(ctx, allSandboxes, filter, firstPage)
 		inbox.Total += len(page.Tasks) + page.Omitted
 		return describeTasks(page.Tasks)
 	}

@@ -73,6 +73,7 @@ func describeOperation(op operation) (object, error) {
 		},
 	}
 
+	// The fields that come from the path or the query have the tag json:"-", so this schema describes only the body.
 	input, err := jsonschema.ForType(op.input, nil)
 	if err != nil {
 		return nil, err
@@ -138,8 +139,11 @@ func enumOf[T ~string](values []T) *jsonschema.Schema {
 	return schema
 }
 
-// loosen relaxes every object in schema in two ways. It allows unknown keys. And if the object embeds the struct that
-// embedded describes, it makes that struct's keys optional.
+// loosen relaxes every object in schema in two ways:
+//
+//   - It allows unknown keys.
+//   - embedded is the schema of a Go struct. If the object's own Go type embeds that struct, loosen makes the struct's
+//     keys optional.
 func loosen(schema, embedded *jsonschema.Schema) {
 	if schema == nil {
 		return

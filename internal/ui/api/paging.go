@@ -33,9 +33,9 @@ type Warned struct {
 	Warnings []string `json:"warnings,omitempty"`
 }
 
-// parse returns the page's size, and decodes the cursor into position, which must be a pointer. Without a cursor, it
-// leaves position unchanged.
-func (p PageRequest) parse(position any) (limit int, err error) {
+// parsePage returns the page's size, and decodes the cursor into position, which must be a pointer. Without a cursor,
+// it leaves position unchanged.
+func (p PageRequest) parsePage(position any) (limit int, err error) {
 	if p.Limit > maxLimit {
 		return 0, errkind.BadRequest.Mark(fmt.Errorf("the limit must be at most %d", maxLimit))
 	}
@@ -62,8 +62,8 @@ func decodeCursor(cursor string, position any) error {
 
 // pageOf returns the part of a list that a request selects. The part is never nil.
 func pageOf[T any](items []T, request PageRequest) ([]T, Page, error) {
-	var offset uint32
-	limit, err := request.parse(&offset)
+	var offset uint32 // unsigned, so that a cursor with a negative offset fails to decode
+	limit, err := request.parsePage(&offset)
 	if err != nil {
 		return nil, Page{}, err
 	}

@@ -158,10 +158,14 @@ func GetNetwork(ctx context.Context, s *overview.Session, in SandboxPageRequest)
 	}
 	slices.SortStableFunc(all, func(a, b runner.Destination) int { return b.Last.Compare(a.Last) })
 	destinations, page, err := pageOf(all, in.PageRequest)
+	if err != nil {
+		return Network{}, err
+	}
 	pending := view.NewPending(sandbox.PendingHosts())
-	return Network{Net: view.NewNet(mode, destinations), Pending: pending, Page: page}, err
+	return Network{Net: view.NewNet(mode, destinations), Pending: pending, Page: page}, nil
 }
 
+// A denyRequest names a network rule. Allowing a rule needs the same fields.
 type denyRequest struct {
 	SandboxRef
 	Rule string `json:"rule" jsonschema:"The rule of a pending request, or any other entry of an allow list."`

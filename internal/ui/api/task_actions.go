@@ -36,11 +36,14 @@ func addTasks(ctx context.Context, s *overview.Session, in addRequest) (TaskList
 		return TaskList{}, err
 	}
 	added, err := sandbox.Tasks.AddAll(ctx, specs)
+	if err != nil {
+		return TaskList{}, err
+	}
 	list := TaskList{Warned: Warned{Warnings: s.Warnings()}}
 	for _, t := range added {
 		list.Tasks = append(list.Tasks, DescribeTask(overview.Task{Task: t, In: sandbox}))
 	}
-	return list, err
+	return list, nil
 }
 
 func (in addRequest) specs() ([]task.Spec, error) {
@@ -54,7 +57,7 @@ func (in addRequest) specs() ([]task.Spec, error) {
 	}
 
 	count := in.Attempts
-	if count == 0 {
+	if count == 0 { // The default is one task for each agent.
 		count = max(1, len(in.Agents))
 	}
 	isSingleTask := count == 1 && len(in.Agents) <= 1
@@ -191,7 +194,7 @@ func landTask(ctx context.Context, s *overview.Session, in landRequest) (Landed,
 	}
 	if in.Clean {
 		landed.Removed, err = tasks.RemoveOtherAttempts(ctx, t.In.Tasks, t.Task)
-		if err != nil { // The work has landed, so a failed cleanup is only a warning.
+		if err != nil { // The work has landed, so a failed cleanup is only a warning, which s.Warnings returns below.
 			t.In.Project.Progress(fmt.Sprint("warning: ", err))
 		}
 	}

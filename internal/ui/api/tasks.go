@@ -71,7 +71,7 @@ type TaskList struct {
 // ListTasks lists the tasks of all projects, newest first.
 func ListTasks(ctx context.Context, s *overview.Session, in TaskListRequest) (TaskList, error) {
 	var position overview.Position
-	limit, err := in.parse(&position)
+	limit, err := in.parsePage(&position)
 	if err != nil {
 		return TaskList{}, err
 	}
@@ -79,7 +79,7 @@ func ListTasks(ctx context.Context, s *overview.Session, in TaskListRequest) (Ta
 	if err != nil {
 		return TaskList{}, err
 	}
-	var only *overview.Sandbox
+	var only *overview.Sandbox // nil selects every sandbox
 	if in.Sandbox != "" {
 		only, err = s.Find(in.Sandbox)
 		if err != nil {
@@ -121,9 +121,12 @@ func getTaskDetails(ctx context.Context, s *overview.Session, in TaskRef) (TaskD
 		return TaskDetails{}, err
 	}
 	details, err := t.In.Tasks.Details(ctx, t.Task)
+	if err != nil {
+		return TaskDetails{}, err
+	}
 	described := TaskDetails{Task: DescribeTask(t), Usage: details.Usage, Changes: details.Changes}
 	described.Warnings = s.Warnings()
-	return described, err
+	return described, nil
 }
 
 // CompareAttempts returns all the attempts at a task's prompt.
@@ -159,11 +162,14 @@ func GetTranscript(ctx context.Context, s *overview.Session, in TranscriptReques
 		return Transcript{}, err
 	}
 	conversation, err := tasks.QueueOf(t.Task).Conversation(t.ID, end)
+	if err != nil {
+		return Transcript{}, err
+	}
 	transcript := Transcript{Conversation: conversation}
-	if conversation.Start > 0 {
+	if conversation.Start > 0 { // There are earlier steps, whose page ends where this page starts.
 		transcript.NextCursor = CursorAt(conversation.Start)
 	}
-	return transcript, err
+	return transcript, nil
 }
 
 // A TaskDiffRequest selects a page of a task's changes.

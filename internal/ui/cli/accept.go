@@ -66,8 +66,11 @@ func (c *cli) selectHeld(ctx context.Context, paths []string, all bool) (state.D
 		return state.Dir{}, project.Waiting{}, err
 	}
 	held, err := p.Waiting(ctx, dir)
-	if err != nil || all {
-		return dir, held, err
+	if err != nil {
+		return state.Dir{}, project.Waiting{}, err
+	}
+	if all {
+		return dir, held, nil
 	}
 	held, err = held.Select(paths)
 	return dir, held, err

@@ -43,15 +43,15 @@ var agentCommand = command{
 // splitAgentArgs separates the agent's optional name from the arguments for the agent.
 // dash is the number of arguments before "--", or -1 if there is no "--".
 func splitAgentArgs(args []string, dash int) (name string, agentArgs []string, err error) {
-	names := args
-	if dash >= 0 {
-		names = args[:dash]
+	if dash < 0 {
+		dash = len(args)
 	}
+	names := args[:dash]
 	if len(names) > 1 {
 		err := fmt.Errorf("agent takes one name, but got %q", names)
 		return "", nil, hint.Wrap(err, "put the agent's own arguments after --")
 	}
-	return firstOrEmpty(names), args[len(names):], nil
+	return firstOrEmpty(names), args[dash:], nil
 }
 
 func firstOrEmpty(args []string) string {
@@ -99,7 +99,8 @@ var attachCommand = command{
 }
 
 func (c *cli) returnToAgent(ctx context.Context, args []string) error {
-	cmd, err := new(guestOptions).command(nil) // The agent is running already, so there are no options or arguments.
+	// The agent is running already, so there are no options or arguments. cmd is needed for its terminal settings.
+	cmd, err := new(guestOptions).command(nil)
 	if err != nil {
 		return err
 	}

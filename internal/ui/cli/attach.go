@@ -39,7 +39,7 @@ func (c *cli) attach(ctx context.Context, cmd runner.Command, process guestProce
 		stdio.Stdin = os.Stdin
 	}
 
-	// From here on, signals go to the guest's command and no longer cancel vivarium's own context.
+	// From here on, signals go to the guest's command. Stopping c.interrupts keeps them from also cancelling ctx.
 	caught := make(chan os.Signal, maxPendingSignals)
 	notifyUnlessIgnored(caught, syscall.SIGINT, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGQUIT,
 		syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGWINCH)
@@ -94,7 +94,6 @@ func relaySignals(
 		sig := received.(syscall.Signal)
 		mustAbort := history.record(sig, time.Now())
 
-		// A full queue means that the guest is not reading it, so the signal is dropped.
 		switch {
 		case mustAbort:
 			// By the shell's convention, a process that a signal ends has the status 128 plus the signal's number.
@@ -103,6 +102,7 @@ func relaySignals(
 			resizes <- windowSize()
 		case sig != syscall.SIGWINCH && len(signals) < cap(signals):
 			signals <- sig
+		default: // The queue is full because the guest is not reading it, so the signal is dropped.
 		}
 	}
 }

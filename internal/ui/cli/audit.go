@@ -67,7 +67,7 @@ func (c *cli) printAuditLog(ctx context.Context, filter eventFilter, follow bool
 		return err
 	}
 
-	reader := audit.Reader{Path: dir.Path(state.AuditFile)}
+	reader := audit.Reader{Path: dir.Path(state.AuditFile)} // Each Read goes on where the previous Read stopped.
 	for {
 		err := reader.Read(func(event audit.Event) error {
 			if !filter.matches(event) {
@@ -75,8 +75,11 @@ func (c *cli) printAuditLog(ctx context.Context, filter eventFilter, follow bool
 			}
 			return c.printEvent(event)
 		})
-		if err != nil || !follow {
+		if err != nil {
 			return err
+		}
+		if !follow {
+			return nil
 		}
 		if task.SleepOnePoll(ctx) != nil {
 			return nil // an interrupt is the normal way to stop following

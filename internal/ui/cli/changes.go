@@ -24,7 +24,7 @@ func formatChanges(changes []clone.Change) string {
 		if change.Branch != "" {
 			out.WriteString(" (on " + termtext.Line(change.Branch) + ")")
 		}
-		if change.Why != "" {
+		if change.Why != "" { // Why is the reason that the file is protected.
 			out.WriteString("  ! could run on the host: " + change.Why)
 		}
 		out.WriteString("\n")
@@ -62,8 +62,9 @@ func formatHeld(held project.Waiting) string {
 	return out.String()
 }
 
-// groupByDirectory yields each change with a name to print. The files of a new or deleted directory share one name.
-// That name is yielded only once, with the directory's first change.
+// groupByDirectory yields each change with a name to print. The files of a new or deleted directory are consecutive,
+// and have that directory as their Group. They are yielded as one entry: a name such as "dir/, 3 files", with the first
+// file's change.
 func groupByDirectory(changes []quarantine.Change) iter.Seq2[string, quarantine.Change] {
 	return func(yield func(string, quarantine.Change) bool) {
 		for rest := changes; len(rest) > 0; {

@@ -77,7 +77,7 @@ func completeCommand() command {
 }
 
 func (c *cli) printCompletions(ctx context.Context, words []string) error {
-	if len(words) == 0 {
+	if len(words) == 0 { // The last word is the one being typed, which may be empty.
 		words = []string{""}
 	}
 	current := words[len(words)-1]
@@ -103,6 +103,7 @@ func (c *cli) candidates(ctx context.Context, before []string, current string) [
 	if len(before) > 0 {
 		previous = before[len(before)-1]
 	}
+	// cmd.args is the placeholder text of the command's usage line, such as "ID ANSWER".
 	takesTaskID := strings.Contains(cmd.args, "ID") || strings.Contains(cmd.args, "TASK")
 
 	switch {

@@ -67,8 +67,9 @@ func (c *cli) copy(ctx context.Context, source, target copyPath, all bool) error
 		return err
 	}
 
+	const noJail = "" // Copy in the guest itself, and not in a task's jail.
 	copier := transfer.Copy{
-		Exec:    keeperclient.For(dir).Scripts(""), // in the guest itself, and not in a task's jail
+		Exec:    keeperclient.For(dir).Scripts(noJail),
 		Rules:   p.Rules(ctx, dir),
 		All:     all,
 		Skipped: reportSkipped,

@@ -41,6 +41,7 @@ func (c *cli) destroy(ctx context.Context, all, force bool) error {
 	}
 
 	return tearDownEach(ctx, p, dirs, func(dir state.Dir) (string, error) {
+		// Work out the outcome first, because Destroy removes the directory.
 		outcome := "nothing to destroy"
 		dirExists := dir.Has("")
 		// Without --force the undo history is kept, so a directory with nothing else in it has nothing to destroy.

@@ -54,7 +54,7 @@ func (c *cli) diff(ctx context.Context, ids []string) error {
 	defer local.Close()
 
 	switch {
-	case namesSavedWork(ids):
+	case namesSavedWork(ids): // There is exactly one ID, and `vivarium run` has printed it.
 		return c.diffSavedWork(ctx, local.Project(), ids[0])
 	case len(ids) > 0:
 		return c.diffTask(ctx, local, ids)
@@ -191,7 +191,8 @@ func printSandboxDiff(diff view.Diff) {
 		fmt.Print("Changed in the clone, for `vivarium pull`:\n" + formatChanges(diff.Changes))
 	}
 	fmt.Print(formatHeld(diff.Waiting))
-	if len(diff.Changes)+len(diff.Files)+len(diff.Commits) == 0 {
+	nothingIsHeld := len(diff.Files) == 0 && len(diff.Commits) == 0
+	if nothingIsHeld && len(diff.Changes) == 0 {
 		progress("Nothing is waiting.")
 	}
 }

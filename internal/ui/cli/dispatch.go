@@ -26,6 +26,7 @@ func findCommand(args []string) (command, []string, error) {
 	parent := "" // the words of the name so far, with a space after each
 	next := 0    // the index of the first argument that has not been examined
 
+	// Each pass takes one word of the name, such as "task" and then "add", and deletes that word from args.
 	for len(visible) > 0 {
 		// Skip the flags before the next word. A flag that takes a value skips that value too.
 		for ; next < len(args) && strings.HasPrefix(args[next], "-"); next++ {
@@ -44,6 +45,7 @@ func findCommand(args []string) (command, []string, error) {
 			if worksWithoutSubcommand {
 				return found, args, nil
 			}
+			// found is the help command, or a group such as `task`. Either prints help.
 			return found, nil, checkLeadingFlags(args, parent)
 		}
 
@@ -80,7 +82,7 @@ func checkLeadingFlags(args []string, parent string) error {
 	flags := newFlagSet("")
 	new(cli).selectFlags(flags)
 	err := flags.Parse(args)
-	if errors.Is(err, pflag.ErrHelp) {
+	if err == nil || errors.Is(err, pflag.ErrHelp) {
 		return nil
 	}
 	return hint.Wrap(err, listCommandsHint(parent))
@@ -148,7 +150,8 @@ func joinOverrideInputs(flags *pflag.FlagSet, args []string, flagsComeFirst bool
 		if !isFlag || !takesNextWord(flags, args[i]) {
 			continue
 		}
-		hasTwoWordValue := args[i] == "--"+overrideInputFlag && i+2 < len(args) && !strings.Contains(args[i+1], "=")
+		twoWordsFollow := i+2 < len(args)
+		hasTwoWordValue := args[i] == "--"+overrideInputFlag && twoWordsFollow && !strings.Contains(args[i+1], "=")
 		if hasTwoWordValue {
 			name, ref := args[i+1], args[i+2]
 			args = slices.Replace(args, i+1, i+3, name+"="+ref)

@@ -51,12 +51,12 @@ func (c *cli) doctor(ctx context.Context, boot, report bool) error {
 		out.redactor = c.newRedactor()
 	}
 
-	planned := c.planProject(ctx)
-	// --boot replaces the usual checks, but a report always describes the host.
+	planned := c.planProject(ctx) // nil outside a project
 	switch {
-	case report:
+	case report: // A report describes the host, even with --boot.
 		reportHost(ctx, out, planned)
-	case !boot:
+	case boot: // The boot below replaces the usual checks.
+	default:
 		c.checkHostAndProject(ctx, out, planned)
 	}
 	if boot {
@@ -78,11 +78,11 @@ func (c *cli) doctor(ctx context.Context, boot, report bool) error {
 }
 
 func (c *cli) newRedactor() *doctor.Redactor {
-	path, err := c.configPath()
-	if err != nil {
-		return new(doctor.NewRedactor(""))
+	projectDir := "" // There may be no project.
+	if path, err := c.configPath(); err == nil {
+		projectDir = filepath.Dir(path)
 	}
-	return new(doctor.NewRedactor(filepath.Dir(path)))
+	return new(doctor.NewRedactor(projectDir))
 }
 
 // A plannedProject is a project with a plan for each of its sandboxes. All of doctor's checks share it.
@@ -252,7 +252,7 @@ func (c *cli) bootTargets(planned *plannedProject, forReport bool) ([]doctor.Tar
 	if planned.loadErr != nil {
 		return nil, planned.loadErr
 	}
-	p := *planned.project
+	p := *planned.project // a copy, so that Approve can be replaced
 	if forReport {
 		p.Approve = func(string, []trust.Grant) error { return errNotApproved }
 	}

@@ -34,7 +34,7 @@ func (o *doctorOutput) addFinding(finding doctor.Finding) {
 	}
 }
 
-// addFact adds a line to a bug report. No other output has facts.
+// addFact adds a line to a bug report. It must not be called for any other output, which has no redactor.
 func (o *doctorOutput) addFact(fact doctor.Fact) {
 	fact.Value = o.redactor.Text(fact.Value)
 	o.result.Facts = append(o.result.Facts, fact)

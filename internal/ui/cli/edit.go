@@ -55,7 +55,7 @@ func (c *cli) edit(ctx context.Context, editorFlag string) error {
 		return err
 	}
 
-	binary := strings.Fields(editor)[0]
+	binary := strings.Fields(editor)[0] // chooseEditor never returns a blank command line.
 	runsInGuest := !slices.Contains(remoteEditors, filepath.Base(binary))
 	if runsInGuest {
 		return c.exec(ctx, guestOptions{}, []string{"sh", "-c", "exec " + editor + " ."})

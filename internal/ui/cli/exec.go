@@ -105,5 +105,5 @@ func (c *cli) findJail(ctx context.Context, idPrefix string) (state.Dir, string,
 	if t.Standalone() {
 		return state.Dir{}, "", fmt.Errorf("task %s is in the VM of a `task run`, which nothing else can reach", t.ID)
 	}
-	return tasks.QueueOf(t).Dir, t.ID, nil
+	return tasks.QueueOf(t).Dir, t.ID, nil // A jail is named after its task's ID.
 }

@@ -19,8 +19,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
 
-// Linked has the functions that need large libraries, which would slow down every start of vivarium. They are linked
-// only into a second binary, vivarium-fleet.
+// Linked has the functions for fleets and metrics. They need large libraries, which would slow down every start of
+// vivarium, so they are linked only into a second binary, vivarium-fleet.
 type Linked struct {
 	// Connect connects to a fleet, as a client.
 	Connect func(context.Context) (fleet.Dispatcher, error)
@@ -45,7 +45,8 @@ func (c *cli) requireLinked() error {
 	return fmt.Errorf("running %s: %w", binary, err)
 }
 
-// connectToFleet returns the fleet that Temporal's settings name. The caller must close it.
+// connectToFleet connects to the Temporal server that keeps a fleet's queue. Temporal's own settings, such as
+// TEMPORAL_ADDRESS, say which server that is. The caller must close the fleet.
 func (c *cli) connectToFleet(ctx context.Context) (*fleet.Fleet, error) {
 	if err := c.requireLinked(); err != nil {
 		return nil, err
@@ -56,6 +57,7 @@ func (c *cli) connectToFleet(ctx context.Context) (*fleet.Fleet, error) {
 	}
 
 	f := &fleet.Fleet{Dispatcher: dispatcher, Progress: progress}
+	// Each pair of a fleet and a checkout has its own record of the tasks whose results the user has not seen yet.
 	f.UnreportedDir, err = hostfs.StateDir("untold", hostfs.Key(f.Name(), c.checkout().WorkTree))
 	if err != nil {
 		f.Close()
@@ -142,7 +144,8 @@ func (c *cli) newFleetOrder(ctx context.Context) (fleet.Order, error) {
 	return o, nil
 }
 
-// configPathIn returns the path at which a worker finds vivarium.hcl in its own copy of a checkout.
+// configPathIn returns the path at which a worker finds vivarium.hcl in its own copy of a checkout. That is the file's
+// path relative to the checkout. If the file is not in the checkout, it is the value of --file, or the default name.
 func (c *cli) configPathIn(checkout fleet.Checkout) string {
 	path, err := c.configPath()
 	if err != nil || !checkout.Found || !hostfs.Within(path, checkout.WorkTree) {
@@ -184,5 +187,5 @@ func minimalSandbox(override config.Override) (*config.Sandbox, error) {
 	if err != nil {
 		return nil, err
 	}
-	return file.Sandboxes[0], nil
+	return file.Sandboxes[0], nil // source declares exactly one sandbox.
 }

@@ -33,7 +33,7 @@ var forwardCommand = command{
 		c.selectFlags(flags)
 		c.jsonFlag(flags)
 		return func(ctx context.Context, args []string) error {
-			// Joining the arguments makes the parse fail unless there is exactly one port.
+			// With no argument or several, the joined text is not a number, so one check covers every mistake.
 			port, err := strconv.ParseUint(strings.TrimSpace(strings.Join(args, " ")), 10, 16)
 			if err != nil || port == 0 {
 				return hint.Wrap(errors.New("forward needs one port of the guest, from 1 to 65535"),

@@ -108,7 +108,7 @@ func flagSyntax(flag *pflag.Flag) string {
 func flagDescription(flag *pflag.Flag) string {
 	_, description := pflag.UnquoteUsage(flag)
 	switch flag.DefValue {
-	case "", "false", "0", "0s", "[]":
+	case "", "false", "0", "0s", "[]": // A zero value is not worth showing.
 		return description
 	default:
 		return description + " (default " + flag.DefValue + ")"

@@ -72,7 +72,9 @@ func createConfig(ctx context.Context, path, projectDir string) error {
 // createLock writes vivarium.lock, unless the project already has a lock file.
 func createLock(projectDir string) error {
 	path := filepath.Join(projectDir, config.LockFileName)
-	if _, err := os.Lstat(path); !errors.Is(err, fs.ErrNotExist) {
+	_, err := os.Lstat(path)
+	mayExist := !errors.Is(err, fs.ErrNotExist)
+	if mayExist {
 		return nil
 	}
 	if err := os.WriteFile(path, config.BuiltinPins().LockText(), 0o666); err != nil {

@@ -66,7 +66,8 @@ func checkStdoutIsNotShared(ctx context.Context, p *project.Project, dir state.D
 		return nil
 	}
 	rule := p.Rules(ctx, dir).At(path, pathrule.File)
-	guestCanWrite := rule.Covered() && rule.Class() == pathrule.Shared
+	isInProjectOrShare := rule.Covered()
+	guestCanWrite := isInProjectOrShare && rule.Class() == pathrule.Shared
 	if guestCanWrite {
 		return hint.Wrap(fmt.Errorf("the guest could change %s, and so make kubectl run a command on the host", path),
 			"write it outside the project, for example to ~/.kube/dev")
@@ -83,6 +84,8 @@ func readGuestKubeconfig(ctx context.Context, dir state.Dir) ([]byte, error) {
 		content, err = io.ReadAll(io.LimitReader(output, kubeconfig.MaxSize))
 		return err
 	}
-	err := keeperclient.For(dir).Scripts("").Receive(ctx, nil, read, printFirstKubeconfig)
+	const noJail = "" // Run the script in the guest itself, and not in a task's jail.
+	var noStdin io.Reader
+	err := keeperclient.For(dir).Scripts(noJail).Receive(ctx, noStdin, read, printFirstKubeconfig)
 	return content, err
 }

@@ -35,8 +35,9 @@ var logsCommand = command{
 }
 
 func (c *cli) logs(ctx context.Context, services []string, setup, follow bool) error {
+	asksForSeveral := len(services) > 1 || (len(services) == 1 && setup)
 	switch {
-	case len(services) > 1 || (len(services) == 1 && setup):
+	case asksForSeveral:
 		return errors.New("logs shows one log at a time")
 	case setup:
 		return c.printLog(ctx, state.OutputLog(runner.SetupLog), follow)
@@ -82,7 +83,7 @@ func (c *cli) printLog(ctx context.Context, name string, follow bool) error {
 	if err != nil {
 		return err
 	}
-	if !dir.Has(state.KeeperLog) {
+	if !dir.Has(state.KeeperLog) { // Every sandbox that has run has this log, whichever log the user wants.
 		return hint.Wrap(fmt.Errorf("sandbox %q has not run", dir.Name), "start it with `vivarium apply`")
 	}
 

@@ -59,7 +59,7 @@ type cli struct {
 // Main runs the command that the process's arguments name, and exits. linked holds the functions for fleets and
 // metrics. If it is nil, the commands that need those functions are handed over to the binary vivarium-fleet.
 func Main(linked *Linked) {
-	keeper.RunIfKeeper()
+	keeper.RunIfKeeper() // A sandbox's background process is this same binary. In that process, the call never returns.
 	stackdump.Serve()
 	os.Exit(run(linked, os.Args[1:]))
 }
@@ -110,8 +110,8 @@ func notifyUnlessIgnored(to chan<- os.Signal, signals ...os.Signal) {
 	}
 }
 
-// withTimeout returns a context that is cancelled after timeout, with the cause [exitTimeout]. A timeout of zero means
-// no limit.
+// withTimeout returns a context that is cancelled after timeout. Its cause is [exitTimeout], so a command that returns
+// the cause exits with that status. A timeout of zero means no limit.
 func withTimeout(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
 	if timeout <= 0 {
 		return ctx, func() {}

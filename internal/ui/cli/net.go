@@ -105,7 +105,7 @@ func formatDestinations(destinations []runner.Destination) string {
 func suggestRules(network config.Network, destinations []runner.Destination) string {
 	var lines string
 	if network.Mode == config.Allowlist {
-		existing := slices.Concat(network.Allow, network.AllowPrivate)
+		existing := slices.Concat(network.Allow, network.AllowPrivate) // A rule in either list may cover a destination.
 		missing := missingRules(netrule.AllowSetting, existing, destinations)
 		lines += formatExtendedList(netrule.AllowSetting, network.Allow, missing)
 	}
@@ -124,8 +124,12 @@ func missingRules(setting string, existing []string, destinations []runner.Desti
 	rules := netrule.ParseAll(existing)
 	var missing []string
 	for _, d := range destinations {
+		// A refused destination says which list (d.Setting) needs which rule (d.Rule) to allow it.
+		if d.Setting != setting {
+			continue
+		}
 		wanted, err := netrule.Parse(d.Rule)
-		if err != nil || d.Setting != setting {
+		if err != nil {
 			continue
 		}
 		covered := slices.ContainsFunc(rules, func(rule netrule.Rule) bool {

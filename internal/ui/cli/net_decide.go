@@ -106,14 +106,15 @@ type allowOptions struct {
 	local bool
 }
 
-// allowEntry adds an entry to the allowlist of a sandbox's running machines, until they stop.
+// allowEntry adds an entry to the allowlist of a sandbox's running guests, until they stop. With opts.save, it also
+// writes the entry to the project's configuration.
 func allowEntry(p *project.Project, dir state.Dir, entry string, opts allowOptions) error {
 	if opts.save {
 		path, err := p.SaveAllowed(entry, opts.local)
 		if err != nil {
 			return err
 		}
-		if path != "" {
+		if path != "" { // The path is empty if no file had to change.
 			progressf("Added %s to %s. Run `vivarium apply` to keep it after a restart.",
 				termtext.Line(entry), displayPath(path))
 		}
@@ -122,7 +123,7 @@ func allowEntry(p *project.Project, dir state.Dir, entry string, opts allowOptio
 	approvals := project.Approvals(dir)
 	err := approvals.Allow(entry)
 	switch {
-	case errors.Is(err, approval.ErrNoMachine) && opts.save:
+	case errors.Is(err, approval.ErrNoMachine) && opts.save: // No guest is running, but saving the entry was useful.
 		return nil
 	case errors.Is(err, approval.ErrNoMachine):
 		return hint.Wrap(notRunningWithAllowlist(dir), "to add it to vivarium.hcl, pass --save")
@@ -195,7 +196,7 @@ func watchPending(ctx context.Context, p *project.Project, dir state.Dir) error 
 	}
 	progressf("Waiting for sandbox %q to ask for a host. Ctrl-C ends this.", dir.Name)
 
-	var answered []approval.Request
+	var answered []approval.Request // A skipped request stays pending, and must not be asked about again.
 	for ctx.Err() == nil {
 		requests, _ := project.Approvals(dir).Pending() // A machine that is stopping gives no answer.
 		// Forget the answered requests that are no longer pending, and find the first unanswered request.

@@ -122,16 +122,16 @@ func colourDiff(diff string) string {
 	return out.String()
 }
 
-// diffLineStyle returns the escape sequence that starts a line of a diff, or "" for a line of context.
+// diffLineStyle returns the escape sequence that colours a line of a diff, or "" for a line of context.
 func diffLineStyle(line string) string {
 	switch {
 	case strings.HasPrefix(line, "+++ "), strings.HasPrefix(line, "--- "):
 		return "\x1b[1m" // bold
-	case line[0] == '+':
+	case strings.HasPrefix(line, "+"):
 		return "\x1b[32m" // green
-	case line[0] == '-':
+	case strings.HasPrefix(line, "-"):
 		return "\x1b[31m" // red
-	case line[0] == '@':
+	case strings.HasPrefix(line, "@"):
 		return "\x1b[36m" // cyan
 	default:
 		return ""

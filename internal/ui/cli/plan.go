@@ -57,7 +57,8 @@ func (c *cli) plan(ctx context.Context, opts planOptions) error {
 			return err
 		}
 	} else {
-		printPlan(result, changes, isTerminal(os.Stdout) && !opts.alwaysDiff)
+		summarize := isTerminal(os.Stdout) && !opts.alwaysDiff
+		printPlan(result, changes, summarize)
 	}
 
 	if opts.detailedExitCode && result.HasChanges() {
@@ -122,7 +123,8 @@ var plannedActions = map[plan.Action]string{
 }
 
 // printPlan prints the actions last, so that a long diff does not scroll them away.
-// With summarize, a new sandbox gets a summary instead of its diff.
+// summarize is for a reader at a terminal: a new sandbox gets a summary instead of its diff, and a restart lists the
+// commands that it would interrupt.
 func printPlan(result view.Plan, changes map[string]*project.Change, summarize bool) {
 	isSummarized := func(s view.PlannedSandbox) bool { return summarize && s.Action == plan.Create }
 	for _, s := range result.Sandboxes {

@@ -55,12 +55,15 @@ func (c *cli) project(ctx context.Context) (*project.Project, error) {
 			return c.approve(ctx, sandbox, pending)
 		},
 		Proceed: func(question string) bool {
-			return !canAsk() || confirm(ctx, question)
+			if !canAsk() { // Unlike a grant, such a question needs no answer, so a script goes ahead.
+				return true
+			}
+			return confirm(ctx, question)
 		},
 	}, nil
 }
 
-// dropProjectFromPath removes the project's directories from PATH, because a guest can write to them. It runs before
+// dropProjectFromPath removes the project's directories from $PATH, because a guest can write to them. It runs before
 // every command, so that no command can find and run a binary that a guest wrote.
 func (c *cli) dropProjectFromPath() error {
 	path, err := c.configPath()

@@ -63,12 +63,12 @@ func namesSavedWork(ids []string) bool {
 
 // pull pulls a task's work, a run's saved work or, without an ID, the work in the sandbox's clone.
 func pull(ctx context.Context, service tasks.Service, ids []string, opts project.PullOptions) (project.Pulled, error) {
-	if local, isLocal := service.(*tasks.Local); isLocal {
+	if local, isLocal := service.(*tasks.Local); isLocal { // A fleet has only tasks to pull.
 		switch {
 		case opts.Branch != "" && opts.Patch != "":
 			return project.Pulled{}, errors.New("pass --branch or --patch, but not both")
 		case namesSavedWork(ids):
-			return local.Project().PullSaved(ctx, ids[0], opts, nil)
+			return local.Project().PullSaved(ctx, ids[0], opts, nil /* afterPull */)
 		case len(ids) == 0:
 			return pullClone(ctx, local.Project(), opts)
 		}
@@ -98,11 +98,11 @@ func printPulled(w io.Writer, pulled project.Pulled) error {
 	case pulled.Patch != "":
 		progress("This patch has all the work since the copy was made. " +
 			"In the workspace, `git --work-tree=. apply` applies it.")
-	case pulled.WithYours:
+	case pulled.WithYours: // The clone started with the user's uncommitted changes.
 		progress("The branch also has what you had not committed when the copy was made, " +
 			"so stash that before you merge.")
 	}
-	for _, path := range pulled.Stray {
+	for _, path := range pulled.Stray { // the directories whose work could not be pulled
 		progress("warning: git cannot carry the work in " + displayPath(path) + "; copy it out with `vivarium cp`")
 	}
 
@@ -110,7 +110,7 @@ func printPulled(w io.Writer, pulled project.Pulled) error {
 	switch {
 	case text == "" && len(pulled.Stray) == 0:
 		progress("The guest has changed nothing.")
-	case len(pulled.Guarded) > 0:
+	case len(pulled.Guarded) > 0: // the changes to protected files
 		warnOfProtectedChanges(pulled.Guarded)
 	}
 	_, err := io.WriteString(w, text)

@@ -89,7 +89,7 @@ func (c *cli) runOnce(ctx context.Context, opts runOptions, args []string) error
 		t.suggestNetworkRules(ctx)
 	}
 
-	// A command that failed or ran out of time may have done work too.
+	// Keep the guest's work even if the command failed or ran out of time.
 	switch {
 	case opts.pull:
 		err = supersede(os.Stderr, err, t.pullWork(ctx))
@@ -110,7 +110,7 @@ func supersede(w io.Writer, earlier, later error) error {
 	status, isStatus := errors.AsType[exitStatus](earlier)
 	switch {
 	case earlier == nil || earlier.Error() == later.Error():
-		// Nothing is hidden.
+		// There is no earlier error, or it says the same, so nothing needs printing.
 	case isStatus:
 		_, _ = fmt.Fprintf(w, "vivarium: the command ended with status %d\n", int(status))
 	default:
@@ -163,7 +163,7 @@ func (c *cli) execWithTimeout(
 	err := c.attach(ctx, cmd, func(ctx context.Context, stdio runner.Stdio) (int, error) {
 		return machine.Exec(ctx, cmd, stdio)
 	})
-	// The command itself may exit with 124, so the error alone does not show a timeout.
+	// exitTimeout is also the error for a command that exits with 124 by itself, so the context is checked too.
 	if errors.Is(context.Cause(ctx), exitTimeout) && errors.Is(err, exitTimeout) {
 		progressf("vivarium: timed out after %s", timeout)
 	}

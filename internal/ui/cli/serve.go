@@ -63,7 +63,8 @@ var serveCommand = command{
 			if *servesE2B {
 				return c.serveE2B(ctx, *address, *maxMemory)
 			}
-			return c.serveDashboard(ctx, *address, false)
+			const openBrowser = false
+			return c.serveDashboard(ctx, *address, openBrowser)
 		}
 	},
 }
@@ -91,7 +92,10 @@ func (c *cli) openDashboard(ctx context.Context, address string) (dashboard, err
 		return dashboard{}, err
 	}
 	listener, err := hostport.Listen(cmp.Or(address, "0"))
-	return dashboard{server: server, listener: listener, token: token}, err
+	if err != nil {
+		return dashboard{}, err
+	}
+	return dashboard{server: server, listener: listener, token: token}, nil
 }
 
 // loginURL returns the address that signs a browser in with a token or a ticket.
@@ -110,6 +114,7 @@ func (c *cli) serveDashboard(ctx context.Context, address string, openBrowser bo
 	progress("Whoever has this address can act as you. Ctrl-C ends the server, and leaves the sandboxes running.")
 	if openBrowser {
 		go func() {
+			// Other users can read the browser's command line, so it gets a single-use ticket and not the token.
 			if err := desktop.OpenBrowser(d.loginURL(d.server.NewTicket())); err != nil {
 				progressf("Open the address yourself, since no browser could be started: %v", err)
 			}

@@ -79,7 +79,7 @@ func sshHostBlock(ctx context.Context, dir state.Dir) (string, error) {
 
 	// ssh has no way to escape a control character, or the "${" that starts a variable in UserKnownHostsFile.
 	paths := self + dir.Config + knownHosts
-	hasControlCharacter := termtext.Line(paths) != paths
+	hasControlCharacter := termtext.Line(paths) != paths // Line escapes such characters, and changes nothing else.
 	if hasControlCharacter || strings.Contains(knownHosts, "${") {
 		return "", hint.Wrap(errors.New("ssh's configuration cannot hold one of the paths"),
 			"move the project to a path with no control character in it")

@@ -37,7 +37,7 @@ func (c *cli) stop(ctx context.Context, force bool) error {
 		return err
 	}
 	return tearDownEach(ctx, p, dirs, func(dir state.Dir) (string, error) {
-		outcome := "not running"
+		outcome := "not running" // This must be worked out before Stop ends the sandbox's keeper process.
 		if dir.KeeperAlive() {
 			outcome = string(keeperapi.Stopped)
 		}

@@ -144,7 +144,7 @@ var taskCancelCommand = command{
 			if err != nil {
 				return err
 			}
-			// Some tasks may have ended even if Cancel fails.
+			// Cancel updates found in place. Some tasks may have ended even if it fails.
 			cancelErr := service.Cancel(ctx, found)
 			for _, t := range found {
 				if t.Finished {
@@ -170,6 +170,8 @@ var taskRmCommand = command{
 		force := flags.Bool("force", false, "cancel unfinished tasks first, and delete them too")
 		c.bootFlags(flags)
 		return c.withService(flags, func(ctx context.Context, service tasks.Service, ids []string) error {
+			// --all selects the unfinished tasks too, so that --force can cancel them. Any that are still unfinished after
+			// that are skipped, whereas an unfinished task that the user has named is an error.
 			found, err := selectTasks(ctx, service, ids, *all, task.Filter{})
 			if err != nil {
 				return err

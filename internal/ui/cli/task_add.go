@@ -49,7 +49,8 @@ var taskAddCommand = command{
 // addOptions holds the flags of `task add`.
 type addOptions struct {
 	newTaskOptions
-	attempts    int
+	attempts int
+	// hasAttempts is true if --attempts was given, even as 0.
 	hasAttempts bool
 	after       string
 	// listPath is the value of --from.
@@ -111,7 +112,7 @@ func (o addOptions) specs(args []string) ([]task.Spec, error) {
 	}
 	if len(o.agents) > 1 && !o.hasAttempts {
 		progressf("warning: only the last agent, %q, gets the task\nhint: to try each agent, pass --attempts %d",
-			specs[0].Agent, len(o.agents))
+			o.agents[len(o.agents)-1], len(o.agents))
 	}
 	return specs, nil
 }
@@ -127,7 +128,7 @@ func (o addOptions) readPrompts(args []string) ([]string, error) {
 		return nil, errors.New("with --from, give no other prompt and no --branch")
 	}
 	list := textSource{noun: "list of prompts", path: o.listPath}
-	text, err := list.read(nil)
+	text, err := list.read(nil /* args */)
 	if err != nil {
 		return nil, err
 	}

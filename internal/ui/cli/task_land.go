@@ -37,10 +37,12 @@ var taskLandCommand = command{
 			if err != nil {
 				return err
 			}
+			var cleanErr error
 			if *clean {
-				landed.Removed, err = tasks.RemoveOtherAttempts(ctx, service, t)
+				landed.Removed, cleanErr = tasks.RemoveOtherAttempts(ctx, service, t)
 			}
-			return errors.Join(c.printLanded(landed), err)
+			// The work has landed, so report that even if the cleanup has failed.
+			return errors.Join(c.printLanded(landed), cleanErr)
 		})
 	},
 }

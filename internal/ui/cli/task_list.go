@@ -114,6 +114,7 @@ func redrawScreen(text string, rows, columns int) string {
 }
 
 func formatTasks(list []tasks.Task) string {
+	// If local tasks come from several sandboxes, each agent's name gets its sandbox as a prefix.
 	spansSandboxes := slices.ContainsFunc(list, func(t tasks.Task) bool {
 		return t.Fleet == nil && t.Sandbox != list[0].Sandbox
 	})
@@ -151,10 +152,11 @@ func describeProgress(t tasks.Task) (state, prompt string) {
 }
 
 // warnIfStopped tells the user if a task cannot go on because its sandbox is not running. It checks only the first
-// task that needs a keeper, which is the process on this host that runs a sandbox.
+// task that needs a running sandbox. A task on a fleet does not, and nor does a standalone task, which has its own
+// guest from `vivarium task run`.
 func warnIfStopped(list []tasks.Task) {
-	needsKeeper := func(t tasks.Task) bool { return t.Fleet == nil && !t.Finished && !t.Standalone() }
-	i := slices.IndexFunc(list, needsKeeper)
+	needsSandbox := func(t tasks.Task) bool { return t.Fleet == nil && !t.Finished && !t.Standalone() }
+	i := slices.IndexFunc(list, needsSandbox)
 	if i >= 0 && !tasks.QueueOf(list[i]).Dir.KeeperAlive() {
 		progressf("Sandbox %q is not running; `vivarium task wait` starts it.", list[i].Sandbox)
 	}

@@ -26,7 +26,8 @@ var taskLogCommand = command{
 		c.selectFlags(flags)
 		return c.withService(flags, func(ctx context.Context, service tasks.Service, ids []string) error {
 			local, isLocal := service.(*tasks.Local)
-			if isLocal && len(ids) == 0 && *follow && !c.json {
+			followsAllTasks := len(ids) == 0 && *follow && !c.json
+			if isLocal && followsAllTasks {
 				return local.FollowAll(ctx, *agent, os.Stdout)
 			}
 

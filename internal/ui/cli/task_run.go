@@ -52,6 +52,7 @@ func (c *cli) runTask(ctx context.Context, service tasks.Service, spec task.Spec
 		}
 	}
 	t, runErr := service.Run(ctx, spec, tasks.RunOptions{Output: os.Stderr, TypedLines: typedLines})
+	// Run may return a task together with an error. Such a task is reported first, and the error is returned afterwards.
 	if t.Task == nil { // No task was created, so there is nothing to report.
 		return runErr
 	}

@@ -61,10 +61,12 @@ func (c *cli) fleetTasks(ctx context.Context) (*fleet.Service, error) {
 		return nil, err
 	}
 	checkout := c.checkout()
+	// For a sandbox that sets no identity, git.Identity returns the name and email that git would use in its directory.
+	author := git.Identity(ctx, &config.Sandbox{Dir: cmp.Or(checkout.WorkTree, "/")})
 	return &fleet.Service{
 		Fleet:    f,
 		Checkout: checkout,
-		Author:   git.Identity(ctx, &config.Sandbox{Dir: cmp.Or(checkout.WorkTree, "/")}),
+		Author:   author,
 		NewOrder: c.newFleetOrder,
 		Rules:    func(ctx context.Context) *pathrule.Rules { return c.rulesOfCheckout(ctx, checkout.WorkTree) },
 	}, nil

@@ -87,7 +87,7 @@ func exitStatusOf(found ...tasks.Task) error {
 
 // reportOutcomes prints how each task has ended, and then the open questions.
 func (c *cli) reportOutcomes(ctx context.Context, service tasks.Service, found []tasks.Task) error {
-	found = slices.Clone(found)
+	found = slices.Clone(found) // The loop replaces each task with its more complete version from Details.
 	protected := map[string][]clone.Change{}
 	for i, t := range found {
 		// Text output needs the details to warn of changes to protected files. A task on a fleet needs them because its

@@ -27,7 +27,7 @@ var trustCommand = command{
 			if *revoke {
 				return c.revokeApprovals()
 			}
-			c.trust = !canAsk() // without a terminal, running this command is the approval
+			c.trust = !canAsk() // Without a terminal, running this command is the approval, as if --trust were given.
 			return c.approveAll(ctx)
 		}
 	},

@@ -87,11 +87,13 @@ func (c *cli) restore(ctx context.Context, opts project.UndoOptions, restore res
 		return err
 	}
 
-	if c.json {
+	switch {
+	case c.json:
 		if err := printJSON(view.Undo{Result: result}); err != nil {
 			return err
 		}
-	} else if !hasConflict || opts.DryRun {
+	case hasConflict && !opts.DryRun: // Nothing was restored, and the error below says why.
+	default:
 		printRestored(result, hasConflict)
 	}
 	if hasConflict {
@@ -107,7 +109,7 @@ func (c *cli) restore(ctx context.Context, opts project.UndoOptions, restore res
 	return nil
 }
 
-func printRestored(result checkpoint.Result, hasConflict bool) {
+func printRestored(result checkpoint.Result, failedOnConflict bool) {
 	target := formatCheckpoint(result.Target)
 	switch {
 	case len(result.Changes) == 0:
@@ -117,7 +119,8 @@ func printRestored(result checkpoint.Result, hasConflict bool) {
 	default:
 		fmt.Printf("Would go back to %s:\n%s", target, formatFileChanges(result.Changes))
 	}
-	if !hasConflict { // --force has overridden any conflicts, so they are a note and not an error.
+	// Without --force, conflicts are an error, which the caller reports. With --force, result still lists them.
+	if !failedOnConflict {
 		printProblems("--force replaces newer work at these paths:", result.Conflicts)
 	}
 	if result.HeldDeletions > 0 {
@@ -145,7 +148,7 @@ func formatProblems(problems []checkpoint.Problem, indent string) string {
 }
 
 // formatFileChanges returns an indented line for each change. A directory that is added or deleted as a whole gets only
-// one line, and so does each .git directory.
+// one line, and so does each .git directory. In changes, a directory must come before its contents.
 func formatFileChanges(changes []checkpoint.FileChange) string {
 	var groups []*changeGroup
 	groupAt := map[string]*changeGroup{} // by directory, the group that absorbs the changes inside that directory

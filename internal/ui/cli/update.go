@@ -47,12 +47,13 @@ func (c *cli) update(ctx context.Context, force bool) error {
 		return err
 	}
 	projectDir := filepath.Dir(p.Path)
-	// Only a lock file from a later version of vivarium is an error. A damaged lock file is simply replaced.
+	// Only a lock file from a later version of vivarium is an error. A damaged one reads as empty, and is replaced.
 	current, err := config.LoadLock(projectDir)
 	if errors.Is(err, config.ErrLaterLock) {
 		return err
 	}
-	// If the project has an error, its images and agents are unknown, so only Nix's pins can be updated.
+	// If the project has an error, its images and agents are unknown, so their pins cannot be updated. The update goes on
+	// only if the lock has no such pins, and then covers only Nix's.
 	sandboxes, loadErr := p.SandboxesToPin()
 	if loadErr != nil && len(current.Images)+len(current.Agents) > 0 {
 		printError(loadErr)
@@ -74,7 +75,8 @@ func (c *cli) update(ctx context.Context, force bool) error {
 	mayUseNix := func(s *config.Sandbox) bool { return !s.Image.IsContainerImage() }
 	updatesNix := loadErr != nil || slices.ContainsFunc(sandboxes, mayUseNix)
 	hasOtherPins := len(next.Images)+len(next.Agents) > 0
-	if updatesNix && hasOtherPins { // A host without a working Nix can still update the other pins.
+	// If there are other pins to update, a host without a working Nix gets only a warning. Otherwise it fails below.
+	if updatesNix && hasOtherPins {
 		if err := nix.Check(ctx); err != nil {
 			progressf("warning: the pins of nixpkgs and microvm.nix stay as they are, as %v", err)
 			updatesNix = false
@@ -210,9 +212,13 @@ func checkSandboxPins(ctx context.Context, p *project.Project, sandbox *config.S
 	updated := *sandbox
 	updated.Lock = &pins
 	newPinsErr := generateAndEvaluate(ctx, &updated)
-	if newPinsErr == nil || ctx.Err() != nil {
+	if newPinsErr == nil {
+		return nil
+	}
+	if ctx.Err() != nil {
 		return newPinsErr
 	}
+	// The new pins are to blame only if the sandbox evaluates with its present pins.
 	oldPinsErr := generateAndEvaluate(ctx, sandbox)
 	if oldPinsErr != nil && ctx.Err() == nil {
 		warnPinsUnchecked(subject, "it does not evaluate with its present pins either")
@@ -226,7 +232,8 @@ func generateAndEvaluate(ctx context.Context, sandbox *config.Sandbox) error {
 	if err != nil {
 		return err
 	}
-	return evaluateFlake(ctx, sandbox, files, nil)
+	var noOverrides nix.Inputs // The pins themselves are being checked.
+	return evaluateFlake(ctx, sandbox, files, noOverrides)
 }
 
 func warnPinsUnchecked(subject, reason string) {

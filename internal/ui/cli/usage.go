@@ -50,7 +50,7 @@ type usageOptions struct {
 	fleet bool
 }
 
-// columns returns the columns that --by names, or else the default columns.
+// columns returns the columns that --by names, or else the default columns. There is always at least one.
 func (o usageOptions) columns() ([]string, error) {
 	switch {
 	case len(o.by) > 0:
@@ -134,7 +134,7 @@ func formatUsage(table usage.Table, columns []string) string {
 		rows = append(rows, append(names, amountCells(row.Amounts)...))
 	}
 
-	totalNames := make([]string, len(columns))
+	totalNames := make([]string, len(columns)) // There is at least one column; see [usageOptions.columns].
 	totalNames[0] = "total"
 	rows = append(rows, slices.Concat(totalNames, amountCells(table.Total)))
 	return formatTable(rows)

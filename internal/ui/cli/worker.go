@@ -154,10 +154,11 @@ func checkWorkerBackend(ctx context.Context, host *fleet.Host) error {
 	// Keep only the diagnostic's text. Its position would point into the source in minimalSandbox, which the user has
 	// never seen.
 	if mistakes, ok := errors.AsType[*config.Error](err); ok {
-		first := mistakes.Diagnostics[0]
+		first := mistakes.Diagnostics[0] // A config.Error has at least one diagnostic.
 		err = errors.New(first.Summary + "\n" + first.Detail)
 	}
-	if host.Override.Hypervisor == "" && host.Override.Isolation == "" {
+	backendIsForced := host.Override.Hypervisor != "" || host.Override.Isolation != ""
+	if !backendIsForced {
 		host.Log.Warn("it cannot run a task on the default backend", "error", err)
 		return nil
 	}

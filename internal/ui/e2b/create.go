@@ -24,7 +24,7 @@ type createRequest struct {
 	Metadata            map[string]string `json:"metadata"`
 	EnvVars             map[string]string `json:"envVars"`
 
-	// These features are not supported.
+	// These features are not supported. They are decoded only so that a request for them can be refused.
 	MCP          map[string]any `json:"mcp"`
 	IAM          map[string]any `json:"iam"`
 	VolumeMounts []any          `json:"volumeMounts"`
@@ -65,7 +65,7 @@ func (n networkRequest) restriction() (ondemand.Restriction, error) {
 }
 
 func (c createRequest) spec() (ondemand.Spec, error) {
-	timeout, err := c.validate()
+	timeout, err := c.validTimeout()
 	switch {
 	case err != nil:
 		return ondemand.Spec{}, err
@@ -82,6 +82,9 @@ func (c createRequest) spec() (ondemand.Spec, error) {
 	// This setting can be at the top level or under "network". The top level wins.
 	c.Network.AllowInternetAccess = cmp.Or(c.AllowInternetAccess, c.Network.AllowInternetAccess)
 	restriction, err := c.Network.restriction()
+	if err != nil {
+		return ondemand.Spec{}, err
+	}
 	return ondemand.Spec{
 		Template:        c.TemplateID,
 		IsDefault:       slices.Contains(defaultTemplates, c.TemplateID),
@@ -93,7 +96,7 @@ func (c createRequest) spec() (ondemand.Spec, error) {
 		Network:         restriction,
 		PrivatePorts:    isFalse(c.Network.AllowPublicTraffic),
 		PortHost:        c.Network.MaskRequestHost,
-	}, err
+	}, nil
 }
 
 func (s *Server) create(w http.ResponseWriter, r *http.Request) error {

@@ -9,9 +9,9 @@ import (
 	"connectrpc.com/connect"
 )
 
-// This file routes the procedures (RPCs) of envd, the daemon that E2B runs in each of its sandboxes. Their messages are
-// defined as Protocol Buffers, but the SDKs send only the JSON encoding, so plain structs are enough. Each alternative
-// of a "oneof" is a pointer field.
+// This file routes the procedures (RPCs) of envd, the daemon that E2B runs in each of its sandboxes. vivarium runs no
+// envd, and answers those calls itself, on the host. Their messages are defined as Protocol Buffers, but the SDKs send
+// only the JSON encoding, so plain structs are enough. Each alternative of a "oneof" is a pointer field.
 
 const (
 	healthPath = "/health"

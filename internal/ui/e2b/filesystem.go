@@ -31,7 +31,7 @@ type entryInfo struct {
 }
 
 var fileTypes = map[fs.FileMode]string{
-	0:              "FILE_TYPE_FILE",
+	0:              "FILE_TYPE_FILE", // A regular file has no type bit.
 	fs.ModeDir:     "FILE_TYPE_DIRECTORY",
 	fs.ModeSymlink: "FILE_TYPE_SYMLINK",
 }
@@ -72,7 +72,10 @@ type entryResponse struct {
 
 func (c call) doFileRequest(ctx context.Context, request proto.FileRequest) (*entryResponse, error) {
 	entry, err := c.Files(c.user).Do(ctx, request)
-	return &entryResponse{Entry: newEntryInfo(entry)}, err
+	if err != nil {
+		return nil, err
+	}
+	return &entryResponse{Entry: newEntryInfo(entry)}, nil
 }
 
 func stat(ctx context.Context, c call, in *pathRequest) (*entryResponse, error) {
@@ -84,7 +87,7 @@ func makeDir(ctx context.Context, c call, in *pathRequest) (*entryResponse, erro
 }
 
 func remove(ctx context.Context, c call, in *pathRequest) (*empty, error) {
-	if in.Path == "" { // An empty path would remove the home directory.
+	if in.Path == "" { // Paths are relative to the home directory, so an empty path would remove that directory.
 		return nil, badRequest("the path is empty")
 	}
 	_, err := c.doFileRequest(ctx, proto.FileRequest{Op: proto.RemoveFile, Path: in.Path})
@@ -111,9 +114,12 @@ type listResponse struct {
 
 func listDir(ctx context.Context, c call, in *listRequest) (*listResponse, error) {
 	entries, err := c.Files(c.user).List(ctx, in.Path, in.Depth)
+	if err != nil {
+		return nil, err
+	}
 	var response listResponse
 	for _, entry := range entries {
 		response.Entries = append(response.Entries, newEntryInfo(entry))
 	}
-	return &response, err
+	return &response, nil
 }

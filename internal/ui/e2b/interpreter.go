@@ -71,11 +71,21 @@ func (c *codeContext) start(s *session) (*ondemand.Kernel, error) {
 	return c.kernel, err
 }
 
-// stop ends the context's kernel. If expected is not nil, stop does nothing unless expected is still that kernel.
-func (c *codeContext) stop(expected *ondemand.Kernel) {
+// stop ends the context's kernel, if it has one.
+func (c *codeContext) stop() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.kernel != nil && (expected == nil || expected == c.kernel) {
+	if c.kernel != nil {
+		c.kernel.Stop()
+		c.kernel = nil
+	}
+}
+
+// discard cleans up after a kernel that has died. It does nothing if another request has replaced that kernel already.
+func (c *codeContext) discard(dead *ondemand.Kernel) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.kernel == dead {
 		c.kernel.Stop()
 		c.kernel = nil
 	}
@@ -135,7 +145,7 @@ func (t *contextTable) remove(c *codeContext) {
 
 func listContexts(w http.ResponseWriter, r *http.Request) error {
 	contexts := &sessionOf(r.Context()).contexts
-	// E2B always lists these two contexts. Listing a context does not start its kernel.
+	// E2B always lists these two contexts, so add them if they are missing. That does not start their kernels.
 	contexts.defaultFor(defaultLanguage)
 	contexts.defaultFor("javascript")
 	writeJSON(w, http.StatusOK, contexts.list())
@@ -163,7 +173,7 @@ func restartContext(_ http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	c.stop(nil)
+	c.stop()
 	_, err = c.start(s)
 	return err
 }
@@ -175,7 +185,7 @@ func removeContext(_ http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	s.contexts.remove(c)
-	c.stop(nil)
+	c.stop()
 	return nil
 }
 
@@ -220,8 +230,9 @@ func execute(w http.ResponseWriter, r *http.Request) error {
 		}
 	})
 	abortIfGone(s)
+	// The response may have begun, so an error cannot be returned any more. A dead kernel is reported as one more output.
 	if errors.Is(err, ondemand.ErrKernelEnded) {
-		c.stop(kernel)
+		c.discard(kernel)
 		send(errorOutput("KernelDied", err.Error()+"; the next cell starts a new kernel, without the old state", ""))
 	}
 	return nil

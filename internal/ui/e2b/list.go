@@ -69,8 +69,8 @@ func parseMetadata(written string) (map[string]string, error) {
 	return metadata, nil
 }
 
-// positionOf returns a sandbox's sort key, which also serves as the token for the next page. The token keeps working
-// after the sandbox has ended.
+// positionOf returns a sandbox's sort key. The key of a page's last sandbox is also the token for the next page. The
+// token is only compared with other keys, so it keeps working after its sandbox has ended.
 func positionOf(info sandboxInfo) string {
 	return fmt.Sprintf("%016d-%s", info.StartedAt.UnixMilli(), info.SandboxID)
 }

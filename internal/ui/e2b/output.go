@@ -76,14 +76,14 @@ func resultOutput(data map[string]json.RawMessage, isMain bool) output {
 	if len(extra) > 0 {
 		result["extra"] = extra
 	}
-	var text string
+	var text string // The plain text was copied above with its quotes, so replace it.
 	if json.Unmarshal(data["text/plain"], &text) == nil {
 		result["text"] = withoutQuotes(text)
 	}
 	return result
 }
 
-// withoutQuotes removes the quotes in which a kernel shows a string, as E2B does.
+// withoutQuotes removes the quotes that a kernel prints around a string value. E2B removes them too.
 func withoutQuotes(text string) string {
 	if len(text) < 2 {
 		return text

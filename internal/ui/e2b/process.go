@@ -102,11 +102,11 @@ func startProcess(ctx context.Context, c call, in *startRequest, send func(*proc
 	}
 	opts := ondemand.StartOptions{Tag: in.Tag, TakesInput: !isFalse(in.Stdin)}
 	if deadline, hasDeadline := ctx.Deadline(); hasDeadline {
-		opts.Timeout = max(time.Until(deadline), time.Millisecond)
+		opts.Timeout = max(time.Until(deadline), time.Millisecond) // A timeout of 0 would mean no limit.
 	}
 
 	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
+	defer cancel() // This ends the listener, and not the process.
 	listener, err := c.Start(ctx, cmd, opts)
 	if err != nil {
 		return err
@@ -192,6 +192,7 @@ type processInfo struct {
 func listProcesses(_ context.Context, c call, _ *empty) (*processList, error) {
 	var list processList
 	for _, p := range c.Processes() {
+		// startProcess always puts the command first, so Args is not empty.
 		config := processConfig{Cmd: p.Args[0], Args: p.Args[1:], Envs: p.Env, Cwd: p.Dir}
 		list.Processes = append(list.Processes, processInfo{Config: config, PID: p.PID, Tag: p.Tag})
 	}
@@ -205,8 +206,11 @@ type resizeRequest struct {
 
 func resizeTerminal(_ context.Context, c call, in *resizeRequest) (*empty, error) {
 	process, err := in.find(c)
-	if err != nil || in.PTY == nil {
-		return &empty{}, err
+	if err != nil {
+		return nil, err
+	}
+	if in.PTY == nil { // The request has no new size.
+		return &empty{}, nil
 	}
 	return &empty{}, process.Resize(in.PTY.windowSize())
 }
@@ -219,7 +223,7 @@ type processInput struct {
 }
 
 func (in processInput) writeTo(process *ondemand.Process) error {
-	return process.Write(append(in.Input.Stdin, in.Input.PTY...))
+	return process.Write(append(in.Input.Stdin, in.Input.PTY...)) // A client sets only one of the two.
 }
 
 type inputRequest struct {

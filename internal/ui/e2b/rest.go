@@ -115,16 +115,29 @@ type lifecycleInfo struct {
 	OnTimeout  string `json:"onTimeout"`
 }
 
+// describe returns the API's description of a sandbox. r supplies the port at which the client reaches this server.
 func describe(r *http.Request, sandbox *ondemand.Sandbox) sandboxInfo {
-	_, port, _ := net.SplitHostPort(r.Host)
+	domain := "localhost"
+	if _, port, _ := net.SplitHostPort(r.Host); port != "" {
+		domain += ":" + port
+	}
 	state, template := sandbox.State(), sandbox.Template
 	deniesEverything := slices.Contains(state.Network.Deny, ondemand.Everything) && len(state.Network.Allow) == 0
 	info := sandboxInfo{
-		SandboxID: sandbox.ID, TemplateID: template.Name, Alias: template.Name, ClientID: "vivarium",
-		Domain: strings.TrimSuffix("localhost:"+port, ":"), EnvdVersion: envdVersion,
-		EnvdAccessToken: sandbox.Token, TrafficAccessToken: sandbox.Token,
-		State: "running", StartedAt: sandbox.StartedAt.UTC(), EndAt: state.EndAt.UTC(),
-		CPUCount: template.CPUs, MemoryMB: int64(template.Memory / config.MiB), DiskSizeMB: int64(template.Disk / config.MiB),
+		SandboxID:           sandbox.ID,
+		TemplateID:          template.Name,
+		Alias:               template.Name,
+		ClientID:            "vivarium",
+		Domain:              domain,
+		EnvdVersion:         envdVersion,
+		EnvdAccessToken:     sandbox.Token,
+		TrafficAccessToken:  sandbox.Token,
+		State:               "running",
+		StartedAt:           sandbox.StartedAt.UTC(),
+		EndAt:               state.EndAt.UTC(),
+		CPUCount:            template.CPUs,
+		MemoryMB:            int64(template.Memory / config.MiB),
+		DiskSizeMB:          int64(template.Disk / config.MiB),
 		Metadata:            sandbox.Spec.Metadata,
 		AllowInternetAccess: !deniesEverything && template.Network.Mode != config.NoNetwork,
 		Network: networkInfo{
@@ -165,8 +178,9 @@ type lifetimeRequest struct {
 
 var errNoReboot = unsupported("keeping only a sandbox's disk across a pause", "pause it with its memory")
 
-// validate returns the request's timeout, or an error if the request asks for something that is not supported.
-func (l lifetimeRequest) validate() (time.Duration, error) {
+// validTimeout returns the request's timeout, or an error if any of the request's keys asks for something that is not
+// supported.
+func (l lifetimeRequest) validTimeout() (time.Duration, error) {
 	switch {
 	case isFalse(l.Memory):
 		return 0, errNoReboot
@@ -185,7 +199,7 @@ func readTimeout(r *http.Request) (time.Duration, error) {
 	if err := readJSON(r, &request); err != nil {
 		return 0, err
 	}
-	return request.validate()
+	return request.validTimeout()
 }
 
 func setTimeout(w http.ResponseWriter, r *http.Request, sandbox *ondemand.Sandbox) error {

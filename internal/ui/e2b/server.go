@@ -68,8 +68,8 @@ func NewServer(manager *ondemand.Manager, key string, other http.Handler) *Serve
 func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	label, isSubdomain := strings.CutSuffix(strings.ToLower((&url.URL{Host: r.Host}).Hostname()), ".localhost")
 	if isSubdomain {
-		// These requests skip CheckSender. To a browser, each PORT-ID.localhost is a separate origin, so a page that the
-		// guest serves there has no access to any other origin.
+		// These requests skip CheckSender, which would refuse such a host name. To a browser, each PORT-ID.localhost is a
+		// separate origin, so a page that the guest serves there has no access to any other origin.
 		port, id, _ := strings.Cut(label, "-")
 		s.serveSandbox(w, r, id, port)
 		return
@@ -85,7 +85,7 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		s.serveSandbox(w, r, r.Header.Get(sandboxHeader), r.Header.Get(portHeader))
 	case r.URL.Path == filesPath:
 		s.serveSignedFile(w, r)
-	case key == "" || strings.HasPrefix(r.URL.Path, "/api/"):
+	case key == "" || strings.HasPrefix(r.URL.Path, "/api/"): // The request is for vivarium's dashboard or its own API.
 		s.other.ServeHTTP(w, r)
 	case httpserver.Matches(key, s.key):
 		s.rest.ServeHTTP(w, r)
@@ -113,12 +113,14 @@ func (s *Server) serveSandbox(w http.ResponseWriter, r *http.Request, id, writte
 		httpserver.Matches(r.Header.Get(trafficTokenHeader), sandbox.Token)
 	isDaemonPort := port == envdPort || port == interpreterPort
 	switch {
-	case !hasToken && port == envdPort && r.URL.Path == filesPath:
+	case !hasToken && port == envdPort && r.URL.Path == filesPath: // A signature in the URL can replace the token.
 		s.serveSignedFile(w, r)
 	case !hasToken && isDaemonPort:
 		writeError(w, statusError{http.StatusUnauthorized, errors.New("the sandbox's access token is missing or wrong")})
 	case !hasToken && sandbox.Spec.PrivatePorts:
 		writeError(w, statusError{http.StatusForbidden, errors.New("the sandbox's ports need its traffic access token")})
+
+	// From here on, the request has the token or needs none.
 	case port == envdPort && r.URL.Path == healthPath && sandbox.State().Paused:
 		// serveRunning could resume the sandbox, which a health check must not do.
 		writeNotRunning(w, ondemand.ErrPaused)

@@ -117,7 +117,10 @@ func writeFile(r *http.Request, filePath string, content io.Reader) (writeInfo, 
 		}
 	}
 	entry, err := filesOf(r).Write(r.Context(), request, content)
-	return writeInfo{Name: path.Base(entry.Path), Type: "file", Path: entry.Path, Metadata: entry.Metadata}, err
+	if err != nil {
+		return writeInfo{}, err
+	}
+	return writeInfo{Name: path.Base(entry.Path), Type: "file", Path: entry.Path, Metadata: entry.Metadata}, nil
 }
 
 // serveSignedFile answers a request for a URL that an SDK has signed with a sandbox's token. The URL does not name the

@@ -49,7 +49,7 @@ func watchDir(ctx context.Context, c call, in *watchRequest, send func(*watchRes
 		return err
 	}
 	changes := make(chan proto.FileReply)
-	go func() { cancel(relayChanges(ctx, watch, changes)) }()
+	go func() { cancel(relayChanges(ctx, watch, changes)) }() // If the watch fails, the loop below returns its error.
 
 	response := &watchResponse{Start: &empty{}}
 	for {
@@ -131,11 +131,14 @@ func getWatcherEvents(_ context.Context, c call, in *watcherRef) (*eventList, er
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	changes, err := w.watch.TakeAll()
+	if err != nil {
+		return nil, err
+	}
 	var list eventList
 	for _, change := range changes {
 		list.Events = append(list.Events, w.newEvent(change))
 	}
-	return &list, err
+	return &list, nil
 }
 
 func removeWatcher(_ context.Context, c call, in *watcherRef) (*empty, error) {

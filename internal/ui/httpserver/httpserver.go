@@ -22,10 +22,12 @@ func Serve(ctx context.Context, listener net.Listener, handler http.Handler) err
 		headerTimeout   = 30 * time.Second
 		shutdownTimeout = 10 * time.Second
 	)
+	// Each request's context derives from ctx, and also carries ctx itself as a value, for [Lifetime].
+	baseCtx := context.WithValue(ctx, lifetimeKey{}, ctx)
 	server := &http.Server{
 		Handler:           handler,
 		ReadHeaderTimeout: headerTimeout,
-		BaseContext:       func(net.Listener) context.Context { return context.WithValue(ctx, lifetimeKey{}, ctx) },
+		BaseContext:       func(net.Listener) context.Context { return baseCtx },
 	}
 	server.Protocols = new(http.Protocols)
 	server.Protocols.SetHTTP1(true)
@@ -54,7 +56,7 @@ func Lifetime(r *http.Request) context.Context {
 	if ctx, ok := r.Context().Value(lifetimeKey{}).(context.Context); ok {
 		return ctx
 	}
-	return context.WithoutCancel(r.Context())
+	return context.WithoutCancel(r.Context()) // The request has not come through [Serve].
 }
 
 // CheckSender returns an error if a request might have come from a web page that this server did not serve.
@@ -63,7 +65,7 @@ func Lifetime(r *http.Request) context.Context {
 // change the port. The Origin header, if there is one, must name that same host and port.
 func CheckSender(r *http.Request) error {
 	name := (&url.URL{Host: r.Host}).Hostname()
-	address, _ := netip.ParseAddr(name)
+	address, _ := netip.ParseAddr(name) // For a DNS name, this is the zero address, which is not loopback.
 	if !address.IsLoopback() && !strings.EqualFold(name, "localhost") {
 		return fmt.Errorf("this server answers only as localhost, and not as %q", r.Host)
 	}
@@ -74,7 +76,7 @@ func CheckSender(r *http.Request) error {
 }
 
 // Matches reports whether a client has sent the secret. It compares in constant time, so its timing does not reveal
-// where sent and secret differ.
+// where sent and secret differ. An empty secret matches nothing.
 func Matches(sent, secret string) bool {
 	return secret != "" && subtle.ConstantTimeCompare([]byte(sent), []byte(secret)) == 1
 }

@@ -63,6 +63,7 @@ func Rewrite(guestConfig []byte, name string, forwards []config.Forward) ([]byte
 	if err := yaml.Unmarshal(guestConfig, &untrusted); err != nil {
 		return nil, fmt.Errorf("reading the guest's kubeconfig: %w", err)
 	}
+	// A missing entry gives empty values, which forwardedServer or reencode then refuses.
 	current := findEntry(untrusted.Contexts, untrusted.CurrentContext).Context
 	currentCluster := findEntry(untrusted.Clusters, current.Cluster).Cluster
 	currentUser := findEntry(untrusted.Users, current.User).User

@@ -53,11 +53,12 @@ func diffTask(ctx context.Context, local *tasks.Local, in diffInput) (DiffPage, 
 		return pageOf(diff, int(in.Offset))
 	}
 
-	tree, err := tasks.QueueOf(t).Clone(t.ID)
+	taskClone, err := tasks.QueueOf(t).Clone(t.ID)
 	if err != nil {
 		return DiffPage{}, err
 	}
-	diff, err = narrowDiff(diff, tree.Source, in.Path)
+	workspace := taskClone.Source // the directory on the host that the task's clone was made from
+	diff, err = narrowDiff(diff, workspace, in.Path)
 	if err != nil {
 		return DiffPage{}, err
 	}
@@ -126,7 +127,7 @@ func pageEnd(patch string) int {
 	if newline := strings.LastIndexByte(patch[:maxPageBytes], '\n'); newline >= 0 {
 		return newline + 1
 	}
-	end := maxPageBytes
+	end := maxPageBytes // Step back to the start of a character. The bound is for text that is not valid UTF-8.
 	for end > maxPageBytes-utf8.UTFMax && !utf8.RuneStart(patch[end]) {
 		end--
 	}

@@ -135,7 +135,7 @@ func addTool[In toolInput, Out any](s *Server, name string, mode access, handle 
 		if err != nil {
 			return nil, nil, errors.New(strings.TrimSpace(err.Error() + "\n" + hint.Of(err)))
 		}
-		return nil, out, nil
+		return nil, out, nil // Given a nil CallToolResult, the SDK builds one from out.
 	})
 }
 

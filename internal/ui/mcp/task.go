@@ -138,6 +138,7 @@ func waitForTasks(ctx context.Context, local *tasks.Local, in waitInput) (view.T
 
 	waitCtx, cancel := withTimeout(ctx, cmp.Or(in.Timeout, defaultWaitSeconds))
 	defer cancel()
+	// Await updates found in place. A timeout is not an error: the tasks are returned as they are then.
 	if err := tasks.Await(waitCtx, local, found); err != nil && !errors.Is(err, errTimedOut) {
 		return view.TaskList{}, err
 	}

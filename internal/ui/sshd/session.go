@@ -115,7 +115,8 @@ func (s *session) setCommand(request *ssh.Request) bool {
 	}
 	switch {
 	case request.Type == "exec":
-		// sh only looks up the user's shell, which then runs the client's command line, passed as $0.
+		// The user's shell must run the client's command line, but only the guest knows $SHELL. So sh is started with the
+		// command line as $0, and replaces itself with that shell.
 		s.cmd.Args = []string{"sh", "-c", `exec "$SHELL" -c "$0"`, argument.Value}
 		return true
 	case request.Type == "subsystem" && argument.Value == "sftp":
@@ -145,6 +146,7 @@ func (s Server) forwardAgent(ctx context.Context, conn ssh.Conn, sess *session) 
 	}
 	go ssh.DiscardRequests(requests)
 
+	// The relay runs in the guest. It listens on the socket, and talks to the agent through its standard input and output.
 	socket := "/tmp/ssh-agent-" + rand.Text()
 	relay := supervisorCommand(proto.AgentArgument+socket, sess.cmd.Root)
 	stderrReader, stderrWriter := io.Pipe()
@@ -211,5 +213,6 @@ func (s Server) runCommand(ctx context.Context, sess *session) {
 
 	// Both calls fail if the client has gone.
 	_ = sess.CloseWrite()
-	_, _ = sess.SendRequest("exit-status", false, ssh.Marshal(exitStatusPayload{Status: uint32(status)}))
+	const wantReply = false
+	_, _ = sess.SendRequest("exit-status", wantReply, ssh.Marshal(exitStatusPayload{Status: uint32(status)}))
 }

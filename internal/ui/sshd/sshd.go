@@ -2,8 +2,8 @@
 // ProxyCommand, and carries each session over the guest's control channel.
 //
 // The guest therefore never speaks to the user's ssh client, and cannot open an SSH channel to it. Whatever the
-// client's settings are, no display or port of the host is forwarded, and the SSH agent is forwarded only if the user
-// has approved that for the sandbox.
+// client's settings are, the guest gets no access to the host's display or ports (ssh -X, ssh -R). It gets the SSH
+// agent only if the user has approved that for the sandbox.
 package sshd
 
 import (
@@ -97,7 +97,7 @@ func (s Server) dialDestination(payload []byte) (*proto.Conn, error) {
 	return s.Dial(request.Host, uint16(request.Port))
 }
 
-// A stdioConn presents standard input and output as a [net.Conn].
+// A stdioConn presents standard input and output as a [net.Conn]. Its address and deadline methods are stubs.
 type stdioConn struct {
 	io.Reader
 	io.WriteCloser

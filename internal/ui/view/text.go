@@ -50,12 +50,13 @@ func RunTime(t *task.Task) string {
 	if t.Started.IsZero() || endIsUnknown {
 		return "-"
 	}
-	return cmp.Or(t.Ended, time.Now()).Sub(t.Started).Round(time.Second).String()
+	end := cmp.Or(t.Ended, time.Now()) // Ended is zero while the task runs.
+	return end.Sub(t.Started).Round(time.Second).String()
 }
 
 // NoteOn returns a note that helps the user to decide about a guest's request to reach a server, or "".
 func NoteOn(request approval.Request) string {
-	if preset := netrule.PresetFor(request.Host); preset != "" {
+	if preset := netrule.PresetFor(request.Host); preset != "" { // The server is a package registry, such as npm's.
 		return "allowing the name permits publishing too; " + preset + " permits only downloads"
 	}
 	return request.Caution()

@@ -1,5 +1,6 @@
 // Package view owns the results that vivarium gives to other software: what a command prints with --json, and what
-// an MCP tool returns. It also has the functions that build those results. It prints nothing.
+// an MCP tool returns. It also has the functions that build those results, and the wording that the command line and
+// the dashboard share. It prints nothing.
 //
 // Scripts rely on the JSON keys, so a key may be added but never renamed, removed or given another type.
 // testdata/released/json.txt lists the keys that have been released.

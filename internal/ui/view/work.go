@@ -11,6 +11,7 @@ import (
 
 // Diff is the result of `vivarium diff`.
 type Diff struct {
+	// Waiting has the guest's changes to protected files that await the user's review.
 	project.Waiting
 	// Changes lists the files that have changed in a clone.
 	Changes []clone.Change `json:"changes"`

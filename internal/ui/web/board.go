@@ -67,9 +67,11 @@ func tasksPage(ctx context.Context, r request, in api.TaskListRequest) (page, er
 	}
 	if v.IsFiltered {
 		list, err := api.ListTasks(ctx, r.session, in)
-		only := column{Title: "Newest first", TaskList: list, More: r.here.With("cursor", list.NextCursor)}
-		v.Columns = []column{only}
-		return page{Title: "Tasks", Section: "tasks", template: "board", data: v}, err
+		if err != nil {
+			return page{}, err
+		}
+		v.Columns = []column{{Title: "Newest first", TaskList: list, More: r.here.With("cursor", list.NextCursor)}}
+		return page{Title: "Tasks", Section: "tasks", template: "board", data: v}, nil
 	}
 
 	for _, c := range boardColumns() {

@@ -16,7 +16,8 @@ import (
 
 const (
 	filesPerPage = 15
-	// A page of several files shows rowsPerFile rows of each. A page of one file shows rowsPerPage.
+	// A row is one line of a patch. A page of several files shows at most rowsPerFile rows of each, and a page of one file
+	// shows at most rowsPerPage.
 	rowsPerFile = 300
 	rowsPerPage = 2000
 	// maxRowSize keeps a file without line breaks from making a page too large to open.
@@ -149,7 +150,7 @@ func parseRows(file overview.FileDiff, skip, limit int) (rows []row, hasMore boo
 	for line := range strings.Lines(file.Patch) {
 		r, text := parser.parse(strings.TrimSuffix(line, "\n"))
 		switch {
-		case r.Kind == "":
+		case r.Kind == "": // This header line is not shown.
 			continue
 		case skip > 0:
 			skip--
@@ -168,7 +169,7 @@ func parseRows(file overview.FileDiff, skip, limit int) (rows []row, hasMore boo
 		case "context":
 			r.Spans = newSide.split(shown)
 			oldSide = newSide // A line of context is on both sides, so both go on from its state.
-		default:
+		default: // A hunk's header or a note is not code, and ends any block comment.
 			r.Spans = []span{{Text: shown}}
 			oldSide.inBlock, newSide.inBlock = false, false
 		}
@@ -191,6 +192,7 @@ type rowParser struct {
 // parse returns the row for a line of the patch, and the row's text. The row has no Kind if the line is not shown.
 func (p *rowParser) parse(line string) (row, string) {
 	if header, isHunk := strings.CutPrefix(line, "@@ -"); isHunk {
+		// The line looks like "@@ -12,7 +12,9 @@". Each range starts with the number of its first line.
 		oldRange, newRange, _ := strings.Cut(header, " +")
 		_, _ = fmt.Sscanf(oldRange, "%d", &p.nextOld) // git and go-udiff always write numbers here.
 		_, _ = fmt.Sscanf(newRange, "%d", &p.nextNew)
@@ -216,7 +218,7 @@ func (p *rowParser) parse(line string) (row, string) {
 		r = row{Kind: "context", Old: p.nextOld, New: p.nextNew}
 		p.nextOld++
 		p.nextNew++
-	default:
+	default: // such as "\ No newline at end of file"
 		r = row{Kind: "note"}
 	}
 	return r, line[1:]
@@ -241,7 +243,8 @@ type treeNode struct {
 	File *overview.FileDiff
 }
 
-// addToTree adds a file below nodes, and returns the updated nodes. names are the components of the file's path.
+// addToTree adds a file below nodes, and returns the updated nodes. names are the components of the file's path, of
+// which there is at least one.
 func addToTree(nodes []*treeNode, names []string, file overview.FileDiff) []*treeNode {
 	const maxDepth = 8
 	if len(names) > maxDepth {

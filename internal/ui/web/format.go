@@ -49,7 +49,7 @@ func templateFuncs() template.FuncMap {
 	}
 }
 
-// titleOf returns the first line of a prompt.
+// titleOf returns the first line of a prompt, shortened if it is long.
 func titleOf(prompt string) string {
 	const maxLength = 100
 	return termtext.Line(termtext.Summary(prompt, maxLength))
@@ -121,7 +121,8 @@ type proseBlock struct {
 // text, and so never makes a link or an image.
 func splitProse(message string) []proseBlock {
 	var blocks []proseBlock
-	for i, part := range strings.Split("\n"+termtext.Plain(message), "\n```") {
+	text := "\n" + termtext.Plain(message) // The added line break lets a fence on the first line match too.
+	for i, part := range strings.Split(text, "\n```") {
 		isCode := i%2 == 1 // The fences alternate between opening and closing a block.
 		if isCode {
 			blocks = append(blocks, proseBlock{Code: languageLine().ReplaceAllString(part, "")})
@@ -142,13 +143,14 @@ func splitInline(text string) []span {
 		if match == nil {
 			break
 		}
-		marked := text[match[0]:match[1]]
+		start, end := match[0], match[1]
+		marked := text[start:end]
 		styled := span{Class: "bold", Text: strings.Trim(marked, "*")}
 		if marked[0] == '`' {
 			styled = span{Class: "code", Text: strings.Trim(marked, "`")}
 		}
-		spans = append(spans, span{Text: text[:match[0]]}, styled)
-		text = text[match[1]:]
+		spans = append(spans, span{Text: text[:start]}, styled)
+		text = text[end:]
 	}
 	return append(spans, span{Text: text})
 }

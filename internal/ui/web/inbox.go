@@ -28,13 +28,17 @@ func (v heldView) Address() string { return "/sandboxes/" + v.SandboxID + "/held
 
 func inboxPage(ctx context.Context, r request, _ struct{}) (page, error) {
 	inbox, err := api.GetInbox(ctx, r.session, struct{}{})
+	if err != nil {
+		return page{}, err
+	}
 	v := inboxView{Inbox: inbox, HasSandboxes: len(r.session.Sandboxes) > 0}
 	for _, item := range inbox.Held {
 		held := heldView{HeldItem: item}
+		// The inbox shows the start of the unfiltered diff, whose links lead to the item's own page.
 		held.Diff = newDiffView(item.Diff, api.DiffRequest{}, rowRequest{}, location{path: held.Address()})
 		v.Held = append(v.Held, held)
 	}
-	return page{Title: "Inbox", Section: "inbox", template: "inbox", data: v}, err
+	return page{Title: "Inbox", Section: "inbox", template: "inbox", data: v}, nil
 }
 
 type heldItemRequest struct {
@@ -45,6 +49,9 @@ type heldItemRequest struct {
 func heldItemPage(ctx context.Context, r request, in heldItemRequest) (page, error) {
 	in.DiffRequest = withPageSize(in.DiffRequest)
 	item, err := api.GetHeldItem(ctx, r.session, in.HeldItemRequest)
+	if err != nil {
+		return page{}, err
+	}
 	v := heldView{HeldItem: item, Diff: newDiffView(item.Diff, in.DiffRequest, in.rowRequest, r.here)}
-	return page{Title: "Held files", Section: "inbox", template: "held-page", data: v}, err
+	return page{Title: "Held files", Section: "inbox", template: "held-page", data: v}, nil
 }

@@ -53,7 +53,8 @@ type document struct {
 // A renderer turns documents into HTML.
 type renderer struct {
 	templates *template.Template
-	// The style and the script are inline, because a browser would fetch a separate file without the token's header.
+	// The style and the script are inline. Every request needs the token in a header, which a browser would not send when
+	// it fetches a separate file.
 	style, script string
 	// policy is the content security policy. It permits only that style and that script, and requests to this server.
 	policy string
@@ -129,12 +130,14 @@ func (l location) With(pairs ...string) string {
 		query.Set(name, strings.Join(l.query[name], ","))
 	}
 	for i := 0; i < len(pairs); i += 2 {
-		query.Set(pairs[i], pairs[i+1])
-		if pairs[i+1] == "" {
-			query.Del(pairs[i])
+		name, value := pairs[i], pairs[i+1]
+		if value == "" {
+			query.Del(name)
+		} else {
+			query.Set(name, value)
 		}
 	}
-	query.Del(tokenParameter)
+	query.Del(tokenParameter) // The token of a login link must not spread to other links.
 	return (&url.URL{Path: l.path, RawQuery: query.Encode()}).String()
 }
 

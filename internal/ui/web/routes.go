@@ -62,6 +62,8 @@ func handle[In any](s *Server, read pageFunc[In]) http.HandlerFunc {
 	}
 }
 
+// readDocument reads a page, and the data for the frame around it. If only the page fails, the frame's data is returned
+// with the error, so that the error page has it too.
 func readDocument[In any](o *overview.Overview, r *http.Request, read pageFunc[In]) (doc document, err error) {
 	var in In
 	if err := api.Bind(r, &in); err != nil {

@@ -51,10 +51,13 @@ func sandboxPage(ctx context.Context, r request, in api.LogRequest) (page, error
 		return page{}, err
 	}
 	log, err := api.GetLog(ctx, r.session, in)
+	if err != nil {
+		return page{}, err
+	}
 	return v.page("sandbox", struct {
 		sandboxView
 		Log overview.Log
-	}{v, log}), err
+	}{v, log}), nil
 }
 
 func networkPage(ctx context.Context, r request, in api.SandboxPageRequest) (page, error) {
@@ -63,6 +66,9 @@ func networkPage(ctx context.Context, r request, in api.SandboxPageRequest) (pag
 		return page{}, err
 	}
 	network, err := api.GetNetwork(ctx, r.session, in)
+	if err != nil {
+		return page{}, err
+	}
 	var hosts []api.PendingHost
 	for _, pending := range network.Pending.Pending {
 		origin := api.Origin{SandboxID: v.ID, Sandbox: v.Name, Config: v.Config}
@@ -72,7 +78,7 @@ func networkPage(ctx context.Context, r request, in api.SandboxPageRequest) (pag
 		sandboxView
 		Network api.Network
 		Hosts   []api.PendingHost
-	}{v, network, hosts}), err
+	}{v, network, hosts}), nil
 }
 
 func historyPage(ctx context.Context, r request, in api.SandboxPageRequest) (page, error) {
@@ -81,10 +87,13 @@ func historyPage(ctx context.Context, r request, in api.SandboxPageRequest) (pag
 		return page{}, err
 	}
 	history, err := api.ListCheckpoints(ctx, r.session, in)
+	if err != nil {
+		return page{}, err
+	}
 	return v.page("sandbox-history", struct {
 		sandboxView
 		History api.History
-	}{v, history}), err
+	}{v, history}), nil
 }
 
 type checkpointRequest struct {
@@ -99,11 +108,14 @@ func checkpointPage(ctx context.Context, r request, in checkpointRequest) (page,
 	}
 	in.DiffRequest = withPageSize(in.DiffRequest)
 	diff, err := api.GetCheckpointDiff(ctx, r.session, in.CheckpointDiffRequest)
+	if err != nil {
+		return page{}, err
+	}
 	result := v.page("sandbox-checkpoint", struct {
 		sandboxView
 		Checkpoint string
 		Diff       diffView
 	}{v, in.Checkpoint, newDiffView(diff, in.DiffRequest, in.rowRequest, r.here)})
 	result.IsStatic = true // Each reload would block a running guest's writes while the diff is read.
-	return result, err
+	return result, nil
 }

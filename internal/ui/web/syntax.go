@@ -84,8 +84,11 @@ func (h *highlighter) next(rest string) (class string, length int) {
 	switch {
 	case h.inBlock:
 		comment, _, isClosed := strings.Cut(rest, h.blockClose)
-		h.inBlock = !isClosed
-		return "comment", min(len(rest), len(comment)+len(h.blockClose))
+		if !isClosed {
+			return "comment", len(rest)
+		}
+		h.inBlock = false
+		return "comment", len(comment) + len(h.blockClose)
 	case h.blockOpen != "" && strings.HasPrefix(rest, h.blockOpen):
 		h.inBlock = true
 		return "comment", len(h.blockOpen)
@@ -96,9 +99,9 @@ func (h *highlighter) next(rest string) (class string, length int) {
 	}
 
 	isSeparator := func(r rune) bool { return r != '_' && !unicode.IsLetter(r) && !unicode.IsDigit(r) }
-	length = strings.IndexFunc(rest+" ", isSeparator)
+	length = strings.IndexFunc(rest+" ", isSeparator) // The added space ends a word at the end of the line.
 	switch {
-	case length == 0:
+	case length == 0: // rest starts with a separator.
 		return "", 1
 	case '0' <= rest[0] && rest[0] <= '9':
 		return "number", length

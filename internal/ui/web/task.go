@@ -48,8 +48,8 @@ func readTask(ctx context.Context, r request, ref api.TaskRef, tab string) (task
 	listed := []overview.Task{t} // AddPendingHosts updates the slice in place.
 	overview.AddPendingHosts(listed)
 	v := taskView{Task: api.DescribeTask(listed[0]), Tab: tab, Version: t.Commit}
-	needsKeeper := !t.Finished && !t.Standalone() // `vivarium task run` runs a standalone task itself.
-	v.IsStalled = needsKeeper && !t.In.Dir.KeeperAlive()
+	needsSandbox := !t.Finished && !t.Standalone() // A standalone task has its own guest, from `vivarium task run`.
+	v.IsStalled = needsSandbox && !t.In.Dir.KeeperAlive()
 	v.Usage, err = tasks.UsageOf(ctx, t.Task)
 	return v, err
 }
@@ -80,6 +80,9 @@ func conversationPage(ctx context.Context, r request, in api.TranscriptRequest) 
 		return page{}, err
 	}
 	transcript, err := api.GetTranscript(ctx, r.session, in)
+	if err != nil {
+		return page{}, err
+	}
 	v := conversationView{taskView: shared, Turns: foldSteps(transcript.Steps), IsLatest: in.Cursor == ""}
 	if transcript.NextCursor != "" {
 		v.Earlier = r.here.With("cursor", transcript.NextCursor)
@@ -88,7 +91,7 @@ func conversationPage(ctx context.Context, r request, in api.TranscriptRequest) 
 	if v.IsLatest {
 		result.Transcript = v.ID
 	}
-	return result, err
+	return result, nil
 }
 
 // foldSteps makes a turn of each step, but merges a tool's output into the turn of the call before it. An output does
@@ -97,6 +100,7 @@ func foldSteps(steps []task.Step) []turn {
 	var turns []turn
 	turnsAt := map[int64]int{} // counts the turns with each timestamp, to keep their IDs distinct
 	openCalls := 0             // calls that have no output yet
+	// followsLoneCall means that the previous step, and so the last turn, is the only call that has no output yet.
 	followsLoneCall := false
 	for _, step := range steps {
 		isFolded := step.Kind == task.OutputStep && followsLoneCall
@@ -143,7 +147,7 @@ func changesPage(ctx context.Context, r request, in changesRequest) (page, error
 	v := changesView{taskView: shared, Diff: newDiffView(diff, in.DiffRequest, in.rowRequest, r.here)}
 	v.Version = v.Diff.ReviewedVersion
 	v.Diff.Commentable = true
-	if err != nil {
+	if err != nil { // Show the task's page anyway, with the error in place of the diff and with no offer to land.
 		v.Version = ""
 		v.Problem, v.Advice = err.Error(), hint.Of(err)
 	}
@@ -180,10 +184,13 @@ func attemptsPage(ctx context.Context, r request, in api.TaskRef) (page, error) 
 		return page{}, err
 	}
 	comparison, err := api.CompareAttempts(ctx, r.session, in)
+	if err != nil {
+		return page{}, err
+	}
 	v := attemptsView{taskView: shared}
 	v.Version = "" // Each attempt has its own offer.
 	for _, details := range comparison.Attempts {
 		v.Attempts = append(v.Attempts, attempt{Details: details, ChangeTotals: details.Totals()})
 	}
-	return v.page(v), err
+	return v.page(v), nil
 }

@@ -111,7 +111,7 @@ func usagePage(ctx context.Context, r request, in usageRequest) (page, error) {
 }
 
 // newPlot plots a measure by day, with a series for each value that rows have in column. column is one of
-// [usage.Columns], such as "agent".
+// [usage.Columns], such as "agent". days must not be empty.
 func newPlot(m measure, days []string, rows []usage.DailyRow, column string) plot {
 	names := seriesNames(rows, column)
 	values := map[string][]float64{} // by day, and then by series
@@ -124,7 +124,7 @@ func newPlot(m measure, days []string, rows []usage.DailyRow, column string) plo
 		if i < 0 {
 			i = len(names) - 1 // the series "others"
 		}
-		if ofDay := values[row.Day]; ofDay != nil {
+		if ofDay := values[row.Day]; ofDay != nil { // A row from outside the period is left out.
 			ofDay[i] += m.value(row.Amounts)
 			totals[i] += m.value(row.Amounts)
 		}
@@ -185,7 +185,7 @@ func sum(values []float64) float64 {
 	return total
 }
 
-// roundUp returns the least number with one significant digit that is at least value. It never returns less than 0.01.
+// roundUp rounds up to one significant digit, so that 812 becomes 900. It never returns less than 0.01.
 func roundUp(value float64) float64 {
 	value = max(value, 0.01)
 	unit := math.Pow(10, math.Floor(math.Log10(value)))

@@ -87,7 +87,8 @@ func (s *Server) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func (s *Server) redeemLogin(r *http.Request) bool {
 	sent := r.URL.Query().Get(tokenParameter)
 	expiry, isTicket := s.tickets.LoadAndDelete(sent)
-	return httpserver.Matches(sent, s.token) || (isTicket && time.Now().Before(expiry.(time.Time)))
+	isValidTicket := isTicket && time.Now().Before(expiry.(time.Time))
+	return isValidTicket || httpserver.Matches(sent, s.token)
 }
 
 func (s *Server) setSecurityHeaders(header http.Header) {

@@ -15,7 +15,7 @@ import (
 
 // AddAllowed returns text with entry added to the allow list of a sandbox. text is a configuration file that
 // config.Format has formatted. AddAllowed creates the sandbox and network blocks if they are missing. If it must also
-// create the list, the new list starts with inherited, the entries that the sandbox had without it.
+// create the list, the new list starts with inherited, the entries that another file has supplied until now.
 func AddAllowed(text []byte, sandbox, entry string, inherited []string) ([]byte, error) {
 	text, err := unfoldBlocks(text, sandbox)
 	if err != nil {
@@ -94,18 +94,20 @@ func findOrAppend(body *hclwrite.Body, kind string, labels ...string) *hclwrite.
 // line of its own. If list is any other expression than a literal [...], the result is a call of concat.
 func appendToList(list, element hclwrite.Tokens) hclwrite.Tokens {
 	parsed, _ := hclsyntax.ParseExpression(list.Bytes(), "", hcl.InitialPos)
-	if _, isLiteral := parsed.(*hclsyntax.TupleConsExpr); !isLiteral || list[0].Type != hclsyntax.TokenOBrack {
+	_, isTuple := parsed.(*hclsyntax.TupleConsExpr)
+	isLiteral := isTuple && list[0].Type == hclsyntax.TokenOBrack
+	if !isLiteral {
 		return hclwrite.TokensForFunctionCall("concat", list, hclwrite.TokensForTuple([]hclwrite.Tokens{element}))
 	}
 
 	closing := len(list) - 1 // the index of "]"
-	// The comments and line breaks after the last element stay after that element.
+	// Find the end of the last element, by stepping back over any comments and line breaks. The "[" stops the loop.
 	afterLast := closing
 	for list[afterLast-1].Type == hclsyntax.TokenComment || list[afterLast-1].Type == hclsyntax.TokenNewline {
 		afterLast--
 	}
 	comma := func() hclwrite.Tokens { return hclwrite.Tokens{{Type: hclsyntax.TokenComma, Bytes: []byte(",")}} }
-	var separator hclwrite.Tokens
+	var separator hclwrite.Tokens // a comma after the last element, unless it has one or the list is empty
 	if last := list[afterLast-1].Type; last != hclsyntax.TokenComma && last != hclsyntax.TokenOBrack {
 		separator = comma()
 	}

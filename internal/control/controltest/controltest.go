@@ -63,7 +63,7 @@ func NewProject(t *testing.T, settings string) *Project {
 	testenv.Must(t, err)
 	p.Dir = dir
 	p.Keeper = keeperclient.For(dir)
-	t.Cleanup(func() { testenv.Must(t, p.Destroy(context.Background(), dir, true)) })
+	t.Cleanup(func() { testenv.Must(t, p.Destroy(context.Background(), dir, true /* force */)) })
 	return p
 }
 

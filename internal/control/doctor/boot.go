@@ -106,8 +106,8 @@ func CheckTarget(ctx context.Context, target Target) Finding {
 	if err != nil {
 		return Judge(check, Failure, "", err)
 	}
-	// The nixos image needs a working Nix, and nothing else fails without it: prepare only looks for the nix command, and
-	// CheckHost treats Nix as optional. So check Nix's version, store and daemon here.
+	// The nixos image needs a working Nix, so check Nix's version, store and daemon. No other check would report a broken
+	// Nix as a failure: prepare only looks for the nix command, and CheckHost treats Nix as optional.
 	if blueprint.Image() == config.NixOSImage {
 		if err := nix.Check(ctx); err != nil {
 			return Judge(check, Failure, "", fmt.Errorf("the nixos image needs Nix, but %w", err))
@@ -146,8 +146,8 @@ type guest struct {
 
 // startGuest boots a guest whose files are in dir, and returns a description of that guest.
 func startGuest(ctx context.Context, dir string, target Target, opts runner.Options) (*guest, string, error) {
-	// The sandbox's grants are deliberately not checked. The caller has had the target approved, and the only other grants
-	// that the sandbox can need are for tools in the user's home directory, which only doctor's own checks run.
+	// The user is deliberately not asked to approve this sandbox's grants. The caller has had the target approved already.
+	// The only other grants are for tools in the user's home directory, and nothing but doctor's own checks runs those.
 	sandbox, blueprint, err := prepare(ctx, dir, target)
 	if err != nil {
 		return nil, "", err
@@ -200,7 +200,7 @@ func throwawaySandbox(projectDir string, target Target) (*config.Sandbox, error)
 		return nil, err
 	}
 
-	sandbox := file.Sandboxes[0]
+	sandbox := file.Sandboxes[0] // throwawayConfig declares exactly one sandbox.
 	sandbox.Lock = target.Lock
 	_, cpus := hostinfo.Resources()
 	if len(cpus) == 1 {

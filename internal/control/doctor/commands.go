@@ -17,7 +17,7 @@ import (
 var bootCommands = []string{"mkfs.ext4", "nft", "depmod"}
 
 // MissingBootCommands checks that the host has the commands needed to boot a sandbox. It returns a warning for each
-// missing command.
+// missing command. It checks nothing for a container, or for the nixos image, which brings its own commands.
 func MissingBootCommands(sandbox *config.Sandbox, image config.Image) []string {
 	capabilities := caps.Of(sandbox.Backend())
 	bootsVM := hostinfo.RunsGuests && capabilities.Bootable && capabilities.HasKernel

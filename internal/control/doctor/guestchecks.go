@@ -95,8 +95,9 @@ func (g *guest) checkHeldFile(ctx context.Context) (string, error) {
 	return "the guest's .envrc was held for review", nil
 }
 
-// checkPrivateAddress checks that the host refuses a connection to the private address that stands for the host's
-// loopback. The check is harmless even if it fails, because the guest dials only a listener that is opened for it.
+// checkPrivateAddress checks that the guest cannot reach the host's loopback. From inside the guest, that loopback has
+// the private address [netrule.Gateway4]. The check is harmless even if the connection succeeds, because the guest
+// dials only a listener that the check has opened.
 func (g *guest) checkPrivateAddress(ctx context.Context) (string, error) {
 	listener, err := net.ListenTCP("tcp", &net.TCPAddr{IP: net.IPv4(127, 0, 0, 1)})
 	if err != nil {
@@ -140,13 +141,14 @@ func (g *guest) checkJail(ctx context.Context) (string, error) {
 	if _, err := g.shell(ctx, runner.Command{}, "touch /tmp/outside-the-jail"); err != nil {
 		return "", err
 	}
-	jail, err := g.machine.OpenJail(ctx, runner.JailOptions{ID: id, Number: 1, Agent: g.sandbox.Agents[0]})
+	agent := g.sandbox.Agents[0] // throwawayConfig declares exactly one agent.
+	jail, err := g.machine.OpenJail(ctx, runner.JailOptions{ID: id, Number: 1, Agent: agent})
 	if err != nil {
 		return "", err
 	}
 
 	output, scriptErr := g.shell(ctx, runner.Command{Jail: id}, jailScript)
-	if err := errors.Join(scriptErr, jail.Close(ctx, true)); err != nil {
+	if err := errors.Join(scriptErr, jail.Close(ctx, true /* discard */)); err != nil {
 		return "", err
 	}
 	if output != "outside" {

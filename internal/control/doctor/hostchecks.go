@@ -119,7 +119,7 @@ func checkAcceleration(ctx context.Context, prober qemu.Prober) Finding {
 	const check = "acceleration"
 	choice, err := prober.Choose(ctx)
 	switch {
-	case errors.Is(err, qemu.ErrNothingToTry):
+	case errors.Is(err, qemu.ErrNothingToTry): // There is no QEMU or no kernel yet for a trial boot.
 		return Finding{Check: check, Level: OK, Detail: "/dev/kvm opens; the first boot will try it"}
 	case choice.Why != "": // Why says why KVM cannot be used.
 		return Finding{

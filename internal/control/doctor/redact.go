@@ -14,7 +14,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/lazy"
 )
 
-// pathVariables are the variables whose values can show up as paths in a finding.
+// pathVariables are the environment variables whose values can show up as paths in a finding.
 var pathVariables = []string{
 	"VIVARIUM_QEMU", "VIVARIUM_KERNEL", "VIVARIUM_GUEST",
 	"XDG_STATE_HOME", "XDG_CACHE_HOME", "XDG_DATA_HOME", "TMPDIR", "SSL_CERT_FILE",
@@ -157,7 +157,7 @@ func (r Redactor) redactPath(start, rest string) string {
 	case !known && (rest == "" || isSystemPath(start+rest)): // "/" and the system's paths identify nobody.
 		return start + rest
 	}
-	return "/..."
+	return "/..." // Any other path is hidden completely.
 }
 
 // Finding returns a finding whose texts have gone through [Redactor.Text].

@@ -120,10 +120,10 @@ func pathOf(command string) string {
 	return cmp.Or(path, none)
 }
 
-// environment lists the variables that change how a guest boots. It shows the values of those that hold a keyword or
-// a duration. The others may hold private paths or passwords, so it shows only their names.
+// environment lists the environment variables that are set and that change how a guest boots.
 func environment() string {
 	var set []string
+	// These variables hold a keyword or a duration, so their values are safe to show.
 	for _, name := range []string{"VIVARIUM_ACCEL", "VIVARIUM_GUEST_TIMEOUT", "VIVARIUM_KVM_TIMEOUT"} {
 		value := os.Getenv(name)
 		if value != "" {
@@ -131,6 +131,7 @@ func environment() string {
 		}
 	}
 
+	// The rest may hold private paths or passwords, so only their names are shown.
 	otherPrivate := []string{"NIX_CONFIG", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"}
 	for _, name := range slices.Concat(pathVariables, otherPrivate) {
 		if os.Getenv(name) != "" {

@@ -30,8 +30,8 @@ func CheckoutAt(dir string) Checkout {
 	return Checkout{Repo: repo, Found: found}
 }
 
-// Remote returns the address of a remote, without any credentials. typed is the remote's name or its address.
-// If typed is empty, Remote uses the remote that the current branch tracks, or else origin.
+// Remote returns the address of a remote, without any credentials. typed is what the user gave for --remote: a remote's
+// name or an address. If typed is empty, Remote uses the remote that the current branch tracks, or else origin.
 func (c Checkout) Remote(ctx context.Context, typed string) (string, error) {
 	address := strings.TrimSpace(typed)
 	relativeTo := "."
@@ -44,11 +44,11 @@ func (c Checkout) Remote(ctx context.Context, typed string) (string, error) {
 		return pathrule.Redact(address), nil
 	}
 
+	// The address is a local path, or is empty because there is no default remote.
 	if address != "" && !filepath.IsAbs(address) {
 		address, _ = filepath.Abs(filepath.Join(relativeTo, address))
 	}
-	// The remote is a local path. It must exist here, unless the user typed an absolute path, which may exist only on the
-	// workers.
+	// The path must exist here, unless the user typed an absolute path, which may exist only on the workers.
 	if _, err := os.Stat(address); err != nil && !filepath.IsAbs(typed) {
 		return "", hint.Wrap(
 			fmt.Errorf("this directory has no git remote %q for the workers to fetch from", cmp.Or(typed, "origin")),
@@ -77,11 +77,12 @@ func isURL(address string) bool {
 	return colon > 0 && !strings.Contains(address[:colon], "/")
 }
 
-// Commit resolves a revision, which by default is HEAD. It returns a warning if the task will miss uncommitted changes,
-// and another if the commit has not been pushed.
+// Commit resolves the revision typed, or HEAD if typed is empty. It returns a warning if the task will miss
+// uncommitted changes, and another if the commit has not been pushed.
 func (c Checkout) Commit(ctx context.Context, typed string) (commit string, warnings []string, err error) {
 	typed = strings.TrimSpace(typed)
-	if commitPattern().MatchString(strings.ToLower(typed)) {
+	isFullID := commitPattern().MatchString(strings.ToLower(typed))
+	if isFullID {
 		return strings.ToLower(typed), nil, nil
 	}
 	if !c.Found {
@@ -97,7 +98,7 @@ func (c Checkout) Commit(ctx context.Context, typed string) (commit string, warn
 		return "", nil, fmt.Errorf("there is no commit %q", revision)
 	}
 
-	changes, _ := c.Run(ctx, "status")
+	changes, _ := c.Run(ctx, "status") // Run adds --porcelain, so a clean checkout prints nothing.
 	if typed == "" && changes != "" {
 		warnings = append(warnings,
 			fmt.Sprintf("warning: the task gets commit %.12s, without what you have not committed", commit))

@@ -33,7 +33,8 @@ type Fleet struct {
 // Close disconnects from the dispatcher and removes the fleet's temporary files. It may be called only once.
 func (f *Fleet) Close() {
 	f.Dispatcher.Close()
-	_ = f.scratch.Close() // if this fails, hostfs.SweepScratch removes the files later
+	// Closing a nil scratch does nothing. If Close fails, hostfs.SweepScratch removes the files later.
+	_ = f.scratch.Close()
 }
 
 // Add queues a new task.
@@ -62,7 +63,7 @@ func (f *Fleet) queueNextRun(ctx context.Context, order Order) (Run, error) {
 }
 
 // Rerun queues another run of a finished task. With a prompt, the new run is a follow-up that continues from
-// the task's branch. Without a prompt, the new run repeats the task's last turn.
+// the task's branch. Without a prompt, the new run is a retry of the task's last prompt.
 func (f *Fleet) Rerun(ctx context.Context, r Run, prompt string) (Run, error) {
 	order := r.Order
 	if !r.Status.Finished() {
@@ -85,6 +86,7 @@ func (f *Fleet) Rerun(ctx context.Context, r Run, prompt string) (Run, error) {
 		order.From = r.Status.From
 		order.Branch = r.Status.Branch
 	}
+	// A retry of a run that left no branch repeats the order unchanged.
 	return f.queueNextRun(ctx, order)
 }
 
@@ -100,7 +102,8 @@ func (f *Fleet) Reply(ctx context.Context, r Run, answer string) (Run, error) {
 	return r, f.Answer(ctx, r.Order.ID, Answer{Tries: r.Status.Tries, Asked: r.Status.Asked, Text: answer})
 }
 
-// Records returns the record of a task's last run, which may be empty, and the transcript of all the task's runs.
+// Records fetches from the remote the [Record] of a task's last run, and the transcripts of all the task's runs, joined
+// in order. The record is empty if that run has not pushed one.
 func (f *Fleet) Records(ctx context.Context, r Run) (last Record, transcript string, err error) {
 	if r.neverStarted() {
 		return Record{}, "", nil

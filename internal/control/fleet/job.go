@@ -47,7 +47,7 @@ type Job struct {
 	remoteTip string
 	// record is what the job pushes to the remote about the run. It is filled in as the run goes on.
 	record Record
-	// notes are added to the notes of the task's outcome.
+	// notes are the worker's own remarks for the user. They are reported with the task's outcome.
 	notes []string
 }
 
@@ -121,7 +121,7 @@ func (j *Job) chooseStart(ctx context.Context, earlier []Record) error {
 	case j.Order.Continues:
 		j.record.Status.From = tip
 	default:
-		j.record.Status.From = j.Order.From
+		j.record.Status.From = j.Order.From // If this is empty, the run starts at the order's commit.
 	}
 	return nil
 }
@@ -133,7 +133,10 @@ func (j *Job) startCommit() string { return cmp.Or(j.record.Status.From, j.Order
 // follow-up, whose agent starts from the task's branch. The settings must not come from that branch, because a guest
 // may have changed vivarium.hcl there.
 func (j *Job) checkOut(ctx context.Context) error {
-	needed := []string{j.Order.Commit, j.startCommit(), cmp.Or(j.Order.EarlierWork, j.Order.Commit)}
+	needed := []string{j.Order.Commit, j.startCommit()}
+	if j.Order.EarlierWork != "" {
+		needed = append(needed, j.Order.EarlierWork)
+	}
 	for _, commit := range needed {
 		if !isPushed(ctx, j.repo, commit) {
 			return PermanentError{

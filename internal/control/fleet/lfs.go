@@ -42,8 +42,11 @@ func (j *Job) lfsClient(ctx context.Context) (git.Repo, lfs.Store, error) {
 // fetchLFS puts a commit's LFS objects in the checkout's store, from which the task gets them.
 func (j *Job) fetchLFS(ctx context.Context, commit string) error {
 	objects, err := lfs.Referenced(ctx, j.repo, "--no-walk", commit)
-	if err != nil || len(objects) == 0 {
+	if err != nil {
 		return err
+	}
+	if len(objects) == 0 {
+		return nil
 	}
 	client, cache, err := j.lfsClient(ctx)
 	if err != nil {
@@ -68,16 +71,20 @@ func (j *Job) fetchLFS(ctx context.Context, commit string) error {
 // pushLFS uploads the objects that the task has added.
 // It runs before the push, so that no branch points to an object that the remote lacks.
 func (j *Job) pushLFS(ctx context.Context, commit string) error {
+	// Find the objects of the commits that the remote lacks, on the task's branch or on any other branch of the guest's.
 	sideBranches := "--branches=" + j.Order.Branch + ".*"
 	objects, err := lfs.Referenced(ctx, j.repo, commit, sideBranches, "--not", "--remotes", "--tags")
-	if err != nil || len(objects) == 0 {
+	if err != nil {
 		return err
+	}
+	if len(objects) == 0 {
+		return nil
 	}
 	checkoutStore, err := lfs.StoreOf(ctx, j.repo)
 	if err != nil {
 		return err
 	}
-	objects = checkoutStore.Present(objects) // only these can be uploaded
+	objects = checkoutStore.Present(objects) // only the objects that the checkout has can be uploaded
 	if len(objects) == 0 {
 		return nil
 	}

@@ -20,9 +20,8 @@ import (
 
 // This file reads the sandbox that a job's commit declares, and decides whether the worker may run it.
 
-// loadSandbox reads the job's sandbox from its checkout. Before anything is built or run, it refuses the sandbox if the
-// sandbox cannot run on a worker, or needs a grant that the worker's policy does not give. accepted has the policy's
-// grants.
+// loadSandbox reads the job's sandbox from its checkout. It refuses a sandbox that cannot run on a worker, or that
+// needs a grant which is not in accepted, the grants of the worker's policy. It builds nothing and runs nothing.
 func (j *Job) loadSandbox(ctx context.Context, accepted []trust.Grant) error {
 	order := j.Order
 	path := filepath.Join(j.repo.WorkTree, order.File)
@@ -45,7 +44,8 @@ func (j *Job) loadSandbox(ctx context.Context, accepted []trust.Grant) error {
 		return PermanentError{errors.New(j.describeError(err))}
 	}
 	j.sandbox = sandbox
-	// If the operator chose the isolation, the policy need not grant it. The Approve function above sees this addition.
+	// If the operator chose the isolation, the policy need not grant it. The Approve closure above captures accepted, and
+	// so sees this addition.
 	if j.host.Override.Isolation != "" {
 		accepted = append(accepted, trust.Grant{Kind: trust.Kernel, Subject: string(sandbox.Isolation)})
 	}
@@ -107,12 +107,12 @@ func adaptToWorker(sandbox *config.Sandbox, author config.Git) error {
 	sandbox.Pool = 0
 
 	// The setup's result must not be cached, or one commit's scripts could choose the files that tasks of other commits
-	// start with. Only a setup that has inputs is cached.
+	// start with. Only a setup that has inputs is cached, so remove the inputs.
 	if sandbox.Setup != nil {
 		sandbox.Setup.Inputs = nil
 	}
 
-	// Nobody is at a worker to approve a connection to a name that the allowlist lacks.
+	// Never ask about a connection to a name that the allowlist lacks, because nobody is at a worker to answer.
 	sandbox.Network.AskTimeout = 0
 
 	sandbox.Git.Name = cmp.Or(sandbox.Git.Name, author.Name)

@@ -37,7 +37,7 @@ func (h *Host) clone(ctx context.Context, remote, dir string) error {
 		return err
 	}
 
-	lock, err := hostfs.Lock(ctx, mirror.Dir+".lock", nil)
+	lock, err := hostfs.Lock(ctx, mirror.Dir+".lock", nil /* waiting */)
 	if err != nil {
 		return err
 	}

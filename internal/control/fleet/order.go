@@ -23,9 +23,9 @@ import (
 // Version is the version of the stored formats of an [Order], a [Status] and a [Record].
 const Version = 1
 
-// extendedVersion is the version of an order that needs features which older workers lack. An older worker refuses any
-// version above [Version]. Otherwise it would ignore the new fields, and so skip a task's verification or start the
-// task from the wrong commit.
+// extendedVersion marks an order that uses fields which older workers do not know. Such a worker would ignore those
+// fields, and so skip a task's verification or start the task from the wrong commit. The higher version makes that
+// worker refuse the order instead.
 const extendedVersion = 2
 
 // An Order asks for one run of a task.
@@ -44,20 +44,21 @@ type Order struct {
 	Override config.Override   `json:"override,omitzero"`
 
 	Agent string `json:"agent,omitempty"`
-	// Prompts has the prompt of each turn so far. The last prompt is for this run.
+	// Prompts has the task's first prompt, and then the prompt of each follow-up. The last prompt is for this run.
 	Prompts []string   `json:"prompts"`
 	Author  config.Git `json:"author"`
 	Branch  string     `json:"branch"`
-	// Verify is the command that checks the task's work. Group is shared by the tasks that were given the same prompt.
-	// After is the ID of a task whose result this task starts from. See [task.Task].
+	// Verify is the command that checks the task's work.
 	Verify []string `json:"verify,omitempty"`
-	Group  string   `json:"group,omitempty"`
-	After  string   `json:"after,omitempty"`
+	// Group is an ID that is shared by the tasks that were given the same prompt.
+	Group string `json:"group,omitempty"`
+	// After is the ID of the parent task, whose result this task starts from, or "".
+	After string `json:"after,omitempty"`
 	// Continues makes the run start at the tip of Branch.
 	// Otherwise the run starts at From, or at Commit if From is empty.
 	Continues bool   `json:"continues,omitempty"`
 	From      string `json:"from,omitempty"`
-	// EarlierWork is set for a rebase. It is the commit that has the task's work so far.
+	// EarlierWork is set only for a run that rebases the task's work onto Commit. It is the tip of that work.
 	EarlierWork string `json:"earlier_work,omitempty"`
 
 	Priority int `json:"priority,omitempty"`

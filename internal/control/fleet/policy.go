@@ -60,6 +60,8 @@ func ReadPolicy(file string) (*Policy, error) {
 	return policy, nil
 }
 
+// In the errors below, "a refusal" is the error of [approve], which prints the exact `grant` lines that a task needs.
+
 var errMalformedLine = errors.New("write `remote PATTERN`, or a `grant` line as a refusal gives it")
 
 func (p *Policy) addLine(line string) error {
@@ -108,7 +110,7 @@ func parseGrant(text string) (trust.Grant, error) {
 	kind, subject := cutWord(text)
 	grant := trust.Grant{Kind: trust.Kind(strings.ToLower(kind)), Subject: subject}
 	hasSubject := subject != ""
-	needsSubject := grant.Kind != trust.Vsock
+	needsSubject := grant.Kind != trust.Vsock // the only kind that has no subject
 	isKnown := slices.Contains(trust.Kinds, grant.Kind) || grant.Kind == loginsGrant
 	if !isKnown || hasSubject != needsSubject {
 		return trust.Grant{}, errors.New("write the whole grant, as a refusal gives it")
@@ -118,7 +120,8 @@ func parseGrant(text string) (trust.Grant, error) {
 		return grant, nil
 	}
 
-	if !path.IsAbs(strings.Replace(subject, checkoutVariable, "/", 1)) {
+	isAbsolute := path.IsAbs(strings.Replace(subject, checkoutVariable, "/", 1)) // "$CHECKOUT/x" counts as absolute
+	if !isAbsolute {
 		return trust.Grant{}, fmt.Errorf("%q is not an absolute path", subject)
 	}
 	grant.Subject = path.Clean(subject)

@@ -40,8 +40,8 @@ type pushVariant struct {
 	withoutGuestText bool
 }
 
-// pushVariants are tried in order. If the remote rejects a push, the worker moves on to the next variant. The plain
-// variant, {}, is repeated so that a temporary fault does not make the worker give up the branch or the transcript.
+// pushVariants are tried in order. If the remote rejects a push, the worker moves on to the next variant. The later
+// variants give something up, so the plain variant, {}, is tried several times in case the rejection is temporary.
 var pushVariants = []pushVariant{
 	{}, {}, {}, {}, {}, {},
 	{toFallbackBranch: true},
@@ -110,7 +110,7 @@ func (j *Job) deliver(ctx context.Context) (Status, error) {
 		}
 		j.log.Warn("the result is not pushed", "error", err)
 
-		// Another attempt may have delivered the run, or this push may have arrived although it seemed to fail.
+		// The run may be delivered all the same: by another attempt, or by this push if only its reply was lost.
 		records, _ := fetchRecords(ctx, j.repo, order)
 		if records[order.Run].Status.Finished() {
 			return records[order.Run].validatedStatus(order), nil
@@ -120,8 +120,9 @@ func (j *Job) deliver(ctx context.Context) (Status, error) {
 		if strings.Contains(err.Error(), "(stale info)") {
 			branchHasMoved = true
 		}
-		// This matches both "[rejected]" and "[remote rejected]". After any other error, the same variant is tried again.
-		if strings.Contains(err.Error(), "rejected]") {
+		wasRejected := strings.Contains(err.Error(), "rejected]") // matches both "[rejected]" and "[remote rejected]"
+		// After any other error, the same variant is tried again.
+		if wasRejected {
 			variants = variants[1:]
 		}
 		if len(variants) == 0 {
@@ -133,9 +134,9 @@ func (j *Job) deliver(ctx context.Context) (Status, error) {
 	return j.keepRepository()
 }
 
-// renameSideBranchesInNotes corrects the notes in the task's outcome, which tell the user about side branches by their
-// local names. It puts in the names that those branches get on the remote, and corrects the transcript's copies of the
-// notes too.
+// renameSideBranchesInNotes corrects the notes that tell the user about side branches. The notes use each branch's
+// local name, BRANCH.NAME, but on the remote that branch is BRANCH.run-N.NAME. Each note is in the task's outcome and
+// also in its transcript, so both are corrected.
 func (j *Job) renameSideBranchesInNotes() {
 	notes := j.record.Outcome.Notes
 	for i, note := range notes {
@@ -192,12 +193,13 @@ func (j *Job) pushResult(ctx context.Context, variant pushVariant) (Status, erro
 	if err != nil {
 		return Status{}, err
 	}
+	// This update expects no earlier value, so the whole push fails if another attempt has delivered the run.
 	updates = append(updates, refUpdate{ref: j.Order.finalRecordRef(), commit: commit})
 	return record.Status, pushAtomically(ctx, j.repo, j.Order.Remote, updates)
 }
 
-// finalRecord returns the job's record in one variant. If the variant leaves out the transcript,
-// finalRecord saves the transcript on this host.
+// finalRecord returns a copy of the job's record, adjusted for a variant of the push. If the variant leaves out the
+// transcript, finalRecord saves the transcript on this host.
 func (j *Job) finalRecord(variant pushVariant) (Record, error) {
 	record := j.record
 	record.Outcome.Notes = slices.Clone(record.Outcome.Notes)
@@ -249,7 +251,8 @@ func (j *Job) branchUpdates(status Status) []refUpdate {
 
 	updates := []refUpdate{{ref: ref, commit: status.Commit, expected: j.remoteTip}}
 	// A retry or a rebase replaces the branch, so the previous run's work is saved on a branch of its own.
-	if j.remoteTip != "" && !j.Order.Continues {
+	replacesBranch := j.remoteTip != "" && !j.Order.Continues
+	if replacesBranch {
 		updates = append(updates, refUpdate{ref: fmt.Sprintf("%s.run-%d", ref, j.Order.Run-1), commit: j.remoteTip})
 	}
 	return updates

@@ -23,10 +23,14 @@ func (f *Fleet) Find(ctx context.Context, idOrPrefix string) (Run, error) {
 		return Run{}, notFound
 	}
 	exact, err := f.Get(ctx, id)
+	if err == nil {
+		return exact, nil
+	}
 	if !errors.Is(err, task.ErrNoTask) {
 		return exact, err
 	}
 
+	// No task has exactly this ID, so treat it as a prefix.
 	var matches []string
 	err = f.Each(ctx, id, false /* onlyUnfinished */, func(r Run) bool {
 		if !slices.Contains(matches, r.Order.ID) {
@@ -50,8 +54,8 @@ func (f *Fleet) Find(ctx context.Context, idOrPrefix string) (Run, error) {
 func (f *Fleet) List(ctx context.Context, remote string, filter task.Filter) (runs []Run, more bool, err error) {
 	onlyUnfinished := len(filter.States) > 0 && !slices.ContainsFunc(filter.States, isFinished)
 	seen := map[string]bool{}
-	err = f.Each(ctx, "", onlyUnfinished, func(r Run) bool {
-		// Only a task's last run counts. That run is visited before the task's other runs.
+	err = f.Each(ctx, "" /* idPrefix */, onlyUnfinished, func(r Run) bool {
+		// Only a task's last run counts. Each visits the newest runs first, so skip a task that has been seen.
 		if seen[r.Order.ID] {
 			return true
 		}
@@ -145,7 +149,7 @@ func (f *Fleet) poll(ctx context.Context, runs []Run, show func(string)) (unfini
 			continue
 		}
 		unfinished++
-		if current.Status.Reason != "" {
+		if current.Status.Reason != "" { // An unfinished run has a reason only while it is queued.
 			show(fmt.Sprintf("Task %s is queued: %s", r.Order.ID, current.Status.Reason))
 		}
 		if current.Status.State == task.Waiting {
@@ -158,7 +162,7 @@ func (f *Fleet) poll(ctx context.Context, runs []Run, show func(string)) (unfini
 // Usage returns the usage of the runs that have ended since a time, oldest first.
 func (f *Fleet) Usage(ctx context.Context, since time.Time) ([]usage.Row, error) {
 	var rows []usage.Row
-	err := f.Each(ctx, "", false /* onlyUnfinished */, func(r Run) bool {
+	err := f.Each(ctx, "" /* idPrefix */, false /* onlyUnfinished */, func(r Run) bool {
 		if r.Status.Ended.Before(since) {
 			return true
 		}

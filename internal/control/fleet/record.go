@@ -16,8 +16,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/git"
 )
 
-// A Record holds everything about a run that the [Dispatcher] is not told, such as the transcript and the agent's
-// result.
+// A Record is the full account of a run. Besides the [Status], it holds what the [Dispatcher] is never told, such as
+// the transcript and the agent's result.
 //
 // It is stored on the task's remote as a commit with no parent, whose files are record.json and transcript.jsonl.
 // The commit is at refs/vivarium/tasks/ID/live while the task runs, and at refs/vivarium/tasks/ID/RUN
@@ -63,7 +63,8 @@ func (r Record) validatedStatus(order Order) Status {
 
 // isPlausible reports whether a worker could have written a status for an order.
 func isPlausible(status Status, order Order) bool {
-	if status.Branch != "" || status.Commit != "" {
+	claimsWork := status.Branch != "" || status.Commit != ""
+	if claimsWork {
 		isOwnBranch := status.Branch == order.Branch || status.Branch == order.fallbackBranch()
 		if !isOwnBranch || !commitPattern().MatchString(status.Commit) {
 			return false
@@ -144,7 +145,7 @@ func readRecord(ctx context.Context, repo git.Repo, ref string) (Record, error) 
 	}
 
 	var transcript strings.Builder
-	if err := repo.Stream(ctx, nil, &transcript, "cat-file", "blob", ref+":"+task.TranscriptFile); err != nil {
+	if err := repo.Stream(ctx, nil /* stdin */, &transcript, "cat-file", "blob", ref+":"+task.TranscriptFile); err != nil {
 		return Record{}, err
 	}
 	record.transcript = transcript.String()

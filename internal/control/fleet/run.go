@@ -50,7 +50,7 @@ func (j *Job) Run(ctx context.Context, attempt int, reporter Reporter) (Status, 
 	status.Worker = j.host.Name
 	status.Tries = attempt
 	status.Started = time.Now()
-	reportErr := reporter.Report(*status)
+	reportErr := reporter.Report(*status) // If this fails, the watcher below reports the status again.
 
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -61,6 +61,7 @@ func (j *Job) Run(ctx context.Context, attempt int, reporter Reporter) (Status, 
 	local := tasks.NewLocal(j.project)
 	defer local.Close()
 	local.SubscriptionDir = j.subscriptionDir
+	// follow is called once the sandbox is ready and the task is about to run.
 	follow := func(t tasks.Task, done <-chan struct{}) {
 		startTimer.Stop()
 		w := watcher{job: j, local: local, reporter: reporter, reported: reportErr == nil}
@@ -86,14 +87,16 @@ func (j *Job) Run(ctx context.Context, attempt int, reporter Reporter) (Status, 
 		return *status, j.sandboxFailure(err)
 	}
 
+	// The run is over, so it has no open question.
 	status.Asked = 0
 	status.Ended = time.Now()
 	j.record.Question = ""
 	used, _ := usage.Of(uncancelled, j.StateDir, time.Time{}) // the work is delivered even without its usage
 	status.Used = sumByModel(used)
+
 	delivered, err := j.deliver(uncancelled)
 	if err == nil && delivered.State != task.Cancelled {
-		j.notify(delivered, "")
+		j.notify(delivered, "" /* question */)
 	}
 	return delivered, err
 }
@@ -112,7 +115,7 @@ func (j *Job) notify(status Status, question string) {
 
 // taskSpec returns the job's order in the form of a local task.
 func (j *Job) taskSpec() task.Spec {
-	last := len(j.Order.Prompts) - 1
+	last := len(j.Order.Prompts) - 1 // A valid order has at least one prompt.
 	return task.Spec{
 		ID:             j.Order.ID,
 		Agent:          j.Order.Agent,
@@ -208,5 +211,5 @@ func sumByModel(rows []usage.Row) []usage.Row {
 			rows[i].Model = "other"
 		}
 	}
-	return usage.Sum(rows, []string{"model"}).Rows
+	return usage.Sum(rows, []string{"model"}).Rows // Sum again, to merge the rows that are now named "other".
 }

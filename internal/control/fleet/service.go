@@ -128,7 +128,7 @@ func (s *Service) Find(ctx context.Context, id string) (tasks.Task, error) {
 
 // List implements [tasks.Service]. It lists the tasks for this repository. Outside a repository, it lists all tasks.
 func (s *Service) List(ctx context.Context, filter task.Filter) (tasks.List, error) {
-	remote, _ := s.Checkout.Remote(ctx, "")
+	remote, _ := s.Checkout.Remote(ctx, "") // the default remote, or "" if there is none
 	runs, more, err := s.Fleet.List(ctx, remote, filter)
 	list := tasks.List{Tasks: wrapAll(runs)}
 	if more {
@@ -163,7 +163,7 @@ func (s *Service) Details(ctx context.Context, t tasks.Task) (tasks.Details, err
 
 	details := tasks.Details{
 		Task:    wrap(r),
-		Usage:   usage.Sum(r.Status.Used, nil).Total.Usage,
+		Usage:   usage.Sum(r.Status.Used, nil /* columns */).Total.Usage,
 		Changes: append([]clone.Change{}, record.Changes...),
 	}
 	switch {
@@ -197,6 +197,7 @@ func (s *Service) Wait(ctx context.Context, list []tasks.Task) error {
 	return nil
 }
 
+// wait is [Fleet.Wait] for a list of tasks. It updates the tasks in place, even if it fails.
 func (s *Service) wait(ctx context.Context, list []tasks.Task, stopAtQuestion bool) error {
 	var runs []Run
 	for _, t := range list {

@@ -19,7 +19,7 @@ const refetchInterval = 20 * time.Second
 
 // Log implements [tasks.Service].
 func (s *Service) Log(ctx context.Context, t tasks.Task, opts tasks.LogOptions) error {
-	_, err := s.follow(ctx, runOf(t), opts, nil)
+	_, err := s.follow(ctx, runOf(t), opts, nil /* onQuestion */)
 	return err
 }
 
@@ -48,17 +48,23 @@ func (s *Service) Run(ctx context.Context, spec task.Spec, opts tasks.RunOptions
 // follow writes the transcript as the worker pushes it, and returns the run's latest state. While a question is open,
 // it keeps calling onQuestion, unless onQuestion is nil.
 func (s *Service) follow(ctx context.Context, r Run, opts tasks.LogOptions, onQuestion func(Run)) (Run, error) {
-	var shown, fetchedStage string
+	var shown string        // the part of the transcript that has been written
+	var fetchedStage string // the result of stageOf at the last fetch
 	var fetchedAt time.Time
 	for {
-		isLast := !opts.Follow || r.Status.Finished()
-		if stageOf(r) != fetchedStage || time.Since(fetchedAt) >= refetchInterval {
+		// A fetch is always due in the first round, and in the round in which the run has finished.
+		fetchIsDue := stageOf(r) != fetchedStage || time.Since(fetchedAt) >= refetchInterval
+		if fetchIsDue {
+			isLast := !opts.Follow || r.Status.Finished()
 			fetchedStage = stageOf(r)
 			fetchedAt = time.Now()
 			var err error
 			shown, err = s.writeNewEntries(ctx, r, shown, opts, isLast)
-			if err != nil || isLast {
+			if err != nil {
 				return r, err
+			}
+			if isLast {
+				return r, nil
 			}
 		}
 		if r.Status.State == task.Waiting && onQuestion != nil {
@@ -110,9 +116,10 @@ func (s *Service) awaitChange(ctx context.Context, r Run, stopAtQuestion bool) (
 	limited, cancel := context.WithTimeout(ctx, refetchInterval)
 	defer cancel()
 
-	runs := []Run{r}
+	runs := []Run{r} // Wait updates this element.
 	err := s.Fleet.Wait(limited, runs, stopAtQuestion)
-	if ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded) {
+	refetchIsDue := ctx.Err() == nil && errors.Is(err, context.DeadlineExceeded)
+	if refetchIsDue {
 		return runs[0], nil
 	}
 	return runs[0], err

@@ -25,7 +25,8 @@ func (s *Service) Work(ctx context.Context, t tasks.Task) (landing.Work, error) 
 	}
 
 	repo := s.Checkout.Repo
-	if known, _ := repo.Resolve(ctx, t.Commit+"^{commit}"); known == "" {
+	resolved, _ := repo.Resolve(ctx, t.Commit+"^{commit}")
+	if resolved == "" { // The user's repository does not have the task's commit yet.
 		_, err := withObjectChecks(repo).Run(ctx,
 			"fetch", "--no-tags", "--no-write-fetch-head", "--", r.Order.Remote, "refs/heads/"+r.Status.Branch)
 		if err != nil {

@@ -60,7 +60,7 @@ func (f *Fleet) Own(ctx context.Context, remote, email string, filter task.Filte
 			f.MarkReported(id)
 		case err != nil:
 			return nil, err
-		case filter.Unreported || matchesState(r, filter):
+		case filter.Unreported || matchesState(r, filter): // filter.Unreported selects such a task in any state
 			runs = append(runs, r)
 		}
 	}

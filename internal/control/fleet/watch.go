@@ -13,14 +13,15 @@ const (
 	livePushInterval = time.Minute
 	// questionPollInterval is the time between polls while a question is open.
 	questionPollInterval = time.Second
-	// maxPushFailures is how many pushes in a row may fail before a question is reported without its text.
+	// maxPushFailures is how many pushes in a row may fail before a question is reported without its text, which only a
+	// push can carry.
 	maxPushFailures = 5
 	// questionBurst is how many questions a guest may ask before it is slowed to one question per livePushInterval.
 	questionBurst = 20
 )
 
-// A watcher follows a job's task while it runs. It reports each question to the dispatcher,
-// passes the answer to the task, and pushes the transcript from time to time.
+// A watcher follows a job's task while it runs. It reports each of the agent's questions to the dispatcher, and passes
+// the user's answer to the task. From time to time it pushes the job's [Record], with the transcript, to the remote.
 type watcher struct {
 	job      *Job
 	local    *tasks.Local
@@ -132,7 +133,8 @@ func (w *watcher) reportIfChanged() {
 // forwardAnswer gives the task the user's answer to its open question, if that answer has arrived.
 func (w *watcher) forwardAnswer(ctx context.Context, t tasks.Task) {
 	answer, err := w.reporter.Answer()
-	if err != nil || !answer.IsFor(w.job.record.Status) {
+	hasArrived := err == nil && answer.IsFor(w.job.record.Status)
+	if !hasArrived {
 		return
 	}
 	_, _ = w.local.Answer(ctx, t, answer.Text) // the task may have ended

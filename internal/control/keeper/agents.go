@@ -65,8 +65,11 @@ func (k *keeper) updateAgents(machine *runner.Machine, sandbox *config.Sandbox, 
 		return nil
 	}
 	queue, err := k.openQueue(sandbox)
-	if err != nil || queue == nil {
+	if err != nil {
 		return err
+	}
+	if queue == nil { // the sandbox still has no agents and no tasks
+		return nil
 	}
 	return k.startAgents(queue, machine, sandbox, keys)
 }
@@ -81,9 +84,9 @@ func (k *keeper) handleCheckAgent(_ http.ResponseWriter, r *http.Request) error 
 		return err
 	}
 
-	// Add the keys, and leave the settings as they are. A queued task may have been waiting for one of these keys.
+	// With a nil sandbox, Update only adds the keys, and leaves the settings as they are.
 	agents.manager.Update(nil, request.Keys)
-	agents.scheduler.Wake()
+	agents.scheduler.Wake() // A queued task may have been waiting for one of these keys.
 	_, err = agents.manager.Check(request.Name, request.ForTask)
 	return err
 }
@@ -139,7 +142,7 @@ func (k *keeper) handleEvents(w http.ResponseWriter, r *http.Request) error {
 	subscription := agents.queue.Subscribe(func(e task.Event) bool { return withOutput || e.Type != task.Output })
 	defer subscription.Close()
 
-	flush(w)
+	flush(w) // The response's header tells the client that the stream has begun.
 	for {
 		select {
 		case <-subscription.Ready():

@@ -27,7 +27,7 @@ func (l *commandList) add(args []string) (remove func()) {
 	return func() {
 		l.mu.Lock()
 		defer l.mu.Unlock()
-		i := slices.Index(l.running, name)
+		i := slices.Index(l.running, name) // If several commands have this name, it does not matter which entry goes.
 		l.running = slices.Delete(l.running, i, i+1)
 	}
 }

@@ -49,7 +49,7 @@ func (k *keeper) handleDrain(w http.ResponseWriter, r *http.Request) error {
 		if err != nil {
 			return keeperapi.NewError(keeperapi.CodeBusy, err)
 		}
-		defer resume()
+		defer resume() // Every part stays drained until this handler returns.
 	}
 
 	flush(w) // The response's header tells the client that the keeper is drained.

@@ -27,7 +27,7 @@ type extraForwards struct {
 func newExtraForwards(machine *runner.Machine) *extraForwards {
 	connect := func(hostConn *net.TCPConn, guestPort uint16) {
 		defer hostConn.Close()
-		guestConn, err := machine.Dial("", guestPort)
+		guestConn, err := machine.Dial("" /* the guest's loopback */, guestPort)
 		if err != nil {
 			_ = hostConn.SetLinger(0) // The client then gets a reset, as it would from a closed port.
 			return

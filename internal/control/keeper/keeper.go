@@ -47,7 +47,8 @@ type keeper struct {
 	// ctx is cancelled when the keeper is told to stop.
 	ctx context.Context
 
-	// machine is nil until the guest is ready. pool and forwards are set before machine.
+	// machine is nil until the guest is ready. pool and forwards are set before machine, so they are safe to read once
+	// machine is not nil.
 	machine  atomic.Pointer[runner.Machine]
 	pool     *pool.Pool
 	forwards *extraForwards
@@ -102,7 +103,7 @@ func keeperMain(args []string) error {
 // run boots and serves the sandbox. It holds the keeper's lock from before anything is created until everything is
 // gone. It also maintains [state.EndingFile], which says why the sandbox ended.
 func (k *keeper) run(bootCtx context.Context, config Config) error {
-	lock, err := hostfs.Lock(bootCtx, k.dir.Path(state.KeeperLock), nil)
+	lock, err := hostfs.Lock(bootCtx, k.dir.Path(state.KeeperLock), nil /* waiting */)
 	if err != nil {
 		return err
 	}
@@ -148,7 +149,7 @@ func (k *keeper) serve(bootCtx context.Context, config Config) error {
 		k.pool.SetTemplate(config.Blueprint)
 	}
 	k.forwards = newExtraForwards(machine)
-	defer func() { _ = k.forwards.set.Update(nil) }() // Closing ports cannot fail.
+	defer func() { _ = k.forwards.set.Update(nil) }() // An empty list closes all the ports, which cannot fail.
 	k.machine.Store(machine)
 
 	status := k.status()
@@ -232,15 +233,15 @@ func (k *keeper) thawMachine() {
 }
 
 // ThrowawayOptions returns the options for a throwaway machine. A throwaway is a temporary machine that runs next to a
-// sandbox's own machine, for example for `vivarium run`. The two machines share their held files, their deploy key,
-// their audit log and their record of usage.
+// sandbox's own machine, for example for `vivarium run`. The two machines share their held files, their undo history,
+// their deploy key, their audit log and their record of usage.
 func ThrowawayOptions(dir state.Dir) runner.Options {
 	return runner.Options{
 		Held:      dir.Path(state.HeldDir),
 		History:   dir.Path(state.HistoryDir),
 		DeployKey: dir.Path(state.DeployKey),
 		Audit:     dir.Path(state.AuditFile),
-		Meter:     Meter(dir, "", ""),
+		Meter:     Meter(dir, "" /* agent */, "" /* task */),
 		Approvals: dir.Path(state.ApprovalsDir),
 		Asked:     func(request runner.HostRequest) { notifyOfRequest(dir, request) },
 	}

@@ -37,12 +37,13 @@ func (k *keeper) handleExec(w http.ResponseWriter, r *http.Request) error {
 	cmd := request.Decode()
 	return serveCommand(w, func(ctx context.Context, stdio runner.Stdio) (int, error) {
 		// List the user's commands in the sandbox's own machine, so that apply can say what a restart would interrupt.
-		if !cmd.Unrecorded && machine == k.machine.Load() {
+		isUsersCommand := !cmd.Unrecorded
+		if isUsersCommand && machine == k.machine.Load() {
 			unlist := k.commands.add(cmd.Args)
 			defer unlist()
 		}
 		if !request.ReportsPID {
-			stdio.Started = nil
+			stdio.Started = nil // Started would send the client the command's process ID.
 		}
 		return machine.Exec(ctx, cmd, stdio)
 	})

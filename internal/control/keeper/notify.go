@@ -20,7 +20,11 @@ func (k *keeper) newTaskNotifier(sandbox func() *config.Sandbox) func(*task.Task
 	questions := rate.NewLimiter(rate.Every(questionInterval), questionBurst)
 
 	return func(t *task.Task) {
-		if t.State == task.Cancelled || (t.State == task.Waiting && !questions.Allow()) {
+		if t.State == task.Cancelled {
+			return
+		}
+		isQuestion := t.State == task.Waiting
+		if isQuestion && !questions.Allow() {
 			return
 		}
 		go func() {

@@ -11,7 +11,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// This file has the handlers for the pool.
+// This file has the handlers for the pool, which keeps machines booted ahead of time. A client leases such a machine
+// for one command. The pool's template is the blueprint, or built sandbox, from which the pool boots its machines.
 
 func (k *keeper) handleSetPoolTemplate(_ http.ResponseWriter, r *http.Request) error {
 	blueprint, err := readJSON[runner.Blueprint](r)
@@ -94,7 +95,7 @@ func (k *keeper) handleUpdateLease(w http.ResponseWriter, r *http.Request) error
 		return err
 	}
 	acknowledge(w)
-	return machine.Update(r.Context(), sandbox, nil)
+	return machine.Update(r.Context(), sandbox, nil /* secrets */)
 }
 
 func (k *keeper) handleResourceUse(w http.ResponseWriter, r *http.Request) error {

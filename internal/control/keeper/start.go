@@ -63,8 +63,9 @@ func Start(ctx context.Context, dir state.Dir, config Config) (keeperapi.Status,
 		return result.Status, nil
 	}
 
+	// The boot has failed. Either the keeper has said why, or it has died without a result.
 	exitErr := cmd.Wait()
-	failure := result.Error.Decode()
+	failure := result.Error.Decode() // nil if there is no result
 	if readErr != nil {
 		failure = errors.Join(describeDeath(exitErr, readErr), cleanUpAfterCrash(dir))
 	}

@@ -52,7 +52,7 @@ func Stop(ctx context.Context, dir state.Dir) error {
 	if err != nil && !errors.Is(err, syscall.ENOSPC) {
 		return err
 	}
-	defer lock.Close()
+	defer lock.Close() // After ENOSPC, lock is a nil *os.File, which is safe to close.
 
 	endingFile := dir.Path(state.EndingFile)
 	reason, _ := os.ReadFile(endingFile) // a keeper that stopped cleanly has removed the file

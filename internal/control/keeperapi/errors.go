@@ -11,7 +11,7 @@ import (
 // A Code says what kind of error an [Error] is.
 type Code string
 
-// The codes.
+// These are the codes that an [Error] can have.
 const (
 	// CodeNotRunning means that the sandbox, or the machine that the route names, is not running.
 	CodeNotRunning Code = "not_running"

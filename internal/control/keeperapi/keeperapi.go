@@ -56,8 +56,8 @@ const (
 	// RouteAcquire takes a [pool.Request], and streams a line of JSON for each [LeaseEvent].
 	// The lease ends with RouteRelease, or when the client closes the response.
 	RouteAcquire = "POST /v1/pool/leases"
-	// RouteRelease ends a lease. Once the machine has released its ports and shares, the response of RouteAcquire gets its
-	// last event.
+	// RouteRelease ends a lease, and returns at once. The lease's RouteAcquire stream gets its last event when the machine
+	// has released its ports and shares.
 	RouteRelease = "DELETE /v1/pool/leases/{id}"
 	// RouteSetPaused takes a boolean, and pauses or resumes a leased machine.
 	RouteSetPaused = "PUT /v1/pool/leases/{id}/paused"
@@ -151,7 +151,8 @@ func ResourceUseOf(machine *runner.Machine) (ResourceUse, error) {
 	return ResourceUse{CPUTime: machine.CPUTime(), Memory: status.MemoryUsed, Disk: status.DiskUsed}, nil
 }
 
-// A LeaseEvent is one line of the response of [RouteAcquire]. The events come in the order of these fields.
+// A LeaseEvent is one line of the response of [RouteAcquire]. Each event sets only one of ID, Progress, Dir and Ended,
+// and the events come in that order.
 type LeaseEvent struct {
 	// ID is in the first event.
 	ID string `json:"id,omitempty"`

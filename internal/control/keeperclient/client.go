@@ -1,7 +1,7 @@
 // Package keeperclient is how a command talks to the keeper of a sandbox. Package keeperapi defines the routes.
 //
-// The keeper of an older vivarium hangs up on an HTTP request. So after errHungUp, most methods repeat their request in
-// the old protocol, which is in legacy.go.
+// The keeper of an older vivarium does not speak HTTP, and hangs up on such a request. So if a keeper hangs up, most
+// methods repeat their request in the old protocol, which is in legacy.go.
 package keeperclient
 
 import (
@@ -39,7 +39,7 @@ func (c Client) Status(ctx context.Context) keeperapi.Status {
 	const retryInterval = 10 * time.Millisecond
 	deadline := time.Now().Add(keeperapi.ResponseTimeout)
 	for c.dir.KeeperAlive() {
-		// A request that failed because ctx was cancelled would make the keeper look unresponsive.
+		// Ignore the cancellation of ctx, because a cancelled request would make the keeper look unresponsive.
 		status, err := c.askStatus(context.WithoutCancel(ctx))
 		if err == nil {
 			return status
@@ -53,6 +53,7 @@ func (c Client) Status(ctx context.Context) keeperapi.Status {
 		time.Sleep(retryInterval)
 	}
 
+	// There is no keeper. A keeper that did not stop cleanly has left the reason in a file.
 	if reason, err := os.ReadFile(c.dir.Path(state.EndingFile)); err == nil {
 		return keeperapi.Status{State: keeperapi.Failed, Reason: string(reason)}
 	}
@@ -71,7 +72,7 @@ func (c Client) askStatus(ctx context.Context) (keeperapi.Status, error) {
 	return status, err
 }
 
-// KeeperPID returns the process that listens on the keeper's socket, as the kernel reports it.
+// KeeperPID returns the ID of the process that listens on the keeper's socket, as the kernel reports it.
 // vivarium never trusts a stored process ID.
 func (c Client) KeeperPID() (int, error) {
 	conn, err := dialSocket(c.dir)
@@ -118,7 +119,7 @@ func (c Client) Drain(ctx context.Context, force bool) (resume func(), err error
 	if err != nil {
 		return nil, err
 	}
-	return func() { _ = response.Close() }, nil
+	return func() { _ = response.Close() }, nil // The keeper stays drained for as long as the response is open.
 }
 
 // Update changes the running sandbox without a restart. The keeper records the change.

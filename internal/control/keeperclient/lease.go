@@ -18,8 +18,10 @@ import (
 type Lease struct {
 	Machine
 	privateDir string
-	response   io.Closer
-	events     *json.Decoder
+	// response is the body of the keeper's response to Acquire, which stays open for the whole lease. events decodes
+	// the [keeperapi.LeaseEvent]s in it.
+	response io.Closer
+	events   *json.Decoder
 }
 
 // SetPoolTemplate makes the keeper's pool keep machines booted from blueprint. The blueprint's image must have been
@@ -63,7 +65,7 @@ func (l *Lease) awaitStart(ctx context.Context, dir state.Dir, progress func(str
 	for {
 		var event keeperapi.LeaseEvent
 		err := l.events.Decode(&event)
-		switch {
+		switch { // After an error, event is empty, so the first two cases do not apply.
 		case event.Progress != "":
 			progress(event.Progress)
 		case event.Dir != "": // The machine is ready.
@@ -109,6 +111,7 @@ func (l *Lease) ResourceUse(ctx context.Context) (keeperapi.ResourceUse, error) 
 func (l *Lease) Stop() error {
 	defer l.response.Close()
 	l.release()
+	// The keeper sends the lease's last event once the machine has let go of its ports and shares.
 	var last keeperapi.LeaseEvent
 	if err := l.events.Decode(&last); err != nil {
 		return errPoolGone

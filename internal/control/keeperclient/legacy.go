@@ -92,6 +92,7 @@ func (k legacyKeeper) checkIdle() error {
 }
 
 func (k legacyKeeper) drain(ctx context.Context, force bool) (resume func(), err error) {
+	// The old protocol calls a drain a pause. It lasts until the connection is closed.
 	conn, err := k.await(ctx, legacyRequest{Pause: &keeperapi.DrainRequest{Force: force}}, keeperapi.CodeBusy)
 	if err != nil {
 		return nil, err
@@ -107,8 +108,8 @@ func (k legacyKeeper) update(update keeperapi.UpdateRequest) (keeperapi.Status, 
 	return response.Status, err
 }
 
-// hasNewerSettings reports whether a sandbox has settings that an old keeper would ignore. For example, that keeper
-// would leave hosted tools on, and let unverified tasks succeed.
+// hasNewerSettings reports whether a sandbox has settings that an old keeper would silently ignore. For example, that
+// keeper would let a task succeed without running the verify command, and would leave a provider's hosted tools on.
 func hasNewerSettings(sandbox *config.Sandbox) bool {
 	isNewerProvider := func(p config.Provider) bool { return p.NoHostedTools || !p.IsStandard() }
 	isNewerAgent := func(a config.Agent) bool {
@@ -186,7 +187,8 @@ func (k legacyKeeper) call(request legacyRequest) (legacyResponse, error) {
 	return response, conn.Close()
 }
 
-// await makes a request that is answered twice. An error in the second answer gets the given code.
+// await makes a slow request, which is answered twice, and returns the open connection after the second answer. An
+// error in that answer gets the given code.
 func (k legacyKeeper) await(ctx context.Context, request legacyRequest, code keeperapi.Code) (*proto.Conn, error) {
 	conn, _, err := k.openRunning(request)
 	if err != nil {

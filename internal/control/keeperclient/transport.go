@@ -72,13 +72,14 @@ func (m Machine) upgrade(ctx context.Context, route string, body any) (*proto.Co
 // send makes a request, and returns the body of a successful response. ctx limits only the wait for the
 // response's header. The connection then stays open until the caller closes the body.
 func (m Machine) send(ctx context.Context, r request) (io.ReadCloser, error) {
-	// The request has a context of its own, because cancelling a request's context also closes its response. ctx and the
-	// timeout can abort the request only until send returns.
+	// Cancelling a request's context also closes its response, which must outlive ctx. So the request has a context of its
+	// own, which ctx and the timeout can cancel only until send returns.
 	requestCtx, abort := context.WithCancelCause(context.Background())
 	stopWatching := context.AfterFunc(ctx, func() { abort(context.Cause(ctx)) })
 	defer stopWatching()
 	timeout := time.AfterFunc(keeperapi.ResponseTimeout, func() { abort(errUnresponsive) })
 	defer timeout.Stop()
+	// Any first byte stops the timeout, including that of the "102 Processing" with which a slow request begins.
 	trace := &httptrace.ClientTrace{GotFirstResponseByte: func() { timeout.Stop() }}
 
 	httpRequest, err := m.newRequest(httptrace.WithClientTrace(requestCtx, trace), r)

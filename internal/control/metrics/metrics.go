@@ -1,4 +1,4 @@
-// Package metrics serves what sandboxes have recorded as Prometheus metrics.
+// Package metrics serves Prometheus metrics about sandboxes. It reads them from each sandbox's state directory.
 package metrics
 
 import (
@@ -115,7 +115,8 @@ func (s *Set) Retire(ctx context.Context, source Source) error {
 	return s.updateCounters(ctx, source)
 }
 
-// refresh brings every metric up to date. It goes on after an error, and returns all errors together.
+// refresh brings every metric up to date. It goes on after an error, and returns all errors together. The caller holds
+// s.mu.
 func (s *Set) refresh(ctx context.Context, list func() ([]Source, error)) error {
 	sources, err := list()
 	s.sandboxes.Reset()
@@ -182,7 +183,7 @@ func (s *Set) addSpan(source Source, span meter.Span) {
 func readUsageByAgent(ctx context.Context, dir state.Dir) (map[string]task.Usage, error) {
 	totals := map[string]task.Usage{}
 	err := task.With(ctx, dir, func(queue *task.Queue) error {
-		uses, err := queue.UsageByModel(ctx, "", time.Time{})
+		uses, err := queue.UsageByModel(ctx, "" /* all tasks */, time.Time{})
 		for _, use := range uses {
 			total := totals[use.Agent]
 			total.Add(use.Usage)

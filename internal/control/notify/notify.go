@@ -33,7 +33,8 @@ func ByCommand(sandbox *config.Sandbox, project string, t *task.Task) error {
 	defer cancel()
 
 	// The command runs on the host, at a moment that the guest can choose by ending a task or asking a question. So it
-	// must use no file that the guest can write. A secret's command has the same risk, so the checks for secrets are used.
+	// must use no file that the guest can write. Package secret already checks this for a command that supplies a secret,
+	// so the notify command is passed to it as if it were one.
 	source := config.Source{Command: sandbox.Notify}
 	if err := secret.CheckUnattended(sandbox, source); err != nil {
 		return err
@@ -48,7 +49,7 @@ func ByCommand(sandbox *config.Sandbox, project string, t *task.Task) error {
 	cmd.Env = append(os.Environ(),
 		"VIVARIUM_TASK="+t.ID,
 		"VIVARIUM_STATE="+string(t.State),
-		// The project's path is withheld, so that the command is not led to run a file that the guest can write.
+		// This is only the project's name. Its path could lead the command to run a file that the guest can write.
 		"VIVARIUM_PROJECT="+project,
 		"VIVARIUM_MESSAGE="+title+": "+detail,
 	)

@@ -13,8 +13,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// Programs that were written for E2B expect this user and this home directory. Both stand for the guest's ordinary
-// user.
+// Programs that were written for E2B expect this user and this home directory. They are aliases for the guest's real
+// unprivileged user and its home directory.
 const (
 	DefaultUser = "user"
 	HomeDir     = "/home/user"
@@ -62,6 +62,7 @@ func (s *Sandbox) Exec(ctx context.Context, cmd Command, stdio runner.Stdio) (in
 	return status, err
 }
 
+// translate checks a client's command, and converts it to the form that a machine runs.
 func (s *Sandbox) translate(cmd Command) (runner.Command, error) {
 	if len(cmd.Args) == 0 || cmd.Args[0] == "" {
 		return runner.Command{}, errors.New("the command is empty")

@@ -27,13 +27,14 @@ type Files struct {
 // Files returns the sandbox's files as a user sees them. The user is as in [Command].
 func (s *Sandbox) Files(user string) Files { return Files{sandbox: s, user: user} }
 
-// start runs vivarium-guest in the guest, as a helper that carries out one request. The variables in cmd.Env keep the
-// sandbox's own settings from changing which libraries that binary loads.
+// start runs the binary vivarium-guest in the guest, as a helper that carries out one request.
 func (f Files) start(ctx context.Context, request proto.FileRequest, stdin io.Reader) *helper {
 	encoded, _ := json.Marshal(request) // A request has only strings and numbers.
+	// Override the loader's variables, so that the sandbox's environment cannot change which libraries the binary loads.
+	loaderEnv := map[string]string{"LD_LIBRARY_PATH": proto.BinDir, "LD_PRELOAD": ""}
 	cmd := Command{
 		Args:              []string{proto.BinDir + "/start", proto.FilesArgument, string(encoded)},
-		Env:               map[string]string{"LD_LIBRARY_PATH": proto.BinDir, "LD_PRELOAD": ""},
+		Env:               loaderEnv,
 		User:              f.user,
 		ignorePermissions: true,
 	}
@@ -54,7 +55,7 @@ func (h *helper) nextReply() (proto.FileReply, error) {
 
 // Do carries out a request that has one reply, and returns the reply's entry. To write a file, use [Files.Write].
 func (f Files) Do(ctx context.Context, request proto.FileRequest) (proto.FileEntry, error) {
-	return f.do(ctx, request, nil)
+	return f.do(ctx, request, nil /* stdin */)
 }
 
 func (f Files) do(ctx context.Context, request proto.FileRequest, stdin io.Reader) (proto.FileEntry, error) {
@@ -64,7 +65,8 @@ func (f Files) do(ctx context.Context, request proto.FileRequest, stdin io.Reade
 	if err != nil {
 		return proto.FileEntry{}, err
 	}
-	// Wait for the command to exit. If h.stop killed it first, the audit log would record it as cancelled.
+	// No more output follows, so Peek waits for the command to exit. If the deferred h.stop killed the command first, the
+	// audit log would record it as cancelled.
 	_, _ = h.output.Peek(1)
 	if reply.Entry == nil {
 		return proto.FileEntry{}, nil
@@ -73,11 +75,12 @@ func (f Files) do(ctx context.Context, request proto.FileRequest, stdin io.Reade
 }
 
 // Write carries out a request to write a file. If reading content fails, Write fails, and the guest is left with a
-// partial file. content is never read after Write returns, even if the guest replies early, because only the calling
-// goroutine reads it.
+// partial file. content is never read after Write returns.
 func (f Files) Write(ctx context.Context, request proto.FileRequest, content io.Reader) (proto.FileEntry, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
+	// The guest reads from a pipe, and this goroutine copies content into that pipe. So no other goroutine can still be
+	// reading content if the guest replies early.
 	reader, writer := io.Pipe()
 	var entry proto.FileEntry
 	var guest errgroup.Group
@@ -104,15 +107,15 @@ func (f Files) Write(ctx context.Context, request proto.FileRequest, content io.
 
 // Read returns a file's content, which can be read until ctx is cancelled. The caller must cancel ctx.
 func (f Files) Read(ctx context.Context, path string) (io.Reader, error) {
-	h := f.start(ctx, proto.FileRequest{Op: proto.ReadFile, Path: path}, nil)
-	_, err := h.nextReply()
+	h := f.start(ctx, proto.FileRequest{Op: proto.ReadFile, Path: path}, nil /* stdin */)
+	_, err := h.nextReply() // The rest of the output, after this reply, is the file's content.
 	return h.output, err
 }
 
 // List returns the entries below a directory, down to a depth.
 func (f Files) List(ctx context.Context, path string, depth int) ([]proto.FileEntry, error) {
 	const maxListingSize = 32 << 20
-	h := f.start(ctx, proto.FileRequest{Op: proto.ListDir, Path: path, Depth: depth}, nil)
+	h := f.start(ctx, proto.FileRequest{Op: proto.ListDir, Path: path, Depth: depth}, nil /* stdin */)
 	defer h.stop()
 
 	var entries []proto.FileEntry
@@ -157,7 +160,7 @@ func (f Files) Watch(ctx context.Context, path string, recursive bool) (*Watch, 
 	reader, writer := io.Pipe()
 	context.AfterFunc(ctx, func() { _ = reader.Close() })
 	h := f.start(ctx, proto.FileRequest{Op: proto.WatchDir, Path: path, Recursive: recursive}, reader)
-	_, err := h.nextReply()
+	_, err := h.nextReply() // The first reply says that the watch has begun.
 	return &Watch{helper: h, stdin: writer}, err
 }
 
@@ -172,8 +175,11 @@ func (w *Watch) TakeAll() ([]proto.FileReply, error) {
 	var changes []proto.FileReply
 	for size := 0; size <= maxSize; {
 		reply, err := w.Next()
-		if err != nil || reply.Change == "" {
+		if err != nil {
 			return changes, err
+		}
+		if reply.Change == "" {
+			return changes, nil
 		}
 		size += sizeOf(reply)
 		changes = append(changes, reply)

@@ -23,8 +23,8 @@ type helper struct {
 	stop func()
 }
 
-// startHelper starts a command that ends with ctx at the latest. stdin may be nil. If the command fails, reading its
-// output returns an error with the end of its standard error.
+// startHelper starts a command, which is killed if ctx is cancelled. stdin may be nil. If the command fails, reading
+// its output returns an error that quotes the last line of its standard error.
 func (s *Sandbox) startHelper(ctx context.Context, cmd Command, stdin io.Reader) *helper {
 	ctx, cancel := context.WithCancel(ctx)
 	reader, writer := io.Pipe()
@@ -62,7 +62,7 @@ func (h *helper) next(value any, maxSize int) error {
 			return fmt.Errorf("the guest has sent a message of over %d MiB", maxSize>>20)
 		case err == nil:
 			return json.Unmarshal(line, value)
-		case !errors.Is(err, bufio.ErrBufferFull):
+		case !errors.Is(err, bufio.ErrBufferFull): // A full buffer only means that the line goes on.
 			return err
 		}
 	}

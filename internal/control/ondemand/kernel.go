@@ -31,7 +31,8 @@ const maxKernelMessageSize = 32 << 20
 type Kernel struct {
 	helper   *helper
 	requests *json.Encoder
-	// turn is a lock that a waiter can give up on. It holds a value while a cell, one piece of submitted code, runs.
+	// turn holds a value while a cell, one piece of submitted code, runs. It is a channel instead of a mutex so that
+	// waiting for it can be cancelled.
 	turn chan struct{}
 }
 
@@ -57,6 +58,7 @@ func (s *Sandbox) StartKernel(language, dir string) (*Kernel, error) {
 	reader, writer := io.Pipe()
 	// E2B's SDKs run their commands in a login shell, so use one here to find the same Python.
 	shell := []string{"sh", "-lc", `exec python3 -c "$0" "$@"`}
+	// The shell runs `python3 -c runScript kernelScript language pythonSetup`.
 	cmd := Command{Args: append(shell, runScript, kernelScript, language, pythonSetup), Dir: dir}
 	h := s.startHelper(s.ctx, cmd, reader)
 	context.AfterFunc(h.ctx, func() { _ = reader.Close() })
@@ -64,7 +66,7 @@ func (s *Sandbox) StartKernel(language, dir string) (*Kernel, error) {
 	const startTimeout = 5 * time.Minute
 	starting, cancelTimeout := context.WithCancel(h.ctx)
 	defer cancelTimeout()
-	go s.afterRunningFor(starting, startTimeout, h.stop)
+	go s.afterRunningFor(starting, startTimeout, h.stop) // Stopping the helper makes the read below fail.
 
 	var ready KernelMessage
 	if err := h.next(&ready, maxKernelMessageSize); err != nil {

@@ -74,9 +74,10 @@ func (m *Manager) Close() {
 
 // A Spec describes a sandbox to create.
 type Spec struct {
-	// Template names a sandbox block of vivarium.hcl. IsDefault says that the name is one of E2B's default templates. If
-	// the file has no block with such a name, the file's first block is used.
-	Template  string
+	// Template names a sandbox block of vivarium.hcl.
+	Template string
+	// IsDefault says that Template is the name of one of E2B's default templates. In that case, if vivarium.hcl has no
+	// block of that name, its first block is used.
 	IsDefault bool
 	Timeout   time.Duration
 	// PausesAtTimeout keeps the sandbox, paused, when its timeout passes. ResumesOnUse resumes it at the next request.
@@ -117,7 +118,7 @@ func (m *Manager) Create(ctx context.Context, spec Spec) (*Sandbox, error) {
 		m.release(template.Memory)
 		return nil, err
 	}
-	// The machine has booted with the template's whole network.
+	// The machine has booted with the template's whole network, so apply the client's restriction now.
 	if spec.Network.deniesAnything() {
 		err = machine.Update(ctx, narrowed)
 	}
@@ -190,5 +191,6 @@ func (m *Manager) List() []*Sandbox {
 	all := slices.SortedFunc(maps.Values(m.sandboxes), func(a, b *Sandbox) int {
 		return cmp.Or(a.StartedAt.Compare(b.StartedAt), strings.Compare(a.ID, b.ID))
 	})
-	return slices.DeleteFunc(all, func(s *Sandbox) bool { return s.ctx.Err() != nil })
+	hasEnded := func(s *Sandbox) bool { return s.ctx.Err() != nil } // It stays in the map until its teardown is over.
+	return slices.DeleteFunc(all, hasEnded)
 }

@@ -56,7 +56,8 @@ func (s *Sandbox) measureUntilEnd() {
 		}
 
 		now := time.Now()
-		if !lastTime.IsZero() && !s.State().Paused {
+		hasEarlierReading := !lastTime.IsZero() // The CPU share is computed from two readings.
+		if hasEarlierReading && !s.State().Paused {
 			busyCPUs := float64(use.CPUTime-last.CPUTime) / float64(now.Sub(lastTime))
 			share := busyCPUs / float64(s.Template.CPUs)
 			s.metrics.add(Metric{Time: now, CPUPercent: 100 * min(max(share, 0), 1), Memory: use.Memory, Disk: use.Disk})

@@ -26,7 +26,7 @@ type ownPool struct {
 // acquire takes a machine from the keeper's pool if that pool has the template's settings, and otherwise from this
 // process's own pool.
 func (m *Manager) acquire(ctx context.Context, c *project.Change, opts runner.Options) (machine, error) {
-	own := m.keepSpares(c, opts)
+	own := m.keepSpares(c, opts) // This also empties the process's own pool if a keeper's pool is to be used.
 	if m.project.FitsKeepersPool(c) {
 		return m.project.AcquireFromKeeper(ctx, c)
 	}
@@ -73,9 +73,9 @@ func (m *Manager) keepSpares(c *project.Change, opts runner.Options) *ownPool {
 	return own
 }
 
-// claimSpare shrinks the pools to make room for a sandbox whose memory has just been reserved. That could discard the
-// very spare that the sandbox is about to take, so the template's pool may keep one extra spare until end is called.
-// Calling end again does nothing.
+// claimSpare is called for a starting sandbox, whose memory has just been reserved. It shrinks the pools to fit the
+// memory that is left, but lets the template's pool keep one extra spare until end is called. Otherwise the pool could
+// discard the very spare that the sandbox is about to take. Calling end again does nothing.
 func (m *Manager) claimSpare(template string) (end func()) {
 	change := func(difference int) {
 		m.mu.Lock()

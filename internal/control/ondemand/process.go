@@ -71,7 +71,7 @@ func (s *Sandbox) Start(ctx context.Context, cmd Command, opts StartOptions) (*L
 		return nil, context.Cause(ctx)
 	case <-p.done:
 	}
-	if p.PID != 0 { // The process did start, and ended so quickly that both channels were ready.
+	if p.PID != 0 { // The process did start, and ended so quickly that the select saw p.done as well as started.
 		return listener, nil
 	}
 	if errors.Is(p.err, ErrGone) || errors.Is(p.err, context.DeadlineExceeded) {

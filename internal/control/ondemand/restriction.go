@@ -29,7 +29,8 @@ func (r Restriction) deniesAnything() bool { return len(r.Deny) > 0 }
 // applyTo returns a copy of a template with the narrowed network.
 func (r Restriction) applyTo(template *config.Sandbox) (*config.Sandbox, error) {
 	narrowed := *template
-	narrowed.Setup = nil // The setup has run already, so its own allow list no longer matters.
+	// The copy is for a machine that has already run its setup, so the setup's own allow list no longer matters.
+	narrowed.Setup = nil
 	var err error
 	narrowed.Network, err = r.narrow(template.Network)
 	return &narrowed, errkind.BadRequest.Mark(err)
@@ -63,23 +64,23 @@ func (r Restriction) narrow(network config.Network) (config.Network, error) {
 func (r Restriction) exceptions(network config.Network) (config.Network, []netip.Prefix, error) {
 	// If the machine comes from a keeper's pool, `vivarium net allow` applies to it too. Frozen keeps that command from
 	// reopening what the client has closed.
-	part := config.Network{Mode: config.Allowlist, Frozen: true}
+	remaining := config.Network{Mode: config.Allowlist, Frozen: true}
 	var ranges []netip.Prefix
 	for _, entry := range r.Allow {
 		target, err := netrule.ParseTarget(entry)
 		if err != nil {
-			return part, nil, fmt.Errorf("%q is not a name, an address or a range: %w", entry, err)
+			return remaining, nil, fmt.Errorf("%q is not a name, an address or a range: %w", entry, err)
 		}
 		public, private := intersect(network, target)
 		if len(public)+len(private) == 0 {
-			return part, nil, hint.Wrap(fmt.Errorf("the template does not allow %s, and a client can only narrow that", entry),
-				"add it to the sandbox's network block in vivarium.hcl")
+			err := fmt.Errorf("the template does not allow %s, and a client can only narrow that", entry)
+			return remaining, nil, hint.Wrap(err, "add it to the sandbox's network block in vivarium.hcl")
 		}
-		part.Allow = append(part.Allow, public...)
-		part.AllowPrivate = append(part.AllowPrivate, private...)
-		ranges = append(ranges, target.Prefix)
+		remaining.Allow = append(remaining.Allow, public...)
+		remaining.AllowPrivate = append(remaining.AllowPrivate, private...)
+		ranges = append(ranges, target.Prefix) // For a name, this is the zero Prefix, which includes nothing.
 	}
-	return part, ranges, nil
+	return remaining, ranges, nil
 }
 
 // blockedRanges returns the entries of r.Deny, except for [Everything] and those that an allowed range includes.
@@ -110,7 +111,8 @@ func intersect(network config.Network, target netrule.Rule) (public, private []s
 		public = append(public, rule.String())
 	}
 	if network.Mode == config.Internet || network.Mode == config.Bridged {
-		// ParsePublic refuses private addresses. A name that leads to one is refused when the guest connects.
+		// These modes allow every public destination, so they allow the target unless ParsePublic refuses it as a
+		// private address. A name that leads to a private address is refused later, when the guest connects.
 		if entry, err := netrule.ParsePublic(target.String()); err == nil {
 			public = append(public, entry)
 		}

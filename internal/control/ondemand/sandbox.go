@@ -95,7 +95,7 @@ func (s *Sandbox) Kill() {
 	<-s.gone
 }
 
-// SetTimeout restarts the sandbox's timeout, with the given duration.
+// SetTimeout restarts the sandbox's timeout, with the given duration. It returns [ErrGone] if the sandbox has ended.
 func (s *Sandbox) SetTimeout(timeout time.Duration) error {
 	s.changeMu.Lock()
 	defer s.changeMu.Unlock()
@@ -203,7 +203,8 @@ func (s *Sandbox) afterRunningFor(ctx context.Context, duration time.Duration, f
 	f()
 }
 
-// EnsureRunning returns [ErrPaused] for a paused sandbox, unless the sandbox resumes on use.
+// EnsureRunning resumes a paused sandbox if [Spec.ResumesOnUse] is set. For any other paused sandbox, it returns
+// [ErrPaused].
 func (s *Sandbox) EnsureRunning() error {
 	const minTimeoutAfterResume = 5 * time.Minute
 	if !s.State().Paused {
@@ -243,7 +244,7 @@ func (s *Sandbox) Restrict(restriction Restriction) error {
 
 // Dial connects to a TCP port on the guest's loopback.
 func (s *Sandbox) Dial(ctx context.Context, port uint16) (net.Conn, error) {
-	conn, err := s.machine.Dial(ctx, "", port)
+	conn, err := s.machine.Dial(ctx, "" /* host */, port)
 	if err != nil {
 		return nil, err
 	}

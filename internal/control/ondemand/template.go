@@ -56,7 +56,7 @@ func isolated(sandbox *config.Sandbox) *config.Sandbox {
 
 // Prepare asks the user to approve each template's grants, builds the templates that have a pool, and starts to fill
 // those pools. It fails only if no template can be used. For any other template that cannot be used, it prints a
-// warning. interactive is the same project as the manager's, but unlike that one, it may prompt the user.
+// warning. interactive is a copy of the manager's project that may prompt the user, which the manager's own may not.
 func (m *Manager) Prepare(ctx context.Context, interactive *project.Project) error {
 	declared, err := interactive.Sandboxes()
 	if err != nil {
@@ -79,8 +79,11 @@ func (m *Manager) Prepare(ctx context.Context, interactive *project.Project) err
 
 func (m *Manager) prepare(ctx context.Context, interactive *project.Project, template *config.Sandbox) error {
 	c, err := interactive.PlanThrowaway(ctx, template)
-	if err != nil || template.Pool == 0 {
+	if err != nil {
 		return err
+	}
+	if template.Pool == 0 {
+		return nil
 	}
 	opts, err := interactive.RealizeThrowaway(ctx, c)
 	if err != nil {
@@ -105,9 +108,12 @@ func (m *Manager) start(ctx context.Context, template *config.Sandbox) (machine,
 
 	pooled, err := m.acquire(ctx, c, opts)
 	endClaim()
-	hasNoSpare := errors.Is(err, keeperapi.ErrPoolEmpty) || errors.Is(err, pool.ErrEmpty)
-	if !hasNoSpare {
-		return pooled, err
+	if err == nil {
+		return pooled, nil
+	}
+	poolIsEmpty := errors.Is(err, keeperapi.ErrPoolEmpty) || errors.Is(err, pool.ErrEmpty)
+	if !poolIsEmpty {
+		return nil, err
 	}
 	launched, err := c.Blueprint.Launch(ctx, opts)
 	if err != nil {
@@ -144,7 +150,7 @@ func (m localMachine) SetPaused(_ context.Context, paused bool) error {
 }
 
 func (m localMachine) Update(ctx context.Context, sandbox *config.Sandbox) error {
-	return m.Machine.Update(ctx, sandbox, nil)
+	return m.Machine.Update(ctx, sandbox, nil /* secrets */)
 }
 
 func (m localMachine) ResourceUse(context.Context) (keeperapi.ResourceUse, error) {

@@ -106,16 +106,17 @@ func (f *FileDiff) setPatch(patch string, isWhole bool, request DiffRequest) {
 		isWhole = false
 	}
 	if !isWhole {
-		// Drop the incomplete last line. The clone lets the rest of the long patch be freed.
+		// Drop the incomplete last line. Copying the string lets the rest of the long patch be freed.
 		patch = strings.Clone(patch[:strings.LastIndexByte(patch, '\n')+1])
 	}
 	f.Patch = patch
 	f.Clipped = !isWhole
 }
 
-// Diff returns a page of the task's changes. If the task can land, which means that its branch can be brought into the
-// user's own, the diff is exactly what would land, and has a version. If the task is running, the diff is its work so
-// far.
+// Diff returns a page of the task's changes. If the task is running, the diff is its work so far.
+//
+// To land a task is to put its work on the user's own branch. If the task can land, the diff is exactly what would
+// land, and its Version is set.
 func (t Task) Diff(ctx context.Context, request DiffRequest) (diff Diff, err error) {
 	work, workErr := t.In.Tasks.Work(ctx, t.Task)
 	canLand := workErr == nil
@@ -136,7 +137,7 @@ func (t Task) landingDiff(ctx context.Context, work landing.Work, request DiffRe
 	if err != nil {
 		return Diff{}, err
 	}
-	base, err := work.UnlandedBase(ctx, cmp.Or(head, work.Base))
+	base, err := work.UnlandedBase(ctx, cmp.Or(head, work.Base)) // head is "" on a branch with no commits
 	if err != nil {
 		return Diff{}, err
 	}
@@ -149,10 +150,11 @@ func (t Task) landingDiff(ctx context.Context, work landing.Work, request DiffRe
 	return diff, err
 }
 
-// compare returns a page of the changes in several repositories, with their patches.
+// compare returns a page of the changes in a workspace, with their patches. There is one comparison for each of the
+// workspace's repositories, and so at least one.
 func (t Task) compare(ctx context.Context, comparisons []clone.Comparison, request DiffRequest) (Diff, error) {
 	var changes []clone.Change
-	comparisonOf := map[string]int{}
+	comparisonOf := map[string]int{} // maps a changed path to its index in comparisons
 	for i, comparison := range comparisons {
 		listed, err := comparison.List(ctx, t.In.Tasks.Rules(ctx, t.Task))
 		if err != nil {
@@ -220,8 +222,9 @@ func (s *Sandbox) HeldDiff(item project.HeldItem, request DiffRequest) (Diff, er
 	diff, err := newDiff(changes, s.ProjectDir(), request)
 	for i := range diff.Files {
 		file := &diff.Files[i]
+		// The search cannot fail, because every file of the diff comes from item.Files.
 		j := slices.IndexFunc(item.Files, func(held quarantine.Change) bool { return held.Path == file.Path })
-		file.setPatch(item.Files[j].Patch(termtext.Line(file.Name)), true, request)
+		file.setPatch(item.Files[j].Patch(termtext.Line(file.Name)), true /* isWhole */, request)
 	}
 	diff.Version = item.Version
 	return diff, err
@@ -230,8 +233,8 @@ func (s *Sandbox) HeldDiff(item project.HeldItem, request DiffRequest) (Diff, er
 // DiffSince returns a page of what an undo to a checkpoint would take back. It leaves out git's own files.
 func (s *Sandbox) DiffSince(ctx context.Context, checkpoint string, request DiffRequest) (Diff, error) {
 	opts := project.UndoOptions{To: checkpoint}
-	// DiffSince makes a patch only for the paths that get a name. So the first call only lists the changes, and the second
-	// call makes the patches for the files on the page.
+	// Project.DiffSince asks a function for each path's display name, and makes no patch if that name is "". So this first
+	// call only lists the changes. A second call, below, makes the patches for just the files on the page.
 	nameNothing := func(string) string { return "" }
 	listed, err := s.Project.DiffSince(ctx, s.Dir, opts, nameNothing)
 	if err != nil {
@@ -258,7 +261,7 @@ func (s *Sandbox) DiffSince(ctx context.Context, checkpoint string, request Diff
 		patches[name] += part
 	}
 	for i, file := range diff.Files {
-		diff.Files[i].setPatch(patches[names[file.Path]], true, request)
+		diff.Files[i].setPatch(patches[names[file.Path]], true /* isWhole */, request)
 	}
 	return diff, err
 }

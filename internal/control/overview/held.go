@@ -56,13 +56,13 @@ func (s *Sandbox) AcceptCommit(ctx context.Context, id string) error {
 	if len(waiting.Commits) == 0 {
 		return errkind.NotFound.Mark(fmt.Errorf("commit %q is not flagged", id))
 	}
-	return waiting.Accept(false)
+	return waiting.Accept(false /* force */)
 }
 
 // A heldCount is the number of a sandbox's held items and flagged commits at one moment.
 type heldCount struct {
 	count int
-	// stamp is the [stampOfTree] of the directory of held files.
+	// stamp changes whenever a held file does. See [stampOfTree].
 	stamp string
 	at    time.Time
 }
@@ -102,7 +102,7 @@ func (s *Session) CountWaiting(ctx context.Context) int {
 	}
 	for _, filter := range []task.Filter{Questions(), task.ForReview()} {
 		filter.Limit = 1 // Only the number of tasks is needed, and Omitted counts the rest.
-		page := s.ListTasks(ctx, nil, filter, nil)
+		page := s.ListTasks(ctx, nil /* only */, filter, nil /* from */)
 		total += len(page.Tasks) + page.Omitted
 	}
 	return total

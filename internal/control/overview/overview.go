@@ -25,7 +25,7 @@ type Overview struct {
 	declared []state.Dir
 
 	mu sync.Mutex
-	// droppedFromPath has a key for each configuration file whose project has been removed from PATH.
+	// droppedFromPath has a key for each configuration file that [Overview.dropFromPath] has handled.
 	droppedFromPath map[string]bool
 	// heldCounts has the latest count of each sandbox's held items, by the sandbox's ID.
 	heldCounts map[string]heldCount
@@ -57,14 +57,15 @@ func (o *Overview) Open() (*Session, error) {
 		return nil, err
 	}
 	dirs = slices.DeleteFunc(append(dirs, o.declared...), func(dir state.Dir) bool {
-		return dir.Config == "" || hostfs.Within(dir.Config, workersDir)
+		hasNoOwner := dir.Config == "" // the directory does not say which sandbox it belongs to
+		return hasNoOwner || hostfs.Within(dir.Config, workersDir)
 	})
 	slices.SortFunc(dirs, func(a, b state.Dir) int {
 		return cmp.Or(strings.Compare(a.Config, b.Config), strings.Compare(a.Name, b.Name))
 	})
 
 	session := &Session{overview: o}
-	for _, dir := range slices.Compact(dirs) {
+	for _, dir := range slices.Compact(dirs) { // A declared sandbox is in dirs twice if its directory exists.
 		if err := o.dropFromPath(dir.Config); err != nil {
 			return nil, err
 		}

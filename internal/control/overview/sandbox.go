@@ -116,7 +116,8 @@ func askBriefly[T any](ask func() T) (result T, ok bool) {
 
 // Stop is [project.Project.Stop]. If the sandbox keeps its disk, the session gets a warning that says why.
 func (s *Sandbox) Stop(ctx context.Context, force bool) error {
-	// The usual Progress keeps only messages that start with "warning: ". This copy turns every message into a warning.
+	// The message about a kept disk does not start with "warning: ", so s.Project would drop it. Use a copy of the
+	// project that turns every message into a warning.
 	p := *s.Project
 	p.Progress = s.session.warn
 	return p.Stop(ctx, s.Dir, force)
@@ -129,7 +130,7 @@ func (s *Sandbox) AllowHost(rule string, save bool) error {
 		return errkind.BadRequest.Mark(fmt.Errorf("%q is not a valid destination: %w", rule, err))
 	}
 	if save {
-		if _, err := s.Project.SaveAllowed(entry, false); err != nil {
+		if _, err := s.Project.SaveAllowed(entry, false /* local */); err != nil {
 			return err
 		}
 	}
@@ -177,7 +178,7 @@ func (s *Sandbox) Log(ctx context.Context, name string) (Log, error) {
 	}
 
 	var whole bytes.Buffer
-	err := s.Dir.ReadLog(ctx, files[i], false, &whole)
+	err := s.Dir.ReadLog(ctx, files[i], false /* follow */, &whole)
 	tail := whole.Bytes()
 	if len(tail) > maxSize {
 		tail = tail[len(tail)-maxSize:]

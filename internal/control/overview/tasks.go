@@ -19,8 +19,9 @@ type Task struct {
 	In *Sandbox
 }
 
-// A Position is a place in a list of tasks that spans sandboxes. It maps a sandbox's ID to the number of the oldest
-// task that has been listed from that sandbox. New tasks do not move it, so no task is listed twice or skipped.
+// A Position is a cursor for paging through the tasks of all sandboxes, newest first. Each sandbox numbers its tasks in
+// order, and a Position maps a sandbox's ID to the number of the oldest task that has been listed from that sandbox.
+// New tasks do not move it, so no task is listed twice or skipped.
 type Position map[string]int
 
 // A TaskPage is a part of a list of tasks, newest first.
@@ -39,9 +40,9 @@ func (s *Session) ListTasks(ctx context.Context, only *Sandbox, filter task.Filt
 		if only != nil && only != sandbox {
 			return nil
 		}
-		own := filter
-		own.Before = from[sandbox.ID]
-		lists[i], err = sandbox.Tasks.ListIn(ctx, sandbox.Dir, own)
+		sandboxFilter := filter
+		sandboxFilter.Before = from[sandbox.ID]
+		lists[i], err = sandbox.Tasks.ListIn(ctx, sandbox.Dir, sandboxFilter)
 		return err
 	})
 

@@ -51,7 +51,8 @@ type Event struct {
 // stamps maps each event to a text that changes whenever the event should be sent.
 type stamps map[Event]string
 
-// hasActiveTask reports whether a task of the sandbox was running or waiting. Only such tasks have stamps.
+// hasActiveTask reports whether a task of the sandbox was running or waiting when the stamps were read. Only such tasks
+// have stamps of their own.
 func (s stamps) hasActiveTask(sandboxID string) bool {
 	for event := range s {
 		if event.Sandbox == sandboxID && event.Type == TaskChanged {
@@ -63,7 +64,7 @@ func (s stamps) hasActiveTask(sandboxID string) bool {
 
 // Watch calls send for each change, until ctx is cancelled or send fails.
 func (o *Overview) Watch(ctx context.Context, send func(Event) error) error {
-	last, err := o.readStamps(ctx, nil)
+	last, err := o.readStamps(ctx, nil /* last */)
 	if err != nil {
 		return err
 	}
@@ -142,13 +143,14 @@ func (s *Sandbox) readStamps(ctx context.Context, last stamps) stamps {
 // stampOfDatabase changes after each write to a SQLite database. A read of the database does not change the stamp.
 func stampOfDatabase(path string) string { return stampOfFile(path) + stampOfFile(path+"-wal") }
 
-// stampOfFile is "" for a file that is missing or empty. It changes after each write, and once more a second later.
-// The second change makes clients read again, in case their first read came before a database write was committed.
+// stampOfFile changes after each write to a file. It is "" for a file that is missing or empty.
 func stampOfFile(path string) string {
 	info, err := os.Stat(path)
 	if err != nil || info.Size() == 0 {
 		return ""
 	}
+	// A database file changes before the write is committed, so a client may read too early. isRecent makes the stamp
+	// change once more after a second, and the client then reads again.
 	isRecent := time.Since(info.ModTime()) < time.Second
 	return fmt.Sprint(info.Size(), info.ModTime().UnixNano(), isRecent)
 }

@@ -44,7 +44,7 @@ func decideAction(last, next *state.Applied, running bool) (Action, error) {
 		return Restart, nil
 	case changesTools(last, next) && !onlyAddsTools(last, next):
 		return Restart, nil
-	case changesTools(last, next) || !maps.Equal(last.Files, next.Files):
+	case changesTools(last, next) || !maps.Equal(last.Files, next.Files): // Files are generated from the settings.
 		return Live, nil
 	default:
 		return None, nil
@@ -62,7 +62,7 @@ func needsRebuild(last, next *state.Applied) (bool, error) {
 		return isUnpinned, nil
 	}
 	if next.Image != config.NixOSImage {
-		return false, nil
+		return false, nil // The host image is not built.
 	}
 	lastHash, err := last.Files.Flake().Hash()
 	if err != nil {
@@ -111,7 +111,8 @@ func onlyAddsTools(last, next *state.Applied) bool {
 		}
 	}
 	// The package nix comes with a daemon and a store, which only a boot sets up.
-	return slices.Contains(lastPackages, "nix") == slices.Contains(nextPackages, "nix")
+	addsNix := !slices.Contains(lastPackages, "nix") && slices.Contains(nextPackages, "nix")
+	return !addsNix
 }
 
 // bootSettings encodes the settings that cannot change while a machine runs. If the results for two applies differ, the
@@ -139,7 +140,7 @@ func bootSettings(applied *state.Applied) string {
 	if s.Network.Filtered() { // The rules of a filtered network can change live, so all such networks compare as equal.
 		s.Network = config.Network{Mode: config.Internet}
 	}
-	if s.InContainer() {
+	if s.InContainer() { // These settings apply only to a VM.
 		s.Hypervisor = ""
 		s.Channel = ""
 	}
@@ -147,7 +148,7 @@ func bootSettings(applied *state.Applied) string {
 	// For these settings, compare the values that were resolved against the host, and not the values in the file.
 	s.Image = applied.Image
 	s.Tools = s.CommonPackages()
-	s.Workspace = config.Share{}
+	s.Workspace = config.Share{} // applied.Shares includes the workspace.
 	s.Shares = applied.Shares
 
 	encoded, _ := json.Marshal(s) // a Sandbox holds nothing that JSON cannot encode

@@ -53,8 +53,8 @@ type Plan struct {
 	RerunsSetup bool
 	// DropsDisk means that the guest starts on an empty disk.
 	DropsDisk bool
-	// DiskIsWrongKind means that the disk is dropped because the sandbox changes between a VM and a container.
-	// Such a disk is dropped without --force only if it is not persistent.
+	// DiskIsWrongKind means that the disk is dropped because the sandbox changes between a VM and a container. It is never
+	// set for a persistent disk, which is not dropped for that reason alone.
 	DiskIsWrongKind bool
 	// DropsClone means that the guest's copy of the workspace is deleted, or can no longer be reached.
 	DropsClone bool
@@ -85,13 +85,13 @@ func Make(observed Observed, next *state.Applied, opts Options) (Plan, error) {
 	}
 	p := Plan{Action: action}
 	inputsChanged := last != nil && !maps.Equal(last.SetupInputs, next.SetupInputs)
-	// The setup's input files have changed only on the host. A guest with a clone still has the old files, so running the
-	// setup again there would gain nothing.
+	// The setup runs again if its input files have changed on the host. A guest with a clone is an exception: it still has
+	// the old files, so running the setup again would gain nothing.
 	p.RerunsSetup = inputsChanged && !opts.IgnoreSetupInputs && !observed.HasClone
 	if (opts.Fresh || p.RerunsSetup) && !p.Boots() {
 		p.Action = Restart
 	}
-	if !p.Boots() {
+	if !p.Boots() { // last is not nil here, because a first apply always boots.
 		p.AddsTools = changesTools(last, next)
 		return p, nil
 	}

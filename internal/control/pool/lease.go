@@ -37,7 +37,7 @@ func (p *Pool) Acquire(ctx context.Context, id string, request Request, progress
 	if s == nil {
 		return nil, ErrEmpty
 	}
-	defer p.busy.Done()
+	defer p.busy.Done() // matches the Add in takeSpare
 
 	// The next spare boots only after a delay, or once this lease has ended, so that the boot does not slow down a short
 	// command.
@@ -67,9 +67,9 @@ func (p *Pool) Acquire(ctx context.Context, id string, request Request, progress
 	lease := &Lease{Machine: machine, released: make(chan struct{})}
 	p.busy.Go(func() {
 		<-ctx.Done()
-		// The lease is over as soon as the machine has released its ports and shares. The rest of the teardown goes on in the
-		// background.
 		p.busy.Go(func() { p.stopLeased(machine) })
+		// The lease need not wait for the whole teardown. It is over once the machine is harmless, which means that the
+		// machine has released its ports and shares.
 		<-machine.Harmless()
 		forgetLease()
 		close(lease.released)

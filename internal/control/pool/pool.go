@@ -21,7 +21,7 @@ type Pool struct {
 	cancel context.CancelFunc
 	// wake holds a value if the pool should check whether it needs another spare.
 	wake chan struct{}
-	// busy counts the goroutines that own a machine, or may start one.
+	// busy counts the goroutines that own a machine, or may start one. Close waits for them.
 	busy sync.WaitGroup
 
 	mu sync.Mutex
@@ -83,7 +83,7 @@ func (p *Pool) SetLimit(limit int) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if limit > p.limit {
-		p.refill()
+		p.refill() // keepFull takes p.mu, so it sees the new limit.
 	}
 	p.limit = limit
 	if p.template != nil {
@@ -98,7 +98,7 @@ func (t *template) discardAllBut(count int) {
 	}
 }
 
-// refill makes the pool check whether it needs another spare.
+// refill wakes [Pool.keepFull], which checks whether the pool needs another spare. It does not block.
 func (p *Pool) refill() {
 	select {
 	case p.wake <- struct{}{}:
@@ -161,9 +161,10 @@ func (p *Pool) addSpare(t *template) error {
 	return nil
 }
 
-// watchSpare discards a spare if it dies, or ctx is cancelled, before the spare is leased.
+// watchSpare waits until a spare is leased, dies, or is no longer wanted, which cancels ctx. Unless the spare has been
+// leased, watchSpare then removes it from the pool and stops it.
 func (p *Pool) watchSpare(ctx context.Context, t *template, s *spare) {
-	defer s.discard()
+	defer s.discard() // releases ctx
 	select {
 	case <-s.taken:
 	case <-s.Done():

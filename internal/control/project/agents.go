@@ -23,7 +23,8 @@ type AgentRequest struct {
 	Name string
 	// ForTask is false for the agent's interactive interface.
 	ForTask bool
-	// BeforeBoot, if it is not nil, is called once the agent has been checked, and before anything boots.
+	// BeforeBoot, if it is not nil, is called once the agent has been checked, and before anything boots. It is called
+	// even if the sandbox is already running.
 	BeforeBoot func(Target, config.Agent) error
 }
 
@@ -39,8 +40,11 @@ func (p *Project) PrepareAgent(ctx context.Context, dir state.Dir, request Agent
 	prepare := func(target Target) (err error) {
 		sandbox = target.Sandbox
 		agent, err = p.checkAgent(ctx, target, request)
-		if err != nil || request.BeforeBoot == nil {
+		if err != nil {
 			return err
+		}
+		if request.BeforeBoot == nil {
+			return nil
 		}
 		return request.BeforeBoot(target, agent)
 	}
@@ -64,19 +68,23 @@ func (p *Project) checkAgent(ctx context.Context, target Target, request AgentRe
 	if err := target.boot.CheckAgentCommands(agent, request.ForTask); err != nil {
 		return agent, err
 	}
+	return agent, checkKeyIsReadable(ctx, sandbox, agent)
+}
 
-	// The new keeper will get its API keys from this process, so check before the boot that a key can be read here. Skip
-	// the check if any key comes from a command. The boot is about to run that command, and it should not run twice.
+// checkKeyIsReadable checks, before a boot, that this process can read an API key for the agent. The new keeper gets
+// its keys from this process.
+func checkKeyIsReadable(ctx context.Context, sandbox *config.Sandbox, agent config.Agent) error {
+	// Skip the check if any key comes from a command. The boot is about to run that command, which should not run twice.
 	for _, provider := range sandbox.ProvidersOf(agent) {
 		if len(provider.Command) > 0 {
-			return agent, nil
+			return nil
 		}
 	}
 	keys, err := manager.ReadKeys(ctx, sandbox, []config.Agent{agent}, false /* runCommands */)
 	if len(keys) > 0 { // an agent that may use several providers can start with any one key
-		return agent, nil
+		return nil
 	}
-	return agent, err
+	return err
 }
 
 // CheckAgentCommands returns an error if the guest would lack a command that an agent needs. The error names the
@@ -125,7 +133,7 @@ func (p *Project) readAllKeys(ctx context.Context, sandbox *config.Sandbox, warn
 }
 
 // CheckKeeperIsCurrent returns an error if a sandbox is running under the keeper of an older vivarium, which would
-// ignore the newer settings of a task.
+// ignore the task settings that it does not know, such as a verify command.
 func CheckKeeperIsCurrent(ctx context.Context, dir state.Dir) error {
 	if keeperclient.For(dir).Status(ctx).LegacyKeeper {
 		return keeperclient.ErrOldKeeper

@@ -15,7 +15,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 )
 
-// Approvals returns the client through which the user decides about the network of a sandbox's running machines.
+// Approvals returns the client through which the user allows or denies the connections of a sandbox's running machines.
 func Approvals(dir state.Dir) approval.Client {
 	return approval.Client{Dir: dir.Path(state.ApprovalsDir)}
 }
@@ -42,11 +42,11 @@ func (p *Project) SaveAllowed(entry string, local bool) (string, error) {
 		path = filepath.Join(filepath.Dir(p.Path), config.LocalFileName)
 		inherited = sandbox.Network.Allow
 	}
-	original, text, err := config.Format(path)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	original, formatted, err := config.Format(path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) { // The local file may not exist yet.
 		return "", err
 	}
-	edited, err := configedit.AddAllowed(text, sandbox.Name, entry, inherited)
+	edited, err := configedit.AddAllowed(formatted, sandbox.Name, entry, inherited)
 	if err != nil {
 		return "", err
 	}

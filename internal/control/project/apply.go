@@ -92,7 +92,8 @@ func (p *Project) build(ctx context.Context, c *Change) error {
 	opts.Inputs = p.Inputs
 	opts.Cold = p.Cold
 	opts.FreshSetup = c.opts.Fresh
-	// The setup's cached result is only for a new disk. If opts.Dir already has a disk, the build skips that step.
+	// Only a new disk can use the setup's cached result. If the sandbox keeps its disk, point the build at that disk, and
+	// the build skips caching the setup.
 	if c.keepsDisk() {
 		opts.Dir = c.Dir.Root
 	}
@@ -103,22 +104,23 @@ func (p *Project) build(ctx context.Context, c *Change) error {
 		return nil
 	}
 
-	// The build has produced a different image, so plan again.
+	// The build has produced a different image, so plan again. The revised plan always boots the sandbox.
 	alreadyPlannedBoot := c.Plan.Boots()
 	revised, err := plan.Make(c.observed, c.Next, c.opts)
 	if err != nil {
 		return err
 	}
 	c.Plan = revised
-	if alreadyPlannedBoot { // the refusals of a boot have been checked already
+	if alreadyPlannedBoot { // execute has already checked the reasons to refuse a boot
 		return nil
 	}
 	return p.refuse(ctx, c)
 }
 
-// updateLive changes a running sandbox. It runs even if the plan has no action, to store new values of --image,
-// --hypervisor and --isolation, and to send the keeper the current value of each secret. built says whether
-// [Project.build] has run, and so has already read the secrets.
+// updateLive changes a running sandbox without a restart. It is needed even if the plan has no action: it stores new
+// values of --image, --hypervisor and --isolation, and sends the keeper the current value of each secret.
+//
+// built says whether [Project.build] has run. A build reads the secrets, so updateLive then need not read them again.
 func (p *Project) updateLive(ctx context.Context, c *Change, built bool) error {
 	sandbox := c.Next.Sandbox
 	client := keeperclient.For(c.Dir)
@@ -167,6 +169,7 @@ func (p *Project) updatePool(ctx context.Context, c *Change, built bool) error {
 // reboot stops the old machine, if there is one, and starts a keeper for the new machine.
 func (p *Project) reboot(ctx context.Context, c *Change) error {
 	// Another process may have taken a port during the build.
+	// (failpoint.Step fails only in tests, which use it to inject a fault.)
 	if err := errors.Join(c.checkPorts(), failpoint.Step()); err != nil {
 		return err
 	}
@@ -203,8 +206,8 @@ func (p *Project) reboot(ctx context.Context, c *Change) error {
 		return err
 	}
 	c.Status = status
-	if status.Status != nil && status.Warning != "" {
-		p.Progress("warning: " + status.Warning)
+	if machine := status.Status; machine != nil && machine.Warning != "" {
+		p.Progress("warning: " + machine.Warning)
 	}
 	if !hadClone {
 		p.WarnAboutClone(c.Dir.Path(clone.DirName))

@@ -68,6 +68,7 @@ func (p *Project) Plan(ctx context.Context, sandbox *config.Sandbox, opts plan.O
 	return p.planFrom(ctx, current, sandbox, opts)
 }
 
+// planFrom is [Project.Plan] for a caller that has already read the sandbox's state.
 func (p *Project) planFrom(
 	ctx context.Context,
 	s currentState,
@@ -110,7 +111,8 @@ func (p *Project) planFrom(
 
 // newApplied returns the record that the keeper stores once the sandbox runs.
 func (p *Project) newApplied(sandbox *config.Sandbox, blueprint *runner.Blueprint, last *state.Applied) *state.Applied {
-	bootInputs := blueprint.Folders()
+	// If any boot input changes, the sandbox must restart.
+	bootInputs := blueprint.Folders() // the identity of each share's source directory
 	if hash := trust.DevshellHash(sandbox); hash != "" {
 		bootInputs = append(bootInputs, hash)
 	}
@@ -148,7 +150,7 @@ func (p *Project) observe(s currentState, sandbox *config.Sandbox, opts plan.Opt
 		DiskErr: runner.CheckDisk(s.dir.Root, sandbox),
 	}
 	mayDropDisk := opts.Fresh || observed.DiskErr != nil
-	if mayDropDisk {
+	if mayDropDisk { // Otherwise the plan does not need to know.
 		observed.DiskIsPersistent = p.isPersistent(s.dir)
 	}
 	if record, _ := clone.Load(s.dir.Path(clone.DirName)); record != nil {
@@ -193,7 +195,8 @@ func (c *Change) checkPorts() error {
 	return nil
 }
 
-// explainBusy adds to the error busy that the change would restart the sandbox. It returns nil if busy is nil.
+// explainBusy wraps busy, an error that names running work, to say that the change would restart the sandbox. It
+// returns nil if busy is nil.
 func (c *Change) explainBusy(busy error) error {
 	if busy == nil {
 		return nil
@@ -228,9 +231,10 @@ func (c *Change) MissingCommandWarnings() []string {
 
 // PlannedInstallWarnings is like [Change.MissingCommandWarnings], but says which agents apply would try to install.
 func (c *Change) PlannedInstallWarnings() []string {
-	warnings := c.MissingCommandWarnings()
+	warnings := c.MissingCommandWarnings() // one for each missing command, in the same order
 	for i, command := range c.MissingCommands() {
-		if slices.ContainsFunc(agentkind.All(), func(kind agentkind.Kind) bool { return kind.Command == command }) {
+		isAgent := slices.ContainsFunc(agentkind.All(), func(kind agentkind.Kind) bool { return kind.Command == command })
+		if isAgent {
 			warnings[i] += "; otherwise `vivarium apply` installs it in a guest"
 		}
 	}

@@ -31,8 +31,9 @@ func checkPulled(ctx context.Context, dir state.Dir, endPrograms bool) error {
 	if !HasClone(dir) {
 		return nil
 	}
-	client := keeperclient.For(dir)
-	if status := client.Status(ctx); !status.Running() || !status.Responding {
+	status := keeperclient.For(dir).Status(ctx)
+	canAskGuest := status.Running() && status.Responding
+	if !canAskGuest {
 		return errors.New("may hold work that is not pulled")
 	}
 
@@ -61,7 +62,7 @@ func hasUnpulledWork(ctx context.Context, dir state.Dir, endPrograms bool) (bool
 			return false, err
 		}
 	}
-	return record.Unpulled(ctx, client.Scripts(""))
+	return record.Unpulled(ctx, client.Scripts("" /* jail */))
 }
 
 // explainUnpulled turns a result of checkPulled into a refusal. It returns nil if unpulled is nil.
@@ -100,19 +101,20 @@ func (p *Project) WithWork(ctx context.Context, dir state.Dir, use func(*clone.W
 	if applied == nil { // the sandbox was destroyed while this command waited for the lock
 		return keeperapi.ErrNotRunning
 	}
-	return withWork(ctx, dir.Root, keeperclient.For(dir).Scripts(""), applied.Sandbox, use)
+	return withWork(ctx, dir.Root, keeperclient.For(dir).Scripts("" /* jail */), applied.Sandbox, use)
 }
 
-// withWork collects the work in the clone of the machine whose private directory is machineDir.
+// withWork collects the work in a machine's clone, and passes it to use. machineDir is the machine's private directory
+// on the host, and execInGuest runs a command in the machine.
 func withWork(
-	ctx context.Context, machineDir string, guest transfer.ExecFunc, sandbox *config.Sandbox,
+	ctx context.Context, machineDir string, execInGuest transfer.ExecFunc, sandbox *config.Sandbox,
 	use func(*clone.Work) error,
 ) error {
 	record, err := loadClone(machineDir)
 	if err != nil {
 		return err
 	}
-	work, err := record.Collect(ctx, guest, clone.GuestDir, int64(sandbox.Disk))
+	work, err := record.Collect(ctx, execInGuest, clone.GuestDir, int64(sandbox.Disk))
 	if err != nil {
 		return err
 	}
@@ -134,7 +136,7 @@ func loadClone(machineDir string) (*clone.Clone, error) {
 // WarnAboutClone prints the ways in which a clone differs from what the user would expect.
 // recordDir is the directory of the clone's record, and need not exist.
 func (p *Project) WarnAboutClone(recordDir string) {
-	record, _ := clone.Load(recordDir) // whatever uses the record reports that it is damaged
+	record, _ := clone.Load(recordDir) // if the record is damaged, the commands that need it say so
 	if record == nil {
 		return
 	}

@@ -32,7 +32,7 @@ func (p *Project) ConsentToBootLike(sandbox *config.Sandbox, image config.Image)
 		Isolation:  sandbox.Isolation,
 		Channel:    sandbox.Channel,
 	}
-	return p.requireGrants(sandbox.Name, trust.ForSandbox(bare, nil))
+	return p.requireGrants(sandbox.Name, trust.ForSandbox(bare, nil /* shares */))
 }
 
 // requireGrants asks the user to approve whichever of the grants are not approved yet.
@@ -44,6 +44,7 @@ func (p *Project) requireGrants(sandboxName string, grants []trust.Grant) error 
 	return p.askApproval(sandboxName, pending)
 }
 
+// askApproval asks the user about the pending grants, and stores the approval if the user agrees.
 func (p *Project) askApproval(sandboxName string, pending []trust.Grant) error {
 	if len(pending) == 0 {
 		return nil

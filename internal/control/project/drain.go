@@ -16,8 +16,9 @@ import (
 
 // This file keeps stop, destroy and apply from cutting off an agent, or losing its work.
 
-// forceTimeout is the total time that a command with --force waits before it ends the keeper. Whatever a task has not
-// delivered by then stays on the guest's disk, and the next start fetches it.
+// forceTimeout is the total time that a command with --force waits before it ends the keeper. An interrupted task uses
+// that time to deliver its work, which means to copy it to the host. Work that is not delivered by then stays on the
+// guest's disk, and the next start fetches it.
 const forceTimeout = time.Minute
 
 // drain keeps a sandbox's agents from starting until resume is called. Unless forced, it refuses to
@@ -53,15 +54,15 @@ func explainKeeperRefusal(err error) error {
 	return hint.Wrap(err, "wait for that, or interrupt it with --force, which keeps a task's work")
 }
 
-// refuseIfUnresponsive returns an error if a keeper does not answer, unless the keeper cannot have any work. Work means
-// an agent, a task, or a `vivarium run` in a VM from the keeper's pool.
+// refuseIfUnresponsive returns an error if a keeper does not answer and may be running something: an agent, a task, or
+// a `vivarium run` in a VM from its pool.
 func refuseIfUnresponsive(dir state.Dir, status keeperapi.Status) error {
 	if status.State != keeperapi.Unresponsive {
 		return nil
 	}
 	last, _ := dir.Applied()
-	cannotHaveWork := last != nil && len(last.Sandbox.Agents) == 0 && last.Sandbox.Pool == 0 && !task.Exists(dir)
-	if cannotHaveWork {
+	mayBeBusy := last == nil || len(last.Sandbox.Agents) > 0 || last.Sandbox.Pool != 0 || task.Exists(dir)
+	if !mayBeBusy {
 		return nil
 	}
 	return hint.Wrap(fmt.Errorf("cannot tell whether agents or tasks are running: %s", status.Reason),
@@ -92,10 +93,14 @@ func checkDelivered(ctx context.Context, dir state.Dir) error {
 // refuseToLoseTaskWork is like checkDelivered, and adds to the hint that --force would drop the work.
 func refuseToLoseTaskWork(ctx context.Context, dir state.Dir) error {
 	err := checkDelivered(ctx, dir)
-	if hint.Of(err) == "" { // there is no error, or the database could not be read
+	if err == nil {
+		return nil
+	}
+	advice := hint.Of(err)
+	if advice == "" { // Undelivered work always comes with a hint, so this is a failure to read the task database.
 		return err
 	}
-	return hint.Wrap(err, hint.Of(err)+", and --force drops it")
+	return hint.Wrap(err, advice+", and --force drops it")
 }
 
 // checkTasksFinished returns an error if deleting a sandbox's state would lose a task or its work.

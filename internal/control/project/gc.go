@@ -57,7 +57,7 @@ func FindGarbage(progress func(string)) ([]Garbage, error) {
 
 // sandboxGarbage lists the abandoned sandboxes. It also returns the paths in the cache that the other sandboxes need.
 func sandboxGarbage(progress func(string)) (found []Garbage, inUse []string, err error) {
-	dirs, err := state.AllWithHistories()
+	dirs, err := state.AllWithHistories() // includes destroyed sandboxes whose undo history is still there
 	if err != nil {
 		return nil, nil, err
 	}
@@ -146,7 +146,9 @@ func removeAbandoned(ctx context.Context, dir state.Dir, wasPrecious bool, progr
 	defer lock.Close()
 
 	last, err := dir.Applied()
-	if err != nil || whyAbandoned(dir, last) == "" || (holdsWork(dir) && !wasPrecious) {
+	isStillAbandoned := err == nil && whyAbandoned(dir, last) != ""
+	hasGainedWork := isStillAbandoned && holdsWork(dir) && !wasPrecious
+	if !isStillAbandoned || hasGainedWork {
 		return errors.New("it is in use again")
 	}
 	if err := stop(ctx, dir, true /* discardDisk */, progress); err != nil {
@@ -160,7 +162,8 @@ func isGone(path string) bool {
 	return errors.Is(err, fs.ErrNotExist)
 }
 
-// whyAbandoned returns the reason why no project uses a state directory, or "" if a project may use it.
+// whyAbandoned returns the reason why no project uses a state directory, or "" if a project may use it. last is the
+// sandbox's last apply, or nil.
 func whyAbandoned(dir state.Dir, last *state.Applied) string {
 	if dir.Config == "" { // the directory does not say which sandbox it belongs to
 		if runner.HasDisk(dir.Root) || last != nil {
@@ -175,7 +178,10 @@ func whyAbandoned(dir state.Dir, last *state.Applied) string {
 	owner := (&Project{Path: dir.Config}).withLastInputs(dir, last)
 	owner.Selected = "" // Load all sandboxes, because selecting one that is not declared is an error.
 	declared, err := owner.Sandboxes()
-	if err != nil || slices.ContainsFunc(declared, func(s *config.Sandbox) bool { return s.Name == dir.Name }) {
+	if err != nil {
+		return "" // The file may still declare the sandbox, once its mistakes are fixed.
+	}
+	if slices.ContainsFunc(declared, func(s *config.Sandbox) bool { return s.Name == dir.Name }) {
 		return ""
 	}
 	return "no longer declared"
@@ -218,6 +224,7 @@ func isCollectable(kind string, entry fs.DirEntry) bool {
 	if err != nil {
 		return false
 	}
+	isGCRoot := kind == "nix"
 	isFinishedSnapshot := kind == bootcache.CacheName && filepath.Ext(entry.Name()) == ""
-	return kind == "nix" || isFinishedSnapshot || time.Since(info.ModTime()) > minAge
+	return isGCRoot || isFinishedSnapshot || time.Since(info.ModTime()) > minAge
 }

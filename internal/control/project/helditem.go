@@ -32,7 +32,7 @@ func (w Waiting) Items() []HeldItem {
 	var items []HeldItem
 	indexOf := map[string]int{}
 	for _, file := range w.Files {
-		path := cmp.Or(file.Group, file.Path)
+		path := cmp.Or(file.Group, file.Path) // Group is the added or deleted directory that the file is in, if any.
 		if _, isKnown := indexOf[path]; !isKnown {
 			indexOf[path] = len(items)
 			items = append(items, HeldItem{ID: hostfs.Key(path), Path: path, store: w.store})
@@ -55,7 +55,7 @@ func (item HeldItem) Accept(dir state.Dir, seenVersion string, force bool) error
 	if err := item.store.AcceptSeen(item.Files, force); err != nil {
 		return err
 	}
-	Waiting{Files: item.Files, store: item.store}.waitForGuestCache()
+	item.asWaiting().waitForGuestCache()
 	RecordDecision(dir, "accepted", item.Files)
 	return nil
 }
@@ -65,12 +65,14 @@ func (item HeldItem) Reject(dir state.Dir, seenVersion string) error {
 	if err := item.checkVersion(seenVersion); err != nil {
 		return err
 	}
-	if err := (Waiting{Files: item.Files, store: item.store}).Reject(); err != nil {
+	if err := item.asWaiting().Reject(); err != nil {
 		return err
 	}
 	RecordDecision(dir, "rejected", item.Files)
 	return nil
 }
+
+func (item HeldItem) asWaiting() Waiting { return Waiting{Files: item.Files, store: item.store} }
 
 func (item HeldItem) checkVersion(seenVersion string) error {
 	if seenVersion == "" {

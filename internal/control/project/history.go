@@ -19,7 +19,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/scan"
 )
 
-// This file makes checkpoints, and undoes a guest's changes to live shares. None of that needs a running guest.
+// This file undoes a guest's changes to live shares. Each sandbox has an undo history of those changes, and a
+// checkpoint is a point in that history to which an undo can return. Nothing here needs a running guest.
 
 // MarkCheckpoint starts a checkpoint before a command runs in a sandbox. A failure is only a warning, because the
 // command's changes can still be undone, together with the changes before them.
@@ -39,12 +40,12 @@ func (p *Project) NameCheckpoint(ctx context.Context, dir state.Dir, name string
 
 // ResumeUndo finishes an undo that was killed halfway, if a sandbox has one.
 func (p *Project) ResumeUndo(dir state.Dir) {
-	resumed, err := dir.History().Resume()
+	outcome, err := dir.History().Resume()
 	if err != nil {
 		p.Progress(fmt.Sprintf("warning: sandbox %q: %v", dir.Name, err))
 	}
-	if resumed != "" {
-		p.Progress(fmt.Sprintf("An undo of sandbox %q was interrupted, and has now been %s.", dir.Name, resumed))
+	if outcome != "" {
+		p.Progress(fmt.Sprintf("An undo of sandbox %q was interrupted, and has now been %s.", dir.Name, outcome))
 	}
 }
 
@@ -66,8 +67,11 @@ func (p *Project) Undo(ctx context.Context, dir state.Dir, opts UndoOptions) (ch
 		return checkpoint.Result{}, err
 	}
 	result, err := dir.History().Undo(ctx, request)
-	if err != nil || opts.DryRun {
+	if err != nil {
 		return result, err
+	}
+	if opts.DryRun {
+		return result, nil
 	}
 	defer auditAndAwaitGuest(dir, "undone", result)
 
@@ -113,6 +117,7 @@ func (p *Project) undoRequest(ctx context.Context, dir state.Dir, opts UndoOptio
 
 	shares := layout.New(p.sharesOf(dir))
 	request.Roots = shares.WritableDirs()
+	// Before an undo puts back a version that the guest made, it calls Protection to learn which paths are protected now.
 	request.Protection = func(wasShared func(string) bool) checkpoint.Protection {
 		scanner := scan.New(shares.Scope, quarantine.FilesDir(dir.Path(state.HeldDir)))
 		result, err := scanner.Current(ctx, true /* force */)
@@ -154,7 +159,8 @@ func protectionOf(scanned scan.Result, shares []string) checkpoint.Protection {
 			dirState = rules.At(dir, pathrule.Directory)
 		}
 		class := dirState.Step(filepath.Base(path), kind).Class()
-		return class != pathrule.Shared || scanned.HoldsFileAt(path)
+		isProtectedByRule := class != pathrule.Shared
+		return isProtectedByRule || scanned.HoldsFileAt(path) // HoldsFileAt also covers hard links to a protected file.
 	}
 }
 
@@ -172,17 +178,21 @@ func auditAndAwaitGuest(dir state.Dir, action string, result checkpoint.Result) 
 
 	// A guest does not cache the absence of a file, so a file that has come back is visible at once.
 	mayBeCached := slices.ContainsFunc(result.Changes, func(c checkpoint.FileChange) bool { return c.Status != git.Added })
-	if mayBeCached && (quarantine.Store{Dir: dir.Path(state.HeldDir)}).InUse() {
+	if mayBeCached && hasRunningMachine(dir) {
 		time.Sleep(fileserver.CacheTTL)
 	}
+}
+
+// hasRunningMachine reports whether any machine that uses a sandbox's shares is running, including a temporary one such
+// as that of `vivarium run`. It asks the store of held files, which keeps track of those machines.
+func hasRunningMachine(dir state.Dir) bool {
+	return quarantine.Store{Dir: dir.Path(state.HeldDir)}.InUse()
 }
 
 // keepOrDropHistory decides what Destroy does with a sandbox's history, tells the user, and reports whether the
 // history's directory must stay.
 func (p *Project) keepOrDropHistory(ctx context.Context, dir state.Dir, force bool) (keepDir bool, err error) {
-	// A temporary machine, such as that of a `vivarium run`, may still be writing to the history. The store of held files
-	// knows whether such a machine is running.
-	isInUse := quarantine.Store{Dir: dir.Path(state.HeldDir)}.InUse()
+	isInUse := hasRunningMachine(dir) // A temporary machine may still be writing to the history.
 	listing, err := dir.History().List(ctx)
 	if err != nil && !force {
 		return true, nil // Keep an unreadable history, because a later vivarium may be able to read it.

@@ -24,7 +24,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// This file keeps the pins of container images in the lock file, and finds the cached images that nothing uses.
+// This file pins container images, and finds the cached images that nothing uses. A pin is an entry of the lock file
+// that maps an image reference, such as "debian:12", to a digest.
 
 // realize builds a change's blueprint with opts. If the build has resolved image references to digests, realize pins
 // those digests in the change and in the lock file.
@@ -109,7 +110,8 @@ func (p *Project) LatestImagePins(
 		}
 	}
 
-	if !slices.ContainsFunc(sandboxes, func(s *config.Sandbox) bool { return s.Devcontainer != nil }) {
+	hasDevcontainer := slices.ContainsFunc(sandboxes, func(s *config.Sandbox) bool { return s.Devcontainer != nil })
+	if !hasDevcontainer {
 		return pins, nil
 	}
 	// A devcontainer's features can depend on other features, which ImageRefs does not list. Keep the rest of the current
@@ -153,7 +155,8 @@ func unusedImages(keep []string) ([]Garbage, error) {
 		for _, entry := range entries {
 			path := filepath.Join(dir, entry.Name())
 			isBusy := hostfs.IsBeingMade(path) || hostfs.IsLocked(filepath.Join(path, guestimage.BuilderLock))
-			// An agent stays for a day after its last use, because `vivarium run` may need an agent that is not in keep.
+			// keep covers only applied sandboxes, but `vivarium run` needs no apply. So an agent also stays for a day
+			// after its last use.
 			isRecentAgent := kind == npmagent.CacheName && !isCollectable(kind, entry)
 			if !entry.IsDir() || isBusy || isRecentAgent || slices.Contains(keep, path) {
 				continue

@@ -19,8 +19,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// withAgentsInstalled installs the agents that an authorized change lacks, and returns the change planned anew. An
-// agent that cannot be installed only causes a warning, because the rest of the sandbox works without it.
+// withAgentsInstalled installs the agents that a change needs and the host lacks. It returns a new change that uses
+// those agents, or c itself if there are none. c must be authorized. An agent that cannot be installed only causes a
+// warning, because the rest of the sandbox works without it.
 func (p *Project) withAgentsInstalled(ctx context.Context, c *Change) (*Change, error) {
 	opts := p.withNetworkPrompts(c, runner.Options{Cold: p.Cold, Progress: p.Progress})
 	opts.Approve = func(grants []trust.Grant) error { return p.approveDuringPull(c.Dir.Name, grants) }
@@ -47,19 +48,20 @@ func (p *Project) withAgentsInstalled(ctx context.Context, c *Change) (*Change, 
 // fallbackAgents returns a version to fall back on for each agent that could not be installed: the version of the last
 // apply, if there is one. installed and the result both map npm packages to versions.
 func (c *Change) fallbackAgents(installed map[string]string) map[string]string {
-	kept := map[string]string{}
+	fallbacks := map[string]string{}
 	for _, kind := range agentkind.All() {
 		isMissing := slices.Contains(c.Next.Missing, kind.NixPackage) && installed[kind.NPMPackage] == ""
 		if isMissing && c.Last != nil && c.Last.InstalledAgents[kind.NPMPackage] != "" {
-			kept[kind.NPMPackage] = c.Last.InstalledAgents[kind.NPMPackage]
+			fallbacks[kind.NPMPackage] = c.Last.InstalledAgents[kind.NPMPackage]
 		}
 	}
-	return kept
+	return fallbacks
 }
 
-// recordAgents pins the installed agents that a change uses, and marks them as used so that gc keeps them. If a task is
-// being added, call recordAgents after the task has copied the workspace. Otherwise the changed lock file would be in
-// that copy, as if it were the user's uncommitted work.
+// recordAgents pins the installed agents that a change uses, and touches their cache directories so that gc keeps them.
+//
+// If a task is being added, call recordAgents after the task has copied the workspace. Otherwise the changed lock file
+// would be in that copy, as if it were the user's uncommitted work.
 func (p *Project) recordAgents(c *Change) {
 	if len(c.Next.InstalledAgents) == 0 {
 		return
@@ -101,11 +103,14 @@ func (p *Project) addAgentPins(versions map[string]string) error {
 func LatestAgentPins(
 	ctx context.Context, sandboxes []*config.Sandbox, current map[string]string,
 ) (map[string]string, error) {
-	isUnused := func(kind agentkind.Kind) bool {
+	var kinds []agentkind.Kind
+	for _, kind := range agentkind.All() {
+		isPinned := current[kind.NPMPackage] != ""
 		usesKind := func(sandbox *config.Sandbox) bool { return slices.Contains(sandbox.Packages(), kind.NixPackage) }
-		return current[kind.NPMPackage] == "" || !slices.ContainsFunc(sandboxes, usesKind)
+		if isPinned && slices.ContainsFunc(sandboxes, usesKind) {
+			kinds = append(kinds, kind)
+		}
 	}
-	kinds := slices.DeleteFunc(agentkind.All(), isUnused)
 	if len(kinds) == 0 {
 		return nil, nil
 	}

@@ -34,10 +34,11 @@ func (p *Project) PullThrowaway(
 		if pullErr == nil {
 			return nil
 		}
-		// Only a failure to save the work is returned here, because an error makes withLeftover copy the guest's files.
-		advice, err := saveWork(ctx, work, dir)
+		advice, saveErr := saveWork(ctx, work, dir)
 		pullErr = hint.Wrap(pullErr, advice)
-		return err
+		// Any error here makes withLeftover copy out all the guest's files. That is needed only if the work is not saved,
+		// so pullErr is reported later.
+		return saveErr
 	})
 	if err != nil {
 		return result, errors.Join(err, pullErr)
@@ -67,8 +68,11 @@ func (p *Project) SaveThrowaway(
 func saveWork(ctx context.Context, work *clone.Work, dir state.Dir) (string, error) {
 	if work.Plain() { // not a repository
 		patch, err := savePatch(ctx, work, PullOptions{Branch: BranchOf(dir)})
-		if err != nil || patch == "" {
+		if err != nil {
 			return "", err
+		}
+		if patch == "" { // the guest has changed nothing
+			return "", nil
 		}
 		return "the guest's work is saved as the patch " + patch, nil
 	}
@@ -110,7 +114,10 @@ func (p *Project) withLeftover(
 	err := clone.RetryWhileFull(keepCtx, warn, func() error {
 		return withWork(keepCtx, machine.Dir(), execInGuest, sandbox, keepAll)
 	})
-	if err == nil || errors.Is(err, clone.ErrNothingLeft) {
+	if err == nil {
+		return nil
+	}
+	if errors.Is(err, clone.ErrNothingLeft) { // the guest has no files to copy
 		return err
 	}
 
@@ -172,7 +179,7 @@ func (p *Project) RulesOfWorkspace(ctx context.Context, source string) *pathrule
 // BuiltinRules returns the rules for a directory that no sandbox shares.
 func BuiltinRules(ctx context.Context, source string) *pathrule.Rules {
 	shares := []config.Share{{Source: source, Mode: config.Clone}}
-	return ScanRules(ctx, &config.Sandbox{Dir: source}, shares, "")
+	return ScanRules(ctx, &config.Sandbox{Dir: source}, shares, "" /* heldFiles */)
 }
 
 // savedGarbage lists all saved work. It marks the work that was never pulled as [Garbage.Precious].

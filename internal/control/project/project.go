@@ -1,8 +1,8 @@
 // Package project joins a configuration file to the sandboxes that are made from it. It carries out what
 // the commands ask for: plan, apply, stop, destroy, pull and the review of held files.
 //
-// A command that changes a sandbox reads the state once, makes a [Change] with the pure package plan,
-// and then executes that change. apply.go shows the whole sequence.
+// A command that changes a sandbox reads the state once, has package plan work out a [Change], and then executes that
+// change. apply.go shows the whole sequence.
 package project
 
 import (
@@ -76,9 +76,9 @@ func (p *Project) CheckedInSandboxes() ([]*config.Sandbox, error) {
 	return selectByName(file.Sandboxes, p.Selected, sandboxName)
 }
 
-// SandboxesToPin returns the sandboxes whose images and agents need pins in the lock file. Every sandbox is there
-// twice: once with this user's local file and overrides, and once as it is checked in. The current lock file is not
-// read.
+// SandboxesToPin returns the sandboxes whose images and agents need pins in the lock file. The result has every sandbox
+// twice: once with this user's local file and overrides, and once as it is checked in, which is how other users get it.
+// The current lock file is not read.
 func (p *Project) SandboxesToPin() ([]*config.Sandbox, error) {
 	opts := p.loadOptions()
 	opts.NoLock = true
@@ -139,8 +139,10 @@ func (p *Project) StateDir() (state.Dir, error) {
 		return requireOne(candidates, dirName)
 	}
 
+	// No declared sandbox fits. The user may have named a destroyed sandbox, whose undo history outlives both the sandbox
+	// and its block in vivarium.hcl.
 	if named, err := state.For(p.Path, p.Selected); err == nil && named.History().Exists() {
-		return named, nil // The undo history outlives both the sandbox and its block in vivarium.hcl.
+		return named, nil
 	}
 	undeclared, err := p.undeclaredDirs(declared, loadErr)
 	if err != nil {
@@ -173,8 +175,10 @@ func (p *Project) declaredDirs() ([]state.Dir, error) {
 }
 
 // undeclaredDirs returns the state directories of the project's sandboxes that the file does not declare. declared and
-// loadErr are the results of declaredDirs. If the file is broken, every sandbox of the project counts as undeclared,
-// and loadErr is returned only if there is no such sandbox.
+// loadErr are the results of declaredDirs.
+//
+// If the file is broken, all of the project's state directories count as undeclared. loadErr is then returned only if
+// the project has no state directory.
 func (p *Project) undeclaredDirs(declared []state.Dir, loadErr error) ([]state.Dir, error) {
 	dirs, err := state.All()
 	if err != nil {

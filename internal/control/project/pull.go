@@ -32,7 +32,7 @@ type Pulled struct {
 	Patch    string         `json:"patch,omitempty"`
 	// Guarded are the changes to protected files, which the host could run once they are checked out.
 	Guarded []clone.Change `json:"guarded"`
-	// WithYours means that the branch also has the user's uncommitted changes from the time that the clone was made.
+	// WithYours means that the user had uncommitted changes when the clone was made, and that the branch includes them.
 	WithYours bool `json:"with_yours,omitempty"`
 	// Stray are the directories whose work could not be pulled.
 	Stray []string `json:"stray,omitempty"`
@@ -56,7 +56,7 @@ func (p *Project) Pull(ctx context.Context, dir state.Dir, opts PullOptions) (Pu
 // is not yet in the user's repository.
 //
 // If the work goes on a branch, PullSaved then calls afterPull with the branch of the workspace's top-level repository.
-// afterPull may be nil.
+// afterPull must be nil unless the work is a task's, because only a task's saved work is sure to get that branch.
 func (p *Project) PullSaved(
 	ctx context.Context, id string, opts PullOptions, afterPull func(*clone.Work, clone.Branch) error,
 ) (Pulled, error) {
@@ -75,7 +75,8 @@ func (p *Project) PullSaved(
 			return nil
 		}
 		if afterPull != nil {
-			err = afterPull(work, pulled.Branches[0])
+			topBranch := pulled.Branches[0] // The top-level repository's branch is listed first.
+			err = afterPull(work, topBranch)
 		}
 		return errors.Join(err, saved.MarkPulled()) // the branch exists, even if afterPull has failed
 	})
@@ -139,6 +140,8 @@ func savePatch(ctx context.Context, work *clone.Work, opts PullOptions) (string,
 	return path, nil
 }
 
+// writePatch writes a patch to the new file opts.Patch, or by default to vivarium's state directory, and returns the
+// path. If the patch is empty, it writes nothing and returns "".
 func writePatch(patch string, opts PullOptions) (string, error) {
 	if patch == "" {
 		return "", nil

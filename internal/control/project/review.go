@@ -42,7 +42,7 @@ func (p *Project) sharesOf(dir state.Dir) (*config.Sandbox, []config.Share) {
 		return last.Sandbox, last.Shares
 	}
 
-	sandbox, err := p.withLastInputs(dir, nil).Sandbox()
+	sandbox, err := p.withLastInputs(dir, nil /* last */).Sandbox()
 	if err != nil {
 		return &config.Sandbox{Dir: filepath.Dir(dir.Config)}, nil
 	}

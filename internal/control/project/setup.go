@@ -9,7 +9,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// A SetupPlan says what a change does about the sandbox's setup. Its fields appear in --json.
+// A SetupPlan says what a change does about the sandbox's setup, the command that prepares a new guest. Its fields
+// appear in --json.
 type SetupPlan struct {
 	// Runs is false if the disk has the setup's result already, or gets that result from the cache.
 	Runs bool `json:"runs"`
@@ -39,13 +40,16 @@ func (c *Change) PlanSetup(ctx context.Context) *SetupPlan {
 func (c *Change) keepsDisk() bool { return runner.HasDisk(c.Dir.Root) && !c.Plan.DropsDisk }
 
 func (c *Change) planSetupOnKeptDisk() *SetupPlan {
-	needsClone := c.Next.Sandbox.Workspace.Mode == config.Clone && (!c.observed.HasClone || c.Plan.DropsClone)
-	if c.Last == nil || c.Last.Sandbox.Setup == nil || needsClone {
+	keepsClone := c.observed.HasClone && !c.Plan.DropsClone
+	getsNewClone := c.Next.Sandbox.Workspace.Mode == config.Clone && !keepsClone
+	if c.Last == nil || c.Last.Sandbox.Setup == nil || getsNewClone {
 		return &SetupPlan{Runs: true, Reason: "it has not run on this disk and workspace"}
 	}
 	last, next := c.Last.Sandbox.Setup, c.Next.Sandbox.Setup
-	inputs := setupcache.Recipe{Inputs: c.Blueprint.SetupInputs()}
-	changedInputs := inputs.ChangesSince(setupcache.Recipe{Inputs: c.Last.SetupInputs})
+	// These recipes hold nothing but the setup's input files, so that only those files are compared.
+	lastInputs := setupcache.Recipe{Inputs: c.Last.SetupInputs}
+	nextInputs := setupcache.Recipe{Inputs: c.Blueprint.SetupInputs()}
+	changedInputs := nextInputs.ChangesSince(lastInputs)
 
 	var changes []string
 	if !slices.Equal(last.Command, next.Command) || !slices.Equal(last.Allow, next.Allow) {

@@ -18,8 +18,8 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// Stop tears a sandbox down and discards its disk. It keeps the disk if the disk is persistent, or has the only copy of
-// some work. Without force, Stop refuses to interrupt an agent. With force, every wait has a time limit.
+// Stop tears a sandbox down. It also discards the disk, unless the disk is persistent or has the only copy of some
+// work. Without force, Stop refuses to interrupt an agent. With force, every wait has a time limit.
 func (p *Project) Stop(ctx context.Context, dir state.Dir, force bool) error {
 	hostfs.SweepScratch()
 	expireDestroyedHistories(ctx)
@@ -139,8 +139,7 @@ func (p *Project) mustKeepHeld(ctx context.Context, dir state.Dir, force bool) b
 }
 
 // isPersistent reports whether a sandbox has a persistent disk. A disk is persistent if it was ever applied as
-// persistent, or if vivarium.hcl now declares it persistent. If the configuration does not load, any mention of
-// "persistent" in its files counts.
+// persistent, or if vivarium.hcl now declares it persistent.
 func (p *Project) isPersistent(dir state.Dir) bool {
 	if !runner.HasDisk(dir.Root) {
 		return false
@@ -152,21 +151,23 @@ func (p *Project) isPersistent(dir state.Dir) bool {
 	last, _ := dir.Applied()
 	declared, err := p.withLastInputs(dir, last).Sandbox()
 	if err != nil {
+		// The configuration does not load. To be safe, any mention of the setting in its files counts.
 		localFile := filepath.Join(filepath.Dir(dir.Config), config.LocalFileName)
 		return strings.Contains(hostfs.ReadHead(dir.Config)+hostfs.ReadHead(localFile), "persistent")
 	}
 	return declared.Persistent
 }
 
-// markPersistence records in a marker file, before a boot, that the disk is persistent. The marker lasts as long as the
-// disk, even if the setting is removed. Otherwise, checking out a vivarium.hcl that lacks the setting would make the
-// next stop discard the disk, which may hold weeks of work.
+// markPersistence updates the marker file that says that the disk is persistent. It is called before each boot.
+//
+// The marker lasts as long as the disk, even if the setting is removed. Otherwise, checking out a vivarium.hcl that
+// lacks the setting would make the next stop discard the disk, which may hold weeks of work.
 func (p *Project) markPersistence(c *Change) error {
 	marker := c.Dir.Path(state.PersistentFile)
 	switch {
 	case c.Next.Sandbox.Persistent:
 		return hostfs.WriteFile(marker, nil)
-	case !runner.HasDisk(c.Dir.Root):
+	case !runner.HasDisk(c.Dir.Root): // Any marker was for a disk that is gone.
 		return os.RemoveAll(marker)
 	case c.Dir.Has(state.PersistentFile):
 		p.Progress(fmt.Sprintf("warning: the disk of sandbox %q was persistent, and stays so\n"+

@@ -120,12 +120,13 @@ func (p *Project) RealizeThrowaway(ctx context.Context, c *Change) (runner.Optio
 	return opts, p.realize(ctx, c, opts)
 }
 
-// withNetworkPrompts adjusts opts for a machine that runs in this process. If the guest waits for approval to reach a
-// name that its allowlist lacks, the user is told so on the terminal, as well as on the desktop.
+// withNetworkPrompts returns opts with the prompts for a machine that runs in this process. A guest can ask to reach a
+// name that its allowlist lacks. The user is then told on the terminal, as well as by the usual desktop notification.
 func (p *Project) withNetworkPrompts(c *Change, opts runner.Options) runner.Options {
-	// The user's decisions reach a machine through a socket, which is left behind if this process is killed. So a machine
-	// that never asks gets no socket.
-	if c.Next.Sandbox.Network.AskTimeout == 0 {
+	// The user's decisions reach a machine through a socket in opts.Approvals, which is left behind if this process is
+	// killed. So a machine that never asks gets no socket.
+	neverAsks := c.Next.Sandbox.Network.AskTimeout == 0
+	if neverAsks {
 		opts.Approvals = ""
 		return opts
 	}
@@ -134,7 +135,7 @@ func (p *Project) withNetworkPrompts(c *Change, opts runner.Options) runner.Opti
 	opts.Approvals = defaults.Approvals
 	opts.Asked = func(request runner.HostRequest) {
 		p.Progress("vivarium: the guest waits to reach " + request.Rule + "; to decide, run `vivarium net --watch`")
-		defaults.Asked(request)
+		defaults.Asked(request) // shows the desktop notification
 	}
 	return opts
 }

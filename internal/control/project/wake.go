@@ -92,8 +92,11 @@ func (p *Project) checkBackend(dir state.Dir, running string) error {
 	}
 	last, _ := dir.Applied()
 	wanted, err := p.withLastInputs(dir, last).Sandbox()
-	if err != nil || wanted.Backend() == running {
+	if err != nil {
 		return err
+	}
+	if wanted.Backend() == running {
+		return nil
 	}
 	return hint.Wrap(fmt.Errorf("sandbox %q runs on %s, and not on %s", dir.Name, running, wanted.Backend()),
 		"give the same flag to `vivarium apply` first")
@@ -149,9 +152,10 @@ func (p *Project) sandboxToBoot(current currentState) (*config.Sandbox, error) {
 	return sandbox, nil
 }
 
-// withLastInputs returns a copy of the project that selects the sandbox of dir. The copy inherits the variables and the
-// flake inputs of last, the sandbox's last apply, unless the user has given new ones. Vars are inherited one by one,
-// and Environ and Inputs only as a whole. last may be nil.
+// withLastInputs returns a copy of the project that selects the sandbox of dir. last is that sandbox's last apply, or
+// nil. The copy inherits the variables and the flake inputs of last, so that the user need not repeat them.
+//
+// A --var that the user gives now replaces only that variable. Environ and Inputs are replaced as a whole.
 func (p *Project) withLastInputs(dir state.Dir, last *state.Applied) *Project {
 	project := *p
 	project.Selected = dir.Name
@@ -173,7 +177,7 @@ func (p *Project) withLastInputs(dir state.Dir, last *state.Applied) *Project {
 // SettledStatus returns a sandbox's status once no other command is changing the sandbox.
 // Unlike a plain status, it cannot mistake the middle of a restart for a stop.
 func SettledStatus(ctx context.Context, dir state.Dir) (keeperapi.Status, error) {
-	lock, err := dir.Lock(ctx, nil)
+	lock, err := dir.Lock(ctx, nil /* waiting */)
 	if err != nil {
 		return keeperapi.Status{}, err
 	}

@@ -72,8 +72,11 @@ var presetsByFile = map[string]string{
 	"flake.lock":        "@nix",
 }
 
-// template is the format string of the new file. Its three arguments are the settings that fit the repository, what a
-// comment calls the workspace, and the entries of the suggested allow list.
+// template is the format string of the new file. Its arguments are:
+//
+//  1. the settings that fit the repository;
+//  2. the workspace's name in the guest, such as "/workspace";
+//  3. the entries of the suggested allow list.
 const template = `# vivarium plan shows what this makes, and vivarium apply boots it.
 # Settings that are yours alone go in an untracked vivarium.local.hcl.
 sandbox "dev" {
@@ -110,9 +113,9 @@ func FirstFile(ctx context.Context, dir string) string {
 	return fmt.Sprintf(template, tools+blocks, "/workspace", presetList(dir))
 }
 
-// findDevcontainer returns the path in dir of the first devcontainer.json that vivarium can use. If no file is usable,
-// skipped is the last file that it rejected, or "" if it rejected none. It looks in the places that the specification
-// names, in order.
+// findDevcontainer looks for a devcontainer.json in the places that the Dev Container specification names, in order.
+// usable is the first file that vivarium can use, relative to dir. If there is no such file, skipped is the last file
+// that was rejected, or "".
 func findDevcontainer(dir string) (usable, skipped string) {
 	named, _ := fs.Glob(os.DirFS(dir), ".devcontainer/*/devcontainer.json")
 	for _, file := range append([]string{".devcontainer/devcontainer.json", ".devcontainer.json"}, named...) {

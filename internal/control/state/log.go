@@ -96,7 +96,7 @@ func (d Dir) copyLogFile(ctx context.Context, file *os.File, follow bool, w io.W
 		// written between the two would be missed.
 		opened, _ := file.Stat()
 		current, _ := os.Stat(file.Name())
-		rotated = !os.SameFile(opened, current)
+		rotated = !os.SameFile(opened, current) // If Stat has failed, its result is nil, and SameFile reports false.
 		running := d.KeeperAlive()
 
 		if _, err := io.Copy(w, file); err != nil {

@@ -31,8 +31,8 @@ const (
 	commandLock = "command.lock"
 	// KeeperLock is held by the keeper for as long as any process of the sandbox runs.
 	KeeperLock = "keeper.lock"
-	// EndingFile says why the sandbox is not running, unless the user stopped it.
-	// The keeper writes the file before it starts anything.
+	// EndingFile says why the sandbox ended. The keeper writes it before it starts anything, in case the keeper is killed,
+	// and removes it after a clean stop.
 	EndingFile   = "ending"
 	KeeperSocket = "keeper.sock"
 	KeeperLog    = "keeper.log"
@@ -98,8 +98,8 @@ type Applied struct {
 	Environ  []string          `json:"environ,omitempty"`
 	Inputs   map[string]string `json:"inputs,omitempty"`
 
-	// CanAddTools is true if the running guest can be given a new agent's tools without a restart. An older keeper, which
-	// cannot add tools, drops this field when it stores the record. So the field is rightly false for such a keeper.
+	// CanAddTools is true if the running guest can be given a new agent's tools without a restart. An older keeper cannot
+	// add tools. It does not know this field either, and drops it when it stores the record, so the field is then false.
 	CanAddTools bool `json:"takes_tools,omitempty"`
 }
 
@@ -234,8 +234,9 @@ func (d Dir) Destinations() ([]egress.Entry, error) {
 	return hostfs.Load[destinations](d.Path(networkFile), formatVersion)
 }
 
-// Remove deletes the directory. If keep is not empty, the directory stays, with only the entries that keep names, the
-// owner file and the lock.
+// Remove deletes the directory's content, except for the entries that keep names. If keep is empty, it deletes the
+// directory too. Otherwise the owner file and the lock also stay.
+//
 // The caller must hold the sandbox's lock, and the sandbox must have no keeper.
 func (d Dir) Remove(keep ...string) error {
 	err := d.removeFiles(keep)

@@ -25,7 +25,7 @@ func AddOne(ctx context.Context, service Service, spec task.Spec) (Task, error) 
 	if err != nil {
 		return Task{}, err
 	}
-	return added[0], nil
+	return added[0], nil // AddAll has returned one task for each spec.
 }
 
 // AddAll implements [Service]. It checks the tasks and copies the workspace first, and only then boots the sandbox. So
@@ -40,13 +40,13 @@ func (l *Local) AddAll(ctx context.Context, specs []task.Spec) ([]Task, error) {
 	}
 
 	var q *Queue
+	// A draft is a task that has its copy of the workspace, but is not queued yet.
 	var drafts []*task.Draft
 	defer func() {
 		for _, draft := range drafts {
-			draft.Discard()
+			draft.Discard() // does nothing if the draft has been queued
 		}
 	}()
-	// A draft is a task that has its copy of the workspace, but is not queued yet.
 	makeDrafts := func(target project.Target, _ config.Agent) (err error) {
 		q, err = l.openQueue(ctx, dir)
 		if err != nil {
@@ -55,12 +55,14 @@ func (l *Local) AddAll(ctx context.Context, specs []task.Spec) ([]Task, error) {
 		drafts, err = newDrafts(ctx, q, target.Applied, specs)
 		return err
 	}
-	for _, agent := range agentsOf(specs) {
-		request := project.AgentRequest{Name: agent, ForTask: true, BeforeBoot: makeDrafts}
+	for i, agent := range agentsOf(specs) {
+		request := project.AgentRequest{Name: agent, ForTask: true}
+		if i == 0 { // The first call boots the sandbox if necessary, so it makes the drafts of all the tasks.
+			request.BeforeBoot = makeDrafts
+		}
 		if _, err := l.project.PrepareAgent(ctx, dir, request); err != nil {
 			return nil, err
 		}
-		makeDrafts = nil // The call for the first agent has made the drafts of all tasks.
 	}
 	l.project.WarnIfOutdated(dir)
 
@@ -76,6 +78,7 @@ func (l *Local) AddAll(ctx context.Context, specs []task.Spec) ([]Task, error) {
 		q.notify(ctx, stored)
 		added = append(added, q.wrap(stored))
 	}
+	// All the tasks have copied the same workspace, so the warnings about the first copy are enough.
 	l.project.WarnAboutClone(q.Path(added[0].ID, clone.DirName))
 	return added, nil
 }
@@ -145,7 +148,7 @@ func workspaceOf(ctx context.Context, applied *state.Applied) task.Workspace {
 		if share.Name == "" { // only the workspace has no name
 			return task.Workspace{
 				Source: share.Source,
-				Rules:  project.ScanRules(ctx, applied.Sandbox, applied.Shares, ""),
+				Rules:  project.ScanRules(ctx, applied.Sandbox, applied.Shares, "" /* heldFiles */),
 				Author: git.Identity(ctx, applied.Sandbox),
 			}
 		}

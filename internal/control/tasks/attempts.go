@@ -33,7 +33,7 @@ func Attempts(spec task.Spec, count int, agents []string) ([]task.Spec, error) {
 	for i := range specs {
 		specs[i] = spec
 		specs[i].ID = task.NewID()
-		specs[i].Group = specs[0].ID
+		specs[i].Group = specs[0].ID // A group is named after its first task.
 		if len(agents) > 0 {
 			specs[i].Agent = agents[i%len(agents)]
 		}

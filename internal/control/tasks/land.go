@@ -59,7 +59,7 @@ func Land(ctx context.Context, service Service, t Task, opts LandOptions) (Lande
 		return landed, err
 	}
 	if plan.IsEmpty() {
-		markLanded(ctx, t, nil)
+		markLanded(ctx, t, nil /* approved */)
 		return landed, nil
 	}
 
@@ -78,7 +78,7 @@ func Land(ctx context.Context, service Service, t Task, opts LandOptions) (Lande
 	landed.Commits = commits
 	landed.Changes = plan.Changes
 	var approved []string
-	if len(plan.Protected) > 0 {
+	if len(plan.Protected) > 0 { // planLanding has checked that the user allows these changes.
 		approved = commits
 	}
 	markLanded(ctx, t, approved)
@@ -200,8 +200,8 @@ func RemoveOtherAttempts(ctx context.Context, service Service, t Task) ([]string
 		}
 		removed = append(removed, other.ID)
 		tip, _ := work.Repo.Resolve(ctx, "refs/heads/"+other.Branch)
-		// The user may have committed to the branch. Such commits either come after the task's last commit, or came before a
-		// follow-up, which built on them.
+		// The user may have committed to the branch. Usually the tip is then no longer the task's last commit. But a
+		// follow-up builds on the user's commits and so hides them, which rules out any task with a follow-up.
 		hasOnlyAgentCommits := tip == other.Commit && len(other.FollowUps) == 0
 		if tip == "" || !hasOnlyAgentCommits {
 			continue
@@ -239,7 +239,7 @@ func (l *Local) Work(ctx context.Context, t Task) (landing.Work, error) {
 		return landing.Work{}, hint.Wrap(clone.ErrNestedWork, "merge branch "+t.Branch+" in each repository with git")
 	}
 
-	top := record.Repos[0]
+	top := record.Repos[0] // A task with a branch has a clone, and a clone's first repository is the top-level one.
 	tip, err := top.Git.Resolve(ctx, "refs/heads/"+t.Branch)
 	work := landing.Work{
 		Repo:              top.Git,

@@ -176,16 +176,16 @@ func (l *Local) List(ctx context.Context, filter task.Filter) (List, error) {
 		return list, err
 	}
 	for _, q := range queues {
-		own, err := l.ListIn(ctx, q.Dir, filter)
+		inSandbox, err := l.ListIn(ctx, q.Dir, filter)
 		if err != nil {
 			return list, err
 		}
-		waitingFor := q.pendingHosts(own.Tasks)
-		for _, t := range own.Tasks {
+		waitingFor := q.pendingHosts(inSandbox.Tasks)
+		for _, t := range inSandbox.Tasks {
 			t.WaitingFor = waitingFor[t.ID]
 			list.Tasks = append(list.Tasks, t)
 		}
-		list.Omitted += own.Omitted
+		list.Omitted += inSandbox.Omitted
 	}
 	return list, nil
 }
@@ -209,7 +209,7 @@ func (l *Local) ListIn(ctx context.Context, dir state.Dir, filter task.Filter) (
 }
 
 // pendingHosts maps the ID of each running task to the servers that the task wants to reach and that await the user's
-// approval.
+// approval. If no task in listed is running, it does not ask the sandbox's machines, and returns nil.
 func (q *Queue) pendingHosts(listed []Task) map[string][]string {
 	if !slices.ContainsFunc(listed, func(t Task) bool { return t.State == task.Running }) {
 		return nil
@@ -300,8 +300,9 @@ func (l *Local) Retry(ctx context.Context, t Task) (Task, error) {
 	return l.change(ctx, t, "retried", "", (*task.Task).Retry)
 }
 
-// change applies edit to a task, and writes action and subject to the audit log.
-// If the edit queues the task again, change first makes sure that the task's agent can start.
+// change applies edit to a task, and records that in the audit log: action says what was done, and subject is the
+// user's prompt or answer, if there is one. If the edit queues the task again, change first makes sure that the task's
+// agent can start.
 func (l *Local) change(ctx context.Context, t Task, action, subject string, edit func(*task.Task) error) (Task, error) {
 	q := QueueOf(t)
 	// Try the edit on a copy first, to learn whether it is allowed and whether it queues the task.
@@ -338,7 +339,7 @@ func (l *Local) Cancel(ctx context.Context, tasks []Task) error {
 }
 
 // CancelOrder returns the indexes of the unfinished tasks, in the order in which to cancel them.
-// The queued tasks come first, because they would otherwise start in place of the cancelled running tasks.
+// The queued tasks come first, because cancelling a running task would let a queued task start.
 func CancelOrder(tasks []Task) []int {
 	var queued, running []int
 	for i, t := range tasks {

@@ -86,11 +86,12 @@ func (l *Local) FollowAll(ctx context.Context, agent string, output io.Writer) e
 			if err := writePrefixed(output, progress, id+" "); err != nil {
 				return err
 			}
-			if !slices.ContainsFunc(list.Tasks, func(t Task) bool { return t.ID == id }) {
+			isStillListed := slices.ContainsFunc(list.Tasks, func(t Task) bool { return t.ID == id })
+			if !isStillListed {
 				delete(followed, id)
 			}
 		}
-		_ = task.SleepOnePoll(ctx)
+		_ = task.SleepOnePoll(ctx) // It fails only if ctx is cancelled, which ends the loop.
 	}
 	return nil
 }

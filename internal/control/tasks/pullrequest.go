@@ -116,14 +116,14 @@ func push(
 		return "", "", err
 	}
 
-	tip = commits[len(commits)-1]
+	tip = commits[len(commits)-1] // planOnOwnBase has refused an empty plan.
 	if err := pushLFS(ctx, work.Repo, remote, tip); err != nil {
 		return "", "", err
 	}
 
 	ref := "refs/heads/" + branch
-	// --force-with-lease expects the commit that vivarium last pushed. A remote-tracking ref would not do, because any
-	// fetch moves it.
+	// The push may replace only the commit that vivarium last pushed, which pushedRef remembers. A remote-tracking ref
+	// could not serve that purpose, because any fetch moves it.
 	pushedRef := "refs/vivarium/pushed/" + branch
 	pushed, err := work.Repo.Resolve(ctx, pushedRef)
 	if err != nil {

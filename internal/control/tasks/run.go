@@ -55,11 +55,13 @@ func (l *Local) followAndAnswer(ctx context.Context, t Task, done <-chan struct{
 		if finished {
 			return
 		}
-		if typed == nil {
+		if typed == nil { // there is no terminal
 			answer = NobodyIsHere
 		}
-		if answer != "" && Refresh(ctx, &t) == nil && t.State == task.Waiting {
-			_, _ = l.Answer(ctx, t, answer) // another command may have answered first
+		if answer != "" {
+			if err := Refresh(ctx, &t); err == nil && t.State == task.Waiting {
+				_, _ = l.Answer(ctx, t, answer) // another command may have answered first
+			}
 		}
 
 		answer = ""
@@ -68,7 +70,7 @@ func (l *Local) followAndAnswer(ctx context.Context, t Task, done <-chan struct{
 			finished = true // One more round writes the last of the progress.
 		case answer = <-typed:
 		case <-events.Ready():
-			events.Take()
+			events.Take() // The events only wake the loop, so their content is dropped.
 			time.Sleep(outputBatchInterval)
 		}
 	}
@@ -176,6 +178,7 @@ func (l *Local) runIn(
 		return Task{}, err
 	}
 
+	// The lock must be held until the task has ended.
 	stored, lock, err := job.draft.StoreStandalone(ctx)
 	if err != nil {
 		return Task{}, err

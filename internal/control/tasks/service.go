@@ -16,7 +16,7 @@ import (
 type Service interface {
 	// Add queues a task, and returns without waiting for it.
 	Add(ctx context.Context, spec task.Spec) (Task, error)
-	// AddAll is like Add for several tasks. Tasks that were made by [Attempts] all start from the same files. Even if
+	// AddAll is like Add for one or more tasks. Tasks that were made by [Attempts] all start from the same files. Even if
 	// AddAll fails, it returns the tasks that it has queued.
 	AddAll(ctx context.Context, specs []task.Spec) ([]Task, error)
 	// Run runs one task in a fresh sandbox, and returns when the task has finished. Cancelling ctx cancels the task. Once
@@ -50,7 +50,7 @@ type Service interface {
 	// Rebase queues a follow-up in which the agent brings the task's work over to the user's current commit. instructions
 	// are added to its prompt, and may be empty.
 	Rebase(ctx context.Context, t Task, instructions string) (Task, error)
-	// Retry queues the last turn of a finished task again.
+	// Retry queues a finished task to run its last prompt again.
 	Retry(ctx context.Context, t Task) (Task, error)
 	// Cancel ends whichever of the tasks have not finished, waits for their work, and updates the tasks in place.
 	Cancel(ctx context.Context, tasks []Task) error
@@ -73,7 +73,7 @@ type Task struct {
 	Finished bool `json:"finished"`
 	// Transcript is the path of the transcript. It is empty for a task on a fleet.
 	Transcript string `json:"transcript"`
-	// WaitingFor lists the servers that the task waits to reach, until the user decides. Only [Service.List] sets it.
+	// WaitingFor lists the servers that the task cannot reach until the user allows them. Only [Service.List] sets it.
 	WaitingFor []string `json:"waiting_for,omitempty"`
 	// Fleet is nil for a local task.
 	Fleet *FleetInfo `json:"fleet,omitempty"`

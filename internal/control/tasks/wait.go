@@ -40,8 +40,11 @@ func (l *Local) waitUntilDone(ctx context.Context, remaining []Task, stopAtQuest
 	for {
 		var err error
 		remaining, err = dropFinished(ctx, remaining)
-		if err != nil || len(remaining) == 0 {
+		if err != nil {
 			return err
+		}
+		if len(remaining) == 0 {
+			return nil
 		}
 
 		for _, q := range queuesOf(remaining) {
@@ -58,8 +61,12 @@ func (l *Local) waitUntilDone(ctx context.Context, remaining []Task, stopAtQuest
 				continue
 			}
 			waiting, err := q.WaitingIDs(ctx)
-			if err != nil || slices.ContainsFunc(remaining, func(t Task) bool { return waiting[t.ID] }) {
+			if err != nil {
 				return err
+			}
+			hasQuestion := slices.ContainsFunc(remaining, func(t Task) bool { return waiting[t.ID] })
+			if hasQuestion {
+				return nil
 			}
 		}
 
@@ -102,7 +109,7 @@ func needsKeeper(ctx context.Context, q *Queue, tasks []Task) bool {
 		if QueueOf(t) != q || t.Standalone() || t.Finished {
 			return false
 		}
-		current, err := q.Get(ctx, t.ID) // dropFinished may not have read this task again
+		current, err := q.Get(ctx, t.ID) // t may be stale, because dropFinished stops at the first unfinished task
 		return err != nil || !current.Finished()
 	})
 }
@@ -149,9 +156,8 @@ func (l *Local) checkMayRestart(ctx context.Context, dir state.Dir, attempt int)
 	return nil
 }
 
-// AwaitJail waits until a running task of a [Local] has a jail, which is the task's isolated place in the guest, and
-// returns the updated task. The jail exists only once the agent has started. AwaitJail also returns if the task is not
-// running.
+// AwaitJail waits until a task of a [Local] has a jail or is not running, and returns the updated task. A jail is the
+// task's isolated place in the guest. It exists only once the agent has started, which sets the task's Started time.
 func AwaitJail(ctx context.Context, t Task) (Task, error) {
 	watcher := newWatcher(ctx, false /* withOutput */)
 	defer watcher.close()

@@ -12,8 +12,8 @@ import (
 
 // A watcher sleeps until a task may have changed. It listens to the event streams of the tasks' keepers.
 //
-// It polls for a task that has no stream. That is the case if the sandbox is not running, if its keeper is too old to
-// send events, or if the task is standalone. A standalone task is run by `vivarium task run`, and not by a keeper.
+// If a task has no stream, the watcher polls instead. That happens if the sandbox is not running, if its keeper is too
+// old to send events, or if the task is standalone, which means that `vivarium task run` runs it without a keeper.
 type watcher struct {
 	ctx    context.Context
 	cancel context.CancelFunc

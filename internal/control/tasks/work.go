@@ -79,15 +79,15 @@ func openWork(ctx context.Context, t Task) (*clone.Work, error) {
 	return record.Collect(ctx, keeperclient.For(q.Dir).Scripts(t.ID), jail.Work(), int64(applied.Sandbox.Disk))
 }
 
-// Pull implements [Service]. A task's branch is created when the task ends, so Pull is needed only to create that
-// branch again, or to put the work on another branch. If the task's own delivery failed, Pull first fetches the work
-// from the guest's disk.
+// Pull implements [Service]. When a task ends, it normally delivers its work to its branch by itself. So Pull is needed
+// only to create that branch again, to put the work somewhere else, or to repeat a delivery that has failed.
 func (l *Local) Pull(ctx context.Context, t Task, opts project.PullOptions) (project.Pulled, error) {
 	if !t.Finished {
 		return project.Pulled{}, hint.Wrap(fmt.Errorf("task %s has not finished", t.ID),
 			"its branch comes when it has; `vivarium diff "+t.ID+"` shows its work so far")
 	}
 	if t.SavedWork() != "" {
+		// The work could not be put on the task's branch, and was saved on the host instead.
 		return l.project.PullSaved(ctx, t.SavedWork(), opts, func(work *clone.Work, top clone.Branch) error {
 			return markDelivered(ctx, t, work, top)
 		})
@@ -111,8 +111,11 @@ func (l *Local) Pull(ctx context.Context, t Task, opts project.PullOptions) (pro
 func markDelivered(ctx context.Context, t Task, saved *clone.Work, top clone.Branch) error {
 	q := QueueOf(t)
 	record, err := q.Clone(t.ID)
-	if err != nil || record == nil {
+	if err != nil {
 		return err
+	}
+	if record == nil { // the task has no clone
+		return nil
 	}
 	if err := record.AdoptPulls(saved); err != nil {
 		return err
@@ -124,7 +127,8 @@ func markDelivered(ctx context.Context, t Task, saved *clone.Work, top clone.Bra
 // redeliver fetches the work of a finished task, if that work is still only on the guest's disk.
 // If branch is not empty, it becomes the task's branch.
 func (l *Local) redeliver(ctx context.Context, t Task, branch string) (Task, error) {
-	if t.CheckDelivered() == nil {
+	isDelivered := t.CheckDelivered() == nil
+	if isDelivered {
 		return t, nil
 	}
 	q := QueueOf(t)
@@ -142,7 +146,7 @@ func (l *Local) redeliver(ctx context.Context, t Task, branch string) (Task, err
 	if err != nil {
 		return t, err
 	}
-	awaited := []Task{t}
+	awaited := []Task{t} // wait updates this element.
 	if err := l.wait(ctx, awaited, false /* stopAtQuestion */); err != nil {
 		return t, err
 	}

@@ -19,6 +19,10 @@ import (
 // This file implements the Temporal activity, which is one worker's attempt at one run of a task. A worker can decline
 // a run, for example because it lacks the capacity. Any attempt that is not declined uses up one of the run's tries, of
 // which there are [fleet.Order.Tries].
+//
+// A worker may push its result to the remote, and die before it can tell Temporal. So if a worker has fallen silent, a
+// run that is out of tries gets an extra attempt, called a delivery check. That attempt runs no agent, and only looks
+// for a result on the remote.
 
 const (
 	// callTimeout limits one call to Temporal.
@@ -26,9 +30,7 @@ const (
 	// workerSilentReason is the reason given if an attempt's heartbeats stop. The text is stored in heartbeats, as
 	// [attemptState.LastFailure].
 	workerSilentReason = "its worker fell silent"
-	// maxCheckRepeats limits how often a delivery check is repeated. A worker may push its result to the remote, and die
-	// before it can tell Temporal. So a run that is out of tries gets an extra attempt, which runs no agent and only looks
-	// for a result on the remote. The check is repeated if the remote does not answer.
+	// maxCheckRepeats limits how often a delivery check is repeated because the remote does not answer.
 	maxCheckRepeats = 5
 	// retriesPerPatience sets the delay after a failed attempt. The delay is the heartbeat timeout,
 	// [fleet.Order.Patience], divided by this number.
@@ -74,7 +76,8 @@ type attempt struct {
 func (w *worker) runActivity(ctx context.Context, order fleet.Order) (fleet.Status, error) {
 	status, err := w.runAttempt(ctx, order)
 	appErr, isAppErr := errors.AsType[*temporal.ApplicationError](err)
-	if err == nil || (isAppErr && appErr.NonRetryable()) {
+	runIsOver := err == nil || (isAppErr && appErr.NonRetryable())
+	if runIsOver {
 		w.rememberEnded(activity.GetInfo(ctx).WorkflowExecution)
 	}
 	return status, err
@@ -115,7 +118,7 @@ func (w *worker) runAttempt(activityCtx context.Context, order fleet.Order) (fle
 
 	a := &attempt{worker: w, order: order, info: activity.GetInfo(activityCtx), cancel: cancel, state: before}
 	defer w.capacity.release(&a.reserved)
-	if err := a.reserve(before.Size); err != nil {
+	if err := a.reserve(before.Size); err != nil { // This size may be a guess. runJob reserves the true size.
 		return fleet.Status{}, err
 	}
 
@@ -221,8 +224,8 @@ func (a *attempt) runJob(ctx context.Context, before attemptState) (fleet.Status
 // a [fleet.RetryableError], handleFailure passes on only its Reason, because the wrapped error may hold text from the
 // guest.
 func (a *attempt) handleFailure(ctx context.Context, err error, before attemptState) error {
-	if _, isConverted := errors.AsType[*temporal.ApplicationError](err); isConverted {
-		return err
+	if _, isForTemporal := errors.AsType[*temporal.ApplicationError](err); isForTemporal {
+		return err // runJob has declined the run, or has failed it for good.
 	}
 	if errors.Is(context.Cause(ctx), task.ErrCancelled) {
 		return temporal.NewCanceledError()
@@ -246,8 +249,8 @@ func (a *attempt) handleFailure(ctx context.Context, err error, before attemptSt
 		state.ExcludedUntil = excluded
 	})
 
-	// The run fails after its last try, unless an earlier attempt may have pushed a result. Then the run is retried, and
-	// the next attempt is a delivery check. Those checks come after the last try, and runJob decides when they end.
+	// The run fails after its last try, unless an earlier attempt may have pushed a result. In that case the run goes on
+	// with delivery checks. For those, thisTry is past a.order.Tries, and runJob decides when they end.
 	thisTry := before.Count + 1
 	isLastTry := thisTry == a.order.Tries
 	if isLastTry && !before.MayHaveDelivered {
@@ -280,11 +283,11 @@ func (a *attempt) reserve(size fleet.Size) error {
 	const maxReofferDelay = time.Minute
 	host := a.worker.host
 
-	// Declining a task starts two waits. Temporal waits for reofferDelay before it offers the task again, and this worker
-	// stops asking for tasks for up to pollPause. Normally the pause is the longer wait, so that smaller tasks do not keep
-	// taking the capacity that the declined task needs.
-	reason := ""
+	reason := "" // A task that only waits for capacity needs no explanation.
+	// If the task is declined, Temporal offers it again after reofferDelay.
 	reofferDelay := time.Second
+	// This worker then asks for no tasks for up to pollPause. The pause is normally longer than reofferDelay, so that
+	// smaller tasks do not keep taking the capacity that the declined task needs.
 	pollPause := 5 * time.Second
 	canNeverFit := size.CPUs > host.Size.CPUs || size.Memory > host.Size.Memory
 	if canNeverFit { // There is no point in saving capacity for the task.
@@ -366,8 +369,11 @@ func (a *attempt) Answer() (fleet.Answer, error) {
 
 	info := described.GetWorkflowExecutionInfo()
 	answer, err := readMemo[fleet.Answer](info.GetMemo(), answerKey)
-	if err != nil || !answer.IsFor(a.reported) {
+	if err != nil {
 		return answer, err
+	}
+	if !answer.IsFor(a.reported) {
+		return answer, nil // The caller ignores an answer to another question, so its text is not needed.
 	}
 	return a.worker.completeAnswer(ctx, info.GetExecution(), answer)
 }

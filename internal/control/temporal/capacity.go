@@ -53,7 +53,7 @@ func (c *capacity) resize(reserved *fleet.Size, size fleet.Size, pollPause time.
 	return true
 }
 
-// release frees the reservation in *reserved.
+// release frees the reservation in *reserved, by resizing it to nothing. That always fits.
 func (c *capacity) release(reserved *fleet.Size) { c.resize(reserved, fleet.Size{}, 0) }
 
 func (c *capacity) available() fleet.Size {
@@ -93,4 +93,4 @@ func (c *capacity) ReserveSlot(ctx context.Context, info sdkworker.SlotReservati
 
 func (*capacity) MarkSlotUsed(sdkworker.SlotMarkUsedInfo) {}
 func (*capacity) ReleaseSlot(sdkworker.SlotReleaseInfo)   {}
-func (*capacity) MaxSlots() int                           { return 0 }
+func (*capacity) MaxSlots() int                           { return 0 } // 0 means that there is no fixed limit

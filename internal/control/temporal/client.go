@@ -29,6 +29,9 @@ const (
 	stillOpenCondition = " AND ExecutionStatus = 'Running'"
 )
 
+// latestExecution is the run ID that makes Temporal pick a workflow's most recent execution.
+const latestExecution = ""
+
 // A dispatcher is the [fleet.Dispatcher] for one Temporal namespace. Each run of a task is one workflow execution.
 type dispatcher struct {
 	client    client.Client
@@ -39,7 +42,7 @@ type dispatcher struct {
 // Connect connects to a Temporal server. The settings come from Temporal's own environment variables and its
 // temporal.toml.
 func Connect(ctx context.Context) (fleet.Dispatcher, error) {
-	return dial(ctx, slog.New(slog.DiscardHandler), "")
+	return dial(ctx, slog.New(slog.DiscardHandler), "" /* identity */)
 }
 
 func dial(ctx context.Context, logger *slog.Logger, identity string) (*dispatcher, error) {
@@ -178,8 +181,11 @@ func (d *dispatcher) eachExecution(
 		}
 		for _, info := range page.GetExecutions() {
 			more, err := visit(info)
-			if err != nil || !more {
+			if err != nil {
 				return err
+			}
+			if !more {
+				return nil
 			}
 		}
 
@@ -192,12 +198,12 @@ func (d *dispatcher) eachExecution(
 
 // Answer implements [fleet.Dispatcher].
 func (d *dispatcher) Answer(ctx context.Context, id string, answer fleet.Answer) error {
-	return d.client.SignalWorkflow(ctx, workflowIDPrefix+id, "", answerKey, answer)
+	return d.client.SignalWorkflow(ctx, workflowIDPrefix+id, latestExecution, answerKey, answer)
 }
 
 // Cancel implements [fleet.Dispatcher]. Cancelling a run that has ended is not an error.
 func (d *dispatcher) Cancel(ctx context.Context, id string) error {
-	err := d.client.CancelWorkflow(ctx, workflowIDPrefix+id, "")
+	err := d.client.CancelWorkflow(ctx, workflowIDPrefix+id, latestExecution)
 	if isNotFound(err) {
 		return nil
 	}

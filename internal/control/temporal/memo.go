@@ -18,8 +18,8 @@ import (
 // holds a run's order, status and last answer, because Temporal includes memos in its lists, and can return a memo when
 // no worker is running.
 //
-// Long texts are kept out of the memo, and are read from the workflow's history instead. With MySQL as Temporal's
-// store, a memo may have at most 64 KiB. If a workflow's memo is larger, the workflow is missing from every list.
+// With MySQL as Temporal's store, a workflow whose memo is over 64 KiB is missing from every list. So long texts are
+// kept out of the memo. They are read from the workflow's history, which is Temporal's log of the workflow's events.
 
 // maxMemoEntrySize limits the JSON of an order and of an answer, in bytes. It leaves space for the status.
 const maxMemoEntrySize = 16 << 10
@@ -110,8 +110,11 @@ func (d *dispatcher) searchHistory(
 			return err
 		}
 		found, err := visit(event)
-		if found || err != nil {
+		if err != nil {
 			return err
+		}
+		if found {
+			return nil
 		}
 	}
 	return errors.New("the task's history lacks a text that its memo leaves out")

@@ -74,12 +74,13 @@ func (w *worker) run(ctx context.Context) error {
 		}
 	}}
 
-	// The workflow poller stops last, so that a task can be answered or cancelled while the worker drains.
 	workflowPoller := sdkworker.New(w.client, workflowQueue, options)
 	workflowPoller.RegisterWorkflowWithOptions(runWorkflow, workflow.RegisterOptions{Name: workflowType})
 	if err := workflowPoller.Start(); err != nil {
 		return fmt.Errorf("joining namespace %s: %w", w.namespace, err)
 	}
+	// On return, the deferred calls drain the activity pollers, wait for the workflows of the last runs, and only then
+	// stop the workflow poller. So a task can still be answered or cancelled while the worker drains.
 	defer workflowPoller.Stop()
 	defer w.awaitEndedWorkflows()
 
@@ -157,7 +158,8 @@ func drain(pollers []sdkworker.Worker) {
 	stopping.Wait()
 }
 
-// rememberEnded adds a workflow to the list that [worker.awaitEndedWorkflows] waits for.
+// rememberEnded adds a workflow to the list that [worker.awaitEndedWorkflows] waits for. The list keeps only the most
+// recent workflows.
 func (w *worker) rememberEnded(execution workflow.Execution) {
 	const maxEarlier = 64
 	w.mu.Lock()
@@ -177,7 +179,7 @@ func (w *worker) awaitEndedWorkflows() {
 	defer w.mu.Unlock()
 	for _, execution := range w.ended {
 		// If this fails, the next worker to start completes the workflow.
-		_ = w.client.GetWorkflow(ctx, execution.ID, execution.RunID).Get(ctx, nil)
+		_ = w.client.GetWorkflow(ctx, execution.ID, execution.RunID).Get(ctx, nil /* result */)
 	}
 }
 

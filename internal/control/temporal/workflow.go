@@ -106,7 +106,7 @@ func finalStatus(ctx workflow.Context, result workflow.Future, status fleet.Stat
 		return delivered
 	}
 
-	status.Asked = 0
+	status.Asked = 0 // A run that is over has no open question.
 	status.Ended = workflow.Now(ctx)
 	if ctx.Err() != nil { // the workflow was cancelled
 		status.State = task.Cancelled

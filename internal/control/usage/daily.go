@@ -19,7 +19,7 @@ type DailyRow struct {
 // Daily returns what a sandbox has used since a time, by day. It does not tell tasks apart.
 func Daily(ctx context.Context, dir state.Dir, since time.Time) ([]DailyRow, error) {
 	var rows []DailyRow
-	// indexOf finds a row by its day and its Key. The map's keys are rows whose amounts are zero.
+	// indexOf finds a row by its day and its Key. To hold both, the map's key is a DailyRow with no amounts.
 	indexOf := map[DailyRow]int{}
 	add := func(at time.Time, key Key, amounts Amounts) {
 		dayAndKey := DailyRow{Day: at.Local().Format(time.DateOnly), Row: Row{Key: key}}
@@ -33,16 +33,16 @@ func Daily(ctx context.Context, dir state.Dir, since time.Time) ([]DailyRow, err
 	err := task.With(ctx, dir, func(queue *task.Queue) error {
 		uses, err := queue.UsageOverTime(ctx, since)
 		for _, use := range uses {
-			add(use.Time, keyOf(dir, use.Agent, "", use.Model), Amounts{Usage: use.Usage})
+			add(use.Time, keyOf(dir, use.Agent, "" /* taskID */, use.Model), Amounts{Usage: use.Usage})
 		}
 		return err
 	})
 	if err != nil {
 		return rows, err
 	}
-	_, err = meter.Read(dir.Path(state.MeterFile), 0, func(span meter.Span) {
+	_, err = meter.Read(dir.Path(state.MeterFile), 0 /* offset */, func(span meter.Span) {
 		if !span.Time.Before(since) {
-			add(span.Time, keyOf(dir, span.Agent, "", ""), Amounts{Use: span.Use})
+			add(span.Time, keyOf(dir, span.Agent, "" /* taskID */, "" /* model */), Amounts{Use: span.Use})
 		}
 	})
 	return rows, err

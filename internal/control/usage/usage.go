@@ -88,7 +88,7 @@ func Of(ctx context.Context, dir state.Dir, since time.Time) ([]Row, error) {
 func readModelRows(ctx context.Context, dir state.Dir, since time.Time) ([]Row, error) {
 	var rows []Row
 	err := task.With(ctx, dir, func(queue *task.Queue) error {
-		uses, err := queue.UsageByModel(ctx, "", since)
+		uses, err := queue.UsageByModel(ctx, "" /* all tasks */, since)
 		for _, use := range uses {
 			rows = append(rows, Row{Key: keyOf(dir, use.Agent, use.Task, use.Model), Amounts: Amounts{Usage: use.Usage}})
 		}
@@ -100,9 +100,9 @@ func readModelRows(ctx context.Context, dir state.Dir, since time.Time) ([]Row, 
 // readMachineRows returns the CPU time and the memory that a sandbox's meter has recorded.
 func readMachineRows(dir state.Dir, since time.Time) ([]Row, error) {
 	var rows []Row
-	_, err := meter.Read(dir.Path(state.MeterFile), 0, func(span meter.Span) {
+	_, err := meter.Read(dir.Path(state.MeterFile), 0 /* offset */, func(span meter.Span) {
 		if !span.Time.Before(since) {
-			rows = append(rows, Row{Key: keyOf(dir, span.Agent, span.Task, ""), Amounts: Amounts{Use: span.Use}})
+			rows = append(rows, Row{Key: keyOf(dir, span.Agent, span.Task, "" /* model */), Amounts: Amounts{Use: span.Use}})
 		}
 	})
 	return rows, err

@@ -98,7 +98,7 @@ func testApprovedConnection(p *project) {
 	p.expect(listed.Pending[0].Site, "example.test")
 	testenv.Eventually(p, "the desktop is told", func() bool {
 		notices, _ := os.ReadFile(p.home + "/notices")
-		return strings.Contains(string(notices), "waits for "+host)
+		return strings.Contains(string(notices), "Sandbox dev of "+p.dir+" waits for "+host)
 	})
 
 	p.ok("net", "allow", host)

@@ -67,7 +67,11 @@ func (s *Server) ServeQuestion(w http.ResponseWriter, r *http.Request) {
 	}
 
 	// The extra byte lets session.ask see that a question is too long.
-	question, _ := io.ReadAll(io.LimitReader(r.Body, maxQuestionSize+1))
+	question, err := io.ReadAll(io.LimitReader(r.Body, maxQuestionSize+1))
+	if err != nil {
+		http.Error(w, "reading the question: "+err.Error(), http.StatusBadRequest)
+		return
+	}
 	answer, err := session.ask(r.Context(), string(question))
 	if err != nil {
 		http.Error(w, err.Error(), http.StatusBadRequest)

@@ -39,8 +39,7 @@ type Redactor struct {
 // searchPathLabel replaces a directory that is on PATH.
 const searchPathLabel = "$PATH"
 
-// NewRedactor returns a Redactor for this process's user and environment. projectDir may be empty. Call NewRedactor
-// before the project's directories are taken off PATH, so that it still finds those directories there.
+// NewRedactor returns a Redactor for this process's user and environment. projectDir may be empty.
 func NewRedactor(projectDir string) Redactor {
 	labels := knownPaths(projectDir)
 	return Redactor{labels: labels, paths: pathPattern(labels), names: identifyingNames()}

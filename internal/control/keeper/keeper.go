@@ -86,7 +86,7 @@ func keeperMain(args []string) error {
 		abandonBoot(errors.New("its start was interrupted"))
 	}()
 
-	dir := state.Dir{Root: args[0]}
+	dir := state.At(args[0])
 	k := &keeper{
 		dir:     dir,
 		log:     slog.New(slog.NewTextHandler(dir.Log(state.KeeperLog), nil)),

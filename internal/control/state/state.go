@@ -136,12 +136,17 @@ func AllWithHistories() ([]Dir, error) {
 
 	var dirs []Dir
 	for _, entry := range entries {
-		root := filepath.Join(parent, entry.Name())
-		dir, _ := hostfs.Load[Dir](filepath.Join(root, ownerFile), formatVersion)
-		dir.Root = root
-		dirs = append(dirs, dir)
+		dirs = append(dirs, At(filepath.Join(parent, entry.Name())))
 	}
 	return dirs, err
+}
+
+// At returns the state directory whose path is root. If the directory's record of its owner cannot be read, Config and
+// Name are empty.
+func At(root string) Dir {
+	dir, _ := hostfs.Load[Dir](filepath.Join(root, ownerFile), formatVersion)
+	dir.Root = root
+	return dir
 }
 
 // Path returns the path of a file in the directory.

@@ -129,7 +129,7 @@ func commandList(name string) string {
 	}
 	// A number after an underscore is a version, as in zig_0_13. Otherwise it is probably part of the command's name, as
 	// in bzip2.
-	if strings.Contains(name, "_") {
+	if strings.Contains(name, "_") && unversioned != "" {
 		return unversioned
 	}
 	return name

@@ -45,3 +45,8 @@ func TestVersionsInNames(t *testing.T) {
 		t.Error("VersionMismatch ran a command that is not in versionArguments")
 	}
 }
+
+func TestANameThatIsOnlyAVersionIsItsOwnCommand(t *testing.T) {
+	testenv.Equal(t, mainCommandOf("_1"), "_1")
+	testenv.Equal(t, mainCommandOf("unknown_0_13"), "unknown")
+}

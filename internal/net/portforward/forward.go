@@ -39,10 +39,10 @@ func NewSet(connect func(conn *net.TCPConn, guestPort uint16)) *Set { return &Se
 // Update opens and closes ports until the set has exactly the wanted forwards. A forward that has not changed keeps its
 // port. If a forward cannot be opened, Update restores the previous forwards on their previous ports.
 func (s *Set) Update(wanted []config.Forward) error {
-	// Both lists hold the open forwards in the same order: previous as configured, and previousPorts with actual ports.
-	previousPorts := s.Ports()
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	// Both lists hold the open forwards in the same order: previous as configured, and previousPorts with actual ports.
+	previousPorts := s.ports()
 	var previous []config.Forward
 	for _, p := range s.open {
 		previous = append(previous, p.requested)
@@ -124,6 +124,11 @@ func (s *Set) isOpen(forward config.Forward) bool {
 func (s *Set) Ports() []config.Forward {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	return s.ports()
+}
+
+// ports is [Set.Ports] for a caller that holds s.mu.
+func (s *Set) ports() []config.Forward {
 	var forwards []config.Forward
 	for _, p := range s.open {
 		forward := p.requested

@@ -75,7 +75,9 @@ func decodeBody(r *http.Request, in any) error {
 		return codeTooLarge.Mark(fmt.Errorf("the request's body is over %d MiB", maxBodySize>>20))
 	}
 	if mismatch, ok := errors.AsType[*json.UnmarshalTypeError](err); ok && mismatch.Field != "" {
-		err = fmt.Errorf("%q cannot be this %s", mismatch.Field, mismatch.Value)
+		// Field is a dotted path that includes the names of embedded Go structs, which mean nothing to a client.
+		key := mismatch.Field[strings.LastIndexByte(mismatch.Field, '.')+1:]
+		err = fmt.Errorf("%q cannot be this %s", key, mismatch.Value)
 	}
 	return errkind.BadRequest.Mark(fmt.Errorf("the request's JSON is not valid: %w", err))
 }

@@ -176,6 +176,18 @@ func TestNothingFromTheBranchRuns(t *testing.T) {
 	testenv.Equal(t, f.sh("test ! -e .git/ran; grep '[a-z]' text | xargs; git add text; ls .git/ran"), "a c b\n.git/ran")
 }
 
+func TestAnEmptyFilterNameHidesNoOtherFile(t *testing.T) {
+	f := newFixture(t, ":", `printf 'a filter=\nb filter=crypt\n' >.gitattributes; echo 1 >a; echo 1 >b; commit a`)
+	plan, err := f.plan(false)
+	testenv.Must(t, err)
+	_, err = plan.Land(t.Context())
+	testenv.Must(t, err)
+	filtered := plan.Filtered(t.Context())
+	if len(filtered) != 1 || !strings.HasSuffix(filtered[0], "/b") {
+		t.Errorf("got %q, want only b", filtered)
+	}
+}
+
 func TestCommitsAreSignedAsTheUserWants(t *testing.T) {
 	f := newFixture(t, ":", "echo a >a; commit a")
 	f.sh(`git config gpg.format ssh; git config commit.gpgSign true; git config user.signingKey "$PWD/.git/key"`)

@@ -252,8 +252,10 @@ func (p *Plan) Filtered(ctx context.Context) []string {
 	listing, _ := p.work.Repo.RunWithInput(ctx, paths.String(), "check-attr", "-z", "--stdin", "filter")
 
 	var filtered []string
-	for record := range slices.Chunk(git.SplitNUL(listing), 3) { // Git prints a path, "filter" and the filter's name.
-		if len(record) == 3 && record[2] != "unspecified" && record[2] != "unset" {
+	// For each file, git prints three fields: the path, "filter", and the filter's name, which may be empty.
+	noFilter := []string{"", "unspecified", "unset"}
+	for record := range slices.Chunk(strings.Split(listing, "\x00"), 3) {
+		if len(record) == 3 && !slices.Contains(noFilter, record[2]) {
 			filtered = append(filtered, record[0])
 		}
 	}

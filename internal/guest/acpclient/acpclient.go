@@ -47,6 +47,7 @@ type client struct {
 }
 
 // Run starts an agent in the current directory, and returns once the agent has answered the prompt and ended.
+// launch.Command must not be empty.
 func Run(ctx context.Context, launch proto.ACPLaunch, prompt string, output io.Writer) error {
 	c := &client{launch: launch, output: output}
 	err := c.run(ctx, prompt)
@@ -75,6 +76,7 @@ func (c *client) run(ctx context.Context, prompt string) error {
 		return err
 	}
 
+	// The ACP SDK does not read the agent's output directly. It reads only what routeOutput passes on through this pipe.
 	messages, toConnection := io.Pipe()
 	go func() {
 		err := c.routeOutput(fromAgent, toConnection)
@@ -111,20 +113,22 @@ func (c *client) routeOutput(fromAgent io.Reader, toConnection io.Writer) error 
 			line = append(line, '\n')
 		}
 
-		var err error
+		if !json.Valid(line) {
+			_, _ = os.Stderr.Write(line)
+			continue
+		}
 		var message struct {
 			Method string
 			Params struct{ Update json.RawMessage }
 		}
-		switch {
-		case !json.Valid(line):
-			_, _ = os.Stderr.Write(line)
-		case json.Unmarshal(line, &message) != nil || message.Method != acp.ClientMethodSessionUpdate:
-			_, err = toConnection.Write(line)
-		case c.prompted.Load(): // The message is an update. Updates from before the prompt are dropped.
-			c.print(event{Update: message.Params.Update})
+		decodeErr := json.Unmarshal(line, &message)
+		if isUpdate := decodeErr == nil && message.Method == acp.ClientMethodSessionUpdate; isUpdate {
+			if c.prompted.Load() {
+				c.print(event{Update: message.Params.Update})
+			}
+			continue
 		}
-		if err != nil {
+		if _, err := toConnection.Write(line); err != nil {
 			return err
 		}
 	}
@@ -183,7 +187,8 @@ func (c *client) openSession(ctx context.Context, capabilities acp.AgentCapabili
 	return opened.SessionId, err
 }
 
-// mcpServers returns the launch's servers in the protocol's form. Each command gets the client's whole environment.
+// mcpServers converts c.launch.MCPServers to ACP's types. Each server has either a URL or a command, and a command gets
+// this process's whole environment.
 func (c *client) mcpServers(capabilities acp.McpCapabilities) ([]acp.McpServer, error) {
 	env := []acp.EnvVariable{}
 	for _, entry := range os.Environ() {

@@ -41,7 +41,8 @@ func (c *Client) Heartbeat(ctx context.Context, timeout time.Duration) error {
 		}
 
 		if !c.paused.Load() {
-			missed := c.missedBeats.Add(1) // sendBeats resets the count at each answer.
+			// Every tick counts as a missed beat. The count stays low only because sendBeats resets it at each answer.
+			missed := c.missedBeats.Add(1)
 			if time.Duration(missed)*heartbeatInterval > timeout {
 				return fmt.Errorf("%w: it has not answered for %s", ErrHung, timeout)
 			}

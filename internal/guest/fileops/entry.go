@@ -76,16 +76,17 @@ func nameOf(names map[string]string, id uint32) string {
 
 // readMetadata returns nil if a file has no metadata, or if its file system has no extended attributes.
 func readMetadata(path string) map[string]string {
-	size, _ := unix.Listxattr(path, nil)
+	size, _ := unix.Listxattr(path, nil) // With no buffer, Listxattr only returns the size of the list of names.
 	if size <= 0 {
 		return nil
 	}
 	const maxAttributeSize = 64 << 10
 	buffer := make([]byte, maxAttributeSize)
-	size, _ = unix.Listxattr(path, buffer)
+	size, _ = unix.Listxattr(path, buffer) // size is -1 after an error
+	names := string(buffer[:max(0, size)]) // a copy, so buffer is free for the values
 
 	metadata := map[string]string{}
-	for name := range strings.SplitSeq(string(buffer[:max(0, size)]), "\x00") {
+	for name := range strings.SplitSeq(names, "\x00") {
 		key, isMetadata := strings.CutPrefix(name, metadataPrefix)
 		if !isMetadata {
 			continue

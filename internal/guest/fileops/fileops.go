@@ -1,5 +1,6 @@
 // Package fileops carries out a [proto.FileRequest] inside a guest. The supervisor's binary runs this code when it is
-// started with [proto.FilesArgument], so a request needs no command from the guest's image.
+// started with [proto.FilesArgument]. So a request needs no command from the guest's image, except that a move to
+// another file system runs mv.
 package fileops
 
 import (
@@ -36,7 +37,7 @@ func Run(request string, stdin *os.File, stdout io.Writer) error {
 	s.Path = proto.ResolvePath(s.Path, home)
 	s.Destination = proto.ResolvePath(s.Destination, home)
 
-	if s.Op == proto.ReadFile {
+	if s.Op == proto.ReadFile { // A read can fail after its reply has been printed, so it handles its own errors.
 		return errors.Join(s.read(), s.stdout.Flush())
 	}
 	if err := s.run(); err != nil {
@@ -154,6 +155,7 @@ func (s *session) write() error {
 	return s.replyEntry(s.Path)
 }
 
+// makeDir creates a directory and its parents. Unlike os.MkdirAll, it fails if the directory exists.
 func (s *session) makeDir() error {
 	if info, err := os.Stat(s.Path); err == nil && info.IsDir() {
 		return &fs.PathError{Op: "mkdir", Path: s.Path, Err: syscall.EEXIST}
@@ -183,7 +185,8 @@ func (s *session) move() error {
 
 func moveWithCommand(source, destination string) error {
 	mv := exec.Command("mv", "-T", "--", source, destination)
-	mv.Env = append(os.Environ(), "LD_LIBRARY_PATH=") // The inherited value is only for the supervisor's binary.
+	// This process's LD_LIBRARY_PATH points to the supervisor's own libraries, which are not meant for mv.
+	mv.Env = append(os.Environ(), "LD_LIBRARY_PATH=")
 	if output, err := mv.CombinedOutput(); err != nil {
 		return fmt.Errorf("moving to another file system: %w: %s", err, output)
 	}

@@ -40,10 +40,11 @@ func (s *session) watch() error {
 	}
 	defer func() { _ = unix.Close(fd) }()
 	w := &watcher{session: s, fd: fd, dirs: map[int32]string{}}
-	if err := w.add(s.Path, false); err != nil {
+	const isNew = false
+	if err := w.add(s.Path, isNew); err != nil {
 		return err
 	}
-	s.reply(proto.FileReply{})
+	s.reply(proto.FileReply{}) // This empty reply tells the host that the watch has begun.
 
 	for {
 		if err := s.stdout.Flush(); err != nil {
@@ -109,7 +110,8 @@ func (w *watcher) reportEvents() error {
 		return err
 	}
 	buffer := make([]byte, queued)
-	size, _ := unix.Read(w.fd, buffer)
+	size, _ := unix.Read(w.fd, buffer) // size is -1 if no event is waiting
+	// Each event is a header, followed by a file name that is padded with zeros to event.Len bytes.
 	for rest := buffer[:max(0, size)]; len(rest) > 0; {
 		var event unix.InotifyEvent
 		headerSize, err := binary.Decode(rest, binary.NativeEndian, &event)
@@ -131,13 +133,15 @@ func (w *watcher) handle(event unix.InotifyEvent, name string) {
 		delete(w.dirs, event.Wd)
 	}
 	change := changeNames[event.Mask&^unix.IN_ISDIR]
-	if change == "" || name == "" {
+	concernsDirItself := name == ""
+	if change == "" || concernsDirItself {
 		return
 	}
 	path := filepath.Join(w.dirs[event.Wd], name)
 	w.report(change, path)
 	if w.Recursive && change == "create" && event.Mask&unix.IN_ISDIR != 0 {
-		_ = w.add(path, true) // The directory may be gone again.
+		const isNew = true
+		_ = w.add(path, isNew) // The directory may be gone again.
 	}
 }
 

@@ -1,8 +1,9 @@
-// Package hiddendir keeps the hidden directories of live shares, such as node_modules, on the guest's own disk. There
-// they are as fast as any other directory of the guest, and the disk's size bounds them.
+// Package hiddendir keeps the hidden directories of live shares on the guest's own disk. A hidden directory, such as
+// node_modules, is one in which the guest has files of its own and never sees the host's. On the disk, such directories
+// are as fast as any other directory of the guest, and the disk's size bounds them.
 //
-// The share itself holds only a placeholder: a directory with one marker file in it, which the file server keeps apart
-// from the user's files. The marker's name identifies a directory in [proto.HiddenDirsDir], and that directory is
+// The share itself holds only a placeholder: a directory with one marker file in it, which the host's file server keeps
+// apart from the user's files. The marker's name identifies a directory in [proto.HiddenDirsDir], and that directory is
 // mounted on the placeholder.
 //
 // That leaves two problems: a mount point cannot be removed or renamed, and a newly created hidden directory has
@@ -44,7 +45,8 @@ type Manager struct {
 
 // A share is a live share that has hidden paths.
 type share struct {
-	// targets are the paths at which the share is mounted, without symbolic links.
+	// targets are the paths at which the share is mounted, without symbolic links. There is at least one. All of them show
+	// the same files, so targets[0] is used wherever one path is enough.
 	targets []string
 	// rules say which paths are hidden. They take absolute paths, in which the made-up directory rulesRoot stands for the
 	// top of the share.
@@ -115,19 +117,19 @@ func (m *Manager) Start(request *proto.HiddenDirs) error {
 		shares[i] = m.addShare(declared)
 	}
 
-	interceptErr := errors.ErrUnsupported
-	if !pid1.InContainer {
-		interceptErr = m.launcher.Reaper.Intercept(syscallFilter(), m.handleSyscall)
-	}
 	var errs []error
-	if !errors.Is(interceptErr, errors.ErrUnsupported) {
-		errs = append(errs, interceptErr)
+	isIntercepting := false
+	if !pid1.InContainer {
+		err := m.launcher.Reaper.Intercept(syscallFilter(), m.handleSyscall)
+		isIntercepting = err == nil
+		if kernelIsTooOld := errors.Is(err, errors.ErrUnsupported); !kernelIsTooOld {
+			errs = append(errs, err)
+		}
 	}
 
 	// Without interception, the guest could not remove a mounted directory. In that case, mount only the directories whose
 	// files are already on the disk, and can be reached in no other way: those with a marker from an earlier boot, and the
 	// output of a cached setup.
-	isIntercepting := interceptErr == nil
 	for i, declared := range request.Shares {
 		for _, name := range declared.Existing {
 			at := location{shares[i], name}
@@ -177,7 +179,7 @@ func (m *Manager) mountOnDisk(at location) error {
 		return nil
 	}
 	if errors.Is(err, fs.ErrNotExist) {
-		m.mounts = append(m.mounts, &mount{at: at})
+		m.mounts = append(m.mounts, &mount{at: at}) // Its nil root marks it for Remount.
 		return nil
 	}
 	if err != nil {
@@ -209,7 +211,7 @@ func (m *Manager) Remount() error {
 			m.mounts = append(m.mounts, each)
 			continue
 		}
-		errs = append(errs, m.mountOnDisk(each.at))
+		errs = append(errs, m.mountOnDisk(each.at)) // This puts the directory back in m.mounts.
 	}
 	return errors.Join(errs...)
 }
@@ -228,6 +230,7 @@ func (m *Manager) mountsBelow(at location) []*mount {
 
 // mountAt returns the directory that is mounted at a location, or nil.
 func (m *Manager) mountAt(at location) *mount {
+	// A directory with a mount inside it is never mounted, so a mount at the location itself comes first in the list.
 	found := m.mountsBelow(at)
 	if len(found) == 0 || found[0].at != at {
 		return nil

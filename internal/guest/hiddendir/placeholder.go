@@ -49,8 +49,10 @@ func readPlaceholder(at location) (diskDir string, others []string, err error) {
 	names, err := dir.Readdirnames(0)
 
 	for _, name := range names {
-		id, isMarker := strings.CutPrefix(name, markerPrefix)
-		if isMarker && id != "" && !strings.Contains(id, ".") {
+		id, hasPrefix := strings.CutPrefix(name, markerPrefix)
+		// The IDs that moveToDisk makes have no dot. An ID with a dot could name ".." or stagingDir.
+		isValidID := id != "" && !strings.Contains(id, ".")
+		if hasPrefix && isValidID {
 			diskDir = proto.HiddenDirsDir + "/" + id
 		} else {
 			others = append(others, name)
@@ -73,16 +75,15 @@ func (m *Manager) moveToDisk(at location) (diskDir string, err error) {
 		return "", err
 	}
 	// Another share may be mounted at or below this directory, and the user's files in that share must not be moved.
-	// mayHaveMounts saves reading the table of mounts for a plain empty directory.
 	hasFiles := len(files) > 0
 	isMountPoint := mountID(at.path()) != mountID(filepath.Dir(at.path()))
-	mayHaveMounts := hasFiles || isMountPoint
+	mayHaveMounts := hasFiles || isMountPoint // If not, there is no need to read the table of mounts.
 	if mayHaveMounts && hasMounts(at) {
 		return "", errHasMounts
 	}
 
-	if _, err := os.Lstat(diskDir); err != nil {
-		// Either there is no marker, and diskDir is "", or the directory that the marker names is missing.
+	_, statErr := os.Lstat(diskDir) // This also fails if there is no marker, because diskDir is then "".
+	if diskDirIsMissing := statErr != nil; diskDirIsMissing {
 		diskDir = cmp.Or(diskDir, proto.HiddenDirsDir+"/"+rand.Text())
 		if err := m.createDiskDir(at, diskDir, hasFiles); err != nil {
 			return "", err
@@ -169,6 +170,10 @@ func (m *Manager) copyToDisk(at location, dir string) error {
 // table of mounts cannot be read.
 func hasMounts(at location) bool {
 	table, err := os.ReadFile("/proc/self/mountinfo")
+	if err != nil {
+		return true
+	}
+	// Escape the path as the kernel escapes the paths in the table.
 	escaped := strings.NewReplacer(" ", `\040`, "\t", `\011`, "\n", `\012`, `\`, `\134`).Replace(at.path())
 	const mountPointField = 4
 	for line := range strings.Lines(string(table)) {
@@ -176,7 +181,7 @@ func hasMounts(at location) bool {
 			return true
 		}
 	}
-	return err != nil
+	return false
 }
 
 func setupOutputAt(at location) string { return proto.SetupOutputDir + "/" + at.name }
@@ -186,7 +191,7 @@ func setupOutputAt(at location) string { return proto.SetupOutputDir + "/" + at.
 func (m *Manager) placeSetupOutput(at location) error {
 	source := setupOutputAt(at)
 	info, err := os.Lstat(source)
-	if err != nil {
+	if err != nil { // An earlier boot has moved the file.
 		return nil
 	}
 
@@ -194,7 +199,7 @@ func (m *Manager) placeSetupOutput(at location) error {
 	case fs.ModeDir:
 		err = os.Mkdir(at.path(), 0o755)
 		if err == nil || errors.Is(err, fs.ErrExist) {
-			return m.mountOnDisk(at)
+			return m.mountOnDisk(at) // createDiskDir takes source as the directory's content.
 		}
 	case fs.ModeSymlink:
 		err = copyLink(source, at.path())
@@ -202,7 +207,7 @@ func (m *Manager) placeSetupOutput(at location) error {
 		err = copyFile(source, at.path(), info)
 	}
 
-	if errors.Is(err, fs.ErrNotExist) {
+	if parentIsGone := errors.Is(err, fs.ErrNotExist); parentIsGone {
 		return nil
 	}
 	if err != nil && !errors.Is(err, fs.ErrExist) {

@@ -39,6 +39,7 @@ func (m *Manager) handleSyscall(call *pid1.Syscall) (result unix.Errno, handled 
 
 // runSyscall carries out an intercepted call, or returns errLeftToKernel.
 func (m *Manager) runSyscall(call *pid1.Syscall, sig signature) error {
+	// The call's paths come first, each as one argument or as a descriptor and a path. Any mode or flags follow.
 	argsPerPath := 1
 	if sig.hasDirFD {
 		argsPerPath = 2
@@ -68,20 +69,20 @@ func (m *Manager) runSyscall(call *pid1.Syscall, sig signature) error {
 	return m.rename(call.PID, at, to, flags)
 }
 
-// locate returns the location that a call's path names. The path is the argument with the index first. With hasDirFD,
-// that argument is a directory's descriptor, and the path comes next.
+// locate returns the location that one of a call's paths names. The path is in call.Args[index]. With hasDirFD,
+// call.Args[index] is instead a directory's descriptor, and the path is the next argument.
 //
 // inShare is false if the path is in no share. It is also false for a caller in another mount namespace, because the
 // mounts there have other IDs. Such a caller would not see a new mount anyway.
-func (m *Manager) locate(call *pid1.Syscall, first int, hasDirFD bool) (at location, inShare bool) {
+func (m *Manager) locate(call *pid1.Syscall, index int, hasDirFD bool) (at location, inShare bool) {
 	base := "cwd" // the link in /proc/PID at which the caller's path starts
 	if hasDirFD {
-		if fd := int32(call.Args[first]); fd != unix.AT_FDCWD {
+		if fd := int32(call.Args[index]); fd != unix.AT_FDCWD {
 			base = fmt.Sprint("fd/", fd)
 		}
-		first++
+		index++
 	}
-	rawPath := call.PathArg(first)
+	rawPath := call.PathArg(index)
 	if path.IsAbs(rawPath) {
 		base = "root"
 	}
@@ -132,7 +133,8 @@ func (m *Manager) mountOrLog(at location) {
 	}
 }
 
-// prepareRemoval unmounts an empty hidden directory, so that the kernel can remove its placeholder.
+// prepareRemoval unmounts an empty hidden directory. It leaves the removal itself to the kernel, so even on success it
+// returns errLeftToKernel.
 func (m *Manager) prepareRemoval(at location) error {
 	if !at.belongsOnDisk() {
 		return errLeftToKernel
@@ -155,8 +157,8 @@ func (m *Manager) rename(thread uint32, from, to location, flags uint) error {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 
-	// A rename cannot move files from the guest's disk to a path that the host sees. Such a rename fails with EXDEV, as
-	// between two file systems, which makes mv copy the files instead.
+	// A mounted directory can neither move to a path that the host sees, nor be exchanged with another. Such a rename
+	// fails with EXDEV, as between two file systems, which makes mv copy the files instead.
 	for _, moved := range m.mountsBelow(from) {
 		newLocation := location{to.share, to.name + strings.TrimPrefix(moved.at.name, from.name)}
 		if !newLocation.belongsOnDisk() || flags&unix.RENAME_EXCHANGE != 0 {
@@ -185,7 +187,7 @@ func (m *Manager) rename(thread uint32, from, to location, flags uint) error {
 	})
 	if err == nil {
 		m.mountOrLog(to)
-	} else if source != nil {
+	} else if source != nil { // The rename has failed, so undo the unmount.
 		m.mountOrLog(from)
 	}
 	return err

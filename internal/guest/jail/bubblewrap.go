@@ -25,7 +25,7 @@ func (j *jail) bubblewrapArgs() []string {
 		"--unshare-all", "--share-net", "--unshare-user",
 		"--as-pid-1",
 		"--hostname", j.Isolation.Hostname,
-		"--setenv", "LD_LIBRARY_PATH", proto.BinDir,
+		"--setenv", "LD_LIBRARY_PATH", proto.BinDir, // for the jail's init, whose libraries are there
 	}
 	for _, option := range j.mountOptions() {
 		args = append(args, option...)
@@ -53,9 +53,11 @@ func (j *jail) mountOptions() [][]string {
 	if home := j.launcher.Account.Home; home != proto.HomeDir {
 		options = append(options, []string{"--bind", dir + "/home", home})
 	}
-	if c, ok := j.processes.(cgroup); ok {
+	if c, inVM := j.processes.(cgroup); inVM {
+		// The jail sees only its own cgroup.
 		options = append(options, []string{"--ro-bind", string(c), pid1.CgroupRoot})
-	} else { // Only a jail in a container has no cgroup. It needs the /dev/pts from mountCopies.
+	} else {
+		// In a container, mountCopies has prepared a /dev/pts to replace bubblewrap's.
 		options = append(options, []string{"--dev-bind", dir + "/pts", "/dev/pts"})
 	}
 

@@ -22,7 +22,7 @@ func (j *jail) mountCopies(inheritedDir string) error {
 		pid1.MountAt("devpts", ptsDir, "devpts", unix.MS_NOSUID|unix.MS_NOEXEC, "newinstance,ptmxmode=666"),
 		j.mountCopy("home", proto.HomeDir, j.Hide),
 		j.mountCopy("work", inheritedDir, nil),
-		j.mountPart("tmp", "", nil),
+		j.mountPlainPart("tmp"),
 	)
 }
 
@@ -38,10 +38,11 @@ func (j *jail) mountCopy(name, source string, hide []string) error {
 			return fmt.Errorf("copying the jail's %s: %w", name, err)
 		}
 	}
-	return j.mountPart(name, "", nil) // With no lower layer, mountPart bind-mounts upperDir.
+	return j.mountPlainPart(name) // This mounts upperDir.
 }
 
 // copyWithout copies the directory source, without the paths in hide. The copy appears at target only when complete.
+// scratchMount is a free path for a temporary mount.
 func (j *jail) copyWithout(source, target, scratchMount string, hide []string) error {
 	partial := target + ".new"
 	if err := j.copyDirectory(source, partial, scratchMount); err != nil {

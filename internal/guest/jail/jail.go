@@ -29,7 +29,8 @@ type jail struct {
 	mu sync.Mutex
 	// initSession leads to the jail's init. It is nil until a command needs the init.
 	initSession *proto.Session
-	// idleCount is how many processes the jail has when no command is running, or -1 if that is unknown.
+	// idleCount is how many processes the jail has when no command is running: the init, and bubblewrap if it is used. It
+	// is -1 if the processes cannot be counted.
 	idleCount int
 	closed    bool
 
@@ -59,6 +60,7 @@ func (j *jail) connectToInit() (*proto.Conn, error) {
 		if err == nil {
 			return conn, nil
 		}
+		// The session has ended, so the init has died and must be started again.
 	}
 
 	if err := j.startInit(); err != nil {
@@ -99,15 +101,14 @@ func (j *jail) startInit() error {
 	_, refused := errors.AsType[proto.RemoteError](err)
 	gotNoAnswer := err != nil && !refused
 	if gotNoAnswer {
-		// The output of the init or of bubblewrap explains the failure better than the connection's
-		// error does.
+		// The output of the init or of bubblewrap explains the failure better than the connection's error does.
 		const maxLines = 5
-		_ = j.killProcesses()
+		_ = j.killProcesses() // The output ends only when they have exited.
 		<-outputEnded
 		return errors.New(cmp.Or(errorOutput.Tail(maxLines), err.Error()))
 	}
 	j.idleCount = j.processes.count()
-	return err
+	return err // nil, unless the init has refused the request
 }
 
 // configureInit sends the init its first request, which carries the jail's seccomp filter.
@@ -124,7 +125,7 @@ func (j *jail) configureInit() error {
 // spawnInit starts the init's process, under bubblewrap if the jail is isolated. The process gets channel as its
 // standard input, and output as both of its output streams.
 func (j *jail) spawnInit(channel, output *os.File) error {
-	args := []string{proto.BinDir + "/start", InitArgument}
+	args := []string{proto.BinDir + "/start", InitArgument} // The script "start" runs the supervisor's binary.
 	env := slices.Concat(j.launcher.Env, []string{"HOME=" + j.Home()})
 	var groups []uint32
 	if j.Isolation != nil {

@@ -34,7 +34,8 @@ func NewManager(launcher *pid1.Launcher) *Manager {
 
 // Open creates a jail's cgroup and file systems. No process starts in the jail until the first [Manager.Exec].
 func (m *Manager) Open(spec *proto.Jail) error {
-	processes, err := newProcessSet(spec)
+	const discardFiles = false            // A jail that fails to open keeps its files from earlier boots.
+	processes, err := newProcessSet(spec) // Even after an error, tearDown needs the set, to remove it.
 	j := &jail{
 		Jail:      spec,
 		launcher:  m.launcher,
@@ -42,10 +43,10 @@ func (m *Manager) Open(spec *proto.Jail) error {
 		syscalls:  map[int]string{},
 	}
 	if err != nil {
-		return errors.Join(err, j.tearDown(false))
+		return errors.Join(err, j.tearDown(discardFiles))
 	}
 	if err := j.mountRootfs(); err != nil {
-		return errors.Join(err, j.tearDown(false))
+		return errors.Join(err, j.tearDown(discardFiles))
 	}
 
 	m.mu.Lock()
@@ -66,7 +67,7 @@ func (m *Manager) Exec(conn *proto.Conn, request proto.Request) error {
 		return conn.SendMessage(proto.ReplyTo(err))
 	}
 
-	request.Exec.Jail = ""
+	request.Exec.Jail = "" // The init is already inside the jail.
 	if err := initConn.SendMessage(request); err != nil {
 		_ = initConn.Close()
 		return conn.SendMessage(proto.ReplyTo(err))

@@ -54,10 +54,11 @@ func (p *pidNamespace) kill() error {
 		return nil
 	}
 	// Bubblewrap waits for the init, so if bubblewrap has exited, the jail is empty.
-	if hasExited := len(p.bubblewrap.Status) > 0; hasExited {
+	hasExited := len(p.bubblewrap.Status) > 0 // Nothing reads this channel, so an exit status stays in its buffer.
+	if hasExited {
 		return nil
 	}
-	group := -p.bubblewrap.PID
+	group := -p.bubblewrap.PID // To kill(2), a negative PID means a process group.
 	p.bubblewrap = nil
 	return pid1.Await("the jail's processes to end", func() error {
 		if err := unix.Kill(group, unix.SIGKILL); err != unix.ESRCH {
@@ -66,6 +67,8 @@ func (p *pidNamespace) kill() error {
 		return nil
 	})
 }
+
+// The other methods are stubs: without a cgroup, there is nothing to count with, to report or to remove.
 
 func (*pidNamespace) count() int                     { return -1 }
 func (*pidNamespace) limitReport() proto.LimitReport { return proto.LimitReport{} }

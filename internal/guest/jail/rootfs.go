@@ -13,8 +13,9 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 )
 
-// This file mounts a jail's writable parts, which are "home", "work" and "tmp". Each part is stored on the guest's disk
-// under storageDir, and mounted under [proto.JailDir]. The file bubblewrap.go arranges the parts into the jail's root.
+// This file mounts a jail's writable parts, which are "home", "work" (the workspace) and "tmp". Each part is stored on
+// the guest's disk under storageDir, and mounted under [proto.JailDir]. The file bubblewrap.go arranges the parts into
+// the jail's root.
 
 // storageDir returns the directory on the guest's disk that keeps the jail's changes.
 func (j *jail) storageDir() string { return proto.DiskDir + "/jails/" + j.ID }
@@ -86,7 +87,7 @@ func (j *jail) mountOverlays(inheritedDir string) error {
 	errs = append(errs,
 		j.mountPart("home", proto.HomeDir, idmap),
 		j.mountPart("work", inheritedDir, idmap),
-		j.mountPart("tmp", "", nil),
+		j.mountPlainPart("tmp"),
 	)
 	return errors.Join(errs...)
 }
@@ -140,8 +141,9 @@ func (j *jail) whiteOut(path string) error {
 	for dir := parentPath; dir != "."; dir = filepath.Dir(dir) {
 		errs = append(errs, upper.Lchown(dir, j.userID(), j.userID()))
 	}
-	parent, err := upper.Open(parentPath)
-	if err := errors.Join(append(errs, err)...); err != nil {
+	parent, openErr := upper.Open(parentPath)
+	errs = append(errs, openErr)
+	if err := errors.Join(errs...); err != nil {
 		return err
 	}
 	defer parent.Close()
@@ -154,6 +156,9 @@ func (j *jail) whiteOut(path string) error {
 	return err
 }
 
+// mountPlainPart mounts one of the jail's parts with no overlay. The part's files are in its directory "upper".
+func (j *jail) mountPlainPart(name string) error { return j.mountPart(name, "", nil) }
+
 // mountPart mounts one of the jail's parts. The part is an overlay of the directory lower, or a plain directory if
 // lower is "". If idmap is not nil, it is a user namespace from [jail.openIDMap], which maps the owners of the files in
 // lower.
@@ -162,7 +167,7 @@ func (j *jail) mountPart(name, lower string, idmap *os.File) error {
 	target := proto.JailDir(j.ID) + "/" + name
 	err := errors.Join(
 		os.MkdirAll(layersDir+"/upper", 0o755),
-		os.MkdirAll(layersDir+"/work", 0o700),
+		os.MkdirAll(layersDir+"/work", 0o700),   // the overlay's scratch directory, unrelated to the part "work"
 		os.MkdirAll(layersDir+"/bottom", 0o755), // an extra lower layer; see whiteOut
 		pid1.Chown(layersDir+"/upper", j.userID()),
 		os.Mkdir(target, 0o700),
@@ -174,6 +179,7 @@ func (j *jail) mountPart(name, lower string, idmap *os.File) error {
 		return unix.Mount(layersDir+"/upper", target, "", unix.MS_BIND, "")
 	}
 
+	// Make a detached bind mount of lower, because an ID mapping can be set only on a mount that is not attached yet.
 	tree, err := unix.OpenTree(unix.AT_FDCWD, lower, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
 	if err != nil {
 		return fmt.Errorf("opening %s: %w", lower, err)

@@ -16,7 +16,7 @@ import (
 // chooseUser sets sys so that a command runs as the user that its request asks for. It returns that user's name and
 // home directory.
 func (l *Launcher) chooseUser(request *proto.Exec, sys *syscall.SysProcAttr) (name, home string, err error) {
-	if l.InJail {
+	if l.InJail { // A jail has one user, which the command inherits from this process.
 		return proto.User, getenv(l.Env, "HOME"), nil
 	}
 	// Mount the ordinary user's home at request.HomeAlias even if the command runs as another user, such as root.
@@ -26,11 +26,13 @@ func (l *Launcher) chooseUser(request *proto.Exec, sys *syscall.SysProcAttr) (na
 		return "", "", err
 	}
 
+	// The ordinary user can be named in two ways, because a container image may give it a name other than proto.User.
+	wantsOrdinaryUser := request.User == "" || request.User == proto.User || request.User == l.Account.Name
 	switch {
 	case request.Root:
 		RunAs(sys, 0, nil)
 		return "root", "/root", nil
-	case request.User != "" && request.User != proto.User && request.User != l.Account.Name:
+	case !wantsOrdinaryUser:
 		home, err := runAsAccount(sys, request.User)
 		return request.User, home, err
 	}
@@ -39,7 +41,8 @@ func (l *Launcher) chooseUser(request *proto.Exec, sys *syscall.SysProcAttr) (na
 	return l.Account.Name, ordinaryHome, nil
 }
 
-// runAsAccount sets sys so that a command runs as an account of /etc/passwd, and returns the account's home directory.
+// runAsAccount sets sys so that a command runs as an account of /etc/passwd. It returns the account's home directory,
+// or "/" if that directory does not exist.
 func runAsAccount(sys *syscall.SysProcAttr, name string) (home string, err error) {
 	if InContainer {
 		return "", fmt.Errorf("a container has only one user, and cannot run a command as %q", name)
@@ -54,7 +57,10 @@ func runAsAccount(sys *syscall.SysProcAttr, name string) (home string, err error
 		groupID, groupErr := strconv.ParseUint(fields[3], 10, 32)
 		if userErr == nil && groupErr == nil {
 			sys.Credential = &syscall.Credential{Uid: uint32(userID), Gid: uint32(groupID), Groups: GroupsOf(name)}
-			return firstDirectory([]string{fields[5]}, "/"), nil
+			if isDirectory(fields[5]) {
+				return fields[5], nil
+			}
+			return "/", nil
 		}
 	}
 	return "", fmt.Errorf("the guest has no user %q", name)
@@ -73,7 +79,7 @@ func aliasHome(home, alias string) (string, error) {
 	defer aliasing.Unlock()
 	homeInfo, _ := os.Stat(home)
 	aliasInfo, _ := os.Stat(alias)
-	if os.SameFile(homeInfo, aliasInfo) {
+	if isMounted := os.SameFile(homeInfo, aliasInfo); isMounted { // SameFile is false if either Stat has failed.
 		return alias, nil
 	}
 	if entries, _ := os.ReadDir(alias); len(entries) > 0 {

@@ -43,8 +43,8 @@ func (l *Launcher) exec(ctx context.Context, request *proto.Exec, stdio proto.St
 		args = []string{getenv(attr.Env, "SHELL"), "-l"}
 	}
 
-	// The streams must belong to the command's user. Without a credential, that is this process's own user, even if the
-	// command's user namespace gives that user another ID.
+	// The streams must belong to the command's user. In a jail or a container there is no Credential, because the command
+	// runs as this process's own user. A container's command merely sees that user under another ID; see [RunAs].
 	owner := os.Getuid()
 	if attr.Sys.Credential != nil {
 		owner = int(attr.Sys.Credential.Uid)
@@ -58,8 +58,9 @@ func (l *Launcher) exec(ctx context.Context, request *proto.Exec, stdio proto.St
 
 	child, startErr := l.Reaper.Start(args, attr)
 	if startErr == nil && request.ReportsPID {
-		stdio.Started(child.PID)
+		stdio.Started(child.PID) // This must precede any output, so it comes before connect.
 	}
+	// Even if the start has failed, connect and finish must run, because they close the streams.
 	streams.connect(stdio)
 	defer streams.finish()
 	if startErr != nil {
@@ -70,7 +71,7 @@ func (l *Launcher) exec(ctx context.Context, request *proto.Exec, stdio proto.St
 	guestIsStopping := l.Stopping.Err() != nil
 	failureEndsGroup := request.EndsGroup && status != 0 && !guestIsStopping
 	if ctx.Err() != nil || failureEndsGroup {
-		_ = unix.Kill(-child.PID, unix.SIGKILL)
+		_ = unix.Kill(-child.PID, unix.SIGKILL) // The command has exited, so this kills the rest of its process group.
 	}
 	return status, nil
 }
@@ -136,12 +137,12 @@ func (l *Launcher) procAttr(request *proto.Exec) (*syscall.ProcAttr, error) {
 		"SHELL=" + l.loginShell(),
 		"PWD=" + filepath.Clean(dir),
 	}
-	if request.Root {
+	if request.Root { // Root gets neither the npm prefix nor the longer PATH below.
 		return &syscall.ProcAttr{Dir: dir, Env: dedupEnv(append(env, request.Env...)), Sys: sys}, nil
 	}
 
-	// Make npm install its global packages in the home directory. The exception is nvm, which refuses to work unless they
-	// go to its own directory. In a jail or a container that directory is read-only, so the exception does not apply.
+	// Make npm install its global packages in the home directory, unless nvm can install them. nvm refuses to work if
+	// they go anywhere but to its own directory, and that directory is writable only in a VM, outside a jail.
 	hasWritableNVM := getenv(request.Env, "NVM_DIR") != "" && !l.InJail && !InContainer
 	if !hasWritableNVM {
 		env = append(env, "NPM_CONFIG_PREFIX="+home+"/.local")

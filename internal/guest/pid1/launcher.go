@@ -28,8 +28,8 @@ type Launcher struct {
 func (l *Launcher) StartHelper(args []string, stdin, output *os.File) (Child, error) {
 	sys := &syscall.SysProcAttr{Setsid: true}
 	RunAs(sys, 0, nil)
-	// In a container or a jail, the seccomp filter confines commands, so helpers get it too. In a VM, the filter confines
-	// nothing: it only lets package hiddendir see the user's changes to directories. So helpers run without it.
+	// Reaper.Start gives a child the seccomp filter. In a container or a jail, that filter confines commands, so helpers
+	// get it too. In a VM, it only lets package hiddendir see the user's changes to directories, so helpers go without.
 	start := l.Reaper.StartUnfiltered
 	if InContainer || l.InJail {
 		start = l.Reaper.Start
@@ -53,6 +53,7 @@ func (l *Launcher) RunStep(step proto.Step) error {
 		return err
 	}
 	defer stdin.Close()
+	// Unlike Write, WriteAt leaves the file's offset at the start, where the command begins to read.
 	if _, err := stdin.WriteAt([]byte(step.Stdin), 0); err != nil {
 		return err
 	}

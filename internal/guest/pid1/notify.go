@@ -14,9 +14,9 @@ type Syscall struct {
 	id uint64
 	// PID is the ID of the calling thread.
 	PID    uint32
-	_      uint32
+	_      uint32 // flags
 	Number int32
-	_      [12]byte
+	_      [12]byte // the architecture and the instruction pointer
 	Args   [6]uint64
 }
 

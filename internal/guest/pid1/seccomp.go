@@ -21,13 +21,14 @@ const SyscallReportPrefix = "call "
 // other threads of this process stay unfiltered, because they need system calls that the filter might refuse.
 //
 // If the filter returns SECCOMP_RET_USER_NOTIF for a call, the call is allowed and reported on standard output; see
-// [SyscallReportPrefix].
+// [SyscallReportPrefix]. The filter must not be empty.
 func (r *Reaper) Confine(filter []bpf.RawInstruction) error {
 	// A listener is the descriptor on which the kernel delivers such calls to this process. It is requested only if the
 	// filter needs one, because gVisor does not support listeners.
 	notify := bpf.RawInstruction{Op: unix.BPF_RET | unix.BPF_K, K: unix.SECCOMP_RET_USER_NOTIF}
 	if !slices.Contains(filter, notify) {
-		_, err := r.startFilteredThread(filter, 0)
+		const noFlags = 0
+		_, err := r.startFilteredThread(filter, noFlags)
 		return err
 	}
 
@@ -39,7 +40,8 @@ func (r *Reaper) Confine(filter []bpf.RawInstruction) error {
 	return nil
 }
 
-// Intercept is like [Reaper.Confine], but passes the calls that match to handle, from several goroutines.
+// Intercept is like [Reaper.Confine], but if the filter returns SECCOMP_RET_USER_NOTIF for a call, the call goes to
+// handle. Several goroutines may run handle at once. If the kernel is too old, the error is [errors.ErrUnsupported].
 func (r *Reaper) Intercept(filter []bpf.RawInstruction, handle SyscallHandler) error {
 	const handlers = 4
 	// Without WAIT_KILLABLE_RECV, a signal would interrupt a call that is being handled, and the caller would repeat the
@@ -89,8 +91,8 @@ func (r *Reaper) startFilteredThread(filter []bpf.RawInstruction, flags uintptr)
 	return listener, nil
 }
 
-// installFilter applies a seccomp filter to the calling thread. It returns the listener's descriptor if flags asks for
-// a listener.
+// installFilter applies a seccomp filter, which must not be empty, to the calling thread. It returns the listener's
+// descriptor if flags asks for a listener.
 func installFilter(filter []bpf.RawInstruction, flags uintptr) (uintptr, error) {
 	prog := unix.SockFprog{
 		Len:    uint16(len(filter)),

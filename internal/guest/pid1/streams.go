@@ -45,7 +45,7 @@ func (s *streams) open(fd int, terminal *proto.Terminal, owner int) error {
 		s.parentEnds[fd], s.childEnds[fd], err = openTerminal()
 		s.terminal = s.parentEnds[fd]
 		s.resize(terminal.Size)
-	case terminal != nil && (fd == unix.Stdout || terminal.Stderr):
+	case terminal != nil && (fd == unix.Stdout || terminal.Stderr): // The stream shares standard input's terminal.
 		s.parentEnds[fd] = s.parentEnds[unix.Stdin]
 		s.childEnds[fd] = s.childEnds[unix.Stdin]
 	case fd == unix.Stdin: // The child gets the pipe's read end.
@@ -88,9 +88,11 @@ func (s *streams) childFDs() []uintptr {
 	return []uintptr{s.childEnds[unix.Stdin].Fd(), s.childEnds[unix.Stdout].Fd(), s.childEnds[unix.Stderr].Fd()}
 }
 
+func (s *streams) stderrIsTerminal() bool { return s.parentEnds[unix.Stderr] == s.terminal }
+
 // newline returns the line ending for messages on the caller's standard error.
 func (s *streams) newline() string {
-	if s.parentEnds[unix.Stderr] == s.terminal {
+	if s.stderrIsTerminal() {
 		return "\r\n"
 	}
 	return "\n"
@@ -98,7 +100,7 @@ func (s *streams) newline() string {
 
 // resize sets the size of the terminal. It does nothing if there is no terminal.
 func (s *streams) resize(size proto.WindowSize) {
-	raw, err := s.terminal.SyscallConn()
+	raw, err := s.terminal.SyscallConn() // For a nil file, this returns an error.
 	if err != nil {
 		return
 	}
@@ -112,12 +114,13 @@ func (s *streams) connect(stdio proto.Stdio) {
 	closeAll(s.childEnds)
 	go func() {
 		_, _ = io.Copy(s.parentEnds[unix.Stdin], stdio.Stdin) // A command need not read its input.
+		// A terminal must stay open, because it also carries the output.
 		if s.terminal == nil {
 			_ = s.parentEnds[unix.Stdin].Close()
 		}
 	}()
 	s.copying.Go(func() { copyOutput(stdio.Stdout, s.parentEnds[unix.Stdout]) })
-	if s.parentEnds[unix.Stderr] != s.terminal {
+	if !s.stderrIsTerminal() {
 		s.copying.Go(func() { copyOutput(stdio.Stderr, s.parentEnds[unix.Stderr]) })
 	}
 }

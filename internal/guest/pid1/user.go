@@ -31,7 +31,7 @@ func RunAs(attr *syscall.SysProcAttr, id int, groups []uint32) {
 		attr.Credential = &syscall.Credential{Uid: uint32(id), Gid: uint32(id), Groups: groups}
 		return
 	}
-	nonRootID := max(id, proto.UserID)
+	nonRootID := max(id, proto.UserID) // Callers ask for 0, for proto.UserID, or for a jail's higher user ID.
 	mapping := []syscall.SysProcIDMap{{ContainerID: nonRootID, HostID: 0, Size: 1}}
 	attr.Cloneflags = unix.CLONE_NEWUSER
 	attr.UidMappings = mapping

@@ -1,11 +1,14 @@
 package proto
 
-// NextEventAttribute is the extended attribute of [FilesDir] from which the supervisor reads
-// one [FileEvent] at a time, as JSON. When no event is waiting, the read fails with ENODATA.
+// File watchers in a guest do not notice the changes that the host makes to a share. So the supervisor replays each
+// change: it makes the same change again with a system call, which the guest's kernel does report to the watchers.
+
+// NextEventAttribute is the extended attribute of [FilesDir] from which the supervisor reads one [FileEvent] at a time,
+// as JSON. When no event is waiting, the read fails with ENODATA.
 //
-// The supervisor must replay each event without touching the host's files. So the first thread that reads the attribute
-// becomes the replay thread: when it changes a share, the file server reports success but does not make the change. No
-// other thread may read the attribute after that.
+// A replayed change must not touch the host's files a second time. So the first thread that reads the attribute becomes
+// the replay thread: when it changes a share, the file server reports success but does not make the change. No other
+// thread may read the attribute after that.
 const NextEventAttribute = "user.vivarium.next-event"
 
 // A FileOp is a kind of change to a file or directory.
@@ -23,8 +26,7 @@ const (
 	DropCaches FileOp = "drop-caches"
 )
 
-// A FileEvent is a change that the host has made to a share. The supervisor repeats the
-// change, so that the guest's kernel reports it to file watchers.
+// A FileEvent is a change that the host has made to a share, for the supervisor to replay.
 type FileEvent struct {
 	Op    FileOp `json:"op"`
 	IsDir bool   `json:"is_dir,omitempty"`

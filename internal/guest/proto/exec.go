@@ -107,7 +107,7 @@ func parseExitStatus(payload []byte) (int, error) {
 	if err := json.Unmarshal(payload, &reply); err != nil {
 		return 0, fmt.Errorf("reading the exit status: %w", err)
 	}
-	return reply.Status & 0xff, reply.err()
+	return reply.Status & 0xff, reply.err() // A real exit status fits in a byte, but a guest may send any number.
 }
 
 func writeUnlessNil(w io.Writer, p []byte) error {
@@ -246,7 +246,7 @@ func (r *stdinReader) Read(p []byte) (int, error) {
 			_ = r.conn.Send(KindAck, nil) // If sending fails, so does receiveInput.
 		case <-r.done:
 		}
-		r.ended = len(r.unread) == 0
+		r.ended = len(r.unread) == 0 // Either the frame was empty, or r.done was closed.
 	}
 	if r.ended {
 		return 0, io.EOF

@@ -44,7 +44,10 @@ func copyToStream(stream io.Writer, device io.Reader) error {
 
 // copyToDevice splits the stream into messages. Each FUSE message starts with its own length.
 func copyToDevice(device io.Writer, stream io.Reader) error {
-	const minSize, maxSize = 16, 2 * MaxFUSERead
+	const (
+		minSize = 16 // the header of a reply, which is shorter than that of a request
+		maxSize = 2 * MaxFUSERead
+	)
 	in := bufio.NewReaderSize(stream, maxSize)
 	for {
 		header, err := in.Peek(minSize)

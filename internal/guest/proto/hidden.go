@@ -6,9 +6,9 @@ package proto
 const (
 	// HiddenDirsDir has the content of the shares' hidden directories, each under a random name.
 	HiddenDirsDir = DiskDir + "/hidden"
-	// SetupOutputDir holds the files that the sandbox's setup command added to the workspace, as [InheritedDir] does. It
-	// exists only on a disk that comes from the setup cache. At the first boot, the guest moves the files into its
-	// workspace.
+	// SetupOutputDir holds the files that the sandbox's setup command added to the workspace. It exists only on a disk
+	// that comes from the setup cache. At the first boot, the guest moves the files into its workspace. Jails get such
+	// files from a separate copy, [InheritedDir].
 	SetupOutputDir = DiskDir + "/setup-output"
 )
 

@@ -52,8 +52,8 @@ type Isolation struct {
 // JailDir returns the directory in which the parts of a jail are mounted.
 func JailDir(id string) string { return jailsDir + id }
 
-// Work returns a path of the jail's own workspace that is valid whether or not the jail has an [Isolation]. Shares that
-// are mounted inside the workspace do not appear below this path.
+// Work returns the path at which the jail's own workspace is mounted. A jail with an [Isolation] sees the same files at
+// [Isolation.Workspace] too. Shares that lie inside the workspace appear only there, and not below Work.
 func (j *Jail) Work() string { return JailDir(j.ID) + "/work" }
 
 // Home returns the home directory of the jail's commands.

@@ -21,14 +21,15 @@ const (
 
 // These are the fixed paths in a guest.
 const (
-	// BinDir holds the supervisor's binary and the script that starts it.
+	// BinDir holds the supervisor's binary, any shared libraries that the binary needs, and a script named "start" that
+	// runs it. To find those libraries, the script must be run with LD_LIBRARY_PATH set to BinDir.
 	BinDir = "/run/vivarium/bin"
 	// FilesDir is where the virtiofs device is mounted.
 	FilesDir = "/run/vivarium/files"
 	// DiskDir is where the guest's disk is mounted. A disk may outlive an upgrade of vivarium, so its layout must stay
 	// compatible:
 	//
-	//	root/             the root of the host image
+	//	root/             the root directory of a guest that boots the image "host"
 	//	roots/ID/         the upper and work directories of the overlay of a container image
 	//	folders/TARGET/   the content of a mount of kind "disk", unless the mount sets DiskDirName
 	//	overlays/TARGET/  the upper and work directories of an overlay

@@ -92,11 +92,12 @@ type Usage struct {
 	Disk   uint64 `json:"disk"`
 }
 
-// Setup turns a freshly booted guest into one particular sandbox. A [Change] then adds the shares and secrets.
+// Setup turns a freshly booted guest into one particular sandbox. A [Change] then adds the shares and secrets. This
+// request is unrelated to the sandbox's setup command, which the host runs later as an [Exec].
 type Setup struct {
 	Version  int       `json:"version"`
 	Time     time.Time `json:"time"`
-	Seed     []byte    `json:"seed"`
+	Seed     []byte    `json:"seed"` // for the kernel's random numbers
 	Hostname string    `json:"hostname"`
 	// Swap is the size of the swap file, in bytes.
 	Swap int64 `json:"swap,omitempty"`
@@ -206,7 +207,8 @@ type Exec struct {
 	Args Strings `json:"args"`
 	Env  Strings `json:"env"`
 	// Dirs lists candidates for the working directory. The first that exists is used.
-	Dirs     Strings   `json:"dirs"`
+	Dirs Strings `json:"dirs"`
+	// Root runs the command as the user root.
 	Root     bool      `json:"root,omitempty"`
 	Terminal *Terminal `json:"terminal,omitempty"`
 	// Jail, if set, is the ID of the jail in which the command runs.

@@ -111,6 +111,7 @@ func (c *pingRejecter) Read(p []byte) (int, error) {
 	n, err := c.ReadWriteCloser.Read(p)
 	rest := p[:n]
 	for len(rest) > 0 {
+		// Skip what is left of the current frame's body, and then collect the next header.
 		bodyBytes := min(c.bodyLeft, uint32(len(rest)))
 		c.bodyLeft -= bodyBytes
 		rest = rest[bodyBytes:]
@@ -119,7 +120,7 @@ func (c *pingRejecter) Read(p []byte) (int, error) {
 		c.header = append(c.header, rest[:headerBytes]...)
 		rest = rest[headerBytes:]
 		if len(c.header) < yamuxHeaderSize {
-			continue
+			break // The rest of the header comes with a later read.
 		}
 
 		switch c.header[yamuxTypeOffset] {

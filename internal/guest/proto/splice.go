@@ -26,13 +26,13 @@ func (c *Conn) Splice(socket Socket) {
 	received := make(chan error, 2)
 	go func() {
 		received <- c.copyTo(socket)
-		// Once the peer has sent all its data, the only thing left for it to do is close the stream. Wait for that close,
-		// which ends the other direction too.
+		// The peer has no more data to send, but may still be reading. If it closes the stream, it has stopped reading too,
+		// and Splice must not wait for the socket to end. So watch for that close, which makes Receive return.
 		_, _, _ = c.Receive()
 		received <- io.EOF
 	}()
 
-	// Wait for both directions to end, but return at the first error. The io.EOF above counts as an error.
+	// Wait for one nil from each direction. Return early at an error, or at the io.EOF for the peer's close.
 	for range 2 {
 		var err error
 		select {

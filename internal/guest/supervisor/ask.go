@@ -43,7 +43,7 @@ func ask(args []string) error {
 		return err
 	}
 
-	if isMCP {
+	if isMCP { // After the response's headers, the connection carries MCP messages in both directions.
 		go func() {
 			_, _ = io.Copy(conn, os.Stdin)
 			_ = conn.(*net.TCPConn).CloseWrite()

@@ -89,13 +89,13 @@ func greetOverVsock(port uint32) (io.ReadWriteCloser, error) {
 	}
 }
 
-// AcceptVsock waits for one connection from the given vsock context ID. It closes connections from any other context,
-// because a process in the guest could dial the same port and have its requests run as root.
+// AcceptVsock waits for one connection to [proto.VsockPort] from the given vsock context ID. It is exported for tests.
 func AcceptVsock(from uint32) (io.ReadWriteCloser, error) {
 	return acceptVsockOn(proto.VsockPort, from)
 }
 
-// acceptVsockOn is [AcceptVsock] for any port.
+// acceptVsockOn waits for one connection to port from the given vsock context ID. It closes connections from any other
+// context, because a process in the guest could dial the same port and have its requests run as root.
 func acceptVsockOn(port, from uint32) (io.ReadWriteCloser, error) {
 	var listener *vsock.Listener
 	err := pid1.Await("vsock", func() error {

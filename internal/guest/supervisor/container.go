@@ -23,7 +23,7 @@ func (s *supervisor) setUpContainer(setup *proto.Setup) error {
 		return err
 	}
 
-	if setup.Root != nil {
+	if hasContainerImage := setup.Root != nil; hasContainerImage {
 		if err := s.mountImageFiles(setup); err != nil {
 			return fmt.Errorf("mounting the image: %w", err)
 		}
@@ -58,7 +58,7 @@ func (s *supervisor) mountImageFiles(setup *proto.Setup) error {
 // enterEmptyRoot switches to an empty root in memory, because nothing can be created in the root that Podman provides.
 func enterEmptyRoot() error {
 	const (
-		newRoot    = "/dev/shm" // Any directory that is sure to exist would do.
+		newRoot    = "/dev/shm" // only a temporary mount point; any directory that is sure to exist would do
 		tmpfsFlags = unix.MS_NOSUID | unix.MS_NODEV
 	)
 	// This descriptor is never closed, because gVisor ends a container once nothing refers to its original root.

@@ -16,7 +16,7 @@ import (
 // mountDisk mounts the guest's disk at [proto.DiskDir]. Unless the disk is new, it grows the file system to fill the
 // disk.
 func mountDisk(isNew bool) error {
-	// Firecracker cannot give a disk a name, so look for the first block device that is writable.
+	// Firecracker cannot give a disk a name, so look for the first writable disk: its attribute "ro" is 0.
 	device, err := openDevice("the disk", "/sys/block/vd*/ro", "0")
 	if err != nil {
 		return err

@@ -24,7 +24,7 @@ func writeFiles(files []proto.File) error {
 // writeFile creates a file, link or directory. It replaces whatever is at the path, unless file.Keep is set.
 func writeFile(file proto.File) error {
 	existing, err := os.Lstat(file.Path)
-	if err != nil {
+	if isNew := err != nil; isNew {
 		if err := os.MkdirAll(filepath.Dir(file.Path), 0o755); err != nil {
 			return err
 		}
@@ -100,10 +100,11 @@ func mountOverFile(file proto.File) error {
 		return err
 	}
 	_, writeErr := replacement.Write(file.Content)
+	const readOnly = true
 	return errors.Join(
 		writeErr,
 		replacement.Chmod(0o644),
 		replacement.Close(),
-		bindMount(replacement.Name(), file.Path, true),
+		bindMount(replacement.Name(), file.Path, readOnly),
 	)
 }

@@ -52,9 +52,10 @@ cp --recursive --no-dereference --preserve=mode,timestamps --update --backup=num
 status=$?
 find "$2" -xdev ! -user "$3" -exec chown --no-dereference "$3:$3" {} + && exit $status`
 
-// adaptImage gives a container image the guest's account, and lets the kernel load modules without the image's help.
+// adaptImage makes a container image usable as a guest. It writes root.Files, such as those that add the guest's user,
+// and copies the image's home directory. In a VM, it also tells the kernel how to load modules without the image.
 func (s *supervisor) adaptImage(root *proto.Root) error {
-	marker := rootStateDir(root) + "/adapted"
+	marker := rootStateDir(root) + "/adapted" // an empty file, which is created below
 	_, err := os.Stat(marker)
 	isFirstBoot := err != nil
 
@@ -78,9 +79,10 @@ func (s *supervisor) adaptImage(root *proto.Root) error {
 	return writeFile(proto.File{Path: marker, Keep: true})
 }
 
-// copyHome copies the files of the image's home directory to the guest's own home. A jail can start only from a home
-// that is directly on the guest's disk, so such a home is mounted over the image's, and would otherwise cover those
-// files.
+// copyHome copies the files of the image's home directory, if there is one, to the user's home.
+//
+// The user's home is a directory of the guest's disk, because a jail's home can be based only on such a directory. It
+// is mounted over the image's home, so without this copy the image's files would be out of sight.
 func (s *supervisor) copyHome(imageHome string) error {
 	if info, err := os.Lstat(imageHome); err != nil || !info.IsDir() {
 		return nil

@@ -19,7 +19,7 @@ import (
 // replace a file, the supervisor first unmounts the file's directory, which uncovers a writable directory in memory. It
 // then mounts each of the image's entries in that directory separately.
 type imageTree struct {
-	// mounted has the directories that are a bind mount of the image.
+	// mounted is true for each directory that is a bind mount of the image. Other files are never unmounted.
 	mounted map[string]bool
 }
 
@@ -56,10 +56,12 @@ func (t *imageTree) mountEntry(path string, fileType fs.FileMode) error {
 		return os.Symlink(target, path)
 	}
 	t.mounted[path] = fileType.IsDir()
-	return bindMount(proto.ImageDir+path, path, true)
+	const readOnly = true
+	return bindMount(proto.ImageDir+path, path, readOnly)
 }
 
-// makeParentsWritable makes the directories above the given files and mounts writable. It does nothing if t is nil.
+// makeParentsWritable makes the parent directory of each file, and of each mount's target, writable. It does nothing if
+// t is nil, as it is in a container with no container image.
 func (t *imageTree) makeParentsWritable(files []proto.File, mounts []proto.Mount) error {
 	if t == nil {
 		return nil

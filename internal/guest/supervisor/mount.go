@@ -26,7 +26,7 @@ func mountAll(mounts []proto.Mount) error {
 }
 
 func mount(m proto.Mount) error {
-	source := m.Target
+	source := m.Target // An overlay with no export lies on top of whatever is at its target.
 	if m.Export != "" {
 		if err := mountFiles(); err != nil {
 			return err
@@ -74,7 +74,8 @@ func mountFromDisk(m proto.Mount) error {
 // bind mount instead.
 func mountAsOverlay(m proto.Mount, lower string) error {
 	if pid1.InContainer {
-		return bindMount(lower, m.Target, true)
+		const readOnly = true
+		return bindMount(lower, m.Target, readOnly)
 	}
 
 	layersDir := filepath.Join(proto.DiskDir, "overlays", diskName(m.Target))
@@ -86,7 +87,7 @@ func mountAsOverlay(m proto.Mount, lower string) error {
 	if err != nil {
 		return err
 	}
-	if m.Merge {
+	if m.Merge { // Use two lower layers, with the target's own files on top.
 		lower = m.Target + ":" + lower
 	}
 	return pid1.MountOverlay(lower, layersDir, m.Target, "")
@@ -95,7 +96,7 @@ func mountAsOverlay(m proto.Mount, lower string) error {
 // mountFiles mounts the virtiofs device at [proto.FilesDir], unless it is mounted already. The device is mounted only
 // on first use, because some guests have no virtiofs device.
 func mountFiles() error {
-	if _, err := os.Stat(proto.FilesDir); err == nil {
+	if _, err := os.Stat(proto.FilesDir); err == nil { // The directory is created only in order to mount on it.
 		return nil
 	}
 	return pid1.Await("the shares", func() error {

@@ -17,7 +17,7 @@ import (
 )
 
 // setUp turns the freshly booted guest into one particular sandbox. If any step fails, the whole setup fails, and the
-// host then runs no command.
+// host then runs no command. setup.Root describes the guest's container image, and is nil for any other image.
 func (s *supervisor) setUp(setup *proto.Setup) error {
 	if setup.Version != proto.Version {
 		return errors.New("vivarium and vivarium-guest are of different versions: install both again")
@@ -45,8 +45,8 @@ func (s *supervisor) setUp(setup *proto.Setup) error {
 // prepareVM does the steps of a VM's setup that are the same in every sandbox. It runs before the supervisor greets the
 // host, so a guest that starts from a snapshot has done them already.
 func (s *supervisor) prepareVM() error {
-	// Package json is slow the first time that it sees a type, because it builds a cache for the type. Build those caches
-	// now, so that the host's first requests do not wait for them.
+	// Package json is slow the first time that it sees a type, because it builds a cache for the type. Decode and encode a
+	// dummy message now, so that the host's first requests do not wait for those caches.
 	const sample = `{"setup":{"system":[{}],"files":[{}],"link":{},"root":{"account":{}}},"change":{},"exec":{}}`
 	_ = json.Unmarshal([]byte(sample), &proto.Request{})
 	_, _ = json.Marshal(proto.Reply{})
@@ -72,12 +72,12 @@ func (s *supervisor) setUpVM(setup *proto.Setup) error {
 	if err := enableSwap(setup.Swap); err != nil {
 		return err
 	}
-	if s.isPID1 {
+	if s.isPID1 { // Otherwise NixOS has already set up the root.
 		if err := switchRoot(setup.Root); err != nil {
 			return err
 		}
 	}
-	if hasKernelFlag(proto.FilesFlag) {
+	if lacksVirtiofs := hasKernelFlag(proto.FilesFlag); lacksVirtiofs {
 		var err error
 		s.fileRelayPID, err = s.startFileRelay()
 		if err != nil {

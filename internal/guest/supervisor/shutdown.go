@@ -58,9 +58,10 @@ func (s *supervisor) terminateProcesses() {
 // The process that relays file requests to the host (filerelay.go) is spared, because the host may still run commands
 // after the other processes have ended, and those commands read their files through the relay.
 func (s *supervisor) signalProcesses(sig syscall.Signal) bool {
-	if spareNone := s.isPID1 && s.fileRelayPID == 0; spareNone {
+	if signalsEveryProcess := s.isPID1 && s.fileRelayPID == 0; signalsEveryProcess {
 		_ = unix.Kill(-1, sig) // -1 stands for every other process.
-		// Every other process descends from PID 1, so no process is left once the supervisor has no children.
+		// Every other process descends from PID 1, so no process is left once the supervisor has no children. With these
+		// flags, Waitid neither blocks nor reaps a child.
 		err := unix.Waitid(unix.P_ALL, 0, &unix.Siginfo{}, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil)
 		hasChildren := err != unix.ECHILD
 		return hasChildren

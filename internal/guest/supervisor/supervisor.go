@@ -69,7 +69,7 @@ func Run() error {
 		return relayFiles()
 	case role == jail.InitArgument:
 		return jail.RunInit()
-	default:
+	default: // For example, proto.ContainerArgument is not a role.
 		return runSupervisor()
 	}
 }
@@ -77,7 +77,8 @@ func Run() error {
 // runSupervisor boots the guest as far as it can without the host, and then serves the host's requests. The boot
 // continues in [supervisor.setUp].
 func runSupervisor() error {
-	// Run by mistake on a host, the supervisor would mount over the host's directories and power it off.
+	// Run by mistake on a host, the supervisor would mount over the host's directories and power it off. Only a guest has
+	// this script.
 	if _, err := os.Stat(proto.BinDir + "/start"); err != nil {
 		return errors.New("this binary runs inside a sandbox; the command to use is `vivarium`")
 	}
@@ -197,7 +198,7 @@ func (s *supervisor) handle(conn *proto.Conn) error {
 			s.terminateProcesses()
 			syncAll()
 			return reply(conn, nil)
-		case !request.Heartbeat.IsZero():
+		case !request.Heartbeat.IsZero(): // This is the only case that goes on to read another request.
 			if err := s.answerHeartbeat(conn, request.Heartbeat); err != nil {
 				return err
 			}

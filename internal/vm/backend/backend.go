@@ -69,8 +69,8 @@ type Saver interface {
 	Restore(state []byte) error
 }
 
-// A Boot holds the paths of the files that a guest starts from. Every guest uses the fields of the embedded [nix.Boot],
-// but its Path is set only if Nix built the guest.
+// A Boot holds the paths of the files that a guest starts from. Despite its name, the embedded [nix.Boot] is used for
+// every guest. Its field Path is set only if Nix built the guest.
 type Boot struct {
 	nix.Boot
 	// Supervisor is the path of the vivarium-guest binary on the host.
@@ -121,7 +121,8 @@ type Spec struct {
 
 	// RAM, if it is not nil, is the file that holds the guest's memory.
 	RAM *os.File
-	// Portable starts a guest that can be saved. Such a guest has no shared files until it is restored.
+	// Portable starts a guest that can be saved as a snapshot, or restored from one. Such a guest is connected to the file
+	// server only by [Saver.Restore].
 	Portable bool
 	// Incoming starts a guest that waits for [Saver.Restore] instead of booting.
 	Incoming bool

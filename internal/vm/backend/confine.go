@@ -40,6 +40,8 @@ func (c Confinement) Command(binary string, args ...string) *exec.Cmd {
 	return confinedHelper.Command(append([]string{string(encoded), binary}, args...)...)
 }
 
+// confinedHelper is the helper process of [Confinement.Command]. Its arguments are a Confinement in JSON, and then the
+// command to run.
 var confinedHelper = reexec.Register("vivarium-vmm", func(args []string) error {
 	var c Confinement
 	if err := json.Unmarshal([]byte(args[0]), &c); err != nil {
@@ -65,7 +67,7 @@ func (c Confinement) exec(args []string) error {
 		// The profile is optional, and this write fails if it is not loaded.
 		_ = os.WriteFile("/proc/thread-self/attr/apparmor/exec", []byte("exec "+c.Profile), 0)
 	}
-	if !failpoint.Unconfined(args[0]) {
+	if !failpoint.Unconfined(args[0]) { // Unconfined can be true only in a build for tests.
 		if err := landlock.V11.BestEffort().Restrict(rules...); err != nil {
 			return fmt.Errorf("confining the hypervisor: %w", err)
 		}

@@ -36,7 +36,8 @@ func (b *Boot) UseHostKernel(ctx context.Context, sandbox *config.Sandbox, progr
 	if err != nil {
 		return err
 	}
-	if err := k.CheckJails(); err != nil && len(sandbox.Agents) > 0 {
+	needsJails := len(sandbox.Agents) > 0
+	if err := k.CheckJails(); err != nil && needsJails {
 		progress(fmt.Sprintf("warning: %v\nhint: %s", err, hint.Of(err)))
 	}
 	if b.ImageDisk != "" {
@@ -64,7 +65,7 @@ func (b *Boot) OpenInitrd() (*os.File, error) {
 }
 
 // bootModules returns the names of the kernel modules that a guest loads from its initramfs. They are divided into
-// lists that the guest loads concurrently.
+// lists that the guest loads concurrently. The first list has what the guest needs to mount its root.
 func (b *Boot) bootModules(sandbox *config.Sandbox) [][]string {
 	drivers := []string{"virtio_pci", "virtio_console", "virtio_blk", "crc32c_generic", "ext4", "virtiofs", "overlay"}
 	if sandbox.Channel == config.Vsock {
@@ -75,7 +76,7 @@ func (b *Boot) bootModules(sandbox *config.Sandbox) [][]string {
 	}
 
 	lists := [][]string{drivers, firewallModules}
-	// Even in a sandbox without a network, the setup can have an `allow` list.
+	// A sandbox without a network still gets one while its setup command runs, if the setup has an `allow` list.
 	mayUseNetwork := sandbox.Network.Mode != config.NoNetwork || sandbox.Setup != nil
 	if mayUseNetwork {
 		networkDriver := "virtio_net"

@@ -44,7 +44,7 @@ func groupWithAccess(device string) string {
 	}
 	id := info.Sys().(*syscall.Stat_t).Gid
 	group, err := user.LookupGroupId(strconv.Itoa(int(id)))
-	if err != nil || id == 0 {
+	if isRootGroup := id == 0; err != nil || isRootGroup {
 		return ""
 	}
 	return group.Name

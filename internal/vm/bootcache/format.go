@@ -77,6 +77,7 @@ func eachNonZeroRun(memory *os.File, visit func(offset int64, pages []byte)) err
 			return err
 		}
 
+		// The memory consists of whole pages, so n is a multiple of pageSize.
 		for start := 0; start < n; {
 			end := start
 			for end < n && !bytes.Equal(chunk[end:end+pageSize], zeroPage) {
@@ -142,7 +143,7 @@ func readParts(in io.Reader, memory *os.File) ([]byte, error) {
 			return nil, errDamaged
 		}
 
-		data = slices.Grow(data[:0], int(header.Length))[:header.Length]
+		data = slices.Grow(data[:0], int(header.Length))[:header.Length] // Reuse the buffer if it is large enough.
 		if _, err := io.ReadFull(in, data); err != nil {
 			return nil, errors.Join(errDamaged, err)
 		}

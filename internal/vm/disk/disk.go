@@ -49,7 +49,10 @@ func Check(dir string, sandbox *config.Sandbox) error {
 	}
 
 	info, err := os.Stat(filepath.Join(dir, ImageFile))
-	if err != nil || info.Size() <= int64(sandbox.Disk) {
+	if err != nil {
+		return nil // There is no disk yet, or it is a container's directory, which has no fixed size.
+	}
+	if info.Size() <= int64(sandbox.Disk) {
 		return nil
 	}
 	err = fmt.Errorf("the disk is %s, and cannot shrink to %s", config.Size(info.Size()), sandbox.Disk)
@@ -86,7 +89,7 @@ func openImage(ctx context.Context, path string, size config.Size, mkfs string) 
 			return err
 		}
 		formatErr := format(ctx, image, size, mkfs)
-		return errors.Join(formatErr, image.Close(), failpoint.Step())
+		return errors.Join(formatErr, image.Close(), failpoint.Step()) // Step lets a test inject a fault here.
 	})
 	if err != nil {
 		return nil, err
@@ -135,7 +138,7 @@ func CreateUnnamed() (*os.File, error) {
 }
 
 // format makes an ext4 file system in image. It writes almost nothing, so the image stays sparse until the guest uses
-// it.
+// it. The image may have no path, so mkfs inherits it as descriptor 3.
 func format(ctx context.Context, image *os.File, size config.Size, mkfs string, options ...string) error {
 	hostfs.DisableCopyOnWrite(image)
 	if err := image.Truncate(int64(size)); err != nil {

@@ -71,13 +71,15 @@ func (e *Executor) RemoveJail(id string) { e.jails.Delete(id) }
 
 // Run runs a command and returns its exit status. If ctx is cancelled, the command is ended.
 func (e *Executor) Run(ctx context.Context, cmd Command, stdio proto.Stdio) (int, error) {
-	return e.run(ctx, cmd, stdio, false)
+	const endsGroup = false
+	return e.run(ctx, cmd, stdio, endsGroup)
 }
 
 // RunService is [Executor.Run] for a service. If the service fails, the rest of its process group is
 // killed, because a leftover process could keep the service from starting again.
 func (e *Executor) RunService(ctx context.Context, args []string, stdio proto.Stdio) (int, error) {
-	return e.run(ctx, Command{Args: args}, stdio, true)
+	const endsGroup = true
+	return e.run(ctx, Command{Args: args}, stdio, endsGroup)
 }
 
 // AsUser returns a function that runs vivarium's own scripts as the guest's ordinary user, without an audit record.
@@ -85,9 +87,10 @@ func (e *Executor) AsUser() transfer.ExecFunc { return e.scriptRunner(false) }
 
 // AsRoot is like [Executor.AsUser], but the scripts run as root. A container has no root user, so there the scripts run
 // as the container's only user. That user owns everything that root would own in a VM.
-func (e *Executor) AsRoot() transfer.ExecFunc {
-	return e.scriptRunner(e.Config.Spec.Capabilities().HasKernel)
-}
+func (e *Executor) AsRoot() transfer.ExecFunc { return e.scriptRunner(e.hasRootUser()) }
+
+// hasRootUser reports whether the guest has a root user, which only a VM does.
+func (e *Executor) hasRootUser() bool { return e.Config.Spec.Capabilities().HasKernel }
 
 func (e *Executor) scriptRunner(root bool) transfer.ExecFunc {
 	return func(ctx context.Context, args []string, stdio proto.Stdio) (int, error) {
@@ -98,7 +101,7 @@ func (e *Executor) scriptRunner(root bool) transfer.ExecFunc {
 // run runs a command, and writes its start and end to the audit log. If endsGroup is true and the command fails, the
 // guest kills the rest of the command's process group.
 func (e *Executor) run(ctx context.Context, cmd Command, stdio proto.Stdio, endsGroup bool) (int, error) {
-	if cmd.Root && !e.Config.Spec.Capabilities().HasKernel {
+	if cmd.Root && !e.hasRootUser() {
 		return 0, ErrNoRoot
 	}
 	if cmd.Unrecorded {
@@ -131,11 +134,12 @@ func (e *Executor) send(ctx context.Context, cmd Command, stdio proto.Stdio, end
 		return 0, err
 	}
 	if cmd.InHome {
-		place.Dirs = nil
+		place.Dirs = nil // With no directory to try, the guest uses the home directory.
 	}
 	// vivarium's own scripts need GNU's commands. A container image may lack them, so the scripts use the host's commands.
 	hasContainerImage := e.Config.Spec.Image.Root != nil
 	if hasContainerImage && transfer.IsScript(cmd.Args) {
+		// IsScript has checked that the arguments are "sh", its flags, the script, and the script's arguments from $0 on.
 		shellFlags, script, scriptArgs := cmd.Args[1], cmd.Args[2], cmd.Args[3:]
 		script = "PATH=" + proto.ScriptPath + ":$PATH; " + script
 		cmd.Args = slices.Concat([]string{proto.HostShell, shellFlags, script}, scriptArgs)
@@ -174,7 +178,8 @@ func (e *Executor) send(ctx context.Context, cmd Command, stdio proto.Stdio, end
 func (e *Executor) placeOf(cmd Command) (Place, error) {
 	if cmd.Jail == "" {
 		dirs := guestDirs(e.Config.Spec.Workspace.Shares, cmd.HostDir)
-		// The first entry is where the command would start, and the last entry is the top of the workspace.
+		// A devcontainer can name a directory to use in place of the top of the workspace. In dirs, the first entry is where
+		// the command would start, and the last entry is the top of the workspace.
 		startsAtTop := len(dirs) > 0 && dirs[0] == dirs[len(dirs)-1]
 		if devcontainerDir := e.Config.Spec.Image.WorkDir; devcontainerDir != "" && startsAtTop {
 			dirs = slices.Insert(dirs, 0, devcontainerDir)

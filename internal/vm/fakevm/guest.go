@@ -57,6 +57,8 @@ func startGuest(s backend.Spec) (*guest, error) {
 	return g, nil
 }
 
+// Pause, Resume, Save and Restore are stubs, because a fake guest has no CPU to stop and no state to save.
+
 func (g *guest) Control(context.Context) (io.ReadWriteCloser, error) { return g.hostEnd, nil }
 func (g *guest) Done() <-chan struct{}                               { return g.ctx.Done() }
 func (g *guest) Pause() error                                        { return nil }
@@ -108,7 +110,8 @@ func (g *guest) serve(greeting string) {
 	}
 }
 
-// handle answers the next request on a stream. It returns an error once the stream is finished.
+// handle answers the next request on a stream. It returns an error, such as io.EOF, once the stream is finished. A
+// request that handle does not know is recorded, and answered with success.
 func (g *guest) handle(session *proto.Session, conn *proto.Conn) error {
 	var request proto.Request
 	if err := conn.ReceiveMessage(&request); err != nil {
@@ -155,7 +158,7 @@ func (g *guest) signal(sig syscall.Signal, jail string) {
 	defer g.mu.Unlock()
 	for signals, commandJail := range g.running {
 		if jail == "" || jail == commandJail {
-			signals <- sig
+			signals <- sig // This cannot block: the channel has room for one signal, and gets no other.
 			delete(g.running, signals)
 		}
 	}

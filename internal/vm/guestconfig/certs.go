@@ -10,8 +10,8 @@ import (
 
 // A CABundle replaces the CA certificates of a guest's image. The zero value leaves them alone.
 type CABundle struct {
-	// CopyOf, if it is set, is the path of a file in the guest. The bundle consists of that file's content, followed by
-	// the certificates in PEM.
+	// CopyOf, if it is set, is the path at which the guest can read the host's CA certificates. The bundle consists of
+	// that file's content, followed by the field PEM.
 	CopyOf string
 	PEM    []byte
 	// Paths are where the bundle is written in the guest. Environment variables point to the first path. The other paths
@@ -25,7 +25,7 @@ type CABundle struct {
 // WithJavaTrustStore returns the bundle with ForJava set.
 func (b CABundle) WithJavaTrustStore() (CABundle, error) {
 	certificates := b.PEM
-	if b.CopyOf != "" {
+	if b.CopyOf != "" { // PEM lacks the host's certificates, because the guest copies those itself.
 		certificates = slices.Concat(certs.System(), b.PEM)
 	}
 	store, err := certs.JavaTrustStore(certificates)
@@ -51,7 +51,7 @@ func LoadCABundle(image guestimage.Image, extra []byte) CABundle {
 		PEM:    slices.Concat([]byte("\n"), extra),
 		Paths:  []string{CABundlePath, certs.DefaultBundlePath},
 	}
-	if bundle.CopyOf == "" {
+	if bundle.CopyOf == "" { // The guest cannot read the host's certificates, so they must be sent.
 		bundle.PEM = slices.Concat(certs.System(), bundle.PEM)
 	}
 	if image.UsesHostSystem && hostPath != "" {

@@ -58,7 +58,7 @@ func (c Config) Env(command CommandEnv) []string {
 
 	var imageEnv []string
 	if c.hasContainerImage() {
-		// A login shell restores PATH from this copy.
+		// A login shell's profile may reset PATH, so the shell afterwards restores PATH from this copy.
 		imageEnv = []string{guestimage.PathVariable + "=" + cmp.Or(command.Sandbox.Env["PATH"], path)}
 		if lang, isSet := built.Boot.Env["LANG"]; isSet {
 			imageEnv = append(imageEnv, "LANG="+lang) // Repeated here, so that it overrides the LANG of localeEnv.

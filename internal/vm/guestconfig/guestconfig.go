@@ -1,8 +1,8 @@
 // Package guestconfig computes what the host tells a booted guest: its mounts, files, firewall rules, daemons and
 // environment. A guest boots without any of its sandbox's settings, and learns all of them from the host in this way.
 //
-// [LoadCABundle] reads the host's files, and [NewEntropy] returns random bytes. Everything else in the package is pure:
-// equal inputs give equal results.
+// [LoadCABundle] and [CABundle.WithJavaTrustStore] read the host's files, and [NewEntropy] returns random bytes.
+// Everything else in the package is pure: equal inputs give equal results.
 package guestconfig
 
 import (
@@ -87,7 +87,7 @@ func (c Config) Setup(now time.Time, entropy Entropy) (*proto.Setup, error) {
 		Root:      c.Spec.Image.Root,
 		System:    c.systemMounts(),
 		Files:     c.systemFiles(entropy),
-		Firewall:  failpoint.Firewall(rules),
+		Firewall:  failpoint.Firewall(rules), // rules itself, unless a test damages it
 		DiskIsNew: c.DiskIsNew,
 	}
 	if c.Spec.Capabilities().HasKernel {
@@ -153,14 +153,14 @@ func Exports(s *spec.Resolved, shares []proto.Export) []proto.Export {
 // systemMounts returns the mounts that are made before any file is written, in order.
 func (c Config) systemMounts() []proto.Mount {
 	s := c.Spec
-	mounts := []proto.Mount{onDisk("/home")}
+	var mounts []proto.Mount
 	switch {
 	// A container image has files of its own in /home and /var, which must stay visible. So of /home, only the user's home
 	// directory is mounted.
 	case c.hasContainerImage():
-		// The other images keep the user's home at this same place on the disk, where /home has the escaped name "%2Fhome".
+		// The other images mount all of /home from a directory named "%2Fhome" on the disk. Use the same place, so that the
+		// user's home survives a change of image.
 		const homeOnDisk = "%2Fhome/" + proto.User
-		mounts = nil
 		for _, home := range slices.Compact([]string{proto.HomeDir, s.Image.Root.Account.Home}) {
 			mounts = append(mounts, proto.Mount{Kind: proto.OnDisk, Target: home, DiskDirName: homeOnDisk})
 		}
@@ -169,14 +169,15 @@ func (c Config) systemMounts() []proto.Mount {
 		}
 	// A container's root directory is read-only, so /tmp and /var need writable directories on the disk.
 	case !s.Capabilities().HasKernel:
-		mounts = append(mounts, onDisk("/tmp"), onDisk("/var"))
-	// This VM's root directory is in memory, so the directories that fill up are moved to the disk. A VM whose root is on
-	// its disk needs no such mounts.
+		mounts = []proto.Mount{onDisk("/home"), onDisk("/tmp"), onDisk("/var")}
+	// This VM's root directory is in memory, so the directories that fill up are moved to the disk.
 	case !s.Image.RootOnDisk:
-		mounts = append(mounts, onDisk("/tmp"), onDisk("/root"), proto.Mount{Kind: proto.Overlay, Target: "/var"})
+		mounts = []proto.Mount{onDisk("/home"), onDisk("/tmp"), onDisk("/root"), {Kind: proto.Overlay, Target: "/var"}}
+	default:
+		mounts = []proto.Mount{onDisk("/home")}
 	}
 
-	// The store comes before the image's mounts, because the mount of a tool may lie inside the store.
+	// The Nix store comes before the image's mounts, because the mount of a tool may lie inside the store.
 	mounts = slices.Concat(mounts, storeMounts(s), s.Image.Mounts)
 	if hasOwnNix(s) {
 		mounts = append(mounts, onDisk("/nix/var"))

@@ -94,7 +94,7 @@ func hasShellInStandardStore(s *spec.Resolved) bool {
 }
 
 func nixDaemon(s *spec.Resolved) proto.Daemon {
-	shellPath := "/nonexistent"
+	shellPath := "/nonexistent" // The script always makes a root for the dev shell, and a dangling root keeps nothing.
 	if s.Built.Shell != nil {
 		shellPath = s.Built.Shell.Path
 	}

@@ -103,7 +103,7 @@ func (i *Instance) Resume() error {
 		return nil
 	}
 	defer i.Guest.SetPaused(false)
-	return i.VM.(backend.Pauser).Resume()
+	return i.VM.(backend.Pauser).Resume() // Only a Pauser can have been paused.
 }
 
 // Usage returns how many bytes of memory and disk the guest uses.
@@ -122,7 +122,7 @@ func (i *Instance) Usage() proto.Usage {
 func (i *Instance) ShutDown(keepDisk bool, log *slog.Logger) bool {
 	ctx, cancel := context.WithTimeout(context.Background(), shutdownTimeout)
 	defer cancel()
-	go func() {
+	go func() { // Stop waiting for the guest's answer if one of its processes exits.
 		select {
 		case <-i.Procs.Exited():
 			cancel()

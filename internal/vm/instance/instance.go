@@ -30,9 +30,10 @@ var (
 type Instance struct {
 	// Procs holds every host process that belongs to the guest.
 	Procs *procgroup.Group
-	// VM is nil until [Instance.Start] has succeeded.
+	// VM controls the VM or container from the outside, through its backend. It is nil until [Instance.Start] has
+	// succeeded.
 	VM backend.Guest
-	// Guest is nil until [Instance.Connect] has succeeded.
+	// Guest makes requests of the supervisor inside the guest. It is nil until [Instance.Connect] has succeeded.
 	Guest *client.Client
 	// Timeout is how long the guest may take to boot, and how long it may leave the heartbeat unanswered.
 	Timeout time.Duration
@@ -79,8 +80,8 @@ func (i *Instance) End(cause error) { i.cancel(cause) }
 // Ending reports whether [Instance.End] has been called.
 func (i *Instance) Ending() bool { return i.ctx.Err() != nil }
 
-// Check takes the result of one step of a launch, and returns an error if the launch must stop: because
-// the step failed, because the instance is ending, or because a test has injected a fault here.
+// Check takes the result of one step of a launch, and returns an error if the launch must stop: because the step
+// failed, because a test has injected a fault here, or because the instance is ending.
 func (i *Instance) Check(stepErr error) error {
 	if stepErr != nil {
 		return stepErr

@@ -87,7 +87,8 @@ func Open(ctx context.Context, e *executor.Executor, files *session.Session, opt
 	current := e.Settings.Current()
 	dotenvs := secret.GuestDotenvs(current.Sandbox, current.Secrets)
 	if err := session.SendReplacements(ctx, jail.runScript, workingDir, dotenvs); err != nil {
-		return nil, errors.Join(err, jail.Close(ctx, true))
+		const discard = true
+		return nil, errors.Join(err, jail.Close(ctx, discard))
 	}
 	return jail, nil
 }
@@ -132,7 +133,7 @@ func newIsolation(e *executor.Executor, files *session.Session, opts Options) (*
 			readOnly = append(readOnly, share.Target)
 		}
 	}
-	readOnly = slices.AppendSeq(readOnly, maps.Keys(files.GitAlternates()))
+	readOnly = slices.AppendSeq(readOnly, maps.Keys(files.GitAlternates())) // the git objects that its clone borrows
 	readOnly = append(readOnly, e.Tools.PathsFor(opts.Agent)...)
 	if s.Built.Shell != nil {
 		readOnly = append(readOnly, s.Built.Shell.Store)

@@ -10,8 +10,10 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
 )
 
-// This file connects a guest to the file server. Its goroutines report no error, because after a failure the guest
-// cannot mount its files, and the boot then fails.
+// This file connects a guest to the file server. In each function, server is a socket to that process, over which it is
+// sent the descriptor to serve; see [backend.Spec.Files].
+//
+// The goroutines report no error, because after a failure the guest cannot mount its files, and the boot then fails.
 
 // listenForFiles creates the hypervisor's vhost-user socket. In the background, it hands the hypervisor's connection
 // to the file server.

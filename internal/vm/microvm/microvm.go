@@ -55,7 +55,10 @@ func (b Backend) Find() (string, error) {
 		releases = "https://github.com/firecracker-microvm/firecracker/releases"
 	}
 	path, err := hostcmd.Find(string(b))
-	return path, hint.Wrap(err, "put a current release from "+releases+" on PATH, or pass --hypervisor qemu")
+	if err != nil {
+		return path, hint.Wrap(err, "put a current release from "+releases+" on PATH, or pass --hypervisor qemu")
+	}
+	return path, nil
 }
 
 // Complete finds the hypervisor and a kernel, unless Nix has built them.
@@ -90,7 +93,8 @@ type vm struct {
 	// dir is the open working directory. The path of a Unix socket has a short limit on its length, so the sockets are
 	// dialled through this descriptor's short path in /proc.
 	dir *os.File
-	// stopFiles stops the wait for the guest's connection to the file server. It is nil if there is no such wait.
+	// stopFiles ends the goroutine that waits to connect the guest to the file server. It is nil if the guest needs no
+	// file server.
 	stopFiles func()
 	console   backend.Console
 }

@@ -45,6 +45,8 @@ func (n *Network) Pending(ctx context.Context) []approval.Request {
 	}
 
 	for _, conn := range n.sockets(ctx).OfTasks {
+		// The guest knows the server only by the made-up address that the host's DNS server gave out. Turn that address back
+		// into a name, and find the request for that name and port.
 		to := netrule.Destination{Name: n.stack.NameOf(conn.Remote.Addr()), Port: conn.Remote.Port()}
 		i := slices.IndexFunc(requests, func(r approval.Request) bool { return r.Rule == to.Rule().String() })
 		if i < 0 || !validTaskID().MatchString(conn.Task) {

@@ -121,13 +121,13 @@ func (n *Network) Start(opts StartOptions) (Device, error) {
 
 func (n *Network) createStack(start StartOptions) error {
 	sandbox := n.spec.Sandbox
-	settings := stackSettings(sandbox, nil, nil)
+	settings := stackSettings(sandbox, nil, nil) // The secrets' values and the user's denials come later, with Enforce.
 	opts := egress.Options{Log: n.log, Audit: start.Audit, Approvals: start.Approvals, ExtraCAs: certs.Extra()}
 	n.extraCAs = opts.ExtraCAs
 
 	// To put a secret into an HTTPS request, or to check the request against the rules, the stack must decrypt it. The
 	// stack poses as the server, with certificates from an authority that the guest trusts.
-	insertsSecrets := len(settings.Swaps) > 0
+	insertsSecrets := len(settings.Swaps) > 0 // A swap replaces a placeholder in a request with its secret.
 	if insertsSecrets || sandbox.InspectsRequests() {
 		authority, err := certs.NewAuthority(sandbox.Name)
 		if err != nil {
@@ -147,7 +147,7 @@ func (n *Network) createStack(start StartOptions) error {
 
 func stackSettings(sandbox *config.Sandbox, secrets secret.Values, denied []netrule.Denial) egress.Settings {
 	network := sandbox.Network
-	isAllowlist := network.Mode != config.Internet
+	isAllowlist := network.Mode != config.Internet // also true for "no network", if the stack exists for the setup
 	policy := netrule.New(isAllowlist, network.Allow, network.AllowPrivate)
 	policy.Blocked = network.Block
 	if policy.Allowlist {
@@ -187,7 +187,8 @@ func (n *Network) CABundle() (guestconfig.CABundle, error) {
 		return guestconfig.CABundle{}, nil
 	}
 	bundle := guestconfig.LoadCABundle(n.spec.Image, n.extraCAs)
-	if n.stack == nil || n.stack.Authority == nil {
+	decryptsRequests := n.stack != nil && n.stack.Authority != nil
+	if !decryptsRequests {
 		return bundle, nil
 	}
 	return bundle.WithJavaTrustStore()
@@ -199,6 +200,7 @@ func (n *Network) OpenTunnel() error {
 	if n.Link == nil || !n.Link.Tunnel {
 		return nil
 	}
+	// guest.OpenTunnel takes no context, so closing the session is the only way to interrupt it.
 	guest := n.instance.Guest
 	stopWatching := context.AfterFunc(n.instance.Context(), func() { _ = guest.Close() })
 	defer stopWatching()
@@ -252,16 +254,19 @@ func (n *Network) Destinations(ctx context.Context, asRoot transfer.ExecFunc) []
 		return nil
 	}
 	entries := n.stack.Ledger.Entries()
-	if n.instance.Ending() || !n.spec.Capabilities().HasKernel {
+	hasOwnFirewall := n.spec.Capabilities().HasKernel
+	if n.instance.Ending() || !hasOwnFirewall {
 		return entries
 	}
 
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	_ = asRoot.Receive(ctx, nil, func(listing io.Reader) error {
+	const listScript = "nft --json --numeric-protocol list table inet vivarium"
+	addRefusals := func(listing io.Reader) error {
 		entries = append(entries, n.stack.RefusedInGuest(listing)...)
 		return nil
-	}, "nft --json --numeric-protocol list table inet vivarium")
+	}
+	_ = asRoot.Receive(ctx, nil, addRefusals, listScript) // The script needs no input.
 	return entries
 }
 

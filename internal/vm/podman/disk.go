@@ -52,7 +52,10 @@ func diskUsage(parent int, name string, seen map[uint64]bool) int64 {
 	)
 
 	var stat unix.Stat_t
-	if err := unix.Fstatat(parent, name, &stat, unix.AT_SYMLINK_NOFOLLOW); err != nil || seen[stat.Ino] {
+	if err := unix.Fstatat(parent, name, &stat, unix.AT_SYMLINK_NOFOLLOW); err != nil {
+		return 0 // The guest may have just removed the entry.
+	}
+	if seen[stat.Ino] {
 		return 0
 	}
 	size := stat.Blocks * blockSize
@@ -65,8 +68,8 @@ func diskUsage(parent int, name string, seen map[uint64]bool) int64 {
 
 	fd, err := unix.Openat(parent, name, unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
 	if err == unix.EMFILE {
-		// Each level of the recursion holds a descriptor, and they have run out. The levels below could hold any amount of
-		// data.
+		// Each level of the recursion holds a descriptor, and they have run out. A guest could hide any amount of data below
+		// this depth, so the disk counts as full.
 		return unmeasurable
 	}
 	if err != nil {

@@ -27,7 +27,7 @@ var launcherHelper = reexec.Register("vivarium-podman", launch)
 const stateDir = "/run/vivarium"
 
 // launch is the launcher's main function. It sets up the mounts, runs Podman, and returns why Podman ended.
-// args[0] is a launchConfig in JSON.
+// args[0] is a launchConfig in JSON. Standard output is a socket to the runner, for the reports of disk usage.
 func launch(args []string) error {
 	channel, console, fileServer := inheritedFiles()
 	var config launchConfig
@@ -103,7 +103,8 @@ func (c launchConfig) prepare(fileServer *os.File) (*os.File, error) {
 	}
 
 	if c.DropRoot {
-		// Switching to ID 0 gives up the host's root, because ID 0 in this namespace is unprivilegedID on the host.
+		// The process still has the IDs of the host's root. In this namespace, ID 0 stands for the host's unprivilegedID, so
+		// switching to ID 0 gives up root.
 		if err := errors.Join(syscall.Setgroups(nil), syscall.Setresgid(0, 0, 0), syscall.Setresuid(0, 0, 0)); err != nil {
 			return nil, fmt.Errorf("giving up root: %w", err)
 		}

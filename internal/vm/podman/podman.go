@@ -86,10 +86,13 @@ func (b Backend) Check(ctx context.Context) error {
 
 func (b Backend) checkBinaries(ctx context.Context) error {
 	_, runtime, err := b.findBinaries()
-	if err != nil || !b.isGVisor() {
+	if err != nil {
 		return err
 	}
-	return checkRunsc(ctx, runtime)
+	if b.isGVisor() {
+		return checkRunsc(ctx, runtime)
+	}
+	return nil
 }
 
 func (b Backend) checkTunDevice() error {
@@ -108,7 +111,7 @@ func checkRunsc(ctx context.Context, runsc string) error {
 
 	match := releaseYear().FindStringSubmatch(version)
 	if match == nil {
-		return nil
+		return nil // A version with no date is assumed to be recent.
 	}
 	if year := match[1]; year < "2025" {
 		return hint.Wrap(fmt.Errorf("%s is from %s, and cannot nest the namespaces of a jail", runsc, year), gVisorHint)
@@ -169,8 +172,8 @@ func (b Backend) Start(g *procgroup.Group, spec backend.Spec) (_ backend.Guest, 
 		passed := fds.Files{guestConsole, guestChannel, launcherStdio}
 		passed.Close()
 		if err != nil {
-			// Report the error first. Closing the socket makes the launcher exit, and that exit would otherwise be recorded as
-			// the cause of the failure.
+			// Report the error before closing the launcher's socket. The close makes the helper exit, and that exit would
+			// otherwise be recorded as the cause of the failure.
 			spec.Fail(err)
 			_ = launcher.Close()
 			c.Close()

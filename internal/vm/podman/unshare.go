@@ -53,9 +53,10 @@ func unshare([]string) error {
 		return fmt.Errorf("making namespaces: %w; %s", err, namespacesHint())
 	}
 
-	_ = cmd.Wait() // The launcher has already printed why it ended.
+	// The launcher always ends with an error, which it prints itself. Returning that error would print a second one.
+	_ = cmd.Wait()
 	os.Exit(1)
-	return nil
+	return nil // not reached
 }
 
 // namespaceAttr returns the attributes that start a process in new namespaces. The only user in those namespaces is

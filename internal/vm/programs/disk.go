@@ -52,11 +52,12 @@ func PlanDisk(ctx context.Context, s *spec.Resolved, dir string) (Disk, error) {
 	outputsPath := filepath.Join(dir, SetupOutputsFile)
 	if d.Exists {
 		outputs, err := hostfs.Load[storedOutputs](outputsPath, outputsVersion)
-		if errors.Is(err, fs.ErrNotExist) {
+		if errors.Is(err, fs.ErrNotExist) { // The disk did not come from the cache.
 			return d, nil
 		}
 		workspace, _ := s.Workspace.Workspace()
-		// An output that git has begun to track must no longer cover the user's own files.
+		// The guest sees its own copy of an output in place of the host's files. If git has begun to track files at that
+		// path, the guest must see the host's files again, so the output is dropped.
 		untracked, _ := setupcache.SplitByTracking(ctx, workspace.Source, outputs)
 		d.SetupOutputs = untracked
 		return d, err
@@ -65,7 +66,7 @@ func PlanDisk(ctx context.Context, s *spec.Resolved, dir string) (Disk, error) {
 	// If the layer has been removed since the build, the setup runs as if it were not cached.
 	layer := s.SetupLayer()
 	if layer == nil || !disk.Exists(layer.Dir) {
-		return d, os.RemoveAll(outputsPath)
+		return d, os.RemoveAll(outputsPath) // An earlier disk may have left the file.
 	}
 	layer.MarkUsed()
 	d.layer = layer
@@ -82,7 +83,8 @@ func (d Disk) SetupIsDue(hasNewClone bool) (bool, error) {
 			return false, err
 		}
 	}
-	if d.spec.Sandbox.Setup == nil || d.layer != nil {
+	startsFromCache := d.layer != nil
+	if d.spec.Sandbox.Setup == nil || startsFromCache {
 		return false, nil
 	}
 	lastKey, _ := os.ReadFile(filepath.Join(d.dir, SetupMarker)) // there is no marker before the first setup

@@ -74,6 +74,8 @@ func (s *Services) setState(index int, state string, restarts int) {
 	s.statuses[index].Restarts = restarts
 }
 
+// keepRunning runs the service of s.statuses[index], and restarts it after each failure. A service that exits with
+// status 0 is not restarted.
 func (s *Services) keepRunning(index int, args []string, output io.Writer) {
 	delay := firstRestartDelay
 	for restarts := 0; ; restarts++ {

@@ -47,13 +47,16 @@ func (s Setup) Run(ctx context.Context) error {
 	if err := s.renewOutputForTasks(ctx); err != nil {
 		return err
 	}
-	if s.Dir == "" {
+	if !s.keepsDisk() {
 		return nil
 	}
 	return s.markDone(ctx)
 }
 
-// runWithWiderNetwork makes the setup's `allow` list reachable for exactly as long as the command runs.
+func (s Setup) keepsDisk() bool { return s.Dir != "" }
+
+// runWithWiderNetwork makes the setup's `allow` list reachable, runs the command, and then narrows the network again.
+// If the command fails, the network stays wide.
 func (s Setup) runWithWiderNetwork(ctx context.Context) error {
 	live := s.Executor.Settings
 	usual := live.Current()
@@ -80,8 +83,11 @@ func (s Setup) runCommand(ctx context.Context, args []string) error {
 	_, _ = fmt.Fprintf(output, "vivarium: running %q\n", args)
 
 	status, err := s.Executor.Run(ctx, executor.Command{Args: args}, proto.Stdio{Stdout: output, Stderr: output})
-	if err != nil || status == 0 {
+	if err != nil {
 		return err
+	}
+	if status == 0 {
+		return nil
 	}
 	err = fmt.Errorf("%w with status %d:\n%s", ErrSetup, status, tail.Tail(shownLines))
 	return hint.Wrap(err, s.failureHint(ctx))
@@ -96,7 +102,7 @@ func (s Setup) failureHint(ctx context.Context) string {
 	if s.Executor.Config.Spec.Sandbox.Devcontainer != nil {
 		lastResort = `if that keeps you out, skip the devcontainer's commands with setup { command = "true" }`
 	}
-	if s.Dir != "" {
+	if hasLog := s.Dir != ""; hasLog {
 		return "`vivarium logs --setup` has all that it printed; " + lastResort
 	}
 	return lastResort
@@ -105,7 +111,7 @@ func (s Setup) failureHint(ctx context.Context) string {
 // renewOutputForTasks makes later tasks inherit the files that this run of the setup has added to the workspace. Tasks
 // get those files from a copy on the guest's disk, so a copy that an earlier run left is discarded.
 func (s Setup) renewOutputForTasks(ctx context.Context) error {
-	if s.Dir != "" {
+	if s.keepsDisk() {
 		if err := s.Files.ForgetSetupOutput(ctx, s.Executor.AsRoot()); err != nil {
 			return err
 		}

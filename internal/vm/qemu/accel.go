@@ -141,7 +141,8 @@ func ForgetFailedTrials() {
 	entries, _ := os.ReadDir(dir) // The directory need not exist.
 	for _, entry := range entries {
 		if filepath.Ext(entry.Name()) == "" { // A file with an extension is a lock, or a trial in progress.
-			forgetFailure(filepath.Join(dir, entry.Name()), 0)
+			const anyAge = 0
+			forgetFailure(filepath.Join(dir, entry.Name()), anyAge)
 		}
 	}
 }
@@ -161,7 +162,8 @@ func forgetFailure(path string, minAge time.Duration) {
 }
 
 // trialBoot starts a kernel on KVM with no root file system. If the kernel gets far enough to complain that the root
-// is missing, the result is "kvm". Any other result says what went wrong.
+// is missing, the result is "kvm". Any other result says what went wrong. A kernel that fails to boot is not an error:
+// an error means that the trial could not be carried out, and the result is then meaningless.
 func (p Prober) trialBoot(ctx context.Context) (string, error) {
 	timeout, err := backend.TrialTimeout()
 	if err != nil {
@@ -184,6 +186,8 @@ func (p Prober) trialBoot(ctx context.Context) (string, error) {
 		return "", errors.Join(err, group.Kill(0))
 	}
 
+	// QEMU exits after a successful trial too, because the kernel panics without a root. So outcome is used only if the
+	// console lacks the kernel's complaint.
 	outcome := "the trial guest stopped early"
 	select {
 	case <-vm.Done():

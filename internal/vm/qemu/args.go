@@ -77,7 +77,7 @@ func MachineArgs(accel Accel, cpus int, memoryMiB int64, memoryPath string) (arg
 		// An emulated CPU runs too unevenly for the kernel to calibrate its clock, so the kernel is told the rate.
 		cmdline += fmt.Sprintf(" tsc_early_khz=%d tsc=reliable", counterKHz())
 	}
-	if runtime.GOARCH == "arm64" {
+	if runtime.GOARCH == "arm64" { // The values above are for x86. Only accelerator carries over.
 		machine = "virt,gic-version=max"
 		cpu = "max"
 		cmdline = "console=ttyAMA0"

@@ -13,6 +13,7 @@ import (
 // Complete finds QEMU, finds a kernel unless Nix has built one, and chooses between KVM and emulation.
 func (Backend) Complete(ctx context.Context, b *backend.Boot, sandbox *config.Sandbox, progress func(string)) error {
 	var err error
+	// The NixOS image brings its own QEMU, which only VIVARIUM_QEMU overrides.
 	if b.QEMU == "" || os.Getenv("VIVARIUM_QEMU") != "" {
 		b.QEMU, err = Find()
 		if err != nil {

@@ -37,6 +37,7 @@ func (Backend) Key(spec backend.Spec) (string, error) {
 	// The guest cannot see how the host caches and stores the disk, so those settings are left out of the key.
 	spec.Scratch = false
 	spec.BaseDisk = nil
+	// The arguments name files only by the numbers that they will have in QEMU, so no file needs to be open.
 	args := strings.Join(newCommandLine(spec, childFiles{}).args, "\x00")
 	// The value of the kernel parameter tsc_early_khz is left out too. It is measured, and differs a little each time.
 	args = strings.Replace(args, fmt.Sprint("=", counterKHz()), "", 1)

@@ -19,7 +19,7 @@ import (
 // of the sandbox's files, settings or network. snapshotBlankGuest returns the state of the guest's devices, and leaves
 // the guest's memory in the given file.
 func snapshotBlankGuest(ctx context.Context, s *spec.Resolved, vm backend.Spec, memory *os.File) ([]byte, error) {
-	blank, err := instance.New(rand.Text())
+	blank, err := instance.New(rand.Text()) // The text marks the guest's processes, and only needs to be unique.
 	if err != nil {
 		return nil, err
 	}
@@ -55,9 +55,10 @@ func bootAndSave(blank *instance.Instance, s *spec.Resolved, vm backend.Spec, de
 		return nil, err
 	}
 
+	// Save takes no context, so closing the VM is the only way to interrupt it.
 	stopWatching := context.AfterFunc(blank.Context(), blank.VM.Close)
 	defer stopWatching()
-	return blank.VM.(backend.Saver).Save()
+	return blank.VM.(backend.Saver).Save() // [Supported] has checked that the backend's guests are Savers.
 }
 
 // withBlankDevices returns vm without its shares and console, and with an empty disk and an unconnected network in

@@ -40,7 +40,8 @@ func Supported(s *spec.Resolved) bool {
 // ResumedMessage is logged, at the debug level, when the host has done its part of a restore and the guest runs again.
 const ResumedMessage = "resumed from a snapshot"
 
-// An Attempt is one try to start a guest from a snapshot. The zero value is ready to use.
+// An Attempt is one try to start a guest from a snapshot. The zero value is ready to use, for a sandbox that is
+// [Supported]. Call [Attempt.Open], start the guest, call [Attempt.Restore], and call [Attempt.End] at the teardown.
 type Attempt struct {
 	entry bootcache.Entry
 	// snapshot and memory are open from [Attempt.Open] until the snapshot has been copied into the memory.
@@ -95,6 +96,7 @@ func (a *Attempt) Restore(inst *instance.Instance, log *slog.Logger) error {
 		return err
 	}
 
+	// The VM's Restore takes no context, so closing the VM is the only way to interrupt it.
 	stopWatching := context.AfterFunc(inst.Context(), inst.VM.Close)
 	defer stopWatching()
 	if err := restoreAndConnect(inst, deviceState, log); err != nil {
@@ -109,7 +111,8 @@ func restoreAndConnect(inst *instance.Instance, deviceState []byte, log *slog.Lo
 		return err
 	}
 	log.Debug(ResumedMessage)
-	if err := inst.Connect(""); err != nil {
+	const noGreeting = "" // The blank guest sent its greeting before the snapshot was taken.
+	if err := inst.Connect(noGreeting); err != nil {
 		return err
 	}
 	return inst.Guest.Do(inst.Context(), proto.Request{MountFiles: true})

@@ -50,7 +50,7 @@ func (l *Live) Allow(ctx context.Context, entry string) error {
 	if err != nil {
 		return err
 	}
-	rules := netrule.ParseAll([]string{entry})
+	rules := netrule.ParseAll([]string{entry}) // A preset, such as "@npm", stands for several rules.
 	if slices.ContainsFunc(rules, netrule.Rule.IsRequestRule) && !l.network.CanInspectRequests() {
 		return errCannotInspect
 	}
@@ -84,5 +84,5 @@ func (l *Live) decide(ctx context.Context, change func(decisions) decisions) err
 		return errNoAllowlist
 	}
 	l.decisions = change(l.decisions)
-	return l.enforce(ctx, l.Current(), nil)
+	return l.enforce(ctx, l.Current(), nil) // The guest needs no new files.
 }

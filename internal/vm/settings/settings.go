@@ -79,12 +79,14 @@ func (l *Live) Update(ctx context.Context, sandbox *config.Sandbox, secrets secr
 	next.Providers = sandbox.Providers
 	next.Profiles = sandbox.Profiles
 	// The network's settings can change only if the host filters the guest's traffic both before and after the change.
+	// Otherwise a new mode is an error, and the other network settings stay as they are.
 	switch {
 	case next.Network.Filtered() && sandbox.Network.Filtered():
 		next.Network = sandbox.Network
 	case next.Network.Mode != sandbox.Network.Mode:
 		return errors.New("this change of the network's mode needs a restart")
 	}
+	// next keeps the old setup, but the new setup's `allow` list counts too. InspectsRequests reads only these two fields.
 	requested := config.Sandbox{Network: next.Network, Setup: sandbox.Setup}
 	needsInspection := next.Network.Filtered() && requested.InspectsRequests()
 	if needsInspection && !l.network.CanInspectRequests() {

@@ -111,7 +111,7 @@ func (c Cache) Find(ctx context.Context, recipe Recipe) (layer *Layer, whyNot st
 	}
 	for _, layer := range layersIn(dir) {
 		if changes := recipe.ChangesSince(layer.Recipe); len(changes) > 0 {
-			whyNot = cmp.Or(whyNot, DescribeChanges(changes))
+			whyNot = cmp.Or(whyNot, DescribeChanges(changes)) // Keep the reason of the most recently used layer.
 			continue
 		}
 		if _, tracked := SplitByTracking(ctx, c.Workspace, layer.Outputs); len(tracked) > 0 {
@@ -139,6 +139,7 @@ func (c Cache) Ensure(ctx context.Context, recipe Recipe, fresh bool, onWait fun
 	}
 	defer lock.Close()
 
+	// Look only now, because the process that held the lock may have just made the layer.
 	if layer, _ := c.Find(ctx, recipe); layer != nil && !fresh {
 		return layer, nil
 	}
@@ -159,7 +160,7 @@ func (c Cache) makeLayer(ctx context.Context, scratch string, recipe Recipe, run
 		return nil, err
 	}
 
-	outputs, _ = SplitByTracking(ctx, c.Workspace, outputs)
+	outputs, _ = SplitByTracking(ctx, c.Workspace, outputs) // Keep only the outputs that git does not track.
 	layer := &Layer{
 		Dir:        filepath.Join(filepath.Dir(scratch), strings.ToLower(rand.Text())),
 		ProjectDir: c.ProjectDir,

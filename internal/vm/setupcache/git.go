@@ -13,7 +13,8 @@ import (
 
 // This file asks git which of the workspace's files are source. All paths are relative to the workspace.
 
-// listFiles runs `git ls-files` for paths. ok is false if the workspace is in no repository, or if git fails.
+// listFiles runs `git ls-files` for paths. ok is false if the workspace is in no repository, or if git fails. It is
+// also false if paths is empty, because git would then list every file.
 func listFiles(ctx context.Context, workspace string, paths []string, flags ...string) (files []string, ok bool) {
 	repo, ok := git.Enclosing(workspace)
 	if !ok || len(paths) == 0 {

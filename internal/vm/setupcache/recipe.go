@@ -126,9 +126,10 @@ type inputReader struct {
 	bytesLeft int64
 }
 
-// visit implements [fs.WalkDirFunc].
-func (r *inputReader) visit(name string, entry fs.DirEntry, err error) error {
-	if err == nil && entry.IsDir() {
+// visit implements [fs.WalkDirFunc]. It records a digest of each file. A path that the walk could not read is treated
+// like a file, and so ends up recorded as unreadable.
+func (r *inputReader) visit(name string, entry fs.DirEntry, walkErr error) error {
+	if walkErr == nil && entry.IsDir() {
 		if entry.Name() == ".git" {
 			return fs.SkipDir
 		}

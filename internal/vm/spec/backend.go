@@ -41,8 +41,8 @@ func backendFor(sandbox *config.Sandbox) backend.Backend {
 // chooseImage returns the image that the sandbox boots, and the problems that keep the sandbox's backend from running
 // on this host. A backend that cannot run is never replaced by another backend.
 //
-// The setting "auto" gives the preferred image, as [Resolve] describes. If that leaves the choice open, the image is
-// NixOS where Nix works, and the host image elsewhere.
+// If the sandbox's image is "auto", the result is preferred. If preferred is itself "auto", or is a container image,
+// the result is NixOS where Nix works, and the host image elsewhere.
 func chooseImage(
 	ctx context.Context, sandbox *config.Sandbox, preferred config.Image,
 ) (config.Image, []config.Problem) {
@@ -52,7 +52,7 @@ func chooseImage(
 	}
 	undecided := image == config.AutoImage
 	if undecided {
-		image = config.NixOSImage
+		image = config.NixOSImage // for now: Nix is checked below, unless no guest can boot here anyway
 	}
 	if problems := unsupportedProblems(sandbox); problems != nil {
 		return image, problems
@@ -62,6 +62,7 @@ func chooseImage(
 	if undecided && nix.Check(ctx) != nil {
 		image = config.HostImage
 	}
+	// If NixOS was asked for, there is no fallback, so a missing Nix is a problem. The backend's problems come first.
 	asksForNixOS := !undecided && image == config.NixOSImage
 	if asksForNixOS && len(reasons) == 0 {
 		return image, missingNixProblems("image", "The nixos image")

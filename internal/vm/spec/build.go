@@ -39,9 +39,8 @@ func (r *Resolved) Build(ctx context.Context, request guestimage.BuildRequest) e
 	progress := request.Progress
 	// Reading the user's settings starts several commands, so it runs concurrently with the build to save time.
 	userSettings := make(chan UserSettings, 1)
-	go func(usesHostSystem bool) {
-		userSettings <- readUserSettings(ctx, r.Sandbox, usesHostSystem)
-	}(r.Image.UsesHostSystem)
+	hasHostLocales := r.Image.UsesHostSystem
+	go func() { userSettings <- readUserSettings(ctx, r.Sandbox, hasHostLocales) }()
 
 	supervisor, err := initramfs.FindSupervisor()
 	if err != nil {
@@ -140,7 +139,7 @@ func setupWith(declared *config.Setup, command []string) *config.Setup {
 	switch {
 	case declared != nil && declared.Command != nil:
 		return declared
-	case command == nil:
+	case command == nil: // Neither has a command, so there is no setup.
 		return nil
 	case declared == nil:
 		return &config.Setup{Command: command}

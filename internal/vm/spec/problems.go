@@ -111,7 +111,7 @@ func capacityProblems(sandbox *config.Sandbox) []config.Problem {
 		if slices.Contains(usableCPUs, cpu) {
 			continue
 		}
-		return append(problems, config.Problem{
+		return append(problems, config.Problem{ // Only the first such CPU is reported.
 			Setting: "pin_cpus",
 			Summary: "No such CPU",
 			Detail: fmt.Sprintf(
@@ -157,7 +157,7 @@ func devshellProblems(sandbox *config.Sandbox) []config.Problem {
 		return problems
 	}
 	// Without this check, Nix would look for a flake in the parent directories.
-	flakeFile := files[0]
+	flakeFile := files[0] // The files are flake.nix and flake.lock.
 	if _, err := os.Stat(flakeFile); err != nil {
 		problem := newProblem("No such flake", "%s does not exist. Name the directory that has the flake.", flakeFile)
 		problem.Setting = "devshell"

@@ -104,7 +104,7 @@ func (r *Resolved) findSetupLayer(ctx context.Context, flakeInputs map[string]st
 	if r.Setup == nil {
 		return
 	}
-	setup := *r.Setup
+	setup := *r.Setup // Change a copy, because copies of r share r.Setup.
 	setup.Recipe.Settings = maps.Clone(setup.Recipe.Settings)
 	setup.Recipe.Settings[imageSettings] = r.imageDigest()
 	if len(flakeInputs) > 0 {
@@ -122,7 +122,8 @@ func (r *Resolved) SetupLayer() *setupcache.Layer {
 	return r.Setup.Layer
 }
 
-// CheckSetupInputs returns an error if the setup's input files have changed since [Resolve] read them.
+// CheckSetupInputs returns an error if the setup's input files have changed since [Resolve] read them. r.Setup must not
+// be nil.
 func (r *Resolved) CheckSetupInputs(ctx context.Context) error {
 	current := r.Setup.Recipe
 	var err error
@@ -160,7 +161,7 @@ func (r *Resolved) ForCachingSetup() Resolved {
 	resolved.Sandbox = &sandbox
 	resolved.Workspace = layout.New(&sandbox, shares)
 	resolved.Workspace.SetupInputs = slices.Sorted(maps.Keys(r.Setup.Recipe.Inputs))
-	resolved.Setup = nil
+	resolved.Setup = nil // This sandbox must really run the setup, and not look for it in the cache.
 	return resolved
 }
 

@@ -54,7 +54,7 @@ func Resolve(ctx context.Context, sandbox *config.Sandbox, preferred config.Imag
 	kind, backendProblems := chooseImage(ctx, sandbox, preferred)
 	shares, shareProblems := resolveShares(sandbox, private)
 	workspace := layout.New(sandbox, shares)
-	gitDirs := workspace.UnverifiedGitDirs(ctx)
+	gitDirs := workspace.UnverifiedGitDirs(ctx) // those that are shared only because a file in the workspace names them
 	image := guestimage.For(kind).Plan(ctx, guestimage.PlanRequest{Sandbox: sandbox, PrivateDirs: private})
 
 	problems := slices.Concat(backendProblems, shareProblems, workspace.Problems(ctx), gitDirProblems(gitDirs, private))
@@ -62,6 +62,7 @@ func Resolve(ctx context.Context, sandbox *config.Sandbox, preferred config.Imag
 		problems = slices.Concat(problems, hostProblems(sandbox, private), image.Problems)
 	}
 
+	// The grants depend on which image "auto" has turned out to be.
 	withImage := *sandbox
 	withImage.Image = kind
 	grants := slices.Concat(image.Grants, trust.ForSandbox(&withImage, slices.Concat(shares, gitDirs)))

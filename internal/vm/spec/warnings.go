@@ -55,8 +55,9 @@ func notifyWarnings(sandbox *config.Sandbox) []string {
 }
 
 // hostedToolWarnings warns if the guest's network is limited, but the guest could still reach the internet through a
-// model provider's hosted tools, such as web search. It also warns of each agent that bypasses the gateway, because it
-// is the gateway that removes those tools from a call when hosted_tools is false.
+// model provider's hosted tools, such as web search. With hosted_tools = false, the gateway removes those tools from
+// each call. So there is one warning for an agent that bypasses the gateway, and another for a provider that lacks the
+// setting.
 func hostedToolWarnings(sandbox *config.Sandbox) []string {
 	mode := sandbox.Network.Mode
 	networkIsLimited := mode == config.Allowlist || mode == config.NoNetwork
@@ -74,7 +75,8 @@ func hostedToolWarnings(sandbox *config.Sandbox) []string {
 		providers := sandbox.ProvidersOf(agent)
 		logsInThroughGateway := agent.Login && !callsProviderDirectly(agent)
 		if logsInThroughGateway {
-			providers = append(providers, sandbox.SubscriptionProvider(agentkind.Named(agent.Kind).APIs[0]))
+			api := agentkind.Named(agent.Kind).APIs[0] // An agent whose login the host keeps has exactly one API.
+			providers = append(providers, sandbox.SubscriptionProvider(api))
 		}
 		for _, provider := range providers {
 			if provider.NoHostedTools || !networkIsLimited {
@@ -103,9 +105,9 @@ func mountWarnings(sandbox *config.Sandbox, mounted []config.Share) []string {
 	return warnings
 }
 
-// gitWarnings warns if one of the user's git settings could run code that the guest wrote. The file that such a setting
-// names is protected: the guest's changes to it wait for the user's review. But the setting's command also loads other
-// files from the workspace, and those are not protected.
+// gitWarnings warns if one of the user's git settings could run code that the guest wrote. Suppose that a setting runs
+// a script in the workspace. The script itself is protected: the guest's changes to it wait for the user's review. But
+// the script may load other files from the workspace, and those are not protected.
 func gitWarnings(sandbox *config.Sandbox, user git.UserSettings) []string {
 	if sandbox.Workspace.Mode != config.ReadWrite {
 		return nil

@@ -55,12 +55,13 @@ func NewSet(s *spec.Resolved) *Set {
 	return set
 }
 
-// AllBinDirs returns the bin directory of every package that only agents ask for.
+// AllBinDirs is [Set.BinDirs] for the packages of all agents.
 func (s *Set) AllBinDirs() []string {
 	return s.BinDirs(slices.Collect(maps.Keys(s.current.Load().AgentBinDirs)))
 }
 
-// BinDirs returns the directories to add to PATH for the given packages. Most packages are on PATH already.
+// BinDirs returns the directories to add to PATH for the given packages. Only a package that agents alone ask for has
+// such a directory. The others are on PATH already.
 func (s *Set) BinDirs(packages []string) []string {
 	binDirs := s.current.Load().AgentBinDirs
 	var dirs []string
@@ -175,15 +176,16 @@ func copyTool(ctx context.Context, asUser transfer.ExecFunc, export proto.Export
 	defer parent.Close()
 
 	// Like the file server, the copy of a Public export leaves out the files that not every user of the host may read.
-	isPrivate := func(name string, _ fs.FileMode) bool {
+	isPrivate := func(name string) bool {
 		const worldReadable = 0o004
 		info, err := parent.Lstat(name)
 		return err != nil || (export.Public && info.Mode()&worldReadable == 0)
 	}
 	name := filepath.Base(export.Path)
-	if isPrivate(name, 0) {
+	if isPrivate(name) {
 		return errors.New("it is outside your home directory, and not every user may read it")
 	}
-	writeTool := func(archive transfer.Archive) error { return archive.Tree(name, parent, name, isPrivate) }
+	skip := func(name string, _ fs.FileMode) bool { return isPrivate(name) }
+	writeTool := func(archive transfer.Archive) error { return archive.Tree(name, parent, name, skip) }
 	return asUser.Send(ctx, writeTool, unpackToolScript, copiesDir+export.Path)
 }

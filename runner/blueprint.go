@@ -86,8 +86,8 @@ func (b *Blueprint) InstalledAgents() map[string]string {
 	return maps.Clone(b.spec.Image.Tools.Installed)
 }
 
-// Built returns the store path of what Nix built, or the ID of a container image. It returns "" for the "host" image.
-// Before a build, it returns "" unless the sandbox has a container image and all of that image's references are pinned.
+// Built returns the store path of what Nix built, the ID of a container image, or "" for the "host" image. Before a
+// build, only the ID of a container image whose references are all pinned is known; any other image gives "".
 func (b *Blueprint) Built() string { return cmp.Or(b.spec.Image.Boot.Path, b.spec.Image.ID) }
 
 // ImagePins returns the sandbox's [config.Sandbox.ImagePins], including any pins that a build has added. Store the pins

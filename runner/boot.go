@@ -44,8 +44,7 @@ const (
 	phaseSetup
 )
 
-// boot starts a guest from a snapshot if it can, and falls back to a cold boot if the snapshot fails. initial is the
-// phase that the machine starts in.
+// boot starts a machine in the phase initial. It uses a snapshot if it can, and falls back to a cold boot.
 func (b *Blueprint) boot(ctx context.Context, opts Options, initial phase) (*Machine, error) {
 	if b.spec.Built == nil {
 		return nil, errors.New("the blueprint is not realized")
@@ -73,7 +72,7 @@ func (b *Blueprint) boot(ctx context.Context, opts Options, initial phase) (*Mac
 func (b *Blueprint) bootFrom(
 	ctx context.Context, snapshot *restore.Attempt, opts Options, initial phase,
 ) (*Machine, error) {
-	inst, err := instance.New(cmp.Or(opts.Dir, rand.Text()))
+	inst, err := instance.New(cmp.Or(opts.Dir, rand.Text())) // The argument marks the machine's processes.
 	if err != nil {
 		return nil, err
 	}
@@ -106,7 +105,7 @@ func (m *Machine) counters() meter.Counters {
 }
 
 // bootGuest is the first half of a launch. For a spare, it leaves two steps to [Spare.Start]: opening the forwarded
-// ports, and recording the git refs of the shares.
+// ports, and recording the shares' git refs, by which the guest's commits are later told from the user's.
 func (m *Machine) bootGuest() error {
 	inst := m.instance
 	if m.phase != phaseSpare {
@@ -160,10 +159,12 @@ func (m *Machine) openHostFiles() error {
 	}
 
 	m.setupDue, err = m.disk.SetupIsDue(m.files.NeedsSeeding())
-	if err != nil || !m.spec.Sandbox.Git.DeployKey {
+	if err != nil {
 		return err
 	}
-	m.deployKey, err = sshkey.Load(ctx, cmp.Or(m.opts.DeployKey, filepath.Join(m.Dir(), "deploy_key")))
+	if m.spec.Sandbox.Git.DeployKey {
+		m.deployKey, err = sshkey.Load(ctx, cmp.Or(m.opts.DeployKey, filepath.Join(m.Dir(), "deploy_key")))
+	}
 	return err
 }
 

@@ -27,8 +27,8 @@ func (o Options) startBuilder(ctx context.Context, sandbox *config.Sandbox, dir 
 	return guest, nil
 }
 
-// approver returns the function that is called if pulling an image needs a grant. The function asks opts.Approve,
-// unless the blueprint's own grants cover the new grant. The blueprint's grants were approved before the build.
+// approver returns the function that is called if pulling an image needs a grant. The blueprint's own grants were
+// approved before the build, so the function asks opts.Approve only about a grant that they do not cover.
 func (b *Blueprint) approver(opts Options) func(Grant) error {
 	return func(grant Grant) error {
 		if trust.Covered(b.spec.Grants, grant) {
@@ -38,6 +38,7 @@ func (b *Blueprint) approver(opts Options) func(Grant) error {
 	}
 }
 
+// approve asks o.Approve about grants, which must not be empty.
 func (o Options) approve(grants []Grant) error {
 	if o.Approve == nil {
 		return fmt.Errorf("the sandbox wants to %s, and nothing approves that", grants[0])

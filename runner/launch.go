@@ -20,8 +20,7 @@ import (
 // This file is the second half of a launch. It gives a booted guest the user's shares and secrets,
 // and runs the sandbox's setup and services. boot.go is the first half.
 
-// Launch boots a blueprint after [Blueprint.Realize], and returns when the guest is ready. If Launch fails, nothing is
-// left running.
+// Launch boots a realized blueprint, and returns when the guest is ready. If Launch fails, nothing is left running.
 func (b *Blueprint) Launch(ctx context.Context, opts Options) (*Machine, error) {
 	requested := time.Now()
 	m, err := b.boot(ctx, opts, phaseInUse)
@@ -42,8 +41,7 @@ func (m *Machine) activate(
 		if err := inst.Check(inst.WithTimeout(mount)); err != nil {
 			return instance.SuggestDoctor(err)
 		}
-		// Copying a workspace and running the setup may take any time, so they have no timeout. The heartbeat still ends a
-		// guest that hangs.
+		// Copying a workspace and running the setup have no timeout, so from here on the heartbeat ends a guest that hangs.
 		go inst.Monitor()
 		go m.files.ReplayEdits(inst.Context(), inst.Guest)
 		if err := inst.Check(m.files.SeedClone(inst.Context(), m.executor.AsUser(), m.opts.Progress)); err != nil {
@@ -87,6 +85,8 @@ func (m *Machine) mountShares(secrets Secrets) error {
 	}})
 }
 
+// moveHiddenDirsToDisk moves directories such as node_modules to the guest's disk. They work without that, so if the
+// guest reports a failure, the user only gets a warning.
 func (m *Machine) moveHiddenDirsToDisk() error {
 	request := m.files.HiddenDirs()
 	if request == nil {

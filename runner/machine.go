@@ -97,7 +97,7 @@ func (m *Machine) EndPrograms(ctx context.Context) error {
 	return m.instance.Guest.Do(ctx, proto.Request{EndPrograms: true})
 }
 
-// Running reports false once the machine has begun to end, or [Machine.EndPrograms] has been called.
+// Running returns true until the machine begins to end, or [Machine.EndPrograms] is called.
 func (m *Machine) Running() bool { return !m.services.Stopping() }
 
 // Pause freezes the guest, which then uses no CPU. For a container, the error is [errors.ErrUnsupported].
@@ -117,8 +117,8 @@ func (m *Machine) Dir() string {
 	return m.opts.Dir
 }
 
-// History returns the host's directories that a jail's clone can borrow git objects from. It maps each directory's path
-// in the guest to its path on the host.
+// History returns the directories of git objects that a jail's clone can borrow from. It maps each directory's path in
+// the guest to its path on the host. It is unrelated to [Options.History].
 func (m *Machine) History() map[string]string { return m.files.GitAlternates() }
 
 // Destinations returns the destinations that the guest reached, followed by the destinations that were refused.

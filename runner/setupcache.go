@@ -31,7 +31,7 @@ func (b *Blueprint) WhySetupRuns(ctx context.Context) string {
 // cacheSetup runs the setup and caches the result, if a launch with opts would need that result for a new disk.
 func (b *Blueprint) cacheSetup(ctx context.Context, opts Options) error {
 	setup := b.spec.Setup
-	isCacheable := setup != nil && b.spec.Sandbox.Setup != nil
+	isCacheable := setup != nil && b.spec.Sandbox.Setup != nil // The build drops a setup that has no command to run.
 	reusesDisk := !opts.isThrowaway() && disk.Exists(opts.Dir)
 	if !isCacheable || reusesDisk || (setup.Layer != nil && !opts.FreshSetup) {
 		return nil
@@ -65,7 +65,7 @@ func (b *Blueprint) runSetupForCache(ctx context.Context, opts Options) (outputs
 		return nil, err
 	}
 
-	if b.spec.Sandbox.Workspace.Mode == config.ReadWrite {
+	if b.spec.Sandbox.Workspace.Mode == config.ReadWrite { // Only a writable share needs the paths that the setup added.
 		outputs, err = m.files.SetupOutputs()
 	}
 	return outputs, errors.Join(err, disk.KeepOnlyDisk(opts.Dir))

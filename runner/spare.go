@@ -113,7 +113,7 @@ func (s *Spare) wake() error {
 	if err := m.Resume(); err != nil {
 		return err
 	}
-	if err := m.network.OpenForwards(true, m.opts.Progress); err != nil {
+	if err := m.network.OpenForwards(m.opts.isThrowaway(), m.opts.Progress); err != nil {
 		return err
 	}
 	if !slices.Equal(s.exportIDs, m.exportIDs()) {

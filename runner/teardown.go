@@ -11,8 +11,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/instance"
 )
 
-// terminateGrace is how long the processes get between SIGTERM and SIGKILL, if the guest's disk may have unsaved
-// writes.
+// terminateGrace is the time between SIGTERM and SIGKILL for a machine whose disk may have unsaved writes.
 const terminateGrace = 2 * time.Second
 
 // Stop shuts the guest down and ends every process of the machine. It returns nil if the machine was still running and
@@ -83,9 +82,9 @@ func (m *Machine) shutDownGuest(cause error) time.Duration {
 	return 0
 }
 
-// releasePortsAndShares closes the forwarded ports, and checks whether the guest's commits touch protected files.
-// Only the file server writes to a share, so it waits just for that process, or for the channel killed to close.
-// Waiting for the whole process group would take much longer, because the kernel is slow to free a VM's memory.
+// releasePortsAndShares closes the forwarded ports, and checks whether the guest's commits touch protected files. It
+// first waits for the file server, the group's first process and the only one that writes to a share. The whole group
+// takes much longer to end, because the kernel is slow to free a VM's memory. killed is closed once it has ended.
 func (m *Machine) releasePortsAndShares(killed <-chan struct{}) error {
 	defer close(m.harmless)
 	if fileServer := m.instance.Procs.Leader(); fileServer != nil {
@@ -104,8 +103,7 @@ func (m *Machine) releasePortsAndShares(killed <-chan struct{}) error {
 
 func (m *Machine) auditEnd(err error) {
 	m.audit.Flush()
-	// Log nothing for an unused spare, or for a failed start from a snapshot, which is retried as a cold boot. The user
-	// has lost nothing in either case.
+	// The user loses nothing with an unused spare, or with a failed start from a snapshot, which is retried cold.
 	if m.phase == phaseSpare || m.snapshot.Suspect() {
 		return
 	}

@@ -6,7 +6,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"strings"
 	"syscall"
 	"time"
 
@@ -15,8 +14,8 @@ import (
 
 // A call is one way to control a hypervisor: an HTTP request to its API socket, or a signal if signal is not zero.
 type call struct {
-	method, path, body string
-	signal             syscall.Signal
+	method, path string
+	signal       syscall.Signal
 }
 
 // An api holds the calls that control one hypervisor.
@@ -61,7 +60,7 @@ func (vm *vm) send(ctx context.Context, c call) error {
 		return vm.Signal(c.signal)
 	}
 
-	request, err := http.NewRequestWithContext(ctx, c.method, "http://localhost"+c.path, strings.NewReader(c.body))
+	request, err := http.NewRequestWithContext(ctx, c.method, "http://localhost"+c.path, nil)
 	if err != nil {
 		return err
 	}

@@ -40,7 +40,8 @@ func (r *Resolved) Build(ctx context.Context, request guestimage.BuildRequest) e
 	// Reading the user's settings starts several commands, so it runs concurrently with the build to save time.
 	userSettings := make(chan UserSettings, 1)
 	hasHostLocales := r.Image.UsesHostSystem
-	go func() { userSettings <- readUserSettings(ctx, r.Sandbox, hasHostLocales) }()
+	declared := r.Sandbox // addImageSettings replaces r.Sandbox meanwhile.
+	go func() { userSettings <- readUserSettings(ctx, declared, hasHostLocales) }()
 
 	supervisor, err := initramfs.FindSupervisor()
 	if err != nil {

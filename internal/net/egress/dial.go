@@ -33,7 +33,8 @@ func (f *flow) dial(r route) (net.Conn, error) {
 			err = opErr.Err // Drop the address from the text, because the ledger's entry names the destination.
 		}
 	}
-	// The check comes after connecting, because a port could become reserved between an earlier check and the dial.
+	// Refuse a connection to one of vivarium's own servers, whose ports are reserved. This is checked after connecting,
+	// because such a server could otherwise take the port between the check and the dial.
 	connectedDirectly := err == nil && r.proxy == nil
 	if connectedDirectly && hostport.IsReserved(conn.RemoteAddr().(*net.TCPAddr).AddrPort()) {
 		_ = conn.Close()

@@ -34,7 +34,7 @@ func (k Key) URL(provider, path string) (*url.URL, error) {
 	isComplete := strings.HasSuffix(basePath, "/"+version)
 	// OpenAI's clients never append a version. So the base URL of a service that imitates OpenAI may have its version
 	// anywhere in the path, or in the query. If the URL comes from OPENAI_BASE_URL, it was written for those clients, and
-	// is complete even with no version at all.
+	// is complete even with no version at all. But a URL that has no path always gets the version.
 	if provider == config.OpenAI && basePath != "" {
 		isComplete = k.URLFromEnv || base.RawQuery != "" || versionSegment().MatchString(basePath)
 	}

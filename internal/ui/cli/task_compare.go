@@ -49,7 +49,7 @@ func formatAttempts(attempts []tasks.Details) string {
 			fmt.Sprint(totals.Files),
 			fmt.Sprintf("+%d -%d", totals.Added, totals.Removed),
 			view.Cost(attempt.Usage),
-			view.RunTime(attempt.Task.Task),
+			view.RunTime(attempt.Task),
 			fmt.Sprint(totals.Protected),
 		})
 	}

@@ -131,7 +131,7 @@ func formatTasks(list []tasks.Task) string {
 			termtext.Line(cmp.Or(agent, "-")),
 			termtext.Line(taskState),
 			fmt.Sprint(t.Priority),
-			view.RunTime(t.Task),
+			view.RunTime(t),
 			termtext.Line(prompt),
 		})
 	}

@@ -83,7 +83,7 @@ func formatTaskDetails(d tasks.Details) string {
 	}
 	field("Added", d.Created.Local().Format(time.DateTime))
 	if d.Runs > 0 {
-		field("Time", view.RunTime(d.Task.Task))
+		field("Time", view.RunTime(d.Task))
 		field("Transcript", d.Transcript)
 	}
 	if d.Usage.Calls > 0 {

@@ -45,7 +45,7 @@ func Cost(u task.Usage) string {
 }
 
 // RunTime returns how long a task has run, or "-" if that is not known.
-func RunTime(t *task.Task) string {
+func RunTime(t tasks.Task) string {
 	endIsUnknown := t.State == task.Interrupted && t.Ended.IsZero()
 	if t.Started.IsZero() || endIsUnknown {
 		return "-"

@@ -41,33 +41,33 @@ func backendFor(sandbox *config.Sandbox) backend.Backend {
 // chooseImage returns the image that the sandbox boots, and the problems that keep the sandbox's backend from running
 // on this host. A backend that cannot run is never replaced by another backend.
 //
-// If the sandbox's image is "auto", the result is preferred. If preferred is itself "auto", or is a container image,
-// the result is NixOS where Nix works, and the host image elsewhere.
+// If the sandbox's image is "auto", chooseImage uses preferredImage, such as the image that the sandbox had before. If
+// preferredImage is "auto" too, or is a container image, it uses NixOS where Nix works, and the host image elsewhere.
 func chooseImage(
-	ctx context.Context, sandbox *config.Sandbox, preferred config.Image,
+	ctx context.Context, sandbox *config.Sandbox, preferredImage config.Image,
 ) (config.Image, []config.Problem) {
-	image := sandbox.Image
-	if image == config.AutoImage && !preferred.IsContainerImage() {
-		image = preferred
+	requested := sandbox.Image
+	if requested == config.AutoImage && !preferredImage.IsContainerImage() {
+		requested = preferredImage
 	}
-	undecided := image == config.AutoImage
-	if undecided {
-		image = config.NixOSImage // for now: Nix is checked below, unless no guest can boot here anyway
+	image := requested
+	if requested == config.AutoImage {
+		image = config.NixOSImage
 	}
 	if problems := unsupportedProblems(sandbox); problems != nil {
 		return image, problems
 	}
 
-	reasons := describeErrors(backendFor(sandbox).Check(ctx))
-	if undecided && nix.Check(ctx) != nil {
+	if requested == config.AutoImage && nix.Check(ctx) != nil {
 		image = config.HostImage
 	}
-	// If NixOS was asked for, there is no fallback, so a missing Nix is a problem. The backend's problems come first.
-	asksForNixOS := !undecided && image == config.NixOSImage
-	if asksForNixOS && len(reasons) == 0 {
-		return image, missingNixProblems("image", "The nixos image")
+	if reasons := describeErrors(backendFor(sandbox).Check(ctx)); len(reasons) > 0 {
+		return image, backendProblems(sandbox, reasons)
 	}
-	return image, backendProblems(sandbox, reasons)
+	if requested == config.NixOSImage {
+		return image, problemsIfNixIsMissing("image", "The nixos image")
+	}
+	return image, nil
 }
 
 // unsupportedProblems returns a problem if vivarium cannot boot any guest on the host's operating system, or on the
@@ -90,11 +90,8 @@ func unsupportedProblems(sandbox *config.Sandbox) []config.Problem {
 	return nil
 }
 
-// backendProblems reports the reasons why the sandbox's backend cannot run, if there are any.
+// backendProblems reports the reasons why the sandbox's backend cannot run.
 func backendProblems(sandbox *config.Sandbox, reasons []string) []config.Problem {
-	if len(reasons) == 0 {
-		return nil
-	}
 	setting := backendSetting(sandbox)
 	return []config.Problem{{
 		Setting: setting,

@@ -150,7 +150,7 @@ func devshellProblems(sandbox *config.Sandbox) []config.Problem {
 	if sandbox.Devshell == "" {
 		return nil
 	}
-	problems := missingNixProblems("devshell", "A dev shell")
+	problems := problemsIfNixIsMissing("devshell", "A dev shell")
 
 	files := sandbox.DevshellFiles()
 	if files == nil { // the flake is not a local one
@@ -166,8 +166,8 @@ func devshellProblems(sandbox *config.Sandbox) []config.Problem {
 	return problems
 }
 
-// missingNixProblems refuses a setting that needs Nix to build something, if the host has no Nix.
-func missingNixProblems(setting, whatIsBuilt string) []config.Problem {
+// problemsIfNixIsMissing refuses a setting that needs Nix to build something, if the host has no Nix.
+func problemsIfNixIsMissing(setting, whatIsBuilt string) []config.Problem {
 	_, err := hostcmd.Find("nix")
 	if err == nil {
 		return nil

@@ -28,8 +28,8 @@ import (
 const (
 	formatVersion = 1
 
-	// DirName is the name of a clone's directory on the host. The directory is next to the guest's disk, and the disk has
-	// the clone's files.
+	// DirName is the name of the host's directory that holds a clone's record. The directory sits beside the guest's disk
+	// image. The cloned files themselves are inside that image.
 	DirName = "clone"
 	// GuestDir is a second path at which the guest sees the clone. Unlike the workspace's path, it never has other shares
 	// mounted inside it.
@@ -181,8 +181,8 @@ func (c *Clone) History() map[string]string {
 	return byGuestPath(dirs)
 }
 
-// HistoryOf is like [Clone.History] for the top repository of source, but needs no clone. It is for a live share that
-// tasks will clone later.
+// HistoryOf is like [Clone.History] for the top repository of source, but needs no clone. A guest's shares are
+// fixed at boot, so a sandbox with a live workspace shares these directories in advance, for its tasks' clones.
 func HistoryOf(source string, rules *pathrule.Rules) map[string]string {
 	top, isRepo := git.Open(source)
 	if !isRepo || hidesHistory(source, rules) {

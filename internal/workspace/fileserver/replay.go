@@ -92,8 +92,8 @@ func (r *replayer) nextEvent() (proto.FileEvent, error) {
 			if change == nil {
 				return proto.FileEvent{}, unix.ENODATA
 			}
-			// If the host changed a file and then moved its directory, the change could not be replayed under the old path. So
-			// after any move of a directory, the guest must drop its caches.
+			// Earlier changes inside a moved directory may have been skipped, because their paths no longer existed. They
+			// count as lost, so that the guest drops its caches.
 			movesDirectory := change.isDir && change.move.cookie != 0
 			if movesDirectory {
 				r.longCache.hasLostChanges = true
@@ -150,6 +150,7 @@ func (r *replayer) lookupBeforeChange(at location, out *fuse.EntryOut) (answered
 
 	case at == r.current.to: // The destination of a rename had the file that the rename replaced, or nothing.
 		r.replaced = nil
+		// If the queue has a later change to this name, the former node may be that change's subject, and is left for it.
 		if !r.changesAgain(at) {
 			r.replaced = r.formerNodeOfType(at)
 		}
@@ -276,7 +277,8 @@ func (r *replayer) SetAttr(cancel <-chan struct{}, in *fuse.SetAttrIn, out *fuse
 // happen if the guest's kernel has taken the name from its cache, without a lookup. checkSubject then fails with
 // ESTALE, on which the kernel looks the name up and tries again.
 func (r *replayer) checkSubject() error {
-	if r.current.onFormer && r.subject == nil {
+	wasLookedUp := r.subject != nil // Only lookupBeforeChange sets the subject.
+	if r.current.onFormer && !wasLookedUp {
 		return unix.ESTALE
 	}
 	return nil

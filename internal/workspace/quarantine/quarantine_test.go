@@ -128,7 +128,7 @@ func TestNoTrickHidesACommit(t *testing.T) {
 		testenv.Must(t, err)
 		testenv.Shell(t, dir, script)
 		testenv.Must(t, session.End())
-		testenv.Must(t, store.Close(t.Context()))
+		testenv.Must(t, store.Finalize(t.Context()))
 
 		commits, err := store.Commits(t.Context())
 		testenv.Must(t, err)

@@ -25,7 +25,7 @@ const lockSuffix = ".lock"
 //
 //  1. It is running for as long as its lock is held.
 //  2. It has ended once the lock is released.
-//  3. It is closed once its commits have been checked; see [Store.Close].
+//  3. It is finalized once its commits have been checked; see [Store.Finalize].
 type Session struct {
 	lock *os.File
 }
@@ -33,10 +33,10 @@ type Session struct {
 // A sessionRecord is the file that one [Session] leaves in the store's commits directory.
 type sessionRecord struct {
 	// Before maps each working tree to the object IDs that were in its refs and its index when the session began. The map
-	// is dropped when the session is closed.
+	// is dropped when the session is finalized.
 	Before map[string][]string `json:"before,omitempty"`
 	Began  time.Time           `json:"began,omitzero"`
-	// Flagged has the commits that needed review when the session was closed.
+	// Flagged has the commits that needed review when the session was finalized.
 	Flagged []Commit `json:"flagged,omitempty"`
 	// Accepted has the IDs of the commits that the user has accepted.
 	Accepted []string `json:"settled,omitempty"`
@@ -64,7 +64,7 @@ func isRunning(recordPath string) bool { return hostfs.IsLocked(recordPath + loc
 
 // Begin starts a session. It records where the refs of the repositories stand, before a guest can move them.
 func (s Store) Begin(ctx context.Context, repos []git.Repo) (*Session, error) {
-	if err := s.closeEndedSessions(ctx); err != nil {
+	if err := s.finalizeEndedSessions(ctx); err != nil {
 		return nil, err
 	}
 	path := filepath.Join(s.Dir, "commits", rand.Text()+".json")
@@ -74,11 +74,11 @@ func (s Store) Begin(ctx context.Context, repos []git.Repo) (*Session, error) {
 	}
 
 	record := sessionRecord{Before: map[string][]string{}, Began: time.Now()}
-	for _, repo := range repos {
-		if _, err := hostcmd.Find("git"); err != nil {
-			break // a host without git cannot check out a guest's commits either
+	// Without git on the host, nobody can run `git checkout` on a guest's commit, so there is nothing to record.
+	if _, err := hostcmd.Find("git"); err == nil {
+		for _, repo := range repos {
+			record.Before[repo.WorkTree] = s.knownObjects(ctx, repo)
 		}
-		record.Before[repo.WorkTree] = s.knownObjects(ctx, repo)
 	}
 	if err := hostfs.Save(path, formatVersion, record); err != nil {
 		return nil, errors.Join(err, lock.Close())
@@ -99,15 +99,14 @@ func (s Store) knownObjects(ctx context.Context, repo git.Repo) []string {
 	return ids
 }
 
-// End ends the session, so that [Store.Close] can check the session's commits and close it. The exit of this process
-// ends the session too.
+// End ends the session, so that [Store.Finalize] can check the session's commits. The exit of this process ends the
+// session too.
 func (s *Session) End() error { return s.lock.Close() }
 
-// Close closes the sessions that have ended. Closing a session makes its list of flagged commits final, so that the
-// user's own later commits are not flagged. If no session is still running, Close also removes the held files that need
-// no review.
-func (s Store) Close(ctx context.Context) error {
-	if err := s.closeEndedSessions(ctx); err != nil {
+// Finalize freezes the list of flagged commits of each session that has ended, so that the user's own later commits
+// are not flagged. If no session is still running, Finalize also removes the held files that need no review.
+func (s Store) Finalize(ctx context.Context) error {
+	if err := s.finalizeEndedSessions(ctx); err != nil {
 		return err
 	}
 	if s.InUse() {
@@ -126,23 +125,23 @@ func (s Store) InUse() bool {
 	return s.Dir != "" && slices.ContainsFunc(s.recordPaths(), isRunning)
 }
 
-// closeEndedSessions closes every session that is no longer running.
-func (s Store) closeEndedSessions(ctx context.Context) error {
+// finalizeEndedSessions finalizes every session that is no longer running.
+func (s Store) finalizeEndedSessions(ctx context.Context) error {
 	for _, path := range s.recordPaths() {
 		if isRunning(path) {
 			continue
 		}
-		err := s.closeSession(ctx, path)
-		if err != nil && !errors.Is(err, os.ErrNotExist) { // another process may have closed the session first
+		err := s.finalizeSession(ctx, path)
+		if err != nil && !errors.Is(err, os.ErrNotExist) { // another process may have finalized it first
 			return err
 		}
 	}
 	return nil
 }
 
-// closeSession reduces the record at path to the session's flagged commits, or removes the record if no commit is
-// flagged.
-func (s Store) closeSession(ctx context.Context, path string) error {
+// finalizeSession reduces the record at path to the session's flagged commits, or removes the record if no commit
+// is flagged.
+func (s Store) finalizeSession(ctx context.Context, path string) error {
 	record, err := hostfs.Load[sessionRecord](path, formatVersion)
 	if err != nil {
 		return err
@@ -153,9 +152,10 @@ func (s Store) closeSession(ctx context.Context, path string) error {
 	}
 
 	if slices.ContainsFunc(flagged, Commit.isUnreadableHistory) {
-		return nil // the session stays open until git can read the history again
+		return nil // the session is finalized once git can read the history again
 	}
 	if len(flagged) > 0 {
+		// Accepted is no longer needed, because flagged leaves out the accepted commits.
 		return hostfs.Save(path, formatVersion, sessionRecord{Flagged: flagged})
 	}
 	recordErr := os.RemoveAll(path)

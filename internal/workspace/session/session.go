@@ -237,7 +237,7 @@ func (s *Session) EndWrites() error {
 
 	endErr := s.commitWatch.End()
 	store := quarantine.Store{Dir: s.opts.HeldDir, Rules: s.scan(false).Rules()}
-	if err := store.Close(ctx); err != nil {
+	if err := store.Finalize(ctx); err != nil {
 		s.opts.Log.Warn("the guest's commits are not checked yet", "error", err)
 	}
 	return endErr

@@ -56,24 +56,26 @@ func BenchmarkFiles(b *testing.B) {
 		onVirtiofsd := withEmptyCaches("/peer", gitStatus)
 		compareTimes(b, 9, p.in(b).guestCPUTimed(onVirtiofsd), p.in(b).timed(onVirtiofsd))
 	})
-	afterIdling := func(dir string) func() *exec.Cmd {
-		args := []string{"exec", "--root", "--", "bash", "-ec", "cd " + dir + "; " + gitStatus}
-		return func() *exec.Cmd {
-			p.ok(args...)
-			time.Sleep(10 * time.Second)
-			return p.command(args...)
+	// This command is so quick that starting `vivarium exec` and a shell would distort it, so the guest times it.
+	afterIdling := func(b *testing.B, dir string) func() time.Duration {
+		script := fmt.Sprintf("cd %s; %s; sleep 10; TIMEFORMAT=%%Rs; { time %[2]s; } 2>&1", dir, gitStatus)
+		return func() time.Duration {
+			elapsed, err := time.ParseDuration(p.in(b).ok("exec", "--root", "--", "bash", "-ec", script))
+			testenv.Must(b, err)
+			return elapsed
 		}
 	}
 	b.Run("git status after idling", func(b *testing.B) {
-		compare(b, p.in(b), 5, afterIdling("/workspace"), afterIdling("/peer"))
+		compareTimes(b, 7, afterIdling(b, "/workspace"), afterIdling(b, "/peer"))
 	})
 	b.Run("a host edit", func(b *testing.B) {
+		defer os.Remove(p.dir + "/edited")
 		compareTimes(b, 9, p.in(b).hostEditTimer("/workspace"), p.in(b).hostEditTimer("/peer"))
 	})
 	// No file server can beat the guest's own disk.
 	b.Run("the same on the disk", func(b *testing.B) {
 		p.shAsRoot("git clone -q /peer /var/tmp/clone; sleep 1; git -C /var/tmp/clone status")
-		compare(b, p.in(b), 5, afterIdling("/var/tmp/clone"), afterIdling("/peer"))
+		compareTimes(b, 5, afterIdling(b, "/var/tmp/clone"), afterIdling(b, "/peer"))
 	})
 	p.ok("destroy") // while virtiofsd still answers
 }

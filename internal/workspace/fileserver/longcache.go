@@ -90,12 +90,7 @@ func (fs *fileSystem) offerLongCache(n *node, e *entry, out *fuse.EntryOut) {
 	if n.export.mayHide && e.stateAs(pathrule.Directory).Class() == pathrule.Hidden {
 		return
 	}
-	dir := fs.longCache.dirs[n.parent]
-	if dir == nil {
-		dir = &cachedDir{isLocal: isLocalFileSystem(e.dir.refs[hostLayer]), files: map[*node]fingerprint{}}
-		dir.checkedAt = time.Now()
-		fs.longCache.dirs[n.parent] = dir
-	}
+	dir := fs.cachedDirOf(n.parent, e.dir.refs[hostLayer])
 	_, isCached := dir.files[n]
 	hasRoom := isCached || len(dir.files) < maxCachedPerDir
 	if !dir.isLocal || !hasRoom {
@@ -106,6 +101,17 @@ func (fs *fileSystem) offerLongCache(n *node, e *entry, out *fuse.EntryOut) {
 	fs.longCache.mayHaveFiles = true
 	out.SetEntryTimeout(longCacheTTL)
 	out.SetAttrTimeout(fs.grantAttrTTL(n, e.visible))
+}
+
+// cachedDirOf returns the record of the directory node n, and creates the record if there is none. host is the
+// directory in the host layer.
+func (fs *fileSystem) cachedDirOf(n *node, host *fileRef) *cachedDir {
+	dir := fs.longCache.dirs[n]
+	if dir == nil {
+		dir = &cachedDir{isLocal: isLocalFileSystem(host), files: map[*node]fingerprint{}, checkedAt: time.Now()}
+		fs.longCache.dirs[n] = dir
+	}
+	return dir
 }
 
 // hasBacklog reports whether more events are waiting than the guest is sure to replay within [CacheTTL].
@@ -182,12 +188,14 @@ func (fs *fileSystem) checkCachedFiles(n *node, r *fileRef) {
 // listingFlags returns the flags for an open of the directory node n. They let the guest reuse its cached listing if
 // the directory has not changed since, so a listing is never out of date.
 func (fs *fileSystem) listingFlags(n *node) uint32 {
-	dir := fs.longCache.dirs[n]
-	if dir == nil || !dir.isLocal {
+	if !n.export.LongCache {
 		return 0
 	}
-	previous := dir.listed
-	dir.listed = fingerprint{} // It stays zero unless the guest may cache the new listing.
+	var previous fingerprint
+	if dir := fs.longCache.dirs[n]; dir != nil {
+		previous = dir.listed
+		dir.listed = fingerprint{} // It stays zero unless the guest may cache the new listing.
+	}
 	_, d, err := fs.openDirNode(n.id, toRead)
 	if err != nil {
 		return 0
@@ -199,11 +207,12 @@ func (fs *fileSystem) listingFlags(n *node) uint32 {
 	if !isOnlyOnHost {
 		return 0
 	}
+	dir := fs.cachedDirOf(n, host)
 	// After a recent change, a second change could fall in the same tick of the clock, and leave the fingerprint as it is.
 	changedRecently := time.Since(time.Unix(0, host.ctime())) < CacheTTL
 	// Two handles could fill the guest's cache with parts of two different listings.
 	hasOtherHandles := len(n.handles) > 1
-	if changedRecently || hasOtherHandles {
+	if !dir.isLocal || changedRecently || hasOtherHandles {
 		return 0
 	}
 

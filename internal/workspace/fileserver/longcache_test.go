@@ -138,7 +138,6 @@ func TestAFileThatStaysOpenIsRefreshed(t *testing.T) {
 
 func TestAListingIsKeptOnlyWhileItsDirectoryIsUnchanged(t *testing.T) {
 	r := newLongCacheThread(t)
-	r.walk("rw/d/d/a")
 	dir := r.walk("rw/d/d").NodeId
 	keeps := func() bool {
 		var out fuse.OpenOut

@@ -73,7 +73,7 @@ func BenchmarkFiles(b *testing.B) {
 		compareTimes(b, 9, p.in(b).hostEditTimer("/workspace"), p.in(b).hostEditTimer("/peer"))
 	})
 	// No file server can beat the guest's own disk.
-	b.Run("the same on the disk", func(b *testing.B) {
+	b.Run("git status on the disk after idling", func(b *testing.B) {
 		p.shAsRoot("git clone -q /peer /var/tmp/clone; sleep 1; git -C /var/tmp/clone status")
 		compareTimes(b, 5, afterIdling(b, "/var/tmp/clone"), afterIdling(b, "/peer"))
 	})

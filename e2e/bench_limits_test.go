@@ -23,7 +23,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// This file measures the costs that no tuning of vivarium can remove. bench_bare_test.go has more such measurements.
+// This file measures the part of a command that would remain after tuning. bench_bare_test.go has more of those.
 
 // BenchmarkLimitOfSnapshot shows how quick a start would be if the snapshot were taken as late as possible, of a guest
 // that is completely set up and has its file system plugged in. A VM of the pool is such a guest. So the time is the
@@ -85,7 +85,8 @@ func (p *project) restoreTimer() func() time.Duration {
 }
 
 // dropTranslatedCode makes the QEMU of a paused VM forget the guest code that it has translated, which QEMU does
-// whenever a debugger has stepped over an instruction. socket is the path of that QEMU's server for GDB.
+// whenever a debugger has stepped over an instruction. socket is the path of that QEMU's server for GDB. If a QEMU
+// keeps its code all the same, the measured limit is too low, never too high. With KVM, nothing is translated.
 func dropTranslatedCode(b *testing.B, socket string) {
 	conn, err := net.Dial("unix", socket)
 	testenv.Must(b, err)

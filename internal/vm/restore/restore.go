@@ -121,7 +121,8 @@ func restoreAndConnect(inst *instance.Instance, deviceState []byte, log *slog.Lo
 // End closes the attempt's files, which are still open if the guest ended before [Attempt.Restore]. cause is why the
 // guest ended. End does nothing for a nil attempt, which stands for a cold boot.
 func (a *Attempt) End(cause error) {
-	if a == nil || a.snapshot == nil {
+	awaitsRestore := a != nil && a.snapshot != nil // Restore closes the files itself, and judges its own failures.
+	if !awaitsRestore {
 		return
 	}
 	a.closeFiles()

@@ -191,36 +191,40 @@ func (fs *fileSystem) listingFlags(n *node) uint32 {
 	if !n.export.LongCache {
 		return 0
 	}
-	var previous fingerprint
-	if dir := fs.longCache.dirs[n]; dir != nil {
-		previous = dir.listed
-		dir.listed = fingerprint{} // It stays zero unless the guest may cache the new listing.
-	}
 	_, d, err := fs.openDirNode(n.id, toRead)
 	if err != nil {
 		return 0
 	}
 	defer d.close()
-
 	host := d.refs[hostLayer]
-	isOnlyOnHost := host != nil && d.refs[heldLayer] == nil && d.refs[hiddenLayer] == nil
-	if !isOnlyOnHost {
+	if host == nil {
 		return 0
 	}
+
 	dir := fs.cachedDirOf(n, host)
+	hasPrivateLayer := d.refs[heldLayer] != nil || d.refs[hiddenLayer] != nil
 	// After a recent change, a second change could fall in the same tick of the clock, and leave the fingerprint as it is.
 	changedRecently := time.Since(time.Unix(0, host.ctime())) < CacheTTL
 	// Two handles could fill the guest's cache with parts of two different listings.
 	hasOtherHandles := len(n.handles) > 1
-	if !dir.isLocal || changedRecently || hasOtherHandles {
+	if !dir.isLocal || hasPrivateLayer || changedRecently || hasOtherHandles {
+		dir.listed = fingerprint{}
 		return 0
 	}
 
-	dir.listed = host.fingerprint()
-	if dir.listed != previous {
+	if dir.listed != host.fingerprint() {
+		dir.listed = host.fingerprint()
 		return fuse.FOPEN_CACHE_DIR // The guest drops its old listing, and caches the new one.
 	}
 	return fuse.FOPEN_CACHE_DIR | fuse.FOPEN_KEEP_CACHE
+}
+
+// forgetListings makes the guest read each directory again when it next opens that directory. It is for a change of
+// the hidden paths, which alters listings but no directory's fingerprint.
+func (c *longCache) forgetListings() {
+	for _, dir := range c.dirs {
+		dir.listed = fingerprint{}
+	}
 }
 
 // queueRefresh makes the guest ask for a file's attributes again, if it may have cached them for longCacheTTL. n may be

@@ -149,6 +149,12 @@ func TestAListingIsKeptOnlyWhileItsDirectoryIsUnchanged(t *testing.T) {
 	r.runOnHost("touch d/d/new")
 	testenv.Equal(t, fmt.Sprint(keeps(), keeps()), "false false")
 	testenv.Eventually(t, "the new listing is kept", keeps)
+
+	// The next scan finds other hidden paths than the last scan.
+	r.lastScan.Findings.Hidden = append(r.lastScan.Findings.Hidden, r.dir+"/rw/d/d/a")
+	r.hasRules = false
+	testenv.Equal(t, fmt.Sprint(keeps(), keeps()), "false true")
+
 	r.must(r.Mkdir(nil, &fuse.MkdirIn{InHeader: on(dir), Mode: 0o755}, ".env", &fuse.EntryOut{}))
 	testenv.Equal(t, fmt.Sprint(keeps(), keeps()), "false false")
 }

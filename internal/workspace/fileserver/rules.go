@@ -26,6 +26,9 @@ func (fs *fileSystem) refreshRules(x *export, want intent) error {
 		return unix.EIO
 	}
 
+	if !slices.Equal(result.Findings.Hidden, fs.lastScan.Findings.Hidden) {
+		fs.longCache.forgetListings()
+	}
 	fs.lastScan = result
 	fs.hasRules = true
 	fs.forceNextScan = false

@@ -54,16 +54,20 @@ func TestTheGuestIsInterruptedOnlyWhenItAsks(t *testing.T) {
 	testenv.Equal(t, pushThree(q), "[false false false]")
 }
 
-func TestAKickIsRequestedOnlyOnceTheRingIsEmpty(t *testing.T) {
+// While a worker is busy with a slow request, the next request must wake another worker. So once a request is taken,
+// either the server wakes a worker itself, or it has asked the guest to.
+func TestTheNextRequestAlwaysWakesAnotherWorker(t *testing.T) {
 	q := newQuietQueue(t, true)
 	ringHeader(q.avail).Store(2 << 16)
-	var requested []uint16
-	for range 3 {
-		_, _, err := q.popAvail()
+	pop := func() string {
+		_, found, err := q.popAvail()
 		testenv.Must(t, err)
-		requested = append(requested, le.Uint16(q.used[len(q.used)-eventIndexSize:]))
+		wantedIndex := le.Uint16(q.used[len(q.used)-eventIndexSize:])
+		return fmt.Sprintf("found %t, woke a worker %t, wants a kick at %d", found, wasSignalled(q.kick), wantedIndex)
 	}
-	testenv.Equal(t, fmt.Sprint(requested), "[0 0 2]")
+	testenv.Equal(t, pop(), "found true, woke a worker true, wants a kick at 0")
+	testenv.Equal(t, pop(), "found true, woke a worker false, wants a kick at 2")
+	testenv.Equal(t, pop(), "found false, woke a worker false, wants a kick at 2")
 }
 
 func TestASkippedNotificationIsMadeUpFor(t *testing.T) {

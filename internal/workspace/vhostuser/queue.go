@@ -149,15 +149,11 @@ func (q *queue) work(device Device) error {
 // also answers the request, which saves the delay of passing the request to another goroutine.
 func (q *queue) waitForRequest() (uint16, error) {
 	for !q.stopping.Load() {
-		head, pending, err := q.popAvail()
+		head, found, err := q.popAvail()
 		if err != nil {
 			return 0, err
 		}
-		if pending > 1 {
-			// One kick may stand for several requests, and this request may be slow, so another worker is woken.
-			signal(q.kick)
-		}
-		if pending > 0 {
+		if found {
 			return head, nil
 		}
 
@@ -170,28 +166,39 @@ func (q *queue) waitForRequest() (uint16, error) {
 }
 
 // popAvail takes a request from the available ring, unless the ring is empty. It returns the index of the request's
-// first descriptor, and how many requests were pending, including that request.
-func (q *queue) popAvail() (head, pending uint16, err error) {
+// first descriptor.
+func (q *queue) popAvail() (head uint16, found bool, err error) {
 	q.availMu.Lock()
 	defer q.availMu.Unlock()
 
-	pending = ringIndex(q.avail) - q.nextAvail
-	if pending == 0 {
-		q.requestKick()
-		// The guest may have added a request before it saw that a kick is wanted.
-		pending = ringIndex(q.avail) - q.nextAvail
-	}
+	pending := q.countPending()
 	if uint32(pending) > q.size {
-		return 0, 0, fmt.Errorf("%d requests in a queue of %d", pending, q.size)
+		return 0, false, fmt.Errorf("%d requests in a queue of %d", pending, q.size)
 	}
 	if pending == 0 {
-		return 0, 0, nil
+		return 0, false, nil
 	}
 
 	slot := uint32(q.nextAvail) % q.size
 	head = le.Uint16(q.avail[ringHeaderSize+availEntrySize*slot:])
 	q.nextAvail++
-	return head, pending, nil
+
+	// This request may be slow, so the next request must reach another worker. If that request is waiting already, the
+	// guest sends no further kick for it.
+	if q.countPending() > 0 {
+		signal(q.kick)
+	}
+	return head, true, nil
+}
+
+// countPending returns how many requests are waiting in the available ring. If there are none, it asks the guest for a
+// kick. The caller must hold availMu.
+func (q *queue) countPending() uint16 {
+	if pending := ringIndex(q.avail) - q.nextAvail; pending > 0 {
+		return pending
+	}
+	q.requestKick()
+	return ringIndex(q.avail) - q.nextAvail // The guest may have added a request before it saw that a kick is wanted.
 }
 
 // pushUsed hands a request's buffers back to the guest, and interrupts the guest unless it has declined interrupts.

@@ -71,7 +71,8 @@ func (p *project) restoreTimer() func() time.Duration {
 			}
 			return attr
 		}
-		log := slog.New(slog.NewTextHandler(io.Discard, &slog.HandlerOptions{Level: slog.LevelDebug, ReplaceAttr: noteResume}))
+		logOptions := &slog.HandlerOptions{Level: slog.LevelDebug, ReplaceAttr: noteResume}
+		log := slog.New(slog.NewTextHandler(io.Discard, logOptions))
 
 		start := time.Now()
 		m, err := blueprint.Launch(p.Context(), runner.Options{Log: log})

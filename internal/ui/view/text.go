@@ -34,10 +34,10 @@ func Verdict(t tasks.Task) string {
 
 // Cost returns the cost of some model calls, or "-" if none of them had a price.
 func Cost(u task.Usage) string {
-	switch {
-	case u.Unpriced == u.Calls:
+	switch u.Unpriced {
+	case u.Calls:
 		return "-"
-	case u.Unpriced == 0:
+	case 0:
 		return fmt.Sprintf("$%.4f", u.USD)
 	default:
 		return fmt.Sprintf("$%.4f + %d unpriced", u.USD, u.Unpriced)

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"os"
 	"slices"
+	"sync"
 	"syscall"
 	"time"
 
@@ -151,11 +152,16 @@ func (s Store) hostAlreadyHad(ctx context.Context, repo git.Repo, change git.Cha
 
 // stagedProtected lists the differences between the index and HEAD that are at protected paths.
 func (s Store) stagedProtected(ctx context.Context, repo git.Repo) []git.Change {
-	base, _ := repo.Resolve(ctx, "HEAD")
-	if base == "" {
-		base, _ = repo.EmptyTree(ctx)
+	diffAgainst := func(base string) (string, error) {
+		// Run adds --cached, so git compares base with the index, and not with the working tree.
+		// Without the "--", git would refuse the command if the working tree had a file that is named like base.
+		return repo.Run(ctx, "diff-index", "-z", "--raw", "--no-renames", "--no-abbrev", base, "--")
 	}
-	raw, _ := repo.Run(ctx, "diff-index", "-z", "--raw", "--no-renames", "--no-abbrev", base)
+	raw, err := diffAgainst("HEAD")
+	if err != nil { // HEAD names no commit, as in a new repository, so everything in the index counts as staged.
+		emptyTree, _ := repo.EmptyTree(ctx)
+		raw, _ = diffAgainst(emptyTree)
+	}
 	return slices.DeleteFunc(git.ParseRaw(raw), func(c git.Change) bool { return !s.isProtected(repo, c) })
 }
 
@@ -165,8 +171,14 @@ func (s Store) stagedProtected(ctx context.Context, repo git.Repo) []git.Change 
 // If git cannot read the history, the list gets a placeholder that says so. Otherwise a guest could hide its commits by
 // corrupting one ref.
 func (s Store) commitsSince(ctx context.Context, repo git.Repo, known []string, began time.Time) []Commit {
-	var commits []Commit
+	// Every `vivarium run` waits for this check, so the index and the history are read at the same time.
+	var staged []git.Change
+	var wg sync.WaitGroup
+	wg.Go(func() { staged = s.stagedProtected(ctx, repo) })
 	raw, err := repo.RawDiffsSince(ctx, known, "--all")
+	wg.Wait()
+
+	var commits []Commit
 	if err != nil {
 		commits = append(commits, Commit{
 			Repository: repo.WorkTree,
@@ -180,7 +192,7 @@ func (s Store) commitsSince(ctx context.Context, repo git.Repo, known []string, 
 			commits = addChange(commits, repo, change, func() string { return repo.Subject(ctx, change.Commit) })
 		}
 	}
-	for _, change := range s.stagedProtected(ctx, repo) {
+	for _, change := range staged {
 		if !slices.Contains(known, change.ID) {
 			commits = addChange(commits, repo, change, func() string { return "staged for the next commit" })
 		}

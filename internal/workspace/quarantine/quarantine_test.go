@@ -178,3 +178,30 @@ func TestACommitOfWhatTheHostHasIsNotFlagged(t *testing.T) {
 	testenv.Shell(t, dir, "sleep 0.05; git checkout -q .envrc") // file times advance in ticks
 	testenv.Equal(t, flagged(), "content;mode;same;")
 }
+
+func TestOnlyProtectedFilesThatTheGuestStagedAreFlagged(t *testing.T) {
+	for name, setup := range map[string]string{
+		"no commit yet":     "git init -q",
+		"a commit":          "git init -q; touch .kube; git add .kube; git commit -qm first",
+		"a file named HEAD": "git init -q; touch .kube; git add .kube; git commit -qm first; touch HEAD",
+	} {
+		t.Run(name, func(t *testing.T) {
+			store, dir := newStore(t, setup+"; echo mine > .huskyrc; git add .huskyrc")
+			repo, _ := git.Open(dir)
+			session, err := store.Begin(t.Context(), []git.Repo{repo})
+			testenv.Must(t, err)
+			defer session.End()
+
+			// The host's working tree never gets a held file, so only the index has .envrc.
+			testenv.Shell(t, dir, "echo plain > a; echo theirs > .envrc; git add a .envrc; rm .envrc")
+
+			commits, err := store.Commits(t.Context())
+			testenv.Must(t, err)
+			var flagged []string
+			for _, commit := range commits {
+				flagged = append(flagged, fmt.Sprint(commit.Subject, ": ", commit.Paths))
+			}
+			testenv.Equal(t, strings.Join(flagged, "; "), "staged for the next commit: [.envrc]")
+		})
+	}
+}

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostcmd"
@@ -89,11 +90,17 @@ func (s Store) Begin(ctx context.Context, repos []git.Repo) (*Session, error) {
 // knownObjects returns the object IDs of a repository's refs, its HEAD and its staged protected files. It ignores
 // errors, which is safe: an object that is missing from the list is later checked as if the guest had added it.
 func (s Store) knownObjects(ctx context.Context, repo git.Repo) []string {
-	tips, _ := repo.Run(ctx, "for-each-ref", "--format=%(objectname)")
-	head, _ := repo.Resolve(ctx, "HEAD")
+	// Every `vivarium run` waits for these git commands, so they run at the same time.
+	var tips, head string
+	var staged []git.Change
+	var wg sync.WaitGroup
+	wg.Go(func() { tips, _ = repo.Run(ctx, "for-each-ref", "--format=%(objectname)") })
+	wg.Go(func() { head, _ = repo.Resolve(ctx, "HEAD") })
+	wg.Go(func() { staged = s.stagedProtected(ctx, repo) })
+	wg.Wait()
 
 	ids := strings.Fields(tips + " " + head)
-	for _, change := range s.stagedProtected(ctx, repo) {
+	for _, change := range staged {
 		ids = append(ids, change.ID)
 	}
 	return ids

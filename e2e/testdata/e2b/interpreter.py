@@ -14,6 +14,10 @@ class Interpreter(unittest.TestCase):
         cls.sandbox = Sandbox.create(os.environ["TEMPLATE"], envs={"NAME": "outer"}, timeout=1200)
         cls.addClassCleanup(cls.sandbox.kill)
 
+    def install_more_kernels(self):
+        self.sandbox.commands.run("python3 -m bash_kernel.install --user")
+        self.sandbox.commands.run("/opt/jupyter/bin/deno jupyter --install --force")
+
     def test_state_output_and_errors(self):
         run = self.sandbox.run_code
         run("x = 41")
@@ -41,7 +45,7 @@ class Interpreter(unittest.TestCase):
         self.assertTrue(self.sandbox.files.exists("i.png"))
 
     def test_variables_last_for_one_cell_in_each_language(self):
-        self.sandbox.commands.run("python3 -m bash_kernel.install --user; /opt/jupyter/bin/deno jupyter --install")
+        self.install_more_kernels()
         awkward = 'it\'s "$(inner)" `{0}` \\ é\U0001f600'
         for language, code in {
             "python": "import os; print(os.getenv('NAME'), os.getenv('NEW', 'unset'))",
@@ -52,6 +56,27 @@ class Interpreter(unittest.TestCase):
             for variables, want in [({"NAME": awkward, "NEW": "new"}, awkward + " new"), ({}, "outer unset")]:
                 execution = self.sandbox.run_code(code, language=language, envs=variables)
                 self.assertEqual("".join(execution.logs.stdout).strip(), want, (language, execution))
+
+    def test_all_the_output_of_a_javascript_cell_arrives_with_that_cell(self):
+        self.install_more_kernels()
+        print_lines = "for (let i = 0; i < 2000; i++) console.log(i);"
+        lines = [str(i) for i in range(2000)]
+
+        execution = self.sandbox.run_code(print_lines + "6 * 7", language="js")
+        self.assertEqual(("".join(execution.logs.stdout).split(), execution.text), (lines, "42"))
+
+        execution = self.sandbox.run_code(print_lines + "throw new RangeError()", language="js", envs={"NEW": "new"})
+        self.assertEqual(("".join(execution.logs.stdout).split(), execution.error.name), (lines, "RangeError"))
+
+        execution = self.sandbox.run_code("1 + 1", language="js")
+        self.assertEqual((execution.logs.stdout, execution.text), ([], "2"))
+
+    def test_a_javascript_cell_ends_even_if_it_breaks_the_marker_for_the_end_of_its_output(self):
+        self.install_more_kernels()
+        context = self.sandbox.create_code_context(language="js")
+        self.addCleanup(self.sandbox.remove_code_context, context)
+        code = "Deno.jupyter.broadcast = () => { throw new Error() }"
+        self.assertIsNone(self.sandbox.run_code(code, context=context).error)
 
     def test_contexts_are_apart(self):
         context = self.sandbox.create_code_context(cwd="/tmp")

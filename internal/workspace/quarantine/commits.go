@@ -29,8 +29,12 @@ type Commit struct {
 	Paths []string `json:"paths"`
 }
 
-// isUnreadableHistory reports whether c is not a real commit, but a placeholder for a history that git could not read.
-func (c Commit) isUnreadableHistory() bool { return len(c.Paths) == 0 }
+// placeholder returns an entry that is not a real commit, but says that git could not read a part of the repository.
+func placeholder(repo git.Repo, problem string) Commit {
+	return Commit{Repository: repo.WorkTree, Subject: problem, Paths: []string{}}
+}
+
+func (c Commit) isPlaceholder() bool { return len(c.Paths) == 0 }
 
 // Commits lists the flagged commits that are still reachable from a ref.
 func (s Store) Commits(ctx context.Context) ([]Commit, error) {
@@ -88,7 +92,7 @@ func (s Store) flaggedCommits(ctx context.Context, record sessionRecord) ([]Comm
 	for _, workTree := range slices.Sorted(maps.Keys(record.Before)) {
 		repo, _ := git.Open(workTree)
 		if exists(repo.Dir) {
-			flagged = append(flagged, s.commitsSince(ctx, repo, record.Before[workTree], record.Began)...)
+			flagged = append(flagged, s.commitsSince(ctx, repo, record)...)
 		}
 	}
 
@@ -102,12 +106,12 @@ func exists(path string) bool {
 }
 
 // isStillPresent reports whether a flagged commit is still reachable from a ref, or flagged changes are still staged.
-// If git cannot tell whether the commit is reachable, the answer is true.
+// If git cannot tell, the answer is true.
 func (s Store) isStillPresent(ctx context.Context, repo git.Repo, commit Commit) bool {
 	if commit.ID == "" {
-		return slices.ContainsFunc(s.stagedProtected(ctx, repo), func(staged git.Change) bool {
-			return slices.Contains(commit.Paths, staged.Path)
-		})
+		staged, err := s.stagedProtected(ctx, repo)
+		isFlagged := func(change git.Change) bool { return slices.Contains(commit.Paths, change.Path) }
+		return err != nil || slices.ContainsFunc(staged, isFlagged)
 	}
 
 	// rev-list prints the commit's ID only if no ref leads to the commit.
@@ -151,49 +155,52 @@ func (s Store) hostAlreadyHad(ctx context.Context, repo git.Repo, change git.Cha
 }
 
 // stagedProtected lists the differences between the index and HEAD that are at protected paths.
-func (s Store) stagedProtected(ctx context.Context, repo git.Repo) []git.Change {
+func (s Store) stagedProtected(ctx context.Context, repo git.Repo) ([]git.Change, error) {
 	diffAgainst := func(base string) (string, error) {
 		// Run adds --cached, so git compares base with the index, and not with the working tree.
-		// Without the "--", git would refuse the command if the working tree had a file that is named like base.
+		// Without the "--", git would refuse the command if the working tree had a file named HEAD.
 		return repo.Run(ctx, "diff-index", "-z", "--raw", "--no-renames", "--no-abbrev", base, "--")
 	}
 	raw, err := diffAgainst("HEAD")
-	if err != nil { // HEAD names no commit, as in a new repository, so everything in the index counts as staged.
-		emptyTree, _ := repo.EmptyTree(ctx)
-		raw, _ = diffAgainst(emptyTree)
+	if err != nil {
+		// The usual cause is a repository without a commit. Then everything in the index counts as staged.
+		emptyTree, _ := repo.EmptyTree(ctx) // If this fails, the diff below fails too.
+		raw, err = diffAgainst(emptyTree)
 	}
-	return slices.DeleteFunc(git.ParseRaw(raw), func(c git.Change) bool { return !s.isProtected(repo, c) })
+	if err != nil {
+		return nil, err
+	}
+	return slices.DeleteFunc(git.ParseRaw(raw), func(c git.Change) bool { return !s.isProtected(repo, c) }), nil
 }
 
-// commitsSince lists the changes to protected paths that were committed or staged after a session began. known has
-// the IDs of the objects that the repository's refs and index named at that time.
+// commitsSince lists the changes to protected paths that were committed or staged after the session of record began.
 //
-// If git cannot read the history, the list gets a placeholder that says so. Otherwise a guest could hide its commits by
-// corrupting one ref.
-func (s Store) commitsSince(ctx context.Context, repo git.Repo, known []string, began time.Time) []Commit {
+// If git cannot read the history or the index, the list gets a placeholder that says so. Otherwise a guest could hide
+// its changes by corrupting one file.
+func (s Store) commitsSince(ctx context.Context, repo git.Repo, record sessionRecord) []Commit {
 	// Every `vivarium run` waits for this check, so the index and the history are read at the same time.
 	var staged []git.Change
+	var indexErr error
 	var wg sync.WaitGroup
-	wg.Go(func() { staged = s.stagedProtected(ctx, repo) })
-	raw, err := repo.RawDiffsSince(ctx, known, "--all")
+	wg.Go(func() { staged, indexErr = s.stagedProtected(ctx, repo) })
+	raw, historyErr := repo.RawDiffsSince(ctx, record.Before[repo.WorkTree], "--all")
 	wg.Wait()
 
 	var commits []Commit
-	if err != nil {
-		commits = append(commits, Commit{
-			Repository: repo.WorkTree,
-			Subject:    "its history cannot be checked: " + err.Error(),
-			Paths:      []string{},
-		})
+	switch {
+	case historyErr != nil:
+		commits = append(commits, placeholder(repo, "its history cannot be checked: "+historyErr.Error()))
+	case indexErr != nil:
+		commits = append(commits, placeholder(repo, "its index cannot be checked: "+indexErr.Error()))
 	}
 
 	for _, change := range git.ParseRaw(raw) {
-		if s.isProtected(repo, change) && !s.hostAlreadyHad(ctx, repo, change, began) {
+		if s.isProtected(repo, change) && !s.hostAlreadyHad(ctx, repo, change, record.Began) {
 			commits = addChange(commits, repo, change, func() string { return repo.Subject(ctx, change.Commit) })
 		}
 	}
 	for _, change := range staged {
-		if !slices.Contains(known, change.ID) {
+		if !slices.Contains(record.Staged[repo.WorkTree], stagedKey(change)) {
 			commits = addChange(commits, repo, change, func() string { return "staged for the next commit" })
 		}
 	}
@@ -202,12 +209,11 @@ func (s Store) commitsSince(ctx context.Context, repo git.Repo, known []string, 
 
 // addChange adds a change's path to commits. If the change is from the last commit in the list, the path is added to
 // that commit. Otherwise addChange appends a new commit. It calls subject only for a new commit, since looking up a
-// subject runs git. A staged change has no commit ID, like the placeholder for an unreadable history, but is never
-// added to that placeholder.
+// subject runs git. A staged change has no commit ID, like a [placeholder], but is never added to a placeholder.
 func addChange(commits []Commit, repo git.Repo, change git.Change, subject func() string) []Commit {
 	if len(commits) > 0 {
 		last := &commits[len(commits)-1]
-		if last.ID == change.Commit && !last.isUnreadableHistory() {
+		if last.ID == change.Commit && !last.isPlaceholder() {
 			last.Paths = append(last.Paths, change.Path)
 			return commits
 		}

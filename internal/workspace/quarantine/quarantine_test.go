@@ -179,29 +179,49 @@ func TestACommitOfWhatTheHostHasIsNotFlagged(t *testing.T) {
 	testenv.Equal(t, flagged(), "content;mode;same;")
 }
 
-func TestOnlyProtectedFilesThatTheGuestStagedAreFlagged(t *testing.T) {
-	for name, setup := range map[string]string{
-		"no commit yet":     "git init -q",
-		"a commit":          "git init -q; touch .kube; git add .kube; git commit -qm first",
-		"a file named HEAD": "git init -q; touch .kube; git add .kube; git commit -qm first; touch HEAD",
+func TestOnlyProtectedChangesThatTheGuestStagedAreFlagged(t *testing.T) {
+	const (
+		commit    = "touch .kube .hkrc.pkl; git add .; git commit -qm first; "
+		userStage = "echo mine > .huskyrc; git add .huskyrc; "
+		// The host's working tree never gets a held file, so only the index has .envrc.
+		guestStage   = "echo plain > a; echo theirs > .envrc; git add a .envrc; rm .envrc"
+		flaggedEnvrc = "staged for the next [.envrc]"
+	)
+	for name, test := range map[string]struct{ user, guest, want string }{
+		"nothing new":       {commit + userStage, "touch a; git add a", ""},
+		"no commit yet":     {userStage, guestStage, flaggedEnvrc},
+		"a commit":          {commit + userStage, guestStage, flaggedEnvrc},
+		"a file named HEAD": {commit + "touch HEAD", guestStage, flaggedEnvrc},
+		"a split index":     {commit + "git update-index --split-index", guestStage, flaggedEnvrc},
+		"a sparse index":    {commit + "git sparse-checkout set --sparse-index sub", guestStage, flaggedEnvrc},
+		"the user's content at another path": {
+			commit + userStage, "cp .huskyrc .envrc; git add .envrc; rm .envrc", flaggedEnvrc,
+		},
+		"content that has a tag": {
+			commit + "git tag blob $(echo theirs | git hash-object -w --stdin)", guestStage, flaggedEnvrc,
+		},
+		"another mode": {commit + userStage, "git update-index --chmod=+x .huskyrc", "staged for the next [.huskyrc]"},
+		"another deletion": {
+			commit + "git rm -q .kube", "git rm -q --cached .hkrc.pkl", "staged for the next [.hkrc.pkl]",
+		},
+		"a corrupt index": {commit + userStage, guestStage + "; echo junk > .git/index", "its index cannot be []"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			store, dir := newStore(t, setup+"; echo mine > .huskyrc; git add .huskyrc")
+			store, dir := newStore(t, "git init -q; "+test.user)
 			repo, _ := git.Open(dir)
 			session, err := store.Begin(t.Context(), []git.Repo{repo})
 			testenv.Must(t, err)
-			defer session.End()
-
-			// The host's working tree never gets a held file, so only the index has .envrc.
-			testenv.Shell(t, dir, "echo plain > a; echo theirs > .envrc; git add a .envrc; rm .envrc")
+			testenv.Shell(t, dir, test.guest)
+			testenv.Must(t, session.End())
+			testenv.Must(t, store.Finalize(t.Context()))
 
 			commits, err := store.Commits(t.Context())
 			testenv.Must(t, err)
 			var flagged []string
 			for _, commit := range commits {
-				flagged = append(flagged, fmt.Sprint(commit.Subject, ": ", commit.Paths))
+				flagged = append(flagged, fmt.Sprintf("%.19s %s", commit.Subject, commit.Paths))
 			}
-			testenv.Equal(t, strings.Join(flagged, "; "), "staged for the next commit: [.envrc]")
+			testenv.Equal(t, strings.Join(flagged, "; "), test.want)
 		})
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
@@ -33,9 +34,12 @@ type Session struct {
 
 // A sessionRecord is the file that one [Session] leaves in the store's commits directory.
 type sessionRecord struct {
-	// Before maps each working tree to the object IDs that were in its refs and its index when the session began. The map
-	// is dropped when the session is finalized.
+	// Before maps each working tree to the object IDs that its refs named when the session began. The map is dropped
+	// when the session is finalized.
 	Before map[string][]string `json:"before,omitempty"`
+	// Staged maps each working tree to the [stagedKey] of each protected change that was staged when the session began.
+	// If a record lacks the field, all staged changes to protected paths are flagged.
+	Staged map[string][]string `json:"staged,omitempty"`
 	Began  time.Time           `json:"began,omitzero"`
 	// Flagged has the commits that needed review when the session was finalized.
 	Flagged []Commit `json:"flagged,omitempty"`
@@ -74,11 +78,11 @@ func (s Store) Begin(ctx context.Context, repos []git.Repo) (*Session, error) {
 		return nil, err
 	}
 
-	record := sessionRecord{Before: map[string][]string{}, Began: time.Now()}
+	record := sessionRecord{Before: map[string][]string{}, Staged: map[string][]string{}, Began: time.Now()}
 	// Without git on the host, nobody can run `git checkout` on a guest's commit, so there is nothing to record.
 	if _, err := hostcmd.Find("git"); err == nil {
 		for _, repo := range repos {
-			record.Before[repo.WorkTree] = s.knownObjects(ctx, repo)
+			s.recordRepo(ctx, record, repo)
 		}
 	}
 	if err := hostfs.Save(path, formatVersion, record); err != nil {
@@ -87,23 +91,28 @@ func (s Store) Begin(ctx context.Context, repos []git.Repo) (*Session, error) {
 	return &Session{lock: lock}, nil
 }
 
-// knownObjects returns the object IDs of a repository's refs, its HEAD and its staged protected files. It ignores
-// errors, which is safe: an object that is missing from the list is later checked as if the guest had added it.
-func (s Store) knownObjects(ctx context.Context, repo git.Repo) []string {
+// recordRepo adds the current state of a repository to the record of a new session. It ignores errors, which is safe:
+// whatever is missing from the record is later checked as if the guest had added it.
+func (s Store) recordRepo(ctx context.Context, record sessionRecord, repo git.Repo) {
 	// Every `vivarium run` waits for these git commands, so they run at the same time.
 	var tips, head string
 	var staged []git.Change
 	var wg sync.WaitGroup
 	wg.Go(func() { tips, _ = repo.Run(ctx, "for-each-ref", "--format=%(objectname)") })
 	wg.Go(func() { head, _ = repo.Resolve(ctx, "HEAD") })
-	wg.Go(func() { staged = s.stagedProtected(ctx, repo) })
+	wg.Go(func() { staged, _ = s.stagedProtected(ctx, repo) })
 	wg.Wait()
 
-	ids := strings.Fields(tips + " " + head)
+	record.Before[repo.WorkTree] = strings.Fields(tips + " " + head)
 	for _, change := range staged {
-		ids = append(ids, change.ID)
+		record.Staged[repo.WorkTree] = append(record.Staged[repo.WorkTree], stagedKey(change))
 	}
-	return ids
+}
+
+// stagedKey identifies a staged change by its content, its mode and its path. The content alone would not do, because a
+// guest could stage the same content at another protected path.
+func stagedKey(change git.Change) string {
+	return fmt.Sprintf("%s %v %t %q", change.ID, change.Kind, change.Executable, change.Path)
 }
 
 // End ends the session, so that [Store.Finalize] can check the session's commits. The exit of this process ends the
@@ -158,8 +167,8 @@ func (s Store) finalizeSession(ctx context.Context, path string) error {
 		return err
 	}
 
-	if slices.ContainsFunc(flagged, Commit.isUnreadableHistory) {
-		return nil // the session is finalized once git can read the history again
+	if slices.ContainsFunc(flagged, Commit.isPlaceholder) {
+		return nil // the session is finalized once git can read the repository again
 	}
 	if len(flagged) > 0 {
 		// Accepted is no longer needed, because flagged leaves out the accepted commits.

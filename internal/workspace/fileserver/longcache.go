@@ -46,7 +46,7 @@ func newLongCache() longCache {
 	return longCache{dirs: map[*node]*cachedDir{}, toRefresh: map[*node]bool{}, justOpened: map[*node]bool{}}
 }
 
-// A cachedDir has the files of one directory that the guest may have cached.
+// A cachedDir records what the guest may have cached of one directory: its files, its listing, or both.
 type cachedDir struct {
 	// isLocal means that only this host's kernel can change the directory's file system, so inotify is reliable.
 	isLocal   bool
@@ -154,7 +154,7 @@ func (fs *fileSystem) grantAttrTTL(n *node, r *fileRef) time.Duration {
 // refreshes each file that differs.
 func (fs *fileSystem) checkCachedFiles(n *node, r *fileRef) {
 	dir := fs.longCache.dirs[n]
-	if dir == nil || time.Since(dir.checkedAt) < CacheTTL/2 { // Nothing is cached, or the last check is recent enough.
+	if dir == nil || time.Since(dir.checkedAt) < CacheTTL/2 { // No file is cached, or the last check is recent enough.
 		return
 	}
 	dir.checkedAt = time.Now()
@@ -186,7 +186,7 @@ func (fs *fileSystem) checkCachedFiles(n *node, r *fileRef) {
 }
 
 // listingFlags returns the flags for an open of the directory node n. They let the guest reuse its cached listing if
-// the directory has not changed since, so a listing is never out of date.
+// the directory has not changed since. A change of the hidden paths is handled by [longCache.forgetListings].
 func (fs *fileSystem) listingFlags(n *node) uint32 {
 	if !n.export.LongCache {
 		return 0

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
 )
 
@@ -150,8 +151,11 @@ func TestAListingIsKeptOnlyWhileItsDirectoryIsUnchanged(t *testing.T) {
 	testenv.Equal(t, fmt.Sprint(keeps(), keeps()), "false false")
 	testenv.Eventually(t, "the new listing is kept", keeps)
 
-	// The next scan finds other hidden paths than the last scan.
+	// Pretend that the last scan hid a path, and then that it found a symlink. The next scan finds neither.
 	r.lastScan.Findings.Hidden = append(r.lastScan.Findings.Hidden, r.dir+"/rw/d/d/a")
+	r.hasRules = false
+	testenv.Equal(t, fmt.Sprint(keeps(), keeps()), "false true")
+	r.lastScan.Findings.Links = []pathrule.Symlink{{From: r.dir + "/rw/.env", To: r.dir + "/rw/d/d/a"}}
 	r.hasRules = false
 	testenv.Equal(t, fmt.Sprint(keeps(), keeps()), "false true")
 

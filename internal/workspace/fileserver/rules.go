@@ -26,7 +26,7 @@ func (fs *fileSystem) refreshRules(x *export, want intent) error {
 		return unix.EIO
 	}
 
-	if !slices.Equal(result.Findings.Hidden, fs.lastScan.Findings.Hidden) {
+	if !hideSamePaths(result.Findings, fs.lastScan.Findings) {
 		fs.longCache.forgetListings()
 	}
 	fs.lastScan = result
@@ -35,6 +35,11 @@ func (fs *fileSystem) refreshRules(x *export, want intent) error {
 	fs.rulesExpiry = time.Now().Add(result.TTL)
 	fs.applyRules(result)
 	return nil
+}
+
+// hideSamePaths reports whether two scans are sure to hide the same paths. A symlink at a hidden path hides its target.
+func hideSamePaths(a, b pathrule.Findings) bool {
+	return slices.Equal(a.Hidden, b.Hidden) && slices.Equal(a.Links, b.Links)
 }
 
 func (fs *fileSystem) needsScan(x *export, want intent) bool {

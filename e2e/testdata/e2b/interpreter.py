@@ -75,7 +75,7 @@ class Interpreter(unittest.TestCase):
         self.install_more_kernels()
         context = self.sandbox.create_code_context(language="js")
         self.addCleanup(self.sandbox.remove_code_context, context)
-        code = "Deno.jupyter.broadcast = () => { throw new Error() }"
+        code = "Deno.jupyter.broadcast = async () => {}"
         self.assertIsNone(self.sandbox.run_code(code, context=context).error)
 
     def test_contexts_are_apart(self):

@@ -13,7 +13,7 @@ import shlex
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jupyter_client.blocking.client import BlockingKernelClient
@@ -21,10 +21,9 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import KernelManager
 
 START_TIMEOUT_SECONDS = 300
+LATE_OUTPUT_TIMEOUT_SECONDS = 5
 # END_OF_OUTPUT is the type of the marker message that send_late_output waits for.
 END_OF_OUTPUT = "vivarium_end_of_output"
-
-Message = dict[str, Any]
 
 
 def quote_as_json(text: str) -> str:
@@ -75,46 +74,22 @@ def find_kernel(language: str) -> str:
     sys.exit(f"no kernel for {language} is installed")
 
 
-def published_messages(manager: KernelManager, client: BlockingKernelClient) -> Iterator[Message]:
-    """Yields each message that the kernel publishes, and ends this program if the kernel dies."""
-    while True:
-        try:
-            yield client.get_iopub_msg(timeout=1)
-        except queue.Empty:
-            if not manager.is_alive():
-                sys.exit("the kernel has died")
-
-
-def belongs_to(message: Message, request_id: str) -> bool:
-    return bool(message["parent_header"].get("msg_id") == request_id)
-
-
-def is_idle(message: Message) -> bool:
-    return bool(message["content"].get("execution_state") == "idle")
-
-
-def has_succeeded(client: BlockingKernelClient, request_id: str) -> bool:
-    """Reads the reply to a request that the kernel has finished, and reports whether its code ran without an error."""
-    while True:
-        reply = client.get_shell_msg()
-        if belongs_to(reply, request_id):
-            return bool(reply["content"]["status"] == "ok")
-
-
-def send_late_output(manager: KernelManager, client: BlockingKernelClient) -> None:
+def send_late_output(client: BlockingKernelClient) -> None:
     """Sends the output that Deno's kernel still has in its queue after a cell has ended.
 
-    Jupyter's protocol says that a kernel reports "idle" after a cell's last output, but Deno's kernel does not wait for
-    its queue. So a second cell puts a marker at the end of that queue, and all output before the marker is sent.
+    Jupyter's protocol says that a kernel reports "idle" after a cell's last output, but Deno 2.9 does not wait for its
+    queue. So a second cell puts a marker at the end of that queue, and all output before the marker is sent. Deno names
+    the second cell as the parent of that output, so the parent is not checked. Errors do not go through the queue.
     """
     code = f"await Deno.jupyter.broadcast({END_OF_OUTPUT!r}, {{}})"
-    request_id = client.execute(code, silent=True, store_history=False, allow_stdin=False)
-    for message in published_messages(manager, client):
+    client.execute(code, silent=True, store_history=False, allow_stdin=False)
+    while True:
+        try:
+            message = client.get_iopub_msg(timeout=LATE_OUTPUT_TIMEOUT_SECONDS)
+        except queue.Empty:
+            return  # The kernel has died, or the user's code has replaced Deno.jupyter.broadcast.
         if message["msg_type"] == END_OF_OUTPUT:
             return
-        if belongs_to(message, request_id) and is_idle(message) and not has_succeeded(client, request_id):
-            return  # The marker will never come.
-        # Deno labels queued output with the newest request, so the label does not tell which cell has caused it.
         if message["msg_type"] in ("stream", "display_data", "execute_result"):
             send(message["msg_type"], message["content"])
 
@@ -122,15 +97,21 @@ def send_late_output(manager: KernelManager, client: BlockingKernelClient) -> No
 def run_cell(manager: KernelManager, client: BlockingKernelClient, code: str, *, silent: bool) -> None:
     """Runs code and, unless it is silent, sends the messages that it causes."""
     request_id = client.execute(code, silent=silent, store_history=not silent, allow_stdin=False, stop_on_error=False)
-    for message in published_messages(manager, client):
-        if not belongs_to(message, request_id):
+    while True:
+        try:
+            message = client.get_iopub_msg(timeout=1)
+        except queue.Empty:
+            if not manager.is_alive():
+                sys.exit("the kernel has died")
             continue
-        if is_idle(message):
+        if message["parent_header"].get("msg_id") != request_id:
+            continue
+        if message["content"].get("execution_state") == "idle":
             break
         if not silent:
             send(message["msg_type"], message["content"])
     if manager.kernel_name == "deno" and not silent:
-        send_late_output(manager, client)
+        send_late_output(client)
     while client.shell_channel.msg_ready():
         client.get_shell_msg()
 

@@ -58,7 +58,9 @@ func BenchmarkFiles(b *testing.B) {
 	})
 	// This command is so quick that starting `vivarium exec` and a shell would distort it, so the guest times it.
 	afterIdling := func(b *testing.B, dir string) func() time.Duration {
-		script := fmt.Sprintf("cd %s; %s; sleep 10; TIMEFORMAT=%%Rs; { time %[2]s; } 2>&1", dir, gitStatus)
+		const timeFormat = "%Rs" // Bash replaces %R with the seconds. The "s" is the unit that ParseDuration needs.
+		timedStatus := "TIMEFORMAT=" + timeFormat + "; { time " + gitStatus + "; } 2>&1"
+		script := fmt.Sprintf("cd %s; %s; sleep 10; %s", dir, gitStatus, timedStatus)
 		return func() time.Duration {
 			elapsed, err := time.ParseDuration(p.in(b).ok("exec", "--root", "--", "bash", "-ec", script))
 			testenv.Must(b, err)

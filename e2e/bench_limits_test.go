@@ -23,7 +23,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// This file measures the part of a command that would remain after tuning. bench_bare_test.go has more of those.
+// This file measures how much of a command's time would remain after all tuning. See bench_bare_test.go too.
 
 // BenchmarkLimitOfSnapshot shows how quick a start would be if the snapshot were taken as late as possible, of a guest
 // that is completely set up and has its file system plugged in. A VM of the pool is such a guest. So the time is the

@@ -121,9 +121,9 @@ func restoreAndConnect(inst *instance.Instance, deviceState []byte, log *slog.Lo
 // End closes the attempt's files, which are still open if the guest ended before [Attempt.Restore]. cause is why the
 // guest ended. End does nothing for a nil attempt, which stands for a cold boot.
 func (a *Attempt) End(cause error) {
-	awaitsRestore := a != nil && a.snapshot != nil // Restore closes the files itself, and judges its own failures.
+	awaitsRestore := a != nil && a.snapshot != nil
 	if !awaitsRestore {
-		return
+		return // If Restore has run, it has closed the files, and has decided whether the snapshot is suspect.
 	}
 	a.closeFiles()
 	// A hypervisor that does not support restoring exits as soon as it starts. A cold boot may still work.

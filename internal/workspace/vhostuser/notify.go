@@ -20,7 +20,7 @@ import (
 //
 // Skipping a notification is safe only if both sides use memory barriers. But when QEMU emulates in a single thread, a
 // guest's barriers have no effect on other processes, so a notification can be lost. Notifying again turns what would
-// be a hang into a short delay. It is done on KVM too, where it costs one needless interrupt after each burst.
+// be a hang into a short delay. The timer runs on KVM too, where it costs one needless interrupt after each burst.
 const recheckDelay = 10 * time.Millisecond
 
 // newRecheckTimer returns a stopped timer that notifies both sides of a queue. A side that has nothing to do ignores

@@ -171,7 +171,7 @@ func (q *queue) popAvail() (head uint16, found bool, err error) {
 	q.availMu.Lock()
 	defer q.availMu.Unlock()
 
-	pending := q.countPending()
+	pending := q.countOrRequestKick()
 	if uint32(pending) > q.size {
 		return 0, false, fmt.Errorf("%d requests in a queue of %d", pending, q.size)
 	}
@@ -183,17 +183,18 @@ func (q *queue) popAvail() (head uint16, found bool, err error) {
 	head = le.Uint16(q.avail[ringHeaderSize+availEntrySize*slot:])
 	q.nextAvail++
 
-	// This request may be slow, so the next request must reach another worker. If that request is waiting already, the
-	// guest sends no further kick for it.
-	if q.countPending() > 0 {
+	// This request may be slow, so the next request must wake another worker. If the ring is now empty, the guest is
+	// asked to kick for the next request. If more requests are waiting, the guest will not kick, so the server does.
+	stillPending := q.countOrRequestKick()
+	if stillPending > 0 {
 		signal(q.kick)
 	}
 	return head, true, nil
 }
 
-// countPending returns how many requests are waiting in the available ring. If there are none, it asks the guest for a
-// kick. The caller must hold availMu.
-func (q *queue) countPending() uint16 {
+// countOrRequestKick returns how many requests are waiting in the available ring. If there are none, it asks the
+// guest for a kick. The caller must hold availMu.
+func (q *queue) countOrRequestKick() uint16 {
 	if pending := ringIndex(q.avail) - q.nextAvail; pending > 0 {
 		return pending
 	}

@@ -37,6 +37,21 @@ func hold(t *testing.T, store Store, dir, script string) []Change {
 	return changes
 }
 
+// runSession runs a script in the repository at dir, as if a guest ran it in a session of its own. It finalizes the
+// session, and returns all the flagged commits.
+func runSession(t *testing.T, store Store, dir, script string) []Commit {
+	repo, _ := git.Open(dir)
+	session, err := store.Begin(t.Context(), []git.Repo{repo})
+	testenv.Must(t, err)
+	testenv.Shell(t, dir, script)
+	testenv.Must(t, session.End())
+	testenv.Must(t, store.Finalize(t.Context()))
+
+	commits, err := store.Commits(t.Context())
+	testenv.Must(t, err)
+	return commits
+}
+
 func expectError(t *testing.T, err error, want string) {
 	t.Helper()
 	if err == nil || !strings.Contains(err.Error(), want) {
@@ -123,17 +138,8 @@ func TestNoTrickHidesACommit(t *testing.T) {
 
 	// flaggedAfter runs a script in a session of its own, and returns the start of each flagged commit's subject.
 	flaggedAfter := func(script string) string {
-		repo, _ := git.Open(dir)
-		session, err := store.Begin(t.Context(), []git.Repo{repo})
-		testenv.Must(t, err)
-		testenv.Shell(t, dir, script)
-		testenv.Must(t, session.End())
-		testenv.Must(t, store.Finalize(t.Context()))
-
-		commits, err := store.Commits(t.Context())
-		testenv.Must(t, err)
 		var subjects []string
-		for _, commit := range commits {
+		for _, commit := range runSession(t, store, dir, script) {
 			subjects = append(subjects, fmt.Sprintf("%.20s;", commit.Subject))
 		}
 		slices.Sort(subjects)
@@ -208,17 +214,8 @@ func TestOnlyProtectedChangesThatTheGuestStagedAreFlagged(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			store, dir := newStore(t, "git init -q; "+test.user)
-			repo, _ := git.Open(dir)
-			session, err := store.Begin(t.Context(), []git.Repo{repo})
-			testenv.Must(t, err)
-			testenv.Shell(t, dir, test.guest)
-			testenv.Must(t, session.End())
-			testenv.Must(t, store.Finalize(t.Context()))
-
-			commits, err := store.Commits(t.Context())
-			testenv.Must(t, err)
 			var flagged []string
-			for _, commit := range commits {
+			for _, commit := range runSession(t, store, dir, test.guest) {
 				flagged = append(flagged, fmt.Sprintf("%.19s %s", commit.Subject, commit.Paths))
 			}
 			testenv.Equal(t, strings.Join(flagged, "; "), test.want)

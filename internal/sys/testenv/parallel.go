@@ -18,6 +18,7 @@ import (
 // A test that looks for leftover processes or ports then sees only its own.
 //
 // The tests whose names match slow start first, so that none of them is left running alone at the end.
+// The output of failed tests comes last, where a reader of a long log looks first.
 // The flags -test.run and -test.skip select whole top-level tests.
 func SealEach(jobs int, slow *regexp.Regexp) {
 	if Sealed() { // This is the process of one test.
@@ -34,6 +35,7 @@ func SealEach(jobs int, slow *regexp.Regexp) {
 	}
 
 	var printing sync.Mutex
+	var failedOutput bytes.Buffer
 	var tests errgroup.Group
 	tests.SetLimit(jobs)
 	for _, name := range slices.Concat(slowTests, otherTests) {
@@ -42,14 +44,17 @@ func SealEach(jobs int, slow *regexp.Regexp) {
 			status := runSealed(&output, slices.Concat(os.Args[1:], []string{"-test.run=^" + name + "$"}))
 			printing.Lock()
 			defer printing.Unlock()
-			_, _ = output.WriteTo(os.Stdout)
 			if status != 0 {
+				_, _ = output.WriteTo(&failedOutput)
 				return fmt.Errorf("%s exited with status %d", name, status)
 			}
+			_, _ = output.WriteTo(os.Stdout)
 			return nil
 		})
 	}
-	ExitOnError(tests.Wait())
+	err := tests.Wait()
+	_, _ = failedOutput.WriteTo(os.Stdout)
+	ExitOnError(err)
 	os.Exit(0)
 }
 

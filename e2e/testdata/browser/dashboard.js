@@ -289,11 +289,14 @@ test("a checkpoint's diff is shown, and can be undone and redone", async () => {
   await follow("Show the diff");
   await page.locator(".row.remove", { hasText: "x = 2" }).waitFor();
   await checkLayout(page);
+  // An undo removes a file before it puts the older version there, so each check waits until the action has ended.
   await press("Undo to here");
+  await see("Your files are back at that checkpoint");
   await see("undo --to");
   assert.equal(onHost("cat name.py"), "import walrus\nx = 2");
   await press("Redo the latest undo");
-  await eventually("the undo is taken back", () => onHost("cat name.py") === "wrecked");
+  await see("The latest undo is taken back");
+  assert.equal(onHost("cat name.py"), "wrecked");
 });
 
 test("hostile text stays text", async () => {

@@ -384,8 +384,9 @@ test("a new token needs a new login, and the sandbox can be stopped", async () =
   await page.getByLabel("Link or token").fill(server.loginURL);
   await press("Sign in");
 
-  const id = vivarium("task", "add", "-a", "sh", "echo sleeping; sleep 600");
-  await eventually("the task runs", () => showTask(id).state === "running");
+  // If the sandbox stopped before the agent had begun, the task would go back to the queue.
+  const id = vivarium("task", "add", "-a", "sh", "echo $((6 * 7)) sheep; sleep 600");
+  await eventually("the agent has begun", () => vivarium("task", "log", id).includes("42 sheep"));
   await follow("Sandboxes");
   await press("Stop");
   await press("Interrupt and stop");

@@ -30,11 +30,15 @@ var sandboxDevices = strings.Fields(`
 	-device virtio-net-pci,disable-legacy=on,romfile=
 	-device virtio-balloon-pci,free-page-reporting=on,disable-legacy=on`)
 
+const bareMemoryMiB = 1024
+
 // A bareGuest has the kernel and the machine type of a project's sandbox, and the init in testdata/bareinit.c.
 type bareGuest struct {
 	*project
 	sandbox *config.Sandbox
 	boot    backend.Boot
+	// memoryPath names the file that holds the guest's memory. If it is empty, QEMU makes its own.
+	memoryPath string
 }
 
 func newBareGuest(b *testing.B) bareGuest {
@@ -52,7 +56,7 @@ func newBareGuest(b *testing.B) bareGuest {
 // qemuFunc returns a function that makes a command for QEMU. If there are devices, the initramfs has the kernel modules
 // that a sandbox needs, and any extra files.
 func (g bareGuest) qemuFunc(devices []string, kernelParameters string, extraFiles ...string) func() *exec.Cmd {
-	args, cmdline := qemu.MachineArgs(accel, 2, 1024, "")
+	args, cmdline := qemu.MachineArgs(accel, 2, bareMemoryMiB, g.memoryPath)
 	var modules [][]string
 	if devices != nil {
 		modules = append(slices.Clone(g.boot.Modules), extraFiles)
@@ -77,16 +81,20 @@ func (g bareGuest) startUntilReady(cmd *exec.Cmd) (kill func()) {
 	console, err := cmd.StdoutPipe()
 	testenv.Must(g, err)
 	kill = g.startKillable(cmd)
+	g.awaitReady(bufio.NewScanner(console))
+	return kill
+}
 
+// awaitReady reads a guest's console up to the next line that says "ready".
+func (g bareGuest) awaitReady(console *bufio.Scanner) {
 	var output string
-	for lines := bufio.NewScanner(console); lines.Scan(); {
-		if strings.TrimSpace(lines.Text()) == "ready" {
-			return kill
+	for console.Scan() {
+		if strings.TrimSpace(console.Text()) == "ready" {
+			return
 		}
-		output += lines.Text() + "\n"
+		output += console.Text() + "\n"
 	}
 	g.Fatalf("QEMU has ended before its guest was ready:\n%s", output)
-	return nil
 }
 
 // formatDisk makes a new disk at path, which holds the sandbox's firewall rules.

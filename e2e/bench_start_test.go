@@ -16,31 +16,44 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
 )
 
-// BenchmarkPeers compares vivarium with Podman (on runc, with no network, which is its fastest form) and with
-// Anthropic's srt.
+// A podmanPeer runs Podman in its fastest form: on runc, and with no network. It has the image "tiny".
+type podmanPeer struct{ project *project }
+
+func newPodmanPeer(p *project) podmanPeer {
+	podman := podmanPeer{p}
+	p.makeImage()
+	p.succeed(podman.command("import", "image.tar", "tiny"))
+	p.Cleanup(func() {
+		p.succeed(podman.command("rm", "--all", "--force", "--time=0"))
+		p.succeed(podman.command("rmi", "--all"))
+	})
+	return podman
+}
+
+func (podman podmanPeer) command(args ...string) *exec.Cmd {
+	p := podman.project
+	globalFlags := []string{
+		"--root", p.root + "/podman", "--runroot", p.root + "/podman-run", "--tmpdir", p.root + "/podman-tmp",
+		"--runtime", "runc", "--cgroup-manager", "cgroupfs", "--events-backend", "none",
+	}
+	cmd := exec.Command(testenv.Binary("podman"), append(globalFlags, args...)...)
+	cmd.Dir, cmd.Env = p.dir, []string{"PATH=" + systemPath(), "HOME=" + p.root}
+	return cmd
+}
+
+func (podman podmanPeer) run(args ...string) *exec.Cmd {
+	// Podman's default ulimits are higher than a build machine allows.
+	command := []string{"run", "--rm", "--network=none", "--ulimit", "nofile=1024:1024", "--ulimit", "nproc=4096:4096"}
+	return podman.command(slices.Concat(command, args)...)
+}
+
+func (podman podmanPeer) runTrue() *exec.Cmd { return podman.run("tiny", "busybox", "true") }
+
+// BenchmarkPeers compares vivarium with Podman and with Anthropic's srt.
 func BenchmarkPeers(b *testing.B) {
 	p := benchProject(b, "image = \"host\"\npool {}")
 	p.commitAll()
-	p.makeImage()
-	podman := func(args ...string) *exec.Cmd {
-		globalFlags := []string{
-			"--root", p.root + "/podman", "--runroot", p.root + "/podman-run", "--tmpdir", p.root + "/podman-tmp",
-			"--runtime", "runc", "--cgroup-manager", "cgroupfs", "--events-backend", "none",
-		}
-		cmd := exec.Command(testenv.Binary("podman"), append(globalFlags, args...)...)
-		cmd.Dir, cmd.Env = p.dir, []string{"PATH=" + systemPath(), "HOME=" + p.root}
-		return cmd
-	}
-	run := func(args ...string) *exec.Cmd {
-		// Podman's default ulimits are higher than a build machine allows.
-		command := []string{"run", "--rm", "--network=none", "--ulimit", "nofile=1024:1024", "--ulimit", "nproc=4096:4096"}
-		return podman(slices.Concat(command, args)...)
-	}
-	p.succeed(podman("import", "image.tar", "tiny"))
-	defer func() {
-		p.succeed(podman("rm", "--all", "--force", "--time=0"))
-		p.succeed(podman("rmi", "--all"))
-	}()
+	podman := newPodmanPeer(p)
 	p.ok("apply")
 	whenReady := func(command func() *exec.Cmd) func() *exec.Cmd {
 		return func() *exec.Cmd {
@@ -49,19 +62,14 @@ func BenchmarkPeers(b *testing.B) {
 		}
 	}
 	pooled := whenReady(p.commandFunc("run", "--", "true"))
-	podmanRun := func() *exec.Cmd { return run("tiny", "busybox", "true") }
-	b.Run("podman run", func(b *testing.B) { compare(b, p.in(b), 15, pooled, whenReady(podmanRun)) })
+	b.Run("podman run", func(b *testing.B) { compare(b, p.in(b), 15, pooled, whenReady(podman.runTrue)) })
 	b.Run("srt", func(b *testing.B) {
 		q := p.with("PATH="+assets+"/tools/srt/bin:"+os.Getenv("PATH"), "TMPDIR=/tmp")
 		compare(b, p.in(b), 15, pooled, whenReady(func() *exec.Cmd { return q.program("srt", "true") }))
 	})
-	// No pool can be quicker than a guest that is running already, and that need not be cleaned up afterwards.
-	b.Run("limit of the pool", func(b *testing.B) {
-		compare(b, p.in(b), 31, p.commandFunc("exec", "--", "true"), podmanRun)
-	})
-	p.succeed(run("--detach", "--name", "kept", "tiny", "busybox", "sleep", "600"))
+	p.succeed(podman.run("--detach", "--name", "kept", "tiny", "busybox", "sleep", "600"))
 	b.Run("podman exec", func(b *testing.B) {
-		podmanExec := func() *exec.Cmd { return podman("exec", "kept", "busybox", "true") }
+		podmanExec := func() *exec.Cmd { return podman.command("exec", "kept", "busybox", "true") }
 		compare(b, p.in(b), 31, p.commandFunc("exec", "--", "true"), podmanExec)
 	})
 }

@@ -1,6 +1,9 @@
 // The init of the benchmarks' bare guest. It loads the kernel modules of its initramfs, if there are any, and powers
-// off. Two kernel parameters change that. With "sandbox=1", it also does the least that any sandbox must do in order to
-// run `true`. With "stay=1", it prints "ready" and idles instead of powering off.
+// off. Three kernel parameters change that:
+//
+//   sandbox=1    also do the least that any sandbox must do in order to run `true`
+//   stay=1       print "ready" and idle, instead of powering off
+//   supervise=1  take /usr from the disk, and start the disk's supervisor
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
@@ -47,15 +50,19 @@ static void mount_at(const char *source, const char *target, const char *type, c
 	check(mount(source, target, type, 0, options) == 0, target);
 }
 
-// mount_system mounts the disk, and an overlay of the host's /usr that keeps its changes on the disk.
-static void mount_system(void) {
+static void mount_disk(void) {
 	mount_at("devtmpfs", "/dev", "devtmpfs", "");
 	mount_at("/dev/vda", "/disk", "ext4", "noinit_itable");
+	check(symlink("usr/lib", "/lib") == 0 && symlink("usr/lib64", "/lib64") == 0, "/lib");
+}
+
+// mount_system mounts the disk, and an overlay of the host's /usr that keeps its changes on the disk.
+static void mount_system(void) {
+	mount_disk();
 	mount_at("usr", "/host", "virtiofs", NULL);
 	mkdir("/disk/upper", 0755);
 	mkdir("/disk/work", 0755);
 	mount_at("overlay", "/usr", "overlay", "lowerdir=/host,upperdir=/disk/upper,workdir=/disk/work");
-	check(symlink("usr/lib", "/lib") == 0 && symlink("usr/lib64", "/lib64") == 0, "/lib");
 }
 
 // load_firewall sends the kernel the netlink messages that the benchmark has put on the disk.
@@ -110,6 +117,11 @@ int main(void) {
 		bring_up("lo", "127.0.0.1");
 		bring_up("eth0", "10.0.2.15");
 		run("/usr/bin/true");
+	}
+	if (getenv("supervise") != NULL) {
+		mount_disk();
+		check(symlink("disk/usr", "/usr") == 0, "/usr");
+		run("/disk/tinysupervisor");
 	}
 	if (getenv("stay") != NULL) {
 		puts("ready");

@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
@@ -76,12 +77,9 @@ func (p *Project) Waiting(ctx context.Context, dir state.Dir) (Waiting, error) {
 	if !dir.Has(state.HeldDir) {
 		return w, nil
 	}
-	w.store = quarantine.Store{Dir: dir.Path(state.HeldDir)}
-	if !hasHeldFiles(dir) && !w.store.HasCommitRecords() { // there is no need to scan the shares
-		return w, nil
-	}
+	rules := sync.OnceValue(func() *pathrule.Rules { return p.Rules(ctx, dir) })
+	w.store = quarantine.Store{Dir: dir.Path(state.HeldDir), Rules: rules}
 
-	w.store.Rules = p.Rules(ctx, dir)
 	files, err := w.store.Changes()
 	if err != nil {
 		return w, err
@@ -191,7 +189,8 @@ func (w Waiting) waitForGuestCache() {
 // hasHeldFiles reports whether a sandbox has held files, judging by the built-in rules alone.
 // If it cannot tell, it returns true.
 func hasHeldFiles(dir state.Dir) bool {
-	store := quarantine.Store{Dir: dir.Path(state.HeldDir), Rules: pathrule.Compile(nil, pathrule.Findings{})}
+	noRules := pathrule.Compile(nil, pathrule.Findings{})
+	store := quarantine.Store{Dir: dir.Path(state.HeldDir), Rules: func() *pathrule.Rules { return noRules }}
 	files, err := store.Changes()
 	unreadable := err != nil && !errors.Is(err, os.ErrNotExist)
 	return len(files) > 0 || unreadable

@@ -60,7 +60,7 @@ func (s Store) Changes() ([]Change, error) {
 // in the store. The result is usually one change. It is empty if the two files are the same, and it may have many
 // changes if the held file marks the deletion of a directory.
 func (s Store) changesAt(dir *os.Root, path string, entry fs.DirEntry) ([]Change, error) {
-	state := s.Rules.At(path, pathrule.KindOf(entry.Type()))
+	state := s.Rules().At(path, pathrule.KindOf(entry.Type()))
 	guest, err := readVersion(dir, entry.Name(), nil)
 	if err != nil {
 		return nil, err
@@ -134,7 +134,7 @@ func (s Store) deletions(topPath string, marker *version) ([]Change, error) {
 		if err != nil {
 			return err
 		}
-		state := s.Rules.At(path, pathrule.KindOf(entry.Type()))
+		state := s.Rules().At(path, pathrule.KindOf(entry.Type()))
 		hidden := state.Class() == pathrule.Hidden
 		if hidden && entry.IsDir() {
 			return fs.SkipDir

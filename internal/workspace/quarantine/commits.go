@@ -125,7 +125,7 @@ func (s Store) isStillPresent(ctx context.Context, repo git.Repo, commit Commit)
 
 // isProtected reports whether a change is to a path that is held or hidden.
 func (s Store) isProtected(repo git.Repo, change git.Change) bool {
-	return s.Rules.At(repo.WorkTree+"/"+change.Path, change.Kind).Class() != pathrule.Shared
+	return s.Rules().At(repo.WorkTree+"/"+change.Path, change.Kind).Class() != pathrule.Shared
 }
 
 // hostAlreadyHad reports whether the host's own file at a held path is identical to the committed version, and has not
@@ -137,7 +137,7 @@ func (s Store) hostAlreadyHad(ctx context.Context, repo git.Repo, change git.Cha
 	if err != nil || !info.Mode().IsRegular() || hostfs.Resolve(path) != path {
 		return false
 	}
-	if s.Rules.At(path, change.Kind).Class() != pathrule.Held {
+	if s.Rules().At(path, change.Kind).Class() != pathrule.Held {
 		return false
 	}
 

@@ -31,8 +31,10 @@ const (
 
 // A Store is a directory of held work, together with the rules that say why each path is held.
 type Store struct {
-	Dir   string
-	Rules *pathrule.Rules
+	Dir string
+	// Rules is called for each path that has changed, so it must cache its result. It is a function because finding the
+	// rules means scanning the shares, which is wasted if nothing has changed.
+	Rules func() *pathrule.Rules
 }
 
 // DeletionMarker returns the target for a symlink that records the guest's deletion of a host file. ctime is the change

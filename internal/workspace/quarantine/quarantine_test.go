@@ -23,7 +23,7 @@ func newStore(t *testing.T, script string) (Store, string) {
 	testenv.Shell(t, dir, script)
 
 	rules := pathrule.Compile([]pathrule.Root{{Path: dir, Hide: []string{".env"}}}, pathrule.Findings{})
-	return Store{Dir: t.TempDir(), Rules: rules}, dir
+	return Store{Dir: t.TempDir(), Rules: func() *pathrule.Rules { return rules }}, dir
 }
 
 // hold runs a script among the store's held files for dir, as if a guest wrote there, and returns all the changes.

@@ -277,7 +277,7 @@ func (s Store) apply(files *os.Root, c Change) error {
 	if old != nil && old.mode.IsRegular() {
 		const executableBits = 0o111
 		mode = (old.mode.Perm() &^ executableBits) | (mode & executableBits)
-		if s.Rules.At(c.Path, pathrule.File).Redacted() {
+		if s.Rules().At(c.Path, pathrule.File).Redacted() {
 			content = pathrule.Unredact(content, old.text)
 		}
 	}

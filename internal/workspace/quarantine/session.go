@@ -178,6 +178,3 @@ func (s Store) finalizeSession(ctx context.Context, path string) error {
 	lockErr := os.RemoveAll(path + lockSuffix)
 	return errors.Join(recordErr, lockErr)
 }
-
-// HasCommitRecords reports whether [Store.Commits] could list anything. It needs no Rules.
-func (s Store) HasCommitRecords() bool { return len(s.recordPaths()) > 0 }

@@ -11,12 +11,14 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 	"github.com/vivarium-sandbox/vivarium/internal/policy/caps"
+	"github.com/vivarium-sandbox/vivarium/internal/policy/pathrule"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/audit"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
@@ -220,7 +222,7 @@ func (s *Session) BeginWrites(ctx context.Context) error {
 		return nil
 	}
 	s.markBoot(ctx)
-	store := quarantine.Store{Dir: s.opts.HeldDir, Rules: scanned.Rules()}
+	store := quarantine.Store{Dir: s.opts.HeldDir, Rules: sync.OnceValue(scanned.Rules)}
 	s.commitWatch, err = store.Begin(ctx, s.opts.Layout.WritableRepos(scanned.Repos))
 	return err
 }
@@ -236,7 +238,8 @@ func (s *Session) EndWrites() error {
 	defer cancel()
 
 	endErr := s.commitWatch.End()
-	store := quarantine.Store{Dir: s.opts.HeldDir, Rules: s.scan(false).Rules()}
+	rules := sync.OnceValue(func() *pathrule.Rules { return s.scan(false).Rules() })
+	store := quarantine.Store{Dir: s.opts.HeldDir, Rules: rules}
 	if err := store.Finalize(ctx); err != nil {
 		s.opts.Log.Warn("the guest's commits are not checked yet", "error", err)
 	}

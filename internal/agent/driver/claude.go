@@ -150,7 +150,7 @@ func readClaudeCodeEvent(r *Reader, event gjson.Result) {
 func readClaudeCodeMessage(r *Reader, event gjson.Result) {
 	for _, part := range event.Get("message.content").Array() {
 		if part.Get("type").Str == "tool_use" {
-			r.toolCall(part.Get("name").Str, part.Get("input"), "Bash")
+			r.toolCall(part.Get("name").Str, part.Get("input"), "Bash" /* shellTool */)
 			continue
 		}
 		// The text of a synthetic message is an error, which the "result" event repeats.

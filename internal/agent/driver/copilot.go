@@ -61,7 +61,7 @@ func readCopilotEvent(r *Reader, event gjson.Result) {
 	case "assistant.message":
 		r.message(data.Get("content").Str)
 	case "tool.execution_start":
-		r.toolCall(data.Get("toolName").Str, data.Get("arguments"), "bash")
+		r.toolCall(data.Get("toolName").Str, data.Get("arguments"), "bash" /* shellTool */)
 	case "tool.execution_complete":
 		r.step(Output, data.Get("result.content").Str)
 	case "session.error":

@@ -82,8 +82,8 @@ type Launch struct {
 // Package manager does not start such an agent without a route.
 func (l Launch) route() modelproxy.Route { return l.Routes[0] }
 
-// otherProviderID is the [Launch.providerID] of every provider that is not a standard provider, such as "anthropic".
-const otherProviderID = "vivarium"
+// customProviderID is the [Launch.providerID] of every provider that is not a standard provider, such as "anthropic".
+const customProviderID = "vivarium"
 
 // providerID returns the name under which the agent is told of its provider. A standard provider, such as "anthropic",
 // keeps its name, because the agent knows that name and the limits of that provider's models.
@@ -91,7 +91,7 @@ func (l Launch) providerID() string {
 	if l.route().IsStandard() {
 		return l.route().Name
 	}
-	return otherProviderID
+	return customProviderID
 }
 
 // A Plan is the command that starts an agent, and what the agent's home directory needs first.

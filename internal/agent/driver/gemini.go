@@ -82,7 +82,7 @@ func readGeminiCLIEvent(r *Reader, event gjson.Result) {
 	case "init":
 		r.Session = event.Get("session_id").Str
 	case "tool_use":
-		r.toolCall(event.Get("tool_name").Str, event.Get("parameters"), "run_shell_command")
+		r.toolCall(event.Get("tool_name").Str, event.Get("parameters"), "run_shell_command" /* shellTool */)
 	case "tool_result":
 		r.step(Output, cmp.Or(event.Get("output").Str, event.Get("error.message").Str))
 	case "error":

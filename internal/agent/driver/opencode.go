@@ -64,7 +64,7 @@ func openCodeProvider(launch Launch) object {
 		"options": object{"baseURL": modelproxy.BaseURL(api) + library.urlSuffix, "apiKey": launch.Token},
 		"models":  object{launch.Agent.Model: object{}},
 	}
-	if launch.providerID() == otherProviderID { // OpenCode knows the client library only of a standard provider.
+	if launch.providerID() == customProviderID { // OpenCode knows the client library only of a standard provider.
 		provider["npm"] = library.name
 	}
 	return provider

@@ -31,7 +31,7 @@ const piExtension = `export default function (pi) {
 
 func planPi(launch Launch) Plan {
 	servers := launch.mcpEntries(func(server proto.MCPServer, entry object) {
-		entry["exposure"] = "direct"
+		entry["exposure"] = "direct" // The model gets the server's tools in the same way as pi's own.
 		if server.Name == config.OwnMCPServer {
 			entry["timeout"] = askTimeoutSeconds
 		}
@@ -62,7 +62,7 @@ func piProvider(launch Launch) object {
 	}[api]
 
 	provider := object{"baseUrl": modelproxy.BaseURL(api) + protocol.urlSuffix, "apiKey": launch.Token}
-	if launch.providerID() != otherProviderID {
+	if launch.providerID() != customProviderID {
 		return provider
 	}
 
@@ -89,7 +89,7 @@ func readPiEvent(r *Reader, event gjson.Result) {
 	case "message_end":
 		readPiMessage(r, event.Get("message"))
 	case "tool_execution_start":
-		r.toolCall(event.Get("toolName").Str, event.Get("args"), "bash")
+		r.toolCall(event.Get("toolName").Str, event.Get("args"), "bash" /* shellTool */)
 	case "tool_execution_end":
 		r.step(Output, event.Get("result.content.0.text").Str)
 	case "auto_retry_start":

@@ -19,9 +19,9 @@ import (
 // Cmdline holds the kernel parameters that start the supervisor in an archive from [Build].
 const Cmdline = "rdinit=" + proto.BinDir + "/start LD_LIBRARY_PATH=" + proto.BinDir
 
-// Build returns an in-memory initramfs that holds the supervisor and lists of kernel modules. supervisor is the path of
-// the binary, and modules holds the paths of the modules' files. The supervisor loads the lists concurrently, and the
-// modules of each list in order.
+// Build returns an in-memory initramfs that holds the supervisor and kernel modules. supervisor is the path of the
+// binary, and each element of modules is a group of paths. The supervisor loads the groups concurrently, and the
+// modules of each group in order.
 func Build(supervisor string, modules [][]string) (*os.File, error) {
 	members, err := supervisorMembers(supervisor)
 	if err != nil {

@@ -18,7 +18,7 @@ const (
 	NotGit GitKind = iota
 	// GitRead is a request of a clone or a fetch.
 	GitRead
-	// GitLFSBatch asks for the URLs of large files, to download or to upload them. An upload needs a request of its own.
+	// GitLFSBatch asks for the URLs of large files. It counts as a read, because an upload is a separate [GitLFSWrite].
 	GitLFSBatch
 	// GitPushStart asks for the refs, which is the first request of a push.
 	GitPushStart
@@ -33,8 +33,8 @@ type GitCall struct {
 	Kind GitKind
 	// Repo is the repository's decoded path without ".git", such as "/me/repo".
 	Repo string
-	// Prefix is like Repo, but keeps the ".git" if the request has that suffix.
-	Prefix string
+	// RepoAsRequested is like Repo, but keeps the ".git" if the request has that suffix.
+	RepoAsRequested string
 }
 
 const lfsContentType = "application/vnd.git-lfs+json"
@@ -45,7 +45,8 @@ func (c GitCall) fetches() bool { return c.Kind == GitRead || c.Kind == GitLFSBa
 // gitRoutes lists the requests of git and Git LFS. The first match counts.
 var gitRoutes = []struct {
 	kind GitKind
-	// line matches "METHOD PATH?QUERY", where the "?" is there even if the query is empty. Its group is the repository.
+	// line matches "METHOD PATH?QUERY", where the "?" is there even if the query is empty.
+	// Its capture group is the repository's path.
 	line        func() *regexp.Regexp
 	contentType string
 }{
@@ -85,7 +86,7 @@ func ClassifyGit(request Request, path Path) GitCall {
 			continue
 		}
 		if route.contentType == "" || contentType == route.contentType {
-			return GitCall{Kind: route.kind, Repo: trimGitSuffix(match[1]), Prefix: match[1]}
+			return GitCall{Kind: route.kind, Repo: trimGitSuffix(match[1]), RepoAsRequested: match[1]}
 		}
 	}
 	return GitCall{}

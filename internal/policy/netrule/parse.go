@@ -139,11 +139,11 @@ func splitPort(text string) (target, port string, hasPort bool) {
 }
 
 // parseAddressOrName returns a rule, without ports, for an address, a range or a name. withPath says that the rule's
-// text seems to have a path. A path is an error only after a name, because the "/24" of a range looks like a path too.
+// text seems to have a path. That is also true of a range such as 10.0.0.0/24, so withPath is checked only for a name.
 func parseAddressOrName(target string, withPath bool) (Rule, error) {
 	prefix, err := parsePrefix(target)
 	if err != nil {
-		return Rule{Prefix: prefix}, err
+		return Rule{}, err
 	}
 	if prefix.IsValid() {
 		return Rule{Prefix: prefix}, nil
@@ -176,11 +176,11 @@ func parsePrefix(text string) (netip.Prefix, error) {
 
 	prefix, err := netip.ParsePrefix(text)
 	if err != nil || prefix.Addr().Is4In6() {
-		return prefix, ParseError(`Write a range as "203.0.113.0/24", ` +
+		return netip.Prefix{}, ParseError(`Write a range as "203.0.113.0/24", ` +
 			`or with a port as "203.0.113.0/24:22" or "[2001:db8::/32]:22".`)
 	}
 	if prefix != prefix.Masked() {
-		return prefix, parseErrorf("Its address is not the first of its range. "+
+		return netip.Prefix{}, parseErrorf("Its address is not the first of its range. "+
 			"Write %q for the range, or %q for the one address.", prefix.Masked(), addr)
 	}
 	return prefix, nil

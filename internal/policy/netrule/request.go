@@ -282,7 +282,7 @@ func RuleFor(request Request, port uint16) string {
 		pattern = call.Repo
 	case call.Kind != NotGit: // A push or an upload takes several requests below the repository's path.
 		method = "GET,POST"
-		pattern = call.Prefix + anyPath
+		pattern = call.RepoAsRequested + anyPath
 	case !slices.Contains(httpMethods, method):
 		return ""
 	}

@@ -1,5 +1,6 @@
 // Package fakevm is a backend for tests. Its guests serve the control protocol in memory and start in
-// about a millisecond, so a test can cover the runner, the keeper and the commands without a VM.
+// about a millisecond, so a test can cover the runner, the commands and a sandbox's background process
+// (its keeper) without a VM.
 //
 // A fake guest runs nothing on the host. It interprets the small language that commands.go describes, and reports
 // success for any other command. It mounts no share and enforces nothing, so vivarium's guarantees about a guest are
@@ -51,7 +52,8 @@ func RunTests(m *testing.M) int {
 	return m.Run()
 }
 
-// Environment returns the variables with which vivarium runs fake guests, and keeps all its files below home.
+// Environment returns the environment variables for running vivarium with fake guests. They put all of vivarium's
+// files below home.
 func Environment(home string) map[string]string {
 	return map[string]string{
 		"HOME":            home,

@@ -31,7 +31,7 @@ type event struct {
 	Session string `json:"session,omitempty"`
 	// Update is the "update" of one of the agent's session/update notifications.
 	Update json.RawMessage `json:"update,omitempty"`
-	// Failure says why the agent has not finished the prompt.
+	// Failure says why the agent did not finish the prompt.
 	Failure string `json:"failure,omitempty"`
 }
 
@@ -77,14 +77,14 @@ func (c *client) run(ctx context.Context, prompt string) error {
 	}
 
 	// The ACP SDK does not read the agent's output directly. It reads only what routeOutput passes on through this pipe.
-	messages, toConnection := io.Pipe()
+	sdkInput, toSDK := io.Pipe()
 	go func() {
-		err := c.routeOutput(fromAgent, toConnection)
+		err := c.routeOutput(fromAgent, toSDK)
 		// If the SDK sees the agent's last answer and the end of its output at once, it may report only the end. So the pipe
 		// to the SDK is closed a second later.
-		time.AfterFunc(time.Second, func() { toConnection.CloseWithError(err) })
+		time.AfterFunc(time.Second, func() { toSDK.CloseWithError(err) })
 	}()
-	c.conn = acp.NewConnection(answerRequest, toAgent, messages)
+	c.conn = acp.NewConnection(answerRequest, toAgent, sdkInput)
 	err := c.converse(ctx, prompt)
 
 	_ = toAgent.Close()
@@ -143,11 +143,11 @@ func (c *client) print(e event) {
 // converse opens a session, and waits for the agent's answer to the prompt.
 func (c *client) converse(ctx context.Context, prompt string) error {
 	hello := acp.InitializeRequest{ProtocolVersion: acp.ProtocolVersionNumber}
-	agent, err := acp.SendRequest[acp.InitializeResponse](c.conn, ctx, acp.AgentMethodInitialize, hello)
+	answerToHello, err := acp.SendRequest[acp.InitializeResponse](c.conn, ctx, acp.AgentMethodInitialize, hello)
 	if err != nil {
 		return fmt.Errorf("greeting the agent over ACP: %w", err)
 	}
-	session, err := c.openSession(ctx, agent.AgentCapabilities)
+	session, err := c.openSession(ctx, answerToHello.AgentCapabilities)
 	if err != nil {
 		return fmt.Errorf("opening the agent's session: %w", err)
 	}

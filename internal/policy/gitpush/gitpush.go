@@ -114,14 +114,18 @@ func (l *Limits) CheckRequest(request netrule.Request, port uint16) (AllowedRequ
 	case call.Kind == netrule.NotGit && isRead:
 		return AllowedRequest{Path: request.Path}, nil
 	case call.Kind == netrule.NotGit:
-		return AllowedRequest{Path: path.Escaped}, l.checkWrite(request, port, path)
+		if err := l.checkWrite(request, port, path); err != nil {
+			return AllowedRequest{}, err
+		}
+		return AllowedRequest{Path: path.Escaped}, nil
 	case call.Kind == netrule.GitRead:
 		return AllowedRequest{Path: path.Escaped}, nil
 	case call.Kind == netrule.GitLFSBatch:
 		return AllowedRequest{Path: path.Escaped, MustDownload: !isTarget}, nil
 	}
 
-	// The remaining kinds write to the repository: the two requests of a push, and Git LFS's uploads and locks.
+	// The remaining kinds write to the repository: a push's request for the refs, the push itself, and Git LFS's uploads
+	// and locks.
 	if !isTarget {
 		return AllowedRequest{}, l.errNotATarget()
 	}

@@ -37,11 +37,11 @@ func wordsOf(arg string) []string {
 }
 
 // CheckUnattended checks that a source's command is safe to run while the user is not involved, as when a guest's model
-// call makes the host renew a key. It returns an error if the command names a file in the project or in a writable
-// share. Holding the guest's changes to such a file for review would not be enough, because a script can load modules
-// from its own directory, where the guest can write.
+// call makes the host renew a key. It returns an error if the command's binary, or an absolute path in its arguments,
+// is in the project or in a writable share. It would not be enough to have the user review changes to that file,
+// because a script can load modules from its own directory, where the guest can write.
 //
-// Relative paths in the arguments are not checked, because the caller runs the command in "/".
+// A relative path in the arguments does not start from the project, because the caller runs the command in "/".
 func CheckUnattended(sandbox *config.Sandbox, source config.Source) error {
 	if len(source.Command) == 0 {
 		return nil

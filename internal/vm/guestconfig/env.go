@@ -25,7 +25,7 @@ func (c Config) systemEnv() []string {
 	return env
 }
 
-// helperEnv is the environment of the commands that the supervisor runs by itself. With a container image, the
+// helperEnv is the environment of the supervisor's own helper commands. With a container image, the
 // supervisor runs the host's binaries, which must not load the image's libraries.
 func (c Config) helperEnv() []string {
 	if !c.hasContainerImage() {
@@ -83,7 +83,7 @@ func (c Config) Env(command CommandEnv) []string {
 // options that are set already.
 //
 // The variable makes a JVM print a notice at each start, so it is set sparingly: only if the network policy inspects
-// requests, and not if the host decrypts requests merely to insert secrets.
+// requests. Decrypting a request just to insert a secret does not count as inspecting it.
 func (c Config) javaEnv(sandbox *config.Sandbox) []string {
 	const variable = "JAVA_TOOL_OPTIONS"
 	if c.CABundle.ForJava == nil || !c.Spec.Sandbox.InspectsRequests() {

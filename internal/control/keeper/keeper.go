@@ -26,6 +26,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/desktop"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/failpoint"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostfs"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/idlemem"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/meter"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/procgroup"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/reexec"
@@ -86,6 +87,7 @@ func keeperMain(args []string) error {
 		abandonBoot(errors.New("its start was interrupted"))
 	}()
 
+	idlemem.Start()
 	dir := state.At(args[0])
 	k := &keeper{
 		dir:     dir,

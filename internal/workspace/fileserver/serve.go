@@ -16,6 +16,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
+	"github.com/vivarium-sandbox/vivarium/internal/sys/idlemem"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/reexec"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/checkpoint"
 	"github.com/vivarium-sandbox/vivarium/internal/workspace/scan"
@@ -49,6 +50,7 @@ func serve([]string) error {
 	runtime.GOMAXPROCS(1)
 	unix.Umask(0) // The guest applies its own umask.
 
+	idlemem.Start()
 	fs, mechanisms, err := confine(config)
 	if err != nil {
 		return errors.Join(err, toRunner.Encode(report{Error: err.Error()}))

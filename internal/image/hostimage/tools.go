@@ -184,7 +184,7 @@ func sameFile(a, b string) bool {
 // envInterpreterOf returns COMMAND from a script's "#!/usr/bin/env COMMAND" line, or "" if the file has no such line.
 func envInterpreterOf(binary string) string {
 	words := shebangOf(binary)
-	if len(words) == 0 || filepath.IsAbs(words[0]) { // An absolute path means that the line does not use env.
+	if len(words) == 0 || filepath.IsAbs(words[0]) { // env does not search PATH for an absolute path.
 		return ""
 	}
 	return words[0]
@@ -208,9 +208,11 @@ func shebangOf(binary string) []string {
 		return words
 	}
 
-	// Skip env's own options and NAME=VALUE assignments, up to the first bare command name.
+	// Skip env's own options and NAME=VALUE assignments, up to the command.
+	optionsWithValue := []string{"-u", "--unset", "-C", "--chdir"}
 	for i := 1; i < len(words); i++ {
-		if !strings.HasPrefix(words[i], "-") && !strings.ContainsAny(words[i], "=/") {
+		isOption := strings.HasPrefix(words[i], "-") || slices.Contains(optionsWithValue, words[i-1])
+		if !isOption && !strings.Contains(words[i], "=") {
 			return words[i:]
 		}
 	}

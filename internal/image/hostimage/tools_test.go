@@ -102,3 +102,20 @@ func TestFromTreeLinksEveryFile(t *testing.T) {
 	testenv.Equal(t, links["/etc/motd"], root+"/etc/motd")
 	testenv.Equal(t, links["/sh"], "/nix/store/bash")
 }
+
+func TestShebangOf(t *testing.T) {
+	script := t.TempDir() + "/script"
+	for line, want := range map[string]string{
+		"#!/bin/sh -e":                             "/bin/sh -e",
+		"#!/usr/bin/env node":                      "node",
+		"#!/usr/bin/env /opt/node --flag":          "/opt/node --flag",
+		"#!/usr/bin/env -S A=b/c node --flag":      "node --flag",
+		"#!/usr/bin/env -S -u DEBUG -C /tmp node":  "node",
+		"#!/usr/bin/env -S --unset=DEBUG python3":  "python3",
+		"#!/usr/bin/env":                           "",
+		"a line of text that names no interpreter": "",
+	} {
+		testenv.Must(t, os.WriteFile(script, []byte(line+"\n"), 0o755))
+		testenv.Equal(t, strings.Join(shebangOf(script), " "), want)
+	}
+}

@@ -22,9 +22,9 @@ import (
 type Fleet struct {
 	Dispatcher
 	Progress func(string)
-	// UnreportedDir is a directory with an empty file for each task that was sent from this host. The file is removed once
-	// the task's result has been reported to the user. `task wait` without an ID waits for the tasks that still have a
-	// file.
+	// UnreportedDir is a directory with an empty file for each task that was sent from this clone. The file is removed
+	// once the task's result has been reported to the user. `task wait` without an ID waits for the tasks that still have
+	// a file.
 	UnreportedDir string
 	// scratch holds the repositories into which each task's [Record] is fetched. It is created at the first use.
 	scratch *hostfs.Scratch

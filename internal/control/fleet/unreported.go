@@ -37,7 +37,7 @@ func (f *Fleet) MarkReported(id string) {
 // Own returns the user's own tasks that match a filter, oldest first. There are two kinds:
 //
 //   - tasks for remote whose author has the given email address, unless remote or email is empty;
-//   - tasks that were sent from this host, and whose result has not been reported.
+//   - tasks that were sent from this clone, and whose result has not been reported.
 func (f *Fleet) Own(ctx context.Context, remote, email string, filter task.Filter) ([]Run, error) {
 	var runs []Run
 	if remote != "" && email != "" {

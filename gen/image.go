@@ -4,7 +4,7 @@ import (
 	"github.com/vivarium-sandbox/vivarium/config"
 )
 
-// This file generates what a sandbox with a container image has in place of a flake.
+// A sandbox with a container image has no Nix flake. This file generates the files that such a sandbox uses instead.
 
 // addImageFiles adds a copy of the sandbox's Dockerfile and devcontainer.json, so that a plan shows their changes.
 func addImageFiles(files Files, s *config.Sandbox) error {

@@ -1,5 +1,6 @@
 // Package overview reads and acts on all of the user's sandboxes, across projects. It is what the HTTP API and the
-// dashboard call. It owns no state: it is a client of the keepers and of the state directories, like any command.
+// dashboard call. It stores nothing itself: it is a client of the keepers and of the state directories, like any
+// command.
 package overview
 
 import (
@@ -42,6 +43,7 @@ type Session struct {
 	Sandboxes []*Sandbox
 	overview  *Overview
 
+	// mu guards warnings, to which the goroutines of [Session.Each] add.
 	mu       sync.Mutex
 	warnings []string
 }
@@ -57,8 +59,8 @@ func (o *Overview) Open() (*Session, error) {
 		return nil, err
 	}
 	dirs = slices.DeleteFunc(append(dirs, o.declared...), func(dir state.Dir) bool {
-		hasNoOwner := dir.Config == "" // the directory does not say which sandbox it belongs to
-		return hasNoOwner || hostfs.Within(dir.Config, workersDir)
+		hasNoConfig := dir.Config == "" // the directory does not say which sandbox it belongs to
+		return hasNoConfig || hostfs.Within(dir.Config, workersDir)
 	})
 	slices.SortFunc(dirs, func(a, b state.Dir) int {
 		return cmp.Or(strings.Compare(a.Config, b.Config), strings.Compare(a.Name, b.Name))
@@ -98,7 +100,8 @@ func (s *Session) Close() error {
 	return errors.Join(errs...)
 }
 
-// Find returns the sandbox with an ID, or the only sandbox with that name. The empty name matches every sandbox.
+// Find returns the sandbox with an ID, or the only sandbox with that name. With an empty name, it returns the only
+// sandbox, and fails if there are several.
 func (s *Session) Find(idOrName string) (*Sandbox, error) {
 	var found []*Sandbox
 	for _, sandbox := range s.Sandboxes {

@@ -16,9 +16,9 @@ import (
 var stopCommand = command{
 	name:    "stop",
 	summary: "Shut sandboxes down",
-	details: "Whatever a guest wrote outside its shares is lost, unless the sandbox is persistent or its clone has " +
-		"work that you have not pulled.\n" +
-		"Logs, tasks and held files are kept. `vivarium exec` boots the sandbox again as it was last applied.",
+	details: "Stopping deletes the guest's disk, and with it whatever the guest wrote outside its shares. " +
+		"The disk is kept if the sandbox is persistent, or if its clone has work that you have not pulled.\n" +
+		"Logs, tasks and held files are kept. `vivarium exec` boots the sandbox again, with the settings of the last apply.",
 	examples: []string{
 		"vivarium stop",
 		"vivarium stop -s dev",

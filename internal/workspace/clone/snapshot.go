@@ -29,23 +29,23 @@ import (
 const lfsFilter = "lfs"
 
 // snapshot sets r.Base.Tree to the tree of the user's files, and fills in the fields of r that describe those files.
-// r.files must list the tracked files already. Git runs in the repository private, whose object directory belongs to
-// the clone, so the user's repository gets no new objects.
-func (c *Clone) snapshot(ctx context.Context, r *repo, private git.Repo, untracked []string) error {
+// r.files must list the tracked files already. Git runs in privateRepo, which writes objects to the clone's
+// directory, so the user's repository gets no new objects.
+func (c *Clone) snapshot(ctx context.Context, r *repo, privateRepo git.Repo, untracked []string) error {
 	index := filepath.Join(c.dir, "index")
 	defer func() { _ = os.Remove(index) }() // otherwise a later repository that has no index would use this copy
 	if err := copyIndex(r.Git.Dir+"/index", index); err != nil {
 		return err
 	}
-	private = private.WithEnv("GIT_INDEX_FILE=" + index)
+	privateRepo = privateRepo.WithEnv("GIT_INDEX_FILE=" + index)
 
-	filters, err := filtersOf(ctx, private, slices.Concat(r.files, untracked))
+	filters, err := filtersOf(ctx, privateRepo, slices.Concat(r.files, untracked))
 	if err != nil {
 		return err
 	}
 	r.LFS = slices.Contains(slices.Collect(maps.Values(filters)), lfsFilter)
 
-	conflicts, err := private.Run(ctx, "ls-files", "-z", "--unmerged")
+	conflicts, err := privateRepo.Run(ctx, "ls-files", "-z", "--unmerged")
 	if err != nil {
 		return err
 	}
@@ -54,11 +54,11 @@ func (c *Clone) snapshot(ctx context.Context, r *repo, private git.Repo, untrack
 		r.Unfinished = "merge"
 	}
 
-	r.LeftOut, err = stage(ctx, private, untracked, filters, conflicts)
+	r.LeftOut, err = stage(ctx, privateRepo, untracked, filters, conflicts)
 	if err != nil {
 		return err
 	}
-	r.Base.Tree, err = private.Run(ctx, "write-tree")
+	r.Base.Tree, err = privateRepo.Run(ctx, "write-tree")
 	if err != nil {
 		return err
 	}
@@ -68,7 +68,7 @@ func (c *Clone) snapshot(ctx context.Context, r *repo, private git.Repo, untrack
 			r.files = append(r.files, name)
 		}
 	}
-	r.storedForms, err = readStoredForms(ctx, private, r.Base.Tree, r.files, filters)
+	r.storedForms, err = readStoredForms(ctx, privateRepo, r.Base.Tree, r.files, filters)
 	return err
 }
 
@@ -197,9 +197,9 @@ func updateIndex(ctx context.Context, repo git.Repo, records []string, options .
 	return err
 }
 
-// resolvedEntries returns index entries that resolve the conflicts in files. Each entry takes the user's side of the
-// conflict ("ours") if that side has the file, and otherwise the first side that is listed. conflicts is the output of
-// git ls-files --unmerged.
+// resolvedEntries returns index entries that resolve the conflicts in the given files. Each entry takes the user's side
+// of the conflict ("ours") if that side has the file, and otherwise the first side that is listed. conflicts is the
+// output of git ls-files --unmerged.
 func resolvedEntries(conflicts string, files []string) []string {
 	const ourStage = "2"
 	entries := map[string]string{}
@@ -258,7 +258,7 @@ type storedForm struct {
 	absent bool
 }
 
-// readStoredForms reads the stored forms of files from tree. It skips a file unless the file has an entry in filters.
+// readStoredForms reads the stored forms of files from tree. It reads only the files that have a filter.
 func readStoredForms(
 	ctx context.Context, repo git.Repo, tree string, files []string, filters map[string]string,
 ) (map[string]storedForm, error) {

@@ -38,7 +38,8 @@ sync -f "$2.new"; mv "$2.new" "$2"`
 type setupOutput struct {
 	mu     sync.Mutex
 	cached bool
-	// topmost has the paths in the copy, if this session has made the copy.
+	// topmost lists the copy's directories and files, but not what is inside those directories. It is empty if an
+	// earlier session made the copy.
 	topmost topmostPaths
 }
 
@@ -84,13 +85,17 @@ func (s *Session) CacheSetupOutput(ctx context.Context, asRoot transfer.ExecFunc
 	}
 
 	// One script in the guest lists the workspace, the host filters that list, and a second script copies what is left.
+	// Receive runs the first script, and passes that script's output to copyUnskipped.
 	topmost := newTopmostPaths(skipped)
 	var filtering sync.WaitGroup
 	copyUnskipped := func(listing io.Reader) error {
-		wanted, writer := io.Pipe()
-		defer wanted.Close()
-		filtering.Go(func() { _ = writer.CloseWithError(filterListing(writer, listing, skipped, topmost.add)) })
-		return asRoot.Script(ctx, wanted, nil, copyListedScript, from, proto.InheritedDir, cpOptions)
+		filteredReader, filteredWriter := io.Pipe()
+		defer filteredReader.Close()
+		filtering.Go(func() {
+			err := filterListing(filteredWriter, listing, skipped, topmost.add)
+			_ = filteredWriter.CloseWithError(err)
+		})
+		return asRoot.Script(ctx, filteredReader, nil, copyListedScript, from, proto.InheritedDir, cpOptions)
 	}
 	if err := asRoot.Receive(ctx, nil, copyUnskipped, listWorkspaceScript, from, proto.InheritedDir); err != nil {
 		return false, fmt.Errorf("copying what the setup made: %w", err)
@@ -112,7 +117,7 @@ func (s *Session) sourcePaths(ctx context.Context, workspace config.Share) (map[
 		return nil, err
 	}
 	defer scratch.Close()
-	temporary, err := clone.Prepare(ctx, scratch.Dir+"/clone", workspace.Source, s.scan(false).Rules())
+	temporary, err := clone.Prepare(ctx, scratch.Dir+"/clone", workspace.Source, s.scan(false /* fresh */).Rules())
 	if err != nil {
 		return nil, err
 	}

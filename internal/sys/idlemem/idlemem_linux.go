@@ -3,8 +3,10 @@ package idlemem
 import (
 	"fmt"
 	"os"
+	"regexp"
 	"runtime/debug"
 	"strings"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -18,11 +20,14 @@ const (
 
 // Start makes this process shrink whenever it is idle. It reads /proc, so call it before the process is confined.
 func Start() {
-	smaps, _ := os.ReadFile("/proc/self/smaps") // Without the file, only the heap shrinks.
-	go shrinkWhenIdle(unchangedFileMappings(string(smaps)))
+	// If either of these fails, no mapping is found, and only the heap shrinks.
+	smaps, _ := os.ReadFile("/proc/self/smaps")
+	binary, _ := os.Readlink("/proc/self/exe")
+	// The parsing is put off, so that it does not delay the process's start.
+	go shrinkWhenIdle(sync.OnceValue(func() []mapping { return unchangedMappings(string(smaps), binary) }))
 }
 
-func shrinkWhenIdle(mappings []mapping) {
+func shrinkWhenIdle(binaryMappings func() []mapping) {
 	heapMayHaveGrown := true
 	for {
 		before := cpuTime()
@@ -37,7 +42,7 @@ func shrinkWhenIdle(mappings []mapping) {
 			heapMayHaveGrown = false
 		}
 		// Unmapping is cheap, and must be repeated, because Go collects garbage now and then even in an idle process.
-		dropPages(mappings)
+		dropPages(binaryMappings())
 	}
 }
 
@@ -50,23 +55,22 @@ func cpuTime() time.Duration {
 // A mapping is a range of addresses.
 type mapping struct{ start, end uintptr }
 
-// unchangedFileMappings returns the mappings in the text of /proc/PID/smaps that the kernel can fill again from their
-// files. Being read-only is not enough for that: the loader writes to some pages before it makes them read-only, and
-// smaps counts such pages as anonymous.
-func unchangedFileMappings(smaps string) []mapping {
+// unchangedMappings returns the mappings of the file at path that the kernel can fill again from that file. smaps is
+// the text of /proc/PID/smaps. Being read-only is not enough, because the loader writes to some pages before it makes
+// them read-only. smaps counts such pages as anonymous, or as swapped out.
+func unchangedMappings(smaps, path string) []mapping {
+	// An entry starts with "START-END PERMISSIONS OFFSET DEVICE INODE PATH", and has a line for each counter.
+	entry := regexp.MustCompile(`(?m)^(\w+-\w+) (\S+) \S+ \S+ \d+ +(/.*)(?s:.*?)^Anonymous: +(\d+)(?s:.*?)^Swap: +(\d+)`)
 	var mappings []mapping
-	var current mapping
-	var isReadOnlyFile bool
-	for line := range strings.Lines(smaps) {
-		// A mapping starts with "START-END PERMISSIONS OFFSET DEVICE INODE PATH". Lines like "Anonymous: 8 kB" follow.
-		fields := strings.Fields(line)
-		if startsMapping := !strings.HasSuffix(fields[0], ":"); startsMapping {
-			_, err := fmt.Sscanf(fields[0], "%x-%x", &current.start, &current.end)
-			isReadOnlyFile = err == nil && !strings.Contains(fields[1], "w") && fields[4] != "0"
+	for _, match := range entry.FindAllStringSubmatch(smaps, -1) {
+		addresses, permissions, mappedPath, anonymousKiB, swappedKiB := match[1], match[2], match[3], match[4], match[5]
+		isUnchanged := !strings.Contains(permissions, "w") && anonymousKiB == "0" && swappedKiB == "0"
+		if mappedPath != path || !isUnchanged {
 			continue
 		}
-		if isReadOnlyFile && fields[0] == "Anonymous:" && fields[1] == "0" {
-			mappings = append(mappings, current)
+		var m mapping
+		if _, err := fmt.Sscanf(addresses, "%x-%x", &m.start, &m.end); err == nil {
+			mappings = append(mappings, m)
 		}
 	}
 	return mappings

@@ -42,14 +42,30 @@ func TestDropPages(t *testing.T) {
 	relocated[0] = 'r'
 	testenv.Must(t, unix.Mprotect(relocated, unix.PROT_READ))
 	writable := mapFile("/writable", unix.PROT_READ|unix.PROT_WRITE)
+	mapFile("/other", unix.PROT_READ)
 	testenv.Equal(t, residentKiB("/code"), "64")
 
-	mappings := unchangedFileMappings(readSmaps())
+	var mappings []mapping
+	for _, name := range []string{"/code", "/relocated", "/writable"} {
+		mappings = append(mappings, unchangedMappings(readSmaps(), dir+name)...)
+	}
 	writable[0] = 'w'
 	dropPages(mappings)
 
 	testenv.Equal(t, residentKiB("/code"), "0")
+	testenv.Equal(t, residentKiB("/other"), "64")
 	testenv.Equal(t, string(code), string(content))
 	testenv.Equal(t, string(relocated[:2]), "rx")
 	testenv.Equal(t, string(writable[:2]), "wx")
+}
+
+func TestAMappingWithSwappedPagesIsKept(t *testing.T) {
+	const smaps = `1000-2000 r--p 00000000 fe:00 7    /bin/a b
+Anonymous:             0 kB
+Swap:                  4 kB
+2000-3000 r-xp 00001000 fe:00 7    /bin/a b
+Anonymous:             0 kB
+Swap:                  0 kB
+`
+	testenv.Equal(t, fmt.Sprintf("%x", unchangedMappings(smaps, "/bin/a b")), "[{2000 3000}]")
 }

@@ -23,8 +23,10 @@ import (
 // This file measures bare QEMU, which shows how quick and how small any guest with vivarium's kernel can be.
 
 // sandboxDevices are QEMU's arguments for devices like a sandbox's, except its file system, which needs a server. The
-// caller must add a block device named "disk".
+// caller must add a block device named "disk". As in an emulated sandbox, event indexes are off, so that a lost
+// notification cannot hang the guest.
 var sandboxDevices = strings.Fields(`
+	-global virtio-device.event_idx=off
 	-device virtio-serial-pci,max_ports=2,disable-legacy=on
 	-device virtio-blk-pci,drive=disk,num-queues=1,disable-legacy=on
 	-device virtio-net-pci,disable-legacy=on,romfile=
@@ -43,6 +45,8 @@ type bareGuest struct {
 
 func newBareGuest(b *testing.B) bareGuest {
 	g := bareGuest{project: benchProject(b, `image = "host"`)}
+	// Go's build cache must not follow XDG_CACHE_HOME, because every project gets a copy of that directory.
+	b.Setenv("GOCACHE", strings.TrimSpace(g.succeed(exec.Command("go", "env", "GOCACHE"))))
 	b.Setenv("XDG_CACHE_HOME", assets+"/xdg")
 	b.Setenv("VIVARIUM_ACCEL", string(accel))
 	file, err := config.Load(g.dir+"/vivarium.hcl", config.Options{})
@@ -97,12 +101,15 @@ func (g bareGuest) awaitReady(console *bufio.Scanner) {
 	g.Fatalf("QEMU has ended before its guest was ready:\n%s", output)
 }
 
-// formatDisk makes a new disk at path, which holds the sandbox's firewall rules.
+// diskFiles returns the directory whose files [bareGuest.formatDisk] puts on the disk.
+func (g bareGuest) diskFiles() string { return g.root + "/on-disk" }
+
+// formatDisk makes a new disk at path, which holds the sandbox's firewall rules and the files of [bareGuest.diskFiles].
 func (g bareGuest) formatDisk(path string) {
 	rules, err := guestconfig.Firewall(g.sandbox)
 	testenv.Must(g, err)
-	testenv.WriteFiles(g, g.root, map[string]string{"on-disk/firewall": string(rules)})
-	g.succeed(exec.Command(testenv.Binary("mkfs.ext4"), "-qF", "-O", "^has_journal", "-d", g.root+"/on-disk", path, "1G"))
+	testenv.WriteFiles(g, g.diskFiles(), map[string]string{"firewall": string(rules)})
+	g.succeed(exec.Command(testenv.Binary("mkfs.ext4"), "-qF", "-O", "^has_journal", "-d", g.diskFiles(), path, "1G"))
 }
 
 // BenchmarkColdRun compares a cold `vivarium run` with bare QEMU that has no devices.

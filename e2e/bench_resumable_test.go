@@ -12,7 +12,9 @@ import (
 	"os"
 	"os/exec"
 	"slices"
+	"strings"
 	"testing"
+	"time"
 
 	"github.com/vivarium-sandbox/vivarium/internal/sys/fds"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
@@ -41,7 +43,7 @@ func newResumableGuest(b *testing.B) resumableGuest {
 	b.Cleanup(func() { testenv.Must(b, os.RemoveAll(memoryDir)) })
 	g.memoryPath = memoryDir + "/memory"
 
-	files := g.root + "/on-disk"
+	files := g.diskFiles()
 	g.succeed(exec.Command("go", "build", "-buildvcs=false", "-o", files+"/", "./testdata/tinysupervisor"))
 	const copyTrue = `for file in /bin/true $(ldd /bin/true | grep -o '/[^ ]*'); do
 		install -D "$file" "$0/usr/${file#/usr/}"
@@ -52,20 +54,20 @@ func newResumableGuest(b *testing.B) resumableGuest {
 
 	devices := slices.Concat(sandboxDevices, []string{
 		"-drive", "if=none,id=disk,format=raw,cache=unsafe,file=" + disk,
-		"-chardev", "socket,id=monitor,fd=4", "-mon", "chardev=monitor,mode=control",
 		"-chardev", "socket,id=share,path=" + g.root + shareSocket, "-device", "pcie-root-port,chassis=1,id=share-port",
 	})
 	return resumableGuest{bareGuest: g, newCommand: g.qemuFunc(devices, "supervise=1")}
 }
 
-// A bareVM is the running QEMU of a [resumableGuest].
-type bareVM struct {
-	guest    resumableGuest
-	keyboard io.Writer
-	console  *bufio.Scanner
-	monitor  *os.File
-	messages *json.Decoder
-	kill     func()
+// A qemuProcess is the running QEMU of a [resumableGuest].
+type qemuProcess struct {
+	guest        resumableGuest
+	consoleInput io.Writer
+	// consoleOutput also has QEMU's own errors.
+	consoleOutput *bufio.Scanner
+	monitor       *os.File
+	messages      *json.Decoder
+	kill          func()
 }
 
 // serveShare starts the virtiofsd for the next QEMU.
@@ -74,7 +76,7 @@ func (g resumableGuest) serveShare() (kill func()) {
 }
 
 // start starts QEMU with some extra arguments. Call [resumableGuest.serveShare] first.
-func (g resumableGuest) start(args ...string) *bareVM {
+func (g resumableGuest) start(args ...string) *qemuProcess {
 	monitor, qemuEnd, err := fds.SocketPair()
 	testenv.Must(g, err)
 	g.Cleanup(func() { _ = monitor.Close() })
@@ -82,46 +84,47 @@ func (g resumableGuest) start(args ...string) *bareVM {
 
 	cmd := g.newCommand()
 	cmd.Args = append(cmd.Args, args...)
+	const firstExtraFD = 3
+	chardev := fmt.Sprint("socket,id=monitor,fd=", firstExtraFD+len(cmd.ExtraFiles))
 	cmd.ExtraFiles = append(cmd.ExtraFiles, qemuEnd)
-	keyboard, err := cmd.StdinPipe()
+	cmd.Args = append(cmd.Args, "-chardev", chardev, "-mon", "chardev=monitor,mode=control")
+	consoleInput, err := cmd.StdinPipe()
 	testenv.Must(g, err)
-	console, err := cmd.StdoutPipe()
+	consoleOutput, err := cmd.StdoutPipe()
 	testenv.Must(g, err)
+	cmd.Stderr = cmd.Stdout
 
-	return &bareVM{
-		guest:    g,
-		keyboard: keyboard,
-		console:  bufio.NewScanner(console),
-		monitor:  monitor,
-		messages: json.NewDecoder(monitor),
-		kill:     g.startKillable(cmd),
+	kill := g.startKillable(cmd)
+	// A guest that hangs is killed, which fails whatever is waiting for the guest.
+	watchdog := time.AfterFunc(testenv.Timeout(time.Minute), kill)
+	g.Cleanup(func() { watchdog.Stop() })
+
+	return &qemuProcess{
+		guest:         g,
+		consoleInput:  consoleInput,
+		consoleOutput: bufio.NewScanner(consoleOutput),
+		monitor:       monitor,
+		messages:      json.NewDecoder(monitor),
+		kill:          kill,
 	}
 }
 
-// bootAndPause returns a guest that has run `true` a few times, and is paused.
-func (g resumableGuest) bootAndPause(mountsShare bool) *bareVM {
-	g.serveShare()
-	var vm *bareVM
-	if mountsShare {
-		vm = g.start("-device", shareDevice)
-	} else {
-		vm = g.start()
-	}
+// bootAndPause starts a guest with some extra arguments for QEMU, sends its supervisor the commands, has it run `true`
+// twice, and pauses it. Call [resumableGuest.serveShare] first.
+func (g resumableGuest) bootAndPause(args []string, commands ...string) *qemuProcess {
+	vm := g.start(args...)
 	vm.setUpMonitor()
-	g.awaitReady(vm.console)
-
-	if mountsShare {
-		vm.resumeAndSend("mount")
-	}
-	for range 3 {
-		vm.resumeAndSend("run")
-	}
+	g.awaitReady(vm.consoleOutput)
+	vm.send(commands...)
+	vm.send("run")
+	vm.send("run")
+	time.Sleep(200 * time.Millisecond) // The guest finishes any work that it has put off.
 	vm.execute("stop", "{}")
 	return vm
 }
 
 // setUpMonitor makes QEMU accept commands, report a migration's progress, and leave the memory out of a migration.
-func (vm *bareVM) setUpMonitor() {
+func (vm *qemuProcess) setUpMonitor() {
 	vm.execute("qmp_capabilities", "{}")
 	vm.execute("migrate-set-capabilities", `{"capabilities": [
 		{"capability": "x-ignore-shared", "state": true}, {"capability": "events", "state": true}]}`)
@@ -134,16 +137,19 @@ type monitorMessage struct {
 }
 
 // execute runs a command of QEMU's monitor. arguments is a JSON object.
-func (vm *bareVM) execute(command, arguments string) {
+func (vm *qemuProcess) execute(command, arguments string) {
 	_, err := fmt.Fprintf(vm.monitor, `{"execute": %q, "arguments": %s}`, command, arguments)
 	testenv.Must(vm.guest, err)
 	vm.awaitMessage(func(m monitorMessage) bool { return m.Return != nil })
 }
 
-func (vm *bareVM) awaitMessage(isWanted func(monitorMessage) bool) {
+func (vm *qemuProcess) awaitMessage(isWanted func(monitorMessage) bool) {
 	for {
 		var message monitorMessage
-		testenv.Must(vm.guest, vm.messages.Decode(&message))
+		if err := vm.messages.Decode(&message); err != nil {
+			vm.guest.awaitReady(vm.consoleOutput) // This reports QEMU's last words.
+			vm.guest.Fatal(err)
+		}
 		if message.Error != nil || message.Data.Status == "failed" {
 			vm.guest.Fatalf("QEMU has failed: %s", message.Error)
 		}
@@ -153,16 +159,15 @@ func (vm *bareVM) awaitMessage(isWanted func(monitorMessage) bool) {
 	}
 }
 
-// resumeAndSend resumes the guest, sends its supervisor a line, and waits until `true` has run.
-func (vm *bareVM) resumeAndSend(line string) {
-	vm.execute("cont", "{}")
-	_, err := fmt.Fprintln(vm.keyboard, line)
+// send gives the guest's supervisor some commands, and waits until they are done.
+func (vm *qemuProcess) send(commands ...string) {
+	_, err := fmt.Fprintln(vm.consoleInput, strings.Join(commands, " "))
 	testenv.Must(vm.guest, err)
-	vm.guest.awaitReady(vm.console)
+	vm.guest.awaitReady(vm.consoleOutput)
 }
 
 // saveDevices returns the state of the guest's devices.
-func (vm *bareVM) saveDevices() []byte {
+func (vm *qemuProcess) saveDevices() []byte {
 	socket := vm.guest.root + "/save.sock"
 	listener, err := net.Listen("unix", socket)
 	testenv.Must(vm.guest, err)
@@ -177,8 +182,8 @@ func (vm *bareVM) saveDevices() []byte {
 	return state
 }
 
-// restoreDevices gives the result of [bareVM.saveDevices] to a QEMU that was started with "-incoming defer".
-func (vm *bareVM) restoreDevices(state []byte) {
+// restoreDevices gives the result of [qemuProcess.saveDevices] to a QEMU that was started with "-incoming defer".
+func (vm *qemuProcess) restoreDevices(state []byte) {
 	socket := vm.guest.root + "/restore.sock"
 	vm.execute("migrate-incoming", fmt.Sprintf(`{"uri": "unix:%s"}`, socket))
 	conn, err := net.Dial("unix", socket)
@@ -189,17 +194,23 @@ func (vm *bareVM) restoreDevices(state []byte) {
 	vm.awaitMessage(func(m monitorMessage) bool { return m.Data.Status == "completed" })
 }
 
-// saveMemory returns the parts of the guest's memory that are not all zeros, by their offsets.
-func (g resumableGuest) saveMemory() map[int64][]byte {
-	const partSize = 16 << 10
+// A memoryPart is a piece of a guest's memory.
+type memoryPart struct {
+	offset int64
+	data   []byte
+}
+
+// saveMemory returns the parts of the guest's memory that are not all zeros.
+func (g resumableGuest) saveMemory() []memoryPart {
+	const partSize = 64 << 10
 	memory, err := os.ReadFile(g.memoryPath)
 	testenv.Must(g, err)
 
-	parts := map[int64][]byte{}
+	var parts []memoryPart
 	zeros := make([]byte, partSize)
 	for offset := 0; offset < len(memory); offset += partSize {
-		if part := memory[offset : offset+partSize]; !bytes.Equal(part, zeros) {
-			parts[int64(offset)] = bytes.Clone(part)
+		if data := memory[offset : offset+partSize]; !bytes.Equal(data, zeros) {
+			parts = append(parts, memoryPart{offset: int64(offset), data: bytes.Clone(data)})
 		}
 	}
 	return parts

@@ -73,7 +73,11 @@ func openToEveryone(t testing.TB, device string) {
 	}
 	var stat unix.Stat_t
 	testenv.Must(t, unix.Stat(device, &stat))
-	node := filepath.Join(t.TempDir(), filepath.Base(device))
+	// The node gets a file system of its own, because many distributions mount /tmp with "nodev".
+	dir := t.TempDir()
+	testenv.Must(t, unix.Mount("devices", dir, "tmpfs", 0, ""))
+	t.Cleanup(func() { testenv.Must(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+	node := filepath.Join(dir, filepath.Base(device))
 	testenv.Must(t, unix.Mknod(node, unix.S_IFCHR, int(stat.Rdev)))
 	testenv.Must(t, os.Chmod(node, 0o666))
 	bindUntilEnd(t, node, device)

@@ -250,7 +250,7 @@ func (m *Machine) setUpGuest() error {
 
 func (m *Machine) connect() error {
 	if m.snapshot != nil {
-		return m.snapshot.Restore(m.instance)
+		return m.snapshot.Restore(m.instance, m.opts.Log)
 	}
 	return m.instance.Connect(proto.Greeting)
 }

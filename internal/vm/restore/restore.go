@@ -37,6 +37,9 @@ func Supported(s *spec.Resolved) bool {
 		len(s.Sandbox.Modules) == 0
 }
 
+// ResumedMessage is logged, at the debug level, when the host has done its part of a restore and the guest runs again.
+const ResumedMessage = "resumed from a snapshot"
+
 // An Attempt is one try to start a guest from a snapshot. The zero value is ready to use, for a sandbox that is
 // [Supported]. Call [Attempt.Open], start the guest, call [Attempt.Restore], and call [Attempt.End] at the teardown.
 type Attempt struct {
@@ -85,7 +88,7 @@ func (a *Attempt) Open(inst *instance.Instance, s *spec.Resolved, vm backend.Spe
 
 // Restore makes a started guest continue from the snapshot, and connects to it.
 // Restore returns when the guest has found its file server.
-func (a *Attempt) Restore(inst *instance.Instance) error {
+func (a *Attempt) Restore(inst *instance.Instance, log *slog.Logger) error {
 	a.suspect = true // until the restore has succeeded
 	deviceState, err := a.snapshot.CopyTo(a.memory)
 	a.closeFiles()
@@ -96,17 +99,18 @@ func (a *Attempt) Restore(inst *instance.Instance) error {
 	// The VM's Restore takes no context, so closing the VM is the only way to interrupt it.
 	stopWatching := context.AfterFunc(inst.Context(), inst.VM.Close)
 	defer stopWatching()
-	if err := restoreAndConnect(inst, deviceState); err != nil {
+	if err := restoreAndConnect(inst, deviceState, log); err != nil {
 		return inst.ConnectionLost(fmt.Errorf("restoring the snapshot: %w", err))
 	}
 	a.suspect = false
 	return nil
 }
 
-func restoreAndConnect(inst *instance.Instance, deviceState []byte) error {
+func restoreAndConnect(inst *instance.Instance, deviceState []byte, log *slog.Logger) error {
 	if err := inst.VM.(backend.Saver).Restore(deviceState); err != nil {
 		return err
 	}
+	log.Debug(ResumedMessage)
 	const noGreeting = "" // The blank guest sent its greeting before the snapshot was taken.
 	if err := inst.Connect(noGreeting); err != nil {
 		return err

@@ -189,8 +189,8 @@ func (w Waiting) waitForGuestCache() {
 // hasHeldFiles reports whether a sandbox has held files, judging by the built-in rules alone.
 // If it cannot tell, it returns true.
 func hasHeldFiles(dir state.Dir) bool {
-	noRules := pathrule.Compile(nil, pathrule.Findings{})
-	store := quarantine.Store{Dir: dir.Path(state.HeldDir), Rules: func() *pathrule.Rules { return noRules }}
+	builtin := pathrule.Compile(nil, pathrule.Findings{})
+	store := quarantine.Store{Dir: dir.Path(state.HeldDir), Rules: func() *pathrule.Rules { return builtin }}
 	files, err := store.Changes()
 	unreadable := err != nil && !errors.Is(err, os.ErrNotExist)
 	return len(files) > 0 || unreadable

@@ -211,8 +211,8 @@ func shebangOf(binary string) []string {
 	// Skip env's own options and NAME=VALUE assignments, up to the command.
 	optionsWithValue := []string{"-u", "--unset", "-C", "--chdir"}
 	for i := 1; i < len(words); i++ {
-		isOption := strings.HasPrefix(words[i], "-") || slices.Contains(optionsWithValue, words[i-1])
-		if !isOption && !strings.Contains(words[i], "=") {
+		isOptionOrValue := strings.HasPrefix(words[i], "-") || slices.Contains(optionsWithValue, words[i-1])
+		if !isOptionOrValue && !strings.Contains(words[i], "=") {
 			return words[i:]
 		}
 	}

@@ -124,8 +124,7 @@ func (l *Limits) CheckRequest(request netrule.Request, port uint16) (AllowedRequ
 		return AllowedRequest{Path: path.Escaped, MustDownload: !isTarget}, nil
 	}
 
-	// The remaining kinds write to the repository: a push's request for the refs, the push itself, and Git LFS's uploads
-	// and locks.
+	// The remaining kinds write to the repository: a push, which takes two requests, and Git LFS's uploads and locks.
 	if !isTarget {
 		return AllowedRequest{}, l.errNotATarget()
 	}

@@ -32,8 +32,9 @@ const (
 // A Store is a directory of held work, together with the rules that say why each path is held.
 type Store struct {
 	Dir string
-	// Rules is called for each path that has changed, so it must cache its result. It is a function because finding the
-	// rules means scanning the shares, which is wasted if nothing has changed.
+	// Rules is a function because finding the rules means scanning the shares, which is wasted if there is no held file
+	// and no commit to classify. It is called for each path, so it must cache its result. It may be nil for the methods
+	// that classify nothing, such as [Store.InUse].
 	Rules func() *pathrule.Rules
 }
 

@@ -222,3 +222,19 @@ func TestOnlyProtectedChangesThatTheGuestStagedAreFlagged(t *testing.T) {
 		})
 	}
 }
+
+func TestTheRulesAreNeededOnlyIfSomethingHasChanged(t *testing.T) {
+	store, dir := newStore(t, "git init -q; git commit -qm first --allow-empty")
+	rules := store.Rules()
+	needed := false
+	store.Rules = func() *pathrule.Rules {
+		needed = true
+		return rules
+	}
+
+	flagged := runSession(t, store, dir, "touch untracked")
+	testenv.Equal(t, fmt.Sprint(len(flagged), needed), "0 false")
+
+	flagged = runSession(t, store, dir, "touch .envrc; git add .envrc; git commit -qm second")
+	testenv.Equal(t, fmt.Sprint(len(flagged), needed), "1 true")
+}

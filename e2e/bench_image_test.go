@@ -92,16 +92,10 @@ func BenchmarkImagePull(b *testing.B) {
 		last = p.with("VIVARIUM_QEMU=/none").program("sh", "-c", "vivarium run true 2>&1 | grep -q VIVARIUM_QEMU")
 		return last
 	}
-	podman := func(args ...string) *exec.Cmd {
-		flags := []string{"--root", p.root + "/podman", "--runroot", p.root + "/podman-run", "--events-backend", "none"}
-		cmd := exec.Command(testenv.Binary("podman"), slices.Concat(flags, []string{"--storage-driver=overlay"}, args)...)
-		cmd.Env = []string{"PATH=" + systemPath(), "HOME=" + p.root}
-		return cmd
-	}
-	defer func() { p.succeed(podman("rmi", "--all")) }()
+	podman := newPodmanPeer(p)
 	theirs := func() *exec.Cmd {
-		p.succeed(podman("rmi", "--all"))
-		return podman("pull", "--tls-verify=false", ref)
+		p.succeed(podman.command("rmi", "--all"))
+		return podman.command("pull", "--tls-verify=false", ref)
 	}
 	compare(b, p, 3, ours, theirs)
 	b.ReportMetric(float64(last.ProcessState.SysUsage().(*syscall.Rusage).Maxrss)/1024, "peak-MiB")

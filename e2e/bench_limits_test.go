@@ -97,7 +97,7 @@ func compareRestoreWithColdRun(b *testing.B, g resumableGuest, savesShare bool) 
 func BenchmarkLimitOfPool(b *testing.B) {
 	g := newResumableGuest(b)
 	g.commitAll()
-	podman := newPodmanPeer(g.project)
+	podman := newPodmanPeer(g.project).withTinyImage()
 	resume := func() time.Duration {
 		stopServer := g.serveShare()
 		// A first mount makes QEMU translate the kernel's code for mounting.

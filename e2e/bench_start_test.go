@@ -16,44 +16,11 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
 )
 
-// A podmanPeer runs Podman in its fastest form: on runc, and with no network. It has the image "tiny".
-type podmanPeer struct{ project *project }
-
-func newPodmanPeer(p *project) podmanPeer {
-	podman := podmanPeer{p}
-	p.makeImage()
-	p.succeed(podman.command("import", "image.tar", "tiny"))
-	p.Cleanup(func() {
-		p.succeed(podman.command("rm", "--all", "--force", "--time=0"))
-		p.succeed(podman.command("rmi", "--all"))
-	})
-	return podman
-}
-
-func (podman podmanPeer) command(args ...string) *exec.Cmd {
-	p := podman.project
-	globalFlags := []string{
-		"--root", p.root + "/podman", "--runroot", p.root + "/podman-run", "--tmpdir", p.root + "/podman-tmp",
-		"--runtime", "runc", "--cgroup-manager", "cgroupfs", "--events-backend", "none",
-	}
-	cmd := exec.Command(testenv.Binary("podman"), append(globalFlags, args...)...)
-	cmd.Dir, cmd.Env = p.dir, []string{"PATH=" + systemPath(), "HOME=" + p.root}
-	return cmd
-}
-
-func (podman podmanPeer) run(args ...string) *exec.Cmd {
-	// Podman's default ulimits are higher than a build machine allows.
-	command := []string{"run", "--rm", "--network=none", "--ulimit", "nofile=1024:1024", "--ulimit", "nproc=4096:4096"}
-	return podman.command(slices.Concat(command, args)...)
-}
-
-func (podman podmanPeer) runTrue() *exec.Cmd { return podman.run("tiny", "busybox", "true") }
-
 // BenchmarkPeers compares vivarium with Podman and with Anthropic's srt.
 func BenchmarkPeers(b *testing.B) {
 	p := benchProject(b, "image = \"host\"\npool {}")
 	p.commitAll()
-	podman := newPodmanPeer(p)
+	podman := newPodmanPeer(p).withTinyImage()
 	p.ok("apply")
 	whenReady := func(command func() *exec.Cmd) func() *exec.Cmd {
 		return func() *exec.Cmd {

@@ -23,7 +23,7 @@ import (
 func (p *project) makeImage() {
 	p.onHost(`mkdir -p image/bin image/www; cd image; cp $(command -v busybox) bin
 		cp --parents -L $(ldd bin/busybox | grep -o '/[^ ]*') . || true
-		echo served > www/index.html; tar -cf ../image.tar .`)
+		echo served > www/index.html; tar --owner=0 --group=0 -cf ../image.tar .`)
 }
 
 func testDocker(t *testing.T) {

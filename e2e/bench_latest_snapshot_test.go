@@ -19,10 +19,10 @@ import (
 	"github.com/vivarium-sandbox/vivarium/runner"
 )
 
-// BenchmarkLatestSnapshot estimates how quick vivarium would be if the snapshot were taken as late as possible, of a guest
-// that is completely set up and has its file system plugged in. A VM of the pool is such a guest. So the time is the
-// sum of the host's part of a restore, and of a `run` from the pool in a QEMU that has no translated code, as is the
-// case after a restore.
+// BenchmarkLatestSnapshot estimates how quick vivarium would be if the snapshot were taken as late as possible, of a
+// guest that is completely set up and has its file system plugged in. A VM of the pool is such a guest. So the time is
+// the sum of the host's part of a restore, and of a `run` from the pool in a QEMU that has no translated code, as is
+// the case after a restore.
 func BenchmarkLatestSnapshot(b *testing.B) {
 	p := benchProject(b, "image = \"host\"\npool {}")
 	restoreTime := p.restoreTimer()

@@ -16,7 +16,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostcmd"
-	"github.com/vivarium-sandbox/vivarium/internal/sys/hostinfo"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
 )
 
@@ -32,7 +31,7 @@ func BenchmarkLimitOfSnapshot(b *testing.B) {
 	})
 	b.Run("share saved too", func(b *testing.B) {
 		// Debian 12 has a QEMU that can save the share only in its backports.
-		if newer := assets + "/tools/qemu/usr/bin/qemu-system-" + hostinfo.Arch(); hostcmd.IsExecutable(newer) {
+		if newer := backportedQEMU(); hostcmd.IsExecutable(newer) {
 			b.Setenv("VIVARIUM_QEMU", newer)
 		}
 		g := newResumableGuest(b)

@@ -17,7 +17,6 @@ import (
 
 	"github.com/vivarium-sandbox/vivarium/internal/control/pool"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/hostcmd"
-	"github.com/vivarium-sandbox/vivarium/internal/sys/hostinfo"
 	"github.com/vivarium-sandbox/vivarium/internal/sys/testenv"
 	"github.com/vivarium-sandbox/vivarium/internal/vm/qemu"
 )
@@ -100,7 +99,7 @@ func TestSnapshots(t *testing.T) {
 	if holds(p, path, "damaged here") || len(p.snapshots()) != 2 {
 		t.Errorf("want two undamaged snapshots, got %v", p.snapshots())
 	}
-	if newer := assets + "/tools/qemu/usr/bin/qemu-system-" + hostinfo.Arch(); hostcmd.IsExecutable(newer) {
+	if newer := backportedQEMU(); hostcmd.IsExecutable(newer) {
 		r := p.with("VIVARIUM_QEMU="+newer).try("run", "nproc")
 		if r != (result{out: "1\n"}) || len(p.snapshots()) != 3 {
 			t.Errorf("on a newer QEMU: %+v", r)

@@ -26,7 +26,7 @@ func TestGoAPI(t *testing.T) {
 	programs := map[string]string{"system": testenv.Binary(name)}
 	osRelease, _ := os.ReadFile("/etc/os-release")
 	if strings.Contains(string(osRelease), "VERSION_CODENAME=bookworm") {
-		programs["backports"] = assets + "/tools/qemu/usr/bin/" + name
+		programs["backports"] = backportedQEMU()
 	}
 	for which, program := range programs {
 		t.Run(which, func(t *testing.T) {
@@ -121,3 +121,6 @@ func testBlueprint(t *testing.T, sandbox *config.Sandbox) {
 	testenv.Must(t, err)
 	testenv.Must(t, machine.Stop())
 }
+
+// backportedQEMU returns the path of the newer QEMU that scripts/setup unpacks on Debian 12. Other hosts lack the file.
+func backportedQEMU() string { return assets + "/tools/qemu/usr/bin/qemu-system-" + hostinfo.Arch() }

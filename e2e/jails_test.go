@@ -202,6 +202,7 @@ int main(void) { while (fork() >= 0); write(1, "full\n", 5); for (;;) sleep(9), 
 	testenv.Eventually(p, "the fork bomb has reached its limit", func() bool {
 		return strings.Contains(p.ok("task", "log", bomb), "  full")
 	})
+	p.fails(126, "resource temporarily unavailable", "exec", "--task", bomb, "true")
 	p.expect(p.ok("exec", "--task", victim, "pgrep", "-fc", "^sleep 602"), "1")
 	p.release(victim)
 	p.ok("task", "cancel", bomb)

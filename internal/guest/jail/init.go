@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"os"
+	"runtime"
 	"slices"
 
 	"golang.org/x/sys/unix"
@@ -39,6 +40,10 @@ func RunInit() error {
 			return err
 		}
 	}
+
+	// The init only relays streams. With one CPU, the number of threads that it needs does not grow with the guest.
+	runtime.GOMAXPROCS(1)
+	reserveThreads(spareThreads)
 
 	channel, err := net.FileConn(os.Stdin)
 	if err != nil {

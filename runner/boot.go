@@ -8,6 +8,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 	"github.com/vivarium-sandbox/vivarium/internal/net/approval"
@@ -173,19 +175,23 @@ func (m *Machine) startProcesses() error {
 	inst := m.instance
 	vm := m.spec.Hardware(m.opts.isThrowaway())
 	vm.Console = m.opts.Console
-	vm.Log = backend.LogWriter(m.opts.Log)
+	log := backend.LogWriter(m.opts.Log)
+	vm.Log = log
 	var devices fds.Files // the VM gets its own copies of these
 	defer devices.Close()
 
-	var err error
-	vm.Files, err = m.files.StartServer(inst.Procs, m.exports(), vm.Log)
-	if err := inst.Check(err); err != nil {
+	// The file server starts up while the disk is being made.
+	var attaching errgroup.Group
+	attaching.Go(func() error { return m.disk.Attach(inst.Context(), &vm, &devices) })
+	serverSocket, serverErr := m.files.StartServer(inst.Procs, m.exports(), log)
+	diskErr := attaching.Wait()
+	if err := inst.Check(serverErr); err != nil {
 		return err
 	}
-
-	if err := inst.Check(m.disk.Attach(inst.Context(), &vm, &devices)); err != nil {
+	if err := inst.Check(diskErr); err != nil {
 		return err
 	}
+	vm.Files = serverSocket
 
 	startOptions := network.StartOptions{Dir: m.Dir(), RunsSetup: m.setupDue, Audit: m.audit}
 	if m.opts.Approvals != "" {

@@ -13,6 +13,8 @@ import (
 	"os"
 	"slices"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/guest/proto"
 	"github.com/vivarium-sandbox/vivarium/internal/image/initramfs"
@@ -44,9 +46,11 @@ const ResumedMessage = "resumed from a snapshot"
 // [Supported]. Call [Attempt.Open], start the guest, call [Attempt.Restore], and call [Attempt.End] at the teardown.
 type Attempt struct {
 	entry bootcache.Entry
-	// snapshot and memory are open from [Attempt.Open] until the snapshot has been copied into the memory.
-	snapshot *bootcache.Snapshot
-	memory   *os.File
+	// memory is open from [Attempt.Open] until [Attempt.Restore] or [Attempt.End], and is nil otherwise.
+	memory *os.File
+	// copying copies the snapshot into memory, and then sets deviceState.
+	copying     errgroup.Group
+	deviceState []byte
 	// tookSnapshot means that the snapshot was made during this attempt.
 	tookSnapshot bool
 	// suspect means that a failure at this point may be the snapshot's fault.
@@ -55,8 +59,8 @@ type Attempt struct {
 
 // Open finds the snapshot for a guest with the given hardware. If there is no such snapshot, Open takes it first.
 //
-// Open returns the file for the guest's memory, which the attempt owns. The file stays empty until [Attempt.Restore],
-// so that the hypervisor can start up while the snapshot is being copied.
+// Open returns the file for the guest's memory, which the attempt owns. The snapshot is copied into that file in the
+// background, so that the hypervisor can start up meanwhile.
 func (a *Attempt) Open(inst *instance.Instance, s *spec.Resolved, vm backend.Spec, log *slog.Logger) (*os.File, error) {
 	key, err := cacheKey(s, vm)
 	if err != nil {
@@ -74,7 +78,8 @@ func (a *Attempt) Open(inst *instance.Instance, s *spec.Resolved, vm backend.Spe
 		log.Info("taking a snapshot")
 		return snapshotBlankGuest(inst.Context(), s, vm, memory)
 	}
-	a.snapshot, a.tookSnapshot, err = a.entry.Open(ctx, int64(s.Sandbox.Memory), takeSnapshot)
+	snapshot, tookSnapshot, err := a.entry.Open(ctx, int64(s.Sandbox.Memory), takeSnapshot)
+	a.tookSnapshot = tookSnapshot
 	if err != nil {
 		// Blaming the snapshot makes the caller try a cold boot. That is pointless if the blank guest's boot timed out,
 		// because a cold boot would be just as slow.
@@ -82,24 +87,41 @@ func (a *Attempt) Open(inst *instance.Instance, s *spec.Resolved, vm backend.Spe
 		a.suspect = !bootTimedOut
 		return nil, err
 	}
+
 	a.memory, err = fds.GuestMemory(int64(s.Sandbox.Memory))
-	return a.memory, err
+	if err != nil {
+		return nil, errors.Join(err, snapshot.Close())
+	}
+	a.copying.Go(func() error {
+		defer snapshot.Close()
+		var err error
+		a.deviceState, err = snapshot.CopyTo(a.memory)
+		return err
+	})
+	return a.memory, nil
+}
+
+// finishCopy waits until the snapshot has been copied into the guest's memory, and closes the attempt's file for that
+// memory.
+func (a *Attempt) finishCopy() error {
+	err := a.copying.Wait()
+	_ = a.memory.Close() // The hypervisor has its own descriptor.
+	a.memory = nil
+	return err
 }
 
 // Restore makes a started guest continue from the snapshot, and connects to it.
 // Restore returns when the guest has found its file server.
 func (a *Attempt) Restore(inst *instance.Instance, log *slog.Logger) error {
 	a.suspect = true // until the restore has succeeded
-	deviceState, err := a.snapshot.CopyTo(a.memory)
-	a.closeFiles()
-	if err != nil {
+	if err := a.finishCopy(); err != nil {
 		return err
 	}
 
 	// The VM's Restore takes no context, so closing the VM is the only way to interrupt it.
 	stopWatching := context.AfterFunc(inst.Context(), inst.VM.Close)
 	defer stopWatching()
-	if err := restoreAndConnect(inst, deviceState, log); err != nil {
+	if err := restoreAndConnect(inst, a.deviceState, log); err != nil {
 		return inst.ConnectionLost(fmt.Errorf("restoring the snapshot: %w", err))
 	}
 	a.suspect = false
@@ -118,25 +140,18 @@ func restoreAndConnect(inst *instance.Instance, deviceState []byte, log *slog.Lo
 	return inst.Guest.Do(inst.Context(), proto.Request{MountFiles: true})
 }
 
-// End closes the attempt's files, which are still open if the guest ended before [Attempt.Restore]. cause is why the
+// End closes the attempt's memory, which is still open if the guest ended before [Attempt.Restore]. cause is why the
 // guest ended. End does nothing for a nil attempt, which stands for a cold boot.
 func (a *Attempt) End(cause error) {
-	awaitsRestore := a != nil && a.snapshot != nil
+	awaitsRestore := a != nil && a.memory != nil
 	if !awaitsRestore {
-		return // If Restore has run, it has closed the files, and has decided whether the snapshot is suspect.
+		return // If Restore has run, it has closed the memory, and has decided whether the snapshot is suspect.
 	}
-	a.closeFiles()
+	_ = a.finishCopy() // The guest has ended, so the result does not matter.
 	// A hypervisor that does not support restoring exits as soon as it starts. A cold boot may still work.
 	if errors.Is(cause, instance.ErrProcessExited) {
 		a.suspect = true
 	}
-}
-
-func (a *Attempt) closeFiles() {
-	_ = a.snapshot.Close()
-	_ = a.memory.Close()
-	a.snapshot = nil
-	a.memory = nil
 }
 
 // Suspect reports whether the snapshot may be to blame for a failed launch. It returns false for a nil attempt.

@@ -14,8 +14,8 @@ const (
 const (
 	// VsockFlag selects vsock as the control channel.
 	VsockFlag = "vivarium.channel=vsock"
-	// SettleFlag makes the supervisor load all its kernel modules before it sends the [Greeting]. It is set for a guest
-	// that may be saved as a snapshot.
+	// SettleFlag is set for a guest that may be saved as a snapshot. Before the supervisor sends the [Greeting], it then
+	// loads all its kernel modules, and configures any network interface as a [FilteredLink].
 	SettleFlag = "vivarium.settle"
 )
 

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"golang.org/x/net/bpf"
+
+	"github.com/vivarium-sandbox/vivarium/internal/policy/netrule"
 )
 
 // A Request is the first message on a stream. Its fields select the kind of request, and only one kind may be set. The
@@ -199,6 +201,15 @@ type Link struct {
 	Tunnel bool `json:"tunnel,omitempty"`
 	// DHCP makes the guest ask a DHCP server for its address, gateway and resolver.
 	DHCP bool `json:"dhcp,omitempty"`
+}
+
+// FilteredLink returns the link of a guest whose network the host filters. It is the same in every such guest.
+func FilteredLink() *Link {
+	return &Link{
+		MTU:       netrule.MTU,
+		Addresses: []netip.Prefix{netrule.Guest4, netrule.Guest6},
+		Gateways:  []netip.Addr{netrule.Gateway4, netrule.Gateway6},
+	}
 }
 
 // Exec asks the supervisor to run a command.

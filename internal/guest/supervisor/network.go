@@ -26,9 +26,9 @@ func (s *supervisor) openLoopback() error {
 	return err
 }
 
-// configureNetwork brings up the guest's network interface, unless link is nil.
+// configureNetwork brings up the guest's network interface, unless link is nil or the interface is up already.
 func (s *supervisor) configureNetwork(link *proto.Link) error {
-	if link == nil {
+	if link == nil || s.networkIsUp {
 		return nil
 	}
 	allowPing()
@@ -44,6 +44,7 @@ func (s *supervisor) configureNetwork(link *proto.Link) error {
 	if err := configureInterface(iface, link); err != nil {
 		return fmt.Errorf("configuring the network interface: %w", err)
 	}
+	s.networkIsUp = true
 	return nil
 }
 
@@ -84,11 +85,17 @@ func allowPing() {
 	_ = os.WriteFile("/proc/sys/net/ipv4/ping_group_range", []byte(groups), 0)
 }
 
+// virtioInterfaces returns the sysfs directory of each virtio network interface that has appeared so far.
+func virtioInterfaces() []string {
+	paths, _ := filepath.Glob("/sys/bus/virtio/devices/*/net/*") // Glob fails only for a bad pattern.
+	return paths
+}
+
 // findVirtioInterface waits for the VM's virtio network interface to appear.
 func findVirtioInterface() (netlink.Link, error) {
 	var iface netlink.Link
 	err := pid1.Await("it to appear", func() error {
-		paths, _ := filepath.Glob("/sys/bus/virtio/devices/*/net/*")
+		paths := virtioInterfaces()
 		if len(paths) == 0 {
 			return os.ErrNotExist
 		}

@@ -35,6 +35,8 @@ type supervisor struct {
 	gateway    net.Listener
 	// tap is the network interface of a guest whose frames travel over the control channel, and nil in other guests.
 	tap *os.File
+	// networkIsUp is true once the network interface has been configured, which may be before the snapshot.
+	networkIsUp bool
 	// image is nil except in a container that has a container image.
 	image *imageTree
 	// fileRelayPID is the process that serves the host's files in a guest without virtiofs, and 0 in other guests.
@@ -115,13 +117,27 @@ func (s *supervisor) greetHost() (io.ReadWriteCloser, error) {
 		return nil, err
 	}
 	if hasKernelFlag(proto.SettleFlag) {
-		// The host wants all kernel modules loaded before the greeting. Errors are ignored here, because setUp waits for the
-		// modules again and reports any failure to the host.
-		_ = s.modules.root.Wait()
-		_ = s.modules.rest.Wait()
+		if err := s.prepareForSnapshot(); err != nil {
+			return nil, err
+		}
 	}
 	_, err = io.WriteString(channel, proto.Greeting)
 	return channel, err
+}
+
+// prepareForSnapshot does the slow steps that are the same in every guest that starts from a snapshot.
+func (s *supervisor) prepareForSnapshot() error {
+	// Errors are ignored here, because setUp waits for the modules again and reports any failure to the host.
+	_ = s.modules.root.Wait()
+	_ = s.modules.rest.Wait()
+
+	// On NixOS, udev may not have loaded the interface's driver yet, so the interface is left for setUp.
+	if !s.isPID1 || len(virtioInterfaces()) == 0 {
+		return nil
+	}
+	// A guest on a bridge never starts from a snapshot, so the link is a filtered link. No command runs before setUp has
+	// loaded the firewall.
+	return s.configureNetwork(proto.FilteredLink())
 }
 
 func newSupervisor() *supervisor {

@@ -10,7 +10,6 @@ import (
 	"io"
 	"log/slog"
 	"net"
-	"net/netip"
 	"os"
 	"slices"
 	"sync"
@@ -95,12 +94,8 @@ func (n *Network) Start(opts StartOptions) (Device, error) {
 	if err := n.createStack(opts); err != nil {
 		return Device{}, err
 	}
-	n.Link = &proto.Link{
-		MTU:       netrule.MTU,
-		Addresses: []netip.Prefix{netrule.Guest4, netrule.Guest6},
-		Gateways:  []netip.Addr{netrule.Gateway4, netrule.Gateway6},
-		Tunnel:    !n.spec.Capabilities().HasNIC,
-	}
+	n.Link = proto.FilteredLink()
+	n.Link.Tunnel = !n.spec.Capabilities().HasNIC
 	if n.Link.Tunnel {
 		return Device{Tunnel: true}, nil
 	}

@@ -10,7 +10,6 @@ import (
 	"slices"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/vivarium-sandbox/vivarium/config"
 	"github.com/vivarium-sandbox/vivarium/internal/image/initramfs"
@@ -101,51 +100,19 @@ func (g bareGuest) awaitReady(console *bufio.Scanner) {
 	g.Fatalf("QEMU has ended before its guest was ready:\n%s", output)
 }
 
-// diskFiles returns the directory whose files [bareGuest.formatDisk] puts on the disk.
-func (g bareGuest) diskFiles() string { return g.root + "/on-disk" }
-
-// formatDisk makes a new disk at path, which holds the sandbox's firewall rules and the files of [bareGuest.diskFiles].
+// formatDisk makes a new disk at path, which holds only the sandbox's firewall rules.
 func (g bareGuest) formatDisk(path string) {
 	rules, err := guestconfig.Firewall(g.sandbox)
 	testenv.Must(g, err)
-	testenv.WriteFiles(g, g.diskFiles(), map[string]string{"firewall": string(rules)})
-	g.succeed(exec.Command(testenv.Binary("mkfs.ext4"), "-qF", "-O", "^has_journal", "-d", g.diskFiles(), path, "1G"))
+	files := g.root + "/on-disk"
+	testenv.WriteFiles(g, files, map[string]string{"firewall": string(rules)})
+	g.succeed(exec.Command(testenv.Binary("mkfs.ext4"), "-qF", "-O", "^has_journal", "-d", files, path, "1G"))
 }
 
 // BenchmarkColdRun compares a cold `vivarium run` with bare QEMU that has no devices.
 func BenchmarkColdRun(b *testing.B) {
 	g := newBareGuest(b)
 	compare(b, g.project, 15, g.commandFunc("run", "--cold", "--", "true"), g.qemuFunc(nil, ""))
-}
-
-// BenchmarkLimitOfColdRun shows how close to bare QEMU a sandbox can come. The host only reads the configuration, with
-// `vivarium plan`. An init that is written in C then loads the drivers, mounts the disk and the host's /usr, loads the
-// firewall, brings up the network and runs `true`. An empty Go program stands in for the supervisor. Making the disk
-// and starting the file server are not timed.
-func BenchmarkLimitOfColdRun(b *testing.B) {
-	g := newBareGuest(b)
-	disk := g.root + "/disk.img"
-	socket := g.root + "/virtiofsd.sock"
-	devices := slices.Concat(sandboxDevices, []string{
-		"-drive", "if=none,id=disk,format=raw,cache=unsafe,file=" + disk,
-		"-chardev", "socket,id=usr,path=" + socket,
-		"-device", "vhost-user-fs-pci,chardev=usr,queue-size=1024,tag=usr",
-	})
-	emptyGo := g.root + "/emptygo"
-	g.succeed(exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-o", emptyGo, "./testdata/emptygo"))
-	newCommand := g.qemuFunc(devices, "sandbox=1 stay=1", emptyGo)
-
-	leastSandbox := func() time.Duration {
-		g.formatDisk(disk)
-		stopServer := g.startVirtiofsd(socket, "/usr", "--readonly")
-		defer stopServer()
-		start := time.Now()
-		g.ok("plan")
-		kill := g.startUntilReady(newCommand())
-		kill()
-		return time.Since(start)
-	}
-	compareTimes(b, 15, leastSandbox, g.timed(g.qemuFunc(nil, "")))
 }
 
 // BenchmarkLimitOfIdleMemory measures the memory of 20 idle bare guests, as BenchmarkIdle does for sandboxes.

@@ -30,7 +30,7 @@ func BenchmarkFiles(b *testing.B) {
 	p := newProject(b, superuser(), `image = "host"`)
 	p.tree(".", 5000)
 	socket := p.root + "/virtiofsd.sock"
-	p.startVirtiofsd(socket, p.dir)
+	p.startVirtiofsd(socket, p.dir, "auto")
 	p = p.withDevice("-chardev socket,id=peer,path=" + socket +
 		" -device vhost-user-fs-pci,chardev=peer,queue-size=1024,tag=peer")
 	p.ok("apply", "--cold")

@@ -8,7 +8,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
-	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -21,10 +20,33 @@ import (
 
 // This file measures how much of a command's time would remain after all tuning. See bench_bare_test.go too.
 
+// BenchmarkLimitOfColdRun shows how close to bare QEMU a cold start could come, with next to no supervisor. The host
+// reads the configuration with `vivarium validate`, starts the file server, and boots a bare guest. The guest takes an
+// identity, mounts its share, and runs `true`. Making the disk is not timed, because it could overlap with the boot.
+func BenchmarkLimitOfColdRun(b *testing.B) {
+	g := newResumableGuest(b)
+	boot := func() time.Duration {
+		g.formatDisk(g.root + diskFile)
+		testenv.Must(b, g.clearMemory().Close())
+
+		start := time.Now()
+		g.ok("validate")
+		stopServer := g.serveShare()
+		vm := g.start("-device", builtInShare)
+		g.awaitReady(vm.consoleOutput)
+		vm.send("identify", "mount-system", "mount-workspace", "run", "flush")
+		g.finishRun(vm, stopServer)
+		return time.Since(start)
+	}
+	baseline := g.bareGuest
+	baseline.memoryPath = ""
+	compareTimes(b, 15, boot, g.timed(baseline.qemuFunc(nil, "")))
+}
+
 // BenchmarkLimitOfSnapshot shows how quick a start could be with the latest possible snapshot, and next to no
-// supervisor. The host reads the configuration with `vivarium validate`, and restores a bare guest whose disk is
-// mounted already. The guest takes new entropy, and runs `true`. The host then kills the guest, and checks the
-// repository. The file server's start is not timed.
+// supervisor. The host reads the configuration with `vivarium validate`, starts the file server, and restores a bare
+// guest whose disk, firewall and network are set up already. The guest takes an identity, mounts whatever the snapshot
+// could not hold, and runs `true`.
 func BenchmarkLimitOfSnapshot(b *testing.B) {
 	b.Run("share plugged in later", func(b *testing.B) {
 		compareRestoreWithColdRun(b, newResumableGuest(b), false /* savesShare */)
@@ -44,69 +66,73 @@ func BenchmarkLimitOfSnapshot(b *testing.B) {
 }
 
 func compareRestoreWithColdRun(b *testing.B, g resumableGuest, savesShare bool) {
-	var args, commands []string
+	device := sharePort
+	var beforeSaving []string
+	afterRestoring := []string{"identify", "mount-system", "mount-workspace", "run", "flush"}
 	if savesShare {
-		args = []string{"-device", shareDevice}
-		commands = []string{"mount"}
+		device = builtInShare
+		beforeSaving = []string{"mount-system", "mount-workspace", "run"}
+		afterRestoring = []string{"identify", "run", "flush"}
 	}
-	g.commitAll()
+
 	g.serveShare()
-	original := g.bootAndPause(args, commands...)
+	original := g.bootAndPause(device, beforeSaving...)
 	deviceState := original.saveDevices()
 	original.kill()
 	savedMemory := g.saveMemory()
 
 	restore := func() time.Duration {
-		stopServer := g.serveShare()
 		memory := g.clearMemory()
 		defer memory.Close()
 
 		start := time.Now()
 		g.ok("validate")
-		vm := g.start(slices.Concat(args, []string{"-incoming", "defer"})...)
+		stopServer := g.serveShare()
+		vm := g.start("-device", device, "-incoming", "defer")
 		for _, part := range savedMemory { // QEMU starts up meanwhile.
 			_, err := memory.WriteAt(part.data, part.offset)
 			testenv.Must(b, err)
 		}
 		vm.setUpMonitor()
 		vm.restoreDevices(deviceState)
-		if savesShare {
-			vm.execute("cont", "{}")
-			vm.send("reseed", "run")
-		} else {
-			vm.execute("device_add", shareDevice)
-			vm.execute("cont", "{}")
-			vm.send("reseed", "mount", "run")
+		if !savesShare {
+			vm.execute("device_add", pluggedInShare)
 		}
-
-		var killing sync.WaitGroup
-		killing.Go(vm.kill)
-		stopServer()
-		g.checkRepository()
-		killing.Wait()
+		vm.execute("cont", "{}")
+		vm.send(afterRestoring...)
+		g.finishRun(vm, stopServer)
 		return time.Since(start)
 	}
 	coldRun := g.with("VIVARIUM_QEMU="+g.boot.QEMU).commandFunc("run", "--cold", "--", "true")
 	compareTimes(b, 9, restore, g.timed(coldRun))
 }
 
+// finishRun kills a guest. Meanwhile it stops the guest's file server, and then checks the repository.
+func (g resumableGuest) finishRun(vm *qemuProcess, stopServer func()) {
+	var killing sync.WaitGroup
+	killing.Go(vm.kill)
+	stopServer()
+	g.checkRepository()
+	killing.Wait()
+}
+
 // BenchmarkLimitOfPool shows how quick a start from the pool could be, with next to no supervisor. The host reads the
-// configuration with `vivarium validate`, and resumes a bare guest, which mounts its share and runs `true`. The host
-// then stops the file server, and checks the repository. Killing the guest is not timed.
+// configuration with `vivarium validate`, and resumes a bare guest, which mounts its workspace and runs `true`. The
+// host then stops the file server, and checks the repository. Killing the guest is not timed.
 func BenchmarkLimitOfPool(b *testing.B) {
 	g := newResumableGuest(b)
-	g.commitAll()
 	podman := newPodmanPeer(g.project).withTinyImage()
 	resume := func() time.Duration {
 		stopServer := g.serveShare()
-		// A first mount makes QEMU translate the kernel's code for mounting.
-		vm := g.bootAndPause([]string{"-device", shareDevice}, "mount", "unmount")
+		// A rehearsal makes QEMU translate the guest's code for every step.
+		vm := g.bootAndPause(builtInShare,
+			"identify", "mount-system", "mount-workspace", "run", "run", "flush", "unmount-workspace")
 		defer vm.kill()
 
 		start := time.Now()
 		g.ok("validate")
 		vm.execute("cont", "{}")
-		vm.send("mount", "run")
+		vm.send("mount-workspace", "run", "flush")
 		stopServer()
 		g.checkRepository()
 		return time.Since(start)

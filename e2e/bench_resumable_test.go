@@ -22,15 +22,22 @@ import (
 
 // This file has a bare guest that can be paused, saved and restored. bench_limits_test.go measures it.
 
+// These paths are below the project's root.
 const (
-	// shareSocket is the path of virtiofsd's socket, below the project's root.
+	diskFile    = "/disk.img"
+	shareDir    = "/share"
 	shareSocket = "/share.sock"
-	// shareDevice is the guest's shared file system, for QEMU's -device or device_add.
-	shareDevice = `{"driver": "vhost-user-fs-pci", "bus": "share-port", "chardev": "share", "tag": "share"}`
 )
 
-// A resumableGuest is a [bareGuest] that runs testdata/tinysupervisor, and has its own copy of `true`.
-// Its memory is a file, which outlasts QEMU.
+// These describe the guest's shared file system to QEMU. A share that is plugged in later needs a port.
+const (
+	builtInShare   = "vhost-user-fs-pci,chardev=share,tag=share"
+	sharePort      = "pcie-root-port,chassis=1,id=share-port"
+	pluggedInShare = `{"driver": "vhost-user-fs-pci", "bus": "share-port", "chardev": "share", "tag": "share"}`
+)
+
+// A resumableGuest is a [bareGuest] that runs testdata/tinysupervisor. Like a guest with the image "host", it gets
+// `true` from its share. Its memory is a file, which outlasts QEMU.
 type resumableGuest struct {
 	bareGuest
 	newCommand func() *exec.Cmd
@@ -38,25 +45,25 @@ type resumableGuest struct {
 
 func newResumableGuest(b *testing.B) resumableGuest {
 	g := newBareGuest(b)
+	g.commitAll()
 	memoryDir, err := os.MkdirTemp("/dev/shm", "vivarium-test")
 	testenv.Must(b, err)
 	b.Cleanup(func() { testenv.Must(b, os.RemoveAll(memoryDir)) })
 	g.memoryPath = memoryDir + "/memory"
 
-	files := g.diskFiles()
-	g.succeed(exec.Command("go", "build", "-buildvcs=false", "-o", files+"/", "./testdata/tinysupervisor"))
-	const copyTrue = `for file in /bin/true $(ldd /bin/true | grep -o '/[^ ]*'); do
+	const fillShare = `for file in /bin/true $(ldd /bin/true | grep -o '/[^ ]*'); do
 		install -D "$file" "$0/usr/${file#/usr/}"
-	done`
-	g.succeed(exec.Command("sh", "-ec", copyTrue, files))
-	disk := g.root + "/disk.img"
-	g.formatDisk(disk)
+	done
+	mkdir "$0/workspace"`
+	g.succeed(exec.Command("sh", "-ec", fillShare, g.root+shareDir))
+	supervisor := g.root + "/tinysupervisor"
+	g.succeed(exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-o", supervisor, "./testdata/tinysupervisor"))
 
 	devices := slices.Concat(sandboxDevices, []string{
-		"-drive", "if=none,id=disk,format=raw,cache=unsafe,file=" + disk,
-		"-chardev", "socket,id=share,path=" + g.root + shareSocket, "-device", "pcie-root-port,chassis=1,id=share-port",
+		"-drive", "if=none,id=disk,format=raw,cache=unsafe,file=" + g.root + diskFile,
+		"-chardev", "socket,id=share,path=" + g.root + shareSocket,
 	})
-	return resumableGuest{bareGuest: g, newCommand: g.qemuFunc(devices, "supervise=1")}
+	return resumableGuest{bareGuest: g, newCommand: g.qemuFunc(devices, "supervise=1", supervisor)}
 }
 
 // A qemuProcess is the running QEMU of a [resumableGuest].
@@ -70,9 +77,9 @@ type qemuProcess struct {
 	kill          func()
 }
 
-// serveShare starts the virtiofsd for the next QEMU.
+// serveShare starts the virtiofsd for the next QEMU. The guest may cache the files for ever, which is fastest.
 func (g resumableGuest) serveShare() (kill func()) {
-	return g.startVirtiofsd(g.root+shareSocket, g.dir)
+	return g.startVirtiofsd(g.root+shareSocket, g.root+shareDir, "always")
 }
 
 // start starts QEMU with some extra arguments. Call [resumableGuest.serveShare] first.
@@ -109,15 +116,14 @@ func (g resumableGuest) start(args ...string) *qemuProcess {
 	}
 }
 
-// bootAndPause starts a guest with some extra arguments for QEMU, sends its supervisor the commands, has it run `true`
-// twice, and pauses it. Call [resumableGuest.serveShare] first.
-func (g resumableGuest) bootAndPause(args []string, commands ...string) *qemuProcess {
-	vm := g.start(args...)
+// bootAndPause starts a guest on a new disk, with one more device, sends its supervisor the commands, and pauses it.
+// Call [resumableGuest.serveShare] first.
+func (g resumableGuest) bootAndPause(device string, commands ...string) *qemuProcess {
+	g.formatDisk(g.root + diskFile)
+	vm := g.start("-device", device)
 	vm.setUpMonitor()
 	g.awaitReady(vm.consoleOutput)
 	vm.send(commands...)
-	vm.send("run")
-	vm.send("run")
 	time.Sleep(200 * time.Millisecond) // The guest finishes any work that it has put off.
 	vm.execute("stop", "{}")
 	return vm

@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -55,18 +56,22 @@ func (p *project) startKillable(cmd *exec.Cmd) (kill func()) {
 	return kill
 }
 
-// startVirtiofsd starts the Rust virtiofsd with its default cache policy, and returns when it listens on socket.
-func (p *project) startVirtiofsd(socket, dir string, flags ...string) (kill func()) {
+// startVirtiofsd starts the Rust virtiofsd with the given cache policy. A client can connect to socket at once.
+func (p *project) startVirtiofsd(socket, dir, cachePolicy string) (kill func()) {
 	testenv.Must(p, os.RemoveAll(socket))
+	listener, err := net.ListenUnix("unix", &net.UnixAddr{Name: socket})
+	testenv.Must(p, err)
+	listener.SetUnlinkOnClose(false)
+	defer listener.Close()
+	listenerFile, err := listener.File()
+	testenv.Must(p, err)
+	defer listenerFile.Close()
+
 	asRoot := p.in(p.TB)
 	asRoot.user = superuser()
-	flags = append(flags, "--socket-path="+socket, "--shared-dir="+dir, "--cache=auto")
-	kill = p.startKillable(asRoot.program(assets+"/tools/bin/virtiofsd", flags...))
-	testenv.Eventually(p, "virtiofsd listens", func() bool {
-		_, err := os.Stat(socket)
-		return err == nil
-	})
-	return kill
+	cmd := asRoot.program(assets+"/tools/bin/virtiofsd", "--fd=3", "--shared-dir="+dir, "--cache="+cachePolicy)
+	cmd.ExtraFiles = []*os.File{listenerFile}
+	return p.startKillable(cmd)
 }
 
 // commandFunc returns a function that makes a new vivarium command on each call, as [compare] needs.

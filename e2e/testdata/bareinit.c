@@ -1,9 +1,8 @@
 // The init of the benchmarks' bare guest. It loads the kernel modules of its initramfs, if there are any, and powers
-// off. Three kernel parameters change that:
+// off. Two kernel parameters change that:
 //
-//   sandbox=1    also do the least that any sandbox must do in order to run `true`
 //   stay=1       print "ready" and idle, instead of powering off
-//   supervise=1  take /usr from the disk, and start the disk's supervisor
+//   supervise=1  mount the disk, load the firewall, bring up the network, and start tinysupervisor
 #define _GNU_SOURCE
 #include <arpa/inet.h>
 #include <errno.h>
@@ -20,7 +19,6 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 // check ends the guest unless a step has succeeded.
@@ -50,19 +48,12 @@ static void mount_at(const char *source, const char *target, const char *type, c
 	check(mount(source, target, type, 0, options) == 0, target);
 }
 
-static void mount_disk(void) {
+static void mount_file_systems(void) {
+	mount_at("proc", "/proc", "proc", "");
+	mount_at("sysfs", "/sys", "sysfs", "");
 	mount_at("devtmpfs", "/dev", "devtmpfs", "");
 	mount_at("/dev/vda", "/disk", "ext4", "noinit_itable");
 	check(symlink("usr/lib", "/lib") == 0 && symlink("usr/lib64", "/lib64") == 0, "/lib");
-}
-
-// mount_system mounts the disk, and an overlay of the host's /usr that keeps its changes on the disk.
-static void mount_system(void) {
-	mount_disk();
-	mount_at("usr", "/host", "virtiofs", NULL);
-	mkdir("/disk/upper", 0755);
-	mkdir("/disk/work", 0755);
-	mount_at("overlay", "/usr", "overlay", "lowerdir=/host,upperdir=/disk/upper,workdir=/disk/work");
 }
 
 // load_firewall sends the kernel the netlink messages that the benchmark has put on the disk.
@@ -86,20 +77,11 @@ static void bring_up(const char *name, const char *address) {
 	check(ioctl(control, SIOCSIFFLAGS, &request) == 0, name);
 }
 
-static void run(const char *path) {
-	if (vfork() == 0) {
-		execl(path, path, NULL);
-		_exit(127);
-	}
-	int status;
-	check(wait(&status) > 0 && status == 0, path);
-}
-
-// start_go_runtime runs an empty Go program, which the benchmark has packed beside the modules.
-static void start_go_runtime(void) {
+// become_supervisor replaces this process with tinysupervisor, which the benchmark has packed beside the modules.
+static void become_supervisor(void) {
 	glob_t found = {0};
-	check(glob("/modules/*/*emptygo", 0, NULL, &found) == 0, "emptygo");
-	run(found.gl_pathv[0]);
+	check(glob("/modules/*/*tinysupervisor", 0, NULL, &found) == 0, "finding tinysupervisor");
+	check(execl(found.gl_pathv[0], "tinysupervisor", NULL) == 0, "starting tinysupervisor");
 }
 
 int main(void) {
@@ -110,18 +92,12 @@ int main(void) {
 	}
 	printf("loaded %zu modules\n", modules.gl_pathc);
 
-	if (getenv("sandbox") != NULL) {
-		start_go_runtime();
-		mount_system();
+	if (getenv("supervise") != NULL) {
+		mount_file_systems();
 		load_firewall();
 		bring_up("lo", "127.0.0.1");
 		bring_up("eth0", "10.0.2.15");
-		run("/usr/bin/true");
-	}
-	if (getenv("supervise") != NULL) {
-		mount_disk();
-		check(symlink("disk/usr", "/usr") == 0, "/usr");
-		run("/disk/tinysupervisor");
+		become_supervisor();
 	}
 	if (getenv("stay") != NULL) {
 		puts("ready");

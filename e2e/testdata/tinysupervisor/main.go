@@ -1,30 +1,44 @@
 // Command tinysupervisor is the least that a guest's supervisor can be. It reads lines of commands, which are separated
 // by spaces, and prints "ready" whenever it waits for a line.
+//
+// Each command stands for a step that `vivarium run` cannot leave out without breaking a promise.
 package main
 
 import (
 	"bufio"
 	"errors"
 	"fmt"
+	"io"
 	"log"
 	"os"
 	"strings"
 	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
-const workspace = "/workspace"
+const (
+	// share is where the host's files are mounted. They are the directories "usr" and "workspace".
+	share     = "/share"
+	workspace = "/workspace"
+	userID    = 1000
+)
 
 var commands = map[string]func() error{
-	"reseed":  reseed,
-	"mount":   mountShare,
-	"unmount": func() error { return syscall.Unmount(workspace, 0) },
-	"run":     runTrue,
+	"identify":          identify,
+	"mount-system":      mountSystem,
+	"mount-workspace":   func() error { return unix.Mount(share+workspace, workspace, "", unix.MS_BIND, "") },
+	"unmount-workspace": func() error { return unix.Unmount(workspace, 0) },
+	"run":               runTrue,
+	"flush":             flushShare,
 }
 
 func main() {
-	if err := os.Mkdir(workspace, 0o755); err != nil {
-		log.Fatal(err)
+	for _, dir := range []string{share, workspace, "/usr", "/disk/upper", "/disk/work"} {
+		if err := os.Mkdir(dir, 0o755); err != nil {
+			log.Fatal(err)
+		}
 	}
 	fmt.Println("ready")
 
@@ -38,9 +52,19 @@ func main() {
 	}
 }
 
-// reseed makes the kernel mix a seed into its random numbers. A real supervisor gets the seed from the host.
+// identify gives the guest new entropy, the time, a host name and a machine ID. A real supervisor gets those values
+// from the host.
+func identify() error {
+	return errors.Join(
+		reseed(),
+		unix.Settimeofday(&unix.Timeval{Sec: time.Now().Unix() + 1}),
+		unix.Sethostname([]byte("guest")),
+		os.WriteFile("/machine-id", []byte("1\n"), 0o644),
+	)
+}
+
+// reseed makes the kernel mix a seed into its random numbers.
 func reseed() error {
-	const reseedNow = 0x5207 // RNDRESEEDCRNG
 	random, err := os.OpenFile("/dev/urandom", os.O_WRONLY, 0)
 	if err != nil {
 		return err
@@ -50,27 +74,47 @@ func reseed() error {
 	if _, err := random.WriteString("seed"); err != nil {
 		return err
 	}
-	if _, _, errno := syscall.Syscall(syscall.SYS_IOCTL, random.Fd(), reseedNow, 0); errno != 0 {
-		return errno
+	return unix.IoctlSetInt(int(random.Fd()), unix.RNDRESEEDCRNG, 0)
+}
+
+// mountSystem mounts the share, and then an overlay of the share's /usr that keeps its changes on the disk.
+func mountSystem() error {
+	if err := mountShare(); err != nil {
+		return err
 	}
-	return nil
+	return unix.Mount("overlay", "/usr", "overlay", 0, "lowerdir="+share+"/usr,upperdir=/disk/upper,workdir=/disk/work")
 }
 
 func mountShare() error {
 	for {
-		err := syscall.Mount("share", workspace, "virtiofs", 0, "")
-		if err != syscall.EINVAL { // EINVAL means that the kernel has not found the device yet.
+		err := unix.Mount("share", share, "virtiofs", 0, "")
+		if err != unix.EINVAL { // EINVAL means that the kernel has not found the device yet.
 			return err
 		}
 		time.Sleep(5 * time.Millisecond)
 	}
 }
 
+// runTrue runs `true` in the workspace as an ordinary user, and passes on its output.
 func runTrue() error {
-	process, err := os.StartProcess("/usr/bin/true", []string{"true"}, &os.ProcAttr{Dir: workspace})
+	output, childEnd, err := os.Pipe()
 	if err != nil {
 		return err
 	}
+	defer output.Close()
+
+	process, startErr := os.StartProcess("/usr/bin/true", []string{"true"}, &os.ProcAttr{
+		Dir:   workspace,
+		Files: []*os.File{os.Stdin, childEnd, childEnd},
+		Sys:   &syscall.SysProcAttr{Setsid: true, Credential: &syscall.Credential{Uid: userID, Gid: userID}},
+	})
+	if err := errors.Join(startErr, childEnd.Close()); err != nil {
+		return err
+	}
+	if _, err := io.Copy(os.Stdout, output); err != nil {
+		return err
+	}
+
 	state, err := process.Wait()
 	if err != nil {
 		return err
@@ -79,4 +123,14 @@ func runTrue() error {
 		return errors.New(state.String())
 	}
 	return nil
+}
+
+// flushShare returns when everything that was written to the share has reached the host.
+func flushShare() error {
+	root, err := os.Open(share)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	return unix.Syncfs(int(root.Fd()))
 }

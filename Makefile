@@ -5,7 +5,7 @@ export PATH := $(PATH):$(CURDIR)/.cache/tools/bin
 # Its results hold paths, so checkouts cannot share them.
 export GOLANGCI_LINT_CACHE := $(CURDIR)/.cache/lint
 
-.PHONY: build run install test test-quick test-long cover released test-upgrade bench-release test-kvm test-hosts golden record-nixos lint bench soak fuzz vendor-hash clean
+.PHONY: build run install test test-quick test-long cover released test-upgrade bench-release test-kvm test-hosts golden record-nixos lint bench bench-kvm soak fuzz vendor-hash clean
 
 build: ## Build the programs into bin/
 	CGO_ENABLED=0 go build -trimpath -ldflags '-s -w' -o bin/ $(PROGRAMS:%=./cmd/%)
@@ -108,7 +108,16 @@ lint: ## Run the linters, on tests too, and check the types of the scripts in Ja
 
 bench: ## Measure what docs/performance.md reports
 	scripts/setup bench
-	go test -tags vm -run '^$$' -bench . -benchtime 1x -timeout 2h -p 1 ./e2e ./internal/agent/modelproxy
+	go test -tags vm -run '^$$' -bench . -benchtime 1x -timeout 2h -p 1 $(TESTFLAGS) ./e2e ./internal/agent/modelproxy
+
+# The benchmarks that are skipped here boot no VM.
+KVM_BENCHMARKS := -test.short -test.timeout 3h -test.run '^$$' -test.bench . -test.benchtime 1x \
+	-test.skip 'Dashboard|E2BTransfer|Fleet|ImagePull|Plan'
+
+bench-kvm: ## Check that the benchmarks work on KVM, at a small size, inside an emulated host
+	scripts/setup bench
+	scripts/setup hosts
+	scripts/on-debian emulated amd64 "cd e2e; VIVARIUM_ACCEL=kvm ./e2e.test -prebuilt $(KVM_BENCHMARKS)"
 
 soak: ## Apply and kill at random, 1,000 times, run 100 tasks through a crash, stop stuck processes, and load the E2B server
 	scripts/setup test

@@ -44,8 +44,6 @@ type bareGuest struct {
 
 func newBareGuest(b *testing.B) bareGuest {
 	g := bareGuest{project: benchProject(b, `image = "host"`)}
-	// Go's build cache must not follow XDG_CACHE_HOME, because every project gets a copy of that directory.
-	b.Setenv("GOCACHE", strings.TrimSpace(g.succeed(exec.Command("go", "env", "GOCACHE"))))
 	b.Setenv("XDG_CACHE_HOME", assets+"/xdg")
 	b.Setenv("VIVARIUM_ACCEL", string(accel))
 	file, err := config.Load(g.dir+"/vivarium.hcl", config.Options{})
@@ -119,7 +117,7 @@ func BenchmarkColdRun(b *testing.B) {
 func BenchmarkLimitOfIdleMemory(b *testing.B) {
 	g := newBareGuest(b)
 	newCommand := g.qemuFunc(slices.Concat([]string{"-blockdev", "null-co,node-name=disk"}, sandboxDevices), "stay=1")
-	for range 20 {
+	for range scaled(20) {
 		g.startUntilReady(newCommand())
 	}
 	b.ReportMetric(memoryInUse(g.project).all, "MB")

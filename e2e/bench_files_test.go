@@ -28,7 +28,7 @@ func (p *project) tree(dir string, files int) {
 // guest with its default cache policy. Unless it idles first, each round starts with the guest's caches empty.
 func BenchmarkFiles(b *testing.B) {
 	p := newProject(b, superuser(), `image = "host"`)
-	p.tree(".", 5000)
+	p.tree(".", scaled(5000))
 	socket := p.root + "/virtiofsd.sock"
 	p.startVirtiofsd(socket, p.dir, "auto")
 	p = p.withDevice("-chardev socket,id=peer,path=" + socket +
@@ -45,7 +45,7 @@ func BenchmarkFiles(b *testing.B) {
 	for _, work := range []struct{ name, script string }{
 		{"git status", gitStatus},
 		{"full read", "tar -c --exclude .git . | cat >/dev/null"},
-		{"500 creates", "mkdir new; for i in {1..500}; do echo $i > new/$i; done; rm -r new"},
+		{"500 creates", fmt.Sprintf("mkdir new; for i in {1..%d}; do echo $i > new/$i; done; rm -r new", scaled(500))},
 	} {
 		b.Run(work.name, func(b *testing.B) {
 			compare(b, p.in(b), 9, withEmptyCaches("/workspace", work.script), withEmptyCaches("/peer", work.script))
@@ -107,9 +107,11 @@ func (p *project) hostEditTimer(guestDir string) func() time.Duration {
 // memory after 5,000.
 func BenchmarkFileServerMemory(b *testing.B) {
 	p := benchProject(b, `image = "host"`)
-	p.onHost("for i in {1..1000}; do mkdir -p $((i<=100 ? 1 : 2))/$i; (cd $((i<=100 ? 1 : 2))/$i; touch {1..50}); done")
+	const makeFiles = "for dir in %s/{1..%d}; do mkdir -p $dir; touch $dir/{1..50}; done"
+	p.onHost(fmt.Sprintf(makeFiles, "first", scaled(100)))
+	p.onHost(fmt.Sprintf(makeFiles, "rest", scaled(900)))
 	var sizes [2]float64
-	for i, dirs := range []string{"1", "1 2"} {
+	for i, dirs := range []string{"first", "first rest"} {
 		p.sh("du -s " + dirs)
 		sizes[i] = float64(numberAfter(p, fmt.Sprintf("/proc/%d/status", processes()[filesName][0]), "RssAnon:"))
 	}

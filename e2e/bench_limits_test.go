@@ -117,8 +117,8 @@ func (g resumableGuest) finishRun(vm *qemuProcess, stopServer func()) {
 }
 
 // BenchmarkLimitOfPool shows how quick a start from the pool could be, with next to no supervisor. The host reads the
-// configuration with `vivarium validate`, and resumes a bare guest, which mounts its workspace and runs `true`. The
-// host then stops the file server, and checks the repository. Killing the guest is not timed.
+// configuration with `vivarium validate`, and resumes a bare guest, which sets its clock, mounts its workspace and
+// runs `true`. The host then stops the file server, and checks the repository. Killing the guest is not timed.
 func BenchmarkLimitOfPool(b *testing.B) {
 	g := newResumableGuest(b)
 	podman := newPodmanPeer(g.project).withTinyImage()
@@ -132,7 +132,7 @@ func BenchmarkLimitOfPool(b *testing.B) {
 		start := time.Now()
 		g.ok("validate")
 		vm.execute("cont", "{}")
-		vm.send("mount-workspace", "run", "flush")
+		vm.send("set-clock", "mount-workspace", "run", "flush")
 		stopServer()
 		g.checkRepository()
 		return time.Since(start)

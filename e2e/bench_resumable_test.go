@@ -56,14 +56,12 @@ func newResumableGuest(b *testing.B) resumableGuest {
 	done
 	mkdir "$0/workspace"`
 	g.succeed(exec.Command("sh", "-ec", fillShare, g.root+shareDir))
-	supervisor := g.root + "/tinysupervisor"
-	g.succeed(exec.Command("go", "build", "-buildvcs=false", "-ldflags=-s", "-o", supervisor, "./testdata/tinysupervisor"))
 
 	devices := slices.Concat(sandboxDevices, []string{
 		"-drive", "if=none,id=disk,format=raw,cache=unsafe,file=" + g.root + diskFile,
 		"-chardev", "socket,id=share,path=" + g.root + shareSocket,
 	})
-	return resumableGuest{bareGuest: g, newCommand: g.qemuFunc(devices, "supervise=1", supervisor)}
+	return resumableGuest{bareGuest: g, newCommand: g.qemuFunc(devices, "supervise=1", assets+"/bin/tinysupervisor")}
 }
 
 // A qemuProcess is the running QEMU of a [resumableGuest].

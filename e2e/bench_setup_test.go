@@ -12,7 +12,7 @@ import (
 func (p *project) packTree() {
 	tree := map[string]string{}
 	content := string(randomBytes(1 << 10))
-	for i := range 20_000 {
+	for i := range scaled(20_000) {
 		tree[fmt.Sprintf("../tree/%d/%d", i/50, i)] = content
 	}
 	p.write(tree)
@@ -32,7 +32,7 @@ func BenchmarkCachedSetup(b *testing.B) {
 		"plain.hcl":         `sandbox "dev" {` + "\n  image = \"host\"\n  memory = \"1GiB\"\n}\n",
 	})
 	p.commitAll()
-	p.expect(p.runShell("find node_modules -type f | wc -l"), "20000")
+	p.expect(p.runShell("find node_modules -type f | wc -l"), fmt.Sprint(scaled(20_000)))
 	compare(b, p, 15, p.commandFunc("run", "--", "true"), p.commandFunc("run", "--file=plain.hcl", "--", "true"))
 	p.ok("destroy", "--file=plain.hcl")
 }

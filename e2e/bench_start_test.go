@@ -49,10 +49,11 @@ func BenchmarkSnapshot(b *testing.B) {
 
 // BenchmarkIdle measures the memory and CPU time of one idle sandbox, of 20, and of one with a pool of 4.
 func BenchmarkIdle(b *testing.B) {
-	const many, rounds, settling, window = 20, 3, 8 * time.Second, 8 * time.Second
+	const settling, window = 8 * time.Second, 8 * time.Second
+	rounds := scaled(3)
 	p := benchProject(b, "")
 	p.write(map[string]string{
-		"vivarium.hcl": sandboxBlocks(many, ""),
+		"vivarium.hcl": sandboxBlocks(scaled(20), ""),
 		"pool.hcl":     sandboxBlocks(1, "pool { size = 4 }"),
 	})
 	figures := map[string][]float64{}

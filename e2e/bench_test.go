@@ -18,6 +18,15 @@ import (
 	"github.com/vivarium-sandbox/vivarium/internal/vm/qemu"
 )
 
+// scaled returns a count of rounds, files, bytes or sandboxes. With -short, it returns a twentieth of count, and at
+// least 1. Such a run shows only that the benchmarks work, and its figures mean little.
+func scaled(count int) int {
+	if testing.Short() {
+		return max(1, count/20)
+	}
+	return count
+}
+
 // compare runs two commands alternately, and reports their median times and the ratio of those.
 func compare(b *testing.B, p *project, rounds int, ours, theirs func() *exec.Cmd) {
 	compareTimes(b, rounds, p.timed(ours), p.timed(theirs))
@@ -27,7 +36,7 @@ func compare(b *testing.B, p *project, rounds int, ours, theirs func() *exec.Cmd
 // a warm-up, and is not counted.
 func compareTimes(b *testing.B, rounds int, ours, theirs func() time.Duration) {
 	var times [2][]time.Duration
-	for range rounds + 1 {
+	for range scaled(rounds) + 1 {
 		times[0] = append(times[0], ours())
 		times[1] = append(times[1], theirs())
 	}
@@ -134,7 +143,7 @@ func BenchmarkDownload(b *testing.B) {
 			return p.command(append([]string{"exec", "--root", "curl", "-fsSo", "/dev/null"}, args...)...)
 		}
 	}
-	const path = "/?zeros=200000000"
+	path := fmt.Sprint("/?zeros=", scaled(200_000_000))
 	baseline := download("--interface", "eth1", testenv.Internet4+path)
 	b.Run("internet", func(b *testing.B) { compare(b, p.in(b), 5, download(testenv.Internet4+path), baseline) })
 	p.configure("image = \"host\"\nnetwork { allow = [\"internet.test\"] }")
@@ -150,10 +159,10 @@ func BenchmarkTaskList(b *testing.B) {
 	for _, name := range []string{"s0", "s1"} {
 		p.ok("task", "run", "-s", name, "echo "+strings.Repeat("word ", 100))
 	}
-	p.onHost(`sqlite3 ~/.local/state/vivarium/sandboxes/s0-*/tasks.db "
+	p.onHost(fmt.Sprintf(`sqlite3 ~/.local/state/vivarium/sandboxes/s0-*/tasks.db "
 		INSERT INTO tasks (id, agent, state, priority, task, control)
 		SELECT value, agent, state, priority, json_set(task, '$.id', '' || value), control
-		FROM tasks, generate_series(2, 100000)"`)
+		FROM tasks, generate_series(2, %d)"`, scaled(100_000)))
 	compare(b, p, 21, p.commandFunc("task", "list", "-s", "s0"), p.commandFunc("task", "list", "-s", "s1"))
 }
 
@@ -167,7 +176,7 @@ func BenchmarkPathRule(b *testing.B) {
     hosts    = ["secret.example.test"]
   }`)
 	s := startSite(p)
-	content := randomBytes(100 << 20)
+	content := randomBytes(scaled(100 << 20))
 	s.mux.HandleFunc("/files/", func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(content) })
 	p = p.with(s.trustedBy(p), "TOKEN="+token)
 	p.ok("apply", "--trust")

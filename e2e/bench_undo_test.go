@@ -15,7 +15,6 @@ import (
 // exec of its own, and so has its own checkpoint: every rewrite copies a file, and every deletion keeps one. The speed
 // of a shared machine drifts within seconds, so the two shares take turns after every 500 files.
 func BenchmarkUndoCost(b *testing.B) {
-	const rounds = 3
 	p := benchProject(b, `image = "host"
   share "on" {
     source = "on"
@@ -38,7 +37,7 @@ func BenchmarkUndoCost(b *testing.B) {
 	}
 	// This script prints the microseconds that a step has taken on each share.
 	const inTurns = `printf -v text %%13000s; declare -A total; order="on off"
-		for part in {1..10}; do
+		for part in {1..%d}; do
 			for share in $order; do
 				cd /mnt/$share; start=${EPOCHREALTIME/./}; %s; total[$share]=$((total[$share] + ${EPOCHREALTIME/./} - start))
 			done
@@ -47,11 +46,11 @@ func BenchmarkUndoCost(b *testing.B) {
 		echo ${total[on]} ${total[off]}`
 
 	times := make([][2][]time.Duration, len(steps))
-	for range rounds {
+	for range scaled(3) {
 		for i, step := range steps {
 			p.shAsRoot("echo 3 > /proc/sys/vm/drop_caches; tar --version; rm --version")
 			var on, off int64
-			_, err := fmt.Sscan(p.sh(fmt.Sprintf(inTurns, step.script)), &on, &off)
+			_, err := fmt.Sscan(p.sh(fmt.Sprintf(inTurns, scaled(10), step.script)), &on, &off)
 			testenv.Must(b, err)
 			times[i][0] = append(times[i][0], time.Duration(on)*time.Microsecond)
 			times[i][1] = append(times[i][1], time.Duration(off)*time.Microsecond)
@@ -66,7 +65,7 @@ func BenchmarkUndoCost(b *testing.B) {
 func BenchmarkUndoRestore(b *testing.B) {
 	p := benchProject(b, `image = "host"`)
 	content, files := string(randomBytes(13<<10)), map[string]string{}
-	for i := range 20_000 {
+	for i := range scaled(20_000) {
 		files[fmt.Sprintf("tree/%d/%d/%d", i/500, i/50, i)] = content
 	}
 	p.write(files)

@@ -181,7 +181,8 @@ func BenchmarkE2B(b *testing.B) {
 	for name, baseline := range map[string][]string{"same command": {"bash", "-l", "-c", "true"}, "true": {"true"}} {
 		b.Run(name, func(b *testing.B) {
 			var seconds [2][]float64
-			output := p.in(b).succeed(p.pythonSDK(append([]string{p.root + "/e2b/timing.py"}, baseline...)...))
+			script := []string{p.root + "/e2b/timing.py", fmt.Sprint(scaled(11))}
+			output := p.in(b).succeed(p.pythonSDK(append(script, baseline...)...))
 			testenv.Must(b, json.Unmarshal([]byte(output), &seconds))
 			reportTimes(b, seconds, time.Second)
 		})

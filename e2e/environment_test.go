@@ -28,6 +28,7 @@ func init() {
 		testenv.ExitOnError(os.Setenv("VIVARIUM_ACCEL", string(prepareFirstBoot())))
 		goCommand("build", "-tags", "faults", "-o", ".cache/faults/", "./cmd/...")
 		goCommand("test", "-c", "-o", ".cache/bin/share.test", "./internal/workspace/fileserver")
+		goCommand("build", "-ldflags=-s", "-o", ".cache/bin/", "./e2e/testdata/tinysupervisor")
 		goCommand("mod", "vendor", "-o", ".cache/vendored")
 		build("make", "install", "PREFIX="+repository+"/.cache/installed")
 	}

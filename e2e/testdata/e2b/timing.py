@@ -1,4 +1,7 @@
-"""Times the SDK and `vivarium run` of the arguments in turn, each with a full pool, and prints the seconds as JSON."""
+"""Times the SDK and `vivarium run` in turn, each with a full pool, and prints the seconds as JSON.
+
+Usage: timing.py ROUNDS COMMAND...
+"""
 
 import json
 import subprocess
@@ -7,7 +10,8 @@ import time
 
 from e2b import Sandbox
 
-ROUNDS = 11
+ROUNDS = int(sys.argv[1])
+COMMAND = sys.argv[2:]
 
 
 def through_sdk():
@@ -17,7 +21,7 @@ def through_sdk():
 
 
 def through_run():
-    subprocess.run(["vivarium", "run", "-s", "pooled", "--", *sys.argv[1:]], check=True, stdin=subprocess.DEVNULL)
+    subprocess.run(["vivarium", "run", "-s", "pooled", "--", *COMMAND], check=True, stdin=subprocess.DEVNULL)
 
 
 def measure(action):

@@ -27,6 +27,7 @@ const (
 
 var commands = map[string]func() error{
 	"identify":          identify,
+	"set-clock":         setClock,
 	"mount-system":      mountSystem,
 	"mount-workspace":   func() error { return unix.Mount(share+workspace, workspace, "", unix.MS_BIND, "") },
 	"unmount-workspace": func() error { return unix.Unmount(workspace, 0) },
@@ -57,11 +58,14 @@ func main() {
 func identify() error {
 	return errors.Join(
 		reseed(),
-		unix.Settimeofday(&unix.Timeval{Sec: time.Now().Unix() + 1}),
+		setClock(),
 		unix.Sethostname([]byte("guest")),
 		os.WriteFile("/machine-id", []byte("1\n"), 0o644),
 	)
 }
+
+// setClock steps the clock, which falls behind while a guest is paused or saved.
+func setClock() error { return unix.Settimeofday(&unix.Timeval{Sec: time.Now().Unix() + 1}) }
 
 // reseed makes the kernel mix a seed into its random numbers.
 func reseed() error {

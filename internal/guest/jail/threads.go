@@ -13,7 +13,7 @@ const spareThreads = 16
 // it starts any more.
 //
 // The threads of a jail's init count towards the jail's limit of processes, and the runtime crashes if it cannot start
-// a thread. Without a reserve, a task that reached the limit could lose its whole jail, instead of just failing to fork.
+// a thread. Without a reserve, a task that reached the limit could lose its whole jail, and not just fail to fork.
 func reserveThreads(count int) {
 	var locked, unlocked sync.WaitGroup
 	locked.Add(count)

@@ -110,7 +110,7 @@ bench: ## Measure what docs/performance.md reports
 	scripts/setup bench
 	go test -tags vm -run '^$$' -bench . -benchtime 1x -timeout 2h -p 1 $(TESTFLAGS) ./e2e ./internal/agent/modelproxy
 
-# The benchmarks that are skipped here boot no VM.
+# These flags skip the benchmarks that boot no VM.
 KVM_BENCHMARKS := -test.short -test.timeout 3h -test.run '^$$' -test.bench . -test.benchtime 1x \
 	-test.skip 'Dashboard|E2BTransfer|Fleet|ImagePull|Plan'
 

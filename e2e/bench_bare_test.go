@@ -98,12 +98,14 @@ func (g bareGuest) awaitReady(console *bufio.Scanner) {
 	g.Fatalf("QEMU has ended before its guest was ready:\n%s", output)
 }
 
-// formatDisk makes a new disk at path, which holds only the sandbox's firewall rules.
+// formatDisk makes a new disk at path, which holds only the sandbox's firewall rules and the host's ld.so.cache.
 func (g bareGuest) formatDisk(path string) {
 	rules, err := guestconfig.Firewall(g.sandbox)
 	testenv.Must(g, err)
+	linkerCache, err := os.ReadFile("/etc/ld.so.cache")
+	testenv.Must(g, err)
 	files := g.root + "/on-disk"
-	testenv.WriteFiles(g, files, map[string]string{"firewall": string(rules)})
+	testenv.WriteFiles(g, files, map[string]string{"firewall": string(rules), "ld.so.cache": string(linkerCache)})
 	g.succeed(exec.Command(testenv.Binary("mkfs.ext4"), "-qF", "-O", "^has_journal", "-d", files, path, "1G"))
 }
 

@@ -21,8 +21,9 @@ import (
 // This file measures how much of a command's time would remain after all tuning. See bench_bare_test.go too.
 
 // BenchmarkLimitOfColdRun shows how close to bare QEMU a cold start could come, with next to no supervisor. The host
-// reads the configuration with `vivarium validate`, starts the file server, and boots a bare guest. The guest takes an
-// identity, mounts its share, and runs `true`. Making the disk is not timed, because it could overlap with the boot.
+// reads the configuration with `vivarium validate`, starts the file server, and boots a bare guest. The guest loads its
+// drivers, mounts its disk and share, sets up its firewall, network and identity, and runs `true`. The host then checks
+// the repository. Making the disk is not timed, because it could overlap with the boot.
 func BenchmarkLimitOfColdRun(b *testing.B) {
 	g := newResumableGuest(b)
 	boot := func() time.Duration {
@@ -39,7 +40,7 @@ func BenchmarkLimitOfColdRun(b *testing.B) {
 		return time.Since(start)
 	}
 	baseline := g.bareGuest
-	baseline.memoryPath = ""
+	baseline.memoryPath = "" // as in the baseline of BenchmarkColdRun
 	compareTimes(b, 15, boot, g.timed(baseline.qemuFunc(nil, "")))
 }
 
@@ -66,12 +67,12 @@ func BenchmarkLimitOfSnapshot(b *testing.B) {
 }
 
 func compareRestoreWithColdRun(b *testing.B, g resumableGuest, savesShare bool) {
-	device := sharePort
-	var beforeSaving []string
+	device := shareSlot
+	beforeSaving := []string{"rehearse"}
 	afterRestoring := []string{"identify", "mount-system", "mount-workspace", "run", "flush"}
 	if savesShare {
 		device = builtInShare
-		beforeSaving = []string{"mount-system", "mount-workspace", "run"}
+		beforeSaving = []string{"identify", "mount-system", "mount-workspace", "run", "flush"}
 		afterRestoring = []string{"identify", "run", "flush"}
 	}
 
@@ -87,13 +88,12 @@ func compareRestoreWithColdRun(b *testing.B, g resumableGuest, savesShare bool) 
 
 		start := time.Now()
 		g.ok("validate")
+		var copying errgroup.Group
+		copying.Go(func() error { return writeMemory(memory, savedMemory) })
 		stopServer := g.serveShare()
 		vm := g.start("-device", device, "-incoming", "defer")
-		for _, part := range savedMemory { // QEMU starts up meanwhile.
-			_, err := memory.WriteAt(part.data, part.offset)
-			testenv.Must(b, err)
-		}
 		vm.setUpMonitor()
+		testenv.Must(b, copying.Wait())
 		vm.restoreDevices(deviceState)
 		if !savesShare {
 			vm.execute("device_add", pluggedInShare)
@@ -124,7 +124,7 @@ func BenchmarkLimitOfPool(b *testing.B) {
 	podman := newPodmanPeer(g.project).withTinyImage()
 	resume := func() time.Duration {
 		stopServer := g.serveShare()
-		// A rehearsal makes QEMU translate the guest's code for every step.
+		// A rehearsal makes QEMU translate the guest's code for every step. Like a VM of the pool, the guest runs twice.
 		vm := g.bootAndPause(builtInShare,
 			"identify", "mount-system", "mount-workspace", "run", "run", "flush", "unmount-workspace")
 		defer vm.kill()

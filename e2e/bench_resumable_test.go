@@ -25,14 +25,13 @@ import (
 // These paths are below the project's root.
 const (
 	diskFile    = "/disk.img"
-	shareDir    = "/share"
 	shareSocket = "/share.sock"
 )
 
-// These describe the guest's shared file system to QEMU. A share that is plugged in later needs a port.
+// These are QEMU's descriptions of the devices for the share. A share that is plugged in later needs a PCIe slot.
 const (
 	builtInShare   = "vhost-user-fs-pci,chardev=share,tag=share"
-	sharePort      = "pcie-root-port,chassis=1,id=share-port"
+	shareSlot      = "pcie-root-port,chassis=1,id=share-port"
 	pluggedInShare = `{"driver": "vhost-user-fs-pci", "bus": "share-port", "chardev": "share", "tag": "share"}`
 )
 
@@ -40,6 +39,9 @@ const (
 // `true` from its share. Its memory is a file, which outlasts QEMU.
 type resumableGuest struct {
 	bareGuest
+	// shareDir is in memory too. When a guest flushes its share, virtiofsd flushes the whole file system of that
+	// directory, which would take long on a disk.
+	shareDir   string
 	newCommand func() *exec.Cmd
 }
 
@@ -50,18 +52,20 @@ func newResumableGuest(b *testing.B) resumableGuest {
 	testenv.Must(b, err)
 	b.Cleanup(func() { testenv.Must(b, os.RemoveAll(memoryDir)) })
 	g.memoryPath = memoryDir + "/memory"
+	shareDir := memoryDir + "/share"
 
 	const fillShare = `for file in /bin/true $(ldd /bin/true | grep -o '/[^ ]*'); do
 		install -D "$file" "$0/usr/${file#/usr/}"
 	done
 	mkdir "$0/workspace"`
-	g.succeed(exec.Command("sh", "-ec", fillShare, g.root+shareDir))
+	g.succeed(exec.Command("sh", "-ec", fillShare, shareDir))
 
 	devices := slices.Concat(sandboxDevices, []string{
 		"-drive", "if=none,id=disk,format=raw,cache=unsafe,file=" + g.root + diskFile,
 		"-chardev", "socket,id=share,path=" + g.root + shareSocket,
 	})
-	return resumableGuest{bareGuest: g, newCommand: g.qemuFunc(devices, "supervise=1", assets+"/bin/tinysupervisor")}
+	newCommand := g.qemuFunc(devices, "supervise=1", assets+"/bin/tinysupervisor")
+	return resumableGuest{bareGuest: g, shareDir: shareDir, newCommand: newCommand}
 }
 
 // A qemuProcess is the running QEMU of a [resumableGuest].
@@ -77,7 +81,7 @@ type qemuProcess struct {
 
 // serveShare starts the virtiofsd for the next QEMU. The guest may cache the files for ever, which is fastest.
 func (g resumableGuest) serveShare() (kill func()) {
-	return g.startVirtiofsd(g.root+shareSocket, g.root+shareDir, "always")
+	return g.startVirtiofsd(g.root+shareSocket, g.shareDir, "always")
 }
 
 // start starts QEMU with some extra arguments. Call [resumableGuest.serveShare] first.
@@ -204,20 +208,35 @@ type memoryPart struct {
 	data   []byte
 }
 
-// saveMemory returns the parts of the guest's memory that are not all zeros.
+// saveMemory returns the runs of pages in the guest's memory that are not all zeros.
 func (g resumableGuest) saveMemory() []memoryPart {
-	const partSize = 64 << 10
+	const pageSize = 4096
 	memory, err := os.ReadFile(g.memoryPath)
 	testenv.Must(g, err)
 
 	var parts []memoryPart
-	zeros := make([]byte, partSize)
-	for offset := 0; offset < len(memory); offset += partSize {
-		if data := memory[offset : offset+partSize]; !bytes.Equal(data, zeros) {
-			parts = append(parts, memoryPart{offset: int64(offset), data: bytes.Clone(data)})
+	zeros := make([]byte, pageSize)
+	for start := 0; start < len(memory); {
+		end := start
+		for end < len(memory) && !bytes.Equal(memory[end:end+pageSize], zeros) {
+			end += pageSize
 		}
+		if end > start {
+			parts = append(parts, memoryPart{offset: int64(start), data: bytes.Clone(memory[start:end])})
+		}
+		start = end + pageSize
 	}
 	return parts
+}
+
+// writeMemory copies the result of [resumableGuest.saveMemory] into the file for a guest's memory.
+func writeMemory(memory *os.File, parts []memoryPart) error {
+	for _, part := range parts {
+		if _, err := memory.WriteAt(part.data, part.offset); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // clearMemory frees all of the guest's memory, and returns the open file.

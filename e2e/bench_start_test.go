@@ -73,7 +73,7 @@ func BenchmarkIdle(b *testing.B) {
 	}
 	for range rounds {
 		measure("one", "-s", "s0")
-		measure("twenty")
+		measure("many")
 		measure("pool-of-4", "-f", "pool.hcl")
 	}
 	for unit, values := range figures {

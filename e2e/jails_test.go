@@ -77,6 +77,7 @@ func TestJails(t *testing.T) {
 		shellAgent("builder", `tools = ["go", "nodejs", "own-tool"]`) +
 		shellAgent("logged", `seccomp = "log"`) +
 		shellAgent("custom", `seccomp = "./profile.json"`) +
+		shellAgent("audited", `seccomp = "./log-all.json"`) +
 		shellAgent("free", "jail = false")
 	p := newProject(t, ordinary(), `
   image = "host"
@@ -97,6 +98,7 @@ func TestJails(t *testing.T) {
 		".gitignore":                  ".env\n",
 		".env":                        "private",
 		"../home/.local/bin/own-tool": "#!/bin/sh\necho own",
+		"log-all.json":                `{"defaultAction": "SCMP_ACT_LOG"}`,
 		"profile.json": `{"defaultAction": "SCMP_ACT_ALLOW", ` +
 			`"syscalls": [{"names": ["getpriority"], "action": "SCMP_ACT_ERRNO", "errnoRet": 5}]}`,
 	})
@@ -166,6 +168,11 @@ func testSeccomp(p *project) {
 	p.contains(p.task(id).Result, "unshare ok", "chroot EFAULT", "setns EBADF", "clone EINVAL")
 	p.contains(p.ok("task", "log", id), "would have refused unshare to probe", "would have refused ptrace to probe")
 	p.contains(p.result("custom", "./probe"), "getpriority EIO", "unshare ok")
+
+	// This profile also reports the calls with which the jail's init starts a command.
+	id = p.add("audited", "true")
+	p.await(0, id)
+	p.contains(p.ok("task", "log", id), "would have refused execve")
 }
 
 func testToolsInAJail(p *project) {
@@ -202,6 +209,7 @@ int main(void) { while (fork() >= 0); write(1, "full\n", 5); for (;;) sleep(9), 
 	testenv.Eventually(p, "the fork bomb has reached its limit", func() bool {
 		return strings.Contains(p.ok("task", "log", bomb), "  full")
 	})
+	// The init of the full jail is still alive, and reports that it cannot start a command.
 	p.fails(126, "resource temporarily unavailable", "exec", "--task", bomb, "true")
 	p.expect(p.ok("exec", "--task", victim, "pgrep", "-fc", "^sleep 602"), "1")
 	p.release(victim)

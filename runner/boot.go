@@ -175,15 +175,15 @@ func (m *Machine) startProcesses() error {
 	inst := m.instance
 	vm := m.spec.Hardware(m.opts.isThrowaway())
 	vm.Console = m.opts.Console
-	log := backend.LogWriter(m.opts.Log)
-	vm.Log = log
+	output := backend.LogWriter(m.opts.Log)
+	vm.Log = output
 	var devices fds.Files // the VM gets its own copies of these
 	defer devices.Close()
 
-	// The file server starts up while the disk is being made.
+	// The file server starts up while the disk is being made. Until Wait returns, only Attach may use vm.
 	var attaching errgroup.Group
 	attaching.Go(func() error { return m.disk.Attach(inst.Context(), &vm, &devices) })
-	serverSocket, serverErr := m.files.StartServer(inst.Procs, m.exports(), log)
+	serverSocket, serverErr := m.files.StartServer(inst.Procs, m.exports(), output)
 	diskErr := attaching.Wait()
 	if err := inst.Check(serverErr); err != nil {
 		return err

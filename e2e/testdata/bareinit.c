@@ -33,7 +33,9 @@ static void check(int succeeded, const char *step) {
 static void *map_file(const char *path, off_t *size) {
 	int fd = open(path, O_RDONLY);
 	*size = lseek(fd, 0, SEEK_END);
-	return mmap(NULL, *size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, fd, 0);
+	void *content = mmap(NULL, *size, PROT_READ, MAP_PRIVATE | MAP_POPULATE, fd, 0);
+	close(fd);
+	return content;
 }
 
 // load_module leaves out the module's last byte, which hides its signature. The supervisor skips that slow check too.
@@ -41,6 +43,8 @@ static void load_module(const char *path) {
 	off_t size;
 	void *image = map_file(path, &size);
 	check(syscall(SYS_init_module, image, size - 1, "") == 0 || errno == EEXIST || errno == ENODEV, path);
+	munmap(image, size);
+	unlink(path);
 }
 
 static void mount_at(const char *source, const char *target, const char *type, const char *options) {
@@ -54,6 +58,7 @@ static void mount_file_systems(void) {
 	mount_at("devtmpfs", "/dev", "devtmpfs", "");
 	mount_at("/dev/vda", "/disk", "ext4", "noinit_itable");
 	check(symlink("usr/lib", "/lib") == 0 && symlink("usr/lib64", "/lib64") == 0, "/lib");
+	check(symlink("disk", "/etc") == 0, "/etc"); // for ld.so.cache
 }
 
 // load_firewall sends the kernel the netlink messages that the benchmark has put on the disk.

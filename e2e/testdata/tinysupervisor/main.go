@@ -1,7 +1,8 @@
 // Command tinysupervisor is the least that a guest's supervisor can be. It reads lines of commands, which are separated
 // by spaces, and prints "ready" whenever it waits for a line.
 //
-// Each command stands for a step that `vivarium run` cannot leave out without breaking a promise.
+// Each command that the benchmarks time stands for a step that `vivarium run` cannot leave out. The commands
+// "rehearse" and "unmount-workspace" only prepare a guest, and are never timed.
 package main
 
 import (
@@ -31,6 +32,7 @@ var commands = map[string]func() error{
 	"mount-system":      mountSystem,
 	"mount-workspace":   func() error { return unix.Mount(share+workspace, workspace, "", unix.MS_BIND, "") },
 	"unmount-workspace": func() error { return unix.Unmount(workspace, 0) },
+	"rehearse":          rehearse,
 	"run":               runTrue,
 	"flush":             flushShare,
 }
@@ -40,6 +42,9 @@ func main() {
 		if err := os.Mkdir(dir, 0o755); err != nil {
 			log.Fatal(err)
 		}
+	}
+	if err := speedUpConsole(); err != nil {
+		log.Fatal(err)
 	}
 	fmt.Println("ready")
 
@@ -53,6 +58,26 @@ func main() {
 	}
 }
 
+// speedUpConsole turns the echo off and raises the baud rate, which determines how long the serial port holds back the
+// last bytes of a line.
+func speedUpConsole() error {
+	settings, err := unix.IoctlGetTermios(unix.Stdin, unix.TCGETS)
+	if err != nil {
+		return err
+	}
+	settings.Lflag &^= unix.ECHO
+	settings.Cflag = settings.Cflag&^unix.CBAUD | unix.B115200
+	return unix.IoctlSetTermios(unix.Stdin, unix.TCSETS, settings)
+}
+
+// rehearse does as much of a run as a guest without its share can, so that a real run finds the caches warm.
+func rehearse() error {
+	if err := runTrue(); !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("want `true` to be missing, got: %w", err)
+	}
+	return identify()
+}
+
 // identify gives the guest new entropy, the time, a host name and a machine ID. A real supervisor gets those values
 // from the host.
 func identify() error {
@@ -64,8 +89,8 @@ func identify() error {
 	)
 }
 
-// setClock steps the clock, which falls behind while a guest is paused or saved.
-func setClock() error { return unix.Settimeofday(&unix.Timeval{Sec: time.Now().Unix() + 1}) }
+// setClock steps the clock, which falls behind while a guest is paused or saved. Any step costs the same.
+func setClock() error { return unix.Settimeofday(&unix.Timeval{Sec: time.Now().Unix()}) }
 
 // reseed makes the kernel mix a seed into its random numbers.
 func reseed() error {
@@ -107,9 +132,10 @@ func runTrue() error {
 	}
 	defer output.Close()
 
-	process, startErr := os.StartProcess("/usr/bin/true", []string{"true"}, &os.ProcAttr{
+	// Unlike os.StartProcess, ForkExec does not probe the kernel on its first use.
+	pid, startErr := syscall.ForkExec("/usr/bin/true", []string{"true"}, &syscall.ProcAttr{
 		Dir:   workspace,
-		Files: []*os.File{os.Stdin, childEnd, childEnd},
+		Files: []uintptr{os.Stdin.Fd(), childEnd.Fd(), childEnd.Fd()},
 		Sys:   &syscall.SysProcAttr{Setsid: true, Credential: &syscall.Credential{Uid: userID, Gid: userID}},
 	})
 	if err := errors.Join(startErr, childEnd.Close()); err != nil {
@@ -119,12 +145,12 @@ func runTrue() error {
 		return err
 	}
 
-	state, err := process.Wait()
-	if err != nil {
+	var status unix.WaitStatus
+	if _, err := unix.Wait4(pid, &status, 0, nil); err != nil {
 		return err
 	}
-	if !state.Success() {
-		return errors.New(state.String())
+	if status != 0 {
+		return fmt.Errorf("`true` ended with wait status %#x", status)
 	}
 	return nil
 }

@@ -41,8 +41,7 @@ func RunInit() error {
 		}
 	}
 
-	// The init only relays streams. With one CPU, the number of threads that it needs does not grow with the guest.
-	runtime.GOMAXPROCS(1)
+	runtime.GOMAXPROCS(parallelGoroutines)
 	reserveThreads(spareThreads)
 
 	channel, err := net.FileConn(os.Stdin)

@@ -14,8 +14,8 @@ const (
 const (
 	// VsockFlag selects vsock as the control channel.
 	VsockFlag = "vivarium.channel=vsock"
-	// SettleFlag is set for a guest that may be saved as a snapshot. Before the supervisor sends the [Greeting], it then
-	// loads all its kernel modules, and configures any network interface as a [FilteredLink].
+	// SettleFlag is set for a guest that may be saved as a snapshot. The flag makes the supervisor finish the steps that
+	// are the same in all such guests, such as loading the kernel modules, before it sends the [Greeting].
 	SettleFlag = "vivarium.settle"
 )
 

@@ -35,7 +35,8 @@ type supervisor struct {
 	gateway    net.Listener
 	// tap is the network interface of a guest whose frames travel over the control channel, and nil in other guests.
 	tap *os.File
-	// networkIsUp is true once the network interface has been configured, which may be before the snapshot.
+	// networkIsUp is true once the network interface has been configured. If that happened before the snapshot, the
+	// interface is a [proto.FilteredLink], which is also the link that the host asks for later.
 	networkIsUp bool
 	// image is nil except in a container that has a container image.
 	image *imageTree
@@ -116,7 +117,7 @@ func (s *supervisor) greetHost() (io.ReadWriteCloser, error) {
 	if err != nil {
 		return nil, err
 	}
-	if hasKernelFlag(proto.SettleFlag) {
+	if hasKernelFlag(proto.SettleFlag) && !pid1.InContainer {
 		if err := s.prepareForSnapshot(); err != nil {
 			return nil, err
 		}
@@ -131,12 +132,14 @@ func (s *supervisor) prepareForSnapshot() error {
 	_ = s.modules.root.Wait()
 	_ = s.modules.rest.Wait()
 
-	// On NixOS, udev may not have loaded the interface's driver yet, so the interface is left for setUp.
-	if !s.isPID1 || len(virtioInterfaces()) == 0 {
+	if !s.isPID1 { // On NixOS, udev may not have loaded the interface's driver yet, so setUp configures the interface.
 		return nil
 	}
-	// A guest on a bridge never starts from a snapshot, so the link is a filtered link. No command runs before setUp has
-	// loaded the firewall.
+	if hasNetwork := len(virtioInterfaces()) > 0; !hasNetwork {
+		return nil
+	}
+	// The link is a filtered link, because a guest on a bridge never starts from a snapshot.
+	// It is safe to bring the link up before setUp loads the firewall, because no command runs until then.
 	return s.configureNetwork(proto.FilteredLink())
 }
 

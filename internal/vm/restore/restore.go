@@ -48,7 +48,7 @@ type Attempt struct {
 	entry bootcache.Entry
 	// memory is open from [Attempt.Open] until [Attempt.Restore] or [Attempt.End], and is nil otherwise.
 	memory *os.File
-	// copying copies the snapshot into memory, and then sets deviceState.
+	// copying has the goroutine that copies the snapshot into memory, and then sets deviceState.
 	copying     errgroup.Group
 	deviceState []byte
 	// tookSnapshot means that the snapshot was made during this attempt.

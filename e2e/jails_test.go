@@ -169,10 +169,10 @@ func testSeccomp(p *project) {
 	p.contains(p.ok("task", "log", id), "would have refused unshare to probe", "would have refused ptrace to probe")
 	p.contains(p.result("custom", "./probe"), "getpriority EIO", "unshare ok")
 
-	// This profile also reports the calls with which the jail's init starts a command.
+	// A profile that logs every call must not block the jail's init, which answers for each logged call.
 	id = p.add("audited", "true")
 	p.await(0, id)
-	p.contains(p.ok("task", "log", id), "would have refused execve")
+	p.contains(p.ok("task", "log", id), "would have refused openat")
 }
 
 func testToolsInAJail(p *project) {

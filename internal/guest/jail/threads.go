@@ -7,8 +7,8 @@ import (
 
 const (
 	// parallelGoroutines is the GOMAXPROCS of a jail's init. It is fixed, so that the init needs no more threads in a
-	// guest with many CPUs. It must be at least two: a goroutine that starts a command cannot be preempted, and may wait
-	// for the goroutine that answers the seccomp filter's notifications.
+	// guest with many CPUs. It is two, because a goroutine that starts a command cannot be preempted, and the other
+	// commands' streams must keep flowing meanwhile.
 	parallelGoroutines = 2
 	// spareThreads is how many threads a jail's init starts ahead of need. The init uses about half of them at rest. The
 	// others are for moments when several of its goroutines are in system calls at once.

@@ -41,6 +41,7 @@ func For(sandbox *config.Sandbox, agent config.Agent) ([]bpf.RawInstruction, err
 	if profile == nil {
 		return nil, errors.New(`it has no "defaultAction"`)
 	}
+	stopLoggingInitCalls(profile)
 	return compile(profile, false)
 }
 

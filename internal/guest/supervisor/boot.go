@@ -55,8 +55,12 @@ func mountKernelFileSystems() error {
 	)
 }
 
-// hasKernelFlag reports whether flag is a word of the kernel's command line.
+// hasKernelFlag reports whether flag is a word of the kernel's command line. A container has no flags, because the
+// command line that it sees belongs to its host, which may itself be a vivarium VM.
 func hasKernelFlag(flag string) bool {
+	if pid1.InContainer {
+		return false
+	}
 	cmdline, _ := os.ReadFile("/proc/cmdline")
 	return slices.Contains(strings.Fields(string(cmdline)), flag)
 }

@@ -110,14 +110,14 @@ func runSupervisor() error {
 
 // greetHost opens the control channel, and sends the greeting.
 func (s *supervisor) greetHost() (io.ReadWriteCloser, error) {
-	if hasKernelFlag(proto.VsockFlag) && !pid1.InContainer {
+	if hasKernelFlag(proto.VsockFlag) {
 		return greetOverVsock(proto.VsockPort)
 	}
 	channel, err := openChannel()
 	if err != nil {
 		return nil, err
 	}
-	if hasKernelFlag(proto.SettleFlag) && !pid1.InContainer {
+	if hasKernelFlag(proto.SettleFlag) {
 		if err := s.prepareForSnapshot(); err != nil {
 			return nil, err
 		}
